@@ -1,0 +1,54 @@
+"""The dispatch_job command."""
+
+import os
+import sys
+from collections.abc import Callable
+
+import typer
+
+from ..config.errors import BadInput, Fatal, suggest
+from ..protocol.files import Damaged
+from . import control, watch
+
+COMMANDS: dict[str, Callable[..., None]] = {
+    "run": control.run,
+    "status": watch.status,
+    "logs": watch.logs,
+    "metrics": watch.metrics,
+    "samples": watch.samples,
+    "dashboard": watch.dashboard,
+    "stop": control.stop,
+    "resume": control.resume,
+    "scale": control.scale,
+    "verify": watch.verify,
+}
+
+app = typer.Typer(
+    help="Post-train a language model with RL: dispatch_job CONFIG [key=value ...]",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for name, command in COMMANDS.items():
+    app.command(name)(command)
+
+
+def main() -> None:
+    try:
+        app(_with_command(sys.argv[1:]), prog_name="dispatch_job")
+    except (BadInput, Fatal, Damaged, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, BadInput) else 1)
+
+
+def _with_command(arguments: list[str]) -> list[str]:
+    """`run` may be left out."""
+    if not arguments or arguments[0] in (*COMMANDS, "-h", "--help"):
+        return arguments
+    if (word := arguments[0]).isalpha() and not os.path.exists(word):
+        raise BadInput(
+            f"{word!r} is neither a command nor a config file. {suggest(word, COMMANDS)}"
+        )
+    return ["run", *arguments]

@@ -1,0 +1,197 @@
+"""The one agent of each node: it follows the newest attempt, and keeps its processes running."""
+
+import logging
+import os
+import signal
+import sys
+import time
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from ..protocol import files, node
+from ..protocol.attempt import Attempt, AttemptRecord
+from ..protocol.heartbeats import Heartbeat, Roll, beat, node_name
+from ..protocol.run import Run
+from ..protocol.submission import Ending
+from ..protocol.tickets import Pointer
+from .child import Child, stop_all
+from .environment import NodeEnvironment
+from .keeper import parse_arguments
+from .lead import Lead, Over
+from .plan import make_extra_plan, make_plan
+from .roles import Ranks, Workers
+
+log = logging.getLogger("slurmrl")
+_LOOK_AROUND_SECONDS = 1.0
+
+
+class Agent:
+    def __init__(self, scratch: Path, arguments: list[str]) -> None:
+        self.scratch, self.options = scratch, parse_arguments(arguments)
+        self.run, self.launch = Run(self.options.run), self.options.launch
+        self.submission = self.run.submission(self.options.submission)
+        self.is_extra = self.options.extra is not None
+        self.job = self.submission.extra(self.options.extra) if self.is_extra else self.submission
+        self.cluster = self.job.config.cluster
+        self.main_plan = make_plan(self.submission.config)
+        self.plan = make_extra_plan(self.job.config) if self.is_extra else self.main_plan
+        own, index = self.plan.nodes[self.options.node], self.options.node
+        self.name = node_name(self.options.extra if self.is_extra else index, self.is_extra)
+        names = [f"trainer-{self.name}-{i}" for i in range(own.ranks)]
+        self.ranks = Ranks(names, scratch, self.cluster, self.start_rank)
+        names = [f"rollout-{self.name}-{i}" for i in range(len(own.workers))]
+        self.workers = Workers(names, scratch, self.cluster, self.start_worker, self.run)
+        leads = index == 0 and not self.is_extra
+        self.lead = Lead(self.run, self.submission, self.launch, self.plan) if leads else None
+        self.following: tuple[Attempt, AttemptRecord] | None = None
+        self.pointer: Pointer | None = None
+        self.roll = Roll(
+            self.cluster.extra_idle_minutes * 60
+            if self.is_extra
+            else self.cluster.node_timeout_seconds
+        )
+        self.last_beat: tuple[Heartbeat | None, float] = (None, 0.0)
+        self.terminated = False
+
+    def serve(self) -> None:
+        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "terminated", True))
+        with suppress(OSError):
+            os.chdir(self.submission.origin.cwd)  # rewards may open files by relative paths
+        try:
+            self.job.mark("began", self.launch)
+            self.environment = NodeEnvironment(
+                self.plan, self.options.node, self.scratch, os.environ
+            )
+            self.loop()
+        except Over as over:
+            ending = over.ending
+        except Exception as error:
+            failure = node.describe(error)
+            with suppress(OSError):
+                log.error("the agent of %s failed: %s", self.name, failure.message)
+            ending = Ending("failed", failure.message) if failure.kind == "fatal" else None
+        stop_all(self.ranks.children)
+        with suppress(OSError):
+            self.workers.stop()
+            self.send_heartbeat()
+        if self.lead:
+            self.lead.finish(ending)
+        elif self.is_extra and ending:
+            self.job.end(ending)
+
+    def loop(self) -> None:
+        next_look = 0.0
+        while True:
+            if self.lead:
+                self.lead.tick(self.ranks.result, self.ranks.failure, self.pointer is not None)
+                self.follow(self.lead.attempt)
+            if self.terminated or time.monotonic() > next_look:
+                next_look = time.monotonic() + _LOOK_AROUND_SECONDS
+                self.look_around()
+            if self.following:
+                self.mirror_pointer(self.following[0])
+                self.ranks.tend()
+                self.workers.tend()
+                self.send_heartbeat()
+            time.sleep(self.plan.poll_seconds)
+
+    def look_around(self) -> None:
+        """Notice a new attempt, and every reason to end."""
+        if self.terminated:  # preempted, perhaps with a grace time in which the trainer can save
+            self.terminated = False
+            if not self.ranks.children:
+                raise Over
+            self.job.mark("leave", self.launch)
+        if self.submission.ending() or self.launch in self.job.marked("over"):
+            raise Over(Ending("completed") if self.is_extra else None)
+        self.follow(self.run.attempt(self.run.highest_attempt()))
+        if self.is_extra:
+            if self.launch in self.job.marked("leave") or self.job.ending():
+                raise Over
+            if self.workers.failure and not self.workers.count:
+                raise Over(Ending("failed", self.workers.failure.message))
+        if not self.lead:
+            if self.following:
+                self.roll.call(self.following[0], [node_name(0)])
+            if self.roll.is_lost(
+                node_name(0), 0 if self.is_extra else self.cluster.hang_timeout_seconds
+            ):
+                log.warning("%s leaves: the trainer's first node is silent", self.name)
+                raise Over(Ending("stopped", "the trainer stayed away") if self.is_extra else None)
+
+    def follow(self, attempt: Attempt | None) -> None:
+        if attempt is None or (self.following and attempt.number <= self.following[0].number):
+            return
+        if (record := attempt.record()) is None:
+            return
+        ours = record.submission == self.submission.number
+        if not (ours and (self.is_extra or record.launch == self.launch)):
+            if self.following or record.submission > self.submission.number:
+                log.warning("%s leaves: attempt %d has taken over", self.name, attempt.number)
+                raise Over(Ending("stopped") if self.is_extra else None)
+            return
+        self.following, self.pointer = (attempt, record), None
+        node.mirror_pointer(self.scratch, None)
+        self.ranks.restart(attempt)
+
+    def mirror_pointer(self, attempt: Attempt) -> None:
+        with suppress(files.Damaged):  # the trainer writes it again before long
+            pointer = attempt.pointer()
+            if pointer and (self.pointer is None or pointer.sequence > self.pointer.sequence):
+                self.pointer = pointer
+                node.mirror_pointer(self.scratch, pointer)
+
+    def send_heartbeat(self) -> None:
+        if not self.following:
+            return
+        attempt, weights = self.following[0], self.pointer.weights if self.pointer else ""
+        heartbeat = Heartbeat(
+            os.uname().nodename,
+            attempt.number,
+            self.workers.count,
+            self.workers.holding,
+            weights if self.workers.are_asleep(weights) else None,
+            self.ranks.failure,
+            self.workers.failure,
+        )
+        last, when = self.last_beat
+        urgent = last is None or replace(heartbeat, holding=[]) != replace(last, holding=[])
+        if urgent or time.monotonic() - when > min(5.0, self.cluster.node_timeout_seconds / 8):
+            beat(attempt, self.name, replace(heartbeat, beat=time.monotonic_ns()))
+            self.last_beat = (heartbeat, time.monotonic())
+
+    def start_rank(self, child: Child, index: int) -> None:
+        spans_hosts = self.cluster.backend == "slurm" and self.plan.trainer_nodes > 1
+        self.start(child, self.environment.for_rank(index, spans_hosts))
+
+    def start_worker(self, child: Child, index: int) -> None:
+        self.start(child, self.environment.for_worker(index))
+
+    def start(self, child: Child, environment: dict[str, str]) -> None:
+        assert self.following
+        (attempt, record), earlier = self.following, child.mailbox.assignment()
+        assignment = node.Assignment(
+            name=child.name,
+            scratch=str(self.scratch),
+            run_dir=str(self.run.root),
+            submission=self.submission.number,
+            extra=self.options.extra,
+            launch=self.launch,
+            attempt=attempt.number,
+            starts=earlier.starts + 1 if earlier else 0,
+            rendezvous=record.rendezvous,
+            on_gpu=self.environment.on_gpu,
+            shares_gpus=self.plan.placement == "shared",
+            ranks=self.main_plan.ranks,
+            workers=self.main_plan.workers,
+            worker_nodes=[node_name(i) for i, n in enumerate(self.main_plan.nodes) if n.workers],
+            poll_seconds=self.plan.poll_seconds,
+            job_end=self.options.job_end,
+        )
+        child.start(assignment, environment, attempt.logs)
+
+
+if __name__ == "__main__":
+    node.become_child()
+    Agent(Path(sys.argv[1]), sys.argv[2:]).serve()

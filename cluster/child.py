@@ -1,0 +1,107 @@
+"""A rank or a worker, seen from its agent."""
+
+import os
+import signal
+import subprocess
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from ..protocol.attempt import Failure
+from ..protocol.node import Assignment, Mailbox, Status, python_command
+
+
+class Child:
+    def __init__(self, module: str, name: str, scratch: Path, hang_seconds: float) -> None:
+        self.name = name
+        self.mailbox = Mailbox(scratch, name)
+        self.status = self.mailbox.status()  # what an agent that was killed has left
+        self._module, self._hang_seconds = module, hang_seconds
+        self._process: subprocess.Popen[bytes] | None = None
+        self._log = Path()
+        self._moved = 0.0
+
+    @property
+    def is_started(self) -> bool:
+        return self._process is not None
+
+    @property
+    def has_finished(self) -> bool:
+        return self._process is not None and self._process.returncode == 0
+
+    def start(self, assignment: Assignment, environment: dict[str, str], logs: Path) -> None:
+        self.mailbox.assign(assignment)
+        self.status, self._moved, self._log = Status(), time.monotonic(), logs / f"{self.name}.log"
+        with self._log.open("ab") as log:
+            self._process = subprocess.Popen(
+                python_command(self._module, self.mailbox.assignment_path),
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+
+    def check(self) -> Failure | None:
+        if self._process is None:
+            return None
+        code, status = self._process.poll(), self.mailbox.status()
+        if status != self.status:
+            self.status, self._moved = status, time.monotonic()
+        who = f"{self.name} on {os.uname().nodename}"
+        if status.failure:
+            failure = Failure(**status.failure)
+            text = f"{who} failed:\n{failure.message}"
+            return Failure(text, failure.kind, failure.step)
+        if code is not None and code < 0:
+            hint = ", perhaps for lack of memory" if code == -signal.SIGKILL else ""
+            return Failure(f"{who} was killed by {signal.Signals(-code).name}{hint}", "killed")
+        if code:
+            return Failure(f"{who} exited with status {code}:\n{tail(self._log)}")
+        if code is None and time.monotonic() - self._moved > self._hang_seconds:
+            waited = f"{self._hang_seconds:g} s"
+            return Failure(f"{who} hung for {waited}. Its stacks are in {self._log}", "killed")
+        return None
+
+    def dump_stacks(self) -> bool:
+        if self._process is None or self._process.poll() is not None or self.status.failure:
+            return False
+        self._process.send_signal(signal.SIGUSR2)
+        self._process.send_signal(signal.SIGCONT)
+        return True
+
+    def stop(self) -> None:
+        if process := self._process:
+            if self.status.failure:  # let it finish writing its traceback
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(2)
+            if process.poll() is None:
+                kill_descendants(process.pid)
+                process.kill()
+            with suppress(subprocess.TimeoutExpired):  # stuck in a driver; nothing more to do
+                process.wait(30)
+            self._process, self.status = None, self.mailbox.status()
+
+
+def stop_all(children: list[Child], with_stacks: bool = False) -> None:
+    if with_stacks and sum(child.dump_stacks() for child in children):
+        time.sleep(0.3)
+    for child in children:
+        child.stop()
+
+
+def kill_descendants(pid: int) -> list[psutil.Process]:
+    descendants = []
+    with suppress(psutil.NoSuchProcess):
+        descendants = psutil.Process(pid).children(recursive=True)
+    for descendant in descendants:
+        with suppress(psutil.Error):
+            descendant.kill()
+    return descendants
+
+
+def tail(log: Path, lines: int = 15) -> str:
+    with log.open("rb") as file:
+        file.seek(max(0, file.seek(0, 2) - 8000))
+        return "\n".join(file.read().decode(errors="replace").splitlines()[-lines:])

@@ -1,0 +1,63 @@
+"""The task that srun, or the local backend, starts on each node.
+
+It does so little that it does not fail: it starts the agent, again if that is killed, and at the
+end kills every process that is left, since children can outlive a Slurm step.
+"""
+
+import argparse
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+from ..protocol import node
+from .child import kill_descendants
+
+_LONGEST_TMPDIR = 40  # vLLM makes sockets in it, and their paths hold 107 bytes
+
+
+def parse_arguments(arguments: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("run", type=Path)
+    parser.add_argument("--submission", type=int, required=True)
+    parser.add_argument("--launch", required=True)
+    parser.add_argument("--node", type=int, default=int(os.environ.get("SLURM_NODEID", 0)))
+    parser.add_argument("--extra", type=int)
+    parser.add_argument("--job-end", type=lambda text: int(text) if text.isdecimal() else None)
+    return parser.parse_args(arguments)
+
+
+def main() -> int:
+    node.adopt_orphans()
+    node.on_parent_death(signal.SIGTERM)
+    parent = tempfile.gettempdir()
+    scratch = tempfile.mkdtemp("", "slurmrl-", parent if len(parent) <= _LONGEST_TMPDIR else "/tmp")
+    try:
+        while (code := _run_agent(scratch)) < 0:
+            print(f"the agent was killed by signal {-code}; starting it again", flush=True)
+            time.sleep(0.5)
+        return code
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _run_agent(scratch: str) -> int:
+    agent = subprocess.Popen(node.python_command("cluster.agent", scratch, *sys.argv[1:]))
+    signal.signal(signal.SIGTERM, lambda *_: os.kill(agent.pid, signal.SIGTERM))
+    while (ended := os.wait())[0] != agent.pid:
+        pass  # an orphan that we adopted
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    agent.returncode = os.waitstatus_to_exitcode(ended[1])
+    for _ in range(5):  # again, for what was forked meanwhile
+        psutil.wait_procs(kill_descendants(os.getpid()), timeout=5)
+    return agent.returncode
+
+
+if __name__ == "__main__":
+    sys.exit(main())

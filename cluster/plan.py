@@ -1,0 +1,122 @@
+"""Which role gets which GPUs of which node. Plain data, from a pure function."""
+
+import math
+from dataclasses import dataclass
+
+from ..config.device import engine_name
+from ..config.errors import BadInput
+from ..config.schema import Config
+
+
+@dataclass(frozen=True)
+class NodePlan:
+    ranks: int = 0
+    trainer_gpus: tuple[int, ...] = ()
+    """Positions among the GPUs that the node was given."""
+    workers: tuple[tuple[int, ...], ...] = ()
+    """Each worker's GPUs."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    placement: str
+    gpus_per_node: int
+    nodes: tuple[NodePlan, ...]
+    """Those that train come first."""
+
+    @property
+    def ranks(self) -> int:
+        return sum(node.ranks for node in self.nodes)
+
+    @property
+    def workers(self) -> int:
+        return sum(len(node.workers) for node in self.nodes)
+
+    @property
+    def trainer_nodes(self) -> int:
+        return sum(node.ranks > 0 for node in self.nodes)
+
+    @property
+    def poll_seconds(self) -> float:
+        """Larger jobs poll less often, to spare the filesystem's metadata server."""
+        return min(1.0, 0.05 * math.sqrt(len(self.nodes)))
+
+    def describe(self) -> str:
+        gpus = f"with {_count(self.gpus_per_node, 'GPU')} each" if self.gpus_per_node else "on CPUs"
+        roles = f"{_count(self.ranks, 'trainer rank')}, {_count(self.workers, 'rollout worker')}"
+        return f"{self.placement}: {roles}; {_count(len(self.nodes), 'node')} {gpus}"
+
+
+def placement_of(config: Config) -> str:
+    return config.cluster.placement or ("separate" if config.rollout.nodes else "shared")
+
+
+def node_count(config: Config) -> int:
+    trainers, rollouts = config.trainer.nodes, config.rollout.nodes
+    if placement_of(config) == "separate":
+        return (trainers or 1) + (rollouts or 1)
+    if trainers and rollouts and trainers != rollouts:
+        raise BadInput(
+            f"cluster.placement={placement_of(config)} puts both roles on every node, so "
+            f"trainer.nodes={trainers} and rollout.nodes={rollouts} must be equal"
+        )
+    return trainers or rollouts or 1
+
+
+def make_plan(config: Config) -> Plan:
+    placement, count, split = placement_of(config), node_count(config), config.cluster.rollout_gpus
+    if split and placement != "colocate":
+        raise BadInput("cluster.rollout_gpus applies only to cluster.placement=colocate")
+    gpus = _gpus_per_node(config, placement)
+    every = tuple(range(gpus))
+    if placement == "separate":
+        trainers = config.trainer.nodes or 1
+        nodes = (_node(config, every, None),) * trainers
+        return Plan(placement, gpus, nodes + (_node(config, None, every),) * (count - trainers))
+    if placement == "shared" or not gpus:
+        return Plan(placement, gpus, (_node(config, every, every),) * count)
+    split = split or gpus // 2
+    if not 0 < split < gpus:
+        raise BadInput(
+            f"colocate needs GPUs for both roles, but cluster.rollout_gpus={split} of "
+            f"cluster.gpus_per_node={gpus} leaves one without. With one GPU, use shared."
+        )
+    return Plan(placement, gpus, (_node(config, every[:-split], every[-split:]),) * count)
+
+
+def make_extra_plan(config: Config) -> Plan:
+    """For a job of one more rollout node."""
+    gpus = _gpus_per_node(config, "extra")
+    return Plan("extra", gpus, (_node(config, None, tuple(range(gpus))),))
+
+
+def _gpus_per_node(config: Config, placement: str) -> int:
+    if config.cluster.gpus_per_node is not None:
+        return config.cluster.gpus_per_node
+    for_rollout = config.cluster.rollout_gpus or config.rollout.tensor_parallel
+    return 2 * for_rollout if placement == "colocate" else config.rollout.tensor_parallel
+
+
+def _node(
+    config: Config, trainer: tuple[int, ...] | None, rollout: tuple[int, ...] | None
+) -> NodePlan:
+    """None means that the role is absent; no GPUs, that it runs on CPUs."""
+    ranks = 0 if trainer is None else len(trainer) or config.trainer.cpu_ranks
+    return NodePlan(ranks, trainer or (), () if rollout is None else _workers(config, rollout))
+
+
+def _workers(config: Config, gpus: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
+    size = config.rollout.tensor_parallel
+    if size > 1 and (not gpus or engine_name(config, on_gpu=True) != "vllm"):
+        raise BadInput("rollout.tensor_parallel needs vLLM on GPUs")
+    if len(gpus) % size:
+        raise BadInput(
+            f"rollout.tensor_parallel={size} does not divide a node's {len(gpus)} rollout GPUs"
+        )
+    if not gpus:
+        return ((),) * config.rollout.cpu_workers
+    return tuple(gpus[start : start + size] for start in range(0, len(gpus), size))
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"

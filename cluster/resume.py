@@ -1,0 +1,111 @@
+"""Continuing a run that has ended, perhaps with other settings or from an earlier step."""
+
+from collections.abc import Sequence
+
+from ..config.errors import BadInput
+from ..config.load import flatten, load_config
+from ..config.schema import Config
+from ..protocol import files
+from ..protocol.attempt import AttemptRecord
+from ..protocol.checkpoints import Checkpoints, Lineage, find_lineage, saved_step, step_of
+from ..protocol.manifest import find_damage
+from ..protocol.run import Run
+from ..protocol.submission import Ending, Submission
+from ..rewards.user_code import split_reference
+from . import preflight
+from .state import job_state
+from .submit import enqueue, freeze, freeze_code
+
+_FIXED = ("name", "run_dir", "seed", "model.", "data.", "algorithm.name", "tracking.experiment")
+
+
+def resume(
+    run: Run, overrides: Sequence[str], from_step: int | None, refresh_code: bool
+) -> Submission:
+    last = run.submissions()[-1]
+    state = job_state(last)
+    if state.is_alive:
+        doubt = f" ({state.reason})" if state.reason else ""
+        raise BadInput(f"{run.root} is still {state.state}{doubt}. Stop it, or wait for it to end.")
+    config = load_config(last.config_path, overrides)
+    _check_changes(run, last.config, config)
+    rewind = None if from_step is None else _find_checkpoint(run, from_step)
+    step = saved_step(run) if from_step is None else from_step
+    if config.trainer.steps < step:
+        raise BadInput(f"trainer.steps={config.trainer.steps}, but the run is at step {step}")
+    if state.state == "completed" and from_step is None and config.trainer.steps == step:
+        raise BadInput(f"the run has completed its {step} steps. Raise trainer.steps to go on.")
+    plan = preflight.settle(config)
+    preflight.check_engine(config, plan)
+    _check_code(last, config, refresh_code)
+
+    submission = run.new_submission()
+    try:
+        code = freeze_code(run, submission, config) if refresh_code else last.origin.code
+        freeze(run, submission, config, plan, code)
+        if rewind is None:
+            enqueue(submission)
+    except BaseException:
+        files.remove(submission.folder)
+        files.remove(run.code(submission))
+        raise
+    run.show(submission)
+    if rewind:
+        _rewind(run, submission, *rewind, refresh_code)
+    return submission
+
+
+def changed_keys(old: Config, new: Config) -> list[str]:
+    before, after = flatten(old), flatten(new)
+    return [key for key in {**before, **after} if before.get(key) != after.get(key)]
+
+
+def _check_changes(run: Run, old: Config, new: Config) -> None:
+    for key in changed_keys(old, new):
+        if key.startswith(_FIXED):
+            raise BadInput(f"{key} cannot change in a resume. Start a new run from RUN/export.")
+    facts, new_tokens = run.facts, new.rollout.max_new_tokens
+    if facts.context_length and facts.longest_prompt + new_tokens > facts.context_length:
+        raise BadInput(
+            f"rollout.max_new_tokens={new_tokens} and the longest prompt's {facts.longest_prompt} "
+            f"tokens exceed the model's {facts.context_length} positions"
+        )
+
+
+def _check_code(last: Submission, config: Config, refresh_code: bool) -> None:
+    if refresh_code:
+        preflight.check_function_files(config)
+        preflight.check_functions_load(config)
+        return
+    known = preflight.user_functions(last.config).values()
+    for key, reference in preflight.user_functions(config).items():
+        if reference not in known:
+            file = split_reference(reference)[0]
+            raise BadInput(f"{key} is new to this run. Add --refresh-code to take it from {file}.")
+
+
+def _find_checkpoint(run: Run, step: int) -> tuple[Lineage, str]:
+    lineage = find_lineage(run)
+    names = {step_of(name): name for name in lineage.checkpoints} if lineage else {}
+    if lineage is None or step not in names:
+        kept = ", ".join(map(str, names)) or "none"
+        raise BadInput(f"--from-step {step}: there is no such checkpoint. The run keeps: {kept}.")
+    if damage := find_damage(run.checkpoints / names[step]):
+        raise BadInput(f"--from-step {step}: {damage}")
+    return lineage, names[step]
+
+
+def _rewind(
+    run: Run, submission: Submission, lineage: Lineage, name: str, refresh_code: bool
+) -> None:
+    """An attempt without a trainer, which only says where the next one continues."""
+    note = f"rewound from step {step_of(lineage.checkpoints[-1])} to {step_of(name)}"
+    note += ", with refreshed code" * refresh_code
+    attempt = run.new_attempt(AttemptRecord(submission.number, "rewind", step_of(name), note=note))
+    assert attempt is not None
+    Checkpoints(run, attempt).continue_from(lineage, name)
+    try:
+        enqueue(submission)
+    except BadInput as error:
+        submission.end(Ending("failed", str(error)))
+        raise BadInput(f"{error}\nThe run is {note}; resume it again.") from None

@@ -1,0 +1,95 @@
+"""A node's ranks, which live and die together, and its workers, which do so one by one."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+from ..config.schema import Cluster
+from ..protocol import outcomes
+from ..protocol.attempt import Attempt, Failure
+from ..protocol.run import Run
+from ..protocol.tickets import attempt_of
+from .child import Child, stop_all
+from .restarts import most_telling, reason_to_give_up
+
+log = logging.getLogger("slurmrl")
+
+Starter = Callable[[Child, int], None]
+
+
+class Ranks:
+    def __init__(self, names: list[str], scratch: Path, cluster: Cluster, start: Starter) -> None:
+        hang = cluster.hang_timeout_seconds
+        self.children = [Child("trainers.main", name, scratch, hang) for name in names]
+        self.failure: Failure | None = None
+        self._start = start
+
+    def restart(self, attempt: Attempt) -> None:
+        stop_all(self.children, with_stacks=True)
+        self.failure = None
+        for index, child in enumerate(self.children):
+            earlier = child.mailbox.assignment()
+            if earlier and earlier.attempt == attempt.number:
+                self.failure = Failure(f"the agent of {child.name} was killed", "killed")
+                return
+            self._start(child, index)
+
+    def tend(self) -> None:
+        if failure := most_telling(child.check() for child in self.children):
+            self.failure = failure
+            stop_all(self.children, with_stacks=True)
+
+    @property
+    def result(self) -> str | None:
+        first = self.children[0]
+        return first.status.result if first.is_started else None
+
+
+class Workers:
+    def __init__(
+        self, names: list[str], scratch: Path, cluster: Cluster, start: Starter, run: Run
+    ) -> None:
+        hang = cluster.hang_timeout_seconds
+        self.children = [Child("rollout.main", name, scratch, hang) for name in names]
+        self.failure: Failure | None = None
+        self._start, self._run, self._max_restarts = start, run, cluster.max_restarts
+        self._failures: dict[Child, list[Failure]] = {child: [] for child in self.children}
+        """Of the workers that we have not given up on, since each last delivered."""
+        for child in self.children:
+            self._release(child, "its agent was killed")
+
+    @property
+    def count(self) -> int:
+        return len(self._failures)
+
+    @property
+    def holding(self) -> list[str]:
+        return [name for child in self._failures for name in child.status.holding]
+
+    def are_asleep(self, weights: str) -> bool:
+        return all(child.status.asleep == weights for child in self._failures)
+
+    def tend(self) -> None:
+        for child, failures in list(self._failures.items()):
+            if failure := child.check():
+                log.warning("%s", failure.message)
+                stop_all([child], with_stacks=True)
+                self._release(child, failure.message)
+                failures[:] = [failure] if child.status.delivered else [*failures, failure]
+                if reason := reason_to_give_up(failures, self._max_restarts):
+                    self.failure = Failure(reason, "fatal")
+                    del self._failures[child]
+                    continue
+            if not child.is_started:
+                self._start(child, self.children.index(child))
+
+    def stop(self) -> None:
+        stop_all(self.children)
+        for child in self._failures:
+            self._release(child, "its node left")
+        self._failures.clear()
+
+    def _release(self, child: Child, reason: str) -> None:
+        """Say at once that its blocks will not come, so that the trainer need not time out."""
+        for name in child.status.holding:
+            outcomes.publish_failure(self._run.attempt(attempt_of(name)), name, reason)

@@ -1,0 +1,1 @@
+"""The typed config: its schema, loading and validation."""

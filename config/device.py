@@ -1,0 +1,50 @@
+"""What a rank or a worker computes on. Imports torch only when called."""
+
+from typing import Any
+
+from .errors import Fatal
+from .schema import Config
+
+
+def select_device(on_gpu: bool, index: int = 0) -> Any:
+    import torch
+
+    if not on_gpu:
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise Fatal(
+            f"the job has GPUs, but torch {torch.__version__} cannot use them. Install a build "
+            "that suits the driver, or set cluster.gpus_per_node=0 to run on CPUs."
+        )
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def gpu_bytes(device: Any) -> int | None:
+    import torch
+
+    return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
+
+
+def compute_dtype(config: Config, on_gpu: bool) -> str:
+    if config.trainer.dtype != "auto":
+        return config.trainer.dtype
+    return "bfloat16" if on_gpu else "float32"
+
+
+def engine_name(config: Config, on_gpu: bool) -> str:
+    if config.rollout.engine != "auto":
+        return config.rollout.engine
+    return "vllm" if on_gpu else "transformers"
+
+
+def vllm_missing() -> str | None:
+    """What to tell the user if vLLM is missing."""
+    from importlib.util import find_spec
+
+    if find_spec("vllm"):
+        return None
+    return (
+        "vLLM is not installed. Run `pip install '.[vllm]'` in slurmrl's folder, "
+        "or set rollout.engine=transformers, which is much slower."
+    )

@@ -1,0 +1,20 @@
+"""Errors that are shown as a message, without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class BadInput(Exception):
+    """The user's config, data or command is wrong. Exit status 2."""
+
+
+class Fatal(Exception):
+    """The run cannot go on, and a restart would not help. Exit status 1."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence with the nearest of `choices`, or else with all of them."""
+    by_folded = {choice.casefold(): choice for choice in choices}
+    if nearest := difflib.get_close_matches(word.casefold(), by_folded, n=1):
+        return f"Did you mean {by_folded[nearest[0]]!r}?"
+    return f"Choose from: {', '.join(by_folded.values())}."

@@ -1,0 +1,212 @@
+"""From a YAML file and `key=value` overrides to a validated Config, and back to YAML."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, is_dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Literal, cast, get_args, get_origin, get_type_hints
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf import errors as omega
+
+from .errors import BadInput, suggest
+from .schema import Config, Reward
+from .text import read_lines
+from .validate import validate
+from .yaml_text import NULLS, parse_yaml
+
+_INTERPOLATION_HINT = (
+    "${...} refers to another key. Write ${oc.env:NAME} for a variable of your shell, "
+    "or \\${...} for the text itself."
+)
+_TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+
+
+def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
+    """Paths in the file are relative to the file, and those in overrides to the shell."""
+    builder = _Builder(Path(os.path.abspath(path)).parent)
+    content = parse_yaml("".join(read_lines(path)), str(path))
+    if not isinstance(content, dict):
+        raise BadInput(f"{path} must hold keys and values, such as `model: {{path: ...}}`")
+    builder.assign_section(builder.root, Config, {"name": _escape(path.stem)} | content, "")
+    builder.base = Path.cwd()
+    for override in overrides:
+        builder.override(override)
+    config = builder.finish()
+    config.name = config.name or path.stem
+    config.run_dir = config.run_dir or str(_new_run_dir(config.name))
+    validate(config)
+    return config
+
+
+def dump_config(config: Config) -> str:
+    """YAML that `load_config` reads back to the same values."""
+    return yaml.safe_dump(_escape(asdict(config)), sort_keys=False, allow_unicode=True)
+
+
+def flatten(config: Config) -> dict[str, Any]:
+    """Each value under the dotted key that would override it."""
+    return dict(_leaves(asdict(config), ""))
+
+
+class _Builder:
+    """Assigns values one at a time, so that each error can name its key."""
+
+    def __init__(self, base: Path) -> None:
+        self.root = OmegaConf.structured(Config)
+        self.base = base
+        self.base_of: dict[str, Path] = {}
+
+    def assign_section(self, node: Any, section: type, values: dict[str, Any], key: str) -> None:
+        for name, value in values.items():
+            self.assign(node, name, _hint_of(section, name, key), value, _join(key, name))
+
+    def assign(self, node: Any, name: str | int, hint: Any, value: Any, key: str) -> None:
+        if not _is_container(hint):
+            self.assign_scalar(node, name, hint, value, key)
+        elif get_origin(hint) is list:
+            if not isinstance(value, list):
+                raise BadInput(f"{key} must be a list, such as [{{fn: math}}]")
+            node[name] = [Reward() for _ in value]
+            for index, item in enumerate(value):
+                entry = {"fn": item} if isinstance(item, str) else item
+                self.assign(node[name], index, Reward, entry, _join(key, index))
+        elif isinstance(value, dict):
+            self.assign_section(node[name], hint, value, key)
+        elif value is not None:
+            example = next(iter(get_type_hints(hint))) if is_dataclass(hint) else "NAME"
+            raise BadInput(f"{key} takes keys, such as {{{example}: ...}}, not {value!r}")
+
+    def assign_scalar(self, node: Any, name: str | int, hint: Any, value: Any, key: str) -> None:
+        wrong = BadInput(f"{key} must be {_describe(hint)}, not {_show(value)}")
+        if isinstance(value, list | dict):
+            raise wrong
+        try:
+            OmegaConf.update(node, str(name), value)
+        except omega.GrammarParseError:
+            raise BadInput(f"{key}: cannot read {value!r}. {_INTERPOLATION_HINT}") from None
+        except omega.ValidationError:
+            raise wrong from None
+        self.base_of[key] = self.base
+
+    def override(self, override: str) -> None:
+        key, equals, text = override.partition("=")
+        if not equals:
+            raise BadInput(f"{override!r} is not an override: write key=value")
+        section: Any = self.root
+        hint: Any = Config
+        parents = ""
+        for part in re.sub(r"\[(\d+)\]", r".\1", key).split("."):
+            name: str | int = part
+            if not _is_container(hint):
+                raise BadInput(f"unknown key {key!r}: {parents} has no keys")
+            if get_origin(hint) is list:
+                if not part.isdecimal() or int(part) >= len(section):
+                    raise BadInput(f"unknown key {key!r}: {parents} has {len(section)} entries")
+                name, hint = int(part), Reward
+            else:
+                hint = _hint_of(hint, part, parents)
+            node, parents = section, _join(parents, name)
+            section = node[name] if _is_container(hint) else None
+        value = parse_yaml(text, key) if _is_container(hint) else _scalar(text)
+        self.assign(node, name, hint, value, parents)
+
+    def finish(self) -> Config:
+        try:
+            config = cast(Config, OmegaConf.to_object(self.root))
+        except omega.MissingMandatoryValue as error:
+            raise BadInput(f"{error.full_key} is required") from None
+        except omega.OmegaConfBaseException as error:
+            cause = str(error).splitlines()[0]
+            raise BadInput(f"{error.full_key}: {cause}. {_INTERPOLATION_HINT}") from None
+
+        config.data.train = self.absolute("data.train", config.data.train)
+        config.data.eval = config.data.eval and self.absolute("data.eval", config.data.eval)
+        config.run_dir = config.run_dir and self.absolute("run_dir", config.run_dir)
+        folder = self.absolute("model.path", config.model.path)
+        if os.path.exists(folder) or config.model.path.startswith((".", "~")):
+            config.model.path = folder
+        for index, reward in enumerate(config.rewards):
+            reward.fn = self.function(f"rewards.{index}.fn", reward.fn)
+        hook = config.checkpoint.hook
+        config.checkpoint.hook = hook and self.function("checkpoint.hook", hook)
+        return config
+
+    def absolute(self, key: str, path: str) -> str:
+        return os.path.abspath(self.base_of[key] / os.path.expanduser(path))
+
+    def function(self, key: str, reference: str) -> str:
+        file, colon, name = reference.rpartition(":")
+        return f"{self.absolute(key, file)}:{name}" if colon else reference
+
+
+def _hint_of(section: Any, name: str, parents: str) -> Any:
+    if get_origin(section) is dict:
+        return str
+    hints = get_type_hints(section)
+    if name in hints:
+        return hints[name]
+    elsewhere = [key for key in _all_keys() if name in (key, key.rpartition(".")[2])]
+    if name in elsewhere:
+        advice = f"In a file, nest it: {name.replace('.', ': {')}: ...}}"
+    elif elsewhere:
+        advice = f"Did you mean {' or '.join(map(repr, elsewhere))}?"
+    else:
+        advice = suggest(name, hints)
+    raise BadInput(f"unknown key {_join(parents, name)!r}. {advice}")
+
+
+def _all_keys() -> list[str]:
+    return [key for key in flatten(Config()) if "." in key]
+
+
+def _is_container(hint: Any) -> bool:
+    return is_dataclass(hint) or get_origin(hint) in (list, dict)
+
+
+def _describe(hint: Any) -> str:
+    if get_origin(hint) is Literal:
+        return f"one of {', '.join(get_args(hint))}"
+    return _TYPE_NAMES.get(hint) or _describe(get_args(hint)[0])
+
+
+def _show(value: Any) -> str:
+    return "empty" if value is None else repr(value)
+
+
+def _scalar(text: str) -> str | None:
+    """An override's value is taken as typed, less one pair of quotes around all of it."""
+    quoted = re.fullmatch(r"""'([^']*)'|"([^"]*)\"""", text)
+    return text[1:-1] if quoted else None if text in NULLS else text
+
+
+def _join(parents: str, name: str | int) -> str:
+    return f"{parents}.{name}" if parents else str(name)
+
+
+def _new_run_dir(name: str) -> Path:
+    stem = re.sub(r"[^\w.-]+", "-", name) + f"-{datetime.now():%Y%m%d-%H%M%S}"
+    folder, copy = Path.cwd() / "runs" / stem, 1
+    while folder.exists():
+        copy += 1
+        folder = folder.with_name(f"{stem}-{copy}")
+    return folder
+
+
+def _leaves(value: Any, key: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict | list):
+        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _leaves(item, _join(key, name))
+    else:
+        yield key, value
+
+
+def _escape(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _escape(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_escape(item) for item in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value

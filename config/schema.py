@@ -1,0 +1,188 @@
+"""Every config key, with its type, default and meaning. docs/config.md is made from this file."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from omegaconf import MISSING
+
+
+@dataclass
+class Model:
+    path: str = MISSING
+    """A folder in Hugging Face format, or a name on the hub. The weights must be safetensors."""
+
+
+@dataclass
+class Data:
+    train: str = MISSING
+    """A JSONL file with one prompt per line."""
+    eval: str | None = None
+    """A JSONL file of held-out prompts, answered greedily and scored by the same rewards."""
+    prompt_key: str = "prompt"
+    """The column with the prompt: a string, or a list of messages."""
+    answer_key: str = "answer"
+    """The column that the built-in rewards compare with."""
+    chat_template: bool = True
+    """Make a string prompt the user turn, where the model has a chat template."""
+
+
+@dataclass
+class Reward:
+    fn: str = MISSING
+    """`math`, `exact`, or your own `file.py:function`."""
+    weight: float = 1.0
+    """A sample's reward is the weighted sum of all rewards."""
+    timeout_seconds: float = 60.0
+    """A call that takes longer is killed, and its samples are not trained on."""
+
+
+@dataclass
+class Algorithm:
+    name: Literal["grpo"] = "grpo"
+    """Group-normalised advantages, and a token mean over the whole batch."""
+    max_importance_weight: float = 2.0
+    """The cap on a token's ratio of the trainer's probability to the sampler's."""
+
+
+@dataclass
+class Trainer:
+    nodes: int | None = None
+    """Nodes that train. Default: 1, or `rollout.nodes` where both roles are on every node."""
+    cpu_ranks: int = 1
+    """Ranks on each node without GPUs. With GPUs there is one rank per GPU."""
+    steps: int = 100
+    """Optimizer updates."""
+    prompts_per_step: int = 32
+    """Prompts in one update, each with `rollout.group_size` completions."""
+    micro_batch_tokens: int = 8192
+    """Tokens in one forward pass of one rank, padding included. Lower it to save memory."""
+    lr: float = 1e-6
+    """AdamW's peak learning rate."""
+    lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """What follows the warm-up. `linear` and `cosine` fall towards 0 at `trainer.steps`."""
+    warmup_steps: int = 0
+    """Steps over which the learning rate rises to its peak."""
+    weight_decay: float = 0.0
+    """AdamW's weight decay."""
+    max_grad_norm: float = 1.0
+    """The gradient is clipped to this norm. 0 turns clipping off."""
+    zero_stage: int = 2
+    """What DeepSpeed shards over ranks: 1 the optimizer, 2 also gradients, 3 also weights."""
+    offload_optimizer: bool = False
+    """Keep the optimizer's state in host memory."""
+    activation_checkpointing: bool = False
+    """Compute activations again in the backward pass, to save memory."""
+    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+    """What trainer and workers compute in. `auto` is bfloat16 on GPUs and float32 on CPUs."""
+
+
+@dataclass
+class Rollout:
+    nodes: int | None = None
+    """Nodes that generate. Default: 1 under `separate`, else `trainer.nodes`."""
+    cpu_workers: int = 1
+    """Workers on each node without GPUs."""
+    engine: Literal["auto", "vllm", "transformers"] = "auto"
+    """`auto` is vLLM on GPUs and transformers on CPUs."""
+    tensor_parallel: int = 1
+    """GPUs per vLLM worker."""
+    group_size: int = 8
+    """Completions per prompt."""
+    max_new_tokens: int = 256
+    """The longest completion. One that is cut off is still scored and trained on."""
+    temperature: float = 1.0
+    """Of sampling, and of the trainer's log-probs."""
+    max_staleness: int = 1
+    """How many updates old a trained token may be. With 0, the roles take turns."""
+    sleep: bool | None = None
+    """Under `shared`, vLLM frees its memory for each update. Default: where both do not fit."""
+    gpu_memory: float | None = None
+    """vLLM's share of a GPU. Default: 0.85; under `shared` 0.3, or 0.6 if it sleeps."""
+
+
+@dataclass
+class Eval:
+    every_steps: int = 50
+    """Steps between evaluations. There is always one before the first update and at the end."""
+
+
+@dataclass
+class Checkpoint:
+    every_steps: int = 50
+    """Steps between checkpoints. One is also saved at a stop and at the end."""
+    every_minutes: float = 30.0
+    """Also save after this long, for preemption that gives no warning."""
+    keep: int = 2
+    """How many of the newest checkpoints to keep."""
+    keep_every_steps: int | None = None
+    """Also save, and keep for good, the checkpoint of every step that is a multiple of this."""
+    keep_best: bool = False
+    """Also save at each evaluation, and keep the checkpoint with the best `eval_reward`."""
+    hook: str | None = None
+    """A `file.py:function`, called with each new checkpoint's folder, beside training."""
+
+
+@dataclass
+class Cluster:
+    backend: Literal["auto", "slurm", "local"] = "auto"
+    """`auto` is Slurm where `sbatch` exists, else this machine."""
+    placement: Literal["separate", "colocate", "shared"] | None = None
+    """Roles have their own nodes, their own GPUs on every node, or the same GPUs.
+    Default: `separate` if `rollout.nodes` is given, else `shared`."""
+    gpus_per_node: int | None = None
+    """0 runs on CPUs. Default: locally all GPUs; on Slurm the fewest that fit the placement."""
+    rollout_gpus: int | None = None
+    """Under `colocate`, how many of a node's GPUs generate. Default: half."""
+    cpus_per_gpu: int | None = 8
+    """CPUs to ask for. A node without GPUs asks as for one. `null` leaves it to the site."""
+    memory_gb_per_gpu: int | None = 48
+    """Host memory to ask for, in the same way."""
+    partition: str | None = None
+    """Slurm's partition."""
+    account: str | None = None
+    """Slurm's account."""
+    time: str | None = None
+    """One job's time limit, in any Slurm format or as `90m` or `4h`. The run may take many."""
+    env: dict[str, str] = field(default_factory=dict)
+    """Variables for every process, besides those of your shell. Keep secrets in the shell."""
+    max_restarts: int = 5
+    """How often in a row the trainer, or a worker, restarts without progress."""
+    hang_timeout_seconds: float = 1800.0
+    """A process that makes no progress for this long is restarted."""
+    node_timeout_seconds: float = 120.0
+    """A node that is silent for this long counts as lost. Keep it above the filesystem's lag."""
+    extra_idle_minutes: float = 30.0
+    """A node added by `scale` ends when the trainer has been away for this long."""
+
+
+@dataclass
+class Tracking:
+    uri: str | None = None
+    """An MLflow server that the nodes can reach. Without one, use `dispatch_job dashboard`."""
+    experiment: str | None = None
+    """MLflow's experiment. Default: `name`."""
+    samples: str = "8"
+    """How many training samples to keep per step, or `all`."""
+
+
+@dataclass
+class Config:
+    name: str | None = None
+    """Names the job and the MLflow run. Default: the config file's name."""
+    run_dir: str | None = None
+    """Where the run lives, on a filesystem that all nodes share. Default: `runs/<name>-<time>`."""
+    seed: int = 0
+    """Fixes the order of prompts and the sampling."""
+    model: Model = field(default_factory=Model)
+    data: Data = field(default_factory=Data)
+    rewards: list[Reward] = field(default_factory=list)
+    algorithm: Algorithm = field(default_factory=Algorithm)
+    trainer: Trainer = field(default_factory=Trainer)
+    rollout: Rollout = field(default_factory=Rollout)
+    eval: Eval = field(default_factory=Eval)
+    checkpoint: Checkpoint = field(default_factory=Checkpoint)
+    cluster: Cluster = field(default_factory=Cluster)
+    tracking: Tracking = field(default_factory=Tracking)
+
+
+BUILTIN_REWARDS = ("math", "exact")

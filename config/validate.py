@@ -1,0 +1,125 @@
+"""Checks of values that need neither files nor a cluster."""
+
+import math
+import re
+from operator import attrgetter
+from urllib.parse import urlsplit
+
+from .durations import parse_duration
+from .errors import BadInput, suggest
+from .schema import BUILTIN_REWARDS, Config
+
+_LEAST = {
+    "seed": 0,
+    "trainer.nodes": 1,
+    "trainer.cpu_ranks": 1,
+    "trainer.steps": 1,
+    "trainer.prompts_per_step": 1,
+    "trainer.micro_batch_tokens": 1,
+    "trainer.lr": 0,
+    "trainer.warmup_steps": 0,
+    "trainer.weight_decay": 0,
+    "trainer.max_grad_norm": 0,
+    "algorithm.max_importance_weight": 1,
+    "rollout.nodes": 1,
+    "rollout.cpu_workers": 1,
+    "rollout.tensor_parallel": 1,
+    "rollout.group_size": 2,  # a completion's advantage is relative to the others of its prompt
+    "rollout.max_new_tokens": 1,
+    "rollout.temperature": 0.01,  # vLLM raises anything lower to this
+    "rollout.max_staleness": 0,
+    "eval.every_steps": 1,
+    "checkpoint.every_steps": 1,
+    "checkpoint.every_minutes": 0.001,
+    "checkpoint.keep": 1,
+    "checkpoint.keep_every_steps": 1,
+    "cluster.gpus_per_node": 0,
+    "cluster.rollout_gpus": 1,
+    "cluster.cpus_per_gpu": 1,
+    "cluster.memory_gb_per_gpu": 1,
+    "cluster.max_restarts": 0,
+    "cluster.hang_timeout_seconds": 1,
+    "cluster.node_timeout_seconds": 1,
+    "cluster.extra_idle_minutes": 0.01,
+}
+_SECRET_NAME = re.compile(r"(^|_)(TOKEN|PASSWORD|PASSWD|SECRET|(API|ACCESS)_?KEY)($|_)", re.I)
+
+
+def validate(config: Config) -> None:
+    for key, least in _LEAST.items():
+        value = attrgetter(key)(config)
+        if value is not None and not least <= value < math.inf:
+            raise BadInput(f"{key} must be at least {least}, not {value}")
+    if config.trainer.zero_stage not in (1, 2, 3):
+        raise BadInput(f"trainer.zero_stage must be 1, 2 or 3, not {config.trainer.zero_stage}")
+    if config.rollout.gpu_memory is not None and not 0 < config.rollout.gpu_memory < 1:
+        raise BadInput("rollout.gpu_memory is a share of the GPU, between 0 and 1")
+    _validate_functions(config)
+    _validate_cluster(config)
+    _validate_tracking(config)
+
+
+def _validate_functions(config: Config) -> None:
+    if not config.rewards:
+        raise BadInput("rewards is required, such as `rewards: [{fn: math}]`")
+    for index, reward in enumerate(config.rewards):
+        key = f"rewards.{index}"
+        if reward.fn not in BUILTIN_REWARDS and not _is_function(reward.fn):
+            advice = suggest(reward.fn, [*BUILTIN_REWARDS, "file.py:function"])
+            raise BadInput(f"{key}.fn: unknown reward {reward.fn!r}. {advice}")
+        if not math.isfinite(reward.weight):
+            raise BadInput(f"{key}.weight must be finite")
+        if not 0 < reward.timeout_seconds < math.inf:
+            raise BadInput(f"{key}.timeout_seconds must be more than 0")
+    if config.checkpoint.hook and not _is_function(config.checkpoint.hook):
+        raise BadInput("checkpoint.hook must have the form file.py:function")
+    if config.checkpoint.keep_best and not config.data.eval:
+        raise BadInput("checkpoint.keep_best needs data.eval")
+
+
+def _is_function(reference: str) -> bool:
+    file, _, name = reference.rpartition(":")
+    return file.endswith(".py") and name.isidentifier()
+
+
+def _validate_cluster(config: Config) -> None:
+    if config.cluster.time is not None:
+        try:
+            parse_duration(config.cluster.time)
+        except ValueError:
+            raise BadInput(
+                f"cluster.time: cannot read {config.cluster.time!r}. "
+                "Write 90m, 4h, 4:00:00 or 2-0 (two days)."
+            ) from None
+    for key in ("name", "run_dir", "cluster.partition", "cluster.account"):
+        if re.search(r"[\x00-\x1f\x7f]", attrgetter(key)(config) or ""):
+            raise BadInput(f"{key} must be one line, without control characters")
+    for name, value in config.cluster.env.items():
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name) or "\0" in value:
+            raise BadInput(f"cluster.env.{name} cannot be an environment variable")
+        if _SECRET_NAME.search(name):
+            raise BadInput(
+                f"cluster.env.{name} looks like a secret, and the config is saved with the run. "
+                "Export it in your shell instead: the job inherits it."
+            )
+
+
+def _validate_tracking(config: Config) -> None:
+    if not re.fullmatch(r"all|[0-9]+", config.tracking.samples):
+        raise BadInput(f"tracking.samples must be a count or all, not {config.tracking.samples!r}")
+    if config.tracking.uri is None:
+        return
+    try:
+        uri = urlsplit(config.tracking.uri)
+    except ValueError as error:
+        raise BadInput(f"tracking.uri: {error}") from None
+    if uri.username or uri.password:
+        raise BadInput(
+            "tracking.uri holds credentials, and the config is saved with the run. "
+            "Export MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD instead."
+        )
+    if uri.scheme not in ("http", "https") or not uri.hostname:
+        raise BadInput(
+            "tracking.uri must be the http or https address of an MLflow server. "
+            "Without a server, leave it out and use `dispatch_job dashboard`."
+        )

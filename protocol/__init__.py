@@ -1,0 +1,1 @@
+"""The run directory, through which all processes coordinate. See docs/protocol.md."""

@@ -1,0 +1,178 @@
+"""The trainer's side of the exchange: open tickets, collect outcomes, consume them in order.
+
+Tickets are consumed strictly in order. So slow prompts are never passed over, a ticket opened by
+version v is trained on within the window's length, and one number says what has been consumed.
+"""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from . import files, outcomes
+from .attempt import Attempt
+from .heartbeats import Roll
+from .tickets import Block, Kind, Outcome, Pointer
+
+MAX_TRIES = 6
+_REPEAT_SECONDS = 10.0
+
+
+@dataclass(frozen=True)
+class Consumed:
+    tickets: range
+    outcomes: list[Outcome]
+    dropped: dict[int, str]
+
+
+class Board:
+    def __init__(
+        self,
+        attempt: Attempt,
+        next_ticket: int,
+        timeout: float,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.attempt = attempt
+        self.next_ticket = next_ticket
+        self.roll = Roll(timeout, clock)
+        self.last_delivery = clock()
+        self._timeout = timeout
+        self._clock = clock
+        self._issued = next_ticket
+        self._window = 0
+        self._eval_tickets = 0
+        self._pointer = Pointer(attempt.number, 0, 0, "", "rollout", 1, [])
+        self._announced: Pointer | None = None
+        self._announced_at = clock()
+        self._open: dict[str, Block] = {}
+        self._vouched: dict[str, float] = {}
+        self._recently_open: set[str] = set()
+        self._done: dict[Kind, dict[int, Outcome]] = {"train": {}, "evaluate": {}}
+
+    def serve(self, version: int, weights: str, window: int, share: int) -> None:
+        """Offer new weights, and keep `window` unconsumed tickets open from now on."""
+        self._pointer = replace(
+            self._pointer, version=version, weights=weights, share=share, turn="rollout"
+        )
+        self._window = window
+        self.last_delivery = self._clock()
+        self._top_up()
+        self._announce()
+        self._sweep()
+
+    def open_evaluation(self, version: int, weights: str, tickets: int, share: int) -> None:
+        """Workers see it with the next change of the pointer."""
+        self._eval_tickets = tickets
+        whole = Block(self.attempt.number, "evaluate", 0, tickets, version, pinned=weights)
+        self._offer(whole, share)
+
+    def set_turn(self, turn: Literal["rollout", "trainer"]) -> None:
+        self._pointer = replace(self._pointer, turn=turn)
+        self._announce()
+
+    def collect(self) -> None:
+        """Take in what workers have delivered. Failed blocks reopen; drops are replaced."""
+        for name, file_name in outcomes.delivered(self.attempt).items():
+            if name not in self._open:
+                continue  # already taken in, or an earlier try's
+            try:
+                delivered = outcomes.read(self.attempt, file_name)
+            except outcomes.BlockFailed as failure:
+                self._retry(name, str(failure))
+                continue
+            if delivered is not None:
+                done = self._done[self._open.pop(name).kind]
+                done.update({outcome.ticket: outcome for outcome in delivered})
+                self.last_delivery = self._clock()
+        self._top_up()
+        self._announce()
+
+    def reopen_abandoned(self) -> None:
+        """Reopen claimed blocks that no live node has vouched for within the timeout."""
+        now = self._clock()
+        held = {name for heartbeat in self.roll.call(self.attempt) for name in heartbeat.holding}
+        self.collect()
+        claimed = [name for name in files.list_names(self.attempt.claims) if name in self._open]
+        self._vouched = {n: now if n in held else self._vouched.get(n, now) for n in claimed}
+        for name, vouched in self._vouched.items():
+            if now - vouched > self._timeout:
+                self._retry(name, "its worker went silent")
+        if now - self._announced_at > _REPEAT_SECONDS:
+            self._announced = None  # should the file have been damaged, this mends it
+        self._announce()
+
+    def is_ready(self, count: int) -> bool:
+        """Have the next `count` usable outcomes, and all before them, come in?"""
+        return self._end_of_batch(count) is not None
+
+    def take(self, count: int) -> Consumed:
+        done, end = self._done["train"], self._end_of_batch(count)
+        assert end is not None
+        tickets, self.next_ticket = range(self.next_ticket, end), end
+        self._window -= count
+        taken = [done.pop(ticket) for ticket in tickets]
+        dropped = {o.ticket: o.dropped for o in taken if o.dropped is not None}
+        return Consumed(tickets, [o for o in taken if o.dropped is None], dropped)
+
+    def take_evaluation(self) -> list[Outcome] | None:
+        done = self._done["evaluate"]
+        if not done or len(done) < self._eval_tickets:
+            return None
+        return [done.pop(ticket) for ticket in sorted(done)]
+
+    def unconsumed(self) -> list[Outcome]:
+        return list(self._done["train"].values())
+
+    def describe_open(self) -> str:
+        return ", ".join(list(self._open)[:4]) + (" and more" if len(self._open) > 4 else "")
+
+    def _end_of_batch(self, count: int) -> int | None:
+        done, end = self._done["train"], self.next_ticket
+        while count and end in done:
+            count -= done[end].dropped is None
+            end += 1
+        return None if count else end
+
+    def _top_up(self) -> None:
+        dropped = sum(outcome.dropped is not None for outcome in self.unconsumed())
+        missing = self._window - (self._issued - self.next_ticket - dropped)
+        if missing > 0:
+            whole = Block(
+                self.attempt.number, "train", self._issued, missing, self._pointer.version
+            )
+            self._offer(whole, self._pointer.share)
+            self._issued += missing
+
+    def _offer(self, whole: Block, size: int) -> None:
+        for first in whole.tickets[::size]:
+            block = replace(whole, first=first, count=min(size, whole.tickets.stop - first))
+            self._open[block.name] = block
+
+    def _retry(self, name: str, reason: str) -> None:
+        block = self._open.pop(name)
+        if block.tries + 1 < MAX_TRIES:
+            self._offer(replace(block, tries=block.tries + 1), block.count)
+            return
+        for ticket in block.tickets:
+            dropped = f"{MAX_TRIES} tries failed, the last because {reason}"
+            self._done[block.kind][ticket] = Outcome(ticket, dropped=dropped)
+
+    def _announce(self) -> None:
+        # Evaluation goes first: the sooner it ends, the sooner its weights can be deleted.
+        blocks = sorted(self._open.values(), key=lambda block: (block.kind == "train", block.first))
+        pointer = replace(self._pointer, blocks=blocks)
+        if pointer != self._announced:
+            self._pointer = self._announced = replace(pointer, sequence=pointer.sequence + 1)
+            self._announced_at = self._clock()
+            self.attempt.announce(self._pointer)
+
+    def _sweep(self) -> None:
+        """A claim outlives its block by a step, lest a worker with an old pointer redo the work."""
+        keep, self._recently_open = self._recently_open | set(self._open), set(self._open)
+        for name in files.list_names(self.attempt.claims):
+            if name not in keep:
+                files.remove(self.attempt.claims / name)
+        for name, file_name in outcomes.delivered(self.attempt).items():
+            if name not in self._open:
+                files.remove(self.attempt.rollouts / file_name)

@@ -1,0 +1,182 @@
+"""Between an agent and its processes: small files on the node's own disk.
+
+The agent alone polls the shared pointer and writes the heartbeat, however many workers it has.
+"""
+
+import ctypes
+import faulthandler
+import logging
+import os
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NoReturn
+
+from ..config.errors import BadInput, Fatal
+from . import files
+from .attempt import Failure
+from .run import Run
+from .tickets import Pointer
+
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "NCCL")
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """All that an agent tells a process at its start."""
+
+    name: str
+    scratch: str
+    run_dir: str
+    submission: int
+    extra: int | None
+    launch: str
+    attempt: int
+    starts: int
+    """How often its agent has started it before."""
+    rendezvous: str | None
+    on_gpu: bool
+    shares_gpus: bool
+    ranks: int
+    workers: int
+    worker_nodes: list[str]
+    poll_seconds: float
+    job_end: float | None
+    """By this node's clock."""
+
+
+@dataclass(frozen=True)
+class Status:
+    beat: int = 0
+    step: int | None = None
+    delivered: int = 0
+    holding: list[str] = field(default_factory=list)
+    asleep: str | None = None
+    result: str | None = None
+    failure: dict[str, Any] | None = None
+
+
+class Mailbox:
+    """One process's files."""
+
+    def __init__(self, scratch: Path, name: str) -> None:
+        self.assignment_path = scratch / f"{name}.assignment"
+        self._status_path = scratch / f"{name}.status"
+
+    def assign(self, assignment: Assignment) -> None:
+        files.remove(self._status_path)
+        files.write_json(self.assignment_path, assignment, durable=False)
+
+    def assignment(self) -> Assignment | None:
+        return files.read_record(self.assignment_path, Assignment)
+
+    def report(self, status: Status) -> None:
+        files.write_json(self._status_path, status, durable=False)
+
+    def status(self) -> Status:
+        return files.read_record(self._status_path, Status) or Status()
+
+
+def mirror_pointer(scratch: Path, pointer: Pointer | None) -> None:
+    if pointer is None:
+        files.remove(scratch / "LATEST")
+    else:
+        files.write_json(scratch / "LATEST", pointer, durable=False)
+
+
+class Process:
+    """A rank or a worker, seen from the inside."""
+
+    def __init__(self, assignment: Assignment) -> None:
+        self.assignment = assignment
+        self.run = Run(Path(assignment.run_dir))
+        self.submission = self.run.submission(assignment.submission)
+        extra = assignment.extra
+        job = self.submission if extra is None else self.submission.extra(extra)
+        self.config = self.run.with_frozen_code(job)
+        self.scratch = Path(assignment.scratch)
+        self.status = Status()
+        self._mailbox = Mailbox(self.scratch, assignment.name)
+        self._reported = 0.0
+
+    def report(self, **changes: Any) -> None:
+        """Show the agent that the main thread is moving, and tell it what has changed."""
+        status = replace(self.status, **changes)
+        if status != self.status or time.monotonic() - self._reported > 0.5:
+            self.status, self._reported = replace(status, beat=status.beat + 1), time.monotonic()
+            self._mailbox.report(self.status)
+
+    def pointer(self) -> Pointer | None:
+        return files.read_record(self.scratch / "LATEST", Pointer.from_fields)
+
+
+def serve(main: Callable[[Process], None]) -> NoReturn:
+    """The entry point of every rank and worker. Call it before any slow import."""
+    become_child()
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR2)
+    assignment = files.read_record(Path(sys.argv[1]), Assignment)
+    assert assignment is not None
+    process = Process(assignment)
+    process.report()
+    try:
+        main(process)
+    except BaseException as error:
+        process.report(failure=vars(describe(error, process.status.step)))
+        try:
+            traceback.print_exc()
+        finally:
+            os._exit(1)  # a clean exit could wait for ever on the other ranks
+    os._exit(0)
+
+
+def describe(error: BaseException, step: int | None = None) -> Failure:
+    if files.is_disk_full(error):
+        return Failure(
+            f"the disk or quota is full: {error}. Free some space, then resume.", "fatal"
+        )
+    if isinstance(error, Fatal | BadInput):
+        return Failure(str(error), "fatal", step)
+    lost_peer = type(error).__name__.startswith("Dist") or any(t in str(error) for t in _LOST_PEER)
+    trace = "".join(traceback.format_exception(error, limit=-6)).rstrip()
+    return Failure(trace, "peer" if lost_peer else "raised", step)
+
+
+def become_child() -> None:
+    """Die with the parent, and leave signals to it: Slurm sends TERM to every process at once."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    on_parent_death(signal.SIGKILL)
+    start_logging()
+
+
+def start_logging() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    logger = logging.getLogger("slurmrl")
+    logger.handlers, logger.propagate = [handler], False
+    logger.setLevel(logging.INFO)
+
+
+def on_parent_death(send: signal.Signals) -> None:
+    _prctl(_PR_SET_PDEATHSIG, send)
+
+
+def adopt_orphans() -> None:
+    """Descendants whose parents die become our children, so that we can still find them."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def python_command(module: str, *arguments: object) -> list[str]:
+    # -P keeps the working directory, with the user's own modules, off the import path.
+    return [sys.executable, "-P", "-m", f"slurmrl.{module}", *map(str, arguments)]
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, int(value), 0, 0, 0)

@@ -1,0 +1,63 @@
+"""What the trainer asks for (blocks of tickets, in its pointer) and what comes back (outcomes)."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Kind = Literal["train", "evaluate"]
+
+
+@dataclass(frozen=True)
+class Block:
+    """Consecutive tickets that one worker claims together."""
+
+    attempt: int
+    kind: Kind
+    first: int
+    count: int
+    version: int
+    """The version that opened it. An older one must not serve it."""
+    tries: int = 0
+    pinned: str | None = None
+    """The only weights that may serve it, if any."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.attempt}-{self.kind}-v{self.version}-{self.first}+{self.count}-{self.tries}"
+
+    @property
+    def tickets(self) -> range:
+        return range(self.first, self.first + self.count)
+
+
+@dataclass(frozen=True)
+class Pointer:
+    attempt: int
+    sequence: int
+    version: int
+    weights: str
+    turn: Literal["rollout", "trainer"]
+    """Whose turn it is on shared GPUs where vLLM sleeps."""
+    share: int
+    """How many tickets a worker should take at a time."""
+    blocks: list[Block]
+    """Open blocks, most urgent first."""
+
+    @classmethod
+    def from_fields(cls, blocks: list[dict[str, Any]] | None = None, **fields: Any) -> "Pointer":
+        return cls(blocks=[Block(**block) for block in blocks or []], **fields)
+
+
+@dataclass
+class Outcome:
+    """The result of one ticket: named arrays and JSON, whose meaning the protocol does not know."""
+
+    ticket: int
+    arrays: dict[str, Any] = field(default_factory=dict)
+    info: dict[str, Any] = field(default_factory=dict)
+    oldest_version: int | None = None
+    dropped: str | None = None
+    """Why there is nothing to train on."""
+
+
+def attempt_of(block_name: str) -> int:
+    return int(block_name.partition("-")[0])

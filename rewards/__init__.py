@@ -1,0 +1,1 @@
+"""Built-in rewards, users' functions, and the processes that run them."""

@@ -1,0 +1,1 @@
+"""The worker loop and its generation engines."""

@@ -1,0 +1,68 @@
+import os
+from contextlib import suppress
+from importlib.util import find_spec
+
+import psutil
+import pytest
+import tiny
+from harness import QUIET, Project, Sandbox, slurm_sandbox
+from hypothesis import settings
+
+os.environ.update(QUIET)
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def require():
+    """Skip on a laptop that lacks something. In CI, nothing may be lacking."""
+
+    def check(missing):
+        if missing:
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(missing)
+
+    return check
+
+
+@pytest.fixture(scope="session")
+def vllm(require):
+    require(None if find_spec("vllm") else "needs vLLM; see tests/tools/vllm-on-cpu")
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    return tiny.make_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def project(tmp_path, model):
+    project = Project(tiny.make_project(tmp_path / "project", model))
+    yield project
+    for process in project.processes():  # after a failed test
+        with suppress(psutil.Error):
+            process.kill()
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, model):
+    """A finished local run of 12 steps, for tests that only read."""
+    project = Project(tiny.make_project(tmp_path_factory.mktemp("trained"), model))
+    project.output = project.call("config.yaml", "trainer.steps=12", "trainer.warmup_steps=2")
+    return project
+
+
+@pytest.fixture(scope="session")
+def cluster(require):
+    require(Sandbox.missing())
+    with slurm_sandbox() as sandbox:
+        yield sandbox
+
+
+@pytest.fixture
+def slurm(cluster, project):
+    """The sandbox, with `project` set to submit to it."""
+    project.env |= cluster.env
+    config = project.folder / "config.yaml"
+    config.write_text(config.read_text().replace("backend: local", "backend: auto"))
+    yield cluster
+    cluster.clear()

@@ -1,0 +1,159 @@
+"""Driving dispatch_job and a sandbox Slurm cluster as a user would. Benchmarks use this too."""
+
+import json
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from slurmrl.protocol.run import Run
+from slurmrl.tracking import history
+
+ROOT = Path(__file__).parents[1]
+DISPATCH_JOB = Path(sys.executable).with_name("dispatch_job")
+QUIET = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+}
+
+
+def wait_for(what, condition, seconds=240):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"waited {seconds} s for {what}"
+        time.sleep(0.05)
+    return value
+
+
+class Project:
+    """A user's folder, whose config.yaml puts the run in `run`."""
+
+    def __init__(self, folder: Path, run_dir="run", env=None):
+        self.folder, self.env = folder, dict(env or {})
+        self.run = Run(folder / run_dir)
+
+    def start(self, *arguments, **options):
+        command, env = [DISPATCH_JOB, *map(str, arguments)], {**os.environ, **QUIET, **self.env}
+        return subprocess.Popen(command, cwd=self.folder, env=env, text=True, **options)
+
+    def call(self, *arguments, expect=0):
+        with self.start(*arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+            try:
+                out, err = process.communicate(timeout=600)
+            finally:
+                process.kill()
+        assert process.returncode == expect, f"{out}\n{err}\n{self.logs()}"
+        return subprocess.CompletedProcess(arguments, expect, out, err)
+
+    def logs(self):
+        paths = sorted(self.run.root.rglob("*.log")) if self.run.root.is_dir() else []
+        return "\n".join(f"== {p}\n{p.read_text(errors='replace')[-6000:]}" for p in paths)
+
+    def status(self):
+        return json.loads(self.call("status", self.run.root, "--json").stdout)
+
+    def lines(self, command, *options):
+        output = self.call(command, self.run.root, *options).stdout
+        return [json.loads(line) for line in output.splitlines()]
+
+    def steps(self):
+        return [row for row in history.metrics(self.run) if "loss" in row]
+
+    def wait_for_steps(self, count, after_attempt=0, seconds=240):
+        """Until an attempt later than `after_attempt` has trained `count` more steps."""
+
+        def trained():
+            return {(r["attempt"], r["step"]) for r in self.steps() if r["attempt"] > after_attempt}
+
+        before = trained()
+        try:
+            wait_for(f"{count} more steps", lambda: len(trained() - before) >= count, seconds)
+        except AssertionError as error:
+            raise AssertionError(f"{error}\n{self.logs()}") from None
+
+    def processes(self, module=""):
+        """Those of slurmrl that work in this folder."""
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                command = " ".join(process.cmdline())
+                if f"-m slurmrl.{module}" in command and Path(process.cwd()) == self.folder:
+                    found.append(process)
+        return found
+
+    def assert_each_prompt_trained_once(self, steps, prompts=4, group=4):
+        """By the samples themselves, not by the trainer's own ledger."""
+        from slurmrl.data.order import row_of
+
+        rows = self.run.facts.rows["train"]
+        expected = [
+            (ticket // prompts + 1, row_of(ticket, rows, 0))
+            for ticket in range(steps * prompts)
+            for _ in range(group)
+        ]
+        assert [(s["step"], s["row"]) for s in self.lines("samples", "--json")] == expected
+        self.call("verify", self.run.root)
+
+
+class Sandbox:
+    """A real Slurm cluster of four nodes on this machine."""
+
+    def __init__(self):
+        self.folder = Path(tempfile.mkdtemp(prefix="slurm-", dir="/tmp"))
+        self.env = {
+            "SLURM_CONF": f"{self.folder}/etc/slurm.conf",
+            "PATH": f"{self.folder}/bin:{os.environ['PATH']}",
+        }
+
+    @staticmethod
+    def missing():
+        if os.geteuid() or not shutil.which("slurmctld", path=f"{os.environ['PATH']}:/usr/sbin"):
+            return "needs root, and Slurm installed"
+
+    def up(self):
+        subprocess.run([ROOT / "tests/tools/slurm-sandbox", "up", self.folder], check=True)
+
+    def down(self):
+        subprocess.run([ROOT / "tests/tools/slurm-sandbox", "down", self.folder], check=True)
+
+    def call(self, command):
+        options = {"env": {**os.environ, **self.env}, "cwd": self.folder, "text": True}
+        return subprocess.check_output(shlex.split(command), **options).strip()
+
+    def jobs(self):
+        return self.call("squeue -h -o %i").split()
+
+    def host_pid(self, host):
+        return int((self.folder / "run" / f"{host}.pid").read_text())
+
+    def cut_power(self, host):
+        """Slurm is told at once, which only saves waiting for its own timeout."""
+        os.kill(self.host_pid(host), signal.SIGKILL)
+        self.call(f"scontrol update NodeName={host} State=DOWN Reason=power")
+
+    def clear(self):
+        if jobs := self.jobs():
+            self.call(f"scancel {' '.join(jobs)}")
+        self.up()
+        wait_for("an empty queue", lambda: not self.jobs())
+
+
+@contextmanager
+def slurm_sandbox():
+    sandbox = Sandbox()
+    try:
+        sandbox.up()
+        yield sandbox
+    finally:
+        sandbox.down()
+        shutil.rmtree(sandbox.folder)

@@ -1,0 +1,138 @@
+import re
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from slurmrl.config.durations import format_duration, parse_duration
+from slurmrl.config.errors import BadInput
+from slurmrl.config.load import dump_config, load_config
+from slurmrl.config.memory import takes_turns
+from slurmrl.config.schema import Config
+
+BASE = "model: {path: org/name}\ndata: {train: train.jsonl}\nrewards: [{fn: math}]\n"
+
+
+@pytest.fixture(scope="module")
+def load(tmp_path_factory):
+    path = tmp_path_factory.mktemp("config") / "my.yaml"
+
+    def load(text="", *overrides, base=BASE, encoding="utf-8"):
+        path.write_bytes((base + text).encode(encoding))
+        return load_config(path, overrides)
+
+    load.folder = path.parent
+    return load
+
+
+@pytest.mark.parametrize(
+    ("typed", "limit"),
+    [
+        ("30", "00:30:00"),
+        ("45:00", "00:45:00"),
+        ("4:00:00", "04:00:00"),
+        ("2-0", "2-00:00:00"),
+        ("1-2:30", "1-02:30:00"),
+        ("1-12:00:00", "1-12:00:00"),
+        ("010", "00:10:00"),
+        ("90m", "01:30:00"),
+        ("4h", "04:00:00"),
+        ("1.5h", "01:30:00"),
+        ("1d2h30m", "1-02:30:00"),
+    ],
+)
+def test_a_time_means_what_was_typed(load, typed, limit):
+    for config in (
+        load(f"cluster:\n  time: {typed}"),
+        load(f"cluster: {{time: '{typed}'}}"),
+        load("", f"cluster.time={typed}"),
+        load("", f'cluster.time="{typed}"'),
+    ):
+        assert format_duration(parse_duration(config.cluster.time)) == limit
+
+
+def test_scalars_take_the_schemas_type_not_yamls(load):
+    config = load("name: no\ntrainer: {lr: 1e-5, steps: 010}\ncluster: {env: {A: 007, B: on}}")
+    assert (config.name, config.trainer.lr, config.trainer.steps) == ("no", 1e-5, 10)
+    assert config.cluster.env == {"A": "007", "B": "on"}
+
+
+def test_paths_are_relative_to_where_they_were_written(load):
+    config = load("run_dir: out/${name}", "data.eval=e.jsonl", "rewards=[math, 'r.py:f']")
+    assert config.data.train == str(load.folder / "train.jsonl")
+    assert config.run_dir == str(load.folder / "out/my")
+    assert config.data.eval == str(Path.cwd() / "e.jsonl")
+    assert [reward.fn for reward in config.rewards] == ["math", f"{Path.cwd()}/r.py:f"]
+    assert config.model.path == "org/name"
+
+
+def test_overrides_reach_into_lists_and_sections(load):
+    config = load("", "rewards.0.weight=2", "trainer={steps: 3}", "cluster.cpus_per_gpu=null")
+    assert (config.rewards[0].weight, config.trainer.steps) == (2.0, 3)
+    assert config.cluster.cpus_per_gpu is None
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows(load, encoding):
+    assert load("name: é\r\n", base=BASE.replace("\n", "\r\n"), encoding=encoding).name == "é"
+
+
+@given(st.text(st.sampled_from("a $\\{}'\"#,=:%é\n~"), max_size=8))
+def test_any_text_survives_freezing(load, text):
+    config = load()
+    config.cluster.env["TEXT"] = text
+    assert load(dump_config(config), base="") == config
+
+
+@pytest.mark.parametrize(
+    ("text", "override", "message"),
+    [
+        ("trainer: {stpes: 1}", None, "unknown key 'trainer.stpes'. Did you mean 'steps'?"),
+        ("trainr: {}", None, "Did you mean 'trainer'?"),
+        ("", "trainer.group_size=2", "Did you mean 'rollout.group_size'?"),
+        ("", "lr=1", "Did you mean 'trainer.lr'?"),
+        ("trainer.lr: 1", None, "nest it: trainer: {lr: ...}"),
+        ("", "rewards.0.wieght=1", "Did you mean 'weight'?"),
+        ("", "rewards.3.fn=math", "rewards has 1 entries"),
+        ("", "seed.x=1", "seed has no keys"),
+        ("", "trainer.steps", "write key=value"),
+        ("", "trainer.steps=many", "trainer.steps must be a whole number, not 'many'"),
+        ("", "trainer.steps=1.5", "trainer.steps must be a whole number"),
+        ("", "trainer.steps=", "trainer.steps must be a whole number, not empty"),
+        ("trainer: {steps: [1]}", None, "trainer.steps must be a whole number"),
+        ("trainer: 3", None, "trainer takes keys"),
+        ("", "trainer.lr=nan", "trainer.lr must be at least 0"),
+        ("", "trainer.steps=0", "trainer.steps must be at least 1"),
+        ("", "rollout.group_size=1", "rollout.group_size must be at least 2"),
+        ("", "trainer.zero_stage=0", "trainer.zero_stage must be 1, 2 or 3"),
+        ("", "cluster.placement=both", "must be one of separate, colocate, shared"),
+        ("", "rewards.0.fn=maths", "Did you mean 'math'?"),
+        ("", "rewards=[]", "rewards is required"),
+        ("", "cluster.time=soon", "cluster.time: cannot read 'soon'"),
+        ("", "cluster.env.A=${HOME}", "Write ${oc.env:NAME}"),
+        ("", "cluster.env.A=${oops", "cluster.env.A: cannot read"),
+        ("", "cluster.env.A;rm=1", "cannot be an environment variable"),
+        ("", "cluster.env.HF_TOKEN=x", "looks like a secret"),
+        ("", "tracking.uri=https://me:pw@host", "holds credentials"),
+        ("", "tracking.uri=sqlite:///a.db", "address of an MLflow server"),
+        ("", "name=a\n#SBATCH --x", "name must be one line"),
+        ("seed: 1\nseed: 2", None, "line 5: 'seed' is given twice"),
+        ("seed: [1\nname: x", None, "line 5: not valid YAML"),
+    ],
+)
+def test_a_mistake_is_named(load, text, override, message):
+    with pytest.raises(BadInput, match=re.escape(message)):
+        load(text, *filter(None, [override]))
+
+
+def test_a_required_key_is_named(load):
+    with pytest.raises(BadInput, match=r"model\.path is required"):
+        load(base="data: {train: t}\nrewards: [math]")
+
+
+@pytest.mark.parametrize(
+    ("parameters", "ranks", "sleeps"), [(0.4e9, 1, False), (3e9, 1, True), (3e9, 8, False)]
+)
+def test_vllm_sleeps_only_where_both_roles_do_not_fit(parameters, ranks, sleeps):
+    assert takes_turns(Config(), parameters, ranks, 80 << 30) is sleeps

@@ -1,0 +1,157 @@
+"""The plan, the environments that it gives, the rendered scripts, and refusals before any run."""
+
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from slurmrl.cluster import slurm
+from slurmrl.cluster.environment import NodeEnvironment
+from slurmrl.cluster.plan import NodePlan, make_extra_plan, make_plan
+from slurmrl.cluster.restarts import reason_to_give_up
+from slurmrl.cluster.script import render
+from slurmrl.config.errors import BadInput
+from slurmrl.config.load import load_config
+from slurmrl.protocol.attempt import Failure
+
+
+@pytest.fixture
+def configure(project):
+    defaults = ["cluster.backend=slurm", "cluster.gpus_per_node=null"]
+    return lambda text: load_config(project.folder / "config.yaml", defaults + text.split())
+
+
+@pytest.mark.parametrize(
+    ("overrides", "nodes"),
+    [
+        ("", [NodePlan(1, (0,), ((0,),))]),
+        ("cluster.placement=colocate", [NodePlan(1, (0,), ((1,),))]),
+        (
+            "cluster.placement=shared trainer.nodes=3 rollout.nodes=3",
+            [NodePlan(1, (0,), ((0,),))] * 3,
+        ),
+        (
+            "rollout.nodes=2 cluster.gpus_per_node=4 rollout.tensor_parallel=2",
+            [NodePlan(4, (0, 1, 2, 3)), *[NodePlan(workers=((0, 1), (2, 3)))] * 2],
+        ),
+        (
+            "cluster.placement=colocate cluster.gpus_per_node=4 cluster.rollout_gpus=3",
+            [NodePlan(1, (0,), ((1,), (2,), (3,)))],
+        ),
+        ("cluster.gpus_per_node=0 trainer.cpu_ranks=2", [NodePlan(2, (), ((),))]),
+    ],
+)
+def test_plan(configure, overrides, nodes):
+    assert list(make_plan(configure(overrides)).nodes) == nodes
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("cluster.placement=shared trainer.nodes=2 rollout.nodes=3", "must be equal"),
+        ("cluster.placement=colocate cluster.gpus_per_node=1", "GPUs for both roles"),
+        ("cluster.rollout_gpus=1", "only to cluster.placement=colocate"),
+        ("cluster.gpus_per_node=4 rollout.tensor_parallel=3", "does not divide"),
+        ("cluster.gpus_per_node=0 rollout.tensor_parallel=2", "needs vLLM on GPUs"),
+    ],
+)
+def test_an_impossible_plan_is_refused(configure, overrides, message):
+    with pytest.raises(BadInput, match=message):
+        make_plan(configure(overrides))
+
+
+def test_gpus_are_sliced_as_strings_and_a_surrounding_rank_is_dropped(configure):
+    options = "cluster.placement=colocate trainer.nodes=2 cluster.gpus_per_node=4"
+    plan = make_plan(configure(f"{options} rollout.tensor_parallel=2"))
+    inherited = {"CUDA_VISIBLE_DEVICES": "GPU-a,GPU-b,7,5", "ROCR_VISIBLE_DEVICES": "0,1,2,3"}
+    node = NodeEnvironment(plan, 1, Path("/s"), inherited | {"RANK": "9", "MASTER_PORT": "1"})
+    rank, worker = node.for_rank(1, spans_hosts=True), node.for_worker(0)
+    assert (rank["CUDA_VISIBLE_DEVICES"], rank["RANK"], rank["WORLD_SIZE"]) == (
+        "GPU-a,GPU-b",
+        "3",
+        "4",
+    )
+    assert worker["CUDA_VISIBLE_DEVICES"] == "7,5"
+    assert not {"RANK", "MASTER_PORT", "ROCR_VISIBLE_DEVICES"} & set(worker)
+
+
+@pytest.mark.parametrize("placement", ["separate", "colocate", "shared", "extra"])
+def test_shellcheck_passes(project, configure, require, placement):
+    require(None if shutil.which("shellcheck") else "needs shellcheck")
+    config = configure("cluster.time=4h cluster.env.A=$(x)'y")
+    config.cluster.placement = None if placement == "extra" else placement
+    plan, extra = (
+        (make_extra_plan(config), 1) if placement == "extra" else (make_plan(config), None)
+    )
+    script = render(config, plan, project.run, project.run.submission(1), extra)
+    result = subprocess.run(["shellcheck", "-"], input=script, text=True, capture_output=True)
+    assert result.returncode == 0, result.stdout
+
+
+def test_dry_run_prints_the_script_alone_and_creates_nothing(project):
+    before = sorted(project.folder.rglob("*"))
+    project.env = {"PATH": "/nonexistent", "PYTHONPROFILEIMPORTTIME": "1"}
+    options = "cluster.backend=slurm cluster.gpus_per_node=8 rollout.nodes=2 model.path=not/fetched"
+    omitted = ["cluster.memory_gb_per_gpu=null", "cluster.time=2-0"]
+    result = project.call("run", "config.yaml", *options.split(), *omitted, "--dry-run")
+    assert result.stdout.startswith("#!/bin/bash\n")
+    directives = set(re.findall(r"#SBATCH (.*)", result.stdout))
+    assert {"--nodes=3", "--gres=gpu:8", "--cpus-per-task=64", "--time=2-00:00:00"} < directives
+    assert "--mem" not in result.stdout
+    assert sorted(project.folder.rglob("*")) == before
+    imported = set(re.findall(r"\| +(\S+)$", result.stderr, re.MULTILINE))
+    assert "jinja2" in imported and not imported & {"torch", "transformers", "mlflow", "vllm"}
+
+
+@pytest.mark.parametrize(
+    ("override", "file", "content", "message"),
+    [
+        ("trainer.stpes=1", None, None, "Did you mean 'steps'?"),
+        ("data.train=nope.jsonl", None, None, "data.train: there is no file"),
+        ("model.path=./nope", None, None, "model.path: there is no folder"),
+        ("model.path=no/such-model", None, None, "model.path: 'no/such-model' is not a folder"),
+        ("rewards=['nope.py:f']", None, None, "rewards.0.fn: there is no file"),
+        ("rewards=['rewards.py:vowel']", None, None, "Did you mean 'vowels'?"),
+        ("seed=0", "rewards.py", "import nope", "No module named 'nope'"),
+        ("seed=0", "eval.jsonl", '{"prompt": "a"}\n{"prompt": \n', "eval.jsonl, line 2"),
+        ("rollout.max_new_tokens=120", None, None, "exceed the model's 128 positions"),
+        ("cluster.gpus_per_node=99", None, None, "the plan needs 99 GPUs"),
+        ("run_dir=.", None, None, "is not an empty folder"),
+        ("run_dir=config.yaml/run", None, None, "cannot create"),
+    ],
+)
+def test_bad_input_exits_2_before_anything_is_created(project, override, file, content, message):
+    if file:
+        (project.folder / file).write_text(content)
+    before = sorted(project.folder.rglob("*"))
+    project.env["HF_HUB_OFFLINE"] = "1"
+    result = project.call("config.yaml", override, expect=2)
+    assert message in result.stderr and "Traceback" not in result.stderr
+    assert result.stdout == ""
+    assert sorted(project.folder.rglob("*")) == before
+
+
+@pytest.mark.slow
+def test_a_run_directory_is_never_overwritten(trained):
+    assert "already holds a run" in trained.call("config.yaml", expect=2).stderr
+    assert "is not a run directory" in trained.call("status", ".", expect=2).stderr
+    assert "Did you mean 'status'?" in trained.call("stauts", expect=2).stderr
+
+
+def test_a_failed_query_means_unknown_not_dead(monkeypatch, tmp_path):
+    (tmp_path / "squeue").write_text("#!/bin/sh\necho 'Socket timed out' >&2; exit 1\n")
+    (tmp_path / "squeue").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert slurm.query("1") is None
+    assert slurm.Job("SUSPENDED").is_alive and slurm.Job("CONFIGURING").is_waiting
+
+
+def test_when_restarts_end():
+    killed, error = Failure("killed", "killed"), Failure("trace\nValueError: x", step=3)
+    assert reason_to_give_up([killed, killed], 2) is None
+    assert "The last error: killed" in reason_to_give_up([killed, killed, None], 2)
+    assert "cluster.time" in reason_to_give_up([None] * 3, 2)
+    assert reason_to_give_up([error, error], 5) == error.message
+    assert reason_to_give_up([error, Failure(error.message, step=4)], 5) is None

@@ -1,0 +1,225 @@
+"""DeepSpeed on real ranks, against plain PyTorch."""
+
+import json
+import os
+import pickle
+import random
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from harness import wait_for
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+from slurmrl.protocol.manifest import read_manifest
+from slurmrl.protocol.tensors import read_tensors
+from slurmrl.rollout.engine import Request
+from slurmrl.rollout.transformers_engine import TransformersEngine
+from slurmrl.trainers.batching import Sequence, collate, deal
+
+pytestmark = pytest.mark.slow
+
+LR, TEMPERATURE = 0.5, 0.7
+PARITY = {
+    **{f"zero{n}": {"zero_stage": n, "max_grad_norm": 0} for n in (1, 2, 3)},
+    **{f"zero{n}-clipped": {"zero_stage": n, "max_grad_norm": 0.1} for n in (1, 2, 3)},
+    **{
+        f"zero{n}-frugal": {
+            "zero_stage": n,
+            "max_grad_norm": 0,
+            "offload_optimizer": True,
+            "activation_checkpointing": True,
+        }
+        for n in (1, 2, 3)
+    },
+}
+PRECISIONS = {f"zero{n}-{d}": (n, d) for n in (1, 2, 3) for d in ("float32", "bfloat16")}
+FAMILIES = {
+    "gpt2": {},  # dropout, and learnt positions
+    "gpt_neox": {"tie_word_embeddings": False},
+    "gemma2": {"head_dim": 32, "sliding_window": 4},  # capped logits
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+}
+
+
+def make_sequences():
+    generator = random.Random(0)
+
+    def tokens(most):
+        return [generator.randrange(3, 41) for _ in range(generator.randint(1, most))]
+
+    pairs = [(tokens(9), tokens(14)) for _ in range(7)]
+    return [
+        Sequence(prompt, made, [generator.uniform(-5, -3) for _ in made], generator.gauss(0, 1))
+        for prompt, made in pairs
+    ]
+
+
+SEQUENCES = make_sequences()
+TOKENS = sum(len(sequence.completion_ids) for sequence in SEQUENCES)
+# Six sequences in three micro-batches, against one sequence and two empty micro-batches.
+UNEVEN = [
+    [collate(SEQUENCES[:1]), collate(SEQUENCES[1:4]), collate(SEQUENCES[4:6])],
+    [collate(SEQUENCES[6:]), collate([]), collate([])],
+]
+
+
+def update(ranks, lr=1e-2, sequences=SEQUENCES):
+    return ("update", deal(sequences, ranks, 40), TOKENS, lr)
+
+
+def on_ranks(ranks, folder, jobs):
+    jobs_file = folder / f"jobs-{len(list(folder.glob('jobs-*')))}"
+    jobs_file.write_bytes(pickle.dumps(jobs))
+    common = {"DS_ACCELERATOR": "cpu", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    common |= {"WORLD_SIZE": str(ranks), "LOCAL_SIZE": str(ranks), **os.environ}
+    processes = [
+        subprocess.Popen(
+            [sys.executable, Path(__file__).with_name("on_ranks.py"), jobs_file],
+            env=common | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
+        )
+        for rank in range(ranks)
+    ]
+    try:
+        wait_for("the ranks", lambda: None not in (c := [p.poll() for p in processes]) or any(c))
+    finally:
+        for process in processes:
+            process.kill()
+    assert [process.wait() for process in processes] == [0] * ranks
+
+
+@pytest.fixture(scope="module")
+def out(tmp_path_factory, model):
+    """Starting ranks takes longer than all their work, so three starts serve every test."""
+    folder = tmp_path_factory.mktemp("ranks")
+    # Odd sizes, which two ranks cannot divide evenly.
+    fp32 = tiny.make_model(folder / "fp32", dtype="float32", hidden_size=66, head_dim=32)
+    odd = tiny.make_model(folder / "odd", hidden_size=33, num_attention_heads=1, head_dim=32,
+                          num_key_value_heads=1, intermediate_size=301)  # fmt: skip
+    two, one, back = [], [], []
+    for name, trainer in PARITY.items():
+        actions = [("update", UNEVEN, TOKENS, LR)] * 2 + [("weights",)]
+        two.append(
+            {"name": name, "model": fp32, "trainer": trainer, "actions": actions, "sgd": True}
+        )
+    poison = [replace(SEQUENCES[0], advantage=float("nan")), *SEQUENCES[1:]]
+    for name, (stage, dtype) in PRECISIONS.items():
+        job = {"model": odd, "stored_dtype": "bfloat16"}
+        job["trainer"] = {"zero_stage": stage, "dtype": dtype}
+        after = [update(2, sequences=poison), ("state-skipped",), update(2), ("state-next",)]
+        actions = [update(2), update(2), ("state",), ("weights",), *after]
+        two.append(job | {"name": name, "actions": actions})
+        actions = [("load", f"{name}.state"), ("state",), ("weights",)]
+        one.append(job | {"name": f"{name}-one", "actions": actions})
+        actions = [("load", f"{name}-one.state"), ("state",), update(2), ("state-next",)]
+        back.append(job | {"name": f"{name}-back", "actions": actions})
+    for family, settings in FAMILIES.items():
+        source = tiny.make_model(folder / family, family, "float32", **settings)
+        for stage in (2, 3):
+            actions = [("weights-before",), update(2), ("weights",), update(2, lr=0)]
+            job = {"model": source, "trainer": {"zero_stage": stage}, "actions": actions}
+            two.append(job | {"name": f"{family}{stage}"})
+    on_ranks(2, folder, two)
+    on_ranks(1, folder, one)
+    on_ranks(2, folder, back)
+    return folder
+
+
+def tensors(folder):
+    return dict(read_tensors(folder))
+
+
+def results(out, name):
+    return [json.loads((out / f"{name}.{rank}.json").read_text()) for rank in range(2)]
+
+
+def logprobs(model, sequence):
+    ids = torch.tensor([sequence.prompt_ids + sequence.completion_ids])
+    scores = (model(ids).logits[0, :-1] / TEMPERATURE).log_softmax(-1)
+    return scores.gather(1, ids[0, 1:, None])[len(sequence.prompt_ids) - 1 :, 0]
+
+
+@pytest.mark.parametrize("name", PARITY)
+def test_two_ranks_with_uneven_micro_batches_equal_plain_pytorch(out, name):
+    model = AutoModelForCausalLM.from_pretrained(out / "fp32")
+    optimizer = torch.optim.SGD(model.parameters(), LR)
+    for _ in range(2):
+        for sequence in SEQUENCES:
+            own = logprobs(model, sequence)
+            weight = (own.detach() - torch.tensor(sequence.sampler_logprobs)).exp().clamp(max=2)
+            (-(weight * sequence.advantage * own).sum() / TOKENS).backward()
+        norm = torch.nn.utils.clip_grad_norm_(
+            model.parameters(), PARITY[name]["max_grad_norm"] or 1e9
+        )
+        optimizer.step()
+        optimizer.zero_grad()
+    before, after = load_file(out / "fp32/model.safetensors"), tensors(out / f"{name}.weights")
+    assert norm > 0.1
+    assert results(out, name)[0][-1]["grad_norm"] == pytest.approx(norm.item(), rel=1e-3)
+    assert after.keys() == before.keys()
+    for key, parameter in model.named_parameters():
+        expected, actual = parameter.detach() - before[key], after[key] - before[key]
+        assert (actual - expected).norm() < 1e-3 * expected.norm(), key
+
+
+@pytest.mark.parametrize("name", PRECISIONS)
+def test_a_checkpoint_moves_from_two_ranks_to_one_and_back(out, name):
+    saved = read_manifest(out / f"{name}.state")
+    assert len(saved.shards) > 1
+    assert saved.state == {"optimizer_steps": 2}
+    assert all(tensor.any() for tensor in tensors(out / f"{name}.state").values())
+    assert read_manifest(out / f"{name}-one.state") == saved
+    assert read_manifest(out / f"{name}-back.state") == saved
+    assert read_manifest(out / f"{name}-one.weights") == read_manifest(out / f"{name}.weights")
+    following = read_manifest(out / f"{name}.state-next")
+    assert read_manifest(out / f"{name}-back.state-next") == following != saved
+
+
+@pytest.mark.parametrize("name", PRECISIONS)
+def test_published_weights_are_the_master_weights_in_the_stored_dtype(out, name):
+    state = tensors(out / f"{name}.state")
+    for key, published in tensors(out / f"{name}.weights").items():
+        master = state[f"weight/{key}"]
+        assert torch.equal(published, master.bfloat16())
+        assert not torch.equal(published.float(), master)
+
+
+@pytest.mark.parametrize("name", PRECISIONS)
+def test_a_gradient_that_is_not_finite_on_one_rank_changes_nothing(out, name):
+    for rank in results(out, name):
+        assert [step["skipped"] for step in rank] == [False, False, True, False]
+    assert read_manifest(out / f"{name}.state-skipped") == read_manifest(out / f"{name}.state")
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_other_families_publish_under_their_files_names_and_agree_with_the_sampler(
+    out, family, stage
+):
+    original = load_file(out / family / "model.safetensors")
+    torch.testing.assert_close(tensors(out / f"{family}{stage}.weights-before"), original)
+
+    engine = TransformersEngine(out / family, "float32", torch.device("cpu"), [2], 6)
+    engine.load(out / f"{family}{stage}.weights")
+    gap = sum(
+        (logprobs(engine._model, s) - torch.tensor(s.sampler_logprobs)).abs().sum().item()
+        for s in SEQUENCES
+    )
+    seen_by_trainer = sum(rank[1]["logprob_gap"] for rank in results(out, f"{family}{stage}"))
+    assert seen_by_trainer == pytest.approx(gap, rel=1e-4)
+
+    requests = [Request([1, 5, 6, 7, 8, 9], [1, 2, 3]), Request([1, 9], [4])]
+    sampled = engine.generate(requests, TEMPERATURE, lambda: None)
+    for request, group in zip(requests, sampled, strict=True):
+        for made in group:
+            expected = logprobs(engine._model, Sequence(request.prompt_ids, made.token_ids, [], 0))
+            assert made.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+    together = engine.generate(requests, 0, lambda: None)
+    for request, group in zip(requests, together, strict=True):
+        alone = engine.generate([request], 0, lambda: None)[0][0]
+        assert group[0].logprobs == pytest.approx(alone.logprobs, abs=1e-4)

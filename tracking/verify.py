@@ -1,0 +1,60 @@
+"""Checking a whole run directory: pointers, manifests, and the ledger of tickets."""
+
+from collections.abc import Iterator
+
+from ..config.errors import Fatal
+from ..protocol import files
+from ..protocol.checkpoints import find_lineage, step_of
+from ..protocol.manifest import find_damage, is_sealed, read_manifest
+from ..protocol.run import Run
+from . import history
+
+
+def find_problems(run: Run) -> Iterator[str]:
+    for check in (_pointers, _folders, _ledger):
+        try:
+            yield from check(run)
+        except (files.Damaged, Fatal, FileNotFoundError) as error:
+            yield str(error)
+
+
+def _pointers(run: Run) -> Iterator[str]:
+    for attempt in run.attempts():
+        attempt.record(), attempt.start(), attempt.failure(), attempt.pointer()  # these raise
+    for parent in (run.checkpoints, run.weights):
+        if (content := files.read_bytes(parent / "LATEST")) is not None:
+            name = content.decode(errors="replace").strip()
+            if name not in files.list_names(parent) or not is_sealed(parent / name):
+                yield f"{parent / 'LATEST'} names {name!r}, which is not a whole folder"
+    if lineage := find_lineage(run):
+        if lineage.warning:
+            yield lineage.warning
+        for name in lineage.checkpoints:
+            if not is_sealed(run.checkpoints / name):
+                yield f"the checkpoint {name} is kept, but it or its manifest is missing"
+
+
+def _folders(run: Run) -> Iterator[str]:
+    for parent in (run.checkpoints, run.weights):
+        for folder in (parent / name for name in files.list_names(parent) if name != "LATEST"):
+            # Without a manifest, a live trainer is writing or deleting it.
+            if is_sealed(folder) and (damage := find_damage(folder)) and is_sealed(folder):
+                yield damage
+
+
+def _ledger(run: Run) -> Iterator[str]:
+    """Each ticket is trained on, or dropped with a reason, in exactly one surviving step."""
+    lineage = find_lineage(run)
+    ends = {0: 0}
+    for row in (record for record in history.surviving(run, "metrics") if "tickets" in record):
+        step, (first, end) = row["step"], row["tickets"]
+        if step != len(ends):
+            yield f"the log has step {step} where step {len(ends)} should be"
+            return
+        if first != ends[step - 1]:
+            yield f"step {step} begins with ticket {first}, not with {ends[step - 1]}"
+        ends[step] = end
+    for name in lineage.checkpoints if lineage else ():
+        consumed = read_manifest(run.checkpoints / name).state["next_ticket"]
+        if ends.get(step_of(name)) != consumed:
+            yield f"{name} has consumed {consumed} tickets, but the log says otherwise"

@@ -1,0 +1,148 @@
+"""A learner's tensors to and from the run directory, whole and by name, whatever the sharding.
+
+So a checkpoint opens under any number of ranks and any ZeRO stage. Ranks take turns to write
+files, and none holds more than one file's tensors in host memory.
+"""
+
+import re
+from collections.abc import Callable
+from contextlib import ExitStack
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from deepspeed import utils as fragments
+from deepspeed import zero
+from safetensors import safe_open
+from transformers.core_model_loading import revert_weight_conversion
+
+from ..protocol.manifest import read_manifest
+from ..protocol.tensors import write_shard
+from .learner import Learner
+
+SHARD_BYTES = 4 << 30
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+Tensors = dict[str, torch.Tensor]
+Shards = dict[str, dict[str, Any]]
+
+
+def write_weights(learner: Learner, folder: Path) -> Shards:
+    """In the dtype and under the names of the model's own files. Returns this rank's shards."""
+    tensors: Tensors = {}
+    seen = set()
+    for name, tensor in learner.model.state_dict(keep_vars=True).items():
+        if id(tensor) not in seen:  # a tied weight is stored once
+            seen.add(id(tensor))
+            tensors[name] = tensor
+
+    def fetch(names: list[str], mine: bool) -> Tensors:
+        shard: Tensors = {}
+        for name in names:
+            tensor = tensors[name]
+            with zero.GatheredParameters([tensor]):
+                if mine and isinstance(tensor, torch.nn.Parameter):
+                    shard[name] = _finite(name, tensor.detach().to(learner.stored_dtype))
+                elif mine:
+                    shard[name] = tensor.to("cpu", copy=True)
+        converted = revert_weight_conversion(learner.model, shard)
+        return {name: tensor.contiguous() for name, tensor in converted.items()}
+
+    plan = _plan_shards(tensors, learner.stored_dtype.itemsize)
+    return _write_in_turns(learner, folder, "model", plan, fetch)
+
+
+def write_checkpoint(learner: Learner, folder: Path) -> Shards:
+    parameters = learner.parameters()
+
+    def fetch(names: list[str], mine: bool) -> Tensors:
+        shard: Tensors = {}
+        for name in names:
+            state = {"weight": fragments.safe_get_full_fp32_param(parameters[name])}
+            for moment in _MOMENTS:
+                state[moment] = fragments.safe_get_full_optimizer_state(parameters[name], moment)
+            if mine:
+                shard |= {f"{part}/{name}": t.to("cpu", copy=True) for part, t in state.items()}
+        return shard
+
+    return _write_in_turns(learner, folder, "state", _plan_shards(parameters, 12), fetch)
+
+
+def read_checkpoint(learner: Learner, folder: Path) -> None:
+    """The files are mapped, so that each rank reads only its own part of them."""
+    manifest = read_manifest(folder)
+    with ExitStack() as stack:
+        file_of: dict[str, Any] = {}
+        for name, shard in manifest.shards.items():
+            file = stack.enter_context(safe_open(folder / name, "pt"))
+            file_of |= dict.fromkeys(shard["tensors"], file)
+        for part in ("weight", *_MOMENTS):
+            for name, parameter in learner.parameters().items():
+                learner.tick()
+                key = f"{part}/{name}"
+                _restore(parameter, part, file_of[key].get_tensor(key))
+            if part == "weight":
+                learner.idle_step()
+    learner.set_optimizer_steps(manifest.state["optimizer_steps"])
+
+
+def _restore(parameter: Any, part: str, value: torch.Tensor) -> None:
+    if not hasattr(parameter, "ds_id"):
+        if part == "weight":
+            fragments.safe_set_full_fp32_param(parameter, value)
+        else:
+            fragments.safe_set_full_optimizer_state(parameter, value, part)
+        return
+    # ZeRO-3's own setter fails where the ranks do not divide a tensor evenly.
+    size = parameter.ds_tensor.ds_numel
+    local = value.flatten()[dist.get_rank() * size :][:size]
+    local = torch.nn.functional.pad(local, (0, size - len(local)))
+    if part == "weight":
+        fragments.safe_set_local_fp32_param(parameter, local)
+    else:
+        fragments.safe_set_local_optimizer_state(parameter, local, part)
+
+
+def _finite(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    if not tensor.isfinite().all():
+        raise FloatingPointError(f"{name} is no longer finite, and was not published")
+    return tensor.to("cpu", copy=True)
+
+
+def _plan_shards(tensors: Tensors, bytes_per_element: int) -> list[list[str]]:
+    """Cut only between layers, since renaming may merge the tensors of one."""
+    shards: list[list[str]] = []
+    filled = SHARD_BYTES
+    for _, group in groupby(tensors, lambda name: re.sub(r"(\.\d+)\..*", r"\1", name)):
+        layer = list(group)
+        elements = sum(getattr(tensors[n], "ds_numel", tensors[n].numel()) for n in layer)
+        if filled + elements * bytes_per_element > SHARD_BYTES:
+            shards.append([])
+            filled = 0
+        shards[-1] += layer
+        filled += elements * bytes_per_element
+    return shards
+
+
+def _write_in_turns(
+    learner: Learner,
+    folder: Path,
+    stem: str,
+    plan: list[list[str]],
+    fetch: Callable[[list[str], bool], Tensors],
+) -> Shards:
+    """In each round all ranks gather a shard for each rank, and then all write at once."""
+    rank, ranks, written = dist.get_rank(), dist.get_world_size(), {}
+    for first in range(0, len(plan), ranks):
+        shard: Tensors = {}
+        for owner, names in enumerate(plan[first : first + ranks]):
+            learner.tick()
+            shard |= fetch(names, owner == rank)
+        if shard:
+            numbered = f"-{first + rank + 1:05}-of-{len(plan):05}" if len(plan) > 1 else ""
+            name = f"{stem}{numbered}.safetensors"
+            folder.mkdir(exist_ok=True)
+            written[name] = write_shard(folder / name, shard)
+    return written
