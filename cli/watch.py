@@ -141,7 +141,7 @@ def dashboard(
     from ..tracking.mlflow_sync import SYNC_SECONDS, Mirror
 
     runs = {run.id: run for run in map(Run.open, run_dirs)}.values()
-    for ending in (signal.SIGTERM, signal.SIGHUP):
+    for ending in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(ending, signal.default_int_handler)
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         store = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurmrl-")))

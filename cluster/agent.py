@@ -115,7 +115,7 @@ class Agent:
             if self.following:
                 self.roll.call(self.following[0], [node_name(0)])
             if self.roll.is_lost(
-                node_name(0), 0 if self.is_extra else self.cluster.hang_timeout_seconds
+                node_name(0), 0 if self.is_extra else self.cluster.start_timeout_seconds
             ):
                 log.warning("%s leaves: the trainer's first node is silent", self.name)
                 raise Over(Ending("stopped", "the trainer stayed away") if self.is_extra else None)

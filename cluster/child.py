@@ -9,16 +9,17 @@ from pathlib import Path
 
 import psutil
 
+from ..config.schema import Cluster
 from ..protocol.attempt import Failure
 from ..protocol.node import Assignment, Mailbox, Status, python_command
 
 
 class Child:
-    def __init__(self, module: str, name: str, scratch: Path, hang_seconds: float) -> None:
+    def __init__(self, module: str, name: str, scratch: Path, cluster: Cluster) -> None:
         self.name = name
         self.mailbox = Mailbox(scratch, name)
         self.status = self.mailbox.status()  # what an agent that was killed has left
-        self._module, self._hang_seconds = module, hang_seconds
+        self._module, self._cluster = module, cluster
         self._process: subprocess.Popen[bytes] | None = None
         self._log = Path()
         self._moved = 0.0
@@ -59,9 +60,12 @@ class Child:
             return Failure(f"{who} was killed by {signal.Signals(-code).name}{hint}", "killed")
         if code:
             return Failure(f"{who} exited with status {code}:\n{tail(self._log)}")
-        if code is None and time.monotonic() - self._moved > self._hang_seconds:
-            waited = f"{self._hang_seconds:g} s"
-            return Failure(f"{who} hung for {waited}. Its stacks are in {self._log}", "killed")
+        cluster = self._cluster
+        limit = (
+            cluster.start_timeout_seconds if status.is_starting else cluster.hang_timeout_seconds
+        )
+        if code is None and time.monotonic() - self._moved > limit:
+            return Failure(f"{who} hung for {limit:g} s. Its stacks are in {self._log}", "killed")
         return None
 
     def dump_stacks(self) -> bool:

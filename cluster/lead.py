@@ -80,7 +80,7 @@ class Lead:
             self._next_roll_call = time.monotonic() + 0.5
             self._roll.call(attempt, self._others)
         for node in self._others:
-            if self._roll.is_lost(node, self.cluster.hang_timeout_seconds):
+            if self._roll.is_lost(node, self.cluster.start_timeout_seconds):
                 attempt.record_failure(Failure(f"the trainer's {node} went silent", "killed"))
                 raise Over  # only a new allocation can replace it
         reports = [each for each in self._roll.latest.values() if each.attempt == attempt.number]

@@ -103,7 +103,7 @@ def _rewind(
     note += ", with refreshed code" * refresh_code
     attempt = run.new_attempt(AttemptRecord(submission.number, "rewind", step_of(name), note=note))
     assert attempt is not None
-    Checkpoints(run, attempt).continue_from(lineage, name)
+    Checkpoints(run, attempt, submission.config.checkpoint).continue_from(lineage, name)
     try:
         enqueue(submission)
     except BadInput as error:

@@ -19,8 +19,7 @@ Starter = Callable[[Child, int], None]
 
 class Ranks:
     def __init__(self, names: list[str], scratch: Path, cluster: Cluster, start: Starter) -> None:
-        hang = cluster.hang_timeout_seconds
-        self.children = [Child("trainers.main", name, scratch, hang) for name in names]
+        self.children = [Child("trainers.main", name, scratch, cluster) for name in names]
         self.failure: Failure | None = None
         self._start = start
 
@@ -49,8 +48,7 @@ class Workers:
     def __init__(
         self, names: list[str], scratch: Path, cluster: Cluster, start: Starter, run: Run
     ) -> None:
-        hang = cluster.hang_timeout_seconds
-        self.children = [Child("rollout.main", name, scratch, hang) for name in names]
+        self.children = [Child("rollout.main", name, scratch, cluster) for name in names]
         self.failure: Failure | None = None
         self._start, self._run, self._max_restarts = start, run, cluster.max_restarts
         self._failures: dict[Child, list[Failure]] = {child: [] for child in self.children}

@@ -148,11 +148,15 @@ class Cluster:
     max_restarts: int = 5
     """How often in a row the trainer, or a worker, restarts without progress."""
     hang_timeout_seconds: float = 1800.0
-    """A process that makes no progress for this long is restarted."""
+    """A process that makes no progress for this long is restarted. Starting may take 600 s."""
     node_timeout_seconds: float = 120.0
     """A node that is silent for this long counts as lost. Keep it above the filesystem's lag."""
     extra_idle_minutes: float = 30.0
     """A node added by `scale` ends when the trainer has been away for this long."""
+
+    @property
+    def start_timeout_seconds(self) -> float:
+        return max(self.hang_timeout_seconds, 600.0)
 
 
 @dataclass

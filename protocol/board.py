@@ -100,6 +100,7 @@ class Board:
                 self._retry(name, "its worker went silent")
         if now - self._announced_at > _REPEAT_SECONDS:
             self._announced = None  # should the file have been damaged, this mends it
+        self._top_up()
         self._announce()
 
     def is_ready(self, count: int) -> bool:

@@ -38,7 +38,7 @@ def find_lineage(run: Run, before: int | None = None) -> Lineage | None:
         try:
             pointed = files.read_record(attempt.checkpoint_pointer, lambda kept: kept)
         except files.Damaged as error:
-            pointed, warning = None, f"{error}. Going by the checkpoints' own manifests."
+            pointed, warning = None, f"{error}; going by the checkpoints' own manifests"
         if start is None and (pointed or warning):
             raise Fatal(f"{attempt.folder} has a checkpoint, but its start.json is missing")
         names += pointed or (start.checkpoints if start else [])
@@ -67,7 +67,8 @@ def newest_whole(
 class Checkpoints:
     """One attempt's checkpoints. Only its first rank uses this."""
 
-    def __init__(self, run: Run, attempt: Attempt) -> None:
+    def __init__(self, run: Run, attempt: Attempt, policy: Checkpoint) -> None:
+        self.policy = policy
         self.run = run
         self.attempt = attempt
         self.kept: list[str] = []
@@ -79,32 +80,30 @@ class Checkpoints:
         self.attempt.record_start(Start(0, [], []))
 
     def continue_from(self, lineage: Lineage, name: str) -> Path:
-        """Link the checkpoint under our own number, where no older attempt will delete it."""
         step = step_of(name)
-        folder = self.folder(step)
-        link_folder(self.run.checkpoints / name, folder)
-        self.kept = [older for older in lineage.checkpoints if step_of(older) < step]
-        self.kept.append(folder.name)
+        spares = [older for older in lineage.checkpoints if step_of(older) < step]
+        spares = [older for older in spares if is_sealed(self.run.checkpoints / older)]
+        self.kept = [self._adopt(each) for each in (*spares, name)]
         history = [*lineage.history, [lineage.attempt.number, step]]
         capped = [[number, min(last, step)] for number, last in history]
         self.attempt.record_start(Start(step, self.kept, capped))
         self._point()
-        return folder
+        return self.run.checkpoints / self.kept[-1]
 
-    def commit(self, step: int, policy: Checkpoint, protected_steps: Collection[int]) -> None:
+    def commit(self, step: int, protected_steps: Collection[int]) -> None:
         """Call this once the folder of `step` is sealed."""
         self.kept.append(self.folder(step).name)
-        self.prune(policy, protected_steps)
+        self.prune(protected_steps)
 
-    def prune(self, policy: Checkpoint, protected_steps: Collection[int]) -> None:
+    def prune(self, protected_steps: Collection[int]) -> None:
         """Point at what is kept, and only then delete the rest."""
         names = self.kept
         self.kept = [
             name
             for name in names
-            if name in names[-policy.keep :]
+            if name in names[-self.policy.keep :]
             or step_of(name) in protected_steps
-            or (policy.keep_every_steps and step_of(name) % policy.keep_every_steps == 0)
+            or self._is_for_good(name)
         ]
         self._point()
         remove_unneeded(self.run, self.attempt, self.run.checkpoints, self.kept)
@@ -116,6 +115,17 @@ class Checkpoints:
             folders = [name for name in names if "-step-" in name]
             whole = [name for name in folders if is_sealed(self.run.checkpoints / name)]
             remove_unneeded(self.run, self.attempt, self.run.checkpoints, [*whole, *self.kept])
+
+    def _is_for_good(self, name: str) -> bool:
+        every = self.policy.keep_every_steps
+        return every is not None and step_of(name) % every == 0
+
+    def _adopt(self, name: str) -> str:
+        """Link it under our own number, where no older attempt can delete it."""
+        own = self.folder(step_of(name))
+        if not self._is_for_good(name) and link_folder(self.run.checkpoints / name, own):
+            return own.name
+        return name
 
     def _point(self) -> None:
         files.write_json(self.attempt.checkpoint_pointer, {"kept": self.kept})

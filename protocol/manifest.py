@@ -52,6 +52,12 @@ def is_sealed(folder: Path) -> bool:
     return _NAME in files.list_names(folder)
 
 
+def remove_sealed(folder: Path) -> None:
+    """The manifest goes first, so that a half-deleted folder is never taken for a whole one."""
+    files.remove(folder / _NAME)
+    files.remove(folder)
+
+
 def read_manifest(folder: Path) -> Manifest:
     fields: dict[str, Any] | None = files.read_record(folder / _NAME, dict)
     if fields is None:
@@ -107,12 +113,18 @@ def find_damage(folder: Path, part: int = 0, parts: int = 1) -> str | None:
     return None
 
 
-def link_folder(source: Path, target: Path) -> None:
-    manifest = read_manifest(source)
+def link_folder(source: Path, target: Path) -> bool:
+    """A second name for a sealed folder. False where the filesystem has no hard links."""
     target.mkdir()
-    for name in manifest.shards:
-        files.link_or_copy(source / name, target / name)
-    seal(target, manifest)
+    try:
+        for name in sorted(files.list_names(source), key=lambda name: name == _NAME):
+            (target / name).hardlink_to(source / name)
+    except OSError:
+        remove_sealed(target)
+        return False
+    files.sync(target)
+    files.sync(target.parent)
+    return True
 
 
 def _hash_fields(fields: dict[str, Any]) -> str:

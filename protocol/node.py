@@ -53,6 +53,7 @@ class Assignment:
 @dataclass(frozen=True)
 class Status:
     beat: int = 0
+    is_starting: bool = True
     step: int | None = None
     delivered: int = 0
     holding: list[str] = field(default_factory=list)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from . import files
 from .attempt import Attempt
-from .manifest import read_manifest
+from .manifest import read_manifest, remove_sealed
 from .run import Run
 
 
@@ -28,7 +28,7 @@ def remove_unneeded(run: Run, attempt: Attempt, parent: Path, keep: Collection[s
     for name in files.list_names(parent):
         owner = name.partition("-")[0]
         if owner.isdecimal() and int(owner) <= attempt.number and name not in keep:
-            files.remove(parent / name)
+            remove_sealed(parent / name)
 
 
 def export(run: Run, attempt: Attempt, weights: str) -> None:

@@ -71,6 +71,7 @@ class Worker:
         self.next_tick = 0.0
 
     def run(self) -> None:
+        self.process.report(is_starting=False)
         while True:
             self.deliver()
             pointer = self.process.pointer()

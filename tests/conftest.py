@@ -8,6 +8,7 @@ import tiny
 from harness import QUIET, Project, Sandbox, slurm_sandbox
 from hypothesis import settings
 
+pytest.register_assert_rewrite("simulation")
 os.environ.update(QUIET)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

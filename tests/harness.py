@@ -13,7 +13,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
+from tiny import GATED_REWARDS
 
+from slurmrl.data.order import row_of
 from slurmrl.protocol.run import Run
 from slurmrl.tracking import history
 
@@ -76,8 +78,35 @@ class Project:
             return {(r["attempt"], r["step"]) for r in self.steps() if r["attempt"] > after_attempt}
 
         before = trained()
+        self.wait_for(f"{count} more steps", lambda: len(trained() - before) >= count, seconds)
+
+    def add_gate(self, steps):
+        """From now on the run goes only as far as `allow` says, so that faults hit where meant."""
+        rows = 4 * steps
+        due = {row_of(ticket, rows, 0): ticket // 4 + 1 for ticket in range(rows)}
+        for name, count in (("train", rows), ("eval", 4)):
+            lines = [
+                {"prompt": f"say {i}", "due": due[i] * (name == "train")} for i in range(count)
+            ]
+            (self.folder / f"{name}.jsonl").write_text("\n".join(map(json.dumps, lines)))
+        (self.folder / "rewards.py").write_text(GATED_REWARDS)
+        self.allow(0, wait=False)
+        return ["config.yaml", f"trainer.steps={steps}", "rewards.0.timeout_seconds=600"]
+
+    def allow(self, step, wait=True, after_attempt=0):
+        """Let the run go on to `step`, and wait until a later attempt than given has trained it."""
+        (self.folder / "allowed").write_text(str(step))
+        if wait:
+            self.wait_for(
+                f"step {step}",
+                lambda: any(
+                    r["step"] == step and r["attempt"] > after_attempt for r in self.steps()
+                ),
+            )
+
+    def wait_for(self, what, condition, seconds=240):
         try:
-            wait_for(f"{count} more steps", lambda: len(trained() - before) >= count, seconds)
+            return wait_for(what, condition, seconds)
         except AssertionError as error:
             raise AssertionError(f"{error}\n{self.logs()}") from None
 
@@ -93,8 +122,6 @@ class Project:
 
     def assert_each_prompt_trained_once(self, steps, prompts=4, group=4):
         """By the samples themselves, not by the trainer's own ledger."""
-        from slurmrl.data.order import row_of
-
         rows = self.run.facts.rows["train"]
         expected = [
             (ticket // prompts + 1, row_of(ticket, rows, 0))

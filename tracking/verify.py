@@ -11,16 +11,24 @@ from . import history
 
 
 def find_problems(run: Run) -> Iterator[str]:
-    for check in (_pointers, _folders, _ledger):
+    for check in (_attempts, _pointers, _folders, _ledger):
         try:
             yield from check(run)
         except (files.Damaged, Fatal, FileNotFoundError) as error:
             yield str(error)
 
 
+def _attempts(run: Run) -> Iterator[str]:
+    # Of an earlier attempt's files, only its start still matters, and `_ledger` reads that.
+    newest = run.attempt(run.highest_attempt())
+    for read in (newest.record, newest.start, newest.failure, newest.pointer):
+        try:
+            read()
+        except files.Damaged as error:
+            yield str(error)
+
+
 def _pointers(run: Run) -> Iterator[str]:
-    for attempt in run.attempts():
-        attempt.record(), attempt.start(), attempt.failure(), attempt.pointer()  # these raise
     for parent in (run.checkpoints, run.weights):
         if (content := files.read_bytes(parent / "LATEST")) is not None:
             name = content.decode(errors="replace").strip()

@@ -34,7 +34,7 @@ class Learner:
         self.stored_dtype: torch.dtype = getattr(torch, stored_dtype)
         dtype = compute_dtype(config, device.type == "cuda")
         self._rounds_weights = dtype == "float32" != stored_dtype
-        settings = _deepspeed_settings(config, dtype, self._rounds_weights)
+        settings = deepspeed_settings(config, dtype, self._rounds_weights)
         # Or DeepSpeed tries the compiler on every op, and on CPUs builds one for half a minute.
         deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
         deepspeed.init_distributed(dist.get_backend())
@@ -123,7 +123,7 @@ def load_model(folder: Path, dtype: str, settings: dict[str, Any]) -> Any:
     return model
 
 
-def _deepspeed_settings(config: Config, dtype: str, rounds_weights: bool) -> dict[str, Any]:
+def deepspeed_settings(config: Config, dtype: str, rounds_weights: bool) -> dict[str, Any]:
     trainer = config.trainer
     zero: dict[str, Any] = {"stage": trainer.zero_stage, "reduce_bucket_size": _BUCKET_ELEMENTS}
     # In float32, ZeRO-3 keeps master weights apart from the model's only if they are offloaded.

@@ -62,7 +62,7 @@ class Training:
 
     def train_step(self) -> None:
         trainer, started = self.config.trainer, time.monotonic()
-        self.process.report(step=self.step + 1)
+        self.process.report(step=self.step + 1, is_starting=False)
         consumed = self.waiter.for_batch(trainer.prompts_per_step, self.served[-1])
         staleness = max(self.step - (o.oldest_version or 0) for o in consumed.outcomes)
         if staleness > self.config.rollout.max_staleness:

@@ -26,7 +26,7 @@ class Saver:
         self.process, self.team, self.recorder = process, team, recorder
         self.run, self.policy = process.run, process.config.checkpoint
         self.attempt = self.run.attempt(process.assignment.attempt)
-        self.checkpoints = Checkpoints(self.run, self.attempt)
+        self.checkpoints = Checkpoints(self.run, self.attempt, self.policy)
         self._saved_step = 0
         self._saved_at = time.monotonic()
         self._save_seconds: float | None = None
@@ -41,7 +41,7 @@ class Saver:
         if lineage := find_lineage(self.run, before=self.attempt.number):
             name, problems = newest_whole(self.run, lineage, self._find_damage)
             for problem in problems:
-                self.recorder.warn(f"{problem} Continuing from step {step_of(name)}.")
+                self.recorder.warn(f"{problem}. Continuing from step {step_of(name)}.")
             folder = self.checkpoints.continue_from(lineage, name)
             self.team.all(storage.read_checkpoint, folder)
             state = manifest.read_manifest(folder).state
@@ -74,7 +74,7 @@ class Saver:
         self.recorder.flush()
         state = {**state, "step": step, "optimizer_steps": self.team.learner.optimizer_steps()}
         self._write(storage.write_checkpoint, folder, "checkpoint", state)
-        self.checkpoints.commit(step, self.policy, protected)
+        self.checkpoints.commit(step, protected)
         self._saved_step, self._saved_at = step, time.monotonic()
         self._save_seconds = self._saved_at - started
         log.info("saved %s in %.1f s", folder.name, self._save_seconds)
@@ -94,11 +94,11 @@ class Saver:
         weights.export(self.run, self.attempt, name)
         self.finish_hook()
         self.retire_weights(name, [name])
-        self.checkpoints.prune(self.policy, protected)
+        self.checkpoints.prune(protected)
         self.recorder.flush()
 
     def finish_hook(self) -> None:
-        deadline = time.monotonic() + self.process.config.cluster.hang_timeout_seconds
+        deadline = time.monotonic() + self.process.config.cluster.start_timeout_seconds
         while self._hook and self._hook.poll() is None:
             if time.monotonic() > deadline:
                 self._hook.kill()
@@ -121,7 +121,7 @@ class Saver:
             sealed = manifest.Manifest(kind, None, dict(sorted(shards)), state)
             manifest.seal(folder, sealed)
         except Exception:
-            files.remove(folder)  # on a full disk, this makes room to say so
+            manifest.remove_sealed(folder)  # on a full disk, this makes room to say so
             raise
         return sealed
 

@@ -26,7 +26,7 @@ def connect(process: Process, device: torch.device) -> Any:
     else:  # on one node a file does, and no port is opened
         meeting = f"file://{process.scratch}/rendezvous-{process.assignment.attempt}"
     backend = "nccl" if device.type == "cuda" else "gloo"
-    timeout = timedelta(seconds=2 * process.config.cluster.hang_timeout_seconds)
+    timeout = timedelta(seconds=2 * process.config.cluster.start_timeout_seconds)
     dist.init_process_group(backend, meeting, timeout, world_size=ranks, rank=rank)
     return dist.new_group(backend="gloo", timeout=_FOR_EVER)
 

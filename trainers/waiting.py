@@ -70,7 +70,7 @@ class Waiter:
 
     def until(self, what: str, is_done: Callable[[], bool]) -> None:
         # Longer than a hung worker takes to be noticed, restarted and to deliver.
-        patience = 4 * self.cluster.hang_timeout_seconds
+        patience = 4 * self.cluster.start_timeout_seconds
         while True:
             self._check_interruptions()
             if time.monotonic() >= self._next_roll_call:
@@ -108,7 +108,7 @@ class Waiter:
         live = roll.live()
         if any(heartbeat.workers for heartbeat in live.values()):
             return
-        if all(n in live or roll.is_lost(n, self.cluster.hang_timeout_seconds) for n in nodes):
+        if all(n in live or roll.is_lost(n, self.cluster.start_timeout_seconds) for n in nodes):
             for heartbeat in live.values():
                 if heartbeat.worker_failure:
                     raise Fatal(f"no rollout worker is left. {heartbeat.worker_failure.message}")

@@ -1,0 +1,80 @@
+"""Each rank's private host memory while ZeRO-3 loads and publishes a model, on four CPU ranks.
+
+On CPUs a rank's own part of the weights is host memory too; on GPUs it would not be.
+
+    python benchmarks/zero3_memory.py
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+
+RANKS = 4
+
+
+@contextmanager
+def peak_growth(what: str, model_bytes: int) -> Iterator[None]:
+    """Mapped files are left out: all ranks share those pages, and the kernel can drop them."""
+    readings, done = [], threading.Event()
+
+    def watch() -> None:
+        while not readings or not done.is_set():
+            memory = psutil.Process().memory_info()
+            readings.append(memory.rss - memory.shared)
+            time.sleep(0.002)
+
+    (watcher := threading.Thread(target=watch)).start()
+    yield
+    done.set()
+    watcher.join()
+    share = (max(readings) - readings[0]) / model_bytes
+    print(f"rank {os.environ['RANK']}: {what} added {share:.2f} of the model's size\n", end="")
+
+
+def run_rank(folder: Path) -> None:
+    import deepspeed
+    import torch
+    from transformers import LlamaForCausalLM  # noqa: F401  (or its import would be measured)
+
+    from slurmrl.config.schema import Config, Trainer
+    from slurmrl.trainers import learner, storage
+
+    rank = int(os.environ["RANK"])
+    torch.distributed.init_process_group("gloo", f"file://{folder}/meet", None, RANKS, rank)
+    deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
+    size = sum(path.stat().st_size for path in (folder / "model").glob("*.safetensors"))
+    settings = learner.deepspeed_settings(Config(trainer=Trainer(zero_stage=3)), "bfloat16", False)
+    with peak_growth("loading", size):
+        model = learner.load_model(folder / "model", "bfloat16", settings)
+    storage.SHARD_BYTES = size // 15  # as 4 GiB is to a 32B model
+    holder = SimpleNamespace(model=model, stored_dtype=torch.bfloat16, tick=lambda: None)
+    with peak_growth("publishing", size):
+        storage.write_weights(holder, folder / "published")
+
+
+def main() -> None:
+    import tiny
+
+    with tempfile.TemporaryDirectory() as folder:
+        sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 32}
+        tiny.make_model(Path(folder) / "model", **sizes)
+        common = {"DS_ACCELERATOR": "cpu", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+        common |= {"WORLD_SIZE": str(RANKS), "LOCAL_SIZE": str(RANKS), **os.environ}
+        environments = [common | {"RANK": str(r), "LOCAL_RANK": str(r)} for r in range(RANKS)]
+        ranks = [subprocess.Popen([sys.executable, __file__, folder], env=e) for e in environments]
+        sys.exit(max(rank.wait() for rank in ranks))
+
+
+if __name__ == "__main__":
+    run_rank(Path(sys.argv[1])) if sys.argv[1:] else main()

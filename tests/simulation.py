@@ -1,0 +1,189 @@
+"""The real training loop and protocol, in one process, with kills and stale reads injected.
+
+Only the model is fake: its "weights" are the list of tickets that it was trained on.
+"""
+
+import os
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import torch
+
+from slurmrl.config.schema import Config, Data, Model, Reward
+from slurmrl.data.group import Group, Sample
+from slurmrl.protocol import files, manifest, outcomes, tensors
+from slurmrl.protocol.attempt import AttemptRecord
+from slurmrl.protocol.checkpoints import find_lineage, step_of
+from slurmrl.protocol.node import Assignment, Process
+from slurmrl.protocol.run import Facts, Run
+from slurmrl.protocol.submission import Origin
+from slurmrl.tracking import history
+from slurmrl.tracking.verify import find_problems
+from slurmrl.trainers import loop, recorder, storage
+
+PROMPTS = 2
+WRITES = [(os, name) for name in ("replace", "rename", "link", "mkdir", "unlink", "rmdir")]
+WRITES += [(files, "sync"), (files, "create_marker"), (tensors, "save_file"), (recorder, "append")]
+
+
+class Killed(BaseException):
+    pass
+
+
+@contextmanager
+def killed_at(point):
+    """The write with this number never happens, nor does any after it: no handler tidies up."""
+    state = SimpleNamespace(writes=0, was_killed=False)
+
+    def guard(real):
+        def write(*arguments, **options):
+            if point is not None and state.writes >= point:
+                state.was_killed = True
+                raise Killed
+            state.writes += 1
+            return real(*arguments, **options)
+
+        return write
+
+    patches = [patch.object(owner, name, guard(getattr(owner, name))) for owner, name in WRITES]
+    patches.append(patch.object(os, "fsync", lambda descriptor: None))
+    for each in patches:
+        each.start()
+    try:
+        with suppress(Killed):
+            yield state
+    finally:
+        for each in patches:
+            each.stop()
+
+
+class FakeTeam:
+    size = 1
+
+    def __init__(self):
+        self.trained = []
+        self.learner = SimpleNamespace(device=torch.device("cpu"), optimizer_steps=lambda: 0)
+
+    def all(self, function, folder):
+        if function in (storage.write_weights, storage.write_checkpoint):
+            content = {name: {name: torch.tensor([-1, *self.trained])} for name in ("a", "b")}
+            return [{name: tensors.write_shard(folder / name, content[name]) for name in content}]
+        if function is storage.read_checkpoint:
+            self.trained = trained_in(folder)
+            return [None]
+        return [manifest.find_damage(folder)]
+
+    def each(self, function, arguments):
+        self.trained += sorted(int(t) for b in arguments[0][0] for t in b.token_ids_BL[:, 0])[::2]
+        return [dict.fromkeys(["loss", "tokens", "logprob_gap", "capped_share", "grad_norm"], 1.0)
+                | {"skipped": 0}]  # fmt: skip
+
+    def keep_alive(self):
+        pass
+
+
+def trained_in(folder):
+    return dict(tensors.read_tensors(folder))["a"].tolist()[1:]
+
+
+class World:
+    def __init__(self, folder: Path, steps: int, keep=1):
+        self.folder, self.run = folder, Run(folder / "run")
+        config = Config("x", "x", 0, Model("x"), Data("x"), [Reward("math")])
+        config.trainer.steps, config.trainer.prompts_per_step = steps, PROMPTS
+        config.checkpoint.keep, config.eval.every_steps = keep, 3
+        with killed_at(None):
+            self.run.create()
+            self.run.seal(Facts("x", 1, "float32", [], None, 1, {"train": 9, "eval": 1}))
+            self.run.new_submission().freeze(config, Origin("host", 0, 0, "", {}), None)
+        self.run.release_space()
+        self.config = self.run.submission(1).config
+
+    def start_trainer(self):
+        attempt = self.run.new_attempt(AttemptRecord(1, "launch", 0))
+        assignment = Assignment(
+            name="trainer", scratch=str(self.folder), run_dir=str(self.run.root), submission=1,
+            extra=None, launch="launch", attempt=attempt.number, starts=0, rendezvous=None,
+            on_gpu=False, shares_gpus=False, ranks=1, workers=2, worker_nodes=["node0"],
+            poll_seconds=0, job_end=None,
+        )  # fmt: skip
+        with patch("slurmrl.protocol.submission.load_config", lambda path: self.config):
+            process = Process(assignment)
+        process.report = lambda **changes: None
+        training = loop.Training(process, FakeTeam())
+        training.publish()
+        return training
+
+    def work(self, pointer, drop=False):
+        """What a worker does with a pointer, however old that is."""
+        attempt = self.run.attempt(pointer.attempt)
+        for block in outcomes.Claimer().claim(attempt, pointer):
+            try:
+                trained = trained_in(self.run.weights / (block.pinned or pointer.weights))
+            except FileNotFoundError:
+                outcomes.publish_failure(attempt, block.name, "its weights had gone")
+                continue
+            version = len(trained) // PROMPTS
+            assert version == (block.version if block.pinned else pointer.version)
+            rewards, error = ([None, None], "no reward") if drop else ([0.0, 1.0], None)
+            samples = [Sample([1], [0.0], [version], "", False, reward, {}) for reward in rewards]
+            results = [Group(0, [t], samples, error).to_outcome(t) for t in block.tickets]
+            outcomes.publish(attempt, block, results)
+
+    def try_step(self, training):
+        training.board.collect()
+        training.evaluations.collect()
+        is_ready = training.board.is_ready(PROMPTS) and len(training.evaluations.pending) < 2
+        if is_ready and training.step < self.config.trainer.steps:
+            training.train_step()
+
+    def finish(self, training, save_every=2):
+        for _ in range(100):
+            if training.step == self.config.trainer.steps and training.evaluations.is_idle():
+                training.save()
+                return training.saver.export(training.served[-1], [])
+            self.work(training.attempt.pointer())
+            self.try_step(training)
+            if training.step % save_every == 0:
+                training.save()
+        raise AssertionError("the run is stuck")
+
+    def check(self):
+        """The invariants that must hold at every instant. Returns the step that is saved."""
+        assert list(find_problems(self.run)) == []
+        if (lineage := find_lineage(self.run)) is None:
+            return 0
+        rows = [row for row in history.metrics(self.run) if "tickets" in row]
+        for name in lineage.checkpoints:
+            expected = [
+                ticket
+                for row in rows[: step_of(name)]
+                for ticket in range(*row["tickets"])
+                if str(ticket) not in row["dropped"]
+            ]
+            assert trained_in(self.run.checkpoints / name) == expected
+            assert len(expected) == PROMPTS * step_of(name)
+        assert all(row["staleness_max"] <= self.config.rollout.max_staleness for row in rows)
+        return step_of(lineage.checkpoints[-1])
+
+
+class FrozenView:
+    """One host's cache of which attempts exist: it has not yet seen the one that replaced it."""
+
+    def __init__(self, run):
+        self._folder = run.root / "attempts"
+        self._names = files.list_names(self._folder)
+
+    def __enter__(self):
+        real = files.list_names
+        self._patch = patch.object(
+            files,
+            "list_names",
+            lambda folder: self._names if folder == self._folder else real(folder),
+        )
+        self._patch.start()
+
+    def __exit__(self, *error):
+        self._patch.stop()

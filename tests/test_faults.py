@@ -1,0 +1,119 @@
+"""Faults in real local runs."""
+
+import errno
+import os
+import signal
+import subprocess
+
+import pytest
+
+from slurmrl.protocol.run import Run
+
+pytestmark = pytest.mark.slow
+
+
+def attempts(project):
+    return [row["attempt"] for row in project.steps()]
+
+
+def test_dead_and_hung_processes_and_a_flipped_bit(project):
+    arguments = project.add_gate(14)
+    with project.start(*arguments, "cluster.hang_timeout_seconds=5", "data.eval=null") as command:
+        project.allow(1)
+        project.processes("rollout")[0].kill()
+        project.allow(2)
+        project.processes("rollout")[0].send_signal(signal.SIGSTOP)
+        project.allow(5)
+        assert attempts(project) == [1] * 5  # a worker's death costs the trainer nothing
+
+        project.processes("trainers")[0].kill()
+        project.allow(7, after_attempt=1)
+        assert attempts(project) == [1] * 4 + [2] * 3  # from the checkpoint of step 4
+        project.processes("trainers")[0].send_signal(signal.SIGSTOP)
+        project.allow(9, after_attempt=2)
+        project.processes("cluster.agent")[0].kill()
+        project.allow(11, after_attempt=3)
+
+        weights = project.run.weights / "4-v000011/model.safetensors"
+        content = bytearray(weights.read_bytes())
+        content[-1] ^= 0x40
+        weights.write_bytes(content)
+        project.processes("rollout")[0].kill()  # so that the weights are read again
+        project.allow(14, wait=False)
+    assert command.returncode == 0
+    assert attempts(project)[:11] == [1] * 4 + [2] * 2 + [3] * 2 + [4] * 3
+    assert attempts(project)[-1] == 5
+    assert "the hash of" in project.run.attempt(4).failure().message
+    project.assert_each_prompt_trained_once(14)
+    logs = project.call("logs", "run").stdout
+    assert 'worker.py", line' in logs and 'waiting.py", line' in logs  # the hangs' stacks
+    assert project.processes() == []
+
+
+def test_restarts_without_progress_are_capped(project):
+    (project.folder / "fault").mkdir()
+    (project.folder / "fault/sitecustomize.py").write_text(
+        "import os, sys\nif 'slurmrl.trainers.main' in sys.orig_argv: os.kill(os.getpid(), 11)\n"
+    )
+    project.env["PYTHONPATH"] = str(project.folder / "fault")
+    error = project.call("config.yaml", "cluster.max_restarts=2", expect=1).stderr
+    assert "no progress after 2 restarts" in error and "killed by SIGSEGV" in error
+    assert project.status()["attempt"] == 3
+
+
+def test_a_step_that_is_not_finite_is_skipped_and_failed_rewards_are_masked(project):
+    (project.folder / "fault").mkdir()
+    (project.folder / "fault/sitecustomize.py").write_text("""
+import sys
+if "slurmrl.trainers.main" in sys.orig_argv:
+    from slurmrl.trainers import batching
+    real, calls = batching.advantages, []
+    def advantages(rewards):
+        calls.append(1)
+        return [float("inf")] * len(rewards) if len(calls) == 5 else real(rewards)
+    batching.advantages = advantages
+""")
+    (project.folder / "rewards.py").write_text("""
+def vowels(completions, answer):
+    return [float("nan"), 0, 1, 2 / (int(answer[0]) % 3)]
+""")
+    project.env["PYTHONPATH"] = str(project.folder / "fault")
+    output = project.call("config.yaml", "data.eval=null", "checkpoint.every_minutes=0.001",
+                          "checkpoint.every_steps=99", "checkpoint.keep=9")  # fmt: skip
+    rows = project.lines("metrics")
+    assert [row["skipped"] for row in rows] == [0, 1, 0, 0, 0, 0]
+    assert rows[1]["loss"] is None and rows[2]["loss"] is not None
+    assert {row["masked_samples"] for row in rows} == {4}
+    dropped = [reason for row in rows for reason in row["dropped"].values()]
+    assert dropped and set(dropped) == {"ZeroDivisionError: division by zero"}
+    assert rows[-1]["tickets"][1] == 6 * 4 + len(dropped)
+    assert "was skipped" in output.stderr and "leaves out some samples" in output.stderr
+    assert len(list(project.run.checkpoints.glob("*-step-*"))) > 1  # saved by the clock
+    project.call("verify", "run")
+
+
+@pytest.fixture
+def small_disk(project, require):
+    disk = project.folder / "disk"
+    disk.mkdir()
+    mount = ["mount", "-t", "tmpfs", "-o", "size=12m", "tmpfs", disk]
+    require(subprocess.run(mount, capture_output=True).returncode and "needs to mount a tmpfs")
+    yield disk
+    subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+def test_a_full_disk_stops_the_run_and_freeing_space_lets_it_resume(project, small_disk):
+    project.run = Run(small_disk / "run")
+    with project.start(*project.add_gate(6), "run_dir=disk/run", stderr=subprocess.PIPE) as command:
+        project.allow(3)
+        with pytest.raises(OSError, match=os.strerror(errno.ENOSPC)):
+            (small_disk / "filler").write_bytes(bytes(20 << 20))
+        project.allow(6, wait=False)
+        assert "the disk or quota is full" in command.communicate()[1]
+    status = project.status()
+    assert (command.returncode, status["state"], status["checkpoint_step"]) == (1, "failed", 2)
+    assert project.processes() == []
+    project.call("verify", "disk/run")
+    (small_disk / "filler").unlink()
+    project.call("resume", "disk/run")
+    project.assert_each_prompt_trained_once(6)

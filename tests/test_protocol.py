@@ -1,0 +1,265 @@
+"""The protocol's invariants, under kills, stale reads, zombie trainers and damage."""
+
+import errno
+import itertools
+import os
+import shutil
+import tempfile
+from collections import Counter
+from contextlib import nullcontext, suppress
+from pathlib import Path
+
+import pytest
+from hypothesis import Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+from simulation import FrozenView, World, killed_at, trained_in
+
+from slurmrl.config.errors import BadInput, Fatal
+from slurmrl.protocol import checkpoints, files, manifest, outcomes, weights
+from slurmrl.protocol.board import MAX_TRIES, Board
+from slurmrl.protocol.heartbeats import Heartbeat, beat
+from slurmrl.protocol.run import Run
+from slurmrl.tracking import history
+from slurmrl.tracking.verify import find_problems
+from slurmrl.trainers import saver
+
+KILL_POINTS = st.sampled_from([None] * 80 + list(range(40)))
+REACHED = Counter()
+
+
+class Cluster(RuleBasedStateMachine):
+    """Trainers start while older ones live on. Any action may be killed at any of its writes."""
+
+    @initialize()
+    def begin(self):
+        self.world = World(Path(tempfile.mkdtemp()), steps=1000)
+        self.trainers, self.pointers, self.saved = [], [], 0
+        self.start_trainer(None)
+
+    def teardown(self):
+        if hasattr(self, "world"):
+            shutil.rmtree(self.world.folder)
+
+    def supply(self, training):
+        with killed_at(None):
+            training.board._timeout = -1  # every claim without a result has timed out
+            training.board.reopen_abandoned()
+            for _ in range(4):
+                self.world.work(training.attempt.pointer())
+            training.board.collect()
+
+    @rule(kill=KILL_POINTS)
+    def start_trainer(self, kill):
+        with killed_at(kill):
+            training = self.world.start_trainer()
+            assert training.step >= self.saved
+            self.trainers = [*self.trainers[-2:], (training, FrozenView(self.world.run))]
+            self.pointers.append(training.attempt.pointer())
+        if self.trainers:
+            self.supply(self.trainers[-1][0])  # so that it can still step once it is a zombie
+
+    @rule(age=st.integers(0, 4), drop=st.booleans(), kill=st.none() | st.integers(0, 2))
+    def work_from_an_old_pointer(self, age, drop, kill):
+        with killed_at(kill):
+            self.world.work(self.pointers[-1 - age % len(self.pointers)], drop)
+
+    @precondition(lambda self: self.trainers)
+    @rule(age=st.integers(0, 2), save=st.booleans(), stale=st.booleans(), kill=KILL_POINTS)
+    def train(self, age, save, stale, kill):
+        entry = training, view = self.trainers[-1 - age % len(self.trainers)]
+        is_zombie = self.world.run.is_superseded(training.attempt)
+        self.trainers.remove(entry)  # unless it survives
+        self.supply(training)
+        tolerated = suppress(FileNotFoundError) if is_zombie else nullcontext()
+        with view if stale else nullcontext(), tolerated, killed_at(kill):
+            self.world.try_step(training)
+            self.pointers.append(training.attempt.pointer())
+            if save:
+                training.save()
+                self.saved = self.saved if is_zombie else training.step
+            REACHED[f"{'zombie' if is_zombie else 'trainer'} saved"] += save and training.step > 0
+            self.trainers = sorted([*self.trainers, entry], key=lambda e: e[0].attempt.number)
+
+    @invariant()
+    def the_run_is_whole(self):
+        run = self.world.run
+        # The copies for people are not fenced against a zombie that cannot see its successor.
+        if len(run.attempts()) > 1:
+            for folder in (run.checkpoints, run.weights):
+                files.remove(folder / "LATEST")
+        assert self.world.check() >= self.saved
+        if pointer := run.attempt(run.highest_attempt()).pointer():
+            for name in {pointer.weights, *(b.pinned for b in pointer.blocks if b.pinned)}:
+                if name.startswith(f"{pointer.attempt}-"):
+                    assert manifest.find_damage(run.weights / name) is None
+
+
+def explore():
+    limits = settings(max_examples=40, stateful_step_count=25, phases=[Phase.generate])
+    run_state_machine_as_test(Cluster, settings=settings(limits, report_multiple_bugs=False))
+
+
+def test_the_invariants_hold():
+    explore()
+    assert REACHED["trainer saved"] > 10 and REACHED["zombie saved"] > 10
+
+
+def test_they_fail_if_an_old_attempt_may_delete_a_newer_ones_folders(monkeypatch):
+    def unfenced(run, attempt, parent, keep):
+        for name in set(files.list_names(parent)) - {"LATEST", *keep}:
+            manifest.remove_sealed(parent / name)
+
+    monkeypatch.setattr(weights, "remove_unneeded", unfenced)
+    monkeypatch.setattr(checkpoints, "remove_unneeded", unfenced)
+    with pytest.raises((AssertionError, Fatal)):
+        explore()
+
+
+def test_they_fail_if_the_pointer_moves_before_the_checkpoint_is_whole(monkeypatch):
+    write = saver.Saver._write
+
+    def point_first(self, function, folder, kind, state):
+        if kind == "checkpoint":
+            files.write_json(self.attempt.checkpoint_pointer, {"kept": [folder.name]})
+        return write(self, function, folder, kind, state)
+
+    monkeypatch.setattr(saver.Saver, "_write", point_first)
+    with pytest.raises((AssertionError, Fatal)):
+        explore()
+
+
+def test_a_kill_at_every_write_leaves_a_run_that_resumes(tmp_path):
+    for point in itertools.count():
+        world = World(tmp_path / str(point), steps=4)
+        with killed_at(point) as outcome:
+            first = world.start_trainer()
+            while first.step < 1:
+                world.work(first.attempt.pointer())
+                world.try_step(first)
+            first.save()
+            world.finish(world.start_trainer())
+        if not outcome.was_killed:
+            break
+        saved = world.check()
+        with killed_at(None):
+            resumed = world.start_trainer()
+            assert resumed.step == saved
+            world.finish(resumed)
+        assert world.check() == 4
+        assert trained_in(world.run.weights / resumed.served[-1]) == list(range(8))
+        assert [r["step"] for r in history.metrics(world.run) if "eval_reward" in r] == [0, 3, 4]
+        shutil.rmtree(world.folder)
+    assert point > 100
+
+
+@pytest.fixture
+def world(tmp_path):
+    """A finished run that keeps the checkpoints of steps 2 and 4."""
+    world = World(tmp_path, steps=4, keep=2)
+    world.finish(world.start_trainer())
+    return world
+
+
+def flip_bit(path, position):
+    content = bytearray(path.read_bytes())
+    content[position] ^= 1
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize("name", ["a", "manifest.json"])
+def test_a_flipped_bit_anywhere_in_a_checkpoint_is_found(world, name):
+    folder = world.run.checkpoints / "1-step-000004"
+    for position in range((folder / name).stat().st_size):
+        flip_bit(folder / name, position)
+        assert manifest.find_damage(folder) or trained_in(folder) == list(range(8))
+        flip_bit(folder / name, position)
+    flip_bit(folder / name, -3)
+    assert any(str(folder / name) in problem for problem in find_problems(world.run))
+    assert world.start_trainer().step == 2
+    assert "Continuing from step 2" in history.warnings(world.run)[0]
+
+
+def test_an_empty_pointer_never_means_start_afresh(world):
+    for pointer in world.run.root.rglob("LATEST*"):
+        pointer.write_bytes(b"")
+    assert len(list(find_problems(world.run))) >= 2
+    assert world.start_trainer().step == 4
+    assert "LATEST_CHECKPOINT is damaged" in history.warnings(world.run)[0]
+
+
+@pytest.mark.parametrize("lost", ["checkpoints/*/a", "checkpoints/1-*", "attempts/1/start.json"])
+def test_with_no_whole_checkpoint_the_run_stops(world, lost):
+    for path in list(world.run.root.glob(lost)):
+        files.remove(path)
+    with pytest.raises(Fatal, match=r"no whole checkpoint|is missing"):
+        world.start_trainer()
+
+
+@pytest.mark.parametrize("edit", [lambda lines: lines[:-1], lambda lines: lines[:2] + lines[1:]])
+def test_verify_finds_a_step_that_is_missing_or_repeated(world, edit):
+    log = world.run.attempt(1).metrics
+    steps = [line for line in log.read_text().splitlines(keepends=True) if "tickets" in line]
+    log.write_text("".join(edit(steps)))
+    assert list(find_problems(world.run))
+
+
+def test_a_newer_format_is_refused(world):
+    path = world.run.root / "run.json"
+    path.write_text(path.read_text().replace('"format": 1', '"format": 2'))
+    with pytest.raises(BadInput, match="newer slurmrl"):
+        Run.open(world.run.root)
+
+
+def test_a_silent_workers_tickets_reopen_and_tries_are_capped(world):
+    attempt, now = world.run.attempt(1), 0
+    board = Board(attempt, 100, timeout=10, clock=lambda: now)
+    board.serve(0, "weights", window=1, share=1)
+    (block,) = outcomes.Claimer().claim(attempt, attempt.pointer())
+    assert outcomes.Claimer().claim(attempt, attempt.pointer()) == []
+    for now in range(0, 100, 5):  # slow, but vouched for
+        beat(attempt, "node0", Heartbeat("host", 1, 1, [block.name], beat=now))
+        board.reopen_abandoned()
+    assert attempt.pointer().blocks == [block]
+    for tries in range(MAX_TRIES):
+        assert [(b.first, b.tries) for b in attempt.pointer().blocks] == [(100, tries)]
+        outcomes.Claimer().claim(attempt, attempt.pointer())
+        board.reopen_abandoned()
+        now += 11
+        board.reopen_abandoned()
+    assert "went silent" in board.unconsumed()[0].dropped
+    assert [(b.first, b.tries) for b in attempt.pointer().blocks] == [(101, 0)]
+
+
+def test_a_damaged_rollout_is_generated_again(tmp_path):
+    world = World(tmp_path, steps=4)
+    training = world.start_trainer()
+    world.work(training.attempt.pointer())
+    (delivered,) = training.attempt.rollouts.iterdir()
+    flip_bit(delivered, -20)
+    training.board.collect()
+    assert training.attempt.pointer().blocks[0].tries == 1
+
+
+def test_nfs_habits(tmp_path, monkeypatch):
+    path, replace, read_bytes = tmp_path / "file", os.replace, Path.read_bytes
+    monkeypatch.setattr(os, "replace", lambda *paths: (replace(*paths), replace(*paths)))
+    files.write_atomic(path, b"x")  # a rename that reports failure after succeeding
+    reads = []
+
+    def stale_once(path):
+        reads.append(path.name)
+        if len(reads) == 1:
+            raise OSError(errno.ESTALE, "stale")
+        return read_bytes(path)
+
+    monkeypatch.setattr(Path, "read_bytes", stale_once)
+    assert (files.read_bytes(path), files.read_bytes(tmp_path / "absent")) == (b"x", None)
+    assert reads == ["file", "file"]  # a name that no listing showed is never probed
