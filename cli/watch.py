@@ -6,6 +6,7 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack, suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -50,11 +51,15 @@ def status(
 
 
 def _summary(run: Run) -> dict[str, Any]:
-    submission, rows = run.submissions()[-1], history.metrics(run)
+    submission, rows = run.submissions()[-1], []
     state, checkpoint_step = job_state(submission), None
     with suppress(Fatal, Damaged):  # `verify` explains
+        rows = history.metrics(run)
         checkpoint_step = saved_step(run) or None
-    records = [attempt.record() for attempt in run.attempts()]
+    records = []
+    for attempt in run.attempts():
+        with suppress(Damaged):
+            records.append(attempt.record())
     return {
         "run_dir": str(run.root),
         "state": state.state,
@@ -70,7 +75,12 @@ def _summary(run: Run) -> dict[str, Any]:
             for name in ("reward", "eval_reward")
         },
         "export": str(run.export) if state.state == "completed" else None,
-        "notes": [record.note for record in records if record and record.note],
+        "notes": [record.note for record in records if record and record.note]
+        + [
+            f"submission {later.number} refreshed the code"
+            for earlier, later in pairwise(run.submissions())
+            if earlier.origin.code != later.origin.code
+        ],
         "warnings": history.warnings(run)[-5:],
         "error": state.error,
     }

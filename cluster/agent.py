@@ -7,10 +7,11 @@ import sys
 import time
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 from ..protocol import files, node
-from ..protocol.attempt import Attempt, AttemptRecord
+from ..protocol.attempt import Attempt, AttemptRecord, Failure
 from ..protocol.heartbeats import Heartbeat, Roll, beat, node_name
 from ..protocol.run import Run
 from ..protocol.submission import Ending
@@ -54,23 +55,28 @@ class Agent:
         self.last_beat: tuple[Heartbeat | None, float] = (None, 0.0)
         self.terminated = False
 
+    @cached_property
+    def environment(self) -> NodeEnvironment:
+        return NodeEnvironment(self.plan, self.options.node, self.scratch, os.environ)
+
     def serve(self) -> None:
+        """An exception that escapes makes the keeper start another agent."""
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "terminated", True))
         with suppress(OSError):
             os.chdir(self.submission.origin.cwd)  # rewards may open files by relative paths
         try:
-            self.job.mark("began", self.launch)
-            self.environment = NodeEnvironment(
-                self.plan, self.options.node, self.scratch, os.environ
-            )
             self.loop()
         except Over as over:
             ending = over.ending
         except Exception as error:
             failure = node.describe(error)
-            with suppress(OSError):
-                log.error("the agent of %s failed: %s", self.name, failure.message)
-            ending = Ending("failed", failure.message) if failure.kind == "fatal" else None
+            if failure.kind != "fatal" and not isinstance(error, files.Damaged):
+                if self.lead and self.lead.attempt:
+                    self.lead.attempt.record_failure(failure)
+                raise
+            message = str(error) if isinstance(error, files.Damaged) else failure.message
+            ending = Ending("failed", message)
+            self.ranks.failure = self.workers.failure = Failure(message, "fatal")
         stop_all(self.ranks.children)
         with suppress(OSError):
             self.workers.stop()
@@ -132,6 +138,8 @@ class Agent:
                 raise Over(Ending("stopped") if self.is_extra else None)
             return
         self.following, self.pointer = (attempt, record), None
+        if self.lead or self.is_extra:
+            self.job.mark("began", self.launch)
         node.mirror_pointer(self.scratch, None)
         self.ranks.restart(attempt)
 

@@ -32,6 +32,12 @@ class Child:
     def has_finished(self) -> bool:
         return self._process is not None and self._process.returncode == 0
 
+    @property
+    def is_stalled(self) -> bool:
+        """Too soon to call it hung, but others had better take over its work."""
+        still = time.monotonic() - self._moved
+        return not self.status.is_loading and still > self._cluster.node_timeout_seconds
+
     def start(self, assignment: Assignment, environment: dict[str, str], logs: Path) -> None:
         self.mailbox.assign(assignment)
         self.status, self._moved, self._log = Status(), time.monotonic(), logs / f"{self.name}.log"
@@ -61,9 +67,7 @@ class Child:
         if code:
             return Failure(f"{who} exited with status {code}:\n{tail(self._log)}")
         cluster = self._cluster
-        limit = (
-            cluster.start_timeout_seconds if status.is_starting else cluster.hang_timeout_seconds
-        )
+        limit = cluster.start_timeout_seconds if status.is_loading else cluster.hang_timeout_seconds
         if code is None and time.monotonic() - self._moved > limit:
             return Failure(f"{who} hung for {limit:g} s. Its stacks are in {self._log}", "killed")
         return None

@@ -1,6 +1,6 @@
 """The task that srun, or the local backend, starts on each node.
 
-It does so little that it does not fail: it starts the agent, again if that is killed, and at the
+It does so little that it does not fail: it starts the agent, again if that dies, and at the
 end kills every process that is left, since children can outlive a Slurm step.
 """
 
@@ -20,6 +20,7 @@ from ..protocol import node
 from .child import kill_descendants
 
 _LONGEST_TMPDIR = 40  # vLLM makes sockets in it, and their paths hold 107 bytes
+_MAX_ERRORS, _ERROR_WINDOW_SECONDS = 3, 600
 
 
 def parse_arguments(arguments: list[str]) -> argparse.Namespace:
@@ -39,10 +40,17 @@ def main() -> int:
     parent = tempfile.gettempdir()
     scratch = tempfile.mkdtemp("", "slurmrl-", parent if len(parent) <= _LONGEST_TMPDIR else "/tmp")
     try:
-        while (code := _run_agent(scratch)) < 0:
-            print(f"the agent was killed by signal {-code}; starting it again", flush=True)
+        errors: list[float] = []
+        while code := _run_agent(scratch):
+            errors += [time.monotonic()] * (code > 0)
+            if (
+                sum(time.monotonic() - each < _ERROR_WINDOW_SECONDS for each in errors)
+                >= _MAX_ERRORS
+            ):
+                return code
+            print(f"the agent ended with status {code}; starting it again", flush=True)
             time.sleep(0.5)
-        return code
+        return 0
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 

@@ -51,7 +51,7 @@ def resume(
         raise
     run.show(submission)
     if rewind:
-        _rewind(run, submission, *rewind, refresh_code)
+        _rewind(run, submission, *rewind)
     return submission
 
 
@@ -95,12 +95,9 @@ def _find_checkpoint(run: Run, step: int) -> tuple[Lineage, str]:
     return lineage, names[step]
 
 
-def _rewind(
-    run: Run, submission: Submission, lineage: Lineage, name: str, refresh_code: bool
-) -> None:
+def _rewind(run: Run, submission: Submission, lineage: Lineage, name: str) -> None:
     """An attempt without a trainer, which only says where the next one continues."""
     note = f"rewound from step {step_of(lineage.checkpoints[-1])} to {step_of(name)}"
-    note += ", with refreshed code" * refresh_code
     attempt = run.new_attempt(AttemptRecord(submission.number, "rewind", step_of(name), note=note))
     assert attempt is not None
     Checkpoints(run, attempt, submission.config.checkpoint).continue_from(lineage, name)

@@ -62,7 +62,8 @@ class Workers:
 
     @property
     def holding(self) -> list[str]:
-        return [name for child in self._failures for name in child.status.holding]
+        moving = [child for child in self._failures if not child.is_stalled]
+        return [name for child in moving for name in child.status.holding]
 
     def are_asleep(self, weights: str) -> bool:
         return all(child.status.asleep == weights for child in self._failures)

@@ -37,21 +37,26 @@ def render(
     )
     templates.filters |= {"quote": lambda value: shlex.quote(str(value)), "quote_all": shlex.join}
     folder = (submission if extra is None else submission.extra(extra)).folder
-    cpus = _scaled(config.cluster.cpus_per_gpu, plan)
+    directives = _directives(config, plan, folder)
+    cpus = directives.get("cpus-per-task")
     # Some versions of srun do not inherit the job's --cpus-per-task.
     srun_options = [f"--cpus-per-task={cpus}"] if cpus else []
     return templates.get_template(f"{plan.placement}.sbatch.j2").render(
         plan=plan,
         folder=folder,
-        directives=_directives(config, plan, folder),
+        directives=[
+            f"--{name}" if value == "true" else f"--{name}={_quote(value)}"
+            for name, value in directives.items()
+        ],
+        asks_by_gres="gres" in directives,
         env=config.cluster.env,
-        srun_options=srun_options + ["--no-kill"] * (plan.placement == "separate"),
+        srun_options=srun_options + ["--no-kill"] * ("no-kill" in directives),
         agent=agent_command(run, submission, extra),
         max_stillborn=MAX_STILLBORN,
     )
 
 
-def _directives(config: Config, plan: Plan, folder: Path) -> list[str]:
+def _directives(config: Config, plan: Plan, folder: Path) -> dict[str, str]:
     cluster = config.cluster
     if "\\" in str(folder):
         raise BadInput("run_dir: Slurm cannot write a log to a path with a backslash")
@@ -75,8 +80,11 @@ def _directives(config: Config, plan: Plan, folder: Path) -> list[str]:
         "signal": warns and f"B:USR1@{warning}",
         "output": f"{str(folder).replace('%', '%%')}/slurm-%j.log",
         "open-mode": "append",
+        "requeue": "true",
+        "no-kill": plan.placement == "separate" and "true",
+        **{name: value != "false" and value for name, value in cluster.sbatch.items()},
     }
-    return [f"--{name}={_quote(str(v))}" for name, v in values.items() if v] + ["--requeue"]
+    return {name: str(value) for name, value in values.items() if value}
 
 
 def _scaled(per_gpu: int | None, plan: Plan) -> int | None:

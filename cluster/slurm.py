@@ -1,12 +1,15 @@
 """Slurm's commands."""
 
 import os
+import re
 import subprocess
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..config.errors import BadInput
 
+_VARIABLES = {"time": "timelimit", "mem": "mem_per_node"}
 _WAITING = {"PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD"}
 _ENDED_WELL = {"COMPLETED", "CANCELLED", "PREEMPTED", "REVOKED"}
 _ENDED_BADLY = {"FAILED", "TIMEOUT", "NODE_FAIL", "BOOT_FAIL", "DEADLINE", "OUT_OF_MEMORY"}
@@ -32,8 +35,11 @@ class Job:
 
 
 def submit(script: Path) -> str:
+    # sbatch would let a variable in the user's profile beat what their config says.
+    named = re.findall(r"^#SBATCH --([a-z-]+)", script.read_text(), re.MULTILINE)
+    beaten = {f"SBATCH_{_VARIABLES.get(name, name).upper().replace('-', '_')}" for name in named}
     try:
-        result = _call("sbatch", "--parsable", str(script))
+        result = _call("sbatch", "--parsable", str(script), without=beaten)
     except FileNotFoundError:
         raise BadInput("cluster.backend is slurm, but there is no sbatch here") from None
     if result.returncode:
@@ -57,11 +63,14 @@ def cancel(job_id: str) -> None:
     _call("scancel", job_id)
 
 
-def _call(*command: str, timeout: float | None = None) -> subprocess.CompletedProcess[str]:
+def _call(
+    *command: str, timeout: float | None = None, without: Collection[str] = ()
+) -> subprocess.CompletedProcess[str]:
     # A surrounding job's variables would leak into the new one, and squeue's would filter.
     environment = {
         name: value
         for name, value in os.environ.items()
         if name == "SLURM_CONF" or not name.startswith(("SLURM_", "SRUN_", "SQUEUE_", "SCANCEL_"))
+        if name not in without
     }
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=timeout)

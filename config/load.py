@@ -145,7 +145,7 @@ class _Builder:
 
 def _hint_of(section: Any, name: str, parents: str) -> Any:
     if get_origin(section) is dict:
-        return str
+        return get_args(section)[1]
     hints = get_type_hints(section)
     if name in hints:
         return hints[name]

@@ -97,7 +97,8 @@ class Rollout:
     sleep: bool | None = None
     """Under `shared`, vLLM frees its memory for each update. Default: where both do not fit."""
     gpu_memory: float | None = None
-    """vLLM's share of a GPU. Default: 0.85; under `shared` 0.3, or 0.6 if it sleeps."""
+    """vLLM's share of a GPU. Default: 0.85. Under `shared` 0.3, or if it sleeps,
+    0.85 less what the trainer holds between steps."""
 
 
 @dataclass
@@ -143,12 +144,15 @@ class Cluster:
     """Slurm's account."""
     time: str | None = None
     """One job's time limit, in any Slurm format or as `90m` or `4h`. The run may take many."""
+    sbatch: dict[str, str | None] = field(default_factory=dict)
+    """More directives, or others in place of ours: `{qos: low, gres: "gpu:h100:8"}`.
+    `true` gives a flag without a value, and `null` leaves a directive out."""
     env: dict[str, str] = field(default_factory=dict)
     """Variables for every process, besides those of your shell. Keep secrets in the shell."""
     max_restarts: int = 5
     """How often in a row the trainer, or a worker, restarts without progress."""
     hang_timeout_seconds: float = 1800.0
-    """A process that makes no progress for this long is restarted. Starting may take 600 s."""
+    """A process that makes no progress for this long is restarted. Loading gets 600 s at least."""
     node_timeout_seconds: float = 120.0
     """A node that is silent for this long counts as lost. Keep it above the filesystem's lag."""
     extra_idle_minutes: float = 30.0

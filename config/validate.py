@@ -42,6 +42,8 @@ _LEAST = {
     "cluster.node_timeout_seconds": 1,
     "cluster.extra_idle_minutes": 0.01,
 }
+_CONTROL = r"[\x00-\x1f\x7f]"
+_OUR_DIRECTIVES = ("nodes", "ntasks", "ntasks-per-node", "array", "wrap")
 _SECRET_NAME = re.compile(r"(^|_)(TOKEN|PASSWORD|PASSWD|SECRET|(API|ACCESS)_?KEY)($|_)", re.I)
 
 
@@ -92,8 +94,13 @@ def _validate_cluster(config: Config) -> None:
                 "Write 90m, 4h, 4:00:00 or 2-0 (two days)."
             ) from None
     for key in ("name", "run_dir", "cluster.partition", "cluster.account"):
-        if re.search(r"[\x00-\x1f\x7f]", attrgetter(key)(config) or ""):
+        if re.search(_CONTROL, attrgetter(key)(config) or ""):
             raise BadInput(f"{key} must be one line, without control characters")
+    for name, setting in config.cluster.sbatch.items():
+        if not re.fullmatch(r"[a-z][a-z-]+", name) or re.search(_CONTROL, setting or ""):
+            raise BadInput(f"cluster.sbatch.{name} must be a long option of sbatch, without its --")
+        if name in _OUR_DIRECTIVES:
+            raise BadInput(f"cluster.sbatch.{name} would break the plan of one task on each node")
     for name, value in config.cluster.env.items():
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name) or "\0" in value:
             raise BadInput(f"cluster.env.{name} cannot be an environment variable")

@@ -29,7 +29,7 @@ class Lineage:
 
 
 def find_lineage(run: Run, before: int | None = None) -> Lineage | None:
-    """That of the newest attempt that ever had a checkpoint. None if none had."""
+    """That of the newest attempt that got as far as to choose. None if it has no checkpoint."""
     on_disk = files.list_names(run.checkpoints)
     for attempt in map(run.attempt, range((before or run.highest_attempt() + 1) - 1, 0, -1)):
         own = [name for name in on_disk if name.startswith(f"{attempt.number}-step-")]
@@ -42,8 +42,12 @@ def find_lineage(run: Run, before: int | None = None) -> Lineage | None:
         if start is None and (pointed or warning):
             raise Fatal(f"{attempt.folder} has a checkpoint, but its start.json is missing")
         names += pointed or (start.checkpoints if start else [])
-        if start and (names or warning):
+        if start and not (names or warning):
+            return None  # it began afresh; what an older attempt saved since does not count
+        if start:
             return Lineage(attempt, sorted(set(names), key=step_of), start.history, warning)
+    if "LATEST" in on_disk or any(is_sealed(run.checkpoints / name) for name in on_disk):
+        raise Fatal(f"{run.checkpoints} has checkpoints, but their folder in attempts/ is missing")
     return None
 
 

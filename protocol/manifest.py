@@ -1,7 +1,7 @@
 """Folders of safetensors files, sealed by a manifest: weights and checkpoints. Needs no torch."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -102,13 +102,18 @@ def read_shard(path: Path, shard: dict[str, Any]) -> Iterator[RawTensor]:
             raise files.Damaged(f"{path} is damaged: {error}") from None
 
 
-def find_damage(folder: Path, part: int = 0, parts: int = 1) -> str | None:
-    """Check every `parts`-th shard, so that ranks can share the work."""
+def find_damage(
+    folder: Path, part: int = 0, parts: int = 1, tick: Callable[[], None] = lambda: None
+) -> str | None:
+    """Check every `parts`-th shard, so that ranks can share the work.
+
+    An I/O error is raised instead: it may pass, and must not cost a good checkpoint.
+    """
     try:
         for name, shard in list(read_manifest(folder).shards.items())[part::parts]:
             for _ in read_shard(folder / name, shard):
-                pass
-    except (files.Damaged, OSError) as error:
+                tick()
+    except (files.Damaged, FileNotFoundError) as error:
         return str(error)
     return None
 

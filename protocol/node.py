@@ -53,7 +53,8 @@ class Assignment:
 @dataclass(frozen=True)
 class Status:
     beat: int = 0
-    is_starting: bool = True
+    is_loading: bool = True
+    """Starting, or reading weights: it may rightly be still for a while."""
     step: int | None = None
     delivered: int = 0
     holding: list[str] = field(default_factory=list)
@@ -148,10 +149,13 @@ def describe(error: BaseException, step: int | None = None) -> Failure:
     return Failure(trace, "peer" if lost_peer else "raised", step)
 
 
-def become_child() -> None:
+def become_child(runs_user_code: bool = False) -> None:
     """Die with the parent, and leave signals to it: Slurm sends TERM to every process at once."""
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # An ignored signal would stay so in the user's subprocesses, which they could not terminate.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, (lambda *_: None) if runs_user_code else signal.SIG_IGN)
+    if runs_user_code:
+        os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     on_parent_death(signal.SIGKILL)
     start_logging()
 

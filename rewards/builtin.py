@@ -5,6 +5,11 @@ from fractions import Fraction
 
 _NUMBER = (
     r"(?:(?<![\w)])-)?\$?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d)(?<![\w.]))(?:\.\d+)?(?:/\d+)?"
+    r"(?:e[+-]?\d{1,3}(?!\d))?"
+)
+# Small expressions whose last number is not their value.
+_EXPRESSION = (
+    r"-?\d*\\[dt]?frac\{[^{}]*\}\{[^{}]*\}|-?\d*\\sqrt\{[^{}]*\}|-?[\d.]{1,20}\^(?:\{[^{}]*\}|\d+)"
 )
 
 
@@ -23,9 +28,19 @@ def math(completion: str, answer: str) -> float:
     _, marker, tail = completion.rpartition("####")
     if _number(expected) is None:
         return float(_equivalent(tail, expected))
-    numbers = re.findall(_NUMBER, tail) or re.findall(_NUMBER, completion)
-    first_after_marker = bool(marker) and re.match(rf"\s*{_NUMBER}(?!\.\s+\w)", tail) is not None
-    return float(bool(numbers) and _equal(numbers[0 if first_after_marker else -1], expected))
+    # Not where `#### 1. Add` is a heading in Markdown.
+    marked = marker and re.match(rf"\s*((?>{_NUMBER}))(?![\^/]|\.\s+\w)", tail)
+    answers = (
+        [marked[1]]
+        if marked
+        else re.findall(f"{_EXPRESSION}|{_NUMBER}", _without_unit_powers(completion))
+    )
+    return float(bool(answers) and _equal(answers[-1], expected))
+
+
+def _without_unit_powers(text: str) -> str:
+    """`12 cm^2` ends in 12."""
+    return re.sub(r"(?<=[a-z}])\^\{?\d\}?", "", text)
 
 
 def _equal(given: str, expected: str) -> bool:
@@ -41,7 +56,7 @@ def _equivalent(text: str, expected: str) -> bool:
 
 
 def _number(text: str) -> Fraction | None:
-    if not re.fullmatch(rf"{_NUMBER}(?:e[+-]?\d{{1,3}})?", text.strip()):
+    if not re.fullmatch(_NUMBER, text.strip()):
         return None
     try:
         return Fraction(re.sub(r"[$,]", "", text))

@@ -51,7 +51,7 @@ def explain(error: BaseException) -> str:
 
 
 def main() -> None:
-    become_child()
+    become_child(runs_user_code=True)
     # The user's prints go to the log, and their reads find nothing, instead of using our pipes.
     requests, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

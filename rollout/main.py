@@ -19,8 +19,8 @@ def main(process: Process) -> None:
     memory = gpu_bytes(select_device(assignment.on_gpu))
     parameters = process.run.facts.parameters
     sleeps = assignment.shares_gpus and takes_turns(config, parameters, assignment.ranks, memory)
-    while sleeps and (pointer := process.pointer()) and pointer.turn == "trainer":
-        process.report(asleep=pointer.weights)  # restarted during an update: the GPU is taken
+    while sleeps and ((pointer := process.pointer()) is None or pointer.turn == "trainer"):
+        process.report(asleep=pointer and pointer.weights)  # the trainer has the GPU
         time.sleep(assignment.poll_seconds)
     process.report(asleep=None)
     Worker(process, start_engine(process, memory, sleeps), sleeps).run()
@@ -40,7 +40,9 @@ def start_engine(process: Process, memory: int | None, sleeps: bool) -> Engine:
     from .vllm_engine import VllmEngine
 
     seed = derive_seed(config.seed, assignment.name, assignment.attempt, assignment.starts)
-    share = vllm_share(config, assignment.shares_gpus, sleeps)
+    share = vllm_share(
+        config, run.facts.parameters, assignment.ranks, memory, assignment.shares_gpus
+    )
     return VllmEngine(run.model, config, run.facts, seed, memory, share, sleeps)
 
 

@@ -65,8 +65,9 @@ class VllmEngine:
             cache_bytes = int(share * gpu_bytes - weights - _WORKING_BYTES)
             if cache_bytes <= 0:
                 raise Fatal(
-                    f"the model does not fit in {share:.0%} of a GPU. "
-                    "Raise rollout.tensor_parallel or rollout.gpu_memory."
+                    f"the model does not fit in vLLM's {max(share, 0):.0%} of a GPU. Raise "
+                    "rollout.tensor_parallel or rollout.gpu_memory. Under shared, "
+                    "trainer.zero_stage=3 and trainer.offload_optimizer=true leave it more."
                 )
             device = {
                 "kv_cache_memory_bytes": cache_bytes,

@@ -71,14 +71,13 @@ class Worker:
         self.next_tick = 0.0
 
     def run(self) -> None:
-        self.process.report(is_starting=False)
         while True:
             self.deliver()
             pointer = self.process.pointer()
-            if self.sleeps and pointer and pointer.turn == "trainer":
+            if self.sleeps and (pointer is None or pointer.turn == "trainer"):
                 self.engine.sleep()
                 self.weights = None
-                self.process.report(asleep=pointer.weights)
+                self.process.report(asleep=pointer and pointer.weights)
             elif pointer and self.claim(pointer):
                 try:
                     self.work(pointer)
@@ -97,7 +96,7 @@ class Worker:
         blocks, rollout, started = self.generating, self.config.rollout, time.monotonic()
         try:
             version = self.hold_weights(blocks[0], pointer)
-        except (Damaged, OSError) as error:
+        except Damaged as error:
             for block in blocks:
                 attempt = self.process.run.attempt(block.attempt)
                 outcomes.publish_failure(attempt, block.name, str(error), damage=True)
@@ -125,14 +124,16 @@ class Worker:
 
     def hold_weights(self, block: Block, pointer: Pointer) -> int:
         """Load the version that should serve `block`, and return its number."""
-        deadline = time.monotonic() + self.config.cluster.node_timeout_seconds
+        deadlines: dict[str, float] = {}
         while (wanted := block.pinned or pointer.weights) != self.weights:
             self.weights = None  # a load that fails halfway leaves a mixture
+            self.process.report(is_loading=True)
             try:
                 self.engine.load(self.process.run.weights / wanted)
                 self.weights = wanted
             except OSError:  # not visible here yet, or deleted already: back to the pointer
-                if time.monotonic() > deadline:
+                patience = self.config.cluster.node_timeout_seconds
+                if time.monotonic() > deadlines.setdefault(wanted, time.monotonic() + patience):
                     raise
                 time.sleep(self.process.assignment.poll_seconds)
                 self.deliver()
@@ -165,4 +166,4 @@ class Worker:
                 del self.scoring[block]
                 delivered += 1
         holding = [block.name for block in (*self.generating, *self.scoring)]
-        self.process.report(holding=holding, delivered=delivered)
+        self.process.report(holding=holding, delivered=delivered, is_loading=False)

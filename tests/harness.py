@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -156,6 +157,12 @@ class Sandbox:
     def call(self, command):
         options = {"env": {**os.environ, **self.env}, "cwd": self.folder, "text": True}
         return subprocess.check_output(shlex.split(command), **options).strip()
+
+    def configure(self, **settings):
+        path = Path(self.env["SLURM_CONF"])
+        for key, value in settings.items():
+            path.write_text(re.sub(rf"(?m)^{key}=.*", f"{key}={value}", path.read_text()))
+        self.call("scontrol reconfigure")
 
     def jobs(self):
         return self.call("squeue -h -o %i").split()

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from slurmrl.config.durations import format_duration, parse_duration
 from slurmrl.config.errors import BadInput
 from slurmrl.config.load import dump_config, load_config
-from slurmrl.config.memory import takes_turns
+from slurmrl.config.memory import takes_turns, vllm_share
 from slurmrl.config.schema import Config
 
 BASE = "model: {path: org/name}\ndata: {train: train.jsonl}\nrewards: [{fn: math}]\n"
@@ -113,6 +113,8 @@ def test_any_text_survives_freezing(load, text):
         ("", "cluster.env.A=${HOME}", "Write ${oc.env:NAME}"),
         ("", "cluster.env.A=${oops", "cluster.env.A: cannot read"),
         ("", "cluster.env.A;rm=1", "cannot be an environment variable"),
+        ("", "cluster.sbatch.--qos=low", "a long option of sbatch, without its --"),
+        ("", "cluster.sbatch.nodes=9", "would break the plan"),
         ("", "cluster.env.HF_TOKEN=x", "looks like a secret"),
         ("", "tracking.uri=https://me:pw@host", "holds credentials"),
         ("", "tracking.uri=sqlite:///a.db", "address of an MLflow server"),
@@ -136,3 +138,5 @@ def test_a_required_key_is_named(load):
 )
 def test_vllm_sleeps_only_where_both_roles_do_not_fit(parameters, ranks, sleeps):
     assert takes_turns(Config(), parameters, ranks, 80 << 30) is sleeps
+    trainer_holds = parameters * (2 + 12 / ranks) / (80 << 30)
+    assert 0.25 < vllm_share(Config(), parameters, ranks, 80 << 30, True) < 0.9 - trainer_holds

@@ -30,6 +30,7 @@ def test_dead_and_hung_processes_and_a_flipped_bit(project):
         project.allow(7, after_attempt=1)
         assert attempts(project) == [1] * 4 + [2] * 3  # from the checkpoint of step 4
         project.processes("trainers")[0].send_signal(signal.SIGSTOP)
+        project.wait_for("the hang to be noticed", project.run.attempt(2).failure)
         project.allow(9, after_attempt=2)
         project.processes("cluster.agent")[0].kill()
         project.allow(11, after_attempt=3)
@@ -48,6 +49,22 @@ def test_dead_and_hung_processes_and_a_flipped_bit(project):
     logs = project.call("logs", "run").stdout
     assert 'worker.py", line' in logs and 'waiting.py", line' in logs  # the hangs' stacks
     assert project.processes() == []
+
+
+def test_other_workers_take_over_from_a_stalled_one_before_it_counts_as_hung(project):
+    options = ["rollout.cpu_workers=2", "cluster.node_timeout_seconds=3", "data.eval=null"]
+    with project.start(*project.add_gate(4), *options) as command:
+        logs = project.run.attempt(1).logs
+
+        def holders():
+            return [log.stem for log in logs.glob("rollout*") if "generated" in log.read_text()]
+
+        name = project.wait_for("a worker with tickets", holders)[0]
+        (worker,) = [p for p in project.processes("rollout") if name in p.cmdline()[-1]]
+        worker.suspend()
+        project.allow(4)
+    assert command.returncode == 0 and attempts(project) == [1] * 4
+    project.assert_each_prompt_trained_once(4)
 
 
 def test_restarts_without_progress_are_capped(project):

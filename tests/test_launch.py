@@ -95,11 +95,13 @@ def test_dry_run_prints_the_script_alone_and_creates_nothing(project):
     project.env = {"PATH": "/nonexistent", "PYTHONPROFILEIMPORTTIME": "1"}
     options = "cluster.backend=slurm cluster.gpus_per_node=8 rollout.nodes=2 model.path=not/fetched"
     omitted = ["cluster.memory_gb_per_gpu=null", "cluster.time=2-0"]
+    omitted += ["cluster.sbatch={qos: low, exclusive: true, requeue: null}"]
     result = project.call("run", "config.yaml", *options.split(), *omitted, "--dry-run")
     assert result.stdout.startswith("#!/bin/bash\n")
     directives = set(re.findall(r"#SBATCH (.*)", result.stdout))
     assert {"--nodes=3", "--gres=gpu:8", "--cpus-per-task=64", "--time=2-00:00:00"} < directives
-    assert "--mem" not in result.stdout
+    assert {"--qos=low", "--exclusive"} < directives
+    assert "--mem" not in result.stdout and "--requeue" not in directives
     assert sorted(project.folder.rglob("*")) == before
     imported = set(re.findall(r"\| +(\S+)$", result.stderr, re.MULTILINE))
     assert "jinja2" in imported and not imported & {"torch", "transformers", "mlflow", "vllm"}
@@ -146,6 +148,23 @@ def test_a_failed_query_means_unknown_not_dead(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     assert slurm.query("1") is None
     assert slurm.Job("SUSPENDED").is_alive and slurm.Job("CONFIGURING").is_waiting
+
+
+def test_the_batch_script_outlasts_an_outage_of_the_controller(project, configure, tmp_path):
+    """Real Slurm would take minutes to show this, so its commands fail here on cue."""
+    config, submission = configure(""), project.run.submission(1)
+    submission.folder.mkdir(parents=True)
+    submission.mark("began", "7-0")
+    calls = tmp_path / "calls"
+    for name in ("srun", "squeue", "sleep", "sbatch", "scontrol"):
+        is_up = f"(( $(grep -c 'scontrol requeue' {calls}) >= 3 ))"
+        recovers = f"[[ $1 == show ]] || {is_up}" if name == "scontrol" else "false"
+        (tmp_path / name).write_text(f'#!/bin/bash\necho {name} "$1" >>{calls}\n{recovers}\n')
+        (tmp_path / name).chmod(0o755)
+    script = render(config, make_plan(config), project.run, submission)
+    environment = {"PATH": f"{tmp_path}:/usr/bin:/bin", "SLURM_JOB_ID": "7"}
+    assert subprocess.run(["bash", "-c", script], env=environment).returncode == 0
+    assert calls.read_text().count("scontrol requeue") == 3
 
 
 def test_when_restarts_end():

@@ -195,7 +195,9 @@ def test_an_empty_pointer_never_means_start_afresh(world):
     assert "LATEST_CHECKPOINT is damaged" in history.warnings(world.run)[0]
 
 
-@pytest.mark.parametrize("lost", ["checkpoints/*/a", "checkpoints/1-*", "attempts/1/start.json"])
+@pytest.mark.parametrize(
+    "lost", ["checkpoints/*/a", "checkpoints/1-*", "attempts/1/start.json", "attempts/*"]
+)
 def test_with_no_whole_checkpoint_the_run_stops(world, lost):
     for path in list(world.run.root.glob(lost)):
         files.remove(path)
@@ -209,6 +211,16 @@ def test_verify_finds_a_step_that_is_missing_or_repeated(world, edit):
     steps = [line for line in log.read_text().splitlines(keepends=True) if "tickets" in line]
     log.write_text("".join(edit(steps)))
     assert list(find_problems(world.run))
+
+
+def test_a_passing_read_error_does_not_cost_a_checkpoint(world, monkeypatch):
+    def fails(path, shard):
+        raise OSError(errno.EIO, "I/O error")
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="I/O error"):
+        patch.setattr(manifest, "read_shard", fails)
+        world.start_trainer()
+    assert world.start_trainer().step == 4
 
 
 def test_a_newer_format_is_refused(world):

@@ -18,6 +18,13 @@ def role(completions, prompts, **_): return [c[0]["role"] == "assistant" for c i
 def partial(completions, **columns): return [None, float("nan")]
 def short(completions, **columns): return [1.0]
 
+def terminates(completions, **columns):
+    import multiprocessing
+    forked = multiprocessing.Process(target=time.sleep, args=[600])
+    run = subprocess.Popen(["sleep", "600"])
+    forked.start(); time.sleep(0.5); forked.terminate(); forked.join(); run.terminate()
+    return [forked.exitcode, run.wait()]
+
 def moody(completions, folder, **columns):
     if completions[0] == "hang":
         child = subprocess.Popen(["sleep", "600"])
@@ -51,6 +58,12 @@ def moody(completions, folder, **columns):
         ("so $\\frac{\\pi}{2}$", "The answer: \\boxed{\\pi/2}", True),
         ("<think>18</think> no idea", "18", False),
         ("", "0", False),
+        ("It is \\frac{1}{2}.", "2", False),
+        ("It is \\frac{1}{2}.", "0.5", True),
+        ("It is 2^10", "10", False),
+        ("It is 2^{10}", "1024", True),
+        ("It is 12 cm^2", "12", True),
+        ("It is 1.5e3", "1500", True),
     ],
 )
 def test_math(completion, answer, right):
@@ -109,6 +122,10 @@ def test_a_reward_that_hangs_or_dies_costs_only_its_group(scorer, tmp_path):
     )
     assert "died with status 7" in score("die", "b").error
     assert score("a", "b").totals == [1, 0]
+
+
+def test_a_reward_can_terminate_its_own_subprocesses(scorer):
+    assert scorer(timeout=10, terminates=1)("a", "b").totals == [-15, -15]
 
 
 def test_freezing_copies_what_is_imported_and_links_what_is_named(tmp_path):

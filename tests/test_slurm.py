@@ -58,6 +58,7 @@ def test_two_trainer_nodes_and_two_rollout_nodes_with_vllm(project, slurm, vllm)
 def test_colocate_splits_each_nodes_gpus_and_asks_in_proportion(project, slurm):
     witness(project)
     project.env["DS_ACCELERATOR"] = "cpu"  # the sandbox's GPUs are pretend ones
+    project.env["SBATCH_TIMELIMIT"] = "5"  # as from a profile; the config wins
     options = ["cluster.placement=colocate", "cluster.gpus_per_node=3", "cluster.rollout_gpus=1"]
     project.call("config.yaml", *options, "cluster.time=90m")
     job = slurm.call(f"scontrol show job {project.status()['job_id']}")

@@ -78,12 +78,9 @@ class Gauntlet:
         return "a restart"
 
     def preemption_without_grace(self):
-        agents = self.project.processes("cluster.agent")
-        for agent in agents:  # a tiny model would be saved even in the moment between TERM and KILL
-            agent.suspend()
-        for process in self.project.processes("trainers"):
-            process.suspend()
+        self.slurm.configure(KillWait=0)  # or a tiny model is saved between TERM and KILL
         self.preemption(grace=0)
+        self.slurm.configure(KillWait=5)
         return "a step"
 
     def killed_worker(self):

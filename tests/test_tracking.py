@@ -77,7 +77,10 @@ def test_a_job_reports_to_a_server_through_a_crash_a_resume_and_a_rewind(project
 
     (project.folder / "rewards.py").write_text("def vowels(completions): return [9, 8, 7, 6]")
     project.call("resume", "run", "--from-step", "2", "--refresh-code", "trainer.steps=3")
-    assert project.status()["notes"] == ["rewound from step 4 to 2, with refreshed code"]
+    assert project.status()["notes"] == [
+        "rewound from step 4 to 2",
+        "submission 3 refreshed the code",
+    ]
     assert only_run(dashboard.address, "direct")[1]("reward") == [
         *logged(project, "reward")[:2],
         (3, 7.5),

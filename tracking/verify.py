@@ -14,7 +14,7 @@ def find_problems(run: Run) -> Iterator[str]:
     for check in (_attempts, _pointers, _folders, _ledger):
         try:
             yield from check(run)
-        except (files.Damaged, Fatal, FileNotFoundError) as error:
+        except (files.Damaged, Fatal, OSError) as error:
             yield str(error)
 
 

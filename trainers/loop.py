@@ -40,29 +40,33 @@ class Training:
 
     def run(self) -> str:
         """Returns `completed`, `stopped`, or `left` if another job has to go on."""
+        hook = self.saver.hook
         try:
             self.publish()
             while self.step < self.config.trainer.steps:
                 self.train_step()
                 if self.saver.is_due(self.step):
                     self.save()
+                if hook.advance() > 1:  # or checkpoints would pile up behind it
+                    self.waiter.until("checkpoint.hook", lambda: hook.advance() <= 1)
             self.save()
+            self.waiter.until("checkpoint.hook", lambda: hook.advance() == 0)
             self.waiter.until("the last evaluation", self.evaluations.is_idle)
             self.saver.export(self.served[-1], self.evaluations.protected_steps())
             return "completed"
         except Interrupted as interruption:
-            has_time = interruption.result == "stopped"
-            self.save(call_hook=has_time)
-            if has_time:
-                self.saver.finish_hook()
+            self.save()
+            while interruption.result == "stopped" and hook.advance():
+                self.team.keep_alive()
+                time.sleep(self.process.assignment.poll_seconds)
             return interruption.result
         except (WeightsRejected, Fatal):
-            self.save(call_hook=False)  # the fault lies elsewhere; what we hold is sound
+            self.save()  # the fault lies elsewhere; what we hold is sound
             raise
 
     def train_step(self) -> None:
         trainer, started = self.config.trainer, time.monotonic()
-        self.process.report(step=self.step + 1, is_starting=False)
+        self.process.report(step=self.step + 1, is_loading=False)
         consumed = self.waiter.for_batch(trainer.prompts_per_step, self.served[-1])
         staleness = max(self.step - (o.oldest_version or 0) for o in consumed.outcomes)
         if staleness > self.config.rollout.max_staleness:
@@ -107,6 +111,6 @@ class Training:
         self.saver.retire_weights(name, [*self.served, *self.evaluations.pinned()])
         return manifest
 
-    def save(self, call_hook: bool = True) -> None:
+    def save(self) -> None:
         state = {"next_ticket": self.board.next_ticket, "evaluating": self.evaluations.pending}
-        self.saver.save(self.step, state, self.evaluations.protected_steps(), call_hook)
+        self.saver.save(self.step, state, self.evaluations.protected_steps())

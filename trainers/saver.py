@@ -1,7 +1,6 @@
 """When and how the team's state goes to disk, and comes back."""
 
 import logging
-import subprocess
 import time
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -11,8 +10,9 @@ import torch.distributed as dist
 
 from ..protocol import files, manifest, weights
 from ..protocol.checkpoints import Checkpoints, find_lineage, newest_whole, step_of
-from ..protocol.node import Process, python_command
+from ..protocol.node import Process
 from . import storage
+from .hook import Hook
 from .learner import Learner
 from .recorder import Recorder
 from .team import Team
@@ -30,7 +30,7 @@ class Saver:
         self._saved_step = 0
         self._saved_at = time.monotonic()
         self._save_seconds: float | None = None
-        self._hook: subprocess.Popen[bytes] | None = None
+        self.hook = Hook(process.config, recorder.warn)
 
     def restore(self) -> dict[str, Any]:
         """Load the newest whole checkpoint, and return its state. Empty if there never was one."""
@@ -47,7 +47,7 @@ class Saver:
             state = manifest.read_manifest(folder).state
             self._saved_step = state["step"]
             log.info("continuing from step %d", self._saved_step)
-            self._call_hook(folder)  # the last job may have ended before it could
+            self.hook.add(folder)  # the last job may have ended before the hook did
         else:
             self.checkpoints.start_afresh()
         self.checkpoints.remove_unfinished()
@@ -63,23 +63,18 @@ class Saver:
     def expected_seconds(self, publish_seconds: float) -> float:
         return self._save_seconds or _CHECKPOINT_TO_WEIGHTS * publish_seconds
 
-    def save(
-        self, step: int, state: dict[str, Any], protected: Collection[int], call_hook: bool
-    ) -> None:
+    def save(self, step: int, state: dict[str, Any], protected: Collection[int]) -> None:
         if step == self._saved_step:
             return
-        if call_hook:
-            self.finish_hook()  # it may still be reading a checkpoint that is about to go
         started, folder = time.monotonic(), self.checkpoints.folder(step)
         self.recorder.flush()
         state = {**state, "step": step, "optimizer_steps": self.team.learner.optimizer_steps()}
         self._write(storage.write_checkpoint, folder, "checkpoint", state)
-        self.checkpoints.commit(step, protected)
+        self.checkpoints.commit(step, [*protected, *self.hook.steps])
         self._saved_step, self._saved_at = step, time.monotonic()
         self._save_seconds = self._saved_at - started
         log.info("saved %s in %.1f s", folder.name, self._save_seconds)
-        if call_hook:
-            self._call_hook(folder)
+        self.hook.add(folder)
 
     def write_weights(self, name: str) -> manifest.Manifest:
         return self._write(storage.write_weights, self.run.weights / name, "full", {})
@@ -92,25 +87,9 @@ class Saver:
         if damage := self._find_damage(self.run.weights / name):
             raise files.Damaged(damage)
         weights.export(self.run, self.attempt, name)
-        self.finish_hook()
         self.retire_weights(name, [name])
         self.checkpoints.prune(protected)
         self.recorder.flush()
-
-    def finish_hook(self) -> None:
-        deadline = time.monotonic() + self.process.config.cluster.start_timeout_seconds
-        while self._hook and self._hook.poll() is None:
-            if time.monotonic() > deadline:
-                self._hook.kill()
-            self.team.keep_alive()
-            time.sleep(0.05)
-        if self._hook and self._hook.returncode:
-            self.recorder.warn("checkpoint.hook failed or hung; see the first rank's log")
-        self._hook = None
-
-    def _call_hook(self, folder: Path) -> None:
-        if self.policy.hook:
-            self._hook = subprocess.Popen(python_command("trainers.hook", self.policy.hook, folder))
 
     def _write(
         self, write: Callable[..., storage.Shards], folder: Path, kind: str, state: dict[str, Any]
@@ -130,4 +109,4 @@ class Saver:
 
 
 def _find_damage(learner: Learner, folder: Path) -> str | None:
-    return manifest.find_damage(folder, dist.get_rank(), dist.get_world_size())
+    return manifest.find_damage(folder, dist.get_rank(), dist.get_world_size(), learner.tick)

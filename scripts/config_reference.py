@@ -1,0 +1,55 @@
+"""Prints docs/config.md from the schema:  python scripts/config_reference.py > docs/config.md"""
+
+import ast
+import inspect
+import json
+from dataclasses import is_dataclass
+from itertools import pairwise
+from typing import Literal, get_args, get_origin, get_type_hints
+
+from omegaconf import MISSING
+
+from slurmrl.config.schema import Config
+
+INTRODUCTION = """\
+# Config
+
+A config is a YAML file. Only `model.path`, `data.train` and `rewards` are required.
+`key=value` on the command line overrides it, as in `trainer.lr=3e-6` or `rewards.0.weight=2`.
+
+- Paths in a file are relative to the file; in an override, to your shell.
+- A value has the type of its key, not the one YAML would guess: `4:00:00` and `007` stay as typed.
+- `${trainer.steps}` is another key, and `${oc.env:NAME}` a variable of your shell. Both are filled
+  in at submission and saved with the run, so never use them for a secret. `\\${...}` is plain text.
+- The tables are made from `config/schema.py` by `scripts/config_reference.py`.
+"""
+
+
+def table(title: str, section: type, prefix: str) -> str:
+    lines = [f"\n## {title}\n", "| Key | Default | Meaning |", "|---|---|---|"]
+    hints, defaults = get_type_hints(section), section()
+    for field, following in pairwise(ast.parse(inspect.getsource(section)).body[0].body):
+        if isinstance(field, ast.AnnAssign) and isinstance(following, ast.Expr):
+            name, meaning = field.target.id, " ".join(following.value.value.split())
+            for hint in (hints[name], *get_args(hints[name])):
+                if get_origin(hint) is Literal and len(get_args(hint)) > 1:
+                    meaning = f"{', '.join(f'`{each}`' for each in get_args(hint))}. {meaning}"
+            value = getattr(defaults, name)
+            text = value if isinstance(value, str) else json.dumps(value)
+            default = "required" if value == MISSING else f"`{text}`"
+            lines.append(f"| `{prefix}{name}` | {default} | {meaning} |")
+    return "\n".join(lines) + "\n"
+
+
+def reference() -> str:
+    tables = [table("Top level", Config, "")]
+    for name, hint in get_type_hints(Config).items():
+        if is_dataclass(hint):
+            tables.append(table(name, hint, f"{name}."))
+        elif get_origin(hint) is list:
+            tables.append(table(name, get_args(hint)[0], f"{name}.N."))
+    return INTRODUCTION + "".join(tables)
+
+
+if __name__ == "__main__":
+    print(reference(), end="")

@@ -1,0 +1,55 @@
+"""The layout's rules, and the docs against the code."""
+
+import ast
+import re
+import runpy
+
+import pytest
+from harness import ROOT
+
+from slurmrl.cli.main import COMMANDS
+from slurmrl.cluster.plan import make_plan
+from slurmrl.config.load import flatten, load_config
+from slurmrl.config.schema import Config, Reward
+
+LEVELS = {"cli": 5, "cluster": 4, "trainers": 3, "rollout": 3, "protocol": 1, "config": 0}
+LEVELS |= dict.fromkeys(["rewards", "data", "tracking"], 2)
+PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("containers/*.md")]
+
+
+@pytest.mark.parametrize("package", LEVELS)
+def test_imports_run_one_way(package):
+    trees = [ast.parse(path.read_text()) for path in (ROOT / package).glob("*.py")]
+    imports = [
+        node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)
+    ]
+    assert imports
+    assert not any((node.module or "").startswith("slurmrl") for node in imports)
+    for other in {node.module.partition(".")[0] for node in imports if node.level == 2}:
+        assert LEVELS[other] < LEVELS[package] or LEVELS[other] == LEVELS[package] == 2, other
+
+
+def test_the_config_reference_is_current_and_has_every_key():
+    reference = runpy.run_path(str(ROOT / "scripts/config_reference.py"))["reference"]()
+    assert (ROOT / "docs/config.md").read_text() == reference
+    for key in flatten(Config(rewards=[Reward()])):
+        assert f"| `{key.replace('.0.', '.N.')}` |" in reference
+
+
+def test_every_command_is_documented():
+    page = (ROOT / "docs/commands.md").read_text()
+    assert [name for name in COMMANDS if f"`{name} " not in page] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_named_tests_exist(page):
+    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+        assert (page.parent / target).exists(), target
+    tests = "".join(path.read_text() for path in ROOT.glob("tests/test_*.py"))
+    for name in re.findall(r"`(test_\w+)`", page.read_text()):
+        assert f"def {name}(" in tests, name
+
+
+@pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*/*.yaml")), ids=lambda p: p.name)
+def test_examples_load_and_plan(example):
+    assert make_plan(load_config(example)).workers > 0
