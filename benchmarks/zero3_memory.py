@@ -71,6 +71,7 @@ def main() -> None:
         tiny.make_model(Path(folder) / "model", **sizes)
         common = {"DS_ACCELERATOR": "cpu", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
         common |= {"WORLD_SIZE": str(RANKS), "LOCAL_SIZE": str(RANKS), **os.environ}
+        common["MALLOC_MMAP_THRESHOLD_"] = "65536"  # or memory that was freed would still count
         environments = [common | {"RANK": str(r), "LOCAL_RANK": str(r)} for r in range(RANKS)]
         ranks = [subprocess.Popen([sys.executable, __file__, folder], env=e) for e in environments]
         sys.exit(max(rank.wait() for rank in ranks))

@@ -26,6 +26,13 @@ def vllm_share(
     return _ALONE - _trainer_bytes(config, parameters, ranks, False) / gpu_bytes
 
 
+def trainer_share(config: Config, parameters: int, ranks: int, gpu_bytes: int) -> float:
+    """On shared GPUs. Or torch's cache would grow into the room that a restarted vLLM needs."""
+    if takes_turns(config, parameters, ranks, gpu_bytes) or config.rollout.engine == "transformers":
+        return 1.0
+    return (1 - vllm_share(config, parameters, ranks, gpu_bytes, shares_gpus=True)) * 0.95
+
+
 def _trainer_bytes(config: Config, parameters: int, ranks: int, stepping: bool) -> float:
     """On one GPU, without activations. Between steps only ZeRO-3 keeps its gradients' buffer."""
     stage = config.trainer.zero_stage

@@ -14,6 +14,14 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Two halves of about equal length, for `--dist=loadgroup`. One mostly waits for Slurm."""
+    for item in items:
+        waits = item.path.name.startswith(("test_slurm", "test_tracking", "test_install"))
+        item.add_marker(pytest.mark.xdist_group("cluster" if waits else "local"))
+
+
 @pytest.fixture(scope="session")
 def require():
     """Skip on a laptop that lacks something. In CI, nothing may be lacking."""

@@ -78,9 +78,7 @@ class Gauntlet:
         return "a restart"
 
     def preemption_without_grace(self):
-        self.slurm.configure(KillWait=0)  # or a tiny model is saved between TERM and KILL
         self.preemption(grace=0)
-        self.slurm.configure(KillWait=5)
         return "a step"
 
     def killed_worker(self):
@@ -121,7 +119,9 @@ def mlflow_inside(slurm, trained):
 
 
 @pytest.mark.full
-def test_a_run_finishes_unattended_through_every_fault(project, slurm, trained):
+def test_a_run_finishes_unattended_through_every_fault(project, slurm, trained, request):
+    slurm.configure(KillWait=0)  # or even without grace a tiny model is saved between TERM and KILL
+    request.addfinalizer(lambda: slurm.configure(KillWait=5))
     faults = [
         "time_limit",
         "preemption",

@@ -13,6 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.integrations import HfDeepSpeedConfig
 
 from ..config.device import compute_dtype
+from ..config.errors import Fatal
 from ..config.schema import Config
 from .batching import MicroBatch, collate
 from .objective import policy_loss
@@ -118,8 +119,12 @@ def load_model(folder: Path, dtype: str, settings: dict[str, Any]) -> Any:
         for name, value in list(vars(section).items()):
             if isinstance(value, float) and ("drop" in name or "jitter" in name):
                 setattr(section, name, 0.0)  # noise would set trainer and sampler apart
-    model = AutoModelForCausalLM.from_pretrained(folder, config=config, dtype=dtype)
+    model, report = AutoModelForCausalLM.from_pretrained(
+        folder, config=config, dtype=dtype, output_loading_info=True
+    )
     del sharding
+    if missing := sorted(report["missing_keys"]):  # transformers has filled them with noise
+        raise Fatal(f"model.path: the weights lack {len(missing)} tensors, such as {missing[0]}")
     return model
 
 

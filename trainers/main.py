@@ -2,7 +2,8 @@
 
 import os
 
-from ..config.device import select_device
+from ..config.device import gpu_bytes, select_device
+from ..config.memory import trainer_share
 from ..protocol.node import Process, serve
 
 
@@ -20,6 +21,11 @@ def main(process: Process) -> None:
     torch.manual_seed(process.config.seed)
     group = connect(process, device)
     run = process.run
+    if process.assignment.shares_gpus and (memory := gpu_bytes(device)):
+        share = trainer_share(
+            process.config, run.facts.parameters, process.assignment.ranks, memory
+        )
+        torch.cuda.set_per_process_memory_fraction(share, device)
     learner = Learner(process.config, run.model, run.facts.stored_dtype, device, process.report)
     team = Team(learner, group)
     if os.environ["RANK"] == "0":
