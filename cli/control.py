@@ -1,6 +1,7 @@
 """The commands that start, stop or change a run."""
 
 import shlex
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -32,7 +33,7 @@ def run(
     """Train. The word `run` may be left out."""
     loaded = load_config(config, overrides or [])
     if dry_run:
-        print(submit.dry_run(loaded), end="")
+        sys.stdout.buffer.write(submit.dry_run(loaded).encode())
     else:
         _accompany(*submit.create_run(loaded), wait)
 

@@ -1,5 +1,6 @@
 """The dispatch_job command."""
 
+import io
 import os
 import sys
 from collections.abc import Callable
@@ -36,6 +37,8 @@ for name, command in COMMANDS.items():
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a login node's locale may be plain ASCII
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(_with_command(sys.argv[1:]), prog_name="dispatch_job")
     except (BadInput, Fatal, Damaged, OSError) as error:

@@ -36,7 +36,7 @@ class Job:
 
 def submit(script: Path) -> str:
     # sbatch would let a variable in the user's profile beat what their config says.
-    named = re.findall(r"^#SBATCH --([a-z-]+)", script.read_text(), re.MULTILINE)
+    named = re.findall(r"^#SBATCH --([a-z-]+)", script.read_text("utf-8"), re.MULTILINE)
     beaten = {f"SBATCH_{_VARIABLES.get(name, name).upper().replace('-', '_')}" for name in named}
     try:
         result = _call("sbatch", "--parsable", str(script), without=beaten)

@@ -142,6 +142,12 @@ def test_a_run_directory_is_never_overwritten(trained):
     assert "Did you mean 'status'?" in trained.call("stauts", expect=2).stderr
 
 
+def test_text_survives_an_ascii_locale(project):
+    project.env["PYTHONIOENCODING"] = "ascii"
+    options = ["cluster.env.NAME=Zoë", "cluster.backend=slurm", "--dry-run"]
+    assert "export NAME='Zoë'" in project.call("config.yaml", *options).stdout
+
+
 def test_a_failed_query_means_unknown_not_dead(monkeypatch, tmp_path):
     (tmp_path / "squeue").write_text("#!/bin/sh\necho 'Socket timed out' >&2; exit 1\n")
     (tmp_path / "squeue").chmod(0o755)

@@ -149,6 +149,19 @@ print(run.info.status, sorted((point.step, point.value) for point in points))
     assert "the job's time limit is near" in project.call("logs", "run").stdout
 
 
+@pytest.mark.full
+def test_a_job_that_meets_its_limit_without_warning_still_requeues(project, slurm):
+    project.call(*project.add_gate(4), "cluster.time=1h", "cluster.sbatch.signal=null")
+    project.allow(2)
+    job = project.status()["job_id"]
+    slurm.call(f"scontrol update JobId={job} TimeLimit=1")  # behind the trainer's back
+    project.wait_for("a second attempt", lambda: project.run.highest_attempt() == 2)
+    project.allow(4)
+    project.wait_for("an empty queue", lambda: not slurm.jobs())
+    assert "DUE TO TIME LIMIT" in project.call("logs", "run").stdout
+    project.assert_each_prompt_trained_once(4)
+
+
 def test_after_stop_or_scancel_nothing_requeues_but_resume_continues(project, slurm):
     def assert_stopped(saved):
         project.wait_for("an empty queue", lambda: not slurm.jobs())
