@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shlex
 import shutil
 import signal
@@ -81,6 +80,12 @@ class Project:
         before = trained()
         self.wait_for(f"{count} more steps", lambda: len(trained() - before) >= count, seconds)
 
+    def inject(self, code):
+        """Have every Python process of the run execute `code` as it starts."""
+        (self.folder / "fault").mkdir()
+        (self.folder / "fault/sitecustomize.py").write_text(code)
+        self.env["PYTHONPATH"] = str(self.folder / "fault")
+
     def add_gate(self, steps):
         """From now on the run goes only as far as `allow` says, so that faults hit where meant."""
         rows = 4 * steps
@@ -157,12 +162,6 @@ class Sandbox:
     def call(self, command):
         options = {"env": {**os.environ, **self.env}, "cwd": self.folder, "text": True}
         return subprocess.check_output(shlex.split(command), **options).strip()
-
-    def configure(self, **settings):
-        path = Path(self.env["SLURM_CONF"])
-        for key, value in settings.items():
-            path.write_text(re.sub(rf"(?m)^{key}=.*", f"{key}={value}", path.read_text()))
-        self.call("scontrol reconfigure")
 
     def jobs(self):
         return self.call("squeue -h -o %i").split()

@@ -68,19 +68,16 @@ def test_other_workers_take_over_from_a_stalled_one_before_it_counts_as_hung(pro
 
 
 def test_restarts_without_progress_are_capped(project):
-    (project.folder / "fault").mkdir()
-    (project.folder / "fault/sitecustomize.py").write_text(
+    project.inject(
         "import os, sys\nif 'slurmrl.trainers.main' in sys.orig_argv: os.kill(os.getpid(), 11)\n"
     )
-    project.env["PYTHONPATH"] = str(project.folder / "fault")
     error = project.call("config.yaml", "cluster.max_restarts=2", expect=1).stderr
     assert "no progress after 2 restarts" in error and "killed by SIGSEGV" in error
     assert project.status()["attempt"] == 3
 
 
 def test_a_step_that_is_not_finite_is_skipped_and_failed_rewards_are_masked(project):
-    (project.folder / "fault").mkdir()
-    (project.folder / "fault/sitecustomize.py").write_text("""
+    project.inject("""
 import sys
 if "slurmrl.trainers.main" in sys.orig_argv:
     from slurmrl.trainers import batching
@@ -94,7 +91,6 @@ if "slurmrl.trainers.main" in sys.orig_argv:
 def vowels(completions, answer):
     return [float("nan"), 0, 1, 2 / (int(answer[0]) % 3)]
 """)
-    project.env["PYTHONPATH"] = str(project.folder / "fault")
     output = project.call("config.yaml", "data.eval=null", "checkpoint.every_minutes=0.001",
                           "checkpoint.every_steps=99", "checkpoint.keep=9")  # fmt: skip
     rows = project.lines("metrics")

@@ -113,9 +113,7 @@ def test_sampler_and_trainer_agree_after_updates(project, request, engine, keeps
     if engine == "vllm":
         request.getfixturevalue("vllm")
     if keeps_old_weights:
-        (project.folder / "fault").mkdir()
-        (project.folder / "fault/sitecustomize.py").write_text(KEEP_OLD_WEIGHTS)
-        project.env["PYTHONPATH"] = str(project.folder / "fault")
+        project.inject(KEEP_OLD_WEIGHTS)
     options = ["rollout.max_staleness=0", "rollout.temperature=0.7", "data.eval=null"]
     project.call("config.yaml", f"rollout.engine={engine}", *options)
     gaps = [row["logprob_gap"] for row in project.steps()]
@@ -135,8 +133,7 @@ def test_a_failing_reward_ends_the_run_with_its_traceback(project):
 @pytest.mark.parametrize("module", ["trainers", "rollout"])
 def test_a_failing_process_ends_the_run_with_its_own_error(project, module):
     """On the second rank, so that the first sees only a broken connection."""
-    (project.folder / "fault").mkdir()
-    (project.folder / "fault/sitecustomize.py").write_text(f"""
+    project.inject(f"""
 import os, sys
 if "slurmrl.{module}.main" in sys.orig_argv and os.environ.get("RANK") != "0":
     from slurmrl.protocol.node import Process
@@ -147,7 +144,6 @@ if "slurmrl.{module}.main" in sys.orig_argv and os.environ.get("RANK") != "0":
         real(self, **changes)
     Process.report = report
 """)
-    project.env["PYTHONPATH"] = str(project.folder / "fault")
     ranks = 2 if module == "trainers" else 1
     error = project.call("config.yaml", f"trainer.cpu_ranks={ranks}", expect=1).stderr
     assert error.endswith("MemoryError: the real cause\n")

@@ -12,6 +12,18 @@ from harness import DISPATCH_JOB, QUIET, wait_for
 
 pytestmark = pytest.mark.slow
 
+# Even without grace, a tiny model is saved between TERM and KILL. A large one would not be.
+SLOW_SAVES = """
+import os, sys, time
+if "slurmrl.trainers.main" in sys.orig_argv:
+    from slurmrl.protocol import manifest
+    real = manifest.seal
+    def seal(*arguments):
+        time.sleep(600 if os.path.exists("slow") else 0)
+        real(*arguments)
+    manifest.seal = seal
+"""
+
 
 class Gauntlet:
     """One run in the preemptible partition. Each fault strikes one step after a checkpoint."""
@@ -78,7 +90,9 @@ class Gauntlet:
         return "a restart"
 
     def preemption_without_grace(self):
+        (self.project.folder / "slow").touch()
         self.preemption(grace=0)
+        (self.project.folder / "slow").unlink()
         return "a step"
 
     def killed_worker(self):
@@ -119,9 +133,8 @@ def mlflow_inside(slurm, trained):
 
 
 @pytest.mark.full
-def test_a_run_finishes_unattended_through_every_fault(project, slurm, trained, request):
-    slurm.configure(KillWait=0)  # or even without grace a tiny model is saved between TERM and KILL
-    request.addfinalizer(lambda: slurm.configure(KillWait=5))
+def test_a_run_finishes_unattended_through_every_fault(project, slurm, trained):
+    project.inject(SLOW_SAVES)
     faults = [
         "time_limit",
         "preemption",
@@ -190,11 +203,9 @@ def test_after_stop_or_scancel_nothing_requeues_but_resume_continues(project, sl
 
 
 def test_a_job_whose_agents_cannot_start_is_not_requeued_for_ever(project, slurm):
-    (project.folder / "fault").mkdir()
-    (project.folder / "fault/sitecustomize.py").write_text(
+    project.inject(
         "import os\nif 'SLURM_PROCID' in os.environ: raise SystemExit('no Python on this node')\n"
     )
-    project.env["PYTHONPATH"] = str(project.folder / "fault")
     project.call("config.yaml")
     project.wait_for("an empty queue", lambda: not slurm.jobs())
     status = project.status()
