@@ -37,6 +37,17 @@ def wait_for(what, condition, seconds=240):
     return value
 
 
+class Command(subprocess.Popen):
+    def __exit__(self, error, *details):
+        """A failed test must not wait for a run that will never end."""
+        try:
+            if error is None:
+                self.wait(300)
+        finally:
+            self.kill()
+            super().__exit__(error, *details)
+
+
 class Project:
     """A user's folder, whose config.yaml puts the run in `run`."""
 
@@ -46,14 +57,11 @@ class Project:
 
     def start(self, *arguments, **options):
         command, env = [DISPATCH_JOB, *map(str, arguments)], {**os.environ, **QUIET, **self.env}
-        return subprocess.Popen(command, cwd=self.folder, env=env, text=True, **options)
+        return Command(command, cwd=self.folder, env=env, text=True, **options)
 
     def call(self, *arguments, expect=0):
         with self.start(*arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
-            try:
-                out, err = process.communicate(timeout=600)
-            finally:
-                process.kill()
+            out, err = process.communicate(timeout=400)
         assert process.returncode == expect, f"{out}\n{err}\n{self.logs()}"
         return subprocess.CompletedProcess(arguments, expect, out, err)
 

@@ -4,9 +4,11 @@ import errno
 import os
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 
+from slurmrl.protocol.node import Mailbox
 from slurmrl.protocol.run import Run
 
 pytestmark = pytest.mark.slow
@@ -16,13 +18,27 @@ def attempts(project):
     return [row["attempt"] for row in project.steps()]
 
 
+def suspend_worker_that_generated(project, block):
+    """Not while it loads weights, for which it would rightly be given ten minutes."""
+
+    def settled():
+        for worker in project.processes("rollout"):
+            assignment = Path(worker.cmdline()[-1])
+            log = project.run.attempt(1).logs / f"{assignment.stem}.log"
+            if block in log.read_text():
+                status = Mailbox(assignment.parent, assignment.stem).status()
+                return not status.is_loading and worker
+
+    project.wait_for(f"a worker with {block}", settled).suspend()
+
+
 def test_dead_and_hung_processes_and_a_flipped_bit(project):
     arguments = project.add_gate(14)
     with project.start(*arguments, "cluster.hang_timeout_seconds=5", "data.eval=null") as command:
         project.allow(1)
         project.processes("rollout")[0].kill()
         project.allow(2)
-        project.processes("rollout")[0].send_signal(signal.SIGSTOP)
+        suspend_worker_that_generated(project, "-12+4-")
         project.allow(5)
         assert attempts(project) == [1] * 5  # a worker's death costs the trainer nothing
 
@@ -54,14 +70,7 @@ def test_dead_and_hung_processes_and_a_flipped_bit(project):
 def test_other_workers_take_over_from_a_stalled_one_before_it_counts_as_hung(project):
     options = ["rollout.cpu_workers=2", "cluster.node_timeout_seconds=3", "data.eval=null"]
     with project.start(*project.add_gate(4), *options) as command:
-        logs = project.run.attempt(1).logs
-
-        def holders():
-            return [log.stem for log in logs.glob("rollout*") if "generated" in log.read_text()]
-
-        name = project.wait_for("a worker with tickets", holders)[0]
-        (worker,) = [p for p in project.processes("rollout") if name in p.cmdline()[-1]]
-        worker.suspend()
+        suspend_worker_that_generated(project, "-0+2-")
         project.allow(4)
     assert command.returncode == 0 and attempts(project) == [1] * 4
     project.assert_each_prompt_trained_once(4)
