@@ -29,10 +29,6 @@ class Child:
         return self._process is not None
 
     @property
-    def has_finished(self) -> bool:
-        return self._process is not None and self._process.returncode == 0
-
-    @property
     def is_stalled(self) -> bool:
         """Too soon to call it hung, but others had better take over its work."""
         still = time.monotonic() - self._moved

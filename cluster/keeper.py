@@ -42,12 +42,11 @@ def main() -> int:
     try:
         errors: list[float] = []
         while code := _run_agent(scratch):
-            errors += [time.monotonic()] * (code > 0)
-            if (
-                sum(time.monotonic() - each < _ERROR_WINDOW_SECONDS for each in errors)
-                >= _MAX_ERRORS
-            ):
-                return code
+            if code > 0:  # its own error; being killed does not count
+                now = time.monotonic()
+                errors = [*(each for each in errors if now - each < _ERROR_WINDOW_SECONDS), now]
+                if len(errors) >= _MAX_ERRORS:
+                    return code
             print(f"the agent ended with status {code}; starting it again", flush=True)
             time.sleep(0.5)
         return 0
