@@ -6,6 +6,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from statistics import median
 
 from ..cluster.local import LocalJob
@@ -13,6 +14,7 @@ from ..cluster.state import job_state
 from ..config.durations import format_duration
 from ..config.errors import Fatal
 from ..protocol.attempt import Attempt
+from ..protocol.files import Damaged
 from ..protocol.run import Run
 from ..protocol.submission import Submission
 from ..tracking.log import Record, Tail
@@ -29,6 +31,10 @@ class Progress:
 
     def show(self) -> None:
         self._show_new_lines()
+        with suppress(Damaged):  # it is for the agent to end the run, and to say why
+            self._follow_newest_attempt()
+
+    def _follow_newest_attempt(self) -> None:
         attempt = self._run.attempt(self._run.highest_attempt())
         previous, record = self._following and self._following[0], attempt.record()
         if record is None or record.submission != self._submission.number:

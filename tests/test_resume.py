@@ -79,6 +79,7 @@ def test_a_truncated_checkpoint_and_empty_pointers_fall_back_loudly_on_two_ranks
 def test_a_damaged_record_fails_the_job_instead_of_restarting_it_for_ever(moved):
     (moved.run.attempt(1).folder / "attempt.json").write_bytes(b"")
     error = moved.call("resume", "run", "trainer.steps=13", expect=1).stderr
+    assert "the run failed" in error
     assert "attempt.json is damaged" in error and "Traceback" not in error
     assert moved.status()["state"] == "failed"
 
