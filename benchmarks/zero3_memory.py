@@ -1,6 +1,7 @@
 """Each rank's private host memory while ZeRO-3 loads and publishes a model, on four CPU ranks.
 
-On CPUs a rank's own part of the weights is host memory too; on GPUs it would not be.
+On CPUs a rank's own part of the weights is host memory too, and so is its part of the last
+version, which it keeps to find the next one's changes. On GPUs neither would be.
 
     python benchmarks/zero3_memory.py
 """
@@ -47,8 +48,10 @@ def run_rank(folder: Path) -> None:
     import torch
     from transformers import LlamaForCausalLM  # noqa: F401  (or its import would be measured)
 
+    from slurmrl.config import memory
     from slurmrl.config.schema import Config, Trainer
-    from slurmrl.trainers import learner, storage
+    from slurmrl.trainers import learner, policy, storage
+    from slurmrl.trainers.writer import Writer
 
     rank = int(os.environ["RANK"])
     torch.distributed.init_process_group("gloo", f"file://{folder}/meet", None, RANKS, rank)
@@ -56,11 +59,14 @@ def run_rank(folder: Path) -> None:
     size = sum(path.stat().st_size for path in (folder / "model").glob("*.safetensors"))
     settings = learner.deepspeed_settings(Config(trainer=Trainer(zero_stage=3)), "bfloat16", False)
     with peak_growth("loading", size):
-        model = learner.load_model(folder / "model", "bfloat16", settings)
-    storage.SHARD_BYTES = size // 15  # as 4 GiB is to a 32B model
+        model = policy.load_model(folder / "model", "bfloat16", settings)
+    memory.SHARD_BYTES = size // 15  # as 4 GiB is to a 32B model
     holder = SimpleNamespace(model=model, stored_dtype=torch.bfloat16, tick=lambda: None)
     with peak_growth("publishing", size):
-        storage.write_weights(holder, folder / "published")
+        writer = Writer(torch.device("cpu"), 0)
+        writer.compare(storage.own_weights(holder), wants_delta=False)
+        writer.write_version(folder / "published", as_delta=False)
+        writer.has_finished.wait()
 
 
 def main() -> None:

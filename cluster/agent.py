@@ -54,6 +54,7 @@ class Agent:
         )
         self.last_beat: tuple[Heartbeat | None, float] = (None, 0.0)
         self.terminated = False
+        self._next_look = 0.0
 
     @cached_property
     def environment(self) -> NodeEnvironment:
@@ -65,7 +66,9 @@ class Agent:
         with suppress(OSError):
             os.chdir(self.submission.origin.cwd)  # rewards may open files by relative paths
         try:
-            self.loop()
+            while True:
+                self.tick()
+                time.sleep(self.plan.poll_seconds)
         except Over as over:
             ending = over.ending
         except Exception as error:
@@ -86,21 +89,19 @@ class Agent:
         elif self.is_extra and ending:
             self.job.end(ending)
 
-    def loop(self) -> None:
-        next_look = 0.0
-        while True:
-            if self.lead:
-                self.lead.tick(self.ranks.result, self.ranks.failure, self.pointer is not None)
-                self.follow(self.lead.attempt)
-            if self.terminated or time.monotonic() > next_look:
-                next_look = time.monotonic() + _LOOK_AROUND_SECONDS
-                self.look_around()
-            if self.following:
-                self.mirror_pointer(self.following[0])
-                self.ranks.tend()
-                self.workers.tend()
-                self.send_heartbeat()
-            time.sleep(self.plan.poll_seconds)
+    def tick(self) -> None:
+        if self.lead:
+            self.lead.tick(self.ranks.result, self.ranks.failure, self.pointer is not None)
+            self.follow(self.lead.attempt)
+        if self.terminated or time.monotonic() > self._next_look:
+            pause = max(_LOOK_AROUND_SECONDS, 4 * self.plan.poll_seconds)
+            self._next_look = time.monotonic() + pause
+            self.look_around()
+        if self.following:
+            self.mirror_pointer(self.following[0])
+            self.ranks.tend()
+            self.workers.tend()
+            self.send_heartbeat()
 
     def look_around(self) -> None:
         """Notice a new attempt, and every reason to end."""
@@ -162,6 +163,7 @@ class Agent:
             weights if self.workers.are_asleep(weights) else None,
             self.ranks.failure,
             self.workers.failure,
+            ready=self.workers.ready,
         )
         last, when = self.last_beat
         urgent = last is None or replace(heartbeat, holding=[]) != replace(last, holding=[])

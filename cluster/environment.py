@@ -81,6 +81,9 @@ class NodeEnvironment:
             "LOCAL_SIZE": self._node.ranks,
         }
         own = {name: str(number) for name, number in numbers.items()}
+        if not any(name.endswith("_ALLOC_CONF") for name in self._common):
+            # Packed micro-batches differ in size, and would fragment fixed segments.
+            own["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
         return self._with_gpus(self._node.trainer_gpus, loopback=not spans_hosts) | own
 
     def for_worker(self, index: int) -> dict[str, str]:

@@ -115,7 +115,8 @@ def _workers(config: Config, gpus: tuple[int, ...]) -> tuple[tuple[int, ...], ..
         )
     if not gpus:
         return ((),) * config.rollout.cpu_workers
-    return tuple(gpus[start : start + size] for start in range(0, len(gpus), size))
+    sets = tuple(gpus[start : start + size] for start in range(0, len(gpus), size))
+    return sets * config.rollout.workers_per_gpu
 
 
 def _count(number: int, noun: str) -> str:

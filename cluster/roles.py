@@ -61,6 +61,10 @@ class Workers:
         return len(self._failures)
 
     @property
+    def ready(self) -> list[str]:
+        return [c.name for c in self._failures if c.status.is_ready and not c.is_stalled]
+
+    @property
     def holding(self) -> list[str]:
         moving = [child for child in self._failures if not child.is_stalled]
         return [name for child in moving for name in child.status.holding]

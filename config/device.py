@@ -32,6 +32,18 @@ def compute_dtype(config: Config, on_gpu: bool) -> str:
     return "bfloat16" if on_gpu else "float32"
 
 
+def keep_logits_in_fp32(model: Any) -> None:
+    """For a model of transformers."""
+    from torch.nn.functional import linear
+
+    def forward(hidden: Any) -> Any:
+        bias = None if head.bias is None else head.bias.float()
+        return linear(hidden.float(), head.weight.float(), bias)
+
+    head = model.get_output_embeddings()
+    head.forward = forward
+
+
 def engine_name(config: Config, on_gpu: bool) -> str:
     if config.rollout.engine != "auto":
         return config.rollout.engine

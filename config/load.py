@@ -67,6 +67,11 @@ class _Builder:
     def assign(self, node: Any, name: str | int, hint: Any, value: Any, key: str) -> None:
         if not _is_container(hint):
             self.assign_scalar(node, name, hint, value, key)
+        elif hint == list[int]:
+            items = value if isinstance(value, list) else [] if value is None else [value]
+            node[name] = [0] * len(items)
+            for index, item in enumerate(items):
+                self.assign(node[name], index, int, item, _join(key, index))
         elif get_origin(hint) is list:
             if not isinstance(value, list):
                 raise BadInput(f"{key} must be a list, such as [{{fn: math}}]")
@@ -106,7 +111,7 @@ class _Builder:
             if get_origin(hint) is list:
                 if not part.isdecimal() or int(part) >= len(section):
                     raise BadInput(f"unknown key {key!r}: {parents} has {len(section)} entries")
-                name, hint = int(part), Reward
+                name, hint = int(part), get_args(hint)[0]
             else:
                 hint = _hint_of(hint, part, parents)
             node, parents = section, _join(parents, name)
@@ -197,7 +202,7 @@ def _new_run_dir(name: str) -> Path:
 
 
 def _leaves(value: Any, key: str) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, dict | list):
+    if isinstance(value, dict) or key == "rewards":
         for name, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _leaves(item, _join(key, name))
     else:

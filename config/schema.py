@@ -54,8 +54,9 @@ class Trainer:
     """Optimizer updates."""
     prompts_per_step: int = 32
     """Prompts in one update, each with `rollout.group_size` completions."""
-    micro_batch_tokens: int = 8192
-    """Tokens in one forward pass of one rank, padding included. Lower it to save memory."""
+    micro_batch_tokens: int | None = None
+    """Tokens in one forward pass of one rank. Lower it to save memory. Default: as many as fit,
+    measured at the start, for a packed model in bfloat16 on GPUs; else 8192."""
     lr: float = 1e-6
     """AdamW's peak learning rate."""
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
@@ -74,6 +75,12 @@ class Trainer:
     """Compute activations again in the backward pass, to save memory."""
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     """What trainer and workers compute in. `auto` is bfloat16 on GPUs and float32 on CPUs."""
+    fp32_head: bool = False
+    """Keep logits in float32, in trainer and workers alike. It narrows `logprob_gap`."""
+    compile: bool | None = None
+    """Run a packed model's layers through `torch.compile`. Default: on GPUs, below ZeRO-3."""
+    full_weights_every: int = 32
+    """Versions between full copies of the weights. The others are deltas; with 1 there are none."""
 
 
 @dataclass
@@ -86,6 +93,8 @@ class Rollout:
     """`auto` is vLLM on GPUs and transformers on CPUs."""
     tensor_parallel: int = 1
     """GPUs per vLLM worker."""
+    workers_per_gpu: int = 1
+    """Workers that share the same GPUs. Try 2 if a worker's CPU is busy and its GPU is not."""
     group_size: int = 8
     """Completions per prompt."""
     max_new_tokens: int = 256
@@ -97,8 +106,7 @@ class Rollout:
     sleep: bool | None = None
     """Under `shared`, vLLM frees its memory for each update. Default: where both do not fit."""
     gpu_memory: float | None = None
-    """vLLM's share of a GPU. Default: 0.85. Under `shared` 0.3, or if it sleeps,
-    0.85 less what the trainer holds between steps."""
+    """vLLM's share of a GPU. Default: 0.85. Under `shared`, what its open prompts can use."""
 
 
 @dataclass
@@ -171,6 +179,8 @@ class Tracking:
     """MLflow's experiment. Default: `name`."""
     samples: str = "8"
     """How many training samples to keep per step, or `all`."""
+    profile_steps: list[int] = field(default_factory=list)
+    """Steps of which the first rank writes a torch profiler trace, such as `[3, 50]`."""
 
 
 @dataclass

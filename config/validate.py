@@ -16,6 +16,7 @@ _LEAST = {
     "trainer.steps": 1,
     "trainer.prompts_per_step": 1,
     "trainer.micro_batch_tokens": 1,
+    "trainer.full_weights_every": 1,
     "trainer.lr": 0,
     "trainer.warmup_steps": 0,
     "trainer.weight_decay": 0,
@@ -24,6 +25,7 @@ _LEAST = {
     "rollout.nodes": 1,
     "rollout.cpu_workers": 1,
     "rollout.tensor_parallel": 1,
+    "rollout.workers_per_gpu": 1,
     "rollout.group_size": 2,  # a completion's advantage is relative to the others of its prompt
     "rollout.max_new_tokens": 1,
     "rollout.temperature": 0.01,  # vLLM raises anything lower to this
@@ -56,6 +58,8 @@ def validate(config: Config) -> None:
         raise BadInput(f"trainer.zero_stage must be 1, 2 or 3, not {config.trainer.zero_stage}")
     if config.rollout.gpu_memory is not None and not 0 < config.rollout.gpu_memory < 1:
         raise BadInput("rollout.gpu_memory is a share of the GPU, between 0 and 1")
+    if config.trainer.compile and config.trainer.zero_stage == 3:
+        raise BadInput("trainer.compile cannot trace the sharded weights of trainer.zero_stage=3")
     _validate_functions(config)
     _validate_cluster(config)
     _validate_tracking(config)
@@ -114,6 +118,8 @@ def _validate_cluster(config: Config) -> None:
 def _validate_tracking(config: Config) -> None:
     if not re.fullmatch(r"all|[0-9]+", config.tracking.samples):
         raise BadInput(f"tracking.samples must be a count or all, not {config.tracking.samples!r}")
+    if min(config.tracking.profile_steps, default=1) < 1:
+        raise BadInput("tracking.profile_steps counts steps from 1")
     if config.tracking.uri is None:
         return
     try:

@@ -11,9 +11,9 @@ _PER_TOKEN = {"token_ids": np.int32, "logprobs": np.float32, "versions": np.int3
 
 @dataclass(frozen=True)
 class Sample:
-    token_ids: list[int]
-    logprobs: list[float]
-    versions: list[int]
+    token_ids: np.ndarray
+    logprobs: np.ndarray
+    versions: np.ndarray
     text: str
     truncated: bool
     reward: float | None
@@ -23,7 +23,7 @@ class Sample:
 @dataclass(frozen=True)
 class Group:
     row: int
-    prompt_ids: list[int]
+    prompt_ids: np.ndarray
     samples: list[Sample]
     error: str | None = None
     """Why some samples have no reward."""
@@ -46,9 +46,9 @@ class Group:
     @classmethod
     def from_outcome(cls, outcome: Outcome) -> "Group":
         arrays, info = outcome.arrays, outcome.info
-        pieces = {name: np.split(arrays[name], arrays["ends"][:-1]) for name in _PER_TOKEN}
+        ends = arrays["ends"].tolist()
         samples = [
-            Sample(**{name: pieces[name][index].tolist() for name in _PER_TOKEN}, **fields)
-            for index, fields in enumerate(info["samples"])
+            Sample(**{name: arrays[name][start:end] for name in _PER_TOKEN}, **fields)
+            for start, end, fields in zip([0, *ends], ends, info["samples"], strict=False)
         ]
-        return cls(info["row"], arrays["prompt_ids"].tolist(), samples, info["error"])
+        return cls(info["row"], arrays["prompt_ids"], samples, info["error"])

@@ -80,7 +80,18 @@ def prepare(config: Config, model: Path, target: Path) -> Facts:
     parameters, dtype = describe_weights(model)
     rows = {split: write_rows(target, split, tokenized(split)) for split in splits(config)}
     stops = _stop_token_ids(model, tokenizer, model_config)
-    return Facts(config.model.path, parameters, dtype, stops, context, longest, rows)
+    cached = _cached_per_token(model_config)
+    return Facts(config.model.path, parameters, dtype, stops, context, longest, rows, cached)
+
+
+def _cached_per_token(model_config: Any) -> int | None:
+    try:
+        heads = model_config.num_attention_heads
+        width = getattr(model_config, "head_dim", None) or model_config.hidden_size // heads
+        heads = getattr(model_config, "num_key_value_heads", None) or heads
+        return int(2 * model_config.num_hidden_layers * heads * width)
+    except (AttributeError, TypeError):  # it has no attention, or another kind in each layer
+        return None
 
 
 def _load_tokenizer_and_config(model: Path) -> tuple[Any, Any]:

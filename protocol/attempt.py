@@ -46,6 +46,7 @@ class Attempt:
         self.rollouts = folder / "rollouts"
         self.heartbeats = folder / "heartbeats"
         self.logs = folder / "logs"
+        self.traces = folder / "traces"
         self.metrics = folder / "metrics.jsonl"
         self.samples = folder / "samples.jsonl"
         self.warnings = folder / "warnings.jsonl"

@@ -4,6 +4,7 @@ Tickets are consumed strictly in order. So slow prompts are never passed over, a
 version v is trained on within the window's length, and one number says what has been consumed.
 """
 
+import itertools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -15,6 +16,7 @@ from .heartbeats import Roll
 from .tickets import Block, Kind, Outcome, Pointer
 
 MAX_TRIES = 6
+ROLL_CALL_SECONDS = 1.0
 _REPEAT_SECONDS = 10.0
 
 
@@ -31,6 +33,7 @@ class Board:
         attempt: Attempt,
         next_ticket: int,
         timeout: float,
+        poll_seconds: float,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.attempt = attempt
@@ -38,6 +41,7 @@ class Board:
         self.roll = Roll(timeout, clock)
         self.last_delivery = clock()
         self._timeout = timeout
+        self._first_call_seconds = ROLL_CALL_SECONDS / 2 + 3 * poll_seconds
         self._clock = clock
         self._issued = next_ticket
         self._window = 0
@@ -46,16 +50,19 @@ class Board:
         self._announced: Pointer | None = None
         self._announced_at = clock()
         self._open: dict[str, Block] = {}
+        self._offered: dict[str, float] = {}
+        self._turns = itertools.count()
         self._vouched: dict[str, float] = {}
+        """When each claimed block was last heard of."""
         self._recently_open: set[str] = set()
         self._done: dict[Kind, dict[int, Outcome]] = {"train": {}, "evaluate": {}}
 
-    def serve(self, version: int, weights: str, window: int, share: int) -> None:
-        """Offer new weights, and keep `window` unconsumed tickets open from now on."""
+    def serve(self, version: int, weights: str, tickets: int, share: int) -> None:
+        """Offer new weights, and widen the window of unconsumed tickets by `tickets`."""
         self._pointer = replace(
             self._pointer, version=version, weights=weights, share=share, turn="rollout"
         )
-        self._window = window
+        self._window += tickets
         self.last_delivery = self._clock()
         self._top_up()
         self._announce()
@@ -74,7 +81,7 @@ class Board:
     def collect(self) -> None:
         """Take in what workers have delivered. Failed blocks reopen; drops are replaced."""
         for name, file_name in outcomes.delivered(self.attempt).items():
-            if name not in self._open:
+            if name not in self._open and name != outcomes.REJECTION:
                 continue  # already taken in, or an earlier try's
             try:
                 delivered = outcomes.read(self.attempt, file_name)
@@ -98,6 +105,11 @@ class Board:
         for name, vouched in self._vouched.items():
             if now - vouched > self._timeout:
                 self._retry(name, "its worker went silent")
+        unclaimed = self._open.keys() - self._vouched.keys()
+        self._offered = {name: when for name, when in self._offered.items() if name in unclaimed}
+        for name, offered in self._offered.items():
+            if now - offered > self._first_call_seconds:
+                self._open[name] = replace(self._open[name], meant_for=None)
         if now - self._announced_at > _REPEAT_SECONDS:
             self._announced = None  # should the file have been damaged, this mends it
         self._top_up()
@@ -146,9 +158,13 @@ class Board:
             self._issued += missing
 
     def _offer(self, whole: Block, size: int) -> None:
+        """Workers have first call in turn. Whoever has room takes a block that is tried again."""
+        ready = [worker for node in self.roll.live().values() for worker in node.ready]
         for first in whole.tickets[::size]:
-            block = replace(whole, first=first, count=min(size, whole.tickets.stop - first))
-            self._open[block.name] = block
+            worker = ready[next(self._turns) % len(ready)] if ready and not whole.tries else None
+            length = min(size, whole.tickets.stop - first)
+            block = replace(whole, first=first, count=length, meant_for=worker)
+            self._open[block.name], self._offered[block.name] = block, self._clock()
 
     def _retry(self, name: str, reason: str) -> None:
         block = self._open.pop(name)
@@ -161,7 +177,8 @@ class Board:
 
     def _announce(self) -> None:
         # Evaluation goes first: the sooner it ends, the sooner its weights can be deleted.
-        blocks = sorted(self._open.values(), key=lambda block: (block.kind == "train", block.first))
+        unclaimed = (block for name, block in self._open.items() if name not in self._vouched)
+        blocks = sorted(unclaimed, key=lambda block: (block.kind == "train", block.first))
         pointer = replace(self._pointer, blocks=blocks)
         if pointer != self._announced:
             self._pointer = self._announced = replace(pointer, sequence=pointer.sequence + 1)
@@ -175,5 +192,5 @@ class Board:
             if name not in keep:
                 files.remove(self.attempt.claims / name)
         for name, file_name in outcomes.delivered(self.attempt).items():
-            if name not in self._open:
+            if name not in self._open and name != outcomes.REJECTION:
                 files.remove(self.attempt.rollouts / file_name)

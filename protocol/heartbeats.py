@@ -23,6 +23,8 @@ class Heartbeat:
     worker_failure: Failure | None = None
     """Why the node gave up on a worker."""
     beat: int = 0
+    ready: list[str] = field(default_factory=list)
+    """The workers that have started, and are moving."""
 
     @classmethod
     def from_fields(cls, **fields: Any) -> "Heartbeat":

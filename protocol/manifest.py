@@ -10,17 +10,18 @@ import xxhash
 
 from . import files
 
-_NAME = "manifest.json"
+MANIFEST = "manifest.json"
 
 
 @dataclass(frozen=True)
 class Manifest:
     kind: str
-    """`full` for whole weights, or `checkpoint`."""
+    """`full` or `delta` for weights, or `checkpoint`."""
     base: str | None
     """The version that these weights build on. Full weights have none."""
     shards: dict[str, dict[str, Any]]
-    """By file name: its `size`, and its `tensors` as a hash by name."""
+    """By file name: its `size`, and its `tensors` as a hash by name. Weights also have the
+    `checksums` of what a worker must then hold, and a delta has its `spans`."""
     state: dict[str, Any]
 
     @property
@@ -44,26 +45,26 @@ def hash_tensor(dtype: str, shape: list[int], data: Any) -> str:
 
 def seal(folder: Path, manifest: Manifest) -> None:
     """Call this once every shard is on disk."""
-    files.write_json(folder / _NAME, {**vars(manifest), "hash": _hash_fields(vars(manifest))})
+    files.write_json(folder / MANIFEST, {**vars(manifest), "hash": _hash_fields(vars(manifest))})
     files.sync(folder.parent)
 
 
 def is_sealed(folder: Path) -> bool:
-    return _NAME in files.list_names(folder)
+    return MANIFEST in files.list_names(folder)
 
 
 def remove_sealed(folder: Path) -> None:
     """The manifest goes first, so that a half-deleted folder is never taken for a whole one."""
-    files.remove(folder / _NAME)
+    files.remove(folder / MANIFEST)
     files.remove(folder)
 
 
 def read_manifest(folder: Path) -> Manifest:
-    fields: dict[str, Any] | None = files.read_record(folder / _NAME, dict)
+    fields: dict[str, Any] | None = files.read_record(folder / MANIFEST, dict)
     if fields is None:
         raise FileNotFoundError(f"{folder} has no manifest")
     if fields.pop("hash", None) != _hash_fields(fields):
-        raise files.Damaged(f"{folder / _NAME} is damaged: its hash does not match")
+        raise files.Damaged(f"{folder / MANIFEST} is damaged: its hash does not match")
     return Manifest(**fields)
 
 
@@ -122,7 +123,7 @@ def link_folder(source: Path, target: Path) -> bool:
     """A second name for a sealed folder. False where the filesystem has no hard links."""
     target.mkdir()
     try:
-        for name in sorted(files.list_names(source), key=lambda name: name == _NAME):
+        for name in sorted(files.list_names(source), key=lambda name: name == MANIFEST):
             (target / name).hardlink_to(source / name)
     except OSError:
         remove_sealed(target)

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ..config.errors import BadInput, Fatal
+from ..config.memory import Load, Split, split_gpu
 from . import files
 from .attempt import Failure
 from .run import Run
@@ -55,6 +56,7 @@ class Status:
     beat: int = 0
     is_loading: bool = True
     """Starting, or reading weights: it may rightly be still for a while."""
+    is_ready: bool = False
     step: int | None = None
     delivered: int = 0
     holding: list[str] = field(default_factory=list)
@@ -105,6 +107,7 @@ class Process:
         self.status = Status()
         self._mailbox = Mailbox(self.scratch, assignment.name)
         self._reported = 0.0
+        self._pointer: tuple[bytes | None, Pointer | None] = (None, None)
 
     def report(self, **changes: Any) -> None:
         """Show the agent that the main thread is moving, and tell it what has changed."""
@@ -114,13 +117,24 @@ class Process:
             self._mailbox.report(self.status)
 
     def pointer(self) -> Pointer | None:
-        return files.read_record(self.scratch / "LATEST", Pointer.from_fields)
+        path = self.scratch / "LATEST"
+        if (content := files.read_listed(path)) != self._pointer[0]:
+            parsed = files.parse_record(content, Pointer.from_fields, path) if content else None
+            self._pointer = (content, parsed)
+        return self._pointer[1]
+
+    def split_gpu(self, gpu_bytes: int | None) -> Split:
+        facts, plan = self.run.facts, self.assignment
+        sizes = (facts.parameters, facts.cached_per_token, facts.longest_prompt)
+        load = Load(*sizes, plan.ranks, plan.workers, plan.shares_gpus)
+        return split_gpu(self.config, load, gpu_bytes)
 
 
 def serve(main: Callable[[Process], None]) -> NoReturn:
     """The entry point of every rank and worker. Call it before any slow import."""
     become_child()
     faulthandler.enable()
+    sys.setswitchinterval(0.0005)  # threads that move weights must not queue for the interpreter
     faulthandler.register(signal.SIGUSR2)
     assignment = files.read_record(Path(sys.argv[1]), Assignment)
     assert assignment is not None
@@ -162,7 +176,7 @@ def become_child(runs_user_code: bool = False) -> None:
 
 def start_logging() -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
     logger = logging.getLogger("slurmrl")
     logger.handlers, logger.propagate = [handler], False
     logger.setLevel(logging.INFO)

@@ -2,7 +2,7 @@
 
 import json
 import random
-from collections.abc import Iterator
+import time
 from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby
@@ -17,7 +17,9 @@ from .tickets import Block, Outcome, Pointer
 if TYPE_CHECKING:
     import numpy as np
 
-_SCORED, _FAILED, _DAMAGED = "safetensors", "failed", "damaged"
+_SCORED, _FAILED = "safetensors", "failed"
+REJECTION = "weights"
+"""Takes the place of a block's name where a worker reports damaged weights."""
 
 
 class BlockFailed(Exception):
@@ -29,36 +31,39 @@ class WeightsRejected(Exception):
 
 
 class Claimer:
-    """Takes blocks for one worker."""
+    """Takes blocks for one worker. It lists nothing, and pauses after each race that it loses."""
 
-    def __init__(self) -> None:
-        self._taken: set[str] = set()
+    def __init__(self, worker: str, pause_seconds: float) -> None:
+        self._worker, self._pause_seconds = worker, pause_seconds
+        self._tried: set[str] = set()
+        self._next_race = 0.0
 
-    def claim(self, attempt: Attempt, pointer: Pointer) -> list[Block]:
-        """About a share of the most urgent tickets, all of one kind and for the same weights."""
-        self._taken &= {block.name for block in pointer.blocks}
-        if len(self._taken) == len(pointer.blocks):
-            return []
-        self._taken.update(files.list_names(attempt.claims))
-        claimed: list[Block] = []
-        for block in self._candidates(pointer):
-            if claimed and (block.kind, block.pinned) != (claimed[0].kind, claimed[0].pinned):
-                break
-            if claimed and sum(each.count for each in claimed) + block.count > pointer.share:
-                break
-            self._taken.add(block.name)
-            with suppress(FileNotFoundError):  # a later attempt has swept this one away
-                if files.create_marker(attempt.claims / block.name):
-                    claimed.append(block)
-        return claimed
-
-    def _candidates(self, pointer: Pointer) -> Iterator[Block]:
-        free = [block for block in pointer.blocks if block.name not in self._taken]
-        for _, group in groupby(free, lambda block: (block.kind, block.version)):
+    def claim(self, attempt: Attempt, pointer: Pointer, has_room: bool) -> list[Block]:
+        """The most urgent block, if there is room. Its own evaluation in any case, because it
+        would otherwise move on to newer weights, and have to come back."""
+        allowed = [b for b in pointer.blocks if b.meant_for in (None, self._worker)]
+        self._tried &= {block.name for block in allowed}
+        free = [block for block in allowed if block.name not in self._tried]
+        if wanted := [block for block in free if block.meant_for and block.pinned]:
+            return [block for block in wanted if self._take(attempt, block)]
+        for _, group in groupby(free if has_room else [], lambda b: (b.kind, b.version)):
             blocks = list(group)
-            # Among many workers, starting at different places saves most of the lost races.
-            start = random.randrange(len(blocks)) if len(blocks) > 32 else 0
-            yield from blocks[start:] + blocks[:start]
+            own = [block for block in blocks if block.meant_for]
+            if own or time.monotonic() >= self._next_race:
+                # Among many workers, starting at different places saves most of the lost races.
+                block = own[0] if own else random.choice(blocks if blocks[32:] else blocks[:1])
+                if self._take(attempt, block):
+                    return [block]
+                self._next_race = time.monotonic() + self._pause_seconds
+                break
+        return []
+
+    def _take(self, attempt: Attempt, block: Block) -> bool:
+        self._tried.add(block.name)
+        try:
+            return files.create_marker(attempt.claims / block.name)
+        except FileNotFoundError:  # a later attempt has swept this one away
+            return False
 
 
 def publish(attempt: Attempt, block: Block, outcomes: list[Outcome]) -> None:
@@ -72,8 +77,12 @@ def publish(attempt: Attempt, block: Block, outcomes: list[Outcome]) -> None:
     _deliver(attempt, f"{block.name}.{_SCORED}", save(arrays))
 
 
-def publish_failure(attempt: Attempt, block_name: str, reason: str, damage: bool = False) -> None:
-    _deliver(attempt, f"{block_name}.{_DAMAGED if damage else _FAILED}", reason.encode())
+def publish_failure(attempt: Attempt, block_name: str, reason: str) -> None:
+    _deliver(attempt, f"{block_name}.{_FAILED}", reason.encode())
+
+
+def reject_weights(attempt: Attempt, reason: str) -> None:
+    _deliver(attempt, f"{REJECTION}.{_FAILED}", reason.encode())
 
 
 def delivered(attempt: Attempt) -> dict[str, str]:
@@ -90,7 +99,7 @@ def read(attempt: Attempt, file_name: str) -> list[Outcome] | None:
     if content is None:
         return None
     if not file_name.endswith(_SCORED):
-        error = WeightsRejected if file_name.endswith(_DAMAGED) else BlockFailed
+        error = WeightsRejected if file_name.startswith(REJECTION) else BlockFailed
         raise error(content.decode(errors="replace"))
     try:
         arrays = load(content)

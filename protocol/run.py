@@ -27,6 +27,8 @@ class Facts:
     context_length: int | None
     longest_prompt: int
     rows: dict[str, int]
+    cached_per_token: int | None = None
+    """The keys' and values' elements, over all layers."""
 
 
 class Run:

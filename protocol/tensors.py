@@ -1,16 +1,18 @@
 """Torch tensors into and out of sealed folders."""
 
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 
 from . import files
 from .manifest import hash_tensor, read_manifest, read_shard
 
-_DTYPES = {
+Tensors = dict[str, torch.Tensor]
+
+DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
     "F16": torch.float16,
@@ -22,25 +24,41 @@ _DTYPES = {
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
-_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
-def write_shard(path: Path, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
-    """Write contiguous CPU tensors to disk, and return their entry in the manifest."""
-    save_file(tensors, path, metadata={"format": "pt"})
-    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes it private
+def write_shard(path: Path, tensors: Tensors) -> dict[str, Any]:
+    """Write a safetensors file, and return its entry in the manifest.
+
+    One tensor at a time comes to the host; the library's own writer needs them all at once.
+    """
+    names = sorted(tensors, key=lambda name: -tensors[name].itemsize)  # so that all are aligned
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    hashes, end = {}, 0
+    for name in names:
+        tensor = tensors[name]
+        header[name] = {"dtype": DTYPE_NAMES[tensor.dtype], "shape": list(tensor.shape)}
+        header[name]["data_offsets"] = [end, end := end + tensor.nbytes]
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name in names:
+            data = tensors[name].cpu().contiguous().view(-1).view(torch.uint8).numpy()
+            hashes[name] = hash_tensor(header[name]["dtype"], header[name]["shape"], data)
+            file.write(data.data)
     files.sync(path)
-    hashes = {
-        name: hash_tensor(_NAMES[t.dtype], list(t.shape), t.reshape(-1).view(torch.uint8).numpy())
-        for name, t in tensors.items()
-    }
-    return {"size": path.stat().st_size, "tensors": hashes}
+    return {"size": 8 + len(text) + end, "tensors": hashes}
 
 
 def read_tensors(folder: Path) -> Iterator[tuple[str, torch.Tensor]]:
     """Every tensor of a sealed folder, each checked against its hash before it is handed out."""
     for name, shard in read_manifest(folder).shards.items():
-        for raw in read_shard(folder / name, shard):
-            dtype = _DTYPES[raw.dtype]
-            flat = torch.frombuffer(raw.data, dtype=dtype) if raw.data else torch.empty(0).to(dtype)
-            yield raw.name, flat.reshape(raw.shape)
+        yield from read_file(folder / name, shard)
+
+
+def read_file(path: Path, shard: dict[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
+    for raw in read_shard(path, shard):
+        dtype = DTYPES[raw.dtype]
+        flat = torch.frombuffer(raw.data, dtype=dtype) if raw.data else torch.empty(0).to(dtype)
+        yield raw.name, flat.reshape(raw.shape)

@@ -19,6 +19,8 @@ class Block:
     tries: int = 0
     pinned: str | None = None
     """The only weights that may serve it, if any."""
+    meant_for: str | None = None
+    """The worker that has first call on it, so that a thousand do not race for the same blocks."""
 
     @property
     def name(self) -> str:
@@ -38,9 +40,9 @@ class Pointer:
     turn: Literal["rollout", "trainer"]
     """Whose turn it is on shared GPUs where vLLM sleeps."""
     share: int
-    """How many tickets a worker should take at a time."""
+    """A worker's part of a step's tickets."""
     blocks: list[Block]
-    """Open blocks, most urgent first."""
+    """Open blocks that nobody is known to have claimed, most urgent first."""
 
     @classmethod
     def from_fields(cls, blocks: list[dict[str, Any]] | None = None, **fields: Any) -> "Pointer":
@@ -57,6 +59,8 @@ class Outcome:
     oldest_version: int | None = None
     dropped: str | None = None
     """Why there is nothing to train on."""
+    usage: dict[str, float] | None = None
+    """On one outcome of a block: how the worker has spent its time since the block before."""
 
 
 def attempt_of(block_name: str) -> int:

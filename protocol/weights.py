@@ -1,18 +1,67 @@
-"""The life of published versions: their names, their deletion, and the final export."""
+"""The life of published versions: their names, chains and deletion, and the final export."""
 
 import secrets
 import shutil
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 
 from . import files
 from .attempt import Attempt
-from .manifest import read_manifest, remove_sealed
+from .manifest import find_damage, is_sealed, read_manifest, remove_sealed
 from .run import Run
 
 
-def version_name(attempt: Attempt, version: int) -> str:
-    return f"{attempt.number}-v{version:06}"
+def version_name(attempt: int, version: int) -> str:
+    return f"{attempt}-v{version:06}"
+
+
+def parse_name(name: str) -> tuple[int, int]:
+    """The attempt and the version."""
+    attempt, _, version = name.partition("-v")
+    return int(attempt), int(version)
+
+
+def copy_name(name: str) -> str:
+    """The folder with a full copy of a version that was published as a delta."""
+    return f"{name}.full"
+
+
+class Catalog:
+    """Which version builds on which. It remembers what it has read, since that never changes."""
+
+    def __init__(self, parent: Path) -> None:
+        self._parent = parent
+        self._bases: dict[str, str | None] = {}
+
+    def route(self, name: str) -> list[Path]:
+        """The nearest full weights, and then each delta up to this version."""
+        listed, route = files.list_names(self._parent), list[Path]()
+        step: str | None = name
+        while step:
+            if copy_name(step) in listed and is_sealed(self._parent / copy_name(step)):
+                return [self._parent / copy_name(step), *route]
+            if step not in self._bases:
+                self._bases[step] = read_manifest(self._parent / step).base
+            route.insert(0, self._parent / step)
+            step = self._bases[step]
+        return route
+
+    def needed_by(self, names: Collection[str]) -> set[str]:
+        """A copy's own delta stays too, for workers that hold the version before it."""
+        needed = set(names)
+        for name in names:
+            with suppress(FileNotFoundError, files.Damaged):  # a worker will say so
+                needed |= {folder.name for folder in self.route(name)}
+        needed |= {name.removesuffix(copy_name("")) for name in needed}
+        self._bases = {name: base for name, base in self._bases.items() if name in needed}
+        return needed
+
+    def find_damage(self, name: str) -> str | None:
+        try:
+            return next(filter(None, map(find_damage, self.route(name))), None)
+        except (FileNotFoundError, files.Damaged) as error:
+            return str(error)
 
 
 def show_latest(run: Run, attempt: Attempt, folder: Path) -> None:
@@ -32,7 +81,7 @@ def remove_unneeded(run: Run, attempt: Attempt, parent: Path, keep: Collection[s
 
 
 def export(run: Run, attempt: Attempt, weights: str) -> None:
-    """Turn a version into a Hugging Face folder, with the original config and tokenizer."""
+    """Turn a full version into a Hugging Face folder, with the original config and tokenizer."""
     manifest = read_manifest(run.weights / weights)
     staging = run.root / f".export-{secrets.token_hex(4)}"
     staging.mkdir()

@@ -1,34 +1,50 @@
 """The seam between the worker loop and what generates: token ids in, ids and log-probs out."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Protocol
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 
 @dataclass(frozen=True)
 class Request:
+    key: Any
+    """Comes back with the completions."""
     prompt_ids: list[int]
     seeds: list[int]
     """One for each completion."""
+    temperature: float
+    """0 is greedy."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Completion:
-    token_ids: list[int]
+    token_ids: list[int] = field(default_factory=list)
     """With the stop token, if it came."""
-    logprobs: list[float]
-    truncated: bool
+    logprobs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+
+
+Finished = list[tuple[Any, list[Completion]]]
 
 
 class Engine(Protocol):
-    def load(self, weights: Path) -> None:
-        """Replace every parameter with those of a published version."""
+    def add(self, request: Request) -> None: ...
 
-    def generate(
-        self, requests: list[Request], temperature: float, tick: Callable[[], None]
-    ) -> list[list[Completion]]:
-        """Temperature 0 is greedy. `tick` is called often, and raises to abandon the requests."""
+    def step(self) -> Finished:
+        """Generate a little. Between two steps the weights may change."""
 
-    def sleep(self) -> None:
-        """Free the GPU. The weights are lost; `load` wakes the engine."""
+    def has_room(self) -> bool:
+        """Would another request start soon?"""
+
+    def abort(self) -> None:
+        """Forget every request."""
+
+    def on_replicas(self, method: str, *arguments: Any) -> list[Any]:
+        """Call a method of the `Replica` on each of the engine's devices."""
+
+    def set_version(self, name: str, version: int) -> None:
+        """The weights that it now holds."""
+
+    def sleep(self) -> bool:
+        """Free the GPU. Returns whether `wake` will bring the weights back."""
+
+    def wake(self) -> None: ...

@@ -1,88 +1,127 @@
 """Generation with transformers: slow, but it runs anywhere and gives the same bytes every time."""
 
 import inspect
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+from transformers.core_model_loading import revert_weight_conversion
 
-from ..protocol.tensors import read_tensors
-from .engine import Completion, Request
+from ..config.device import keep_logits_in_fp32
+from ..config.schema import Config
+from ..protocol.pieces import Piece
+from .engine import Completion, Finished, Request
+from .placement import held_by
+from .replica import Replica
 
 _GREEDY_BATCH = 32
 
 
 class TransformersEngine:
     def __init__(
-        self, model: Path, dtype: str, device: torch.device, stops: list[int], max_new_tokens: int
+        self, model: Path, config: Config, dtype: str, device: torch.device, stops: list[int]
     ) -> None:
         self._config = AutoConfig.from_pretrained(model)
         self._class = MODEL_FOR_CAUSAL_LM_MAPPING[type(self._config)]
         if self._class.config_class is not type(self._config):
             self._config = self._config.get_text_config()
-        self._dtype, self._device = dtype, device
-        self._stops, self._max_new_tokens = set(stops), max_new_tokens
+        self._dtype, self._device, self._fp32_head = dtype, device, config.trainer.fp32_head
+        self._stops, self._max_new_tokens = set(stops), config.rollout.max_new_tokens
+        self._replica = Replica(self._load, device)
         self._model: Any = None
+        self._version = 0
+        self._queue: deque[Request] = deque()
+        self._decoding: Iterator[Finished] | None = None
 
-    def load(self, weights: Path) -> None:
-        self._model = None
+    def add(self, request: Request) -> None:
+        self._queue.append(request)
+
+    @torch.no_grad()
+    def step(self) -> Finished:
+        self._decoding = self._decoding or self._decode(self._next_batch())
+        if finished := next(self._decoding):
+            self._decoding = None
+        return finished
+
+    def has_room(self) -> bool:
+        return not self._queue
+
+    def abort(self) -> None:
+        self._queue.clear()
+        self._decoding = None
+
+    def on_replicas(self, method: str, *arguments: Any) -> list[Any]:
+        return [getattr(self._replica, method)(*arguments)]
+
+    def set_version(self, name: str, version: int) -> None:
+        self._version = version
+
+    def sleep(self) -> bool:
+        if self._device.type == "cuda" and self._model is not None:
+            self._model = None
+            self._replica.forget()
+            torch.cuda.empty_cache()
+        return self._model is not None
+
+    def wake(self) -> None:
+        pass  # on a GPU the weights are loaded afresh
+
+    def _load(self, tensors: Iterator[tuple[str, torch.Tensor]]) -> list[Piece]:
+        self._model, published = None, dict(tensors)
+        dtypes = {name: tensor.dtype for name, tensor in published.items()}
         # Through from_pretrained, because it knows how each family's files map to its modules.
         model, report = self._class.from_pretrained(
             None,
             config=self._config,
-            state_dict=dict(read_tensors(weights)),
+            state_dict=published,
             dtype=self._dtype,
             output_loading_info=True,
         )
         if report["missing_keys"]:
-            raise RuntimeError(f"{weights} lacks {sorted(report['missing_keys'])}")
+            raise RuntimeError(f"the published weights lack {sorted(report['missing_keys'])}")
         self._model = model.to(self._device)
+        if self._fp32_head:
+            keep_logits_in_fp32(model)
+        held = revert_weight_conversion(model, model.state_dict()).items()
+        return held_by(model, (Piece.whole(n, t, dtypes[n]) for n, t in held if n in dtypes))
 
-    def sleep(self) -> None:
-        self._model = None
-        torch.cuda.empty_cache()
-
-    def generate(
-        self, requests: list[Request], temperature: float, tick: Callable[[], None]
-    ) -> list[list[Completion]]:
-        # A sampled prompt is a batch of its own, so that its bits depend on no other prompt.
+    def _next_batch(self) -> list[Request]:
+        """A sampled prompt is a batch of its own, so that its bits depend on no other prompt."""
         pads_safely = "position_ids" in inspect.signature(self._model.forward).parameters
-        size = _GREEDY_BATCH if temperature == 0 and pads_safely else 1
-        completions = (
-            completion
-            for start in range(0, len(requests), size)
-            for completion in self._decode(requests[start : start + size], temperature, tick)
-        )
-        return [[next(completions) for _ in request.seeds] for request in requests]
+        batch = [self._queue.popleft()]
+        while pads_safely and self._queue and len(batch) < _GREEDY_BATCH:
+            if batch[0].temperature or self._queue[0].temperature:
+                break
+            batch.append(self._queue.popleft())
+        return batch
 
-    @torch.inference_mode()
-    def _decode(
-        self, requests: list[Request], temperature: float, tick: Callable[[], None]
-    ) -> list[Completion]:
+    def _decode(self, requests: list[Request]) -> Iterator[Finished]:
+        """Yields nothing after each token but the last."""
+        temperature = requests[0].temperature
         width = max(len(request.prompt_ids) for request in requests)
         gaps = [width - len(request.prompt_ids) for request in requests]
         padded = [[0] * gap + r.prompt_ids for gap, r in zip(gaps, requests, strict=True)]
         ids = torch.tensor(padded, device=self._device)
         mask = torch.tensor([[0] * gap + [1] * (width - gap) for gap in gaps], device=self._device)
         generators = [torch.Generator().manual_seed(s) for r in requests for s in r.seeds]
-        tokens: list[list[int]] = [[] for _ in generators]
-        logprobs: list[list[float]] = [[] for _ in generators]
+        made = [Completion() for _ in generators]
         active = list(range(len(generators)))
         # For each active sample, its row in the batch. At first a group shares one row.
         rows = [row for row, request in enumerate(requests) for _ in request.seeds]
         cache = None
-        for _ in range(self._max_new_tokens):
-            tick()
+        for length in range(1, self._max_new_tokens + 1):
             logits, cache = self._forward(ids, mask, cache)
             scores = (logits.float() / (temperature or 1.0)).log_softmax(-1).cpu()
             for sample, row in zip(active, rows, strict=True):
                 token = _draw(scores[row], generators[sample] if temperature else None)
-                tokens[sample].append(token)
-                logprobs[sample].append(scores[row, token].item())
-            going = [i for i, sample in enumerate(active) if tokens[sample][-1] not in self._stops]
-            if not going:
+                made[sample].token_ids.append(token)
+                made[sample].logprobs.append(scores[row, token].item())
+                made[sample].versions.append(self._version)
+            going = [i for i, s in enumerate(active) if made[s].token_ids[-1] not in self._stops]
+            if not going or length == self._max_new_tokens:
                 break
             active, kept = [active[i] for i in going], [rows[i] for i in going]
             if kept != list(range(len(ids))):
@@ -90,11 +129,12 @@ class TransformersEngine:
                 ids, mask = ids[index], mask[index]
                 if cache is not None:
                     cache.reorder_cache(index)
-            new = torch.tensor([[tokens[sample][-1]] for sample in active], device=self._device)
+            new = torch.tensor([made[s].token_ids[-1:] for s in active], device=self._device)
             ids, mask = torch.cat([ids, new], 1), torch.cat([mask, torch.ones_like(new)], 1)
             rows = list(range(len(active)))
-        pairs = zip(tokens, logprobs, strict=True)
-        return [Completion(made, lp, truncated=made[-1] not in self._stops) for made, lp in pairs]
+            yield []
+        in_order = iter(made)
+        yield [(request.key, [next(in_order) for _ in request.seeds]) for request in requests]
 
     def _forward(self, ids: torch.Tensor, mask: torch.Tensor, cache: Any) -> tuple[Any, Any]:
         new = slice(None) if cache is None else slice(-1, None)

@@ -1,43 +1,59 @@
-"""Generation with vLLM, in this process. New weights are loaded in place."""
+"""Generation with vLLM, in this process.
 
+Requests go straight to vLLM's core. Its front end would spend as long again on each token, on
+text and objects that are of no use here, and could not say which weights made a token.
+"""
+
+import copy
 import itertools
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 from vllm import EngineArgs, LLMEngine, SamplingParams
-from vllm.sampling_params import RequestOutputKind
 
 from ..config.device import compute_dtype
 from ..config.errors import Fatal
+from ..config.memory import Split, sequences_in_flight
 from ..config.schema import Config
 from ..protocol.files import Damaged
+from ..protocol.pieces import Piece
 from ..protocol.run import Facts
-from ..protocol.tensors import read_tensors
-from .engine import Completion, Request
+from .engine import Completion, Finished, Request
+from .placement import CopyWatcher, held_by
+from .replica import Replica
 
-_MAX_SEQUENCES = 512
 _CPU_CACHE_BYTES = 1 << 29
-_WORKING_BYTES = 3 << 30  # activations, CUDA graphs and the context
+_PREFILL_TOKENS = 8192
+_GRAPH_SIZES = (1, 4, 8, 16, 32, 48, 64, 96, *range(128, 512, 64), *range(512, 1024, 128))
 
 
-class WeightLoader:
+def load_into(model: Any, tensors: Iterator[tuple[str, torch.Tensor]]) -> list[Piece]:
+    with CopyWatcher() as watcher:
+        loaded = model.load_weights(watcher.watch(tensors))
+    names = {name for name, _ in model.named_parameters()}
+    if loaded is not None and (missing := sorted(names - loaded)):
+        raise Fatal(f"vLLM did not load {missing}")
+    return held_by(model, watcher.pieces)
+
+
+class ReplicaHost:
     """vLLM mixes this into each of its workers: one per GPU under tensor parallelism."""
 
     model_runner: Any
+    _replica: Replica | None = None
 
-    def load_version(self, folder: str) -> tuple[str, str] | None:
-        """Problems come back as values, since an exception would end vLLM's worker."""
-        model = self.model_runner.get_model()
+    def call_replica(self, method: str, arguments: list[Any]) -> Any:
+        """Errors come back as values, since raising one would end vLLM's worker."""
+        if self._replica is None:
+            model = self.model_runner.get_model()
+            device = next(model.parameters()).device
+            self._replica = Replica(lambda tensors: load_into(model, tensors), device)
         try:
-            loaded = model.load_weights(read_tensors(Path(folder)))
-        except Damaged as error:
-            return "damaged", str(error)
-        except OSError as error:
-            return "unreadable", str(error)
-        names = {name for name, _ in model.named_parameters()}
-        missing = sorted(names - loaded) if loaded is not None else []
-        return ("incomplete", f"vLLM did not load {missing} from {folder}") if missing else None
+            return getattr(self._replica, method)(*arguments)
+        except (Damaged, Fatal, OSError) as error:
+            return error
 
 
 class VllmEngine:
@@ -47,107 +63,154 @@ class VllmEngine:
         config: Config,
         facts: Facts,
         seed: int,
+        workers: int,
         gpu_bytes: int | None,
-        share: float,
-        sleeps: bool,
+        split: Split,
     ) -> None:
-        dtype, parallel = compute_dtype(config, bool(gpu_bytes)), config.rollout.tensor_parallel
-        if gpu_bytes is None:
-            device: dict[str, Any] = {
-                "enforce_eager": True,
-                "block_size": 32,
-                "kv_cache_memory_bytes": _CPU_CACHE_BYTES,
-                "gpu_memory_utilization": 0.05,
-            }
-        else:
-            # Sized here, because vLLM's own profiling would count a trainer on the same GPU.
-            weights = facts.parameters * (4 if dtype == "float32" else 2) / parallel
-            cache_bytes = int(share * gpu_bytes - weights - _WORKING_BYTES)
-            if cache_bytes <= 0:
-                raise Fatal(
-                    f"the model does not fit in vLLM's {max(share, 0):.0%} of a GPU. Raise "
-                    "rollout.tensor_parallel or rollout.gpu_memory. Under shared, "
-                    "trainer.zero_stage=3 and trainer.offload_optimizer=true leave it more."
-                )
-            device = {
-                "kv_cache_memory_bytes": cache_bytes,
-                "gpu_memory_utilization": share,
-                "enable_sleep_mode": sleeps,
-                # CUDA graphs without torch.compile, which would cost minutes at every requeue.
-                "compilation_config": {
-                    "mode": 0,
-                    "cudagraph_mode": "FULL_DECODE_ONLY",
-                    "cudagraph_capture_sizes": [1, 4, 16, 32, 64, 128, 256, 384, _MAX_SEQUENCES],
-                },
-            }
+        self._capacity = sequences_in_flight(config, workers)
+        length = facts.longest_prompt + config.rollout.max_new_tokens
         arguments = EngineArgs(
             model=str(model),
-            dtype=dtype,
+            load_format="dummy",  # the weights that count are the published ones
+            dtype=compute_dtype(config, bool(gpu_bytes)),
+            hf_overrides={"head_dtype": "float32"} if config.trainer.fp32_head else {},
             seed=seed % 2**31,
-            tensor_parallel_size=parallel,
-            max_model_len=facts.longest_prompt + config.rollout.max_new_tokens,
-            max_num_seqs=_MAX_SEQUENCES,
+            tensor_parallel_size=config.rollout.tensor_parallel,
+            max_model_len=length,
+            max_num_seqs=self._capacity,
+            max_num_batched_tokens=min(_PREFILL_TOKENS, self._capacity * length),
             skip_tokenizer_init=True,
             generation_config="vllm",  # or the model's own file would set sampling parameters
             logprobs_mode="processed_logprobs",
             disable_log_stats=True,
-            worker_extension_cls=f"{__name__}.{WeightLoader.__name__}",
-            **device,
+            worker_extension_cls=f"{__name__}.{ReplicaHost.__name__}",
+            **_device_settings(gpu_bytes, split, self._capacity),
         )
         self._engine = LLMEngine.from_engine_args(arguments)
+        self._core = self._engine.engine_core
         self._stops, self._max_new_tokens = facts.stop_token_ids, config.rollout.max_new_tokens
-        self._frees_memory = sleeps and gpu_bytes is not None
+        self._frees_memory = split.takes_turns and gpu_bytes is not None
+        # Level 1 parks the weights in host memory, where they wait for the next delta.
+        self._sleep_level = 1 if config.trainer.full_weights_every > 1 else 2
         self._asleep = False
         self._ids = map(str, itertools.count())
+        self._running: dict[str, Completion] = {}
+        self._groups: dict[str, tuple[Request, list[Completion], set[str]]] = {}
+        self._newest = Completion([0])
+        self._weights, self._version = "", 0
+        self._versions_in_flight: list[int] = []
 
-    def load(self, weights: Path) -> None:
-        if self._asleep:
-            self._engine.wake_up()
-            self._asleep = False
-        for problem in self._engine.collective_rpc("load_version", args=(str(weights),)):
-            if problem:
-                kind, message = problem
-                raise {"damaged": Damaged, "unreadable": OSError, "incomplete": Fatal}[kind](
-                    message
-                )
-        if not self._engine.reset_prefix_cache(reset_running_requests=True):
-            raise RuntimeError("vLLM kept a prefix cache that the old weights computed")
-
-    def sleep(self) -> None:
-        if self._frees_memory and not self._asleep:
-            self._engine.sleep(level=2)
-            self._asleep = True
-
-    def generate(
-        self, requests: list[Request], temperature: float, tick: Callable[[], None]
-    ) -> list[list[Completion]]:
+    def add(self, request: Request) -> None:
         # No seed per request: it slows sampling, and results would still depend on the batch.
         parameters = SamplingParams(
-            temperature=temperature,
+            temperature=request.temperature,
             max_tokens=self._max_new_tokens,
             stop_token_ids=self._stops,
             logprobs=0,
-            flat_logprobs=True,
             detokenize=False,
-            output_kind=RequestOutputKind.FINAL_ONLY,
         )
-        groups = [[next(self._ids) for _ in request.seeds] for request in requests]
-        for request, ids in zip(requests, groups, strict=True):
-            for name in ids:
-                self._engine.add_request(name, {"prompt_token_ids": request.prompt_ids}, parameters)
-        done: dict[str, Completion] = {}
-        try:
-            while self._engine.has_unfinished_requests():
-                tick()
-                for output in self._engine.step():
-                    done[output.request_id] = self._completion(output.outputs[0])
-        except Exception:
-            self._engine.abort_request([name for ids in groups for name in ids if name not in done])
-            raise
-        return [[done[name] for name in ids] for ids in groups]
+        # The salt keeps a prompt from reusing what older weights computed.
+        prompt = {"type": "token", "prompt_token_ids": request.prompt_ids}
+        template = self._engine.input_processor.process_inputs(
+            "",
+            prompt | {"cache_salt": self._weights},
+            parameters,
+            supported_tasks=self._engine.get_supported_tasks(),
+        )
+        completions = {next(self._ids): Completion() for _ in request.seeds}
+        group = (request, list(completions.values()), set(completions))
+        for name, self._newest in completions.items():
+            self._running[name], self._groups[name] = self._newest, group
+            own = copy.copy(template)
+            own.request_id = own.external_req_id = name
+            self._core.add_request(own)
 
-    def _completion(self, output: Any) -> Completion:
-        token_ids, logprobs = list(output.token_ids), list(output.logprobs.logprobs)
-        if not token_ids or len(token_ids) != len(logprobs):
-            raise RuntimeError(f"vLLM ended a request early: {output.finish_reason}")
-        return Completion(token_ids, logprobs, truncated=token_ids[-1] not in self._stops)
+    def step(self) -> Finished:
+        version = self._versions_in_flight.pop(0) if self._versions_in_flight else self._version
+        finished: Finished = []
+        for output in self._core.get_output().outputs:
+            if (completion := self._running.get(output.request_id)) is None:
+                continue  # aborted
+            if len(output.new_token_ids) != 1:
+                raise RuntimeError(f"vLLM ended a request early: {output.finish_reason}")
+            completion.token_ids += output.new_token_ids
+            completion.logprobs.append(output.new_logprobs.logprobs.item(0))
+            completion.versions.append(version)
+            if output.finish_reason is not None:
+                del self._running[output.request_id]
+                request, completions, unfinished = self._groups.pop(output.request_id)
+                unfinished.remove(output.request_id)
+                if not unfinished:
+                    finished.append((request.key, completions))
+        if not self._running:
+            self._drain()
+        return finished
+
+    def has_room(self) -> bool:
+        has_queue = self._running and not self._newest.token_ids
+        return len(self._running) < self._capacity and not has_queue
+
+    def abort(self) -> None:
+        self._core.abort_requests(list(self._running))
+        self._running, self._groups = {}, {}
+        self._drain()
+
+    def on_replicas(self, method: str, *arguments: Any) -> list[Any]:
+        results = self._engine.collective_rpc("call_replica", args=(method, list(arguments)))
+        for result in results:
+            if isinstance(result, Exception):
+                raise result
+        return results
+
+    def set_version(self, name: str, version: int) -> None:
+        """vLLM launches a step before it hands out the last, which so still has the old weights."""
+        missing = self._steps_in_flight() - len(self._versions_in_flight)
+        self._versions_in_flight += [self._version] * missing
+        self._weights, self._version = name, version
+
+    def sleep(self) -> bool:
+        if self._frees_memory and not self._asleep:
+            self._engine.sleep(self._sleep_level)
+            self._asleep = True
+        return not self._frees_memory or self._sleep_level == 1
+
+    def wake(self) -> None:
+        if self._asleep:
+            self._engine.wake_up()
+            self._asleep = False
+
+    def _steps_in_flight(self) -> int:
+        return len(self._core.engine_core.batch_queue or ())
+
+    def _drain(self) -> None:
+        while self._steps_in_flight():
+            self._core.get_output()
+        self._versions_in_flight = []
+
+
+def _device_settings(gpu_bytes: int | None, split: Split, sequences: int) -> dict[str, Any]:
+    if gpu_bytes is None:
+        return {
+            "enforce_eager": True,
+            "block_size": 32,
+            "kv_cache_memory_bytes": _CPU_CACHE_BYTES,
+            "gpu_memory_utilization": 0.05,
+        }
+    if split.cache_bytes <= 0:
+        raise Fatal(
+            f"the model does not fit in vLLM's {max(split.worker_bytes, 0) / gpu_bytes:.0%} of a "
+            "GPU. Raise rollout.tensor_parallel or rollout.gpu_memory. Under shared, "
+            "trainer.zero_stage=3 and trainer.offload_optimizer=true leave it more."
+        )
+    return {
+        # Sized by us, because vLLM's own profiling would count a trainer on the same GPU.
+        "kv_cache_memory_bytes": split.cache_bytes,
+        "gpu_memory_utilization": split.worker_bytes / gpu_bytes,
+        "enable_sleep_mode": split.takes_turns,
+        # CUDA graphs without torch.compile, which would cost minutes at every requeue.
+        "compilation_config": {
+            "mode": 0,
+            "cudagraph_mode": "FULL_DECODE_ONLY",
+            "cudagraph_capture_sizes": [*(n for n in _GRAPH_SIZES if n < sequences), sequences],
+        },
+    }

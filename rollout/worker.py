@@ -1,169 +1,131 @@
 """The worker loop: claim tickets, hold the right weights, generate, score, deliver."""
 
 import logging
-import os
 import time
-from concurrent.futures import Future
-from dataclasses import dataclass
 
-from transformers import AutoTokenizer
-
-from ..data.group import Group, Sample
-from ..data.order import derive_seed, row_of
-from ..data.store import Rows
 from ..protocol import outcomes
 from ..protocol.files import Damaged
 from ..protocol.node import Process
-from ..protocol.tickets import Block, Outcome, Pointer
-from ..rewards.pool import RewardPool, Scores
-from .engine import Completion, Engine, Request
+from ..protocol.tickets import Block, Pointer
+from ..protocol.weights import parse_name
+from .engine import Engine
+from .follower import Follower
+from .jobs import Job, Tasks
+from .usage import Usage
 
 log = logging.getLogger("slurmrl")
-_IDLE_SECONDS = 0.02
-_MAX_REWARD_PROCESSES = 8
-
-
-class Superseded(Exception):
-    """A new attempt has begun, and wants nothing from the old one."""
-
-
-@dataclass(frozen=True)
-class Generated:
-    ticket: int
-    row: int
-    prompt_ids: list[int]
-    version: int
-    completions: list[Completion]
-    texts: list[str]
-    scores: Future[Scores]
-
-    def outcome(self) -> Outcome:
-        scores = self.scores.result()
-        if scores.error:
-            log.warning("row %d: %s", self.row, scores.error)
-        samples = [
-            Sample(
-                **vars(completion),
-                versions=[self.version] * len(completion.token_ids),
-                text=self.texts[index],
-                reward=scores.totals[index],
-                rewards={name: values[index] for name, values in scores.parts.items()},
-            )
-            for index, completion in enumerate(self.completions)
-        ]
-        return Group(self.row, self.prompt_ids, samples, scores.error).to_outcome(self.ticket)
+_LOOK_SECONDS = 0.02
+_STAGING_LOOK_SECONDS = 0.005
 
 
 class Worker:
-    def __init__(self, process: Process, engine: Engine, sleeps: bool) -> None:
-        self.process = process
-        self.config = process.config
-        self.engine = engine
-        self.sleeps = sleeps
-        self.tokenizer = AutoTokenizer.from_pretrained(process.run.model)
-        self.rows = {split: Rows(process.run.data, split) for split in process.run.facts.rows}
-        cpus = int(os.environ["OMP_NUM_THREADS"])
-        self.rewards = RewardPool(self.config, min(cpus, _MAX_REWARD_PROCESSES))
-        self.claimer = outcomes.Claimer()
-        self.weights: str | None = None
-        self.generating: list[Block] = []
-        self.scoring: dict[Block, list[Generated]] = {}
-        self.next_tick = 0.0
+    def __init__(self, process: Process, engine: Engine, tasks: Tasks, sleeps: bool) -> None:
+        self.process, self.engine, self.tasks, self.sleeps = process, engine, tasks, sleeps
+        self.usage = Usage()
+        self.weights = Follower(process, engine, self.usage)
+        self.claimer = outcomes.Claimer(
+            process.assignment.name, 2 * process.assignment.poll_seconds
+        )
+        self.attempt: int | None = None
+        self.rejected: str | None = None
+        self.waiting: list[Block] = []
+        """Claimed, and waiting for their weights."""
+        self.jobs: list[Job] = []
 
     def run(self) -> None:
         while True:
-            self.deliver()
-            pointer = self.process.pointer()
-            if self.sleeps and (pointer is None or pointer.turn == "trainer"):
-                self.engine.sleep()
-                self.weights = None
-                self.process.report(asleep=pointer and pointer.weights)
-            elif pointer and self.claim(pointer):
-                try:
-                    self.work(pointer)
-                except Superseded:
-                    log.info("attempt %d is over; its requests are abandoned", pointer.attempt)
-                self.generating = []
-                continue
-            time.sleep(_IDLE_SECONDS)
+            self.look_around()
+            pause = _STAGING_LOOK_SECONDS if self.weights.is_staging else _LOOK_SECONDS
+            next_look = time.monotonic() + pause
+            if is_idle := not (self.generating() and self.weights.held):
+                time.sleep(pause)
+            while not is_idle and self.generating() and time.monotonic() < next_look:
+                for (job, ticket), completions in self.engine.step():
+                    self.tasks.score(job, ticket, completions)
+            self.usage.account(is_idle)
 
-    def claim(self, pointer: Pointer) -> bool:
-        self.generating = self.claimer.claim(self.process.run.attempt(pointer.attempt), pointer)
-        self.deliver()
-        return bool(self.generating)
+    def generating(self) -> list[Block]:
+        return [job.block for job in self.jobs if job.is_generating]
 
-    def work(self, pointer: Pointer) -> None:
-        blocks, rollout, started = self.generating, self.config.rollout, time.monotonic()
-        try:
-            version = self.hold_weights(blocks[0], pointer)
-        except Damaged as error:
-            for block in blocks:
-                attempt = self.process.run.attempt(block.attempt)
-                outcomes.publish_failure(attempt, block.name, str(error), damage=True)
-            return
-
-        training = blocks[0].kind == "train"
-        data = self.rows["train" if training else "eval"]
-        tickets = [(block, ticket) for block in blocks for ticket in block.tickets]
-        indices = [row_of(t, len(data), self.config.seed) if training else t for _, t in tickets]
-        rows = [data[index] for index in indices]
-        samples = range(rollout.group_size if training else 1)
-        requests = [
-            Request(row.token_ids, [derive_seed(self.config.seed, ticket, i) for i in samples])
-            for row, (_, ticket) in zip(rows, tickets, strict=True)
-        ]
-        groups = self.engine.generate(requests, rollout.temperature if training else 0, self.tick)
-
-        for (block, ticket), index, row, group in zip(tickets, indices, rows, groups, strict=True):
-            texts = self.decode(group)
-            scores = self.rewards.submit(row.columns, texts, [each.token_ids for each in group])
-            generated = Generated(ticket, index, row.token_ids, version, group, texts, scores)
-            self.scoring.setdefault(block, []).append(generated)
-        names, seconds = ", ".join(block.name for block in blocks), time.monotonic() - started
-        log.info("generated %s with version %d in %.1f s", names, version, seconds)
-
-    def hold_weights(self, block: Block, pointer: Pointer) -> int:
-        """Load the version that should serve `block`, and return its number."""
-        deadlines: dict[str, float] = {}
-        while (wanted := block.pinned or pointer.weights) != self.weights:
-            self.weights = None  # a load that fails halfway leaves a mixture
-            self.process.report(is_loading=True)
-            try:
-                self.engine.load(self.process.run.weights / wanted)
-                self.weights = wanted
-            except OSError:  # not visible here yet, or deleted already: back to the pointer
-                patience = self.config.cluster.node_timeout_seconds
-                if time.monotonic() > deadlines.setdefault(wanted, time.monotonic() + patience):
-                    raise
-                time.sleep(self.process.assignment.poll_seconds)
-                self.deliver()
-                pointer = self.current_pointer()
-        return block.version if block.pinned else pointer.version
-
-    def decode(self, group: list[Completion]) -> list[str]:
-        bodies = [each.token_ids if each.truncated else each.token_ids[:-1] for each in group]
-        return [self.tokenizer.decode(ids, skip_special_tokens=True) for ids in bodies]
-
-    def tick(self) -> None:
-        """Called while generating, so that earlier blocks go out as soon as they are scored."""
-        if time.monotonic() > self.next_tick:
-            self.deliver()
-            self.current_pointer()
-            self.next_tick = time.monotonic() + _IDLE_SECONDS
-
-    def current_pointer(self) -> Pointer:
+    def look_around(self) -> None:
         pointer = self.process.pointer()
-        if pointer is None or pointer.attempt != self.generating[0].attempt:
-            raise Superseded
-        return pointer
+        if (attempt := pointer.attempt if pointer else None) != self.attempt:
+            self.abandon()
+            self.attempt = attempt
+        self.deliver()
+        must_rest = self.sleeps and (pointer is None or pointer.turn == "trainer")
+        if must_rest and not self.waiting and not self.generating():
+            if not self.engine.sleep():
+                self.weights.forget()
+            self.process.report(asleep=pointer and pointer.weights)
+        elif pointer:
+            self.engine.wake()
+            if not must_rest:
+                self.claim(pointer)
+            self.follow(self.wanted_weights(pointer))
+            self.start_what_can()
+        self.report()
+
+    def abandon(self) -> None:
+        """A new attempt wants nothing from the old one."""
+        if self.jobs or self.waiting:
+            log.info("attempt %s is over; its requests are abandoned", self.attempt)
+        for job in self.jobs:
+            job.cancel()
+        self.engine.abort()
+        self.weights.forget()
+        self.waiting, self.jobs = [], []
+
+    def claim(self, pointer: Pointer) -> None:
+        """Up to its share of the window, lest it hoard what other workers could start on."""
+        tickets = sum(block.count for block in self.generating() if block.kind == "train")
+        most = pointer.share * (self.process.config.rollout.max_staleness + 1)
+        has_room = not self.waiting and tickets < most and self.engine.has_room()
+        attempt = self.process.run.attempt(pointer.attempt)
+        self.waiting += self.claimer.claim(attempt, pointer, has_room)
+        self.report()
+
+    def wanted_weights(self, pointer: Pointer) -> str:
+        """The newest, even with requests in flight, unless an evaluation pins others."""
+        generating = self.generating()
+        for block in (*generating, *self.waiting):
+            if block.pinned:
+                # Training tickets must first run out, if those weights are too old for them.
+                too_old = any(each.version > block.version for each in generating)
+                return (self.weights.held or pointer.weights) if too_old else block.pinned
+        return pointer.weights
+
+    def follow(self, wanted: str) -> None:
+        if wanted == self.rejected:
+            return
+        try:
+            self.weights.approach(wanted)
+        except Damaged as error:  # the trainer will start again, with full weights
+            assert self.attempt
+            outcomes.reject_weights(self.process.run.attempt(self.attempt), str(error))
+            self.rejected = wanted
+
+    def start_what_can(self) -> None:
+        if held := self.weights.held:
+            pinned = [block.pinned for block in self.waiting if block.pinned]
+            for block in list(self.waiting):
+                is_new_enough = parse_name(held)[1] >= block.version and pinned[:1] in ([], [held])
+                if block.pinned == held if block.pinned else is_new_enough:
+                    self.waiting.remove(block)
+                    self.jobs.append(job := Job(block))
+                    for request in self.tasks.requests(job):
+                        self.engine.add(request)
 
     def deliver(self) -> None:
-        delivered = self.process.status.delivered
-        for block, generated in list(self.scoring.items()):
-            if all(each.scores.done() for each in generated):
-                attempt = self.process.run.attempt(block.attempt)
-                outcomes.publish(attempt, block, [each.outcome() for each in generated])
-                del self.scoring[block]
-                delivered += 1
-        holding = [block.name for block in (*self.generating, *self.scoring)]
-        self.process.report(holding=holding, delivered=delivered, is_loading=False)
+        for job in [job for job in self.jobs if job.is_scored]:
+            results = job.outcomes()
+            usable = [outcome for outcome in results if outcome.dropped is None]
+            if usable and job.block.kind == "train":
+                usable[0].usage = self.usage.take()
+            outcomes.publish(self.process.run.attempt(job.block.attempt), job.block, results)
+            self.jobs.remove(job)
+            self.process.report(delivered=self.process.status.delivered + 1)
+
+    def report(self) -> None:
+        holding = [block.name for block in (*self.waiting, *(job.block for job in self.jobs))]
+        self.process.report(holding=holding, is_loading=False, is_ready=True)

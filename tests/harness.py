@@ -27,6 +27,8 @@ QUIET = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
 }
+# Steps so small that versions are deltas, and chains so short that faults meet full copies too.
+DELTAS = ["trainer.lr=1e-5", "trainer.full_weights_every=4"]
 
 
 def wait_for(what, condition, seconds=240):
@@ -105,7 +107,7 @@ class Project:
             (self.folder / f"{name}.jsonl").write_text("\n".join(map(json.dumps, lines)))
         (self.folder / "rewards.py").write_text(GATED_REWARDS)
         self.allow(0, wait=False)
-        return ["config.yaml", f"trainer.steps={steps}", "rewards.0.timeout_seconds=600"]
+        return ["config.yaml", f"trainer.steps={steps}", "rewards.0.timeout_seconds=600", *DELTAS]
 
     def allow(self, step, wait=True, after_attempt=0):
         """Let the run go on to `step`, and wait until a later attempt than given has trained it."""
@@ -133,6 +135,13 @@ class Project:
                 if f"-m slurmrl.{module}" in command and Path(process.cwd()) == self.folder:
                     found.append(process)
         return found
+
+    def assert_deltas_were_served(self):
+        """The last version is always full."""
+        *sizes, full = (row["weights_bytes"] for row in self.steps())
+        assert max(sizes) < full / 5
+        assert "in place" not in (logs := self.call("logs", self.run.root).stdout)
+        assert "afresh" not in logs
 
     def assert_each_prompt_trained_once(self, steps, prompts=4, group=4):
         """By the samples themselves, not by the trainer's own ledger."""

@@ -5,28 +5,35 @@ import os
 import pickle
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
 
+from slurmrl.config import memory
 from slurmrl.config.schema import Config, Trainer
-from slurmrl.protocol.manifest import Manifest, seal
 from slurmrl.trainers import storage
 from slurmrl.trainers.learner import Learner
+from slurmrl.trainers.team import make_lane, seal_if_written
+from slurmrl.trainers.writer import Writer
 
 
-def save(learner, write, folder):
-    shards = [None] * dist.get_world_size()
-    dist.all_gather_object(shards, write(learner, folder))
+def save(team, folder, base=None):
+    learner, writer, state = team.learner, team.writer, {}
+    if "state" in folder.name:
+        writer.write_checkpoint(folder, storage.own_state(learner))
+        state = {"optimizer_steps": learner.optimizer_steps()}
+    else:
+        assert writer.compare(storage.own_weights(learner), bool(base)) == bool(base)
+        writer.write_version(folder, bool(base))
+    assert writer.has_finished.wait(60)
+    writer.has_finished.clear()
     if dist.get_rank() == 0:
-        state = {"optimizer_steps": learner.optimizer_steps()} if "state" in folder.name else {}
-        seal(
-            folder, Manifest("test", None, {k: v for own in shards for k, v in own.items()}, state)
-        )
+        assert seal_if_written(team, folder, "test", base, state)
     dist.barrier()
 
 
-def perform(folder, name, model, trainer, actions, stored_dtype="float32", sgd=False):
+def perform(folder, lanes, name, model, trainer, actions, stored_dtype="float32", sgd=False):
     config = Config(trainer=Trainer(**trainer))
     config.rollout.temperature = 0.7
     optimizer = (lambda parameters: torch.optim.SGD(parameters)) if sgd else None
@@ -34,6 +41,8 @@ def perform(folder, name, model, trainer, actions, stored_dtype="float32", sgd=F
         config, Path(model), stored_dtype, torch.device("cpu"), lambda: None, optimizer
     )
     results = []
+    writer = Writer(learner.device, 2 * memory.SHARD_BYTES, trainer.get("offload_optimizer"), lanes)
+    team = SimpleNamespace(learner=learner, writer=writer)
     for action, *arguments in actions:
         if action == "update":
             batches, tokens, lr = arguments
@@ -41,8 +50,7 @@ def perform(folder, name, model, trainer, actions, stored_dtype="float32", sgd=F
         elif action == "load":
             storage.read_checkpoint(learner, folder / arguments[0])
         else:
-            write = storage.write_checkpoint if "state" in action else storage.write_weights
-            save(learner, write, folder / f"{name}.{action}")
+            save(team, folder / f"{name}.{action}", *(f"{name}.{base}" for base in arguments))
     (folder / f"{name}.{dist.get_rank()}.json").write_text(json.dumps(results))
     learner.engine.destroy()
 
@@ -51,8 +59,9 @@ if __name__ == "__main__":
     jobs_file = Path(sys.argv[1])
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     dist.init_process_group("gloo", f"file://{jobs_file}.meet", rank=rank, world_size=ranks)
-    storage.SHARD_BYTES = 200_000  # several files, even for a tiny model
+    memory.SHARD_BYTES = 100_000  # several files, even for a tiny model
+    lanes = (make_lane(), make_lane())
     for job in pickle.loads(jobs_file.read_bytes()):
         print("==", job["name"], flush=True)
-        perform(jobs_file.parent, **job)
+        perform(jobs_file.parent, lanes, **job)
     os._exit(0)

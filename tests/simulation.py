@@ -4,7 +4,9 @@ Only the model is fake: its "weights" are the list of tickets that it was traine
 """
 
 import os
-from contextlib import contextmanager, suppress
+from collections import deque
+from concurrent.futures import Future
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -13,19 +15,23 @@ import torch
 
 from slurmrl.config.schema import Config, Data, Model, Reward
 from slurmrl.data.group import Group, Sample
-from slurmrl.protocol import files, manifest, outcomes, tensors
+from slurmrl.protocol import files, outcomes, tensors
 from slurmrl.protocol.attempt import AttemptRecord
 from slurmrl.protocol.checkpoints import find_lineage, step_of
+from slurmrl.protocol.deltas import read_version
 from slurmrl.protocol.node import Assignment, Process
 from slurmrl.protocol.run import Facts, Run
 from slurmrl.protocol.submission import Origin
+from slurmrl.protocol.weights import Catalog
 from slurmrl.tracking import history
 from slurmrl.tracking.verify import find_problems
 from slurmrl.trainers import loop, recorder, storage
+from slurmrl.trainers.writer import Lane, Writer
 
 PROMPTS = 2
+_SLOTS = 256
 WRITES = [(os, name) for name in ("replace", "rename", "link", "mkdir", "unlink", "rmdir")]
-WRITES += [(files, "sync"), (files, "create_marker"), (tensors, "save_file"), (recorder, "append")]
+WRITES += [(files, "sync"), (files, "create_marker"), (recorder, "append")]
 
 
 class Killed(BaseException):
@@ -59,33 +65,93 @@ def killed_at(point):
             each.stop()
 
 
-class FakeTeam:
-    size = 1
+class Deferred:
+    """In place of a writer's thread and its event: work is done only when somebody waits."""
 
     def __init__(self):
-        self.trained = []
-        self.learner = SimpleNamespace(device=torch.device("cpu"), optimizer_steps=lambda: 0)
+        self.queue = deque()
 
-    def all(self, function, folder):
-        if function in (storage.write_weights, storage.write_checkpoint):
-            content = {name: {name: torch.tensor([-1, *self.trained])} for name in ("a", "b")}
-            return [{name: tensors.write_shard(folder / name, content[name]) for name in content}]
-        if function is storage.read_checkpoint:
-            self.trained = trained_in(folder)
-            return [None]
-        return [manifest.find_damage(folder)]
+    def submit(self, function, *arguments):
+        self.queue.append((future := Future(), function, arguments))
+        return future
+
+    def run_one(self):
+        future, function, arguments = self.queue.popleft()
+        try:
+            future.set_result(function(*arguments))
+        except Exception as error:
+            future.set_exception(error)
+
+
+class FakeTeam:
+    rank, size = 0, 1
+
+    def __init__(self):
+        self.learner = FakeLearner()
+        self.urgent, self.bulk = Deferred(), Deferred()
+        lanes = (Lane(thread=self.urgent), Lane(thread=self.bulk))
+        self.writer = Writer(self.learner.device, 1 << 40, lanes=lanes)
+        self.writer.has_finished = SimpleNamespace(
+            wait=lambda seconds: self.write_a_little(), set=lambda: None, clear=lambda: None
+        )
+
+    def write_a_little(self):
+        for lane in (self.urgent, self.bulk):
+            if lane.queue:
+                return lane.run_one()
+
+    def all(self, function, *arguments):
+        with patch.multiple(
+            storage,
+            own_weights=FakeLearner.weights,
+            own_state=FakeLearner.state,
+            read_checkpoint=FakeLearner.restore,
+        ):
+            return [function(self, *arguments)]
 
     def each(self, function, arguments):
-        self.trained += sorted(int(t) for b in arguments[0][0] for t in b.token_ids_BL[:, 0])[::2]
-        return [dict.fromkeys(["loss", "tokens", "logprob_gap", "capped_share", "grad_norm"], 1.0)
-                | {"skipped": 0}]  # fmt: skip
+        return self.all(function, *arguments[0])
 
     def keep_alive(self):
         pass
 
 
-def trained_in(folder):
-    return dict(tensors.read_tensors(folder))["a"].tolist()[1:]
+class FakeLearner:
+    device, packs, token_budget = torch.device("cpu"), True, 1 << 20
+
+    def __init__(self):
+        self.trained = []
+
+    def update(self, batches, tokens, lr):
+        self.trained += sorted(int(tree.prompt_ids[0]) for batch in batches for tree in batch)
+        names = ["loss", "tokens", "logprob_gap", "capped_share", "grad_norm", "flops"]
+        return dict.fromkeys(names, 1.0) | {"skipped": 0, "peak_bytes": 0}
+
+    def weights(self):
+        slots = torch.full([_SLOTS], -1)
+        slots[: len(self.trained)] = torch.tensor(self.trained[:_SLOTS])
+        return [(f"-{name}", {name: slots}) for name in "ab"]
+
+    def state(self):
+        return [(f"-{name}", {name: torch.tensor([-1, *self.trained])}) for name in "ab"]
+
+    def restore(self, folder):
+        self.trained = trained_in(folder)
+
+    def optimizer_steps(self):
+        return 0
+
+    def tick(self):
+        pass
+
+
+def trained_in(checkpoint):
+    return dict(tensors.read_tensors(checkpoint))["a"].tolist()[1:]
+
+
+def served_in(run, name):
+    slots = dict(read_version(Catalog(run.weights).route(name)))["a"]
+    return slots[slots >= 0].tolist()
 
 
 class World:
@@ -94,6 +160,7 @@ class World:
         config = Config("x", "x", 0, Model("x"), Data("x"), [Reward("math")])
         config.trainer.steps, config.trainer.prompts_per_step = steps, PROMPTS
         config.checkpoint.keep, config.eval.every_steps = keep, 3
+        config.trainer.full_weights_every = 3
         with killed_at(None):
             self.run.create()
             self.run.seal(Facts("x", 1, "float32", [], None, 1, {"train": 9, "eval": 1}))
@@ -113,15 +180,17 @@ class World:
             process = Process(assignment)
         process.report = lambda **changes: None
         training = loop.Training(process, FakeTeam())
-        training.publish()
+        training.waiter.tending = nullcontext  # a thread would make the order of writes vary
+        training.publish_first()
         return training
 
     def work(self, pointer, drop=False):
-        """What a worker does with a pointer, however old that is."""
-        attempt = self.run.attempt(pointer.attempt)
-        for block in outcomes.Claimer().claim(attempt, pointer):
+        """What a worker does with a pointer, however old that is. It takes one block."""
+        attempt, claimer = self.run.attempt(pointer.attempt), outcomes.Claimer("worker", 0)
+        claims = (claimer.claim(attempt, pointer, has_room=True) for _ in pointer.blocks)
+        for block in next(filter(None, claims), []):
             try:
-                trained = trained_in(self.run.weights / (block.pinned or pointer.weights))
+                trained = served_in(self.run, block.pinned or pointer.weights)
             except FileNotFoundError:
                 outcomes.publish_failure(attempt, block.name, "its weights had gone")
                 continue
@@ -133,21 +202,28 @@ class World:
             outcomes.publish(attempt, block, results)
 
     def try_step(self, training):
+        """Its weights are left unwritten, for `settle` or for the trainer's next wait."""
         training.board.collect()
         training.evaluations.collect()
         is_ready = training.board.is_ready(PROMPTS) and len(training.evaluations.pending) < 2
         if is_ready and training.step < self.config.trainer.steps:
             training.train_step()
 
+    def settle(self, training):
+        while training.team.urgent.queue or training.team.bulk.queue:
+            training.team.write_a_little()
+        training.waiter._advance_writes()
+
     def finish(self, training, save_every=2):
         for _ in range(100):
+            self.settle(training)
             if training.step == self.config.trainer.steps and training.evaluations.is_idle():
                 training.save()
-                return training.saver.export(training.served[-1], [])
+                return training.export()
             self.work(training.attempt.pointer())
             self.try_step(training)
             if training.step % save_every == 0:
-                training.save()
+                training.start_saving()
         raise AssertionError("the run is stuck")
 
     def check(self):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from slurmrl.config.durations import format_duration, parse_duration
 from slurmrl.config.errors import BadInput
 from slurmrl.config.load import dump_config, load_config
-from slurmrl.config.memory import takes_turns, vllm_share
+from slurmrl.config.memory import Load, split_gpu
 from slurmrl.config.schema import Config
 
 BASE = "model: {path: org/name}\ndata: {train: train.jsonl}\nrewards: [{fn: math}]\n"
@@ -134,9 +134,32 @@ def test_a_required_key_is_named(load):
 
 
 @pytest.mark.parametrize(
-    ("parameters", "ranks", "sleeps"), [(0.4e9, 1, False), (3e9, 1, True), (3e9, 8, False)]
+    ("parameters", "ranks", "sleeps"),
+    [(0.4e9, 1, False), (1.5e9, 1, False), (3e9, 1, True), (3e9, 8, False)],
 )
 def test_vllm_sleeps_only_where_both_roles_do_not_fit(parameters, ranks, sleeps):
-    assert takes_turns(Config(), parameters, ranks, 80 << 30) is sleeps
-    trainer_holds = parameters * (2 + 12 / ranks) / (80 << 30)
-    assert 0.25 < vllm_share(Config(), parameters, ranks, 80 << 30, True) < 0.9 - trainer_holds
+    split = split_gpu(Config(), Load(parameters, 14336, 128, ranks, ranks, True), 80 << 30)
+    assert split.takes_turns is sleeps
+    assert split.cache_bytes > 1 << 30
+    trainer_holds = parameters * (2 + 12 / ranks) if sleeps else split.trainer_bytes
+    assert trainer_holds + split.worker_bytes < 76 << 30
+
+
+def test_beside_the_trainer_vllm_gets_what_its_prompts_can_use_and_at_most_half_the_rest():
+    config, load = Config(), Load(1_500_000_000, 14336, 128, 1, 1, True)
+    assert split_gpu(config, load, 140 << 30).cache_bytes == 2 * 32 * 8 * 400 * 14336 * 2
+    config.rollout.max_new_tokens = 32768
+    split = split_gpu(config, load, 140 << 30)
+    assert split.cache_bytes == pytest.approx(split.trainer_bytes - 20 * load.parameters)
+    config.rollout.workers_per_gpu = 2
+    both = split_gpu(config, load, 140 << 30)
+    assert 2 * both.worker_bytes + both.trainer_bytes < 140 << 30
+
+
+@pytest.mark.parametrize(("text", "steps"), [("[3, 50]", [3, 50]), ("7", [7]), ("null", [])])
+def test_profile_steps_are_a_list_or_one_number(load, tmp_path, text, steps):
+    config = load("", f"tracking.profile_steps={text}")
+    (tmp_path / "again.yaml").write_text(dump_config(config))
+    assert load_config(tmp_path / "again.yaml").tracking.profile_steps == steps
+    with pytest.raises(BadInput, match=r"profile_steps\.1 must be a whole number"):
+        load("", "tracking.profile_steps=[1, x]")

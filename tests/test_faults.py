@@ -51,7 +51,7 @@ def test_dead_and_hung_processes_and_a_flipped_bit(project):
         project.processes("cluster.agent")[0].kill()
         project.allow(11, after_attempt=3)
 
-        weights = project.run.weights / "4-v000011/model.safetensors"
+        weights = project.run.weights / "4-v000011/delta.safetensors"
         content = bytearray(weights.read_bytes())
         content[-1] ^= 0x40
         weights.write_bytes(content)
@@ -62,6 +62,7 @@ def test_dead_and_hung_processes_and_a_flipped_bit(project):
     assert attempts(project)[-1] == 5
     assert "the hash of" in project.run.attempt(4).failure().message
     project.assert_each_prompt_trained_once(14)
+    project.assert_deltas_were_served()
     logs = project.call("logs", "run").stdout
     assert 'worker.py", line' in logs and 'waiting.py", line' in logs  # the hangs' stacks
     assert project.processes() == []

@@ -3,7 +3,6 @@
 import json
 import os
 import pickle
-import random
 import subprocess
 import sys
 from dataclasses import replace
@@ -13,14 +12,17 @@ import pytest
 import tiny
 import torch
 from harness import wait_for
+from plain import make_trees, per_token, plain_logprobs
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from slurmrl.config.schema import Config, Rollout
+from slurmrl.protocol.deltas import read_version
 from slurmrl.protocol.manifest import read_manifest
 from slurmrl.protocol.tensors import read_tensors
 from slurmrl.rollout.engine import Request
 from slurmrl.rollout.transformers_engine import TransformersEngine
-from slurmrl.trainers.batching import Sequence, collate, deal
+from slurmrl.trainers.batching import Tree, deal
 
 pytestmark = pytest.mark.slow
 
@@ -42,35 +44,19 @@ PRECISIONS = {f"zero{n}-{d}": (n, d) for n in (1, 2, 3) for d in ("float32", "bf
 FAMILIES = {
     "gpt2": {},  # dropout, and learnt positions
     "gpt_neox": {"tie_word_embeddings": False},
-    "gemma2": {"head_dim": 32, "sliding_window": 4},  # capped logits
+    "gemma2": {"head_dim": 32, "sliding_window": 4},  # capped logits, and so not packed
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
 }
 
 
-def make_sequences():
-    generator = random.Random(0)
-
-    def tokens(most):
-        return [generator.randrange(3, 41) for _ in range(generator.randint(1, most))]
-
-    pairs = [(tokens(9), tokens(14)) for _ in range(7)]
-    return [
-        Sequence(prompt, made, [generator.uniform(-5, -3) for _ in made], generator.gauss(0, 1))
-        for prompt, made in pairs
-    ]
+TREES = make_trees(seed=0, count=4)
+TOKENS = sum(len(each.token_ids) for tree in TREES for each in tree.completions)
+# Three trees in two micro-batches, against one tree and an empty micro-batch.
+UNEVEN = [[TREES[:1], TREES[1:3]], [TREES[3:], []]]
 
 
-SEQUENCES = make_sequences()
-TOKENS = sum(len(sequence.completion_ids) for sequence in SEQUENCES)
-# Six sequences in three micro-batches, against one sequence and two empty micro-batches.
-UNEVEN = [
-    [collate(SEQUENCES[:1]), collate(SEQUENCES[1:4]), collate(SEQUENCES[4:6])],
-    [collate(SEQUENCES[6:]), collate([]), collate([])],
-]
-
-
-def update(ranks, lr=1e-2, sequences=SEQUENCES):
-    return ("update", deal(sequences, ranks, 40), TOKENS, lr)
+def update(ranks, lr=1e-2, trees=TREES):
+    return ("update", deal(trees, ranks, 40, packs=True), TOKENS, lr)
 
 
 def on_ranks(ranks, folder, jobs):
@@ -107,11 +93,14 @@ def out(tmp_path_factory, model):
         two.append(
             {"name": name, "model": fp32, "trainer": trainer, "actions": actions, "sgd": True}
         )
-    poison = [replace(SEQUENCES[0], advantage=float("nan")), *SEQUENCES[1:]]
+    poisoned = [replace(TREES[0].completions[0], advantage=float("nan"))]
+    poison = [replace(TREES[0], completions=poisoned), *TREES[1:]]
     for name, (stage, dtype) in PRECISIONS.items():
         job = {"model": odd, "stored_dtype": "bfloat16"}
         job["trainer"] = {"zero_stage": stage, "dtype": dtype}
-        after = [update(2, sequences=poison), ("state-skipped",), update(2), ("state-next",)]
+        after = [update(2, trees=poison), ("state-skipped",), update(2), ("state-next",)]
+        after += [("weights-next",), update(2, 1e-5), ("delta-1", "weights-next")]
+        after += [update(2, 1e-5), ("delta-2", "delta-1"), ("weights-last",)]
         actions = [update(2), update(2), ("state",), ("weights",), *after]
         two.append(job | {"name": name, "actions": actions})
         actions = [("load", f"{name}.state"), ("state",), ("weights",)]
@@ -138,21 +127,14 @@ def results(out, name):
     return [json.loads((out / f"{name}.{rank}.json").read_text()) for rank in range(2)]
 
 
-def logprobs(model, sequence):
-    ids = torch.tensor([sequence.prompt_ids + sequence.completion_ids])
-    scores = (model(ids).logits[0, :-1] / TEMPERATURE).log_softmax(-1)
-    return scores.gather(1, ids[0, 1:, None])[len(sequence.prompt_ids) - 1 :, 0]
-
-
 @pytest.mark.parametrize("name", PARITY)
 def test_two_ranks_with_uneven_micro_batches_equal_plain_pytorch(out, name):
     model = AutoModelForCausalLM.from_pretrained(out / "fp32")
     optimizer = torch.optim.SGD(model.parameters(), LR)
     for _ in range(2):
-        for sequence in SEQUENCES:
-            own = logprobs(model, sequence)
-            weight = (own.detach() - torch.tensor(sequence.sampler_logprobs)).exp().clamp(max=2)
-            (-(weight * sequence.advantage * own).sum() / TOKENS).backward()
+        own = plain_logprobs(model, TREES, TEMPERATURE)
+        weights = (own.detach() - per_token(TREES, "sampler_logprobs")).exp().clamp(max=2)
+        (-(weights * per_token(TREES, "advantage") * own).sum() / TOKENS).backward()
         norm = torch.nn.utils.clip_grad_norm_(
             model.parameters(), PARITY[name]["max_grad_norm"] or 1e9
         )
@@ -192,7 +174,7 @@ def test_published_weights_are_the_master_weights_in_the_stored_dtype(out, name)
 @pytest.mark.parametrize("name", PRECISIONS)
 def test_a_gradient_that_is_not_finite_on_one_rank_changes_nothing(out, name):
     for rank in results(out, name):
-        assert [step["skipped"] for step in rank] == [False, False, True, False]
+        assert [step["skipped"] for step in rank] == [False, False, True, False, False, False]
     assert read_manifest(out / f"{name}.state-skipped") == read_manifest(out / f"{name}.state")
 
 
@@ -204,22 +186,43 @@ def test_other_families_publish_under_their_files_names_and_agree_with_the_sampl
     original = load_file(out / family / "model.safetensors")
     torch.testing.assert_close(tensors(out / f"{family}{stage}.weights-before"), original)
 
-    engine = TransformersEngine(out / family, "float32", torch.device("cpu"), [2], 6)
-    engine.load(out / f"{family}{stage}.weights")
-    gap = sum(
-        (logprobs(engine._model, s) - torch.tensor(s.sampler_logprobs)).abs().sum().item()
-        for s in SEQUENCES
-    )
+    config = Config(rollout=Rollout(max_new_tokens=6))
+    engine = TransformersEngine(out / family, config, "float32", torch.device("cpu"), [2])
+    engine.on_replicas("load", [out / f"{family}{stage}.weights"])
+    model = engine._model
+    gap = (plain_logprobs(model, TREES, TEMPERATURE) - per_token(TREES, "sampler_logprobs")).abs()
     seen_by_trainer = sum(rank[1]["logprob_gap"] for rank in results(out, f"{family}{stage}"))
-    assert seen_by_trainer == pytest.approx(gap, rel=1e-4)
+    assert seen_by_trainer == pytest.approx(gap.sum().item(), rel=1e-4)
 
-    requests = [Request([1, 5, 6, 7, 8, 9], [1, 2, 3]), Request([1, 9], [4])]
-    sampled = engine.generate(requests, TEMPERATURE, lambda: None)
-    for request, group in zip(requests, sampled, strict=True):
+    requests = [
+        Request(0, [1, 5, 6, 7, 8, 9], [1, 2, 3], TEMPERATURE),
+        Request(1, [1, 9], [4], TEMPERATURE),
+    ]
+    for request, group in zip(requests, generate(engine, requests), strict=True):
         for made in group:
-            expected = logprobs(engine._model, Sequence(request.prompt_ids, made.token_ids, [], 0))
+            tree = Tree(request.prompt_ids, [made])
+            expected = plain_logprobs(model, [tree], TEMPERATURE)
             assert made.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
-    together = engine.generate(requests, 0, lambda: None)
-    for request, group in zip(requests, together, strict=True):
-        alone = engine.generate([request], 0, lambda: None)[0][0]
+    greedy = [replace(request, temperature=0) for request in requests]
+    for request, group in zip(greedy, generate(engine, greedy), strict=True):
+        alone = generate(engine, [request])[0][0]
         assert group[0].logprobs == pytest.approx(alone.logprobs, abs=1e-4)
+
+
+def generate(engine, requests):
+    finished = {}
+    for request in requests:
+        engine.add(request)
+    while len(finished) < len(requests):
+        finished.update(engine.step())
+    return [finished[request.key] for request in requests]
+
+
+@pytest.mark.parametrize("name", PRECISIONS)
+def test_two_ranks_deltas_add_up_to_their_full_weights(out, name):
+    route = [out / f"{name}.{each}" for each in ("weights-next", "delta-1", "delta-2")]
+    full = out / f"{name}.weights-last"
+    assert len(read_manifest(route[-1]).shards) > 1
+    assert read_manifest(route[-1]).size < read_manifest(full).size / 5
+    torch.testing.assert_close(dict(read_version(route)), tensors(full), rtol=0, atol=0)
+    assert read_manifest(full) != read_manifest(route[0])

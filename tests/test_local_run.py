@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from harness import wait_for
+from harness import DELTAS, wait_for
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from slurmrl.protocol.tensors import read_tensors
@@ -17,15 +17,14 @@ pytestmark = pytest.mark.slow
 KEEP_OLD_WEIGHTS = """
 import sys
 if "slurmrl.rollout.main" in sys.orig_argv:
-    import os, tempfile
-    from slurmrl.protocol import tensors
-    real, first = tensors.read_tensors, []
-    def read_tensors(folder):
-        first[:] = first or list(real(folder))
+    from slurmrl.protocol import deltas
+    real, first = deltas.read_version, []
+    def read_version(route):
+        first[:] = first or list(real(route))
         return iter([(name, tensor.clone()) for name, tensor in first])
-    tensors.read_tensors = read_tensors
+    deltas.read_version = read_version
 """
-AGREEMENT = 1e-3
+AGREEMENT = 1e-5
 
 
 def test_the_model_learns(trained):
@@ -115,10 +114,15 @@ def test_sampler_and_trainer_agree_after_updates(project, request, engine, keeps
     if keeps_old_weights:
         project.inject(KEEP_OLD_WEIGHTS)
     options = ["rollout.max_staleness=0", "rollout.temperature=0.7", "data.eval=null"]
+    options += [] if keeps_old_weights else DELTAS
     project.call("config.yaml", f"rollout.engine={engine}", *options)
     gaps = [row["logprob_gap"] for row in project.steps()]
     assert gaps[0] < AGREEMENT
-    assert min(gaps[1:]) > 50 * AGREEMENT if keeps_old_weights else max(gaps) < AGREEMENT
+    if keeps_old_weights:
+        assert min(gaps[1:]) > 0.05
+    else:
+        assert max(gaps) < AGREEMENT
+        project.assert_deltas_were_served()
 
 
 def test_a_failing_reward_ends_the_run_with_its_traceback(project):

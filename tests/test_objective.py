@@ -1,12 +1,15 @@
 """Advantages, batching and schedules. The loss itself is checked in test_learner.py."""
 
+from dataclasses import asdict
+
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from slurmrl.config.schema import Trainer
 from slurmrl.data.group import Group, Sample
-from slurmrl.trainers.batching import Sequence, deal, to_sequences
+from slurmrl.trainers.batching import Completion, Tree, deal, to_trees
 from slurmrl.trainers.objective import advantages
 from slurmrl.trainers.schedule import learning_rate
 
@@ -23,26 +26,51 @@ def test_advantages():
 
 
 def test_masked_samples_do_not_count_and_flat_groups_count_only_in_the_mean():
-    sequences, tokens = to_sequences([group(1, None, 0), group(1, 1)])
-    assert [sequence.advantage for sequence in sequences] == pytest.approx([0.7071, -0.7071], 1e-3)
+    (tree,), tokens = to_trees([group(1, None, 0), group(1, 1)])
+    assert [each.advantage for each in tree.completions] == pytest.approx([0.7071, -0.7071], 1e-3)
     assert tokens == 8
 
 
 def test_a_group_survives_the_protocol():
     outcome = group(1.0, None).to_outcome(9)
-    assert (Group.from_outcome(outcome), outcome.oldest_version) == (group(1.0, None), 3)
+    np.testing.assert_equal(asdict(Group.from_outcome(outcome)), asdict(group(1.0, None)))
+    assert outcome.oldest_version == 3
 
 
-@given(st.lists(st.integers(1, 30), min_size=1, max_size=20), st.integers(1, 4), st.integers(1, 64))
-def test_dealing_keeps_every_token_and_gives_ranks_equally_many_batches(lengths, ranks, budget):
-    sequences = [Sequence([1], [i] * n, [0.0] * n, i) for i, n in enumerate(lengths)]
-    shares = deal(sequences, ranks, budget)
-    batches = [batch for share in shares for batch in share]
+def tree(number, prompt, lengths):
+    completions = [Completion(np.zeros(n), np.zeros(n), (number, i)) for i, n in enumerate(lengths)]
+    return Tree(np.full(prompt, number), completions)
+
+
+SHAPES = st.tuples(st.integers(1, 20), st.lists(st.integers(1, 30), min_size=1, max_size=5))
+
+
+@given(
+    st.lists(SHAPES, min_size=1, max_size=9), st.integers(1, 4), st.integers(1, 99), st.booleans()
+)
+def test_dealing_keeps_each_completion_with_its_prompt_and_within_the_budget(
+    shapes, ranks, budget, packs
+):
+    trees = [tree(number, *shape) for number, shape in enumerate(shapes)]
+    shares = deal(trees, ranks, budget, packs)
     assert len(shares) == ranks and len(set(map(len, shares))) == 1
-    assert all(b.token_ids_BL.size <= budget or len(b.token_ids_BL) == 1 for b in batches)
-    assert all((b.token_ids_BL[b.is_completion_BL] == b.advantages_T).all() for b in batches)
-    dealt = sorted(advantage for batch in batches for advantage in batch.advantages_T)
-    assert dealt == [i for i, n in enumerate(lengths) for _ in range(n)]
+    batches = [batch for share in shares for batch in share if batch]
+    for batch in batches:
+        sizes = [each.tokens for each in batch]
+        is_lone = len(batch) == len(batch[0].completions) == 1
+        assert (sum(sizes) if packs else max(sizes) * len(sizes)) <= budget or is_lone
+    dealt = [(t.prompt_ids[0], c.advantage) for b in batches for t in b for c in t.completions]
+    assert sorted(dealt) == [(t.prompt_ids[0], c.advantage) for t in trees for c in t.completions]
+
+
+def test_long_tailed_lengths_are_balanced_over_ranks_in_every_round():
+    lengths = np.random.default_rng(0).geometric(1 / 400, (64, 8)).clip(max=2048)
+    trees = [tree(number, 128, own) for number, own in enumerate(lengths)]
+    sizes = np.array(
+        [[sum(t.tokens for t in b) for b in own] for own in deal(trees, 8, 16384, True)]
+    )
+    assert sizes.shape == (8, 2)
+    assert sizes.max(0).sum() < 1.05 * sum(each.tokens for each in trees) / 8
 
 
 @pytest.mark.parametrize(

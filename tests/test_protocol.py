@@ -20,7 +20,7 @@ from hypothesis.stateful import (
     rule,
     run_state_machine_as_test,
 )
-from simulation import FrozenView, World, killed_at, trained_in
+from simulation import FrozenView, World, killed_at, served_in, trained_in
 
 from slurmrl.config.errors import BadInput, Fatal
 from slurmrl.protocol import checkpoints, files, manifest, outcomes, weights
@@ -72,8 +72,14 @@ class Cluster(RuleBasedStateMachine):
             self.world.work(self.pointers[-1 - age % len(self.pointers)], drop)
 
     @precondition(lambda self: self.trainers)
-    @rule(age=st.integers(0, 2), save=st.booleans(), stale=st.booleans(), kill=KILL_POINTS)
-    def train(self, age, save, stale, kill):
+    @rule(
+        age=st.integers(0, 2),
+        save=st.booleans(),
+        settle=st.sampled_from([True, True, False]),
+        stale=st.booleans(),
+        kill=KILL_POINTS,
+    )
+    def train(self, age, save, settle, stale, kill):
         entry = training, view = self.trainers[-1 - age % len(self.trainers)]
         is_zombie = self.world.run.is_superseded(training.attempt)
         self.trainers.remove(entry)  # unless it survives
@@ -81,11 +87,14 @@ class Cluster(RuleBasedStateMachine):
         tolerated = suppress(FileNotFoundError) if is_zombie else nullcontext()
         with view if stale else nullcontext(), tolerated, killed_at(kill):
             self.world.try_step(training)
-            self.pointers.append(training.attempt.pointer())
             if save:
-                training.save()
+                training.start_saving()
+            if settle:
+                self.world.settle(training)
+            self.pointers.append(training.attempt.pointer())
+            if save and settle and training.step:
                 self.saved = self.saved if is_zombie else training.step
-            REACHED[f"{'zombie' if is_zombie else 'trainer'} saved"] += save and training.step > 0
+                REACHED[f"{'zombie' if is_zombie else 'trainer'} saved"] += 1
             self.trainers = sorted([*self.trainers, entry], key=lambda e: e[0].attempt.number)
 
     @invariant()
@@ -99,7 +108,10 @@ class Cluster(RuleBasedStateMachine):
         if pointer := run.attempt(run.highest_attempt()).pointer():
             for name in {pointer.weights, *(b.pinned for b in pointer.blocks if b.pinned)}:
                 if name.startswith(f"{pointer.attempt}-"):
-                    assert manifest.find_damage(run.weights / name) is None
+                    assert len(served_in(run, name)) == 2 * weights.parse_name(name)[1]
+                    route = weights.Catalog(run.weights).route(name)
+                    REACHED["delta"] += len(route) > 1
+                    REACHED["copy"] += route[0].suffix == ".full"
 
 
 def explore():
@@ -109,7 +121,7 @@ def explore():
 
 def test_the_invariants_hold():
     explore()
-    assert REACHED["trainer saved"] > 10 and REACHED["zombie saved"] > 10
+    assert min(REACHED[each] for each in ("trainer saved", "zombie saved", "delta", "copy")) > 10
 
 
 def test_they_fail_if_an_old_attempt_may_delete_a_newer_ones_folders(monkeypatch):
@@ -124,21 +136,28 @@ def test_they_fail_if_an_old_attempt_may_delete_a_newer_ones_folders(monkeypatch
 
 
 def test_they_fail_if_the_pointer_moves_before_the_checkpoint_is_whole(monkeypatch):
-    write = saver.Saver._write
+    start = saver.Saver.start
 
-    def point_first(self, function, folder, kind, state):
-        if kind == "checkpoint":
-            files.write_json(self.attempt.checkpoint_pointer, {"kept": [folder.name]})
-        return write(self, function, folder, kind, state)
+    def point_first(self, step, state):
+        start(self, step, state)
+        if not self.is_idle():
+            kept = [self.checkpoints.folder(step).name]
+            files.write_json(self.attempt.checkpoint_pointer, {"kept": kept})
 
-    monkeypatch.setattr(saver.Saver, "_write", point_first)
+    monkeypatch.setattr(saver.Saver, "start", point_first)
     with pytest.raises((AssertionError, Fatal)):
+        explore()
+
+
+def test_they_fail_if_a_version_that_a_delta_builds_on_is_deleted(monkeypatch):
+    monkeypatch.setattr(weights.Catalog, "needed_by", lambda self, names: set(names))
+    with pytest.raises((AssertionError, FileNotFoundError)):
         explore()
 
 
 def test_a_kill_at_every_write_leaves_a_run_that_resumes(tmp_path):
     for point in itertools.count():
-        world = World(tmp_path / str(point), steps=4)
+        world = World(tmp_path / str(point), steps=5)
         with killed_at(point) as outcome:
             first = world.start_trainer()
             while first.step < 1:
@@ -153,9 +172,9 @@ def test_a_kill_at_every_write_leaves_a_run_that_resumes(tmp_path):
             resumed = world.start_trainer()
             assert resumed.step == saved
             world.finish(resumed)
-        assert world.check() == 4
-        assert trained_in(world.run.weights / resumed.served[-1]) == list(range(8))
-        assert [r["step"] for r in history.metrics(world.run) if "eval_reward" in r] == [0, 3, 4]
+        assert world.check() == 5
+        assert served_in(world.run, resumed.publisher.served[-1]) == list(range(10))
+        assert [r["step"] for r in history.metrics(world.run) if "eval_reward" in r] == [0, 3, 5]
         shutil.rmtree(world.folder)
     assert point > 100
 
@@ -174,7 +193,7 @@ def flip_bit(path, position):
     path.write_bytes(content)
 
 
-@pytest.mark.parametrize("name", ["a", "manifest.json"])
+@pytest.mark.parametrize("name", ["state-a", "manifest.json"])
 def test_a_flipped_bit_anywhere_in_a_checkpoint_is_found(world, name):
     folder = world.run.checkpoints / "1-step-000004"
     for position in range((folder / name).stat().st_size):
@@ -196,7 +215,7 @@ def test_an_empty_pointer_never_means_start_afresh(world):
 
 
 @pytest.mark.parametrize(
-    "lost", ["checkpoints/*/a", "checkpoints/1-*", "attempts/1/start.json", "attempts/*"]
+    "lost", ["checkpoints/*/state-a", "checkpoints/1-*", "attempts/1/start.json", "attempts/*"]
 )
 def test_with_no_whole_checkpoint_the_run_stops(world, lost):
     for path in list(world.run.root.glob(lost)):
@@ -230,19 +249,70 @@ def test_a_newer_format_is_refused(world):
         Run.open(world.run.root)
 
 
+def claim(attempt, worker, has_room=True):
+    return outcomes.Claimer(worker, 0).claim(attempt, attempt.pointer(), has_room)
+
+
+def test_each_worker_has_first_call_on_its_own_block_for_a_moment(world):
+    attempt, now = world.run.attempt(1), 0
+    board = Board(attempt, 100, timeout=10, poll_seconds=1, clock=lambda: now)
+    beat(attempt, "node0", Heartbeat("host", 1, 2, ready=["a", "b"]))
+    board.reopen_abandoned()
+    board.serve(0, "weights", tickets=2, share=1)
+    assert claim(attempt, "b", has_room=False) == []
+    assert [block.first for block in claim(attempt, "b")] == [101]
+    board.reopen_abandoned()
+    assert claim(attempt, "b") == []
+    now = 5
+    board.reopen_abandoned()
+    assert [block.first for block in claim(attempt, "b")] == [100]
+    board.open_evaluation(0, "weights", tickets=4, share=1)
+    board.collect()
+    assert [block.first for block in claim(attempt, "a", has_room=False)] == [0, 2]
+
+
+def test_full_copies_bound_the_chain_and_the_disk(tmp_path):
+    world, longest, most = World(tmp_path, steps=99), 0, 0
+    training = world.start_trainer()
+    while training.step < 20:
+        world.work(training.attempt.pointer())
+        world.try_step(training)
+        world.settle(training)
+        longest = max(longest, len(training.publisher.catalog.route(training.publisher.served[-1])))
+        most = max(most, len(list(world.run.weights.glob("1-*"))))
+    assert (longest, most) == (3, 6)
+    assert served_in(world.run, "1-v000020") == list(range(40))
+    files.remove(world.run.weights / "1-v000019")
+    assert "lack a version that they build on" in next(find_problems(world.run))
+
+
+def test_training_goes_on_while_weights_and_a_checkpoint_are_being_written(tmp_path):
+    world = World(tmp_path, steps=9)
+    training = world.start_trainer()
+    for _ in range(5):
+        world.work(training.attempt.pointer())
+    world.try_step(training)
+    assert (training.step, training.attempt.pointer().version) == (1, 0)
+    training.start_saving()
+    world.try_step(training)
+    assert (training.step, training.attempt.pointer().version, world.check()) == (2, 1, 0)
+    world.settle(training)
+    assert (training.attempt.pointer().version, world.check()) == (2, 1)
+
+
 def test_a_silent_workers_tickets_reopen_and_tries_are_capped(world):
     attempt, now = world.run.attempt(1), 0
-    board = Board(attempt, 100, timeout=10, clock=lambda: now)
-    board.serve(0, "weights", window=1, share=1)
-    (block,) = outcomes.Claimer().claim(attempt, attempt.pointer())
-    assert outcomes.Claimer().claim(attempt, attempt.pointer()) == []
+    board = Board(attempt, 100, timeout=10, poll_seconds=0, clock=lambda: now)
+    board.serve(0, "weights", tickets=1, share=1)
+    (block,) = claim(attempt, "a")
+    assert claim(attempt, "b") == []
     for now in range(0, 100, 5):  # slow, but vouched for
         beat(attempt, "node0", Heartbeat("host", 1, 1, [block.name], beat=now))
         board.reopen_abandoned()
-    assert attempt.pointer().blocks == [block]
     for tries in range(MAX_TRIES):
-        assert [(b.first, b.tries) for b in attempt.pointer().blocks] == [(100, tries)]
-        outcomes.Claimer().claim(attempt, attempt.pointer())
+        offered = [(b.first, b.tries) for b in attempt.pointer().blocks]
+        assert offered == ([(100, tries)] if tries else [])
+        claim(attempt, "a")
         board.reopen_abandoned()
         now += 11
         board.reopen_abandoned()

@@ -9,7 +9,14 @@ from harness import Project
 
 pytestmark = pytest.mark.slow
 
-TIMES = ("time", "attempt", "tokens_per_second")
+TIMES = (
+    "time",
+    "attempt",
+    "tokens_per_second",
+    "workers",
+    "trainer_idle_share",
+    "rollout_idle_share",
+)
 
 
 def without_times(rows):
@@ -19,7 +26,7 @@ def without_times(rows):
 def test_a_run_that_was_stopped_halfway_exports_the_same_bytes(project, tmp_path, model):
     whole = Project(tiny.make_project(tmp_path / "whole", model))
     options = ["rollout.max_staleness=0", "trainer.lr_schedule=cosine", "trainer.warmup_steps=2"]
-    options += ["trainer.weight_decay=0.1", "checkpoint.every_steps=99", "trainer.lr=2e-3"]
+    options += ["trainer.weight_decay=0.1", "checkpoint.every_steps=99"]
     arguments = whole.add_gate(10)
     whole.allow(10, wait=False)
     with whole.start(*arguments, *options), project.start(*project.add_gate(10), *options) as half:
@@ -31,6 +38,7 @@ def test_a_run_that_was_stopped_halfway_exports_the_same_bytes(project, tmp_path
     project.allow(10, wait=False)
     project.call("resume", "run", "rollout.cpu_workers=2")
 
+    project.assert_deltas_were_served()
     exports = [
         {p.name: p.read_bytes() for p in each.run.export.iterdir()} for each in (project, whole)
     ]

@@ -7,6 +7,7 @@ from ..protocol import files
 from ..protocol.checkpoints import find_lineage, step_of
 from ..protocol.manifest import find_damage, is_sealed, read_manifest
 from ..protocol.run import Run
+from ..protocol.weights import Catalog
 from . import history
 
 
@@ -34,12 +35,22 @@ def _pointers(run: Run) -> Iterator[str]:
             name = content.decode(errors="replace").strip()
             if name not in files.list_names(parent) or not is_sealed(parent / name):
                 yield f"{parent / 'LATEST'} names {name!r}, which is not a whole folder"
+            elif parent == run.weights:
+                yield from _missing_bases(run, name)
     if lineage := find_lineage(run):
         if lineage.warning:
             yield lineage.warning
         for name in lineage.checkpoints:
             if not is_sealed(run.checkpoints / name):
                 yield f"the checkpoint {name} is kept, but it or its manifest is missing"
+
+
+def _missing_bases(run: Run, name: str) -> Iterator[str]:
+    try:
+        Catalog(run.weights).route(name)
+    except FileNotFoundError as error:
+        if files.read_bytes(run.weights / "LATEST") == f"{name}\n".encode():  # or it was retired
+            yield f"the weights {name} lack a version that they build on: {error}"
 
 
 def _folders(run: Run) -> Iterator[str]:

@@ -5,8 +5,8 @@ from typing import Any
 
 from ..data.group import Group
 from ..protocol.board import Board
-from ..protocol.manifest import find_damage
 from ..protocol.node import Process
+from ..protocol.weights import Catalog
 from ..tracking import history
 from .recorder import Recorder
 
@@ -27,7 +27,7 @@ class Evaluations:
         for each in pending or []:
             if each["step"] in self.scores or each["step"] == step:
                 continue  # done meanwhile, or about to be offered with new weights
-            if damage := find_damage(self.run.weights / each["weights"]):
+            if damage := Catalog(self.run.weights).find_damage(each["weights"]):
                 self.recorder.warn(f"the evaluation of step {each['step']} is lost: {damage}")
             else:
                 self.pending.append(each)

@@ -7,18 +7,21 @@ from pathlib import Path
 from typing import Any
 
 import deepspeed
+import numpy as np
 import torch
 import torch.distributed as dist
-from transformers import AutoConfig, AutoModelForCausalLM
-from transformers.integrations import HfDeepSpeedConfig
 
 from ..config.device import compute_dtype
-from ..config.errors import Fatal
 from ..config.schema import Config
-from .batching import MicroBatch, collate
+from .batching import MicroBatch, filler
+from .flops import Flops
 from .objective import policy_loss
+from .packing import has_flash, upload
+from .policy import Policy, load_model
 
 _BUCKET_ELEMENTS = 100_000_000
+_FEWEST_TOKENS, _USUAL_TOKENS, _MOST_TOKENS = 1024, 8192, 32768
+_HEADROOM = 0.85
 
 
 class Learner:
@@ -40,13 +43,13 @@ class Learner:
         deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
         deepspeed.init_distributed(dist.get_backend())
         self.model = load_model(model, dtype, settings)
-        if config.trainer.activation_checkpointing:
-            reentrant = config.trainer.zero_stage == 3  # the other kind rejects sharded weights
-            self.model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        self.policy, self.flops = Policy(self.model, config, device), Flops(self.model)
+        self.packs = self.policy.packs
+        self.token_budget = config.trainer.micro_batch_tokens or _USUAL_TOKENS
         adamw = partial(torch.optim.AdamW, weight_decay=config.trainer.weight_decay, fused=True)
         self.optimizer = (make_optimizer or adamw)(self.parameters().values())
         self.engine = deepspeed.initialize(
-            model=self.model.train(), optimizer=self.optimizer, config=settings
+            model=self.policy.train(), optimizer=self.optimizer, config=settings
         )[0]
         self.idle_step()
         self.set_optimizer_steps(0)
@@ -62,27 +65,43 @@ class Learner:
         for index, batch in enumerate(batches):
             self.tick()
             self.engine.set_gradient_accumulation_boundary(index == len(batches) - 1)
-            loss, metrics = policy_loss(
-                self._logprobs(batch),
-                torch.from_numpy(batch.sampler_logprobs_T).to(self.device),
-                torch.from_numpy(batch.advantages_T).to(self.device),
-                self.config.algorithm,
-            )
+            loss, metrics = self._loss(batch or filler())
             # DeepSpeed averages gradients over ranks; the token mean needs their sum.
             self.engine.backward(loss * dist.get_world_size() / tokens, scale_wrt_gas=False)
             self.engine.step()
-            sums.update({"loss": loss.detach(), "tokens": len(batch.advantages_T), **metrics})
+            sums.update({name: total * bool(batch) for name, total in metrics.items()})
         if self._rounds_weights:
             self._round_weights()
         return {name: float(total) for name, total in sums.items()} | {
+            "flops": sum(self.flops.of(tree) for batch in batches for tree in batch),
+            "peak_bytes": self._take_peak_bytes(),
             "grad_norm": float(self.engine.get_global_grad_norm() or 0),
             "skipped": not self.engine.was_step_applied(),  # the gradient was not finite
         }
 
-    def idle_step(self) -> None:
+    def idle_step(self) -> dict[str, float]:
         """Changes no weight. It creates the optimizer's state, and copies the master weights to
         the model, for neither of which DeepSpeed has a call."""
-        self.update([collate([])], tokens=1, lr=0.0)
+        return self.update([self._probe()], tokens=1, lr=0.0)
+
+    def fit_micro_batches(self, gpu_bytes: int) -> None:
+        """Set the token budget from what a small batch takes, unless the config has one."""
+        dtype = next(self.model.parameters()).dtype
+        is_linear = self.packs and has_flash(self.device, dtype)  # memory grows with tokens alone
+        if self.config.trainer.micro_batch_tokens or not is_linear:
+            return
+        resting, forward = torch.cuda.memory_allocated(), []
+        note = self.policy.register_forward_hook(
+            lambda *_: forward.append(torch.cuda.max_memory_allocated())
+        )
+        peak = self.idle_step()["peak_bytes"]
+        note.remove()
+        self.set_optimizer_steps(0)
+        tokens = sum(tree.tokens for tree in self._probe())
+        more = (_HEADROOM * gpu_bytes - peak) / ((forward[0] - resting) / tokens)
+        budget = torch.tensor(int(tokens + more), device=self.device)
+        dist.all_reduce(budget, dist.ReduceOp.MIN)
+        self.token_budget = int(budget.clamp(_FEWEST_TOKENS, _MOST_TOKENS))
 
     def optimizer_steps(self) -> int:
         return max(int(state["step"]) for state in self.optimizer.state.values())
@@ -92,16 +111,30 @@ class Learner:
             if "step" in state:
                 state["step"].fill_(steps)
 
-    def _logprobs(self, batch: MicroBatch) -> torch.Tensor:
-        ids_BL = torch.from_numpy(batch.token_ids_BL).to(self.device)
-        # Only the last K positions predict a completion token in any sequence.
-        kept = ids_BL.shape[1] - max(1, int(batch.is_completion_BL.any(0).argmax()))
-        wanted_BK = torch.from_numpy(batch.is_completion_BL[:, -kept:]).to(self.device)
-        # Padding is on the right, where causal attention never looks: no mask is needed.
-        output = self.engine(input_ids=ids_BL[:, :-1], use_cache=False, logits_to_keep=kept)
-        logits_TV = output.logits[:, -kept:][wanted_BK].float() / self.config.rollout.temperature
-        targets_T = ids_BL[:, -kept:][wanted_BK]
-        return -torch.nn.functional.cross_entropy(logits_TV, targets_T, reduction="none")
+    def _loss(self, batch: MicroBatch) -> tuple[torch.Tensor, dict[str, Any]]:
+        completions = [each for tree in batch for each in tree.completions]
+        advantages = [np.full(len(each.token_ids), each.advantage) for each in completions]
+        logprobs_T = self.engine(batch)
+        loss, metrics = policy_loss(
+            logprobs_T,
+            upload([each.sampler_logprobs for each in completions], np.float32, self.device),
+            upload(advantages, np.float32, self.device),
+            self.config.algorithm,
+        )
+        return loss, {"loss": loss.detach(), "tokens": len(logprobs_T), **metrics}
+
+    def _probe(self) -> MicroBatch:
+        """On a GPU it is not tiny, because the compiler tunes its kernels for the first batch."""
+        if self.device.type != "cuda" or not self.packs:
+            return filler()
+        return filler(max(1, min(17, self.token_budget // 121)), branches=8, length=15)
+
+    def _take_peak_bytes(self) -> int:
+        if self.device.type != "cuda":
+            return 0
+        peak = torch.cuda.max_memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        return peak
 
     def _round_weights(self) -> None:
         """Compute with the very values that workers get. The master weights keep all their bits."""
@@ -109,23 +142,6 @@ class Learner:
             for tensor in (parameter.data, getattr(parameter, "ds_tensor", None)):
                 if tensor is not None:
                     tensor.data.copy_(tensor.data.to(self.stored_dtype))
-
-
-def load_model(folder: Path, dtype: str, settings: dict[str, Any]) -> Any:
-    """Under ZeRO-3 the model is born sharded, and filled a module at a time from mapped files."""
-    sharding = HfDeepSpeedConfig(settings)  # transformers looks for it while it loads
-    config = AutoConfig.from_pretrained(folder)
-    for section in (config, config.get_text_config()):
-        for name, value in list(vars(section).items()):
-            if isinstance(value, float) and ("drop" in name or "jitter" in name):
-                setattr(section, name, 0.0)  # noise would set trainer and sampler apart
-    model, report = AutoModelForCausalLM.from_pretrained(
-        folder, config=config, dtype=dtype, output_loading_info=True
-    )
-    del sharding
-    if missing := sorted(report["missing_keys"]):  # transformers has filled them with noise
-        raise Fatal(f"model.path: the weights lack {len(missing)} tensors, such as {missing[0]}")
-    return model
 
 
 def deepspeed_settings(config: Config, dtype: str, rounds_weights: bool) -> dict[str, Any]:

@@ -1,24 +1,26 @@
 """The training loop, as the first rank runs it."""
 
+import logging
 import math
 import time
+from collections.abc import Callable
 
 from ..config.errors import Fatal
 from ..data.group import Group
-from ..protocol import weights
 from ..protocol.board import Board
-from ..protocol.manifest import Manifest
 from ..protocol.node import Process
 from ..protocol.outcomes import WeightsRejected
-from .batching import deal, to_sequences
+from .batching import MicroBatch, deal, to_trees
 from .evaluation import Evaluations
-from .learner import Learner
+from .publisher import Publisher, Version
 from .recorder import Recorder
 from .saver import Saver
 from .schedule import learning_rate
+from .speed import Stopwatch, profiled, speed_metrics
 from .team import Team
 from .waiting import Interrupted, Waiter
 
+log = logging.getLogger("slurmrl")
 _MAX_SKIPS_IN_A_ROW = 10
 
 
@@ -28,89 +30,119 @@ class Training:
         self.attempt = process.run.attempt(process.assignment.attempt)
         self.recorder = Recorder(self.attempt, self.config)
         self.saver = Saver(process, team, self.recorder)
+        self.publisher = Publisher(process, team)
         state = self.saver.restore()
         self.step: int = state.get("step", 0)
-        timeout = self.config.cluster.node_timeout_seconds
-        self.board = Board(self.attempt, state.get("next_ticket", 0), timeout)
+        timeout, poll = self.config.cluster.node_timeout_seconds, process.assignment.poll_seconds
+        self.board = Board(self.attempt, state.get("next_ticket", 0), timeout, poll)
         self.evaluations = Evaluations(process, self.board, self.recorder)
         self.evaluations.continue_from(state.get("evaluating"), self.step)
-        self.waiter = Waiter(process, team, self.board, self.evaluations)
-        self.served: list[str] = []
+        self.waiter = Waiter(
+            process, team, self.board, self.evaluations, self.publisher, self.saver
+        )
+        self.watch = Stopwatch()
         self.skips_in_a_row = 0
 
     def run(self) -> str:
         """Returns `completed`, `stopped`, or `left` if another job has to go on."""
         hook = self.saver.hook
         try:
-            self.publish()
+            self.publish_first()
             while self.step < self.config.trainer.steps:
                 self.train_step()
                 if self.saver.is_due(self.step):
-                    self.save()
+                    self.start_saving()
                 if hook.advance() > 1:  # or checkpoints would pile up behind it
                     self.waiter.until("checkpoint.hook", lambda: hook.advance() <= 1)
+                self.watch.lap("checkpoint")
             self.save()
             self.waiter.until("checkpoint.hook", lambda: hook.advance() == 0)
             self.waiter.until("the last evaluation", self.evaluations.is_idle)
-            self.saver.export(self.served[-1], self.evaluations.protected_steps())
+            self.export()
             return "completed"
         except Interrupted as interruption:
             self.save()
-            while interruption.result == "stopped" and hook.advance():
-                self.team.keep_alive()
-                time.sleep(self.process.assignment.poll_seconds)
+            if interruption.result == "stopped":
+                self.waiter.finish("checkpoint.hook", lambda: hook.advance() == 0)
             return interruption.result
         except (WeightsRejected, Fatal):
             self.save()  # the fault lies elsewhere; what we hold is sound
             raise
 
     def train_step(self) -> None:
-        trainer, started = self.config.trainer, time.monotonic()
+        trainer, learner = self.config.trainer, self.team.learner
         self.process.report(step=self.step + 1, is_loading=False)
-        consumed = self.waiter.for_batch(trainer.prompts_per_step, self.served[-1])
+        consumed = self.waiter.for_batch(trainer.prompts_per_step)
         staleness = max(self.step - (o.oldest_version or 0) for o in consumed.outcomes)
         if staleness > self.config.rollout.max_staleness:
             raise RuntimeError(f"tickets {consumed.tickets} came {staleness} versions late")
+        self.watch.lap("wait")
+
         groups = [Group.from_outcome(outcome) for outcome in consumed.outcomes]
-        sequences, tokens = to_sequences(groups)
-        batches = deal(sequences, self.team.size, trainer.micro_batch_tokens)
-        lr, waited = learning_rate(trainer, self.step + 1), time.monotonic()
+        trees, tokens = to_trees(groups)
+        batches = deal(trees, self.team.size, learner.token_budget, learner.packs)
+        step, lr = self.step + 1, learning_rate(trainer, self.step + 1)
 
-        sums = self.team.each(Learner.update, [(own, tokens, lr) for own in batches])
-        self.step += 1
-        trained = time.monotonic()
-        size = self.publish().size
-        ended = time.monotonic()
+        def record(version: Version) -> None:
+            speed = speed_metrics(
+                seconds, sums, consumed, version, learner.device, self.waiter.workers()
+            )
+            self.recorder.step(step, consumed, groups, sums, {"lr": lr, **speed})
 
-        self.waiter.expect(ended - waited, self.saver.expected_seconds(ended - trained))
-        progress = {
-            "lr": lr,
-            "staleness_max": staleness,
-            "weights_bytes": size,
-            "step_seconds": ended - started,
-            "wait_seconds": waited - started,
-            "update_seconds": trained - waited,
-            "publish_seconds": ended - trained,
-        }
-        self.recorder.step(self.step, consumed, groups, sums, progress)
+        with profiled(self.attempt, step, self.config.tracking.profile_steps):
+            with self.waiter.tending():
+                sums = self.team.each(_update, [(own, tokens, lr) for own in batches])
+            self.step = step
+            self.watch.lap("update")
+            log.info("updated to version %d", step)
+            self.publish(1, record)
+        self.watch.lap("publish")
+        seconds = self.watch.take()
+        self.waiter.expect(seconds["update"] + seconds["publish"])
+
         self.skips_in_a_row = self.skips_in_a_row + 1 if sums[0]["skipped"] else 0
         if self.skips_in_a_row >= _MAX_SKIPS_IN_A_ROW:
             raise Fatal(f"the gradient was not finite in {self.skips_in_a_row} steps in a row")
 
-    def publish(self) -> Manifest:
-        """Write this step's weights, and open the tickets that they may serve."""
-        trainer, name = self.config.trainer, weights.version_name(self.attempt, self.step)
-        manifest = self.saver.write_weights(name)
+    def publish_first(self) -> None:
+        self.publish(self.config.rollout.max_staleness + 1, lambda version: None)
+        self.waiter.finish("the weights", self.publisher.is_idle)
+
+    def publish(self, steps_opened: int, then: Callable[[Version], None]) -> None:
+        """Begin to write this step's weights. Once they are whole, more tickets open."""
+        trainer, rollout, step = self.config.trainer, self.config.rollout, self.step
+        beyond_the_end = max(0, step + rollout.max_staleness + 1 - trainer.steps)
+        tickets = max(0, steps_opened - beyond_the_end) * trainer.prompts_per_step
+
+        def serve(version: Version) -> None:
+            workers = self.waiter.workers()
+            share = math.ceil(trainer.prompts_per_step / workers)
+            self.evaluations.offer(step, version.name, workers, share * rollout.group_size)
+            self.board.serve(step, version.name, tickets, share)
+            self.publisher.retire([*self.publisher.served, *self.evaluations.pinned()])
+            then(version)
+
+        ended = time.monotonic()
+        self.waiter.finish("the weights", self.publisher.is_idle)
+        self.publisher.start(step, ended, serve)
         self.waiter.release_gpus()
-        steps_ahead = min(self.config.rollout.max_staleness + 1, trainer.steps - self.step)
-        workers = self.waiter.workers()
-        share = math.ceil(trainer.prompts_per_step / workers)
-        self.evaluations.offer(self.step, name, workers, share * self.config.rollout.group_size)
-        self.board.serve(self.step, name, steps_ahead * trainer.prompts_per_step, share)
-        self.served = [*self.served[-1:], name]  # a worker may still be reading the one before
-        self.saver.retire_weights(name, [*self.served, *self.evaluations.pinned()])
-        return manifest
+
+    def start_saving(self) -> None:
+        """Only once the step is served, and so is in the log, and its evaluation known."""
+        self.waiter.finish("the weights", self.publisher.is_idle)
+        self.waiter.finish("the last checkpoint", self.saver.is_idle)
+        state = {"next_ticket": self.board.next_ticket, "evaluating": [*self.evaluations.pending]}
+        self.saver.start(self.step, state)
 
     def save(self) -> None:
-        state = {"next_ticket": self.board.next_ticket, "evaluating": self.evaluations.pending}
-        self.saver.save(self.step, state, self.evaluations.protected_steps())
+        self.start_saving()
+        self.waiter.finish("the checkpoint", self.saver.is_idle)
+
+    def export(self) -> None:
+        newest = self.publisher.served[-1]
+        self.saver.export(newest, self.evaluations.protected_steps())
+        self.publisher.retire([newest])
+
+
+def _update(team: Team, batches: list[MicroBatch], tokens: int, lr: float) -> dict[str, float]:
+    return team.learner.update(batches, tokens, lr)

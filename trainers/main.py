@@ -1,10 +1,16 @@
 """The entry point of a trainer rank."""
 
+import logging
 import os
 
+import psutil
+
 from ..config.device import gpu_bytes, select_device
-from ..config.memory import trainer_share
+from ..config.memory import published_bytes
+from ..config.schema import Config
 from ..protocol.node import Process, serve
+
+log = logging.getLogger("slurmrl")
 
 
 def main(process: Process) -> None:
@@ -15,24 +21,40 @@ def main(process: Process) -> None:
 
     from .learner import Learner
     from .loop import Training
-    from .team import Team, connect
+    from .team import Team, connect, make_lane
+    from .writer import Writer
 
     disable_progress_bar()
-    torch.manual_seed(process.config.seed)
-    group = connect(process, device)
-    run = process.run
-    if process.assignment.shares_gpus and (memory := gpu_bytes(device)):
-        share = trainer_share(
-            process.config, run.facts.parameters, process.assignment.ranks, memory
-        )
-        torch.cuda.set_per_process_memory_fraction(share, device)
-    learner = Learner(process.config, run.model, run.facts.stored_dtype, device, process.report)
-    team = Team(learner, group)
-    if os.environ["RANK"] == "0":
+    config, run, memory = process.config, process.run, gpu_bytes(device)
+    torch.manual_seed(config.seed)
+    connect(process, device)
+    allowed = process.split_gpu(memory).trainer_bytes
+    if memory and process.assignment.shares_gpus:
+        # Or torch's cache would grow into the room that a restarted vLLM needs.
+        torch.cuda.set_per_process_memory_fraction(max(0.0, allowed / memory), device)
+    learner = Learner(config, run.model, run.facts.stored_dtype, device, process.report)
+    itemsize, ranks = learner.stored_dtype.itemsize, process.assignment.ranks
+    # Twice, since a full copy that is being written holds on to its version.
+    learner.fit_micro_batches(allowed - 2 * published_bytes(run.facts.parameters, itemsize, ranks))
+    layout = "packed" if learner.packs else "padded"
+    log.info("micro-batches are %s, of up to %d tokens", layout, learner.token_budget)
+    lanes = (make_lane(), make_lane())
+    writer = Writer(device, _buffer_bytes(config), config.trainer.offload_optimizer, lanes)
+    team = Team(learner, writer)
+    if team.rank == 0:
         process.report(result=Training(process, team).run())
         team.dismiss()
     else:
         team.follow()
+
+
+def _buffer_bytes(config: Config) -> int:
+    """Host memory for a checkpoint on its way to disk: half of what this rank has to spare."""
+    spare = psutil.virtual_memory().available // int(os.environ["LOCAL_WORLD_SIZE"])
+    granted = (config.cluster.memory_gb_per_gpu or 0) << 30  # Slurm's limit does not show above
+    if config.cluster.backend == "slurm":
+        spare = min(spare, granted - psutil.Process().memory_info().rss)
+    return spare // 2
 
 
 if __name__ == "__main__":

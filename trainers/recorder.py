@@ -44,6 +44,8 @@ class Recorder:
             "grad_norm": None if total["skipped"] else rank_sums[0]["grad_norm"],
             "logprob_gap": total["logprob_gap"] / total["tokens"],
             "capped_share": total["capped_share"] / total["tokens"],
+            "staleness_max": step - 1 - min(int(sample.versions.min()) for sample in samples),
+            "staleness_mean": step - 1 - sum(int(s.versions.sum()) for s in samples) / tokens,
             **progress,
             "tokens_per_second": tokens / progress["step_seconds"],
             "completion_length": tokens / len(samples),

@@ -6,16 +6,13 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
-
 from ..protocol import files, manifest, weights
 from ..protocol.checkpoints import Checkpoints, find_lineage, newest_whole, step_of
 from ..protocol.node import Process
 from . import storage
 from .hook import Hook
-from .learner import Learner
 from .recorder import Recorder
-from .team import Team
+from .team import Team, seal_if_written
 
 log = logging.getLogger("slurmrl")
 _CHECKPOINT_TO_WEIGHTS = 6  # 12 bytes a parameter against 2
@@ -30,6 +27,7 @@ class Saver:
         self._saved_step = 0
         self._saved_at = time.monotonic()
         self._save_seconds: float | None = None
+        self._writing: dict[str, Any] | None = None
         self.hook = Hook(process.config, recorder.warn)
 
     def restore(self) -> dict[str, Any]:
@@ -43,7 +41,7 @@ class Saver:
             for problem in problems:
                 self.recorder.warn(f"{problem}. Continuing from step {step_of(name)}.")
             folder = self.checkpoints.continue_from(lineage, name)
-            self.team.all(storage.read_checkpoint, folder)
+            self.team.all(_read, folder)
             state = manifest.read_manifest(folder).state
             self._saved_step = state["step"]
             log.info("continuing from step %d", self._saved_step)
@@ -57,56 +55,56 @@ class Saver:
         policy = self.policy
         intervals = [policy.every_steps, policy.keep_every_steps]
         intervals += [self.process.config.eval.every_steps] if policy.keep_best else []
-        overdue = time.monotonic() - self._saved_at > 60 * policy.every_minutes
+        overdue = self.is_idle() and time.monotonic() - self._saved_at > 60 * policy.every_minutes
         return overdue or any(interval and step % interval == 0 for interval in intervals)
 
-    def expected_seconds(self, publish_seconds: float) -> float:
-        return self._save_seconds or _CHECKPOINT_TO_WEIGHTS * publish_seconds
+    def is_idle(self) -> bool:
+        return self._writing is None
 
-    def save(self, step: int, state: dict[str, Any], protected: Collection[int]) -> None:
+    def expected_seconds(self, full_weights_seconds: float) -> float:
+        """To save now, which must wait for a save that is under way."""
+        each = self._save_seconds or _CHECKPOINT_TO_WEIGHTS * full_weights_seconds
+        return each if self.is_idle() else 2 * each
+
+    def start(self, step: int, state: dict[str, Any]) -> None:
+        """Call this when idle. It returns once the state is copied; `advance` does the rest."""
         if step == self._saved_step:
             return
-        started, folder = time.monotonic(), self.checkpoints.folder(step)
-        self.recorder.flush()
-        state = {**state, "step": step, "optimizer_steps": self.team.learner.optimizer_steps()}
-        self._write(storage.write_checkpoint, folder, "checkpoint", state)
-        self.checkpoints.commit(step, [*protected, *self.hook.steps])
         self._saved_step, self._saved_at = step, time.monotonic()
-        self._save_seconds = self._saved_at - started
-        log.info("saved %s in %.1f s", folder.name, self._save_seconds)
-        self.hook.add(folder)
+        self.recorder.flush()
+        self.checkpoints.folder(step).mkdir()
+        self.team.all(_write, self.checkpoints.folder(step))
+        steps = self.team.learner.optimizer_steps()
+        self._writing = {**state, "step": step, "optimizer_steps": steps}
 
-    def write_weights(self, name: str) -> manifest.Manifest:
-        return self._write(storage.write_weights, self.run.weights / name, "full", {})
-
-    def retire_weights(self, newest: str, keep: Collection[str]) -> None:
-        weights.show_latest(self.run, self.attempt, self.run.weights / newest)
-        weights.remove_unneeded(self.run, self.attempt, self.run.weights, keep)
+    def advance(self, protected: Callable[[], Collection[int]]) -> None:
+        folder = self.checkpoints.folder(self._saved_step)
+        if self._writing and seal_if_written(self.team, folder, "checkpoint", None, self._writing):
+            self._writing = None
+            self.checkpoints.commit(self._saved_step, [*protected(), *self.hook.steps])
+            self._save_seconds = time.monotonic() - self._saved_at
+            self._saved_at += self._save_seconds
+            log.info("saved %s in %.1f s", folder.name, self._save_seconds)
+            self.hook.add(folder)
 
     def export(self, name: str, protected: Collection[int]) -> None:
         if damage := self._find_damage(self.run.weights / name):
             raise files.Damaged(damage)
         weights.export(self.run, self.attempt, name)
-        self.retire_weights(name, [name])
         self.checkpoints.prune(protected)
         self.recorder.flush()
-
-    def _write(
-        self, write: Callable[..., storage.Shards], folder: Path, kind: str, state: dict[str, Any]
-    ) -> manifest.Manifest:
-        folder.mkdir()
-        try:
-            shards = [item for own in self.team.all(write, folder) for item in own.items()]
-            sealed = manifest.Manifest(kind, None, dict(sorted(shards)), state)
-            manifest.seal(folder, sealed)
-        except Exception:
-            manifest.remove_sealed(folder)  # on a full disk, this makes room to say so
-            raise
-        return sealed
 
     def _find_damage(self, folder: Path) -> str | None:
         return next(filter(None, self.team.all(_find_damage, folder)), None)
 
 
-def _find_damage(learner: Learner, folder: Path) -> str | None:
-    return manifest.find_damage(folder, dist.get_rank(), dist.get_world_size(), learner.tick)
+def _read(team: Team, folder: Path) -> None:
+    storage.read_checkpoint(team.learner, folder)
+
+
+def _write(team: Team, folder: Path) -> None:
+    team.writer.write_checkpoint(folder, storage.own_state(team.learner))
+
+
+def _find_damage(team: Team, folder: Path) -> str | None:
+    return manifest.find_damage(folder, team.rank, team.size, team.learner.tick)

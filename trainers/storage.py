@@ -1,11 +1,11 @@
-"""A learner's tensors to and from the run directory, whole and by name, whatever the sharding.
+"""A learner's tensors, whole and by name, whatever the sharding: gathering and restoring them.
 
-So a checkpoint opens under any number of ranks and any ZeRO stage. Ranks take turns to write
-files, and none holds more than one file's tensors in host memory.
+So a checkpoint opens under any number of ranks and any ZeRO stage. The ranks take turns to own a
+file's worth of tensors, and all ranks must run through these iterators together.
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from itertools import groupby
 from pathlib import Path
@@ -18,19 +18,22 @@ from deepspeed import zero
 from safetensors import safe_open
 from transformers.core_model_loading import revert_weight_conversion
 
+from ..config import memory
 from ..protocol.manifest import read_manifest
-from ..protocol.tensors import write_shard
+from ..protocol.tensors import Tensors
 from .learner import Learner
 
-SHARD_BYTES = 4 << 30
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
-Tensors = dict[str, torch.Tensor]
-Shards = dict[str, dict[str, Any]]
+Files = Iterator[tuple[str, Tensors]]
+"""This rank's tensors, by the end of their file's name."""
 
 
-def write_weights(learner: Learner, folder: Path) -> Shards:
-    """In the dtype and under the names of the model's own files. Returns this rank's shards."""
+def own_weights(learner: Learner) -> Files:
+    """On the device, in the dtype and under the names of the model's own files.
+
+    They may be the live parameters, so copy them before the next update.
+    """
     tensors: Tensors = {}
     seen = set()
     for name, tensor in learner.model.state_dict(keep_vars=True).items():
@@ -42,19 +45,17 @@ def write_weights(learner: Learner, folder: Path) -> Shards:
         shard: Tensors = {}
         for name in names:
             tensor = tensors[name]
+            dtype = learner.stored_dtype if isinstance(tensor, torch.nn.Parameter) else tensor.dtype
             with zero.GatheredParameters([tensor]):
-                if mine and isinstance(tensor, torch.nn.Parameter):
-                    shard[name] = _finite(name, tensor.detach().to(learner.stored_dtype))
-                elif mine:
-                    shard[name] = tensor.to("cpu", copy=True)
-        converted = revert_weight_conversion(learner.model, shard)
-        return {name: tensor.contiguous() for name, tensor in converted.items()}
+                if mine:
+                    shard[name] = tensor.detach().to(dtype, copy=hasattr(tensor, "ds_id"))
+        return revert_weight_conversion(learner.model, shard) if mine else {}
 
-    plan = _plan_shards(tensors, learner.stored_dtype.itemsize)
-    return _write_in_turns(learner, folder, "model", plan, fetch)
+    return _in_turns(learner, plan_shards(tensors, learner.stored_dtype.itemsize), fetch)
 
 
-def write_checkpoint(learner: Learner, folder: Path) -> Shards:
+def own_state(learner: Learner) -> Files:
+    """Copies on the host."""
     parameters = learner.parameters()
 
     def fetch(names: list[str], mine: bool) -> Tensors:
@@ -67,7 +68,7 @@ def write_checkpoint(learner: Learner, folder: Path) -> Shards:
                 shard |= {f"{part}/{name}": t.to("cpu", copy=True) for part, t in state.items()}
         return shard
 
-    return _write_in_turns(learner, folder, "state", _plan_shards(parameters, 12), fetch)
+    return _in_turns(learner, plan_shards(parameters, 12), fetch)
 
 
 def read_checkpoint(learner: Learner, folder: Path) -> None:
@@ -105,20 +106,14 @@ def _restore(parameter: Any, part: str, value: torch.Tensor) -> None:
         fragments.safe_set_local_optimizer_state(parameter, local, part)
 
 
-def _finite(name: str, tensor: torch.Tensor) -> torch.Tensor:
-    if not tensor.isfinite().all():
-        raise FloatingPointError(f"{name} is no longer finite, and was not published")
-    return tensor.to("cpu", copy=True)
-
-
-def _plan_shards(tensors: Tensors, bytes_per_element: int) -> list[list[str]]:
+def plan_shards(tensors: Tensors, bytes_per_element: int) -> list[list[str]]:
     """Cut only between layers, since renaming may merge the tensors of one."""
     shards: list[list[str]] = []
-    filled = SHARD_BYTES
+    filled = memory.SHARD_BYTES
     for _, group in groupby(tensors, lambda name: re.sub(r"(\.\d+)\..*", r"\1", name)):
         layer = list(group)
         elements = sum(getattr(tensors[n], "ds_numel", tensors[n].numel()) for n in layer)
-        if filled + elements * bytes_per_element > SHARD_BYTES:
+        if filled + elements * bytes_per_element > memory.SHARD_BYTES:
             shards.append([])
             filled = 0
         shards[-1] += layer
@@ -126,15 +121,11 @@ def _plan_shards(tensors: Tensors, bytes_per_element: int) -> list[list[str]]:
     return shards
 
 
-def _write_in_turns(
-    learner: Learner,
-    folder: Path,
-    stem: str,
-    plan: list[list[str]],
-    fetch: Callable[[list[str], bool], Tensors],
-) -> Shards:
-    """In each round all ranks gather a shard for each rank, and then all write at once."""
-    rank, ranks, written = dist.get_rank(), dist.get_world_size(), {}
+def _in_turns(
+    learner: Learner, plan: list[list[str]], fetch: Callable[[list[str], bool], Tensors]
+) -> Files:
+    """In each round all ranks gather a file for each rank, and then all work on theirs at once."""
+    rank, ranks = dist.get_rank(), dist.get_world_size()
     for first in range(0, len(plan), ranks):
         shard: Tensors = {}
         for owner, names in enumerate(plan[first : first + ranks]):
@@ -142,7 +133,4 @@ def _write_in_turns(
             shard |= fetch(names, owner == rank)
         if shard:
             numbered = f"-{first + rank + 1:05}-of-{len(plan):05}" if len(plan) > 1 else ""
-            name = f"{stem}{numbered}.safetensors"
-            folder.mkdir(exist_ok=True)
-            written[name] = write_shard(folder / name, shard)
-    return written
+            yield f"{numbered}.safetensors", shard

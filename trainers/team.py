@@ -7,19 +7,21 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from ..protocol import manifest
 from ..protocol.node import Process
 from .learner import Learner
+from .writer import Lane, Writer
 
 _FOR_EVER = timedelta(days=30)  # the agent, not the library, decides when a wait is a hang
 
 
-def connect(process: Process, device: torch.device) -> Any:
-    """Join the other ranks, and return the CPU group that carries orders."""
+def connect(process: Process, device: torch.device) -> None:
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     if rendezvous := process.assignment.rendezvous:
         meeting = f"tcp://{rendezvous}"
@@ -28,18 +30,31 @@ def connect(process: Process, device: torch.device) -> Any:
     backend = "nccl" if device.type == "cuda" else "gloo"
     timeout = timedelta(seconds=2 * process.config.cluster.start_timeout_seconds)
     dist.init_process_group(backend, meeting, timeout, world_size=ranks, rank=rank)
-    return dist.new_group(backend="gloo", timeout=_FOR_EVER)
+
+
+def make_lane() -> Lane:
+    """With a CPU group of its own, since its thread talks to the other ranks at any time."""
+    group = dist.new_group(backend="gloo", timeout=_FOR_EVER)
+
+    def gather(own: Any) -> list[Any]:
+        results: list[Any] = [None] * dist.get_world_size() if dist.get_rank() == 0 else []
+        dist.gather_object(own, results or None, dst=0, group=group)
+        return results
+
+    return Lane(gather)
 
 
 class Team:
-    def __init__(self, learner: Learner, group: Any) -> None:
-        self.learner = learner
-        self.size = dist.get_world_size()
-        self._group = group
+    """Each rank has one, with its own learner and writer."""
+
+    def __init__(self, learner: Learner, writer: Writer) -> None:
+        self.learner, self.writer = learner, writer
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self._group = dist.new_group(backend="gloo", timeout=_FOR_EVER)
         self._last_order = time.monotonic()
 
     def all(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
-        """Call `function(learner, *arguments)` on every rank, and return the results."""
+        """Call `function(team, *arguments)` on every rank, and return the results."""
         return self.each(function, [arguments] * self.size)
 
     def each(self, function: Callable[..., Any] | None, arguments: Sequence[tuple]) -> list[Any]:
@@ -63,11 +78,24 @@ class Team:
         function, arguments = received[0]
         self.learner.tick()
         results: list[Any] = [None] * self.size
-        result = function and function(self.learner, *arguments)
+        result = function and function(self, *arguments)
         dist.gather_object(result, results if orders else None, dst=0, group=self._group)
         self._last_order = time.monotonic()
         return None if function is None else results
 
 
-def _nothing(learner: Learner) -> None:
+def seal_if_written(
+    team: Team, folder: Path, kind: str, base: str | None, state: dict[str, Any]
+) -> manifest.Manifest | None:
+    try:
+        if (shards := team.writer.finished(folder)) is None:
+            return None
+        manifest.seal(folder, sealed := manifest.Manifest(kind, base, shards, state))
+    except Exception:
+        manifest.remove_sealed(folder)  # on a full disk, this makes room to say so
+        raise
+    return sealed
+
+
+def _nothing(team: Team) -> None:
     pass

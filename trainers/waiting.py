@@ -1,22 +1,25 @@
-"""All of the first rank's waiting: each wait has a deadline, and ends at a stop or a time limit."""
+"""All of the first rank's waiting, and the chores that it does meanwhile."""
 
 import logging
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 
 import torch
 
 from ..config.device import gpu_bytes
 from ..config.errors import Fatal
-from ..config.memory import takes_turns
-from ..protocol.board import Board, Consumed
+from ..protocol.board import ROLL_CALL_SECONDS, Board, Consumed
 from ..protocol.node import Process
+from ..protocol.outcomes import WeightsRejected
 from .evaluation import Evaluations
-from .learner import Learner
+from .publisher import Publisher
+from .saver import Saver
 from .team import Team
 
 log = logging.getLogger("slurmrl")
-_ROLL_CALL_SECONDS = 1.0
 _EXIT_SECONDS = 10.0
 _MAX_PENDING_EVALUATIONS = 2
 
@@ -29,28 +32,31 @@ class Interrupted(Exception):
 
 class Waiter:
     def __init__(
-        self, process: Process, team: Team, board: Board, evaluations: Evaluations
+        self,
+        process: Process,
+        team: Team,
+        board: Board,
+        evaluations: Evaluations,
+        publisher: Publisher,
+        saver: Saver,
     ) -> None:
         self.process, self.team, self.board, self.evaluations = process, team, board, evaluations
+        self.publisher, self.saver = publisher, saver
         self.assignment, self.cluster = process.assignment, process.config.cluster
-        memory, parameters = gpu_bytes(team.learner.device), process.run.facts.parameters
-        self.takes_turns = self.assignment.shares_gpus and takes_turns(
-            process.config, parameters, team.size, memory
-        )
+        self.takes_turns = process.split_gpu(gpu_bytes(team.learner.device)).takes_turns
+        # Longer than a hung worker takes to be noticed, restarted and to deliver.
+        self._patience = 4 * self.cluster.start_timeout_seconds
         self._longest_step = 0.0
-        self._margin = _EXIT_SECONDS
         self._next_roll_call = 0.0
 
-    def expect(self, step_seconds: float, save_seconds: float) -> None:
-        """Leave early enough before the time limit for one more step and a save, with room."""
+    def expect(self, step_seconds: float) -> None:
         self._longest_step = max(self._longest_step, step_seconds)
-        self._margin = 1.5 * self._longest_step + 2 * save_seconds + _EXIT_SECONDS
 
     def workers(self) -> int:
         live = sum(heartbeat.workers for heartbeat in self.board.roll.live().values())
         return max(live, self.assignment.workers)
 
-    def for_batch(self, prompts: int, weights: str) -> Consumed:
+    def for_batch(self, prompts: int) -> Consumed:
         """Consumes tickets last of all, so that an interruption never loses any."""
 
         def is_ready() -> bool:
@@ -58,10 +64,12 @@ class Waiter:
             backlog = len(self.evaluations.pending) >= _MAX_PENDING_EVALUATIONS
             return not backlog and self.board.is_ready(prompts)
 
+        if self.takes_turns:  # a version that is served hands the GPUs back to the workers
+            self.finish("the weights", self.publisher.is_idle)
         self.until("rollouts", is_ready)
         if self.takes_turns:
             self.board.set_turn("trainer")
-            self.until("the workers to sleep", lambda: self._are_asleep(weights))
+            self.until("the workers to sleep", self._are_asleep)
         return self.board.take(prompts)
 
     def release_gpus(self) -> None:
@@ -69,25 +77,75 @@ class Waiter:
             self.team.all(_empty_cache)
 
     def until(self, what: str, is_done: Callable[[], bool]) -> None:
-        # Longer than a hung worker takes to be noticed, restarted and to deliver.
-        patience = 4 * self.cluster.start_timeout_seconds
+        """A wait that ends early at a stop or a time limit."""
         while True:
             self._check_interruptions()
-            if time.monotonic() >= self._next_roll_call:
-                self._call_roll()
-            self.board.collect()
-            self.evaluations.collect()
+            if self._do_chores():
+                self._check_workers()
+            self.saver.hook.advance()
             if is_done():
                 return
-            if time.monotonic() - self.board.last_delivery > patience:
+            if time.monotonic() - self.board.last_delivery > self._patience:
                 open_blocks = self.board.describe_open()
-                raise TimeoutError(f"waited {patience:g} s for {what}. Still open: {open_blocks}")
+                raise TimeoutError(
+                    f"waited {self._patience:g} s for {what}. Still open: {open_blocks}"
+                )
             self.team.keep_alive()
-            time.sleep(self.assignment.poll_seconds)
+            self._pause()
 
-    def _are_asleep(self, weights: str) -> bool:
-        self._call_roll()
-        latest = self.board.roll.latest
+    def finish(self, what: str, is_done: Callable[[], bool]) -> None:
+        """A wait for the trainer's own work, which nothing interrupts."""
+        deadline = time.monotonic() + self._patience
+        while not is_done():
+            self._advance_writes()
+            if is_done():
+                return
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"waited {self._patience:g} s for {what}")
+            self.team.keep_alive()
+            self._pause()
+
+    @contextmanager
+    def tending(self) -> Iterator[None]:
+        """Have a thread do the chores while this one computes, and touches none of their state."""
+        is_over = threading.Event()
+
+        def tend() -> None:
+            with suppress(WeightsRejected):  # `until` will find it again, once the step is whole
+                while not is_over.is_set():
+                    self._do_chores()
+                    self._pause()
+
+        with ThreadPoolExecutor(1) as thread:
+            chores = thread.submit(tend)
+            try:
+                yield
+            finally:
+                is_over.set()
+                self.team.writer.has_finished.set()
+        chores.result()
+
+    def _do_chores(self) -> bool:
+        """Returns whether the roll was called."""
+        self._advance_writes()
+        if calls_roll := time.monotonic() >= self._next_roll_call:
+            self._next_roll_call = time.monotonic() + ROLL_CALL_SECONDS
+            self.board.reopen_abandoned()
+        self.board.collect()
+        self.evaluations.collect()
+        return calls_roll
+
+    def _advance_writes(self) -> None:
+        self.saver.advance(self.evaluations.protected_steps)
+        self.publisher.advance()
+
+    def _pause(self) -> None:
+        self.team.writer.has_finished.wait(self.assignment.poll_seconds)
+        self.team.writer.has_finished.clear()
+
+    def _are_asleep(self) -> bool:
+        self.board.reopen_abandoned()
+        latest, weights = self.board.roll.latest, self.publisher.served[-1]
         return all(
             n in latest and latest[n].asleep == weights for n in self.assignment.worker_nodes
         )
@@ -98,12 +156,13 @@ class Waiter:
             raise Interrupted("stopped", "a stop was requested")
         if self.assignment.launch in submission.marked("leave"):
             raise Interrupted("left", "the job was told to end")
-        if job_end is not None and time.time() + self._margin > job_end:
+        # Early enough for one more step and a save, with room.
+        save_seconds = self.saver.expected_seconds(self.publisher.full.seconds)
+        margin = 1.5 * self._longest_step + 2 * save_seconds * bool(self._longest_step)
+        if job_end is not None and time.time() + margin + _EXIT_SECONDS > job_end:
             raise Interrupted("left", "the job's time limit is near")
 
-    def _call_roll(self) -> None:
-        self._next_roll_call = time.monotonic() + _ROLL_CALL_SECONDS
-        self.board.reopen_abandoned()
+    def _check_workers(self) -> None:
         roll, nodes = self.board.roll, self.assignment.worker_nodes
         live = roll.live()
         if any(heartbeat.workers for heartbeat in live.values()):
@@ -121,5 +180,5 @@ class Waiter:
             raise Fatal(f"{len(reasons)} of the last {len(outcomes)} prompts failed: {reasons[-1]}")
 
 
-def _empty_cache(learner: Learner) -> None:
+def _empty_cache(team: Team) -> None:
     torch.cuda.empty_cache()

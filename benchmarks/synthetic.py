@@ -1,0 +1,85 @@
+"""Models of Qwen2.5's shapes with random weights, and a task for them."""
+
+import json
+import random
+from pathlib import Path
+
+PROMPTS, GROUP, PROMPT_TOKENS, NEW_TOKENS = 32, 8, 128, 256
+LONGEST, MEAN_LENGTH = 2048, 400
+_KEYS = (
+    "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads",
+    "num_key_value_heads", "tie_word_embeddings",
+)  # fmt: skip
+SHAPES = {
+    "tiny": (2000, 64, 96, 2, 2, 1, True),  # to try a benchmark out
+    "1.5B": (151936, 1536, 8960, 28, 12, 2, True),
+    "7B": (152064, 3584, 18944, 28, 28, 4, False),
+}
+# It differs within every group, so that no sample can be skipped.
+REWARDS = """\
+from zlib import crc32
+
+def noise(completion_ids, **columns):
+    return [crc32(f"{place} {ids}".encode()) / 2**32 for place, ids in enumerate(completion_ids)]
+"""
+
+
+def make_config(shape: str):
+    from transformers import Qwen2Config
+
+    sizes = dict(zip(_KEYS, SHAPES[shape], strict=True))
+    rest = {"max_position_embeddings": 32768, "eos_token_id": 0, "dtype": "bfloat16"}
+    return Qwen2Config(**sizes, **rest, architectures=["Qwen2ForCausalLM"])
+
+
+def make_model(shape: str):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        return AutoModelForCausalLM.from_config(make_config(shape), dtype=torch.bfloat16)
+
+
+def save_model(shape: str, folder: Path) -> None:
+    """With a tokenizer that makes a token of each letter, and has a word for every other id."""
+    from transformers import Qwen2Tokenizer
+
+    make_model(shape).save_pretrained(folder)
+    words = ["<|endoftext|>", *"abcdefghijklmnopqrstuvwxyz"]
+    words += [f"w{index}" for index in range(len(words), SHAPES[shape][0])]
+    Qwen2Tokenizer({word: index for index, word in enumerate(words)}, []).save_pretrained(folder)
+
+
+def make_project(folder: Path, model: Path, long_tailed: bool) -> Path:
+    """Returns the config. Random weights choose nearly evenly among all tokens, so with many stop
+    tokens the lengths are geometric, and with one they nearly all reach the limit."""
+    (folder / "model").mkdir(parents=True)
+    for path in model.iterdir():
+        if path.name != "generation_config.json":
+            (folder / "model" / path.name).symlink_to(path)
+    vocabulary = json.loads((model / "config.json").read_text())["vocab_size"]
+    stops = [0, *range(100, 99 + vocabulary // MEAN_LENGTH * long_tailed)]
+    (folder / "model/generation_config.json").write_text(json.dumps({"eos_token_id": stops}))
+    generator = random.Random(0)
+    texts = (
+        "".join(generator.choices("abcdefghijklmnopqrstuvwxyz", k=PROMPT_TOKENS))
+        for _ in range(2048)
+    )
+    (folder / "train.jsonl").write_text("".join(json.dumps({"prompt": t}) + "\n" for t in texts))
+    (folder / "rewards.py").write_text(REWARDS)
+    config = {
+        "model": {"path": "model"},
+        "data": {"train": "train.jsonl"},
+        "rewards": [{"fn": "rewards.py:noise"}],
+        "trainer": {"lr": 1e-6, "prompts_per_step": PROMPTS},
+        "rollout": {"group_size": GROUP, "max_new_tokens": LONGEST if long_tailed else NEW_TOKENS},
+    }
+    (folder / "config.yaml").write_text(json.dumps(config))
+    return folder / "config.yaml"
+
+
+if __name__ == "__main__":
+    import sys
+
+    save_model(sys.argv[1], Path(sys.argv[2]))

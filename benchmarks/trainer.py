@@ -1,0 +1,94 @@
+"""The trainer alone on one GPU: MFU on the throughput benchmark's batch, and one long sequence.
+
+python benchmarks/trainer.py [--profile] [--keep FOLDER]
+"""
+
+import argparse
+import os
+import time
+from pathlib import Path
+from statistics import median
+
+os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")  # as the agent does
+os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", GLOO_SOCKET_IFNAME="lo")
+
+import numpy as np
+import synthetic
+import torch
+from contest import workspace
+from synthetic import GROUP, NEW_TOKENS, PROMPT_TOKENS, PROMPTS
+
+from slurmrl.config.schema import Config
+from slurmrl.trainers.batching import Completion, Tree, deal
+from slurmrl.trainers.flops import peak_flops
+from slurmrl.trainers.learner import Learner
+
+RANDOM = np.random.default_rng(0)
+
+
+def make_trees(vocabulary: int, prompts: int, group: int, new_tokens: int) -> list[Tree]:
+    def completion() -> Completion:
+        ids = RANDOM.integers(vocabulary, size=new_tokens)
+        return Completion(ids, np.full(new_tokens, -np.log(vocabulary)), RANDOM.normal())
+
+    return [
+        Tree(RANDOM.integers(vocabulary, size=PROMPT_TOKENS), [completion() for _ in range(group)])
+        for _ in range(prompts)
+    ]
+
+
+def update(learner: Learner, trees: list[Tree]) -> dict[str, float]:
+    started = time.monotonic()
+    (batches,) = deal(trees, 1, learner.token_budget, learner.packs)
+    tokens = sum(len(each.token_ids) for tree in trees for each in tree.completions)
+    sums = learner.update(batches, tokens, lr=1e-6)  # reading its sums waits for the GPU
+    assert not sums["skipped"] and sums["grad_norm"] > 0
+    return sums | {"seconds": time.monotonic() - started, "micro_batches": len(batches)}
+
+
+def measure(name: str, learner: Learner, trees: list[Tree], repeats: int) -> None:
+    runs = [update(learner, trees) for _ in range(2 + repeats)][2:]
+    seconds, last = median(run["seconds"] for run in runs), runs[-1]
+    peak = peak_flops(learner.device) or float("nan")
+    apart = [Tree(tree.prompt_ids, [each]) for tree in trees for each in tree.completions]
+    print(
+        f"{name}: {seconds:.3f} s in {last['micro_batches']} micro-batches, "
+        f"{last['peak_bytes'] / 2**30:.1f} GiB; MFU {last['flops'] / seconds / peak:.1%}, or "
+        f"{sum(map(learner.flops.of, apart)) / seconds / peak:.1%} if each sample's prompt counted",
+        flush=True,
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--profile", action="store_true", help="list the costliest kernels")
+    parser.add_argument("--keep", type=Path)
+    parser.add_argument("--shape", choices=synthetic.SHAPES, default="1.5B")
+    options, on_gpu = parser.parse_args(), torch.cuda.is_available()
+    with workspace(options.keep) as root:
+        if not (model := root / options.shape).exists():
+            synthetic.save_model(options.shape, model)
+        started, device = time.monotonic(), torch.device("cuda:0" if on_gpu else "cpu")
+        meeting = f"file://{root}/meet-{os.getpid()}"
+        torch.distributed.init_process_group("nccl" if on_gpu else "gloo", meeting, None, 1, 0)
+        learner = Learner(Config(), model, "bfloat16", device)
+        learner.fit_micro_batches(int(0.94 * torch.cuda.mem_get_info()[1]) if on_gpu else 0)
+        print(f"Started in {time.monotonic() - started:.0f} s; {learner.token_budget} tokens fit")
+        vocabulary = learner.model.config.vocab_size
+        batch = make_trees(vocabulary, PROMPTS, GROUP, NEW_TOKENS)
+        measure("The batch", learner, batch, repeats=5)
+        if options.profile:
+            with torch.profiler.profile() as profiler:
+                update(learner, batch)
+            kernels = [e for e in profiler.key_averages() if e.device_type.name == "CUDA"]
+            for kernel in sorted(kernels, key=lambda e: -e.device_time_total)[:36]:
+                print(
+                    f"{kernel.device_time_total / 1e3:7.1f} ms {kernel.count:5} {kernel.key[:130]}"
+                )
+        longest = make_trees(vocabulary, 1, 1, (32768 if on_gpu else 1024) - PROMPT_TOKENS)
+        measure("One sequence of 32,768", learner, longest, repeats=1)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

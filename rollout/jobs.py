@@ -1,0 +1,105 @@
+"""A block of tickets on its way through a worker: to requests, to scores, to outcomes."""
+
+import logging
+import os
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+import numpy as np
+from transformers import AutoTokenizer
+
+from ..data.group import Group, Sample
+from ..data.order import derive_seed, row_of
+from ..data.store import Row, Rows
+from ..protocol.node import Process
+from ..protocol.tickets import Block, Outcome
+from ..rewards.pool import RewardPool, Scores
+from .engine import Completion, Request
+
+log = logging.getLogger("slurmrl")
+_MAX_REWARD_PROCESSES = 8
+
+
+@dataclass(frozen=True)
+class Generated:
+    completions: list[Completion]
+    texts: list[str]
+    truncated: list[bool]
+    scores: Future[Scores]
+
+
+class Job:
+    def __init__(self, block: Block) -> None:
+        self.block, self.started = block, time.monotonic()
+        self.rows: dict[int, tuple[int, Row]] = {}
+        """By ticket, with the row's index."""
+        self.generated: dict[int, Generated] = {}
+
+    @property
+    def is_generating(self) -> bool:
+        return len(self.generated) < self.block.count
+
+    @property
+    def is_scored(self) -> bool:
+        return not self.is_generating and all(g.scores.done() for g in self.generated.values())
+
+    def cancel(self) -> None:
+        for generated in self.generated.values():
+            generated.scores.cancel()
+
+    def outcomes(self) -> list[Outcome]:
+        return [self._outcome(ticket) for ticket in self.block.tickets]
+
+    def _outcome(self, ticket: int) -> Outcome:
+        (index, row), generated = self.rows[ticket], self.generated[ticket]
+        scores = generated.scores.result()
+        if scores.error:
+            log.warning("row %d: %s", index, scores.error)
+        samples = [
+            Sample(
+                np.array(completion.token_ids),
+                np.array(completion.logprobs),
+                np.array(completion.versions),
+                text=generated.texts[place],
+                truncated=generated.truncated[place],
+                reward=scores.totals[place],
+                rewards={name: values[place] for name, values in scores.parts.items()},
+            )
+            for place, completion in enumerate(generated.completions)
+        ]
+        return Group(index, np.array(row.token_ids), samples, scores.error).to_outcome(ticket)
+
+
+class Tasks:
+    """What tickets stand for: the data's rows, and the rewards."""
+
+    def __init__(self, process: Process) -> None:
+        self._config, run = process.config, process.run
+        self._stops = set(run.facts.stop_token_ids)
+        self._tokenizer = AutoTokenizer.from_pretrained(run.model)
+        self._rows = {split: Rows(run.data, split) for split in run.facts.rows}
+        cpus = int(os.environ["OMP_NUM_THREADS"])
+        self._rewards = RewardPool(self._config, min(cpus, _MAX_REWARD_PROCESSES))
+
+    def requests(self, job: Job) -> Iterator[Request]:
+        rollout, seed, training = self._config.rollout, self._config.seed, job.block.kind == "train"
+        data = self._rows["train" if training else "eval"]
+        for ticket in job.block.tickets:
+            index = row_of(ticket, len(data), seed) if training else ticket
+            job.rows[ticket] = (index, row := data[index])
+            samples = range(rollout.group_size if training else 1)
+            seeds = [derive_seed(seed, ticket, sample) for sample in samples]
+            yield Request((job, ticket), row.token_ids, seeds, rollout.temperature * training)
+
+    def score(self, job: Job, ticket: int, completions: list[Completion]) -> None:
+        """Starts the rewards, which run beside generation."""
+        token_ids = [each.token_ids for each in completions]
+        truncated = [ids[-1] not in self._stops for ids in token_ids]
+        bodies = [ids if cut else ids[:-1] for ids, cut in zip(token_ids, truncated, strict=True)]
+        texts = [self._tokenizer.decode(ids, skip_special_tokens=True) for ids in bodies]
+        scores = self._rewards.submit(job.rows[ticket][1].columns, texts, token_ids)
+        job.generated[ticket] = Generated(completions, texts, truncated, scores)
+        if not job.is_generating:
+            log.info("generated %s in %.1f s", job.block.name, time.monotonic() - job.started)

@@ -1,0 +1,180 @@
+"""An engine with a follower and made-up versions. As a script, it checks vLLM."""
+
+import os
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import tiny
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+from transformers.core_model_loading import revert_weight_conversion
+from versions import Publisher, nudge
+
+from slurmrl.config.memory import Split
+from slurmrl.config.schema import Config, Rollout, Trainer
+from slurmrl.protocol.deltas import expected_checksums
+from slurmrl.protocol.manifest import read_manifest
+from slurmrl.protocol.pieces import checksums
+from slurmrl.protocol.run import Facts
+from slurmrl.rollout.engine import Request
+from slurmrl.rollout.follower import Follower
+from slurmrl.rollout.replica import Replica
+from slurmrl.rollout.transformers_engine import TransformersEngine
+from slurmrl.rollout.usage import Usage
+
+ON_GPU = torch.cuda.is_available()
+CONFIG = Config(trainer=Trainer(), rollout=Rollout(max_new_tokens=12))
+
+
+def transformers_engine(model):
+    return TransformersEngine(model, CONFIG, "float32", torch.device("cpu"), [])
+
+
+def vllm_engine(model):
+    from slurmrl.rollout.vllm_engine import VllmEngine
+
+    memory = torch.cuda.mem_get_info()[1] if ON_GPU else None
+    facts, split = Facts("", 0, "bfloat16", [], None, 64, {}), Split(ON_GPU, 0, 1 << 30, 1 << 26)
+    return VllmEngine(model, CONFIG, facts, 0, 1, memory, split)
+
+
+class Bench:
+    def __init__(self, folder, family="llama", make_engine=transformers_engine, **settings):
+        torch.manual_seed(0)
+        self.model = tiny.make_model(folder / "model", family, eos_token_id=None, **settings)
+        self.weights = {
+            n: t.clone() for n, t in load_file(self.model / "model.safetensors").items()
+        }
+        self.publisher, self.versions, self.loads = Publisher(folder / "weights"), {}, 0
+        self.process = SimpleNamespace(
+            run=SimpleNamespace(weights=folder / "weights"),
+            scratch=folder,
+            config=CONFIG,
+            assignment=SimpleNamespace(poll_seconds=0),
+            report=self._count_loads,
+        )
+        if make_engine:
+            self.engine = make_engine(self.model)
+            self.follower = Follower(self.process, self.engine, Usage())
+
+    def publish(self, share=0.05):
+        name = self.publisher.publish(nudge(self.weights, share)).name
+        self.versions[name] = {key: tensor.clone() for key, tensor in self.weights.items()}
+        return name
+
+    def reach(self, name):
+        deadline = time.monotonic() + 30
+        while self.follower.held != name:
+            assert time.monotonic() < deadline
+            self.follower.approach(name)
+
+    def assert_holds(self, name):
+        held = revert_weight_conversion(self.engine._model, self.engine._model.state_dict())
+        for key, tensor in self.versions[name].items():
+            assert torch.equal(held[key], tensor.float()), key
+
+    def _count_loads(self, is_loading=False):
+        self.loads += is_loading
+
+
+def check_tokens_in_flight(bench):
+    """Only the final norm changes, so the KV cache stays valid, and each token can be checked."""
+    first = bench.publish()
+    bench.weights["model.norm.weight"] *= -4
+    second = bench.publish(share=0)
+    bench.reach(first)
+    bench.engine.add(Request("early", prompt := [1, *range(3, 40)], [1, 2, 3], 1.0))
+    for _ in range(5):
+        assert bench.engine.step() == []
+    bench.reach(second)
+    assert bench.loads == 1
+    bench.engine.add(Request("late", prompt, [4], 1.0))
+    finished = {}
+    while len(finished) < 2:
+        finished.update(bench.engine.step())
+    assert [each.versions for each in finished["early"]] == [[0] * 5 + [1] * 7] * 3
+    assert finished["late"][0].versions == [1] * 12
+    model = AutoModelForCausalLM.from_pretrained(bench.model, dtype="float32")
+    for made in (*finished["early"], *finished["late"]):
+        ids, by_version = torch.tensor([prompt + made.token_ids]), []
+        for name in (first, second):
+            model.load_state_dict(bench.versions[name], strict=False)
+            scores = model(ids).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
+            by_version.append(scores[range(12), made.token_ids])
+        expected = torch.stack(by_version)[made.versions, range(12)]
+        error = (expected - torch.tensor(made.logprobs)).abs().max()
+        assert error < (0.1 if ON_GPU else 1e-3) < (by_version[0] - by_version[1]).abs().mean()
+
+
+def check_abort_and_sleep(bench):
+    bench.engine.add(Request("abandoned", [1, 5], [1, 2], 1.0))
+    bench.engine.step()
+    bench.engine.abort()
+    assert bench.engine.sleep()
+    bench.engine.wake()
+    bench.reach(bench.publish())
+    bench.engine.add(Request("next", [1, 5], [1], 1.0))
+    while not (finished := bench.engine.step()):
+        pass
+    assert ([key for key, _ in finished], bench.loads) == (["next"], 1)
+
+
+def check_shards(folder, family, ranks, **settings):
+    """vLLM's own model is built once for each rank of a tensor-parallel group, and one twin takes
+    deltas where the other loads the result whole. Nothing is computed, so no rank needs another."""
+    from vllm import EngineArgs
+    from vllm.config import set_current_vllm_config
+    from vllm.distributed import get_tp_group
+    from vllm.model_executor.model_loader.utils import initialize_model
+
+    from slurmrl.rollout.vllm_engine import load_into
+
+    bench, sums = Bench(folder, family, None, **settings), []
+    bench.publish()
+    last = bench.publish(), bench.publish()
+    config = EngineArgs(
+        str(bench.model), dtype="bfloat16", skip_tokenizer_init=True, enforce_eager=True
+    ).create_engine_config()
+
+    def build():
+        config.compilation_config.static_forward_context.clear()
+        with set_current_vllm_config(config):
+            return initialize_model(config).bfloat16()
+
+    for rank in range(ranks):
+        with ExitStack() as stack:
+            stack.enter_context(
+                patch.multiple(get_tp_group(), world_size=ranks, rank_in_group=rank)
+            )
+            patched, whole = build(), build()
+            replica = Replica(lambda tensors, m=patched: load_into(m, tensors), torch.device("cpu"))
+            replica.load([str(bench.publisher.folders[0])])
+            for delta in bench.publisher.folders[1:]:
+                replica.stage(str(delta), None)
+                own = replica.apply()
+            sums += own
+            whole.load_weights(bench.versions[last[1]].items())
+        torch.testing.assert_close(patched.state_dict(), whole.state_dict(), rtol=0, atol=0)
+        held = sum(piece.matrix.numel() for piece in replica._pieces)
+        assert held < 0.7 * sum(tensor.numel() for tensor in bench.weights.values())
+    assert checksums(sums) == expected_checksums(read_manifest(bench.publisher.folders[-1]))
+
+
+if __name__ == "__main__":
+    os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_HOST_IP="127.0.0.1")
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", **{} if ON_GPU else {"VLLM_TARGET_DEVICE": "cpu"})
+    root = Path(tempfile.mkdtemp(dir=sys.argv[1]))
+    running = Bench(root / "running", make_engine=vllm_engine)
+    check_tokens_in_flight(running)
+    check_abort_and_sleep(running)
+    sizes = {"hidden_size": 128, "num_attention_heads": 4, "vocab_size": 200}
+    check_shards(root / "llama", "llama", 2, **sizes, tie_word_embeddings=False)
+    check_shards(root / "qwen2", "qwen2", 4, **sizes)  # biases, and key heads that ranks share
+    print("vLLM passed", flush=True)
+    os._exit(0)

@@ -1,0 +1,72 @@
+"""Real engines taking new weights: in place, with requests in flight, and on shards."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import on_engine
+import pytest
+import torch
+from on_engine import Bench
+
+from slurmrl.protocol import files
+from slurmrl.protocol.files import Damaged
+
+
+@pytest.fixture
+def bench(tmp_path):
+    return Bench(tmp_path)
+
+
+def test_each_token_has_the_version_that_made_it(bench):
+    on_engine.check_tokens_in_flight(bench)
+
+
+@pytest.mark.slow
+def test_vllm_does_the_same_and_its_tensor_parallel_shards_get_their_exact_bits(vllm, tmp_path):
+    subprocess.run([sys.executable, Path(on_engine.__file__), tmp_path], check=True)
+
+
+def test_it_catches_up_by_deltas_and_goes_back_by_the_full_copy(bench):
+    names = [bench.publish() for _ in range(4)]
+    for name, loads in ((names[1], 1), (names[3], 1), (names[2], 2)):
+        bench.reach(name)
+        assert bench.loads == loads
+        bench.assert_holds(name)
+
+
+def test_it_loads_full_weights_that_replace_a_delta_or_follow_a_deleted_one(bench):
+    bench.reach(bench.publish())
+    bench.reach(dense := bench.publish(share=0.9))
+    bench.assert_holds(dense)
+    lost, _, last = bench.publish(), bench.publish(share=0.9), bench.publish()
+    files.remove(bench.process.run.weights / lost)
+    bench.reach(last)
+    bench.assert_holds(last)
+
+
+def test_a_bit_that_flipped_in_memory_is_noticed_and_mended(bench, caplog):
+    bench.reach(bench.publish())
+    bench.engine._model.model.norm.weight.data.view(torch.int32)[3] ^= 1 << 16
+    bench.reach(name := bench.publish())
+    assert "loading them afresh" in caplog.text
+    bench.assert_holds(name)
+
+
+def test_a_damaged_delta_changes_nothing(bench):
+    bench.reach(first := bench.publish())
+    path = bench.process.run.weights / (second := bench.publish()) / "delta.safetensors"
+    path.write_bytes(path.read_bytes()[:-1] + b"?")
+    with pytest.raises(Damaged, match="does not match"):
+        bench.reach(second)
+    bench.assert_holds(first)
+
+
+def test_a_model_that_the_engine_rearranges_is_rebuilt_from_the_chain(tmp_path, caplog):
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    bench = Bench(tmp_path, "qwen3_moe", **experts)
+    bench.publish()
+    for _ in range(2):
+        bench.reach(name := bench.publish())
+        bench.assert_holds(name)
+    assert caplog.text.count("cannot take deltas in place") == 1

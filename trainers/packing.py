@@ -1,0 +1,152 @@
+"""A micro-batch as one row of tokens with no padding, and the attention that keeps them apart.
+
+The row is made of segments. A trunk is a prompt less its last token. A branch is that token and a
+completion less its last, and so predicts the whole completion. It sees its trunk and itself.
+"""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.attention.varlen import varlen_attn
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+
+from .batching import MicroBatch
+
+ATTENTION = "slurmrl_packed"
+# In these, tokens meet only in plain attention, and the logits are a plain product.
+FAMILIES = (
+    "gemma", "gemma3_text", "glm4", "gpt2", "gpt_neox", "llama", "mistral", "mixtral", "olmo2",
+    "phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "smollm3",
+)  # fmt: skip
+_UNUSUAL = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention")
+_GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+
+
+def can_pack(model_config: Any) -> bool:
+    unusual = any(getattr(model_config, name, None) for name in _UNUSUAL)
+    return model_config.model_type in FAMILIES and not unusual
+
+
+def has_flash(device: torch.device, dtype: torch.dtype) -> bool:
+    is_recent = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+    return is_recent and dtype == torch.bfloat16
+
+
+@dataclass(frozen=True)
+class Segments:
+    """S segments, whose queries are the row's N tokens in order, and which see K keys in all."""
+
+    key_places_K: torch.Tensor
+    query_lengths: list[int]
+    key_lengths: list[int]
+    query_bounds: torch.Tensor
+    key_bounds: torch.Tensor
+
+
+@dataclass(frozen=True)
+class Row:
+    token_ids_N: torch.Tensor
+    positions_N: torch.Tensor
+    predictors_T: torch.Tensor
+    """The place of the token before each completion token."""
+    segments: Segments
+
+
+def pack(batch: MicroBatch, device: torch.device) -> Row:
+    token_ids, positions, predictors, keys, end = [], [], [], [], 0
+    for tree in batch:
+        shared = len(tree.prompt_ids) - 1
+        trunk, end = np.arange(end, end + shared), end + shared
+        if shared:
+            token_ids.append(tree.prompt_ids[:-1])
+            positions.append(np.arange(shared))
+            keys.append(trunk)
+        for completion in tree.completions:
+            length = len(completion.token_ids)
+            branch, end = np.arange(end, end + length), end + length
+            token_ids.append(np.concatenate([tree.prompt_ids[-1:], completion.token_ids[:-1]]))
+            positions.append(np.arange(shared, shared + length))
+            keys.append(np.concatenate([trunk, branch]))
+            predictors.append(branch)
+    lengths = [list(map(len, token_ids)), list(map(len, keys))]
+    bounds = [upload([np.cumsum([0, *each])], np.int32, device) for each in lengths]
+    segments = Segments(upload(keys, np.int64, device), *lengths, *bounds)  # type: ignore[arg-type]
+    tensors = [upload(each, np.int64, device) for each in (token_ids, positions, predictors)]
+    return Row(tensors[0], tensors[1], tensors[2], segments)
+
+
+def upload(arrays: list[np.ndarray], dtype: type, device: torch.device) -> torch.Tensor:
+    """Joined, and sent without waiting for the GPU to finish the micro-batch before."""
+    tensor = torch.from_numpy(np.concatenate(arrays).astype(dtype))
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+@torch.compiler.disable  # the segments differ in every batch, and must not shape the compiled code
+def _attend(
+    module: torch.nn.Module,
+    query_1HND: torch.Tensor,
+    key_1HND: torch.Tensor,
+    value_1HND: torch.Tensor,
+    mask: None,
+    *,
+    segments: Segments,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    **unused: Any,
+) -> tuple[torch.Tensor, None]:
+    query, key, value = (t.squeeze(0).transpose(0, 1) for t in (query_1HND, key_1HND, value_1HND))
+    key, value = (each.index_select(0, segments.key_places_K) for each in (key, value))
+    attend = _flash if has_flash(query.device, query.dtype) else _one_by_one
+    return attend(query, key, value, segments, scaling, sliding_window).unsqueeze(0), None
+
+
+def _flash(
+    query_NHD: torch.Tensor,
+    key_KHD: torch.Tensor,
+    value_KHD: torch.Tensor,
+    segments: Segments,
+    scale: float | None,
+    window: int | None,
+) -> Any:
+    """FlashAttention aligns a causal mask at the last query and key, as a branch needs."""
+    return varlen_attn(
+        query_NHD,
+        key_KHD,
+        value_KHD,
+        segments.query_bounds,
+        segments.key_bounds,
+        max(segments.query_lengths),
+        max(segments.key_lengths),
+        scale=scale,
+        window_size=(window - 1 if window else -1, 0),
+        **_GROUPED,  # type: ignore[arg-type]
+    )
+
+
+def _one_by_one(
+    query_NHD: torch.Tensor,
+    key_KHD: torch.Tensor,
+    value_KHD: torch.Tensor,
+    segments: Segments,
+    scale: float | None,
+    window: int | None,
+) -> torch.Tensor:
+    repeats, outputs = query_NHD.shape[1] // key_KHD.shape[1], []
+    keys, values = (
+        each.repeat_interleave(repeats, 1).transpose(0, 1)[None].split(segments.key_lengths, 2)
+        for each in (key_KHD, value_KHD)
+    )
+    queries = query_NHD.transpose(0, 1)[None].split(segments.query_lengths, 2)
+    for query, key, value in zip(queries, keys, values, strict=True):
+        before = key.shape[2] - query.shape[2]
+        sees = query.new_ones(query.shape[2], key.shape[2], dtype=torch.bool).tril(before)
+        sees = sees.triu(before - window + 1) if window else sees
+        outputs.append(scaled_dot_product_attention(query, key, value, sees, scale=scale))
+    return torch.cat(outputs, 2).squeeze(0).transpose(0, 1).contiguous()
+
+
+AttentionInterface.register(ATTENTION, _attend)

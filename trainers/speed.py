@@ -1,0 +1,69 @@
+"""Where a step's time goes: its phases, the metrics made of them, and profiler traces."""
+
+import time
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+
+import torch
+
+from ..protocol.attempt import Attempt
+from ..protocol.board import Consumed
+from ..tracking.log import Record
+from .flops import peak_flops
+from .publisher import Version
+
+_PHASES = ("checkpoint", "wait", "update", "publish")
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self._seconds: dict[str, float] = defaultdict(float)
+        self._since = time.monotonic()
+
+    def lap(self, phase: str) -> None:
+        """The time since the last lap belongs to this phase."""
+        now = time.monotonic()
+        self._seconds[phase] += now - self._since
+        self._since = now
+
+    def take(self) -> dict[str, float]:
+        return {phase: self._seconds.pop(phase, 0.0) for phase in _PHASES}
+
+
+def speed_metrics(
+    seconds: dict[str, float],
+    rank_sums: list[dict[str, float]],
+    consumed: Consumed,
+    version: Version,
+    device: torch.device,
+    workers: int,
+) -> Record:
+    whole, peak = sum(seconds.values()), peak_flops(device)
+    flops = sum(sums["flops"] for sums in rank_sums) / len(rank_sums)
+    usages = [outcome.usage for outcome in consumed.outcomes if outcome.usage]
+    watched = sum(usage["seconds"] for usage in usages)
+    return {
+        "step_seconds": whole,
+        **{f"{phase}_seconds": seconds[phase] for phase in _PHASES},
+        "trainer_idle_share": seconds["wait"] / whole,
+        "rollout_idle_share": sum(u["idle_seconds"] for u in usages) / watched if watched else None,
+        "workers": workers,
+        "mfu": peak and flops / seconds["update"] / peak,
+        "peak_memory_bytes": max(sums["peak_bytes"] for sums in rank_sums) or None,
+        "weights_bytes": version.size,
+        "sync_write_seconds": version.seconds,
+        "sync_load_seconds": max((usage["load_seconds"] for usage in usages), default=None),
+        "sync_pause_seconds": max((usage["pause_seconds"] for usage in usages), default=None),
+    }
+
+
+@contextmanager
+def profiled(attempt: Attempt, step: int, chosen: Collection[int]) -> Iterator[None]:
+    if step not in chosen:
+        yield
+        return
+    with torch.profiler.profile() as profiler:
+        yield
+    attempt.traces.mkdir(exist_ok=True)
+    profiler.export_chrome_trace(str(attempt.traces / f"step-{step}.json.gz"))
