@@ -42,10 +42,9 @@ def serve(folder: Path, reports: multiprocessing.Queue) -> None:
 
     sys.setswitchinterval(0.0005)  # as in a worker
     config, usage, loads = Config(), Usage(), []
-    config.rollout.max_staleness = 0  # for one batch in flight
     facts = Facts("", 0, "bfloat16", [], None, synthetic.PROMPT_TOKENS, {})
     memory = torch.cuda.mem_get_info()[1] if ON_GPU else None
-    engine = VllmEngine(folder, config, facts, 0, 1, memory, Split(False, 0, 8 << 30, 6 << 30))
+    engine = VllmEngine(folder, config, facts, 0, memory, Split(False, 0, 8 << 30, 6 << 30))
     process = SimpleNamespace(
         run=SimpleNamespace(weights=folder / "weights"),
         scratch=folder,

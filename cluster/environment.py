@@ -87,12 +87,13 @@ class NodeEnvironment:
         return self._with_gpus(self._node.trainer_gpus, loopback=not spans_hosts) | own
 
     def for_worker(self, index: int) -> dict[str, str]:
+        """Beyond the plan's workers, the count goes round the same GPUs again."""
         # Ten ports of its own, below the range from which the system hands them out.
-        port = 10000 + (os.getpid() * 16 + index) % 2000 * 10
+        port = 10000 + (os.getpid() * 32 + index) % 2000 * 10
         return {
             "VLLM_CPU_OMP_THREADS_BIND": "nobind",
             "VLLM_PORT": str(port),
-            **self._with_gpus(self._node.workers[index], loopback=True),
+            **self._with_gpus(self._node.workers[index % len(self._node.workers)], loopback=True),
             "VLLM_HOST_IP": "127.0.0.1",
             "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
             "VLLM_WORKER_MULTIPROC_METHOD": "spawn",

@@ -115,8 +115,7 @@ def _workers(config: Config, gpus: tuple[int, ...]) -> tuple[tuple[int, ...], ..
         )
     if not gpus:
         return ((),) * config.rollout.cpu_workers
-    sets = tuple(gpus[start : start + size] for start in range(0, len(gpus), size))
-    return sets * config.rollout.workers_per_gpu
+    return tuple(gpus[start : start + size] for start in range(0, len(gpus), size))
 
 
 def _count(number: int, noun: str) -> str:

@@ -48,13 +48,13 @@ class Workers:
     def __init__(
         self, names: list[str], scratch: Path, cluster: Cluster, start: Starter, run: Run
     ) -> None:
-        self.children = [Child("rollout.main", name, scratch, cluster) for name in names]
+        self.children: list[Child] = []
         self.failure: Failure | None = None
+        self._planned, self._scratch, self._cluster = names, scratch, cluster
         self._start, self._run, self._max_restarts = start, run, cluster.max_restarts
-        self._failures: dict[Child, list[Failure]] = {child: [] for child in self.children}
+        self._failures: dict[Child, list[Failure]] = {}
         """Of the workers that we have not given up on, since each last delivered."""
-        for child in self.children:
-            self._release(child, "its agent was killed")
+        self._add(names)
 
     @property
     def count(self) -> int:
@@ -73,6 +73,9 @@ class Workers:
         return all(child.status.asleep == weights for child in self._failures)
 
     def tend(self) -> None:
+        present = len(self.children) // max(1, len(self._planned))
+        if any(child.status.workers_per_gpu > present for child in self.children):
+            self._add([f"{name}.{present + 1}" for name in self._planned])
         for child, failures in list(self._failures.items()):
             if failure := child.check():
                 log.warning("%s", failure.message)
@@ -91,6 +94,12 @@ class Workers:
         for child in self._failures:
             self._release(child, "its node left")
         self._failures.clear()
+
+    def _add(self, names: list[str]) -> None:
+        for name in names:
+            self.children.append(child := Child("rollout.main", name, self._scratch, self._cluster))
+            self._failures[child] = []
+            self._release(child, "its agent was killed")
 
     def _release(self, child: Child, reason: str) -> None:
         """Say at once that its blocks will not come, so that the trainer need not time out."""

@@ -93,8 +93,9 @@ class Rollout:
     """`auto` is vLLM on GPUs and transformers on CPUs."""
     tensor_parallel: int = 1
     """GPUs per vLLM worker."""
-    workers_per_gpu: int = 1
-    """Workers that share the same GPUs. Try 2 if a worker's CPU is busy and its GPU is not."""
+    workers_per_gpu: int | None = None
+    """For a small model, vLLM's scheduler is slower than the GPU. Default: 2 where a GPU has 256
+    sequences or more in flight, and a second vLLM takes at most a tenth of its memory; else 1."""
     group_size: int = 8
     """Completions per prompt."""
     max_new_tokens: int = 256

@@ -57,6 +57,8 @@ class Status:
     is_loading: bool = True
     """Starting, or reading weights: it may rightly be still for a while."""
     is_ready: bool = False
+    workers_per_gpu: int = 1
+    """What a worker finds its GPU has room for. The agent starts the others."""
     step: int | None = None
     delivered: int = 0
     holding: list[str] = field(default_factory=list)

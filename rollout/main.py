@@ -10,14 +10,16 @@ from .engine import Engine
 
 
 def main(process: Process) -> None:
+    assignment = process.assignment
+    memory = gpu_bytes(select_device(assignment.on_gpu))
+    process.report(workers_per_gpu=process.split_gpu(memory).workers_per_gpu)
+
     from transformers.utils.logging import disable_progress_bar
 
     from .jobs import Tasks
     from .worker import Worker
 
     disable_progress_bar()
-    assignment = process.assignment
-    memory = gpu_bytes(select_device(assignment.on_gpu))
     sleeps = process.split_gpu(memory).takes_turns
     while sleeps and ((pointer := process.pointer()) is None or pointer.turn == "trainer"):
         process.report(asleep=pointer and pointer.weights)  # the trainer has the GPU
@@ -44,7 +46,7 @@ def start_engine(process: Process, memory: int | None) -> Engine:
 
     seed = derive_seed(config.seed, assignment.name, assignment.attempt, assignment.starts)
     split = process.split_gpu(memory)
-    return VllmEngine(run.model, config, run.facts, seed, assignment.workers, memory, split)
+    return VllmEngine(run.model, config, run.facts, seed, memory, split)
 
 
 if __name__ == "__main__":

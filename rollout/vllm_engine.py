@@ -15,7 +15,7 @@ from vllm import EngineArgs, LLMEngine, SamplingParams
 
 from ..config.device import compute_dtype
 from ..config.errors import Fatal
-from ..config.memory import Split, sequences_in_flight
+from ..config.memory import Split
 from ..config.schema import Config
 from ..protocol.files import Damaged
 from ..protocol.pieces import Piece
@@ -63,11 +63,10 @@ class VllmEngine:
         config: Config,
         facts: Facts,
         seed: int,
-        workers: int,
         gpu_bytes: int | None,
         split: Split,
     ) -> None:
-        self._capacity = sequences_in_flight(config, workers)
+        self._capacity = split.sequences
         length = facts.longest_prompt + config.rollout.max_new_tokens
         arguments = EngineArgs(
             model=str(model),
@@ -84,7 +83,7 @@ class VllmEngine:
             logprobs_mode="processed_logprobs",
             disable_log_stats=True,
             worker_extension_cls=f"{__name__}.{ReplicaHost.__name__}",
-            **_device_settings(gpu_bytes, split, self._capacity),
+            **_device_settings(gpu_bytes, split),
         )
         self._engine = LLMEngine.from_engine_args(arguments)
         self._core = self._engine.engine_core
@@ -188,7 +187,7 @@ class VllmEngine:
         self._versions_in_flight = []
 
 
-def _device_settings(gpu_bytes: int | None, split: Split, sequences: int) -> dict[str, Any]:
+def _device_settings(gpu_bytes: int | None, split: Split) -> dict[str, Any]:
     if gpu_bytes is None:
         return {
             "enforce_eager": True,
@@ -202,6 +201,7 @@ def _device_settings(gpu_bytes: int | None, split: Split, sequences: int) -> dic
             "GPU. Raise rollout.tensor_parallel or rollout.gpu_memory. Under shared, "
             "trainer.zero_stage=3 and trainer.offload_optimizer=true leave it more."
         )
+    sizes = [*(size for size in _GRAPH_SIZES if size < split.sequences), split.sequences]
     return {
         # Sized by us, because vLLM's own profiling would count a trainer on the same GPU.
         "kv_cache_memory_bytes": split.cache_bytes,
@@ -211,6 +211,6 @@ def _device_settings(gpu_bytes: int | None, split: Split, sequences: int) -> dic
         "compilation_config": {
             "mode": 0,
             "cudagraph_mode": "FULL_DECODE_ONLY",
-            "cudagraph_capture_sizes": [*(n for n in _GRAPH_SIZES if n < sequences), sequences],
+            "cudagraph_capture_sizes": sizes,
         },
     }

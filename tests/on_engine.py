@@ -41,7 +41,7 @@ def vllm_engine(model):
 
     memory = torch.cuda.mem_get_info()[1] if ON_GPU else None
     facts, split = Facts("", 0, "bfloat16", [], None, 64, {}), Split(ON_GPU, 0, 1 << 30, 1 << 26)
-    return VllmEngine(model, CONFIG, facts, 0, 1, memory, split)
+    return VllmEngine(model, CONFIG, facts, 0, memory, split)
 
 
 class Bench:

@@ -142,18 +142,25 @@ def test_vllm_sleeps_only_where_both_roles_do_not_fit(parameters, ranks, sleeps)
     assert split.takes_turns is sleeps
     assert split.cache_bytes > 1 << 30
     trainer_holds = parameters * (2 + 12 / ranks) if sleeps else split.trainer_bytes
-    assert trainer_holds + split.worker_bytes < 76 << 30
+    assert trainer_holds + split.workers_per_gpu * split.worker_bytes < 76 << 30
 
 
 def test_beside_the_trainer_vllm_gets_what_its_prompts_can_use_and_at_most_half_the_rest():
     config, load = Config(), Load(1_500_000_000, 14336, 128, 1, 1, True)
+    config.rollout.workers_per_gpu = 1
     assert split_gpu(config, load, 140 << 30).cache_bytes == 2 * 32 * 8 * 400 * 14336 * 2
     config.rollout.max_new_tokens = 32768
     split = split_gpu(config, load, 140 << 30)
     assert split.cache_bytes == pytest.approx(split.trainer_bytes - 20 * load.parameters)
-    config.rollout.workers_per_gpu = 2
-    both = split_gpu(config, load, 140 << 30)
-    assert 2 * both.worker_bytes + both.trainer_bytes < 140 << 30
+
+
+@pytest.mark.parametrize(
+    ("parameters", "gibibytes", "gpus", "expected"),
+    [(1.5e9, 80, 1, 2), (1.5e9, 40, 1, 1), (7e9, 80, 1, 1), (1.5e9, 80, 4, 1)],
+)
+def test_a_small_model_with_many_sequences_gets_two_workers(parameters, gibibytes, gpus, expected):
+    load = Load(parameters, 14336, 128, 1, gpus, shares_gpus=False)
+    assert split_gpu(Config(), load, gibibytes << 30).workers_per_gpu == expected
 
 
 @pytest.mark.parametrize(("text", "steps"), [("[3, 50]", [3, 50]), ("7", [7]), ("null", [])])

@@ -13,7 +13,6 @@ TIMES = (
     "time",
     "attempt",
     "tokens_per_second",
-    "workers",
     "trainer_idle_share",
     "rollout_idle_share",
 )
@@ -36,7 +35,8 @@ def test_a_run_that_was_stopped_halfway_exports_the_same_bytes(project, tmp_path
     status = project.status()
     assert (half.returncode, status["state"], status["checkpoint_step"]) == (0, "stopped", 5)
     project.allow(10, wait=False)
-    project.call("resume", "run", "rollout.cpu_workers=2")
+    project.call("resume", "run", "rollout.workers_per_gpu=2")
+    assert (project.run.attempt(2).logs / "rollout-node0-0.2.log").exists()
 
     project.assert_deltas_were_served()
     exports = [

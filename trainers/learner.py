@@ -20,7 +20,7 @@ from .packing import has_flash, upload
 from .policy import Policy, load_model
 
 _BUCKET_ELEMENTS = 100_000_000
-_FEWEST_TOKENS, _USUAL_TOKENS, _MOST_TOKENS = 1024, 8192, 32768
+_FEWEST_TOKENS, _USUAL_TOKENS, _MOST_TOKENS = 1024, 8192, 49152
 _HEADROOM = 0.85
 
 
@@ -156,6 +156,7 @@ def deepspeed_settings(config: Config, dtype: str, rounds_weights: bool) -> dict
         "bf16": {"enabled": dtype == "bfloat16"},
         "data_types": {"grad_accum_dtype": "fp32"},
         "zero_optimization": zero,
+        "timers": {"throughput": {"enabled": False}},  # it waits for the GPU at each micro-batch
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW needs no compiler on the node
     }

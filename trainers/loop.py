@@ -84,9 +84,7 @@ class Training:
         step, lr = self.step + 1, learning_rate(trainer, self.step + 1)
 
         def record(version: Version) -> None:
-            speed = speed_metrics(
-                seconds, sums, consumed, version, learner.device, self.waiter.workers()
-            )
+            speed = speed_metrics(seconds, sums, consumed, version, learner.device)
             self.recorder.step(step, consumed, groups, sums, {"lr": lr, **speed})
 
         with profiled(self.attempt, step, self.config.tracking.profile_steps):

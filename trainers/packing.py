@@ -36,7 +36,7 @@ def has_flash(device: torch.device, dtype: torch.dtype) -> bool:
     return is_recent and dtype == torch.bfloat16
 
 
-@dataclass(frozen=True)
+@dataclass  # not frozen, or torch.compile would look inside, and compile again for each batch
 class Segments:
     """S segments, whose queries are the row's N tokens in order, and which see K keys in all."""
 

@@ -37,7 +37,6 @@ def speed_metrics(
     consumed: Consumed,
     version: Version,
     device: torch.device,
-    workers: int,
 ) -> Record:
     whole, peak = sum(seconds.values()), peak_flops(device)
     flops = sum(sums["flops"] for sums in rank_sums) / len(rank_sums)
@@ -48,7 +47,6 @@ def speed_metrics(
         **{f"{phase}_seconds": seconds[phase] for phase in _PHASES},
         "trainer_idle_share": seconds["wait"] / whole,
         "rollout_idle_share": sum(u["idle_seconds"] for u in usages) / watched if watched else None,
-        "workers": workers,
         "mfu": peak and flops / seconds["update"] / peak,
         "peak_memory_bytes": max(sums["peak_bytes"] for sums in rank_sums) or None,
         "weights_bytes": version.size,
