@@ -5,6 +5,7 @@ python benchmarks/quickstart.py [--only NAME ...] [key=value ...]
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -28,6 +29,7 @@ def main() -> None:
     subprocess.run([sys.executable, EXAMPLE / "make_data.py"], check=True)
     config = load_config(path, options.overrides)
     samples = config.trainer.prompts_per_step * config.rollout.group_size
+    os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # our agent sets it, and it speeds TRL up too
     with workspace(options.keep) as root:
         # A little noise, or we would skip the groups whose rewards are all equal.
         (root / "rewards.py").write_text(synthetic.REWARDS)

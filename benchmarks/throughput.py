@@ -4,10 +4,13 @@ python benchmarks/throughput.py fixed|long [key=value ...] [--only NAME ...] [--
 """
 
 import argparse
+import math
 import re
 import subprocess
 import sys
 from datetime import datetime
+from functools import partial
+from itertools import product
 from pathlib import Path
 from statistics import median
 
@@ -15,14 +18,15 @@ import synthetic
 from contest import Result, run_slurmrl, run_trl, steps, workspace
 
 SAMPLES = synthetic.PROMPTS * synthetic.GROUP
-# The steps to leave out and to time, and the settings. TRL's are its micro-batch in samples.
+# The steps to leave out and to time, and the settings. TRL's are its weights' dtype and its
+# micro-batch in samples. With float32 it has master weights, as we do; bfloat16 is its fastest.
 CONTENDERS = {
-    "fixed/slurmrl": (4, 10, []),
-    "fixed/slurmrl-one-worker": (4, 6, ["rollout.workers_per_gpu=1"]),
-    "fixed/slurmrl-synchronous": (2, 4, ["rollout.max_staleness=0"]),
-    "fixed/trl": (2, 3, 64),
+    "fixed/slurmrl": (10, 10, []),
+    "fixed/slurmrl-synchronous": (2, 4, ["rollout.max_staleness=0", "rollout.workers_per_gpu=1"]),
+    "fixed/trl-bfloat16": (2, 3, ["bfloat16", 64]),
+    "fixed/trl-float32": (2, 3, ["float32", 32]),
     "long/slurmrl": (2, 6, []),
-    "long/trl": (1, 3, 8),
+    "long/trl-bfloat16": (1, 3, ["bfloat16", 8]),
 }
 PHASES = ["wait_seconds", "update_seconds", "publish_seconds", "sync_write_seconds", "mfu"]
 PHASES += ["trainer_idle_share", "rollout_idle_share", "logprob_gap"]
@@ -30,11 +34,24 @@ PHASES += ["trainer_idle_share", "rollout_idle_share", "logprob_gap"]
 
 def moments(logs: Path, role: str, pattern: str) -> list[tuple]:
     """When the role logged the pattern, and its numbers. All processes share this host's clock."""
-    text = "".join(path.read_text() for path in logs.glob(f"{role}-*"))
+    text = "".join(path.read_text() for path in logs.glob(f"{role}*"))
     return [
-        (datetime.fromisoformat(stamp).timestamp(), *map(float, numbers))
-        for stamp, *numbers in re.findall(rf"^(\S+ \S+) {pattern}", text, re.MULTILINE)
+        (datetime.fromisoformat(found[1]).timestamp(), *map(float, found.groups()[1:]))
+        for found in re.finditer(rf"^(\S+ \S+) {pattern}", text, re.MULTILINE)
     ]
+
+
+def first_steady_step(folder: Path, warm_up: int, result: Result) -> int:
+    """A second worker may join on the way, and then the steady state begins after it."""
+    logs, joined = folder / "run/attempts/1/logs", 0.0
+    for log in logs.glob("rollout-*.2.log"):
+        joined = min(moments(logs, log.name, "generated"), default=[math.inf])[0]
+    earlier = sum(row["time"] < joined for row in result.steps)
+    return max(warm_up, earlier + 2 * bool(joined))
+
+
+def has_steady_steps(folder: Path, warm_up: int, timed: int, result: Result) -> bool:
+    return len(result.steps) >= first_steady_step(folder, warm_up, result) + timed
 
 
 def describe_sync(folder: Path, result: Result, warm_up: int) -> str:
@@ -56,7 +73,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("lengths", choices=["fixed", "long"])
     parser.add_argument("overrides", nargs="*", help="for slurmrl")
-    parser.add_argument("--only", nargs="+", help="such as slurmrl or trl")
+    parser.add_argument("--only", nargs="+", help="such as slurmrl or trl-bfloat16")
     parser.add_argument("--keep", type=Path, help="work here, and keep the logs")
     parser.add_argument("--shape", choices=synthetic.SHAPES, default="1.5B")
     options, rates = parser.parse_args(), {}
@@ -64,18 +81,19 @@ def main() -> None:
         if not (model := root / options.shape).exists():
             subprocess.run([sys.executable, synthetic.__file__, options.shape, model], check=True)
         for name, (warm_up, timed, settings) in CONTENDERS.items():
-            folder, lengths, enough = root / name, options.lengths, steps(warm_up + timed)
+            folder, lengths = root / name, options.lengths
             if folder.parent.name != lengths or folder.name not in (options.only or [folder.name]):
                 continue
             if not (config := folder.parent / "config.yaml").exists():
                 synthetic.make_project(folder.parent, model, long_tailed=lengths == "long")
-            if is_trl := folder.name == "trl":
-                # Its fastest: bfloat16 throughout, with none of our float32 master weights.
-                fastest = {"model_init_kwargs": {"dtype": "bfloat16"}}
-                fastest["per_device_train_batch_size"] = settings
-                result = run_trl(folder, config, [], enough, **fastest)
+            if is_trl := folder.name.startswith("trl"):
+                own = {"model_init_kwargs": {"dtype": settings[0]}}
+                own["per_device_train_batch_size"] = settings[1]
+                result = run_trl(folder, config, [], steps(warm_up + timed), **own)
             else:
+                enough = partial(has_steady_steps, folder, warm_up, timed)
                 result = run_slurmrl(folder, config, [*settings, *options.overrides], enough)
+                warm_up = first_steady_step(folder, warm_up, result)
             rate = rates[folder.name] = SAMPLES / result.step_seconds(warm_up)
             print(
                 f"{name}: {SAMPLES / rate:.2f} s a step, {rate:.1f} samples/s; mean length "
@@ -87,8 +105,9 @@ def main() -> None:
                 print("   ", *(f"{n} {result.median(n, warm_up):.3f}" for n in PHASES))
                 print("   ", describe_sync(folder, result, warm_up))
             sys.stdout.flush()
-    for name, rate in rates.items() if "trl" in rates else ():
-        print(f"{name}: {rate / rates['trl']:.2f} times TRL's samples a second")
+    for ours, theirs in product(rates, rates):
+        if ours.startswith("slurmrl") and theirs.startswith("trl"):
+            print(f"{ours}: {rates[ours] / rates[theirs]:.2f} times {theirs}")
 
 
 if __name__ == "__main__":

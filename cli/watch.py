@@ -12,13 +12,16 @@ from typing import Annotated, Any
 
 import typer
 
+from ..cluster.plan import make_extra_plan, make_plan
 from ..cluster.state import job_state, live_extras
 from ..config.errors import Fatal
 from ..protocol.checkpoints import saved_step
 from ..protocol.files import Damaged, list_names
 from ..protocol.run import Run
+from ..protocol.submission import Submission
 from ..tracking import history
-from ..tracking.log import Tail
+from ..tracking.balance import balance
+from ..tracking.log import Record, Tail
 from ..tracking.verify import find_problems
 from .control import RunDir
 
@@ -44,6 +47,13 @@ def status(
         print(json.dumps(summary))
         return
     summary["step"] = f"{summary['step']} of {summary.pop('steps')}"
+    idle = [summary.pop(f"{role}_idle_share") for role in ("trainer", "rollout")]
+    if summary["bottleneck"]:
+        summary["bottleneck"] += " (idle: trainer {:.0%}, rollout {:.0%})".format(*idle)
+    if split := summary["balanced_gpus"]:
+        summary["balanced_gpus"] = "{trainer} for the trainer, {rollout} for rollout".format(
+            **split
+        )
     for name, value in summary.items():
         for item in value if isinstance(value, list) else [value]:
             if item is not None:
@@ -60,6 +70,7 @@ def _summary(run: Run) -> dict[str, Any]:
     for attempt in run.attempts():
         with suppress(Damaged):
             records.append(attempt.record())
+    extras = live_extras(submission)
     return {
         "run_dir": str(run.root),
         "state": state.state,
@@ -69,11 +80,12 @@ def _summary(run: Run) -> dict[str, Any]:
         "checkpoint_step": checkpoint_step,
         "attempt": run.highest_attempt(),
         "job_id": state.job_id,
-        "extra_jobs": [extra.job_id for extra in live_extras(submission).values()],
+        "extra_jobs": [extra.job_id for extra in extras.values()],
         **{
             name: next((row[name] for row in reversed(rows) if name in row), None)
             for name in ("reward", "eval_reward")
         },
+        **_balance(submission, [i for i, job in extras.items() if job.state == "running"], rows),
         "export": str(run.export) if state.state == "completed" else None,
         "notes": [record.note for record in records if record and record.note]
         + [
@@ -84,6 +96,15 @@ def _summary(run: Run) -> dict[str, Any]:
         "warnings": history.warnings(run)[-5:],
         "error": state.error,
     }
+
+
+def _balance(submission: Submission, extras: list[int], rows: list[Record]) -> dict[str, Any]:
+    plan = make_plan(submission.config)
+    workers = plan.workers + sum(
+        make_extra_plan(submission.extra(i).config).workers for i in extras
+    )
+    can_move = plan.gpus_per_node > 0 and plan.placement != "shared"
+    return balance(rows, plan.ranks, workers, submission.config.rollout.tensor_parallel * can_move)
 
 
 def logs(

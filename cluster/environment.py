@@ -20,7 +20,11 @@ _DEFAULTS = {
     "VLLM_NO_USAGE_STATS": "1",
     "PYTHONUNBUFFERED": "1",
     "TOKENIZERS_PARALLELISM": "false",
-    "OMP_WAIT_POLICY": "passive",  # spinning threads would starve the node's other role
+    # Threads spin briefly. For long, they would starve the node's other role; not at all, and
+    # each small operation would wait for them to wake.
+    "GOMP_SPINCOUNT": "20000",
+    "KMP_BLOCKTIME": "1",
+    "THP_MEM_ALLOC_ENABLE": "1",  # huge pages for torch's large buffers, which fault in faster
 }
 _CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "VLLM_CACHE_ROOT")
 

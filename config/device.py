@@ -1,5 +1,6 @@
 """What a rank or a worker computes on. Imports torch only when called."""
 
+from pathlib import Path
 from typing import Any
 
 from .errors import Fatal
@@ -29,7 +30,15 @@ def gpu_bytes(device: Any) -> int | None:
 def compute_dtype(config: Config, on_gpu: bool) -> str:
     if config.trainer.dtype != "auto":
         return config.trainer.dtype
-    return "bfloat16" if on_gpu else "float32"
+    return "bfloat16" if on_gpu or _cpu_has_bfloat16() else "float32"
+
+
+def _cpu_has_bfloat16() -> bool:
+    """Where it has to be emulated, it is far slower than float32."""
+    try:
+        return "avx512_bf16" in Path("/proc/cpuinfo").read_text()
+    except OSError:
+        return False
 
 
 def keep_logits_in_fp32(model: Any) -> None:

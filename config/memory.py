@@ -1,7 +1,7 @@
 """How vLLM and the trainer divide a GPU. Each role works it out alone, with the same result."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .device import compute_dtype, engine_name
 from .schema import Config
@@ -38,21 +38,24 @@ class Split:
     sequences: int = _FEWEST_SEQUENCES
     """How many one worker generates at a time, at most."""
     workers_per_gpu: int = 1
+    has_room_for_second: bool = False
 
 
 def split_gpu(config: Config, load: Load, gpu_bytes: int | None) -> Split:
     """None stands for CPUs."""
-    rollout, engines = config.rollout, config.rollout.workers_per_gpu
+    rollout, engines = config.rollout, config.rollout.workers_per_gpu or 1
+    sequences = _sequences(config, load.workers * engines)
     if gpu_bytes is None:
-        takes_turns = load.shares_gpus and bool(rollout.sleep)
-        return Split(takes_turns, 0, 0, 0, _sequences(config, load.workers), engines or 1)
+        return Split(load.shares_gpus and bool(rollout.sleep), 0, 0, 0, sequences, engines)
     is_small = rollout.tensor_parallel == 1 and _engine_bytes(config, load) <= gpu_bytes / 10
     is_busy = _in_flight(config, load.workers) >= _FEWEST_SEQUENCES
-    if engines is None and is_small and is_busy and engine_name(config, on_gpu=True) == "vllm":
-        two = _split(config, load, gpu_bytes, engines=2)
-        if not two.takes_turns and two.cache_bytes > _engine_bytes(config, load) / 4:
-            return two
-    return _split(config, load, gpu_bytes, engines or 1)
+    is_open = rollout.workers_per_gpu is None and engine_name(config, on_gpu=True) == "vllm"
+    if is_open and is_small and is_busy:
+        # Room is kept for a second only if the first, alone, would never miss it.
+        two = _split(config, load, gpu_bytes, 2, sequences)
+        if not two.takes_turns and two.cache_bytes >= _full_cache(config, load, sequences):
+            return replace(two, workers_per_gpu=1, has_room_for_second=True)
+    return _split(config, load, gpu_bytes, engines, sequences)
 
 
 def published_bytes(parameters: int, itemsize: int, ranks: int) -> int:
@@ -61,12 +64,11 @@ def published_bytes(parameters: int, itemsize: int, ranks: int) -> int:
     return min(whole, math.ceil(whole / SHARD_BYTES / ranks) * SHARD_BYTES)
 
 
-def _split(config: Config, load: Load, gpu_bytes: int, engines: int) -> Split:
-    rollout, sequences = config.rollout, _sequences(config, load.workers * engines)
+def _split(config: Config, load: Load, gpu_bytes: int, engines: int, sequences: int) -> Split:
+    rollout = config.rollout
     usable, fixed = _USABLE * gpu_bytes, engines * _engine_bytes(config, load)
     spare = usable - fixed - _trainer_state(config, load, stepping=True)
-    length = load.longest_prompt + rollout.max_new_tokens + 16  # blocks are rounded up
-    wanted = engines * sequences * length * (load.cached_per_token or math.inf) * _itemsize(config)
+    wanted = engines * _full_cache(config, load, sequences)
     chosen = rollout.gpu_memory and rollout.gpu_memory * gpu_bytes
     # Side by side, the cache gets at most half of what is spare, and activations get the rest.
     beside = chosen or fixed + min(wanted, spare / 2)
@@ -79,8 +81,13 @@ def _split(config: Config, load: Load, gpu_bytes: int, engines: int) -> Split:
         vllm = chosen or _ALONE * gpu_bytes - _trainer_state(config, load, stepping=False)
     else:
         trainer, vllm = usable - beside, beside
-    each, cache = int(vllm / engines), int((vllm - fixed) / engines)
+    each, cache = round(vllm / engines), round((vllm - fixed) / engines)
     return Split(takes_turns, int(trainer), each, cache, sequences, engines)
+
+
+def _full_cache(config: Config, load: Load, sequences: int) -> float:
+    length = load.longest_prompt + config.rollout.max_new_tokens + 16  # blocks are rounded up
+    return sequences * length * (load.cached_per_token or math.inf) * _itemsize(config)
 
 
 def _in_flight(config: Config, workers: int) -> int:

@@ -74,7 +74,8 @@ class Trainer:
     activation_checkpointing: bool = False
     """Compute activations again in the backward pass, to save memory."""
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
-    """What trainer and workers compute in. `auto` is bfloat16 on GPUs and float32 on CPUs."""
+    """What trainer and workers compute in. `auto` is bfloat16, except on CPUs that lack
+    AVX-512's instructions for it."""
     fp32_head: bool = False
     """Keep logits in float32, in trainer and workers alike. It narrows `logprob_gap`."""
     compile: bool | None = None
@@ -94,8 +95,8 @@ class Rollout:
     tensor_parallel: int = 1
     """GPUs per vLLM worker."""
     workers_per_gpu: int | None = None
-    """For a small model, vLLM's scheduler is slower than the GPU. Default: 2 where a GPU has 256
-    sequences or more in flight, and a second vLLM takes at most a tenth of its memory; else 1."""
+    """For a small model, vLLM's scheduler is slower than the GPU. Default: 1, and a second joins
+    if there is memory to spare and the GPU is seen to wait."""
     group_size: int = 8
     """Completions per prompt."""
     max_new_tokens: int = 256
@@ -181,7 +182,7 @@ class Tracking:
     samples: str = "8"
     """How many training samples to keep per step, or `all`."""
     profile_steps: list[int] = field(default_factory=list)
-    """Steps of which the first rank writes a torch profiler trace, such as `[3, 50]`."""
+    """Steps of which the first rank and worker write a profiler's trace, such as `[3, 50]`."""
 
 
 @dataclass

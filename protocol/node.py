@@ -58,7 +58,7 @@ class Status:
     """Starting, or reading weights: it may rightly be still for a while."""
     is_ready: bool = False
     workers_per_gpu: int = 1
-    """What a worker finds its GPU has room for. The agent starts the others."""
+    """How many a worker wants on its GPU. The agent starts the others."""
     step: int | None = None
     delivered: int = 0
     holding: list[str] = field(default_factory=list)

@@ -7,25 +7,29 @@ from ..config.device import compute_dtype, engine_name, gpu_bytes, select_device
 from ..config.errors import Fatal
 from ..protocol.node import Process, serve
 from .engine import Engine
+from .headroom import Headroom
 
 
 def main(process: Process) -> None:
     assignment = process.assignment
     memory = gpu_bytes(select_device(assignment.on_gpu))
-    process.report(workers_per_gpu=process.split_gpu(memory).workers_per_gpu)
+    split = process.split_gpu(memory)
+    process.report(workers_per_gpu=split.workers_per_gpu)
 
+    import torch
     from transformers.utils.logging import disable_progress_bar
 
     from .jobs import Tasks
     from .worker import Worker
 
     disable_progress_bar()
-    sleeps = process.split_gpu(memory).takes_turns
+    sleeps = split.takes_turns
     while sleeps and ((pointer := process.pointer()) is None or pointer.turn == "trainer"):
         process.report(asleep=pointer and pointer.weights)  # the trainer has the GPU
         time.sleep(assignment.poll_seconds)
     process.report(asleep=None)
-    worker = Worker(process, start_engine(process, memory), Tasks(process), sleeps)
+    headroom = Headroom(torch.cuda.utilization) if split.has_room_for_second else None
+    worker = Worker(process, start_engine(process, memory), Tasks(process), sleeps, headroom)
     # Each step makes thousands of short-lived objects, and so would start several collections.
     gc.freeze()
     gc.set_threshold(50_000)

@@ -150,4 +150,9 @@ class TransformersEngine:
 def _draw(logprobs: torch.Tensor, generator: torch.Generator | None) -> int:
     if generator is None:
         return int(logprobs.argmax())
-    return int(torch.multinomial(logprobs.exp(), 1, generator=generator))
+    # torch.multinomial would draw a random number for every token of the vocabulary.
+    cumulative = logprobs.exp().cumsum(0, dtype=torch.float64)
+    point = (1 - torch.rand((), generator=generator, dtype=torch.float64)) * cumulative[-1]
+    if point.isnan():
+        raise FloatingPointError("the model's logits are not finite")
+    return int(torch.searchsorted(cumulative, point))

@@ -8,20 +8,32 @@ from ..protocol.files import Damaged
 from ..protocol.node import Process
 from ..protocol.tickets import Block, Pointer
 from ..protocol.weights import parse_name
+from ..tracking.trace import traced
 from .engine import Engine
 from .follower import Follower
+from .headroom import Headroom
 from .jobs import Job, Tasks
 from .usage import Usage
 
 log = logging.getLogger("slurmrl")
 _LOOK_SECONDS = 0.02
 _STAGING_LOOK_SECONDS = 0.005
+_TRACE_SECONDS = 0.3
 
 
 class Worker:
-    def __init__(self, process: Process, engine: Engine, tasks: Tasks, sleeps: bool) -> None:
+    def __init__(
+        self,
+        process: Process,
+        engine: Engine,
+        tasks: Tasks,
+        sleeps: bool,
+        headroom: Headroom | None = None,
+    ) -> None:
         self.process, self.engine, self.tasks, self.sleeps = process, engine, tasks, sleeps
-        self.usage = Usage()
+        self.usage, self.headroom = Usage(), headroom
+        is_first = process.assignment.name == f"rollout-{process.assignment.worker_nodes[0]}-0"
+        self.steps_to_trace = set(process.config.tracking.profile_steps if is_first else ())
         self.weights = Follower(process, engine, self.usage)
         self.claimer = outcomes.Claimer(
             process.assignment.name, 2 * process.assignment.poll_seconds
@@ -35,14 +47,26 @@ class Worker:
     def run(self) -> None:
         while True:
             self.look_around()
-            pause = _STAGING_LOOK_SECONDS if self.weights.is_staging else _LOOK_SECONDS
-            next_look = time.monotonic() + pause
-            if is_idle := not (self.generating() and self.weights.held):
-                time.sleep(pause)
-            while not is_idle and self.generating() and time.monotonic() < next_look:
+            seconds = _STAGING_LOOK_SECONDS if self.weights.is_staging else _LOOK_SECONDS
+            if can_generate := bool(self.generating() and self.weights.held):
+                self.generate(seconds)
+            else:
+                time.sleep(seconds)
+            self.usage.account(was_idle=not can_generate)
+
+    def generate(self, seconds: float) -> None:
+        assert self.attempt and self.weights.held
+        step = parse_name(self.weights.held)[1]
+        is_traced = step in self.steps_to_trace
+        self.steps_to_trace.discard(step)
+        with traced(self.process.run.attempt(self.attempt), "rollout", step, is_traced):
+            until = time.monotonic() + (_TRACE_SECONDS if is_traced else seconds)
+            while self.generating() and time.monotonic() < until:
                 for (job, ticket), completions in self.engine.step():
                     self.tasks.score(job, ticket, completions)
-            self.usage.account(is_idle)
+        # Not at first, while the trainer still compiles and leaves the GPU idle.
+        if self.headroom and self.process.status.delivered > 2 and self.headroom.is_found():
+            self.process.report(workers_per_gpu=2)
 
     def generating(self) -> list[Block]:
         return [job.block for job in self.jobs if job.is_generating]

@@ -56,7 +56,8 @@ def project(tmp_path, model):
 def trained(tmp_path_factory, model):
     """A finished local run of 12 steps, for tests that only read."""
     project = Project(tiny.make_project(tmp_path_factory.mktemp("trained"), model))
-    project.output = project.call("config.yaml", "trainer.steps=12", "trainer.warmup_steps=2")
+    options = ["trainer.steps=12", "trainer.warmup_steps=2"]
+    project.output = project.call("config.yaml", *options, "tracking.profile_steps=[3]")
     return project
 
 

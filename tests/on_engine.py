@@ -29,7 +29,9 @@ from slurmrl.rollout.transformers_engine import TransformersEngine
 from slurmrl.rollout.usage import Usage
 
 ON_GPU = torch.cuda.is_available()
-CONFIG = Config(trainer=Trainer(), rollout=Rollout(max_new_tokens=12))
+CONFIG = Config(
+    trainer=Trainer(dtype="auto" if ON_GPU else "float32"), rollout=Rollout(max_new_tokens=12)
+)
 
 
 def transformers_engine(model):

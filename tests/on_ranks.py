@@ -34,7 +34,7 @@ def save(team, folder, base=None):
 
 
 def perform(folder, lanes, name, model, trainer, actions, stored_dtype="float32", sgd=False):
-    config = Config(trainer=Trainer(**trainer))
+    config = Config(trainer=Trainer(**{"dtype": "float32"} | trainer))
     config.rollout.temperature = 0.7
     optimizer = (lambda parameters: torch.optim.SGD(parameters)) if sgd else None
     learner = Learner(

@@ -142,7 +142,7 @@ def test_vllm_sleeps_only_where_both_roles_do_not_fit(parameters, ranks, sleeps)
     assert split.takes_turns is sleeps
     assert split.cache_bytes > 1 << 30
     trainer_holds = parameters * (2 + 12 / ranks) if sleeps else split.trainer_bytes
-    assert trainer_holds + split.workers_per_gpu * split.worker_bytes < 76 << 30
+    assert trainer_holds + (1 + split.has_room_for_second) * split.worker_bytes < 76 << 30
 
 
 def test_beside_the_trainer_vllm_gets_what_its_prompts_can_use_and_at_most_half_the_rest():
@@ -156,11 +156,15 @@ def test_beside_the_trainer_vllm_gets_what_its_prompts_can_use_and_at_most_half_
 
 @pytest.mark.parametrize(
     ("parameters", "gibibytes", "gpus", "expected"),
-    [(1.5e9, 80, 1, 2), (1.5e9, 40, 1, 1), (7e9, 80, 1, 1), (1.5e9, 80, 4, 1)],
+    [(1.5e9, 80, 1, True), (1.5e9, 40, 1, False), (7e9, 80, 1, False), (1.5e9, 80, 4, False)],
 )
-def test_a_small_model_with_many_sequences_gets_two_workers(parameters, gibibytes, gpus, expected):
+def test_room_is_kept_for_a_second_worker_only_with_a_small_model_and_many_sequences(
+    parameters, gibibytes, gpus, expected
+):
     load = Load(parameters, 14336, 128, 1, gpus, shares_gpus=False)
-    assert split_gpu(Config(), load, gibibytes << 30).workers_per_gpu == expected
+    split = split_gpu(Config(), load, gibibytes << 30)
+    assert (split.workers_per_gpu, split.has_room_for_second) == (1, expected)
+    assert (split.worker_bytes < gibibytes << 29) == expected
 
 
 @pytest.mark.parametrize(("text", "steps"), [("[3, 50]", [3, 50]), ("7", [7]), ("null", [])])

@@ -1,5 +1,6 @@
 """A whole run on this machine, and the commands that read it."""
 
+import gzip
 import json
 import subprocess
 import sys
@@ -48,6 +49,28 @@ def test_metrics_has_a_row_for_each_step(trained):
     assert [row["lr"] for row in rows[:3]] == [0.005, 0.01, 0.01]
     size = (trained.run.export / "model.safetensors").stat().st_size
     assert {row["weights_bytes"] for row in rows} == {size}
+
+
+def test_the_phases_add_up_and_both_roles_say_how_they_spent_their_time(trained):
+    rows = trained.steps()
+    for row in rows:
+        phases = [row[f"{name}_seconds"] for name in ("checkpoint", "wait", "update", "publish")]
+        assert sum(phases) == pytest.approx(row["step_seconds"]) and min(phases[1:]) > 0
+        assert 0 < row["trainer_idle_share"] < 1 and 0 <= row["rollout_idle_share"] < 1
+        assert row["staleness_mean"] <= row["staleness_max"] and row["sync_write_seconds"] > 0
+    assert (
+        max(row["sync_load_seconds"] for row in rows)
+        >= max(row["sync_pause_seconds"] for row in rows)
+        > 0
+    )
+    assert trained.status()["bottleneck"] in ("trainer", "rollout", "neither")
+    assert "(idle: trainer" in trained.call("status", "run").stdout
+
+
+def test_a_chosen_step_has_a_trace(trained):
+    trace = gzip.decompress((trained.run.attempt(1).traces / "trainer-step-3.json.gz").read_bytes())
+    assert any("AdamW" in event.get("name", "") for event in json.loads(trace)["traceEvents"])
+    assert len(list(trained.run.attempt(1).traces.glob("trainer-*"))) == 1
 
 
 def test_generation_overlaps_training_within_the_staleness_bound(trained):
@@ -115,7 +138,8 @@ def test_sampler_and_trainer_agree_after_updates(project, request, engine, keeps
         project.inject(KEEP_OLD_WEIGHTS)
     options = ["rollout.max_staleness=0", "rollout.temperature=0.7", "data.eval=null"]
     options += [] if keeps_old_weights else DELTAS
-    project.call("config.yaml", f"rollout.engine={engine}", *options)
+    project.call("config.yaml", f"rollout.engine={engine}", *options, "tracking.profile_steps=2")
+    assert (project.run.attempt(1).traces / "rollout-step-2.json.gz").exists()
     gaps = [row["logprob_gap"] for row in project.steps()]
     assert gaps[0] < AGREEMENT
     if keeps_old_weights:

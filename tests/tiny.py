@@ -28,7 +28,7 @@ run_dir: run
 model: {{path: {model}}}
 data: {{train: train.jsonl, eval: eval.jsonl}}
 rewards: [{{fn: "rewards.py:vowels"}}]
-trainer: {{steps: 6, lr: 1e-2, prompts_per_step: 4, micro_batch_tokens: 256}}
+trainer: {{steps: 6, lr: 1e-2, prompts_per_step: 4, micro_batch_tokens: 256, dtype: float32}}
 rollout: {{group_size: 4, max_new_tokens: 8}}
 eval: {{every_steps: 4}}
 checkpoint: {{every_steps: 2}}

@@ -15,7 +15,7 @@ class Head:
     def __init__(self, temperature: float, fp32: bool, recomputes: bool, compiles: bool) -> None:
         self.scale, self.fp32, self.recomputes = 1 / temperature, fp32, recomputes
         self.normalizer: Any = torch.compile(_normalizer) if compiles else _normalizer
-        self.gradient: Any = torch.compile(_gradient) if compiles else _gradient
+        self.softmax_times: Any = torch.compile(_softmax_times) if compiles else _softmax_times
         # Compiled, the float32 intermediates never reach memory.
         self.chunk = _CHUNK_ELEMENTS if compiles and not recomputes else _FRUGAL_CHUNK_ELEMENTS
 
@@ -50,7 +50,7 @@ class _Logprobs(torch.autograd.Function):
             normalizer = head.normalizer(logits, head.scale)
             chosen = logits.gather(1, targets[:, None]).squeeze(1).float()
             logprobs.append(chosen * head.scale - normalizer)
-            ctx.chunks.append((None if head.recomputes else logits, normalizer))
+            ctx.chunks.append((None if head.recomputes else logits, normalizer, logprobs[-1]))
         return torch.cat(logprobs)
 
     @staticmethod
@@ -60,11 +60,12 @@ class _Logprobs(torch.autograd.Function):
         of_weight_VD, of_hidden = torch.zeros_like(weight_VD), []
         chunks = (each.tensor_split(count) for each in (hidden_TD, targets_T, upstream_T))
         for hidden, targets, upstream in zip(*chunks, strict=True):
-            logits, normalizer = ctx.chunks.pop(0)
+            logits, normalizer, logprobs = ctx.chunks.pop(0)
             logits = head.logits(weight_VD, hidden) if logits is None else logits
-            # Copies, since compiled code would be specialised on a view's place in its base.
-            given = targets.clone(), upstream.clone()
-            of_logits = head.gradient(logits, normalizer, *given, head.scale, weight_VD.dtype)
+            factors, dtype = -head.scale * upstream, weight_VD.dtype
+            of_logits = head.softmax_times(logits, normalizer, factors, head.scale, dtype)
+            # At the target it is p - 1, which must not be worked out from a rounded p.
+            of_logits.scatter_(1, targets[:, None], (factors * logprobs.expm1()).to(dtype)[:, None])
             of_hidden.append(of_logits @ weight_VD)
             of_weight_VD.addmm_(of_logits.T, hidden)
         return of_weight_VD, torch.cat(of_hidden), None, None
@@ -74,14 +75,12 @@ def _normalizer(logits_TV: torch.Tensor, scale: float) -> torch.Tensor:
     return (logits_TV.float() * scale).logsumexp(1)
 
 
-def _gradient(
+def _softmax_times(
     logits_TV: torch.Tensor,
     normalizer_T: torch.Tensor,
-    targets_T: torch.Tensor,
-    upstream_T: torch.Tensor,
+    factors_T: torch.Tensor,
     scale: float,
     dtype: torch.dtype,
 ) -> torch.Tensor:
     probabilities_TV = (logits_TV.float() * scale).sub_(normalizer_T[:, None]).exp_()
-    is_target_TV = torch.arange(logits_TV.shape[1], device=logits_TV.device) == targets_T[:, None]
-    return probabilities_TV.sub_(is_target_TV.float()).mul_(-scale * upstream_T[:, None]).to(dtype)
+    return probabilities_TV.mul_(factors_T[:, None]).to(dtype)

@@ -10,13 +10,14 @@ from ..data.group import Group
 from ..protocol.board import Board
 from ..protocol.node import Process
 from ..protocol.outcomes import WeightsRejected
+from ..tracking.trace import traced
 from .batching import MicroBatch, deal, to_trees
 from .evaluation import Evaluations
 from .publisher import Publisher, Version
 from .recorder import Recorder
 from .saver import Saver
 from .schedule import learning_rate
-from .speed import Stopwatch, profiled, speed_metrics
+from .speed import Stopwatch, speed_metrics
 from .team import Team
 from .waiting import Interrupted, Waiter
 
@@ -87,7 +88,7 @@ class Training:
             speed = speed_metrics(seconds, sums, consumed, version, learner.device)
             self.recorder.step(step, consumed, groups, sums, {"lr": lr, **speed})
 
-        with profiled(self.attempt, step, self.config.tracking.profile_steps):
+        with traced(self.attempt, "trainer", step, step in self.config.tracking.profile_steps):
             with self.waiter.tending():
                 sums = self.team.each(_update, [(own, tokens, lr) for own in batches])
             self.step = step

@@ -135,6 +135,9 @@ def _one_by_one(
     scale: float | None,
     window: int | None,
 ) -> torch.Tensor:
+    dtype = query_NHD.dtype
+    if query_NHD.is_cpu:  # where the bfloat16 kernel is several times slower
+        query_NHD, key_KHD, value_KHD = query_NHD.float(), key_KHD.float(), value_KHD.float()
     repeats, outputs = query_NHD.shape[1] // key_KHD.shape[1], []
     keys, values = (
         each.repeat_interleave(repeats, 1).transpose(0, 1)[None].split(segments.key_lengths, 2)
@@ -146,7 +149,7 @@ def _one_by_one(
         sees = query.new_ones(query.shape[2], key.shape[2], dtype=torch.bool).tril(before)
         sees = sees.triu(before - window + 1) if window else sees
         outputs.append(scaled_dot_product_attention(query, key, value, sees, scale=scale))
-    return torch.cat(outputs, 2).squeeze(0).transpose(0, 1).contiguous()
+    return torch.cat(outputs, 2).squeeze(0).transpose(0, 1).contiguous().to(dtype)
 
 
 AttentionInterface.register(ATTENTION, _attend)

@@ -1,13 +1,10 @@
-"""Where a step's time goes: its phases, the metrics made of them, and profiler traces."""
+"""Where a step's time goes: its phases, and the metrics made of them."""
 
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
 
 import torch
 
-from ..protocol.attempt import Attempt
 from ..protocol.board import Consumed
 from ..tracking.log import Record
 from .flops import peak_flops
@@ -54,14 +51,3 @@ def speed_metrics(
         "sync_load_seconds": max((usage["load_seconds"] for usage in usages), default=None),
         "sync_pause_seconds": max((usage["pause_seconds"] for usage in usages), default=None),
     }
-
-
-@contextmanager
-def profiled(attempt: Attempt, step: int, chosen: Collection[int]) -> Iterator[None]:
-    if step not in chosen:
-        yield
-        return
-    with torch.profiler.profile() as profiler:
-        yield
-    attempt.traces.mkdir(exist_ok=True)
-    profiler.export_chrome_trace(str(attempt.traces / f"step-{step}.json.gz"))

@@ -1,0 +1,37 @@
+"""Which role the other waits for, and how the GPUs would better be divided between them."""
+
+from statistics import fmean
+from typing import Any
+
+from .log import Record
+
+_RECENT_STEPS = 10
+_NOTABLE = 0.1
+
+
+def balance(rows: list[Record], ranks: int, workers: int, gpus_per_worker: int) -> dict[str, Any]:
+    """Give 0 for `gpus_per_worker` where there are no GPUs to move from one role to the other."""
+    steps = [row for row in rows if row.get("rollout_idle_share") is not None]
+    # An attempt's first step includes the wait for the workers' start.
+    recent = [row for row in steps if row["attempt"] == steps[-1]["attempt"]][1:][-_RECENT_STEPS:]
+    found: dict[str, Any] = dict.fromkeys(
+        ("trainer_idle_share", "rollout_idle_share", "bottleneck", "balanced_gpus")
+    )
+    if not recent:
+        return found
+    seconds = [row["step_seconds"] for row in recent]
+    trainer = fmean([row["trainer_idle_share"] for row in recent], seconds)
+    rollout = fmean(row["rollout_idle_share"] for row in recent)
+    slower = "rollout" if trainer > rollout else "trainer"
+    found |= {"trainer_idle_share": trainer, "rollout_idle_share": rollout}
+    found["bottleneck"] = slower if abs(trainer - rollout) > _NOTABLE else "neither"
+    if gpus_per_worker:
+        gpus = ranks + workers * gpus_per_worker
+        training, generating = ranks * (1 - trainer), workers * (1 - rollout)
+        best = min(
+            range(1, (gpus - 1) // gpus_per_worker + 1),
+            key=lambda count: max(training / (gpus - count * gpus_per_worker), generating / count),
+        )
+        own = best * gpus_per_worker
+        found["balanced_gpus"] = {"trainer": gpus - own, "rollout": own}
+    return found
