@@ -12,6 +12,7 @@ _FEWEST_SEQUENCES, _MOST_SEQUENCES = 256, 1024
 _WORKING_BYTES = 4 << 30  # vLLM's activations, CUDA graphs and context
 _ALONE, _USABLE = 0.85, 0.94
 _LEAST_SPARE = 0.3
+_USUAL_HOST_GB = 48
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,15 @@ def split_gpu(config: Config, load: Load, gpu_bytes: int | None) -> Split:
         if not two.takes_turns and two.cache_bytes >= _full_cache(config, load, sequences):
             return replace(two, workers_per_gpu=1, has_room_for_second=True)
     return _split(config, load, gpu_bytes, engines, sequences)
+
+
+def parks_weights(config: Config, parameters: int) -> bool:
+    """Does a sleeping vLLM keep its weights in host memory, where they wait for the next delta?
+    If not, it reads the last full copy and each delta since whenever it wakes."""
+    share = parameters * _itemsize(config) / config.rollout.tensor_parallel
+    granted = (config.cluster.memory_gb_per_gpu or _USUAL_HOST_GB) << 30
+    is_small = share * (config.rollout.workers_per_gpu or 1) <= granted / 3
+    return is_small and config.trainer.full_weights_every > 1
 
 
 def published_bytes(parameters: int, itemsize: int, ranks: int) -> int:

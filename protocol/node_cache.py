@@ -12,7 +12,10 @@ _KEPT_VERSIONS = 4
 
 
 def fetch(folder: Path, cache: Path) -> Path:
-    """The local copy of a version. Of full weights, which may not fit, it has the manifest only."""
+    """The local copy of a delta, or `folder` itself where that would strain the disk.
+
+    Of full weights the copy has only the manifest, which tells a worker to look elsewhere.
+    """
     cache.mkdir(exist_ok=True)
     copy, partial = cache / folder.name, cache / ".partial"
     with (cache / ".lock").open("w") as lock:
@@ -21,9 +24,16 @@ def fetch(folder: Path, cache: Path) -> Path:
             manifest = read_manifest(folder)
             _evict(cache, folder.name)
             files.remove(partial)
-            partial.mkdir()
-            for name in (MANIFEST, *(manifest.shards if manifest.base else ())):
-                shutil.copyfile(folder / name, partial / name)
+            # The agent keeps its own files on that disk, and must never find it full.
+            if manifest.base and manifest.size > shutil.disk_usage(cache).free / 4:
+                return folder
+            try:
+                partial.mkdir()
+                for name in (MANIFEST, *(manifest.shards if manifest.base else ())):
+                    shutil.copyfile(folder / name, partial / name)
+            except OSError:  # if the fault is the shared side's, the reader will meet it again
+                files.remove(partial)
+                return folder
             partial.rename(copy)
     return copy
 

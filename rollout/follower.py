@@ -2,6 +2,7 @@
 
 import logging
 import time
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
@@ -17,6 +18,13 @@ from .usage import Usage
 log = logging.getLogger("slurmrl")
 
 
+@dataclass
+class _Goal:
+    name: str
+    since: float
+    failing_since: float | None = None
+
+
 class Follower:
     def __init__(self, process: Process, engine: Engine, usage: Usage) -> None:
         self._process, self._engine, self._usage = process, engine, usage
@@ -24,35 +32,39 @@ class Follower:
         self.held: str | None = None
         """None also while the engine holds a mixture, with which it must not generate."""
         self._can_patch = True
+        self._patience = process.config.cluster.node_timeout_seconds
         self._staging: str | None = None
-        self._goal: tuple[str, float] | None = None
-        self._next_try = 0.0
+        self._staging_since = self._next_try = 0.0
+        self._goal: _Goal | None = None
 
     @property
     def is_staging(self) -> bool:
-        return self._staging is not None
+        return self._staging is not None and self._goal is not None
 
     def forget(self) -> None:
         self.held = self._staging = self._goal = None
 
     def approach(self, wanted: str) -> None:
         """Call this again and again. It blocks only to apply a delta, or to load full weights."""
-        if wanted == self.held or time.monotonic() < self._next_try:
+        if wanted == self.held:
+            self._goal = None
             return
-        if self._goal is None or self._goal[0] != wanted:
-            self._goal = (wanted, time.monotonic())
-        since = self._goal[1]
+        if self._goal is None or self._goal.name != wanted:
+            self._goal = _Goal(wanted, time.monotonic())
+        if time.monotonic() < self._next_try:
+            return
         try:
             if following := self._next_towards(wanted):
                 self._take_delta(following, wanted)
             if self.held != wanted and not self._next_towards(wanted):
                 self._rebuild(wanted)
         except OSError:  # not visible here yet, or deleted already: back to the pointer
-            if time.monotonic() - since > self._process.config.cluster.node_timeout_seconds:
+            self._goal.failing_since = self._goal.failing_since or time.monotonic()
+            if time.monotonic() - self._goal.failing_since > self._patience:
                 raise
             self._next_try = time.monotonic() + self._process.assignment.poll_seconds
         if self.held == wanted:
-            self._usage.note("load_seconds", time.monotonic() - since)
+            self._usage.note("load_seconds", time.monotonic() - self._goal.since)
             self._goal = None
 
     def _next_towards(self, wanted: str) -> str | None:
@@ -67,8 +79,10 @@ class Follower:
         if self._staging != name:
             cache = self._process.scratch / "weights"
             self._engine.on_replicas("stage", str(self._parent / name), str(cache))
-            self._staging = name
-        if not all(self._engine.on_replicas("is_staged")):
+            self._staging, self._staging_since = name, time.monotonic()
+        # A read that takes too long is waited for below, where the agent sees the worker stall.
+        is_overdue = time.monotonic() - self._staging_since > self._patience
+        if not is_overdue and not all(self._engine.on_replicas("is_staged")):
             return
         self._staging, started = None, time.monotonic()
         try:

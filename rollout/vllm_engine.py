@@ -15,7 +15,7 @@ from vllm import EngineArgs, LLMEngine, SamplingParams
 
 from ..config.device import compute_dtype
 from ..config.errors import Fatal
-from ..config.memory import Split
+from ..config.memory import Split, parks_weights
 from ..config.schema import Config
 from ..protocol.files import Damaged
 from ..protocol.pieces import Piece
@@ -89,8 +89,7 @@ class VllmEngine:
         self._core = self._engine.engine_core
         self._stops, self._max_new_tokens = facts.stop_token_ids, config.rollout.max_new_tokens
         self._frees_memory = split.takes_turns and gpu_bytes is not None
-        # Level 1 parks the weights in host memory, where they wait for the next delta.
-        self._sleep_level = 1 if config.trainer.full_weights_every > 1 else 2
+        self._sleep_level = 1 if parks_weights(config, facts.parameters) else 2
         self._asleep = False
         self._ids = map(str, itertools.count())
         self._running: dict[str, Completion] = {}

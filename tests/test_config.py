@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from slurmrl.config.durations import format_duration, parse_duration
 from slurmrl.config.errors import BadInput
 from slurmrl.config.load import dump_config, load_config
-from slurmrl.config.memory import Load, split_gpu
+from slurmrl.config.memory import Load, parks_weights, split_gpu
 from slurmrl.config.schema import Config
 
 BASE = "model: {path: org/name}\ndata: {train: train.jsonl}\nrewards: [{fn: math}]\n"
@@ -143,6 +143,13 @@ def test_vllm_sleeps_only_where_both_roles_do_not_fit(parameters, ranks, sleeps)
     assert split.cache_bytes > 1 << 30
     trainer_holds = parameters * (2 + 12 / ranks) if sleeps else split.trainer_bytes
     assert trainer_holds + (1 + split.has_room_for_second) * split.worker_bytes < 76 << 30
+
+
+def test_a_sleeping_vllm_keeps_only_a_small_share_of_weights_in_host_memory():
+    config = Config()
+    assert parks_weights(config, 7e9) and not parks_weights(config, 14e9)
+    config.rollout.tensor_parallel = 2
+    assert parks_weights(config, 14e9)
 
 
 def test_beside_the_trainer_vllm_gets_what_its_prompts_can_use_and_at_most_half_the_rest():

@@ -1,8 +1,10 @@
 """Deltas: their bits, their checksums, and the shards that they are applied to."""
 
+import errno
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -137,3 +139,17 @@ def test_a_node_reads_a_delta_once_and_keeps_a_few(published, tmp_path):
     copied = [os.path.basename(call.args[0]) for call in copy.call_args_list]
     assert sorted(copied) == ["delta.safetensors"] * 6 + ["manifest.json"] * 7
     assert sorted(path.name for path in cache.glob("1-*")) == [each.name for each in folders[-4:]]
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        patch.object(shutil, "copyfile", side_effect=OSError(errno.ENOSPC, "full")),
+        patch.object(shutil, "disk_usage", return_value=SimpleNamespace(free=1000)),
+    ],
+)
+def test_a_node_whose_disk_is_short_reads_the_shared_copy(published, tmp_path, fault):
+    folder = published[0].folders[1]
+    with fault:
+        assert node_cache.fetch(folder, tmp_path / "cache") == folder
+    assert os.listdir(tmp_path / "cache") == [".lock"]

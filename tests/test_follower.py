@@ -2,7 +2,10 @@
 
 import subprocess
 import sys
+import threading
+import time
 from pathlib import Path
+from unittest.mock import patch
 
 import on_engine
 import pytest
@@ -70,3 +73,40 @@ def test_a_model_that_the_engine_rearranges_is_rebuilt_from_the_chain(tmp_path, 
         bench.reach(name := bench.publish())
         bench.assert_holds(name)
     assert caplog.text.count("cannot take deltas in place") == 1
+
+
+def test_a_version_that_is_not_visible_yet_is_waited_for_but_not_for_ever(bench):
+    bench.reach(first := bench.publish())
+    folder = bench.process.run.weights / (second := bench.publish())
+    folder.rename(hidden := folder.with_name("hidden"))
+    bench.follower._patience = 0.2
+    with pytest.raises(FileNotFoundError, match=second):
+        bench.reach(second)
+    bench.assert_holds(first)
+    hidden.rename(folder)
+    bench.reach(second)
+    assert bench.loads == 1
+
+
+def test_a_long_load_that_loses_the_race_with_deletion_goes_back_to_the_pointer(bench):
+    def slow_and_gone(method, *arguments):
+        time.sleep(0.02)
+        raise FileNotFoundError
+
+    bench.follower._patience, name = 0.01, bench.publish()
+    with patch.object(bench.engine, "on_replicas", slow_and_gone):
+        bench.follower.approach(name)
+    assert bench.follower.held is None
+    bench.reach(name)
+
+
+def test_a_read_that_takes_too_long_stalls_the_worker_so_that_its_agent_notices(bench):
+    bench.reach(bench.publish())
+    name, release = bench.publish(), threading.Event()
+    bench.engine._replica._thread.submit(release.wait)
+    bench.follower.approach(name)
+    assert bench.follower.held != name
+    bench.follower._patience = 0
+    threading.Timer(0.1, release.set).start()
+    bench.follower.approach(name)
+    assert bench.follower.held == name

@@ -56,11 +56,17 @@ def test_dealing_keeps_each_completion_with_its_prompt_and_within_the_budget(
     assert len(shares) == ranks and len(set(map(len, shares))) == 1
     batches = [batch for share in shares for batch in share if batch]
     for batch in batches:
-        sizes = [each.tokens for each in batch]
+        sizes = [each.size if packs else each.tokens for each in batch]
         is_lone = len(batch) == len(batch[0].completions) == 1
         assert (sum(sizes) if packs else max(sizes) * len(sizes)) <= budget or is_lone
     dealt = [(t.prompt_ids[0], c.advantage) for b in batches for t in b for c in t.completions]
     assert sorted(dealt) == [(t.prompt_ids[0], c.advantage) for t in trees for c in t.completions]
+
+
+def test_the_copies_of_a_long_prompts_keys_count_towards_the_budget():
+    trees = [tree(0, 2048, [128] * 8)]
+    assert trees[0].tokens < 4000
+    assert [len(batch[0].completions) for batch in deal(trees, 1, 4000, True)[0]] == [5, 3]
 
 
 def test_long_tailed_lengths_are_balanced_over_ranks_in_every_round():

@@ -4,12 +4,15 @@ import errno
 import itertools
 import os
 import shutil
+import subprocess
+import sys
 import tempfile
 from collections import Counter
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import pytest
+from harness import ROOT
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -298,6 +301,28 @@ def test_training_goes_on_while_weights_and_a_checkpoint_are_being_written(tmp_p
     assert (training.step, training.attempt.pointer().version, world.check()) == (2, 1, 0)
     world.settle(training)
     assert (training.attempt.pointer().version, world.check()) == (2, 1)
+
+
+def test_a_checkpoint_whose_write_hangs_ends_the_attempt(tmp_path):
+    world = World(tmp_path, steps=9)
+    training = world.start_trainer()
+    for _ in range(5):
+        world.work(training.attempt.pointer())
+    world.try_step(training)
+    training.start_saving()
+    training.team.writer._patience = 0
+    with pytest.raises(TimeoutError, match="1-step-000001 is not written"):
+        world.try_step(training)
+
+
+def test_the_load_on_the_filesystem_does_not_grow_with_the_nodes():
+    command = [sys.executable, ROOT / "benchmarks/scale.py", "--nodes", "4", "16"]
+    *_, small, large = subprocess.check_output(command, text=True).splitlines()
+    small, large = (
+        [float(cell.split()[0]) for cell in row.split("|")[1:-1]] for row in (small, large)
+    )
+    assert large[1] < 10.5  # no step waited for a block that nobody took
+    assert large[2] < min(20, small[2]) and large[5] <= small[5]
 
 
 def test_a_silent_workers_tickets_reopen_and_tries_are_capped(world):

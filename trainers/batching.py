@@ -30,6 +30,16 @@ class Tree:
         """The prompt's last token starts each branch, and a completion's last predicts nothing."""
         return len(self.prompt_ids) - 1 + sum(len(each.token_ids) for each in self.completions)
 
+    @property
+    def size(self) -> int:
+        """Its memory when packed, in tokens. Each completion gets a copy of the prompt's keys and
+        values, which are at most an eighth of what a token keeps for the backward pass."""
+        return self.tokens + len(self.completions) * self.copy_size
+
+    @property
+    def copy_size(self) -> int:
+        return len(self.prompt_ids) // 8
+
 
 MicroBatch = list[Tree]
 
@@ -64,10 +74,10 @@ def deal(trees: list[Tree], ranks: int, token_budget: int, packs: bool) -> list[
 
 
 def _pack(trees: list[Tree], ranks: int, budget: int) -> list[MicroBatch]:
-    total = sum(tree.tokens for tree in trees)
+    total = sum(tree.size for tree in trees)
     # Several ranks come out even only if a piece is small beside a rank's share.
     most = budget if ranks == 1 else min(budget, math.ceil(total / ranks / 2))
-    pieces = [(piece.tokens, piece) for tree in trees for piece in _split(tree, most)]
+    pieces = [(piece.size, piece) for tree in trees for piece in _split(tree, most)]
     pieces.sort(key=lambda piece: -piece[0])
     least = math.ceil(sum(min(size, budget) for size, _ in pieces) / budget / ranks)
     for rounds in count(least):
@@ -87,11 +97,12 @@ def _split(tree: Tree, most: int) -> list[Tree]:
     pieces: list[Tree] = []
     filled = math.inf
     for completion in tree.completions:
-        if filled + len(completion.token_ids) > most:
+        size = len(completion.token_ids) + tree.copy_size
+        if filled + size > most:
             pieces.append(Tree(tree.prompt_ids, []))
             filled = len(tree.prompt_ids) - 1
         pieces[-1].completions.append(completion)
-        filled += len(completion.token_ids)
+        filled += size
     return pieces
 
 

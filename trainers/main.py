@@ -39,7 +39,8 @@ def main(process: Process) -> None:
     layout = "packed" if learner.packs else "padded"
     log.info("micro-batches are %s, of up to %d tokens", layout, learner.token_budget)
     lanes = (make_lane(), make_lane())
-    writer = Writer(device, _buffer_bytes(config), config.trainer.offload_optimizer, lanes)
+    offloads, patience = config.trainer.offload_optimizer, config.cluster.start_timeout_seconds
+    writer = Writer(device, _buffer_bytes(config), offloads, lanes, patience)
     team = Team(learner, writer)
     if team.rank == 0:
         process.report(result=Training(process, team).run())
@@ -49,12 +50,12 @@ def main(process: Process) -> None:
 
 
 def _buffer_bytes(config: Config) -> int:
-    """Host memory for a checkpoint on its way to disk: half of what this rank has to spare."""
+    """Host memory for a checkpoint on its way to disk: a third of what this rank has to spare,
+    since a sleeping worker may take another."""
     spare = psutil.virtual_memory().available // int(os.environ["LOCAL_WORLD_SIZE"])
-    granted = (config.cluster.memory_gb_per_gpu or 0) << 30  # Slurm's limit does not show above
-    if config.cluster.backend == "slurm":
-        spare = min(spare, granted - psutil.Process().memory_info().rss)
-    return spare // 2
+    if config.cluster.backend == "slurm" and (granted := config.cluster.memory_gb_per_gpu):
+        spare = min(spare, (granted << 30) - psutil.Process().memory_info().rss)
+    return spare // 3
 
 
 if __name__ == "__main__":

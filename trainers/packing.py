@@ -100,6 +100,7 @@ def _attend(
 ) -> tuple[torch.Tensor, None]:
     query, key, value = (t.squeeze(0).transpose(0, 1) for t in (query_1HND, key_1HND, value_1HND))
     key, value = (each.index_select(0, segments.key_places_K) for each in (key, value))
+    sliding_window = sliding_window or getattr(module, "sliding_window", None)
     attend = _flash if has_flash(query.device, query.dtype) else _one_by_one
     return attend(query, key, value, segments, scaling, sliding_window).unsqueeze(0), None
 

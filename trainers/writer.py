@@ -1,6 +1,8 @@
 """One rank's writing of weights and checkpoints, in threads beside the next update."""
 
+import math
 import threading
+import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import nullcontext
@@ -51,12 +53,14 @@ class Writer:
         buffer_bytes: int,
         spares_gpu: bool = False,
         lanes: tuple[Lane, Lane] | None = None,
+        patience: float = math.inf,
     ) -> None:
+        self._patience = patience
         self._device, self._buffer_bytes, self._spares_gpu = device, buffer_bytes, spares_gpu
         self._urgent, self._bulk = lanes or (Lane(), Lane())
         self._snapshots: dict[str, Snapshot] = {}
         self._changes: dict[str, list[Span]] = {}
-        self._jobs: dict[str, tuple[Path, Future[Shards]]] = {}
+        self._jobs: dict[str, tuple[Path, Future[Shards], float]] = {}
         self.has_finished = threading.Event()
 
     def compare(self, files: Iterable[tuple[str, Tensors]], wants_delta: bool) -> bool:
@@ -99,7 +103,9 @@ class Writer:
 
     def finished(self, folder: Path) -> Shards | None:
         """On the first rank: None until all ranks have written their files."""
-        job = next(job for own, job in self._jobs.values() if own == folder)
+        _, job, started = next(each for each in self._jobs.values() if each[0] == folder)
+        if not job.done() and time.monotonic() - started > self._patience:
+            raise TimeoutError(f"{folder} is not written after cluster.hang_timeout_seconds")
         return job.result() if job.done() else None
 
     def _write_weights(
@@ -122,7 +128,7 @@ class Writer:
         self._finish(kind, lane, folder, parts)
 
     def _finish(self, kind: str, lane: Lane, folder: Path, parts: list[Future[Shards]]) -> None:
-        self._jobs[kind] = (folder, job := lane.join(parts))
+        self._jobs[kind] = (folder, job := lane.join(parts), time.monotonic())
         job.add_done_callback(lambda _: self.has_finished.set())
 
 
