@@ -16,7 +16,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 import tiny
-from harness import Project
+from harness import DELTAS, Project
 
 from slurmrl.protocol.checkpoints import saved_step
 
@@ -29,7 +29,7 @@ VICTIMS = {
 }
 SAVE_EVERY = 5
 # There is one worker, so that the time to recover is that of its restart.
-OPTIONS = ["rollout.nodes=1", "trainer.cpu_ranks=2", "trainer.steps=1000000", "trainer.lr=1e-4"]
+OPTIONS = ["rollout.nodes=1", "trainer.cpu_ranks=2", "trainer.steps=1000000", *DELTAS]
 OPTIONS += [
     f"checkpoint.every_steps={SAVE_EVERY}",
     "eval.every_steps=20",

@@ -19,6 +19,7 @@ _FREE = (
     "rollout.tensor_parallel",
     "rollout.gpu_memory",
     "rollout.cpu_workers",
+    "rollout.workers_per_gpu",
 )
 
 
