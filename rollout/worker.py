@@ -98,7 +98,7 @@ class Worker:
             job.cancel()
         self.engine.abort()
         self.weights.forget()
-        self.waiting, self.jobs = [], []
+        self.waiting, self.jobs, self.rejected = [], [], None
 
     def claim(self, pointer: Pointer) -> None:
         """Up to its share of the window, lest it hoard what other workers could start on."""
@@ -130,15 +130,18 @@ class Worker:
             self.rejected = wanted
 
     def start_what_can(self) -> None:
-        if held := self.weights.held:
-            pinned = [block.pinned for block in self.waiting if block.pinned]
-            for block in list(self.waiting):
-                is_new_enough = parse_name(held)[1] >= block.version and pinned[:1] in ([], [held])
-                if block.pinned == held if block.pinned else is_new_enough:
-                    self.waiting.remove(block)
-                    self.jobs.append(job := Job(block))
-                    for request in self.tasks.requests(job):
-                        self.engine.add(request)
+        for block in [block for block in self.waiting if self.can_start(block)]:
+            self.waiting.remove(block)
+            self.jobs.append(job := Job(block))
+            for request in self.tasks.requests(job):
+                self.engine.add(request)
+
+    def can_start(self, block: Block) -> bool:
+        held = self.weights.held
+        if held is None or block.pinned:
+            return block.pinned is not None and block.pinned == held
+        holds_up_evaluation = any(each.pinned not in (None, held) for each in self.waiting)
+        return parse_name(held)[1] >= block.version and not holds_up_evaluation
 
     def deliver(self) -> None:
         for job in [job for job in self.jobs if job.is_scored]:

@@ -289,12 +289,19 @@ def test_full_copies_bound_the_chain_and_the_disk(tmp_path):
     assert "lack a version that they build on" in next(find_problems(world.run))
 
 
-def test_training_goes_on_while_weights_and_a_checkpoint_are_being_written(tmp_path):
+@pytest.fixture
+def after_a_step(tmp_path):
+    """Its weights are not yet written, and the next step's rollouts are in."""
     world = World(tmp_path, steps=9)
     training = world.start_trainer()
     for _ in range(5):
         world.work(training.attempt.pointer())
     world.try_step(training)
+    return world, training
+
+
+def test_training_goes_on_while_weights_and_a_checkpoint_are_being_written(after_a_step):
+    world, training = after_a_step
     assert (training.step, training.attempt.pointer().version) == (1, 0)
     training.start_saving()
     world.try_step(training)
@@ -303,12 +310,8 @@ def test_training_goes_on_while_weights_and_a_checkpoint_are_being_written(tmp_p
     assert (training.attempt.pointer().version, world.check()) == (2, 1)
 
 
-def test_a_checkpoint_whose_write_hangs_ends_the_attempt(tmp_path):
-    world = World(tmp_path, steps=9)
-    training = world.start_trainer()
-    for _ in range(5):
-        world.work(training.attempt.pointer())
-    world.try_step(training)
+def test_a_checkpoint_whose_write_hangs_ends_the_attempt(after_a_step):
+    world, training = after_a_step
     training.start_saving()
     training.team.writer._patience = 0
     with pytest.raises(TimeoutError, match="1-step-000001 is not written"):
