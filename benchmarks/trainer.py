@@ -85,8 +85,9 @@ def main() -> None:
                 print(
                     f"{kernel.device_time_total / 1e3:7.1f} ms {kernel.count:5} {kernel.key[:130]}"
                 )
-        longest = make_trees(vocabulary, 1, 1, (32768 if on_gpu else 1024) - PROMPT_TOKENS)
-        measure("One sequence of 32,768", learner, longest, repeats=1)
+        length = 32768 if on_gpu else 1024
+        longest = make_trees(vocabulary, 1, 1, length - PROMPT_TOKENS)
+        measure(f"One sequence of {length:,}", learner, longest, repeats=1)
     os._exit(0)
 
 

@@ -62,7 +62,8 @@ class Workers:
 
     @property
     def ready(self) -> list[str]:
-        return [c.name for c in self._failures if c.status.is_ready and not c.is_stalled]
+        moving = [child for child in self._failures if not child.is_stalled]
+        return [c.name for c in moving if c.status.is_ready and not c.status.is_loading]
 
     @property
     def holding(self) -> list[str]:

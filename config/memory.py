@@ -64,7 +64,8 @@ def parks_weights(config: Config, parameters: int) -> bool:
     If not, it reads the last full copy and each delta since whenever it wakes."""
     share = parameters * _itemsize(config) / config.rollout.tensor_parallel
     granted = (config.cluster.memory_gb_per_gpu or _USUAL_HOST_GB) << 30
-    is_small = share * (config.rollout.workers_per_gpu or 1) <= granted / 3
+    # Up to twice its share, since torch rounds pinned buffers up to a power of two.
+    is_small = 2 * share * (config.rollout.workers_per_gpu or 1) <= granted / 3
     return is_small and config.trainer.full_weights_every > 1
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from . import files
-from .manifest import hash_tensor, read_manifest, read_shard
+from .manifest import hash_tensor, read_shard
 
 Tensors = dict[str, torch.Tensor]
 
@@ -51,13 +51,8 @@ def write_shard(path: Path, tensors: Tensors) -> dict[str, Any]:
     return {"size": 8 + len(text) + end, "tensors": hashes}
 
 
-def read_tensors(folder: Path) -> Iterator[tuple[str, torch.Tensor]]:
-    """Every tensor of a sealed folder, each checked against its hash before it is handed out."""
-    for name, shard in read_manifest(folder).shards.items():
-        yield from read_file(folder / name, shard)
-
-
 def read_file(path: Path, shard: dict[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
+    """Each tensor is checked against its hash before it is handed out."""
     for raw in read_shard(path, shard):
         dtype = DTYPES[raw.dtype]
         flat = torch.frombuffer(raw.data, dtype=dtype) if raw.data else torch.empty(0).to(dtype)

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -44,7 +45,7 @@ class Follower:
     def forget(self) -> None:
         self.held = self._staging = self._goal = None
 
-    def approach(self, wanted: str) -> None:
+    def approach(self, wanted: str, if_missing: Callable[[], None] = lambda: None) -> None:
         """Call this again and again. It blocks only to apply a delta, or to load full weights."""
         if wanted == self.held:
             self._goal = None
@@ -63,6 +64,7 @@ class Follower:
             if time.monotonic() - self._goal.failing_since > self._patience:
                 raise
             self._next_try = time.monotonic() + self._process.assignment.poll_seconds
+            if_missing()
         if self.held == wanted:
             self._usage.note("load_seconds", time.monotonic() - self._goal.since)
             self._goal = None
@@ -100,9 +102,9 @@ class Follower:
             log.warning("the weights differ from %s after its delta; loading them afresh", name)
 
     def _rebuild(self, name: str) -> None:
+        full, *deltas = route = Catalog(self._parent).route(name)
         started, self.held, self._staging = time.monotonic(), None, None
         self._process.report(is_loading=True)
-        full, *deltas = route = Catalog(self._parent).route(name)
         if self._can_patch:
             sums = self._engine.on_replicas("load", [str(full)])
             self._can_patch = _agree(sums, expected_checksums(read_manifest(full)))

@@ -3,7 +3,7 @@
 import logging
 import time
 
-from ..protocol import outcomes
+from ..protocol import files, outcomes
 from ..protocol.files import Damaged
 from ..protocol.node import Process
 from ..protocol.tickets import Block, Pointer
@@ -86,7 +86,7 @@ class Worker:
             self.engine.wake()
             if not must_rest:
                 self.claim(pointer)
-            self.follow(self.wanted_weights(pointer))
+            self.follow(pointer)
             self.start_what_can()
         self.report()
 
@@ -119,15 +119,25 @@ class Worker:
                 return (self.weights.held or pointer.weights) if too_old else block.pinned
         return pointer.weights
 
-    def follow(self, wanted: str) -> None:
-        if wanted == self.rejected:
+    def follow(self, pointer: Pointer) -> None:
+        if (wanted := self.wanted_weights(pointer)) == self.rejected:
             return
         try:
-            self.weights.approach(wanted)
+            self.weights.approach(wanted, if_missing=lambda: self.drop_stale_evaluations(pointer))
         except Damaged as error:  # the trainer will start again, with full weights
             assert self.attempt
             outcomes.reject_weights(self.process.run.attempt(self.attempt), str(error))
             self.rejected = wanted
+
+    def drop_stale_evaluations(self, pointer: Pointer) -> None:
+        """While we were slow, others may have done our block, and its weights are then deleted."""
+        listed = files.list_names(self.process.run.weights)
+        if pointer.weights not in listed:
+            return  # the listing is behind, and says nothing of what is gone
+        for block in [each for each in self.waiting if each.pinned not in (None, *listed)]:
+            attempt = self.process.run.attempt(block.attempt)
+            outcomes.publish_failure(attempt, block.name, "its weights were deleted")
+            self.waiting.remove(block)
 
     def start_what_can(self) -> None:
         for block in [block for block in self.waiting if self.can_start(block)]:

@@ -29,6 +29,7 @@ from slurmrl.rollout.transformers_engine import TransformersEngine
 from slurmrl.rollout.usage import Usage
 
 ON_GPU = torch.cuda.is_available()
+TOLERANCE = 0.1 if ON_GPU else 1e-3
 CONFIG = Config(
     trainer=Trainer(dtype="auto" if ON_GPU else "float32"), rollout=Rollout(max_new_tokens=12)
 )
@@ -85,6 +86,13 @@ class Bench:
         self.loads += is_loading
 
 
+def logprobs_under(bench, name, prompt, made):
+    model = AutoModelForCausalLM.from_pretrained(bench.model, dtype="float32")
+    model.load_state_dict(bench.versions[name], strict=False)
+    logits = model(torch.tensor([prompt + made.token_ids])).logits[0, len(prompt) - 1 : -1]
+    return logits.log_softmax(-1)[range(12), made.token_ids]
+
+
 def check_tokens_in_flight(bench):
     """Only the final norm changes, so the KV cache stays valid, and each token can be checked."""
     first = bench.publish()
@@ -102,29 +110,30 @@ def check_tokens_in_flight(bench):
         finished.update(bench.engine.step())
     assert [each.versions for each in finished["early"]] == [[0] * 5 + [1] * 7] * 3
     assert finished["late"][0].versions == [1] * 12
-    model = AutoModelForCausalLM.from_pretrained(bench.model, dtype="float32")
     for made in (*finished["early"], *finished["late"]):
-        ids, by_version = torch.tensor([prompt + made.token_ids]), []
-        for name in (first, second):
-            model.load_state_dict(bench.versions[name], strict=False)
-            scores = model(ids).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
-            by_version.append(scores[range(12), made.token_ids])
+        by_version = [logprobs_under(bench, name, prompt, made) for name in (first, second)]
         expected = torch.stack(by_version)[made.versions, range(12)]
         error = (expected - torch.tensor(made.logprobs)).abs().max()
-        assert error < (0.1 if ON_GPU else 1e-3) < (by_version[0] - by_version[1]).abs().mean()
+        assert error < TOLERANCE < (by_version[0] - by_version[1]).abs().mean()
 
 
-def check_abort_and_sleep(bench):
+def check_abort_and_sleep(bench, level):
+    """Only on a GPU does vLLM give up its memory, and at level 2 its weights with it."""
+    bench.engine._sleep_level, loads = level, bench.loads
     bench.engine.add(Request("abandoned", [1, 5], [1, 2], 1.0))
     bench.engine.step()
     bench.engine.abort()
-    assert bench.engine.sleep()
+    if not bench.engine.sleep():
+        bench.follower.forget()
     bench.engine.wake()
-    bench.reach(bench.publish())
-    bench.engine.add(Request("next", [1, 5], [1], 1.0))
+    bench.reach(name := bench.publish())
+    assert (bench.loads > loads) == (ON_GPU and level == 2)
+    bench.engine.add(Request("next", prompt := [1, 5], [1], 1.0))
     while not (finished := bench.engine.step()):
         pass
-    assert ([key for key, _ in finished], bench.loads) == (["next"], 1)
+    ((key, (made,)),) = finished
+    error = (logprobs_under(bench, name, prompt, made) - torch.tensor(made.logprobs)).abs().max()
+    assert key == "next" and error < TOLERANCE
 
 
 def check_shards(folder, family, ranks, **settings):
@@ -174,7 +183,8 @@ if __name__ == "__main__":
     root = Path(tempfile.mkdtemp(dir=sys.argv[1]))
     running = Bench(root / "running", make_engine=vllm_engine)
     check_tokens_in_flight(running)
-    check_abort_and_sleep(running)
+    check_abort_and_sleep(running, level=1)
+    check_abort_and_sleep(running, level=2)
     sizes = {"hidden_size": 128, "num_attention_heads": 4, "vocab_size": 200}
     check_shards(root / "llama", "llama", 2, **sizes, tie_word_embeddings=False)
     check_shards(root / "qwen2", "qwen2", 4, **sizes)  # biases, and key heads that ranks share

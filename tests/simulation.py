@@ -15,7 +15,7 @@ import torch
 
 from slurmrl.config.schema import Config, Data, Model, Reward
 from slurmrl.data.group import Group, Sample
-from slurmrl.protocol import files, outcomes, tensors
+from slurmrl.protocol import files, outcomes
 from slurmrl.protocol.attempt import AttemptRecord
 from slurmrl.protocol.checkpoints import find_lineage, step_of
 from slurmrl.protocol.deltas import read_version
@@ -146,7 +146,7 @@ class FakeLearner:
 
 
 def trained_in(checkpoint):
-    return dict(tensors.read_tensors(checkpoint))["a"].tolist()[1:]
+    return dict(read_version([checkpoint]))["a"].tolist()[1:]
 
 
 def served_in(run, name):

@@ -147,9 +147,9 @@ def test_vllm_sleeps_only_where_both_roles_do_not_fit(parameters, ranks, sleeps)
 
 def test_a_sleeping_vllm_keeps_only_a_small_share_of_weights_in_host_memory():
     config = Config()
-    assert parks_weights(config, 7e9) and not parks_weights(config, 14e9)
+    assert parks_weights(config, 4e9) and not parks_weights(config, 7e9)
     config.rollout.tensor_parallel = 2
-    assert parks_weights(config, 14e9)
+    assert parks_weights(config, 7e9)
 
 
 def test_beside_the_trainer_vllm_gets_what_its_prompts_can_use_and_at_most_half_the_rest():

@@ -1,6 +1,7 @@
 """Deltas: their bits, their checksums, and the shards that they are applied to."""
 
 import errno
+import fcntl
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -146,9 +147,10 @@ def test_a_node_reads_a_delta_once_and_keeps_a_few(published, tmp_path):
     [
         patch.object(shutil, "copyfile", side_effect=OSError(errno.ENOSPC, "full")),
         patch.object(shutil, "disk_usage", return_value=SimpleNamespace(free=1000)),
+        patch.object(fcntl, "flock", side_effect=OSError(errno.ENOSYS, "no locks")),
     ],
 )
-def test_a_node_whose_disk_is_short_reads_the_shared_copy(published, tmp_path, fault):
+def test_a_node_whose_disk_will_not_do_reads_the_shared_copy(published, tmp_path, fault):
     folder = published[0].folders[1]
     with fault:
         assert node_cache.fetch(folder, tmp_path / "cache") == folder

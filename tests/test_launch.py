@@ -3,6 +3,7 @@
 import re
 import shutil
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -11,10 +12,13 @@ from slurmrl.cluster import slurm
 from slurmrl.cluster.environment import NodeEnvironment
 from slurmrl.cluster.plan import NodePlan, make_extra_plan, make_plan
 from slurmrl.cluster.restarts import reason_to_give_up
+from slurmrl.cluster.roles import Workers
 from slurmrl.cluster.script import render
 from slurmrl.config.errors import BadInput
 from slurmrl.config.load import load_config
+from slurmrl.config.schema import Cluster
 from slurmrl.protocol.attempt import Failure
+from slurmrl.protocol.node import Status
 
 
 @pytest.fixture
@@ -171,6 +175,13 @@ def test_the_batch_script_outlasts_an_outage_of_the_controller(project, configur
     environment = {"PATH": f"{tmp_path}:/usr/bin:/bin", "SLURM_JOB_ID": "7"}
     assert subprocess.run(["bash", "-c", script], env=environment).returncode == 0
     assert calls.read_text().count("scontrol requeue") == 3
+
+
+def test_only_a_worker_that_can_start_at_once_is_given_first_call(tmp_path):
+    workers = Workers(["starting", "loading", "serving"], tmp_path, Cluster(), None, None)
+    for child, is_loading in zip(workers.children[1:], (True, False), strict=True):
+        child.status, child._moved = Status(is_ready=True, is_loading=is_loading), time.monotonic()
+    assert workers.ready == ["serving"]
 
 
 def test_when_restarts_end():

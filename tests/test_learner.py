@@ -19,7 +19,6 @@ from transformers import AutoModelForCausalLM
 from slurmrl.config.schema import Config, Rollout
 from slurmrl.protocol.deltas import read_version
 from slurmrl.protocol.manifest import read_manifest
-from slurmrl.protocol.tensors import read_tensors
 from slurmrl.rollout.engine import Request
 from slurmrl.rollout.transformers_engine import TransformersEngine
 from slurmrl.trainers.batching import Tree, deal
@@ -120,7 +119,7 @@ def out(tmp_path_factory, model):
 
 
 def tensors(folder):
-    return dict(read_tensors(folder))
+    return dict(read_version([folder]))
 
 
 def results(out, name):

@@ -10,7 +10,7 @@ import torch
 from harness import DELTAS, wait_for
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from slurmrl.protocol.tensors import read_tensors
+from slurmrl.protocol.deltas import read_version
 
 pytestmark = pytest.mark.slow
 
@@ -107,7 +107,7 @@ def test_transformers_loads_the_export(trained):
         trained.run.export, output_loading_info=True
     )
     assert not any(report.values())
-    state = dict(read_tensors(trained.run.checkpoints / "1-step-000012"))
+    state = dict(read_version([trained.run.checkpoints / "1-step-000012"]))
     for name, parameter in model.named_parameters():
         assert torch.equal(parameter, state[f"weight/{name}"].bfloat16())
     assert AutoTokenizer.from_pretrained(trained.run.export).chat_template

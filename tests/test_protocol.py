@@ -314,7 +314,7 @@ def test_a_checkpoint_whose_write_hangs_ends_the_attempt(after_a_step):
     world, training = after_a_step
     training.start_saving()
     training.team.writer._patience = 0
-    with pytest.raises(TimeoutError, match="1-step-000001 is not written"):
+    with pytest.raises(TimeoutError, match="1-step-000001 has been stuck"):
         world.try_step(training)
 
 

@@ -9,6 +9,7 @@ from on_engine import Bench
 
 from slurmrl.protocol import outcomes
 from slurmrl.protocol.attempt import Attempt, AttemptRecord
+from slurmrl.protocol.manifest import remove_sealed
 from slurmrl.protocol.node import Status
 from slurmrl.protocol.tickets import Block, Pointer
 from slurmrl.rollout.engine import Request
@@ -82,6 +83,46 @@ def test_going_back_for_an_evaluation_waits_for_tickets_that_need_newer_weights(
     rig.point(2, evaluation, later := train(1, 2))
     rig.step(9 + 12 + 12)
     assert rig.versions == {running: [2] * 12, evaluation: [1] * 12, later: [2] * 12}
+
+
+def test_an_evaluation_whose_weights_were_deleted_is_given_back(rig):
+    rig.point(2, first := train(0, 2))
+    rig.step(12)
+    weights = rig.bench.process.run.weights
+    remove_sealed(weights / rig.names[1])
+    stale = Block(1, "evaluate", 0, 1, 1, pinned=rig.names[1], meant_for="a")
+    rig.point(2, stale, later := train(1, 2))
+    rig.step(12)
+    assert rig.versions == {first: [2] * 12, later: [2] * 12}
+    with pytest.raises(outcomes.BlockFailed, match="weights were deleted"):
+        outcomes.read(rig.attempt, outcomes.delivered(rig.attempt)[stale.name])
+
+
+def test_an_evaluation_whose_weights_are_not_visible_yet_is_kept(rig):
+    weights = rig.bench.process.run.weights
+    hidden = (weights / rig.names[2]).rename(weights.parent / "hidden")
+    rig.point(2, evaluation := Block(1, "evaluate", 0, 1, 2, pinned=rig.names[2]))
+    rig.worker.look_around()
+    hidden.rename(weights / rig.names[2])
+    rig.step(12)
+    assert rig.versions == {evaluation: [2] * 12}
+
+
+def test_an_engine_that_loses_its_weights_in_sleep_gets_them_again(rig, monkeypatch):
+    def sleep():
+        for parameter in rig.bench.engine._model.parameters():
+            parameter.data.zero_()
+        return False
+
+    rig.worker.sleeps = True
+    monkeypatch.setattr(rig.bench.engine, "sleep", sleep)
+    rig.point(1)
+    rig.look_until(lambda: rig.worker.weights.held)
+    rig.pointer = replace(rig.pointer, turn="trainer")
+    rig.worker.look_around()
+    rig.point(1, train(0, 1))
+    rig.step()
+    rig.bench.assert_holds(rig.names[1])
 
 
 def test_weights_that_it_rejected_get_another_chance_in_the_next_attempt(rig):

@@ -7,6 +7,8 @@ import math
 from typing import Any
 
 import torch
+from torch.nn.functional import cross_entropy
+from torch.utils.checkpoint import checkpoint
 
 _CHUNK_ELEMENTS, _FRUGAL_CHUNK_ELEMENTS = 1 << 30, 1 << 27
 
@@ -30,6 +32,19 @@ class Head:
         if hidden_TD.is_cuda and not torch.version.hip:
             return torch.mm(hidden_TD, weight_VD.T, out_dtype=torch.float32)
         return hidden_TD.float() @ weight_VD.T.float()
+
+
+def logprobs_from(
+    logits_TV: torch.Tensor, targets_T: torch.Tensor, temperature: float
+) -> torch.Tensor:
+    """For a model that has to make its own logits, since it may cap or scale them."""
+
+    def of_chunk(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        return -cross_entropy(logits.float() / temperature, targets, reduction="none")
+
+    rows = max(1, _FRUGAL_CHUNK_ELEMENTS // logits_TV.shape[1])
+    pairs = zip(logits_TV.split(rows), targets_T.split(rows), strict=True)
+    return torch.cat([checkpoint(of_chunk, *pair, use_reentrant=False) for pair in pairs])
 
 
 class _Logprobs(torch.autograd.Function):

@@ -34,12 +34,13 @@ def main(process: Process) -> None:
         torch.cuda.set_per_process_memory_fraction(max(0.0, allowed / memory), device)
     learner = Learner(config, run.model, run.facts.stored_dtype, device, process.report)
     itemsize, ranks = learner.stored_dtype.itemsize, process.assignment.ranks
+    offloads, patience = config.trainer.offload_optimizer, config.cluster.start_timeout_seconds
     # Twice, since a full copy that is being written holds on to its version.
-    learner.fit_micro_batches(allowed - 2 * published_bytes(run.facts.parameters, itemsize, ranks))
+    kept = 0 if offloads else 2 * published_bytes(run.facts.parameters, itemsize, ranks)
+    learner.fit_micro_batches(allowed - kept)
     layout = "packed" if learner.packs else "padded"
     log.info("micro-batches are %s, of up to %d tokens", layout, learner.token_budget)
     lanes = (make_lane(), make_lane())
-    offloads, patience = config.trainer.offload_optimizer, config.cluster.start_timeout_seconds
     writer = Writer(device, _buffer_bytes(config), offloads, lanes, patience)
     team = Team(learner, writer)
     if team.rank == 0:

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.integrations import HfDeepSpeedConfig
@@ -17,7 +16,7 @@ from ..config.errors import Fatal
 from ..config.schema import Config
 from . import packing
 from .batching import MicroBatch
-from .head import Head
+from .head import Head, logprobs_from
 
 log = logging.getLogger("slurmrl")
 
@@ -74,8 +73,8 @@ class Policy(torch.nn.Module):
         for index, (prompt, completion) in enumerate(pairs):
             wanted_BK[index, len(prompt) - 1 - skipped :][: len(completion)] = True
         logits_BKV = self.model(input_ids=ids_BL, use_cache=False, logits_to_keep=kept).logits
-        logits_TV = logits_BKV[:, -kept:][wanted_BK.to(self.device)].float() / self.temperature
-        return -cross_entropy(logits_TV, targets_T, reduction="none")
+        logits_TV = logits_BKV[:, -kept:][wanted_BK.to(self.device)]
+        return logprobs_from(logits_TV, targets_T, self.temperature)
 
 
 def load_model(folder: Path, dtype: str, settings: dict[str, Any]) -> Any:

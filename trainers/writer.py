@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,16 @@ class Lane:
 
     def __init__(self, gather: Gather = lambda own: [own], thread: Executor | None = None) -> None:
         self._gather = gather
-        self.thread = thread or ThreadPoolExecutor(1)
+        self._thread = thread or ThreadPoolExecutor(1)
+        self.moved = time.monotonic()
+        """When it last began a piece of work."""
+
+    def submit(self, work: Callable[..., Shards], *arguments: Any) -> Future[Shards]:
+        def run() -> Shards:
+            self.moved = time.monotonic()
+            return work(*arguments)
+
+        return self._thread.submit(run)
 
     def join(self, parts: list[Future[Shards]]) -> Future[Shards]:
         """On the first rank the result is every rank's shards, or the first error of any."""
@@ -41,7 +50,7 @@ class Lane:
                     shards |= part
             return dict(sorted(shards.items()))
 
-        return self.thread.submit(gather)
+        return self.submit(gather)
 
 
 class Writer:
@@ -60,7 +69,7 @@ class Writer:
         self._urgent, self._bulk = lanes or (Lane(), Lane())
         self._snapshots: dict[str, Snapshot] = {}
         self._changes: dict[str, list[Span]] = {}
-        self._jobs: dict[str, tuple[Path, Future[Shards], float]] = {}
+        self._jobs: dict[str, tuple[Path, Future[Shards], Lane, float]] = {}
         self.has_finished = threading.Event()
 
     def compare(self, files: Iterable[tuple[str, Tensors]], wants_delta: bool) -> bool:
@@ -96,16 +105,19 @@ class Writer:
         parts: list[Future[Shards]] = []
         waiting = max(1, self._buffer_bytes // memory.SHARD_BYTES)
         for suffix, tensors in files:
-            parts.append(self._bulk.thread.submit(_write_state, folder, suffix, tensors))
+            parts.append(self._bulk.submit(_write_state, folder, suffix, tensors))
             if len(parts) >= waiting:
                 parts[-waiting].exception()  # an error is for `join` to pass on
         self._finish("checkpoint", self._bulk, folder, parts)
 
     def finished(self, folder: Path) -> Shards | None:
         """On the first rank: None until all ranks have written their files."""
-        _, job, started = next(each for each in self._jobs.values() if each[0] == folder)
-        if not job.done() and time.monotonic() - started > self._patience:
-            raise TimeoutError(f"{folder} is not written after cluster.hang_timeout_seconds")
+        _, job, lane, queued = next(each for each in self._jobs.values() if each[0] == folder)
+        if not job.done() and time.monotonic() - max(queued, lane.moved) > self._patience:
+            raise TimeoutError(
+                f"writing {folder} has been stuck at one file for {self._patience:g} s. "
+                "If the filesystem is just slow, raise cluster.hang_timeout_seconds."
+            )
         return job.result() if job.done() else None
 
     def _write_weights(
@@ -116,20 +128,24 @@ class Writer:
             if changes is not None:
                 entry = write_delta(folder / (name := f"delta{suffix}"), changes[suffix])
             else:
-                # On a stream of its own, or the copies to the host would hold up the update.
-                is_gpu = self._device.type == "cuda"
-                with (
-                    torch.cuda.stream(torch.cuda.Stream(self._device)) if is_gpu else nullcontext()
-                ):
+                with _beside_the_update(self._device):
                     entry = write_shard(folder / (name := f"model{suffix}"), snapshot.tensors())
             return {name: entry | {"checksums": snapshot.checksums}}
 
-        parts = [lane.thread.submit(write, *item) for item in self._snapshots.items()]
+        parts = [lane.submit(write, *item) for item in self._snapshots.items()]
         self._finish(kind, lane, folder, parts)
 
     def _finish(self, kind: str, lane: Lane, folder: Path, parts: list[Future[Shards]]) -> None:
-        self._jobs[kind] = (folder, job := lane.join(parts), time.monotonic())
+        self._jobs[kind] = (folder, job := lane.join(parts), lane, time.monotonic())
         job.add_done_callback(lambda _: self.has_finished.set())
+
+
+def _beside_the_update(device: torch.device) -> AbstractContextManager[Any]:
+    """A stream of its own, or the copies to the host would hold the update up."""
+    if device.type != "cuda":
+        return nullcontext()
+    torch.cuda.set_device(device)  # a new thread would otherwise take memory on the first GPU
+    return torch.cuda.stream(torch.cuda.Stream())
 
 
 def _write_state(folder: Path, suffix: str, tensors: Tensors) -> Shards:
