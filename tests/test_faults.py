@@ -91,7 +91,7 @@ if "slurmrl.rollout.main" in sys.orig_argv:
     options = ["cluster.node_timeout_seconds=3", "data.eval=null"]
     with project.start(*project.add_gate(8), *options) as command:
         project.allow(1)
-        (first,) = project.processes("rollout")
+        first = project.processes("rollout")[0]
         project.allow(4)
         project.wait_for("a second", lambda: second.exists() and "serving" in second.read_text())
         first.suspend()
