@@ -5,6 +5,7 @@ The agent alone polls the shared pointer and writes the heartbeat, however many 
 
 import ctypes
 import faulthandler
+import gc
 import logging
 import os
 import signal
@@ -138,6 +139,9 @@ def serve(main: Callable[[Process], None]) -> NoReturn:
     faulthandler.enable()
     sys.setswitchinterval(0.0005)  # threads that move weights must not queue for the interpreter
     faulthandler.register(signal.SIGUSR2)
+    # Imports are most of a restart. Other libraries import these two if they can, to no purpose.
+    sys.modules.update(dict.fromkeys(("mlflow", "sklearn")))  # type: ignore[arg-type]
+    gc.set_threshold(50_000)  # imports, like decoding steps, make objects by the thousand
     assignment = files.read_record(Path(sys.argv[1]), Assignment)
     assert assignment is not None
     process = Process(assignment)

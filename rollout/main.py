@@ -30,9 +30,7 @@ def main(process: Process) -> None:
     process.report(asleep=None)
     headroom = Headroom(torch.cuda.utilization) if split.has_room_for_second else None
     worker = Worker(process, start_engine(process, memory), Tasks(process), sleeps, headroom)
-    # Each step makes thousands of short-lived objects, and so would start several collections.
     gc.freeze()
-    gc.set_threshold(50_000)
     worker.run()
 
 

@@ -1,5 +1,6 @@
 """The entry point of a trainer rank."""
 
+import gc
 import logging
 import os
 
@@ -24,6 +25,7 @@ def main(process: Process) -> None:
     from .team import Team, connect, make_lane
     from .writer import Writer
 
+    gc.set_threshold(700)  # Python's own again, since a cycle here may hold tensors
     disable_progress_bar()
     config, run, memory = process.config, process.run, gpu_bytes(device)
     torch.manual_seed(config.seed)
