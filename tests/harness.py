@@ -29,6 +29,13 @@ QUIET = {
 }
 # Steps so small that versions are deltas, and chains so short that faults meet full copies too.
 DELTAS = ["trainer.lr=1e-5", "trainer.full_weights_every=4"]
+# Or the next step's four rewards, waiting at the gate, would hold up a ticket that is tried again.
+WIDE_REWARD_POOL = """
+import sys
+if "slurmrl.rollout.main" in sys.orig_argv:
+    from slurmrl.rewards.pool import RewardPool
+    RewardPool.__init__ = lambda self, config, size, real=RewardPool.__init__: real(self, config, 5)
+"""
 
 
 def wait_for(what, condition, seconds=240):
@@ -92,8 +99,9 @@ class Project:
 
     def inject(self, code):
         """Have every Python process of the run execute `code` as it starts."""
-        (self.folder / "fault").mkdir()
-        (self.folder / "fault/sitecustomize.py").write_text(code)
+        (self.folder / "fault").mkdir(exist_ok=True)
+        with (self.folder / "fault/sitecustomize.py").open("a") as file:
+            file.write(f"{code}\n")
         self.env["PYTHONPATH"] = str(self.folder / "fault")
 
     def add_gate(self, steps):
@@ -106,6 +114,7 @@ class Project:
             ]
             (self.folder / f"{name}.jsonl").write_text("\n".join(map(json.dumps, lines)))
         (self.folder / "rewards.py").write_text(GATED_REWARDS)
+        self.inject(WIDE_REWARD_POOL)
         self.allow(0, wait=False)
         return ["config.yaml", f"trainer.steps={steps}", "rewards.0.timeout_seconds=600", *DELTAS]
 

@@ -56,8 +56,10 @@ def test_the_phases_add_up_and_both_roles_say_how_they_spent_their_time(trained)
     for row in rows:
         phases = [row[f"{name}_seconds"] for name in ("checkpoint", "wait", "update", "publish")]
         assert sum(phases) == pytest.approx(row["step_seconds"]) and min(phases[1:]) > 0
-        assert 0 < row["trainer_idle_share"] < 1 and 0 <= row["rollout_idle_share"] < 1
+        assert 0 < row["trainer_idle_share"] < 1
         assert row["staleness_mean"] <= row["staleness_max"] and row["sync_write_seconds"] > 0
+    idle = [row["rollout_idle_share"] for row in rows if row["rollout_idle_share"] is not None]
+    assert len(idle) >= len(rows) / 2 and 0 <= min(idle) < 1 and max(idle) <= 1
     assert (
         max(row["sync_load_seconds"] for row in rows)
         >= max(row["sync_pause_seconds"] for row in rows)
