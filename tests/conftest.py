@@ -16,10 +16,11 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Two halves of about equal length, for `--dist=loadgroup`. One mostly waits for Slurm."""
+    """Two halves of about equal length, for `--dist=loadgroup`. One has all use of Slurm."""
+    first = ("test_slurm", "test_tracking", "test_install", "test_protocol", "test_resume")
     for item in items:
-        waits = item.path.name.startswith(("test_slurm", "test_tracking", "test_install"))
-        item.add_marker(pytest.mark.xdist_group("cluster" if waits else "local"))
+        group = "cluster" if item.path.name.startswith(first) else "local"
+        item.add_marker(pytest.mark.xdist_group(group))
 
 
 @pytest.fixture(scope="session")
