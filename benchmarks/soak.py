@@ -3,6 +3,7 @@
 python benchmarks/soak.py [STEPS]
 """
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -23,10 +24,11 @@ WINDOW = 50  # steps over which the highest reading is taken, so that it include
 
 def read(project: Project) -> dict[str, float]:
     sizes, memory = [], dict.fromkeys(["trainers", "rollout", "cluster.agent"], 0)
-    for path in project.run.root.rglob("*"):
+    walk = os.walk(project.run.root)  # unlike rglob, it passes over a folder that has just gone
+    for path in [Path(folder, name) for folder, _, names in walk for name in names]:
         is_log = path.suffix == ".log" or path.name in ("metrics.jsonl", "samples.jsonl")
         with suppress(OSError):
-            sizes += [path.stat().st_size] if path.is_file() and not is_log else []
+            sizes += [] if is_log else [path.stat().st_size]
     for module in memory:
         with suppress(psutil.Error):
             memory[module] = sum(p.memory_info().rss for p in project.processes(module))
