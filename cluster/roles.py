@@ -62,13 +62,11 @@ class Workers:
 
     @property
     def ready(self) -> list[str]:
-        moving = [child for child in self._failures if not child.is_stalled]
-        return [c.name for c in moving if c.status.is_ready and not c.status.is_loading]
+        return [c.name for c in self._moving() if c.status.is_ready and not c.status.is_loading]
 
     @property
     def holding(self) -> list[str]:
-        moving = [child for child in self._failures if not child.is_stalled]
-        return [name for child in moving for name in child.status.holding]
+        return [name for child in self._moving() for name in child.status.holding]
 
     def are_asleep(self, weights: str) -> bool:
         return all(child.status.asleep == weights for child in self._failures)
@@ -95,6 +93,9 @@ class Workers:
         for child in self._failures:
             self._release(child, "its node left")
         self._failures.clear()
+
+    def _moving(self) -> list[Child]:
+        return [child for child in self._failures if not child.is_stalled]
 
     def _add(self, names: list[str]) -> None:
         for name in names:

@@ -131,6 +131,8 @@ class Worker:
 
     def drop_stale_evaluations(self, pointer: Pointer) -> None:
         """While we were slow, others may have done our block, and its weights are then deleted."""
+        if not any(block.pinned for block in self.waiting):
+            return
         listed = files.list_names(self.process.run.weights)
         if pointer.weights not in listed:
             return  # the listing is behind, and says nothing of what is gone

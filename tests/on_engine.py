@@ -11,6 +11,7 @@ from unittest.mock import patch
 
 import tiny
 import torch
+from plain import plain_logprobs
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 from transformers.core_model_loading import revert_weight_conversion
@@ -27,6 +28,7 @@ from slurmrl.rollout.follower import Follower
 from slurmrl.rollout.replica import Replica
 from slurmrl.rollout.transformers_engine import TransformersEngine
 from slurmrl.rollout.usage import Usage
+from slurmrl.trainers.batching import Tree
 
 ON_GPU = torch.cuda.is_available()
 TOLERANCE = 0.1 if ON_GPU else 1e-3
@@ -89,8 +91,7 @@ class Bench:
 def logprobs_under(bench, name, prompt, made):
     model = AutoModelForCausalLM.from_pretrained(bench.model, dtype="float32")
     model.load_state_dict(bench.versions[name], strict=False)
-    logits = model(torch.tensor([prompt + made.token_ids])).logits[0, len(prompt) - 1 : -1]
-    return logits.log_softmax(-1)[range(12), made.token_ids]
+    return plain_logprobs(model, [Tree(prompt, [made])], temperature=1)
 
 
 def check_tokens_in_flight(bench):
