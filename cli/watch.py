@@ -8,8 +8,7 @@ from typing import Annotated
 import typer
 
 from ..config.errors import BadInput, Fatal, suggest
-from ..config.references import reward_names
-from ..data.store import prompt_text
+from ..config.references import EPISODE_REWARDS, reward_names
 from ..protocol.run import Run
 from ..tracking import history
 from ..tracking.log import Record
@@ -38,6 +37,7 @@ def samples(
     """Print the training samples that were kept."""
     run, (first, last) = Run.open(run_dir), _steps(step or ":")
     names = {name for each in run.submissions() for name in reward_names(each.config)}
+    names.update(EPISODE_REWARDS * run.submissions()[0].config.environment.is_on)
     if reward is not None and reward not in names:
         raise BadInput(f"--reward: the run has no reward {reward!r}. {suggest(reward, names)}")
     low = -math.inf if min_reward is None else min_reward
@@ -53,7 +53,9 @@ def samples(
             continue
         parts = ", ".join(f"{n} {v:.3g}" for n, v in sample["rewards"].items() if v is not None)
         print("--- step {step}, row {row}, reward {reward:.3g}".format(**sample), f"({parts})")
-        print(printable(f"{prompt_text(sample['prompt'])}\n>>> {sample['completion']}\n"))
+        before, rest = history.texts(sample)
+        images = "".join(f"\nimage: {path}" for path in sample.get("images", ()))
+        print(printable(f"{before}\n>>> {rest}{images}\n"))
 
 
 def _steps(text: str) -> tuple[float, float]:

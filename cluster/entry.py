@@ -14,8 +14,8 @@ from ..config.schema import Config
 from .container import choose_runtime, docker_name, enroot_name, is_remote
 
 _PACKAGES = (
-    "cli", "cluster", "config", "data", "protocol", "rewards", "rollout", "templates", "tracking",
-    "trainers",
+    "cli", "cluster", "config", "data", "episodes", "protocol", "rewards", "rollout", "templates",
+    "tracking", "trainers",
 )  # fmt: skip
 # These describe the host's software, and would mislead the image's.
 _HOST_ONLY = "PYTHONPATH PYTHONHOME VIRTUAL_ENV CONDA_PREFIX CC CXX CUDA_HOME"

@@ -38,8 +38,7 @@ def main(side: SideFolder, index: int) -> None:
 
     from ..data.order import derive_seed
     from ..rollout.evaluation import evaluate
-    from ..rollout.jobs import Tasks
-    from ..rollout.main import start_engine
+    from ..rollout.main import make_tasks, start_engine
 
     facts = replace(run.facts, longest_prompt=order.longest_prompt)
     memory = gpu_bytes(select_device(on_gpu))
@@ -49,8 +48,8 @@ def main(side: SideFolder, index: int) -> None:
     engine.on_replicas("load_checkpoint", str(run.root), checkpoint and str(checkpoint))
     engine.set_version(f"step-{step}", step)
     log.info("evaluating step %d on %d prompts", step, order.prompts)
-    tasks = Tasks(config, run, side.prepared_data(), order.samples)
-    _record(side, step, evaluate(engine, tasks, order.prompts, order.samples))
+    tasks = make_tasks(config, run, side.prepared_data(), order.samples)
+    _record(side, step, evaluate(tasks.wrap(engine), tasks, order.prompts, order.samples))
 
 
 def _become_worker(config: Config) -> bool:
@@ -76,7 +75,7 @@ def _record(side: SideFolder, step: int, groups: Iterable["Group"]) -> None:
             rewards.append([sample.reward for sample in group.samples])
             place = {"row": (row := rows[group.row]).number, "data_set": row.data_set}
             for sample in group.samples:
-                fields = {"completion": sample.text, "reward": sample.reward}
+                fields = {"completion": sample.text, "reward": sample.reward, **sample.episode}
                 print(json.dumps({**place, **fields, "rewards": sample.rewards}), file=file)
                 lengths.append(len(sample.token_ids))
                 truncated.append(sample.truncated)

@@ -12,19 +12,27 @@ from concurrent.futures.process import BrokenProcessPool
 from contextlib import redirect_stdout
 from fractions import Fraction
 from functools import partial
-from itertools import pairwise
+from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any
 
 from ..config.device import engine_name, vllm_missing
 from ..config.errors import BadInput
 from ..config.load import flatten
-from ..config.references import node_functions, other_models, transforms, user_file
+from ..config.references import (
+    command_scripts,
+    episode_functions,
+    node_functions,
+    other_models,
+    transforms,
+    user_file,
+)
 from ..config.schema import Config
 from ..config.secrets import refuse_secrets
 from ..data.model_files import check_model_path, hide_torch, locate_model
 from ..data.prepare import glance, prepare
 from ..data.store import Row, Rows
+from ..episodes.host import Host
 from ..protocol.run import Facts, Run
 from ..rewards.batch import Builtin
 from ..rewards.builtin import builtins_of
@@ -81,6 +89,9 @@ def check_function_files(config: Config, with_transforms: bool = True) -> None:
     ).items():
         if (path := user_file(reference)) and not os.path.isfile(path):
             raise BadInput(f"{key}: there is no file {path}")
+    for key, path in command_scripts(config).items():
+        if not os.path.isfile(path):
+            raise BadInput(f"{key}: there is no file {path}")
     for key, path in other_models(config).items():
         check_model_path(path, key)
 
@@ -96,23 +107,30 @@ def check_functions_load(config: Config) -> list[str]:
         elif builtin is None or type(builtin).start is not Builtin.start:
             loads[f"rewards.{index}.fn"] = partial(process.load, index)
     for key, reference in node_functions(config).items():
-        loads.setdefault(key, partial(process.import_function, reference))
+        if key not in episode_functions(config):
+            loads.setdefault(key, partial(process.import_function, reference))
     try:
         for key, load in loads.items():
             try:
                 load()
             except RewardFailed as failure:
-                warnings += _explain_load(config, key, str(failure))
+                problem = f"{key}: cannot load {flatten(config)[key]}:\n{failure}"
+                warnings += _explain_load(config, key, problem)
     finally:
         process.kill()
+    try:
+        if config.environment.is_on:
+            Host(config).close()
+    except BadInput as error:
+        warnings += _explain_load(config, str(error).partition(":")[0], str(error))
     return warnings
 
 
-def _explain_load(config: Config, key: str, failure: str) -> list[str]:
-    problem = f"{key}: cannot load {flatten(config)[key]}:\n{failure}"
-    if failure.startswith(NO_ISOLATION) and config.cluster.backend == "slurm":
-        return [f"{problem}\nIf the nodes cannot either, the run will stop."]
-    missing = re.search(r"^ModuleNotFoundError: No module named '(.+?)'", failure, re.M)
+def _explain_load(config: Config, key: str, problem: str) -> list[str]:
+    may_differ = f"\n{NO_ISOLATION}" in problem or key == "environment.command"
+    if may_differ and config.cluster.backend == "slurm":
+        return [f"{problem}\nIf it is the same on the nodes, the run will stop."]
+    missing = re.search(r"^ModuleNotFoundError: No module named '(.+?)'", problem, re.M)
     return _unless_in_image(config, missing and missing[1], key, problem)
 
 
@@ -174,10 +192,17 @@ def _prepare_model_and_data(
 
 def _shown(tokenizer: Any, row: Row) -> str:
     """What is learnt from stands between « and »."""
-    texts = [] if row.sequences else [tokenizer.decode(row.token_ids)]
+
+    def decode(ids: list[int]) -> str:
+        runs = ((is_image, list(own)) for is_image, own in groupby(ids, lambda each: each < 0))
+        return "".join(
+            f"[{len(own)} of an image]" if i else tokenizer.decode(own) for i, own in runs
+        )
+
+    texts = [] if row.sequences else [decode(row.token_ids)]
     for ids, spans in ((each["token_ids"], each["spans"]) for each in row.sequences):
         bounds = pairwise([0, *(place for span in spans for place in span)])
-        parts = [tokenizer.decode(ids[start:end]) for start, end in bounds]
+        parts = [decode(ids[start:end]) for start, end in bounds]
         texts.append("".join(f"«{part}»" if i % 2 else part for i, part in enumerate(parts)))
     return "\n".join(texts)
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ..config.errors import BadInput
 from ..config.load import flatten, load_config
-from ..config.references import node_functions, other_models, user_file
+from ..config.references import command_scripts, node_functions, other_models, user_file
 from ..config.schema import Config
 from ..data.store import Rows
 from ..protocol import files
@@ -21,7 +21,7 @@ from .submit import enqueue, freeze, freeze_code
 
 _FIXED = (
     "name", "run_dir", "seed", "model.", "data.", "algorithm.name", "lora.", "trainer.freeze",
-    "tracking.experiment",
+    "tracking.experiment", "environment.max_tokens",
 )  # fmt: skip
 
 
@@ -82,9 +82,14 @@ def _check_changes(run: Run, old: Config, new: Config) -> None:
         moves_teacher = key.startswith("distill.teachers") and key.endswith("path")
         if key.startswith(_FIXED) or moves_critic or moves_teacher:
             raise BadInput(f"{key} cannot change in a resume. Start a new run from RUN/export.")
+    if old.environment.is_on != new.environment.is_on:
+        raise BadInput(
+            "an environment cannot come or go in a resume. Start a new run from RUN/export."
+        )
     if new.rewards != old.rewards:
         Fit(new).check_prepared(Rows(run.data, split) for split in run.facts.rows)
-    facts, new_tokens = run.facts, new.rollout.max_new_tokens * (not new.algorithm.is_offline)
+    facts, new_tokens = run.facts, new.rollout.max_new_tokens
+    new_tokens *= not new.algorithm.is_offline and not new.environment.is_on
     if facts.context_length and facts.longest_prompt + new_tokens > facts.context_length:
         raise BadInput(
             f"rollout.max_new_tokens={new_tokens} and the longest prompt's {facts.longest_prompt} "
@@ -97,9 +102,11 @@ def _check_code(last: Submission, config: Config, refresh_code: bool) -> None:
         preflight.check_function_files(config, with_transforms=False)
         preflight.warn(preflight.check_functions_load(config))
         return
-    known = {*node_functions(last.config).values(), *other_models(last.config).values()}
-    for key, reference in (node_functions(config) | other_models(config)).items():
-        if reference not in known:
+    before, after = (
+        node_functions(c) | other_models(c) | command_scripts(c) for c in (last.config, config)
+    )
+    for key, reference in after.items():
+        if reference not in before.values():
             file = user_file(reference) or reference
             raise BadInput(f"{key} is new to this run. Add --refresh-code to take it from {file}.")
 

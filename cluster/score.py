@@ -11,7 +11,7 @@ from typing import Any
 
 from ..config.errors import BadInput, suggest
 from ..config.references import transforms
-from ..config.schema import BUILTIN_REWARDS, Algorithm, Config, Distill, Source
+from ..config.schema import BUILTIN_REWARDS, Algorithm, Config, Distill, Environment, Source
 from ..data import model_files
 from ..data.columns import look_up, spelling
 from ..data.prompts import Encoder, ends_in_thought
@@ -32,7 +32,7 @@ def score_file(config: Config, path: Path) -> Iterator[dict[str, Any]]:
     if not config.rewards:
         raise BadInput("the config has no rewards")
     config.checkpoint.hook, config.cluster.backend = None, "local"
-    config.algorithm, config.distill = Algorithm(), Distill()
+    config.algorithm, config.distill, config.environment = Algorithm(), Distill(), Environment()
     preflight.check_function_files(config)
     preflight.check_functions_load(config)
     pool, waiting = RewardPool(config, len(os.sched_getaffinity(0))), deque[Scoring]()
@@ -62,7 +62,7 @@ def _batches(config: Config, path: Path) -> Iterator[Batch]:
         while texts := [text for _, text in islice(same, config.rollout.group_size)]:
             own = Row(**vars(row) | {"number": number})
             try:
-                rendered = encoder.render(row.prompt) if encoder and row.prompt else ""
+                rendered = encoder.render(_text_only(row.prompt)) if encoder and row.prompt else ""
             except Exception as error:  # a chat template can raise anything
                 raise BadInput(
                     f"{path}, row {number + 1}: cannot use this prompt: {error}"
@@ -73,8 +73,19 @@ def _batches(config: Config, path: Path) -> Iterator[Batch]:
             number += len(texts)
 
 
+def _text_only(prompt: Any) -> Any:
+    def text(content: Any) -> str:
+        return content if isinstance(content, str) else "".join(p.get("text", "") for p in content)
+
+    return (
+        prompt if isinstance(prompt, str) else [m | {"content": text(m["content"])} for m in prompt]
+    )
+
+
 def _completions(config: Config, path: Path) -> Iterator[tuple[Row, str]]:
     sets, fit = data_sets(config.data), Fit(config)
+    for each in sets:
+        each.skips_images = True
     named = {each.name: each for each in reversed(sets)}
     wanted = {"completion", *sets[0].header_names()}
     rows = read_rows(Source(os.path.abspath(path)), "FILE", True, wanted)

@@ -10,8 +10,8 @@ from typing import Any
 
 from ..config.errors import BadInput, Fatal
 from ..config.load import load_config
-from ..config.references import user_file
-from ..config.schema import Algorithm, Config, Critic, Distill, Lora, Reward
+from ..config.references import command_scripts, episode_functions, replace_value, user_file
+from ..config.schema import Algorithm, Config, Critic, Distill, Environment, Lora, Reward
 from ..data.model_files import freeze_model, locate_model
 from ..data.prepare import HELD_OUT
 from ..data.store import Rows, Summary
@@ -61,7 +61,7 @@ def start_evaluation(
     config, given = _configure(run, "evals", overrides)
     if config.algorithm.name == "reward_model":
         raise BadInput("a reward model generates nothing. Its eval_accuracy is in `metrics`.")
-    if not config.rewards:
+    if not config.has_rewards:
         raise BadInput("the run has no rewards. Name some, as in 'rewards=[math]'")
     was_offline = config.algorithm.is_offline
     if was_offline:  # as prompts, other rows would be held out than in its training
@@ -78,6 +78,8 @@ def start_evaluation(
     known = _frozen_by_original(run)
     new = copy.deepcopy(config)
     new.rewards = [reward for reward in config.rewards if _origin(reward) not in known]
+    if not any(key.startswith("environment") for key in given):
+        new.environment = Environment()  # the run's own is frozen with it
     preflight.check_function_files(new, with_transforms=False)
     preflight.warn(preflight.check_functions_load(new))
     preflight.warn(preflight.check_engine(config, make_extra_plan(config)))
@@ -87,7 +89,7 @@ def start_evaluation(
             facts = _prepare(config, side, any(key.startswith("data.eval") for key in given))
         elif any(key.startswith("rewards") for key in given):
             Fit(config).check_prepared([Rows(run.data, "eval")], all_used=False)
-        new_tokens = config.rollout.max_new_tokens
+        new_tokens = config.rollout.max_new_tokens * (not config.environment.is_on)
         if facts.context_length and facts.longest_prompt + new_tokens > facts.context_length:
             raise BadInput(
                 f"rollout.max_new_tokens={new_tokens} and the longest prompt's "
@@ -100,6 +102,7 @@ def start_evaluation(
         side.record_order(Order(data, *sizes, temperature, ks, threshold))
         shared = shared_folders(config, run)
         _freeze_rewards(config, side)
+        _freeze_environment(config, side)
         _start(side, config, "eval", _hold(side, steps, "--steps"), [], shared, announce)
     return side
 
@@ -273,6 +276,19 @@ def _freeze_rewards(config: Config, side: SideFolder) -> None:
             reward.fn = frozen[origin]
         elif file := user_file(origin):
             reward.fn = f"{freeze_file(Path(file), target)}{origin.removeprefix(file)}"
+
+
+def _freeze_environment(config: Config, side: SideFolder) -> None:
+    copies = side.run.submissions()[-1].origin.code
+    for key, reference in (episode_functions(config) | command_scripts(config)).items():
+        if file := reference if reference.endswith(".py") else user_file(reference):
+            is_known = file in copies
+            kept = (
+                side.run.root / copies[file]
+                if is_known
+                else freeze_file(Path(file), side.code / key)
+            )
+            replace_value(config, key, f"{kept}{reference.removeprefix(file)}")
 
 
 def _prepare(config: Config, side: SideFolder, has_own_sets: bool) -> Facts:

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from ..config.errors import BadInput
-from ..config.references import node_functions, other_models, user_file
+from ..config.references import command_scripts, node_functions, other_models, user_file
 from ..config.schema import Config
 from ..data.model_checks import describe_as_scorer
 from ..data.model_files import freeze_model, locate_model
@@ -67,6 +67,7 @@ def create_run(config: Config) -> tuple[Run, Submission]:
 
 def freeze_code(run: Run, submission: Submission, config: Config) -> dict[str, str]:
     paths = [Path(file) for fn in node_functions(config).values() if (file := user_file(fn))]
+    paths += map(Path, command_scripts(config).values())
     folders = list(dict.fromkeys(path.parent for path in paths))
     code = {}
     for path in paths:

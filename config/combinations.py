@@ -4,8 +4,9 @@ import math
 from dataclasses import asdict
 
 from .errors import BadInput, suggest
-from .references import is_function
-from .schema import POLICY_LOSSES, Algorithm, Config, Critic, Distill, Lora
+from .references import EPISODE_REWARDS, is_function
+from .schema import POLICY_LOSSES, Algorithm, Config, Critic, Distill, Environment, Lora
+from .secrets import refuse_arguments
 
 _OFFLINE_KEYS = {
     "sft": ("aggregation",),
@@ -28,17 +29,22 @@ def check_method(config: Config) -> None:
             raise BadInput(f"trainer.lr_scales: the scale of {pattern} must be at least 0")
     if algorithm.beta == 0 or config.lora.alpha == 0:
         raise BadInput(f"{'lora.alpha' if algorithm.beta else 'algorithm.beta'} must be above 0")
-    _unused(config, "critic", Critic(), algorithm.baseline != "critic", "algorithm.baseline=critic")
+    _unused(config, "critic", Critic(), not algorithm.has_critic, "algorithm.baseline=critic")
     _unused(config, "distill", Distill(), not config.distill.teachers, "distill.teachers")
     _unused(config, "lora", Lora(), not config.lora.rank, "lora.rank")
     if (config.lora.rank or 0) > 512:
         raise BadInput("lora.rank: vLLM serves no rank above 512")
+    _check_environment(config)
     (_check_offline if algorithm.is_offline else _check_online)(config)
 
 
 def _shares(config: Config) -> dict[str, float]:
     names = {"algorithm": ("clip_low", "overlong_buffer", "min_importance_weight")}
-    listed = names | {"critic": ("gamma", "lam"), "distill": ("beta",)}
+    listed = names | {
+        "critic": ("gamma", "lam"),
+        "distill": ("beta",),
+        "environment": ("discount",),
+    }
     return {f"{s}.{n}": getattr(getattr(config, s), n) for s, own in listed.items() for n in own}
 
 
@@ -50,6 +56,41 @@ def _changed(section: object, usual: object) -> list[str]:
 def _unused(config: Config, key: str, usual: object, is_off: bool, switch: str) -> None:
     for name in _changed(getattr(config, key), usual) if is_off else ():
         raise BadInput(f"{key}.{name} does nothing without {switch}")
+
+
+def _check_environment(config: Config) -> None:
+    own, algorithm = config.environment, config.algorithm
+    _unused(config, "environment", Environment(), not own.is_on, "environment.fn, tools or agent")
+    refuse_arguments("environment.args", own.args)
+    refusals = {
+        f"an environment needs rollouts, and {algorithm.name} has none": algorithm.is_offline,
+        "an agent brings its own loop and tools. Keep one of environment.agent, "
+        "environment.command, and environment.fn or tools.": (
+            bool(own.agent) + bool(own.command) + bool(own.fn or own.tools) > 1
+        ),
+        "environment.args does nothing without environment.fn or environment.agent": (
+            own.args and not (own.fn or own.agent)
+        ),
+        "environment.python does nothing without `python` in environment.tools": (
+            own.python and "python" not in own.tools
+        ),
+        "environment.tools alone give no reward. Add rewards, such as `[{fn: math}]`.": (
+            not (own.scores_itself or config.rewards or config.distill.teachers)
+        ),
+        "environment.discount does nothing with a critic or algorithm.advantage": (
+            own.discount != 1 and (algorithm.has_critic or algorithm.advantage)
+        ),
+        "environment.on_failure must be finite": not math.isfinite(own.on_failure or 0),
+        "environment.max_tokens must exceed rollout.max_new_tokens": (
+            (own.max_tokens or math.inf) <= config.rollout.max_new_tokens
+        ),
+        f"rewards: the names {' and '.join(EPISODE_REWARDS)} are the episode's own": (
+            any(reward.name in EPISODE_REWARDS for reward in config.rewards)
+        ),
+    }
+    for message, applies in refusals.items():
+        if applies and own.is_on:
+            raise BadInput(message)
 
 
 def _check_offline(config: Config) -> None:
@@ -65,7 +106,7 @@ def _check_offline(config: Config) -> None:
 
 def _check_online(config: Config) -> None:
     algorithm, distill, size = config.algorithm, config.distill, config.rollout.group_size
-    has_own_advantage, has_critic = bool(algorithm.advantage), algorithm.baseline == "critic"
+    has_own_advantage, has_critic = bool(algorithm.advantage), algorithm.has_critic
     centres = bool(algorithm.score_centering)
     if algorithm.loss not in POLICY_LOSSES and not is_function(algorithm.loss):
         advice = suggest(algorithm.loss, [*POLICY_LOSSES, "file.py:function"])
@@ -74,20 +115,20 @@ def _check_online(config: Config) -> None:
     names = [loss.label for loss in algorithm.extra_losses]
     refusals = {
         "rewards is required, such as `rewards: [{fn: math}]`": (
-            not config.rewards and not distill.teachers and algorithm.name != "distill"
+            not config.has_rewards and not distill.teachers and algorithm.name != "distill"
         ),
         "algorithm.name=distill needs distill.teachers": (
             algorithm.name == "distill" and not distill.teachers
         ),
         "data.eval needs rewards. One with weight 0 is only watched.": (
-            not config.rewards and config.data.evaluates
+            not config.has_rewards and config.data.evaluates
         ),
         "algorithm.baseline=critic and algorithm.replace_flat need rewards": (
-            not config.rewards and (has_critic or algorithm.replace_flat)
+            not config.has_rewards and (has_critic or algorithm.replace_flat)
         ),
         "rollout.group_size must be at least 2, since completions are compared within a group": (
             size < 2
-            and bool(config.rewards)
+            and config.has_rewards
             and (algorithm.replace_flat or (by_group and not has_own_advantage))
         ),
         "algorithm.minibatches must not exceed trainer.prompts_per_step": (

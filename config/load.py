@@ -71,7 +71,8 @@ def all_keys() -> list[str]:
     config = Config(rewards=[Reward()])
     config.data.train = config.data.eval = [Source()]
     config.algorithm.extra_losses, config.distill.teachers = [ExtraLoss()], [Teacher()]
-    free = ("data.chat_template_args", "trainer.lr_scales", *(f"{k}.0.args" for k in _LISTS[:3]))
+    free = ["data.chat_template_args", "data.image_args", "trainer.lr_scales"]
+    free += ["environment.args", "environment.python", *(f"{k}.0.args" for k in _LISTS[:3])]
     return [*_LISTS, *flatten(config), *free]
 
 
@@ -205,6 +206,9 @@ class _Builder:
             replace_value(config, key, self.function(key, reference))
         for key, path in other_models(config).items():
             replace_value(config, key, self.model(key, path))
+        for index, word in enumerate(command := config.environment.command):
+            path = self.absolute(f"environment.command.{index}", word)
+            command[index] = path if re.search(r"[./]", word) and os.path.isfile(path) else word
         for split in ("train", "eval"):
             for index, source in enumerate(getattr(config.data, split)):
                 self.locate(f"data.{split}.{index}", source)

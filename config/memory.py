@@ -148,7 +148,7 @@ def _trainer_state(config: Config, load: Load, stepping: bool) -> float:
     trained = load.parameters * trained_share(config)
     unsharded = load.parameters * (algorithm.needs_reference and not rank)
     unsharded += 0 if config.distill.nodes else load.teacher_parameters
-    offloads, networks = config.trainer.offload_optimizer, 1 + (algorithm.baseline == "critic")
+    offloads, networks = config.trainer.offload_optimizer, 1 + algorithm.has_critic
     each = load.parameters * weights + trained * (gradients + (0 if offloads else 12 / ranks))
     published = 0 if offloads else published_bytes(round(trained), itemsize, ranks)
     return networks * each + unsharded * itemsize + published

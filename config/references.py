@@ -14,6 +14,7 @@ FORMATS = {
     ".xlsx": "xlsx", ".xlsm": "xlsx", ".parquet": "parquet", ".pq": "parquet", ".arrow": "arrow",
     ".feather": "arrow",
 }  # fmt: skip
+EPISODE_REWARDS = ("environment", "turns")
 COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".zstd", ".zip")
 
 
@@ -44,7 +45,27 @@ def node_functions(config: Config) -> dict[str, str]:
     others = {"checkpoint.hook": config.checkpoint.hook, "algorithm.advantage": algorithm.advantage}
     others |= {"algorithm.loss": algorithm.loss} if ":" in algorithm.loss else {}
     others |= {f"algorithm.extra_losses.{i}.fn": e.fn for i, e in enumerate(algorithm.extra_losses)}
-    return named | {key: fn for key, fn in others.items() if fn}
+    return named | {key: fn for key, fn in others.items() if fn} | episode_functions(config)
+
+
+def episode_functions(config: Config) -> dict[str, str]:
+    environment = config.environment
+    named = {"fn": environment.fn, "agent": environment.agent, "scorer": environment.scorer}
+    named |= {f"tools.{index}": tool for index, tool in enumerate(environment.tools)}
+    builtin = {"fn": "gymnasium", "tools": "python"}
+    return {
+        f"environment.{key}": fn
+        for key, fn in named.items()
+        if fn is not None and fn != builtin.get(key.partition(".")[0])
+    }
+
+
+def command_scripts(config: Config) -> dict[str, str]:
+    """The Python files in an agent's command, which are frozen with the run."""
+    words = enumerate(config.environment.command)
+    return {
+        f"environment.command.{i}": w for i, w in words if os.path.isabs(w) and w.endswith(".py")
+    }
 
 
 def transforms(config: Config) -> dict[str, str]:
@@ -62,6 +83,7 @@ def user_functions(config: Config) -> dict[str, str]:
 def reward_names(config: Config) -> list[str]:
     """What each reward's curve is called: by default as its function, numbered if that is taken."""
     names, seen = [], Counter(reward.name for reward in config.rewards)
+    seen.update(EPISODE_REWARDS * config.environment.is_on)
     for reward in config.rewards:
         name = reward.fn.rpartition(":")[2]
         seen[name] += not reward.name
@@ -83,7 +105,10 @@ def replace_value(config: Config, key: str, value: str) -> None:
     section: Any = config
     for part in parents:
         section = section[int(part)] if part.isdecimal() else getattr(section, part)
-    (section if isinstance(section, dict) else vars(section))[name] = value
+    if isinstance(section, list):
+        section[int(name)] = value
+    else:
+        (section if isinstance(section, dict) else vars(section))[name] = value
 
 
 def matches(pattern: str, name: str) -> bool:

@@ -59,6 +59,11 @@ class Data:
     """Make a string prompt the user turn, where the model has a chat template."""
     chat_template_args: dict[str, Any] = field(default_factory=dict)
     """Variables of the chat template, such as `{enable_thinking: false}`."""
+    image_key: str | None = None
+    """The column with a row's [images](images.md). Default: `image` or `images`, if the model
+    can see."""
+    image_args: dict[str, Any] = field(default_factory=dict)
+    """Settings of the model's image processor, such as `{do_image_splitting: false}`."""
     max_prompt_tokens: int | None = None
     """The longest prompt, after templating. Default, and at most: the model's context less
     `rollout.max_new_tokens`."""
@@ -89,6 +94,56 @@ class Reward:
     processes: int | None = None
     """Give it this many processes of its own in each worker. Default: 1 for `reward_model`, and 8
     for `judge` and `remote`. The others share one for each of the worker's CPUs, up to 8."""
+
+
+@dataclass
+class Environment:
+    fn: str | None = None
+    """A `file.py:Class` with [`reset`, `step` and `reward`](agents.md#environments), or
+    `gymnasium`."""
+    tools: list[str] = field(default_factory=list)
+    """Each a `file.py:function`, or `python`."""
+    agent: str | None = None
+    """In place of those two, a `file.py:function` that [calls a chat URL](agents.md#your-agent)."""
+    command: list[str] = field(default_factory=list)
+    """Or a program that does, with its arguments."""
+    args: dict[str, Any] = field(default_factory=dict)
+    """Keyword arguments of `environment.fn` or `environment.agent`."""
+    python: dict[str, Any] = field(default_factory=dict)
+    """For the `python` tool: `seconds`, `memory_mb` and `isolate`, as in the `code` reward."""
+    scorer: str | None = None
+    """A `file.py:function` that gives each turn [a reward of its own](agents.md#rewards)."""
+    discount: float = 1.0
+    """Per turn."""
+    penalty: float = 0.1
+    """Taken from a turn's reward for each wrong tool call, and for running into a limit."""
+    on_failure: float | None = None
+    """The reward where the environment fails. Default: none, and the episode is not trained on."""
+    max_turns: int = 8
+    """Replies of the model in one episode."""
+    max_tokens: int | None = None
+    """The longest conversation. Default: the model's context, up to 8,192."""
+    timeout_seconds: float = 600.0
+    """For an episode, without the time that the model takes."""
+    step_timeout_seconds: float = 60.0
+    """For all that happens between two turns."""
+    concurrency: int = 256
+    """Episodes that one worker runs at a time, each in a process of its own."""
+    rerender: bool = False
+    """Prompt each turn with what the chat template makes of the history, which may drop earlier
+    thoughts. By default the sampled tokens stay."""
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self.fn or self.tools or self.has_agent)
+
+    @property
+    def scores_itself(self) -> bool:
+        return bool(self.fn or self.scorer or self.has_agent)
+
+    @property
+    def has_agent(self) -> bool:
+        return bool(self.agent or self.command)
 
 
 Aggregation = Literal["token", "sequence", "prompt", "constant"]
@@ -175,6 +230,10 @@ class Algorithm:
     @property
     def is_offline(self) -> bool:
         return self.name in ("sft", "dpo", "reward_model")
+
+    @property
+    def has_critic(self) -> bool:
+        return self.baseline == "critic"
 
     @property
     def updates(self) -> int:
@@ -266,6 +325,8 @@ class Trainer:
     """AdamW's weight decay."""
     max_grad_norm: float = 1.0
     """The gradient is clipped to this norm. 0 turns clipping off."""
+    router_balance: float = 0.0
+    """The weight of a loss that [spreads tokens over experts](experts.md), such as 0.001."""
     zero_stage: int = 2
     """What DeepSpeed shards over ranks: 1 the optimizer, 2 also gradients, 3 also weights."""
     offload_optimizer: bool = False
@@ -278,7 +339,8 @@ class Trainer:
     fp32_head: bool = False
     """Keep logits in float32, in trainer and workers alike. It narrows `logprob_gap`."""
     compile: bool | None = None
-    """Run a packed model's layers through `torch.compile`. Default: on GPUs, below ZeRO-3."""
+    """Run a packed model's layers through `torch.compile`. Default: on GPUs, below ZeRO-3, and
+    without experts."""
     full_weights_every: int = 32
     """Versions between full copies of the weights. The others are deltas; with 1 there are none."""
 
@@ -299,7 +361,7 @@ class Rollout:
     group_size: int = 8
     """Completions per prompt."""
     max_new_tokens: int = 256
-    """The longest completion. One that is cut off is still scored and trained on."""
+    """The longest completion, or turn. One that is cut off is still scored and trained on."""
     temperature: float = 1.0
     """Of sampling, and of the trainer's log-probs."""
     max_staleness: int = 1
@@ -430,6 +492,7 @@ class Config:
     model: Model = field(default_factory=Model)
     data: Data = field(default_factory=Data)
     rewards: list[Reward] = field(default_factory=list)
+    environment: Environment = field(default_factory=Environment)
     algorithm: Algorithm = field(default_factory=Algorithm)
     critic: Critic = field(default_factory=Critic)
     distill: Distill = field(default_factory=Distill)
@@ -440,6 +503,10 @@ class Config:
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
     cluster: Cluster = field(default_factory=Cluster)
     tracking: Tracking = field(default_factory=Tracking)
+
+    @property
+    def has_rewards(self) -> bool:
+        return bool(self.rewards) or self.environment.is_on
 
 
 POLICY_LOSSES = ("ppo", "gspo", "cispo", "sapo")

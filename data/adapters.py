@@ -9,6 +9,7 @@ from transformers.pytorch_utils import Conv1D
 from ..config.schema import Config, Lora
 from ..protocol import files
 from ..protocol.tensors import Tensors, write_shard
+from .model_files import VISION_FAMILIES
 
 WEIGHTS = "adapter_model.safetensors"
 _PREFIX, _HEADS = "base_model.model.", ("lm_head", "embed_out", "score")
@@ -20,6 +21,10 @@ def add_adapter(model: Any, lora: Lora) -> Any:
 
     linear = [n for n, m in model.named_modules() if isinstance(m, torch.nn.Linear | Conv1D)]
     targets = lora.targets or sorted({name.rpartition(".")[2] for name in linear} - set(_HEADS))
+    if model.config.model_type in VISION_FAMILIES:  # vLLM serves no adapter in a vision tower
+        own = {id(module) for module in model.get_decoder().modules()}
+        inside = [name for name in linear if id(model.get_submodule(name)) in own]
+        targets = [name for name in inside if name.endswith(tuple(f".{t}" for t in targets))]
     settings = LoraConfig(r=lora.rank or 0, lora_alpha=_alpha(lora), target_modules=targets)
     inject_adapter_in_model(settings, model)
     for name, parameter in model.named_parameters():

@@ -5,11 +5,16 @@ import operator
 import os
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
 
 from ..config.errors import BadInput
+from .images import image_names
 from .prompts import Encoder
 from .store import Prompt, Row
+
+if TYPE_CHECKING:
+    from .vision import Vision
 
 Sequence = dict[str, list]
 """Its `token_ids`, and the `spans` of those that count."""
@@ -20,11 +25,15 @@ class Conversations:
         self._encoder, self._tokenizer, self._stops = encoder, tokenizer, set(stops)
         self._method = method
 
-    def sequences(self, row: Row) -> list[Sequence]:
+    def sequences(self, row: Row, vision: "Vision | None" = None) -> list[Sequence]:
         """A row's answer holds its replies: one, or the chosen and the rejected."""
         more = _template_arguments(row)
-        texts = [each for reply in row.answer for each in self._texts(row.prompt, reply, more)]
-        found = [self._encode(*each) for each in texts]
+        found = []
+        for reply in row.answer:
+            shown = [row.pictures.get(n) for n in image_names(row.prompt) + image_names(reply)]
+            for text in self._texts(row.prompt, reply, more):
+                sequence = self._encode(*text)
+                found.append(_with_images(sequence, shown, row, vision) if vision else sequence)
         if self._method == "sft":
             return found
         if len(found) != 2:
@@ -86,6 +95,20 @@ class Conversations:
         if not counted:
             raise BadInput("the reply has no tokens")
         return {"token_ids": ids[: counted[-1][1]], "spans": counted}
+
+
+def _with_images(sequence: Sequence, shown: list[Any], row: Row, vision: "Vision") -> Sequence:
+    ids: list[int] = []
+    bounds = [0, *(place for span in sequence["spans"] for place in span)]
+    ends = []
+    for number, (start, end) in enumerate(pairwise(bounds)):
+        part = sequence["token_ids"][start:end]
+        if (count := part.count(vision.token_id)) and number % 2:
+            raise BadInput("the assistant's turn holds an image, which no model can learn to write")
+        ids += vision.expand(part, shown[:count], row.pictures)
+        shown = shown[count:]
+        ends.append(len(ids))
+    return {"token_ids": ids, "spans": [ends[i : i + 2] for i in range(0, len(ends), 2)]}
 
 
 def as_turns(text: Prompt, role: str) -> list[dict[str, Any]]:

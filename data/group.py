@@ -6,15 +6,29 @@ from typing import Any
 import numpy as np
 
 from ..protocol.tickets import Outcome
+from .images import Picture
 
 _PER_TOKEN = {"token_ids": np.int32, "logprobs": np.float32, "versions": np.int32}
 EXTRA = "extra/"
 FLAT = "its completions all got the same reward"
+TURN = "turn_ids"
+"""Among an episode's extras: which of its turns each token is from."""
+
+
+@dataclass(frozen=True)
+class Strand:
+    """One sequence of an episode, in which other tokens stand between the sampled ones."""
+
+    inputs: np.ndarray
+    """From the place of the prompt's last token on, and less its own last."""
+    predictors: np.ndarray
+    """The places in `inputs` that a sampled token follows."""
 
 
 @dataclass(frozen=True)
 class Sample:
     token_ids: np.ndarray
+    """Only those that the model sampled."""
     logprobs: np.ndarray
     versions: np.ndarray
     text: str
@@ -24,6 +38,13 @@ class Sample:
     details: dict[str, Any] = field(default_factory=dict)
     extras: dict[str, np.ndarray] = field(default_factory=dict)
     """More arrays with a row per token."""
+    strands: list[Strand] = field(default_factory=list)
+    episode: dict[str, Any] = field(default_factory=dict)
+    """Its `turn_rewards`, `mistakes`, `conversation` and `side_conversations`."""
+
+    @property
+    def longest_turn(self) -> int:
+        return int(np.bincount(self.extras[TURN]).max()) if self.episode else len(self.token_ids)
 
 
 @dataclass(frozen=True)
@@ -37,6 +58,8 @@ class Group:
     """For each reward that was called, on how many samples."""
     curves: list[str] = field(default_factory=list)
     """The parts of the data that the row is in."""
+    pictures: list[Picture] = field(default_factory=list)
+    """In the order by which negative ids number them."""
 
     @property
     def scored(self) -> list[Sample]:
@@ -44,7 +67,8 @@ class Group:
 
     @property
     def is_flat(self) -> bool:
-        return len({sample.reward for sample in self.scored}) == 1
+        turns = [tuple(np.trim_zeros(s.episode.get("turn_rewards", []), "b")) for s in self.scored]
+        return len({s.reward for s in self.scored}) == len(set(turns)) == 1
 
     def to_outcome(self, ticket: int) -> Outcome:
         if not self.scored:
@@ -52,14 +76,23 @@ class Group:
         arrays = {"prompt_ids": np.array(self.prompt_ids, np.int32)}
         for name, dtype in _PER_TOKEN.items():
             arrays[name] = np.concatenate([getattr(s, name) for s in self.samples]).astype(dtype)
-        for name in self.samples[0].extras:
-            arrays[EXTRA + name] = np.concatenate([s.extras[name] for s in self.samples])
+        spoken = [sample for sample in self.samples if len(sample.token_ids)]
+        for name in spoken[0].extras:
+            arrays[EXTRA + name] = np.concatenate([s.extras[name] for s in spoken])
         arrays["ends"] = np.cumsum([len(sample.token_ids) for sample in self.samples])
+        if parts := [
+            part for s in spoken for strand in s.strands for part in vars(strand).values()
+        ]:
+            arrays["strands"] = np.concatenate(parts).astype(np.int32)
+        for number, picture in enumerate(self.pictures):
+            arrays[f"image/{number}"] = np.frombuffer(picture.content, np.uint8)
         samples = [
             {k: v for k, v in vars(s).items() if k not in (*_PER_TOKEN, "extras")}
+            | {"strands": [[len(each.inputs), len(each.predictors)] for each in s.strands]}
             for s in self.samples
         ]
-        info = {k: v for k, v in vars(self).items() if k != "prompt_ids"} | {"samples": samples}
+        info = {k: v for k, v in vars(self).items() if k != "prompt_ids"}
+        info |= {"samples": samples, "pictures": len(self.pictures)}
         return Outcome(ticket, arrays, info, int(arrays["versions"].min()))
 
     @classmethod
@@ -67,13 +100,17 @@ class Group:
         arrays, info = outcome.arrays, outcome.info
         ends = arrays["ends"].tolist()
         extras = {n.removeprefix(EXTRA): a for n, a in arrays.items() if n.startswith(EXTRA)}
+        sizes = [size for each in info["samples"] for strand in each["strands"] for size in strand]
+        parts = iter(np.split(arrays["strands"], np.cumsum(sizes)) if sizes else ())
         samples = [
             Sample(
                 **{name: arrays[name][start:end] for name in _PER_TOKEN},
-                **fields,
+                **fields
+                | {"strands": [Strand(next(parts), next(parts)) for _ in fields["strands"]]},
                 extras={name: array[start:end] for name, array in extras.items()},
             )
             for start, end, fields in zip([0, *ends], ends, info["samples"], strict=False)
         ]
-        known = info["error"], info["failed"], info["curves"]
+        pictures = [Picture(arrays[f"image/{n}"].tobytes()) for n in range(info["pictures"])]
+        known = info["error"], info["failed"], info["curves"], pictures
         return cls(info["row"], arrays["prompt_ids"], samples, *known)

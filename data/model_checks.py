@@ -8,16 +8,32 @@ from ..config.errors import BadInput, suggest
 from ..config.references import matches
 from ..config.schema import Config
 from ..protocol.manifest import read_header
-from .model_files import describe_weights, load_tokenizer_and_config, locate_model, weight_files
+from .model_files import (
+    describe_weights,
+    has_vision,
+    load_tokenizer_and_config,
+    locate_model,
+    weight_files,
+)
+from .prompts import BLIND
+
+_EPISODE_TOKENS = 8192
 
 
 def check_method_fits(config: Config, model: Path, model_config: Any) -> None:
     from transformers.models.auto import modeling_auto
 
     algorithm, kind = config.algorithm, model_config.model_type
-    scores = algorithm.baseline == "critic" or algorithm.name == "reward_model"
+    scores = algorithm.has_critic or algorithm.name == "reward_model"
     if scores and kind not in modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES:
         raise BadInput(f"algorithm.name={algorithm.name} needs a scoring head, and {kind} has none")
+    sees = has_vision(model)
+    if sees and (scores or config.distill.teachers):
+        raise BadInput("a vision-language model can have no critic, scoring head or teacher")
+    if not sees and (config.data.image_key or config.data.image_args):
+        raise BadInput(f"data.image_key or data.image_args is set: {BLIND}")
+    if config.trainer.router_balance and not getattr(model_config, "num_experts_per_tok", None):
+        raise BadInput(f"trainer.router_balance: a {kind} has no experts")
     if algorithm.score_centering > model_config.vocab_size:
         raise BadInput("algorithm.score_centering exceeds the model's vocabulary")
     names: list[str] = []
@@ -46,6 +62,16 @@ def check_method_fits(config: Config, model: Path, model_config: Any) -> None:
                 raise BadInput(f"trainer.{key}: {pattern!r} matches no parameter. {advice}")
     if all(any(matches(pattern, name) for pattern in trainer.freeze) for name in names):
         raise BadInput("trainer.freeze leaves nothing to train")
+
+
+def episode_limit(config: Config, context: int | None) -> int | None:
+    """The most tokens in one conversation. None without episodes."""
+    if not config.environment.is_on:
+        return None
+    limit = config.environment.max_tokens or min(context or _EPISODE_TOKENS, _EPISODE_TOKENS)
+    if context and limit > context:
+        raise BadInput(f"environment.max_tokens={limit} exceeds the model's {context} positions")
+    return limit
 
 
 def check_teachers(config: Config, tokenizer: Any, model_config: Any, longest: int) -> int:

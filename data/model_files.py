@@ -17,6 +17,9 @@ from ..protocol.manifest import read_header
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _INDEX = "model.safetensors.index.json"
 _FLOATS = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+# Their images become features in the place of tokens, with plain positions and attention.
+VISION_FAMILIES = {"idefics3": "Idefics3", "smolvlm": "Idefics3", "llava": "Llava"}
+"""With the processor that each takes."""
 
 
 def check_model_path(path: str, key: str = "model.path") -> None:
@@ -48,6 +51,14 @@ def locate_model(path: str, key: str = "model.path", weights: bool = True) -> Pa
         raise BadInput(
             f"{key}: {path!r} is not a folder, and the hub did not give it: {cause}"
         ) from None
+
+
+def has_vision(folder: Path) -> bool:
+    with suppress(
+        OSError, ValueError, LookupError, TypeError
+    ):  # transformers will say what is wrong
+        return json.loads((folder / "config.json").read_bytes())["model_type"] in VISION_FAMILIES
+    return False
 
 
 def small_files(folder: Path) -> list[Path]:
@@ -121,8 +132,11 @@ def load_tokenizer_and_config(model: Path) -> tuple[Any, Any]:
         tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
     except Exception as error:
         raise BadInput(f"model.path: transformers cannot read {model}: {error}") from None
-    if model_config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        raise BadInput(f"model.path: a {model_config.model_type} is not a causal language model")
+    if model_config.model_type not in (*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *VISION_FAMILIES):
+        raise BadInput(
+            f"model.path: a {model_config.model_type} is not a causal language model, nor one of "
+            f"the vision-language families {', '.join(VISION_FAMILIES)}"
+        )
     if getattr(model_config, "quantization_config", None):
         raise BadInput("model.path: the weights are quantized, and cannot be trained")
     return tokenizer, model_config.get_text_config()

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import xxhash
 
@@ -19,10 +19,15 @@ from ..rewards.fit import Fit
 from . import model_files
 from .conversations import Conversations, cut
 from .files import find_files
-from .model_checks import check_method_fits, check_teachers
+from .images import image_names
+from .model_checks import check_method_fits, check_teachers, episode_limit
+from .model_files import has_vision
 from .prompts import Encoder, ends_in_thought
 from .sets import DataSet, data_sets
 from .store import Row, Summary, Writer
+
+if TYPE_CHECKING:  # numpy would slow every --dry-run
+    from .vision import Vision
 
 HELD_OUT = "held_out"
 _BATCH_ROWS, _BATCH_CHARACTERS = 512, 1 << 20
@@ -32,11 +37,14 @@ _MOST_CURVES = 64
 
 def glance(config: Config) -> None:
     """The first rows of each local data set, without the tokenizer or the user's code."""
-    fit = Fit(config)
-    for data_set in data_sets(config.data, config.algorithm.name):
+    fit, model = Fit(config), Path(config.model.path)
+    # Without the hub, we cannot tell whether a model sees, and so what its rows may hold.
+    sees = has_vision(model) if model.is_absolute() else None
+    for data_set in data_sets(config.data, config.algorithm.name, bool(sees)):
         if not os.path.isabs(data_set.source.path):
             continue
         find_files(data_set.source, data_set.key, data_set.split == "train")
+        data_set.skips_images = sees is None
         if not data_set.transform and not list(islice(_checked(data_set, fit), _GLANCE_ROWS)):
             raise BadInput(f"{data_set.key}: {data_set.source.path} has no rows")
 
@@ -45,23 +53,31 @@ def prepare(
     config: Config, model: Path, target: Path, is_whole_run: bool = True
 ) -> tuple[Any, Facts]:
     """Write the tokenized rows into `target`. Also returns the tokenizer."""
+    from .vision import load_vision
+
     tokenizer, model_config = model_files.load_tokenizer_and_config(model)
     parameters, dtype = model_files.describe_weights(model)
     context = getattr(model_config, "max_position_embeddings", None)
     stops = model_files.stop_token_ids(model, tokenizer, model_config)
     check_method_fits(config, model, model_config)
-    preparation = _Preparation(config, Encoder(tokenizer, config.data), context, Writer(target))
+    vision = load_vision(model, config.data.image_args)
+    tokenizer = vision.tokenizer if vision else tokenizer
+    encoder, limit = Encoder(tokenizer, config.data, bool(vision)), episode_limit(config, context)
+    if limit and not encoder.has_template:
+        raise BadInput("an environment needs a model with a chat template")
+    preparation = _Preparation(config, encoder, vision, limit or context, Writer(target))
     if config.algorithm.is_offline:
         method = config.algorithm.name
         preparation.conversations = Conversations(preparation.encoder, tokenizer, stops, method)
     with preparation.writer.file:
-        parts = [
-            preparation.add(data_set) for data_set in data_sets(config.data, config.algorithm.name)
-        ]
+        parts = [*map(preparation.add, data_sets(config.data, config.algorithm.name, bool(vision)))]
+    if config.data.image_key and not preparation.has_images:
+        raise BadInput(f"data.image_key: no row has an image in {config.data.image_key!r}")
     if is_whole_run:
         preparation.fit.check_all_used()
     rows = _write_splits(config, parts, preparation, target)
     longest = max(max(part.lengths) for part in parts)
+    longest = limit - config.rollout.max_new_tokens if limit else longest
     cached = model_files.cached_per_token(model_config)
     whole = longest + config.rollout.max_new_tokens
     sizes = (context, longest, rows, cached, check_teachers(config, tokenizer, model_config, whole))
@@ -110,8 +126,16 @@ class _Part:
 
 
 class _Preparation:
-    def __init__(self, config: Config, encoder: Encoder, context: int | None, writer: Writer):
-        self.config, self.encoder, self.writer = config, encoder, writer
+    def __init__(
+        self,
+        config: Config,
+        encoder: Encoder,
+        vision: "Vision | None",
+        context: int | None,
+        writer: Writer,
+    ) -> None:
+        self.config, self.encoder, self.vision, self.writer = config, encoder, vision, writer
+        self.has_images = False
         self.fit, self.columns, self.read = Fit(config), dict[str, None](), Counter[str]()
         self.sources: set[str] = set()
         self.limit, new = config.data.max_prompt_tokens, config.rollout.max_new_tokens
@@ -121,7 +145,8 @@ class _Preparation:
         if context and (self.limit is None or context - new < self.limit):
             self.limit = context - new
             self.why = f"and rollout.max_new_tokens={new} " * bool(new)
-            self.why += f"exceed the model's {context} positions"
+            whose = "an episode's" if config.environment.is_on else "the model's"
+            self.why += f"exceed {whose} {context} positions"
             if self.limit < 1:
                 raise BadInput(f"any prompt {self.why}")
 
@@ -135,12 +160,13 @@ class _Preparation:
             row.number = self.read[data_set.split] - 1
             try:
                 if self.conversations:
-                    row.sequences = self.conversations.sequences(row)
+                    row.sequences = self.conversations.sequences(row, self.vision)
                 text = "" if self.conversations else self.encoder.render(row.prompt)
                 batch.append((where, row, text))
             except Exception as error:  # a chat template can raise anything
                 raise BadInput(f"{where}: cannot use this prompt: {error}") from None
             size += len(text) + len(str(row.columns))
+            size += sum(len(picture.content) for picture in row.pictures.values())
             if len(batch) == _BATCH_ROWS or size > _BATCH_CHARACTERS:
                 self.store(part, batch)
                 batch, size = [], 0
@@ -160,6 +186,12 @@ class _Preparation:
         prompts, texts = [row.prompt for _, row, _ in batch], [text for _, _, text in batch]
         encoded = self.encoder.encode(prompts, texts, self.limit)
         for (where, row, text), ids in zip(batch, encoded, strict=True):
+            if self.vision and ids:
+                shown = [row.pictures[name] for name in image_names(row.prompt)]
+                try:
+                    ids = self.vision.expand(ids, shown, row.pictures)
+                except BadInput as error:
+                    raise BadInput(f"{where}: {error}") from None
             if self.limit and (ids is None or len(ids) > self.limit):
                 if self.config.data.overlong == "drop":
                     part.counts["dropped"] += 1
@@ -202,6 +234,7 @@ class _Preparation:
             raise BadInput(f"{where}: the rows have more than {COLUMNS:,} different columns")
         if row.columns.get("data_source") and len(self.sources) <= _MOST_CURVES:
             self.sources.add(row.data_source)
+        self.has_images |= bool(row.pictures)
         self.writer.add(row)
         part.hashes.append(xxhash.xxh3_64_intdigest(str(identity).encode()))
         part.lengths[length] += 1
@@ -213,6 +246,7 @@ class _Preparation:
             return shorter
         else:
             advice = "Cutting its longest message is not enough."
+            advice = "A prompt with images cannot be cut." if row.pictures else advice
         count = f"{len(ids)} " if ids else ""
         raise BadInput(f"{where}: the prompt's {count}tokens {self.why}. {advice}")
 

@@ -6,15 +6,22 @@ from typing import Any, Literal
 
 from ..config.errors import BadInput
 from ..config.schema import Data
+from .images import image_names
 from .store import Prompt
+from .tool_text import as_parts, as_plain_turns, knows_tools, with_parsed_arguments
 
 _MOST_CHARACTERS_A_TOKEN = 64  # so that a text far past the limit is never tokenized
-_TAGS = re.compile(r"</?(think|answer)>")
+BLIND = "there is an image, and only the families Idefics3, SmolVLM and LLaVA can be shown one"
+_TAGS = re.compile(r"</?(think|answer|tool_call)>")
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, data: Data) -> None:
-        self._tokenizer, self._data = tokenizer, data
+    def __init__(
+        self, tokenizer: Any, data: Data, sees: bool = False, reads_calls: bool = False
+    ) -> None:
+        self._tokenizer, self._data, self._sees = tokenizer, data, sees
+        template = str(tokenizer.chat_template)
+        self._has_own_tools = knows_tools(template) if reads_calls else "tools" in template
         self.has_template = bool(tokenizer.chat_template)
         for name in data.chat_template_args:  # Jinja would ignore it
             if not re.search(rf"\b{re.escape(name)}\b", str(tokenizer.chat_template)):
@@ -33,6 +40,13 @@ class Encoder:
             raise ValueError("it is a list of messages, but the model has no chat template")
         if system and prompt[0]["role"] != "system":
             prompt = [{"role": "system", "content": system}, *prompt]
+        prompt = with_parsed_arguments(prompt)
+        if not self._has_own_tools:
+            prompt = as_plain_turns(prompt, more.pop("tools", None))
+        if self._sees:  # such templates take no plain string
+            prompt = [each | {"content": as_parts(each["content"])} for each in prompt]
+        elif image_names(prompt):
+            raise BadInput(BLIND)
         prefilled = not end and prompt[-1]["role"] == "assistant"
         asks = not prefilled and end != "whole"
         ours = {"add_generation_prompt": asks, "continue_final_message": prefilled}
@@ -58,6 +72,8 @@ class Encoder:
     def cut(self, prompt: Prompt, limit: int) -> tuple[Prompt, list[int]] | None:
         """Without the start of its longest message, so that the template and the question stay."""
         messages = [{"content": prompt}] if isinstance(prompt, str) else prompt
+        if image_names(messages):
+            return None
         longest = max(messages, key=lambda message: len(message["content"]))
         text = longest["content"][-_MOST_CHARACTERS_A_TOKEN * limit :]
 
@@ -78,7 +94,7 @@ class Encoder:
 def ends_in_thought(prompt: Prompt, rendered: str) -> bool:
     """Not where the instructions merely mention `<think>`."""
     is_prefilled = not isinstance(prompt, str) and prompt[-1]["role"] == "assistant"
-    begun = prompt[-1]["content"] if is_prefilled and not isinstance(prompt, str) else ""
+    begun = str(prompt[-1]["content"]) if is_prefilled and not isinstance(prompt, str) else ""
     return rendered.rstrip().endswith("<think>") or begun.rfind("<think>") > begun.rfind("</think>")
 
 

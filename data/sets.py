@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cached_property
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 from ..config.errors import BadInput, suggest
@@ -16,11 +16,14 @@ from ..rewards.user_code import explain, load_function
 from .columns import Columns, fold, is_empty, look_up, spelling
 from .conversations import without_repeats
 from .files import uncompressed
+from .images import is_image
 from .json_rows import FIELD_ADVICE
 from .reading import plain_row, read_rows
+from .row_images import RowImages, without_images
 from .sheet_rows import Doubtful
 from .store import Prompt, Row
 from .template import fields, fill
+from .tool_text import as_parts
 
 _PAIR = ["chosen", "rejected"]
 _REPLIES = {"sft": ["completion", "messages", "text"], "dpo": _PAIR, "reward_model": _PAIR}
@@ -29,9 +32,10 @@ _VERL_ANSWER = "reward_model.ground_truth"
 
 class DataSet:
     def __init__(
-        self, data: Data, source: Source, split: str, key: str, name: str, method: str
+        self, data: Data, source: Source, split: str, key: str, name: str, method: str, sees: bool
     ) -> None:
-        self.method = method
+        self.method, self.image_key, self.sees = method, data.image_key, sees
+        self.skips_images = False
         self.source, self.split, self.key, self.name = source, split, key, name
         self.prompt_key = source.prompt_key or data.prompt_key
         self.answer_key = source.answer_key or data.answer_key
@@ -72,6 +76,22 @@ class DataSet:
         return [row | each for each in results]
 
     def shape(self, stored: dict[str, Any], prompt: Prompt | None = None) -> Row:
+        if self.skips_images:
+            return self._shape(without_images(stored, self.image_key), prompt)
+        if not self.sees:
+            return self._shape(stored, prompt)
+        images = RowImages(self.image_key, self._folder)
+        row = self._shape(images.take_out(stored), prompt)
+        images.put_into(row, has_replies=self.method in _REPLIES)
+        return row
+
+    @cached_property
+    def _folder(self) -> Path:
+        """What images' paths are relative to."""
+        path = Path(self.source.path)
+        return next((each for each in (path, *path.parents) if each.is_dir()), path)
+
+    def _shape(self, stored: dict[str, Any], prompt: Prompt | None) -> Row:
         columns = plain_row(stored)
         for name in (self.prompt_key, self.answer_key):
             if isinstance(value := _optional(stored, name), Doubtful):
@@ -142,7 +162,11 @@ class DataSet:
         turns = [message for message in prompt if message["role"] == "user"]
         if not turns:
             raise BadInput(f"the prompt has no user turn for {key}")
-        turns[-1]["content"] = filled(turns[-1]["content"])
+        if isinstance(content := turns[-1]["content"], str):
+            turns[-1]["content"] = filled(content)
+        else:
+            text = filled("".join(part.get("text", "") for part in content))
+            turns[-1]["content"] = [*filter(is_image, content), *as_parts(text)]
         return prompt
 
     @cached_property
@@ -153,10 +177,16 @@ class DataSet:
         return function if len(needed) > 1 else lambda row, _: function(row)
 
 
-def data_sets(data: Data, method: str = "grpo") -> list[DataSet]:
+def data_sets(data: Data, method: str = "grpo", sees: bool = False) -> list[DataSet]:
     return [
         DataSet(
-            data, source, split, f"data.{split}" + f".{index}" * (len(sources) > 1), name, method
+            data,
+            source,
+            split,
+            f"data.{split}" + f".{index}" * (len(sources) > 1),
+            name,
+            method,
+            sees,
         )
         for split, sources in (("train", data.train), ("eval", data.eval))
         for index, (source, name) in enumerate(zip(sources, _names(sources), strict=True))
@@ -175,8 +205,15 @@ def as_prompt(value: Any) -> Prompt:
             content = message.get("content", "" if "tool_calls" in message else None)
             if isinstance(content, list) and all(map(_is_text_part, content)):
                 content = "".join(part["text"] for part in content)
+            elif isinstance(content, list) and all(
+                is_image(p) or _is_text_part(p) for p in content
+            ):
+                kept = ("type", "text", "image")
+                content = [{k: p[k] for k in kept if p.get(k) is not None} for p in content]
+            elif not isinstance(content, str):
+                content = None
             message["content"] = content
-        if all(isinstance(m.get(key), str) for m in messages for key in ("role", "content")):
+        if all(isinstance(m.get("role"), str) and m["content"] is not None for m in messages):
             return messages
     raise BadInput(
         "a prompt must be a string, or a list of messages such as "

@@ -11,6 +11,8 @@ from itertools import accumulate
 from pathlib import Path
 from typing import IO, Any
 
+from .images import Picture
+
 Prompt = str | list[dict[str, Any]]
 _SPAN = struct.Struct("<QQ")
 
@@ -29,6 +31,10 @@ class Row:
     """The prompt ends inside a `<think>`."""
     sequences: list[dict[str, list]] = field(default_factory=list)
     """Without rollouts, what is learnt from: `token_ids`, and the `spans` of those that count."""
+    images: dict[str, list[int]] = field(default_factory=dict)
+    """By name, where each starts in the file of images, and its size."""
+    pictures: dict[str, Picture] = field(default_factory=dict)
+    """Only until the row is stored."""
 
     @property
     def data_source(self) -> str:
@@ -39,7 +45,15 @@ class Row:
 def prompt_text(prompt: Prompt) -> str:
     if isinstance(prompt, str):
         return prompt
-    return "\n".join(f"{message['role']}: {message['content']}" for message in prompt)
+    return "\n".join(f"{message['role']}: {_message_text(message)}" for message in prompt)
+
+
+def _message_text(message: dict[str, Any]) -> str:
+    content = message["content"]
+    if not isinstance(content, str):
+        content = "".join(p["text"] if "text" in p else f"[image {p['image']}]" for p in content)
+    calls = (call.get("function", call) for call in message.get("tool_calls") or ())
+    return " ".join(filter(None, [content, *(f"{c['name']}({c.get('arguments')})" for c in calls)]))
 
 
 @dataclass
@@ -70,11 +84,16 @@ class Writer:
     def __init__(self, folder: Path) -> None:
         self._folder, self._ends = folder, array("Q", [0])
         self.file = (folder / "rows.jsonl").open("wb")
+        self._images: dict[str, list[int]] = {}
 
     def __len__(self) -> int:
         return len(self._ends) - 1
 
     def add(self, row: Row) -> None:
+        for name in [name for name in row.pictures if name not in self._images]:
+            with (self._folder / "images").open("ab") as file:
+                self._images[name] = [file.tell(), file.write(row.pictures[name].content)]
+        row.images, row.pictures = {name: self._images[name] for name in row.pictures}, {}
         self._ends.append(self._ends[-1] + self.file.write(json.dumps(vars(row)).encode() + b"\n"))
 
     def write_split(self, split: str, places: Iterable[int]) -> None:
@@ -99,12 +118,18 @@ class Rows:
     def __getitem__(self, index: int) -> Row:
         if not 0 <= index < self._count:
             raise IndexError(index)
-        spans, rows = (file.fileno() for file in self._files)
+        spans, rows = (file.fileno() for file in self._files[:2])
         start, end = _SPAN.unpack(os.pread(spans, _SPAN.size, index * _SPAN.size))
         row = Row(**json.loads(os.pread(rows, end - start, start)))
         folded = {name.casefold(): value for name, value in row.columns.items()}
         row.columns = {n: folded.get(n.casefold()) for n in self.summary.columns} | row.columns
         return row
+
+    def pictures(self, row: Row) -> list[Picture]:
+        if row.images and len(self._files) == 2:
+            self._files.append((self._folder / "images").open("rb"))
+        spans = row.images.values()
+        return [Picture(os.pread(self._files[2].fileno(), size, start)) for start, size in spans]
 
     def curves(self, index: int, row: Row) -> list[str]:
         """The parts of the data, each with a curve of its own, that this row is in."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import AutoConfig
 from transformers.core_model_loading import revert_weight_conversion
 
 from ..config import memory
@@ -18,6 +18,7 @@ from ..protocol.run import Run
 from ..protocol.tensors import Tensors, read_file, write_shard
 from ..protocol.weights import complete_model
 from . import adapters
+from .embedding import auto_class
 from .model_files import small_files, weight_files
 
 CRITIC = "critic."
@@ -29,7 +30,7 @@ def read_weights(run: Run, checkpoint: Path | None) -> Iterator[tuple[str, torch
     as does all for None."""
     config = run.submissions()[0].config
     scores = config.algorithm.name == "reward_model"
-    kind = AutoModelForSequenceClassification if scores else AutoModelForCausalLM
+    kind = auto_class(AutoConfig.from_pretrained(run.model), scores)
     # Only for its names: transformers knows how each family's files map to its modules.
     outline = kind.from_pretrained(run.model, device_map="meta")
     trained = _trained(run, checkpoint) if checkpoint else iter(())

@@ -7,7 +7,13 @@ from functools import cached_property
 from pathlib import Path
 
 from ..config.errors import BadInput
-from ..config.references import node_functions, other_models, replace_value, user_file
+from ..config.references import (
+    command_scripts,
+    node_functions,
+    other_models,
+    replace_value,
+    user_file,
+)
 from ..config.schema import Config
 from . import files
 from .attempt import Attempt, AttemptRecord
@@ -42,6 +48,7 @@ class Run:
         self.checkpoints = self.root / "checkpoints"
         self.requests = self.root / "requests"
         self.export = self.root / "export"
+        self.images = self.root / "images"
 
     @classmethod
     def open(cls, root: Path) -> "Run":
@@ -96,7 +103,7 @@ class Run:
         for key, reference in node_functions(config).items():
             if file := user_file(reference):
                 replace_value(config, key, f"{self.root / copies[file]}{reference[len(file) :]}")
-        for key, path in other_models(config).items():
+        for key, path in (other_models(config) | command_scripts(config)).items():
             replace_value(config, key, str(self.root / copies[path]))
         return config
 

@@ -18,6 +18,8 @@ class Batch:
     texts: list[str]
     token_ids: list[list[int]]
     step: int = 0
+    conversations: list[list[dict[str, Any]]] | None = None
+    """Of episodes, whose `texts` are their last replies."""
 
 
 @dataclass

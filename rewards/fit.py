@@ -20,6 +20,7 @@ class Fit:
     def __init__(self, config: Config) -> None:
         rewards = zip(config.rewards, builtins_of(config), strict=True)
         self._rewards = [] if config.algorithm.is_offline else list(rewards)
+        self._needs_one = self._rewards and not config.environment.scores_itself
         self._unmatched = {name for reward in config.rewards for name in reward.sources}
         self._seen: dict[str, None] = {}
         self._doubts: dict[int, str] = {}
@@ -30,7 +31,7 @@ class Fit:
         self._unmatched -= sources.keys()
         if len(self._seen) < _MOST_SOURCES:
             self._seen |= sources
-        if self._rewards and not any(applies(reward, row) for reward, _ in self._rewards):
+        if self._needs_one and not any(applies(reward, row) for reward, _ in self._rewards):
             named = " or ".join(map(repr, sources))
             raise BadInput(f"{where}: no reward applies. Add {named} to some reward's sources.")
         for index, (reward, builtin) in enumerate(self._rewards):

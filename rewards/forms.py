@@ -88,7 +88,13 @@ def _for_trl(batch: Batch, steps: int, details: dict[str, list[Any]]) -> dict[st
     row, count = batch.row, len(batch.texts)
     columns = {fold(name): value for name, value in row.columns.items()} | row.columns
     as_messages = [[{"role": "assistant", "content": text}] for text in batch.texts]
+    episodes = {}
+    if conversations := batch.conversations:
+        episodes["conversation"] = conversations
+        start = len(row.prompt)
+        as_messages = [own[start:] if own[start:] else own[-1:] for own in conversations]
     return {name: [value] * count for name, value in columns.items()} | {
+        **episodes,
         "prompts": [copy.deepcopy(row.prompt) for _ in range(count)],
         "completions": list(batch.texts) if isinstance(row.prompt, str) else as_messages,
         "completion_ids": batch.token_ids,

@@ -54,8 +54,9 @@ class Scoring:
 
     def result(self) -> Scores:
         batch, scores = self._batch, Scores()
-        # Distillation may do without rewards.
-        terms: list[list[float]] = [[] if self._config.rewards else [0.0] for _ in batch.texts]
+        # Distillation and environments may do without rewards.
+        needs_one = self._config.rewards and not self._config.environment.scores_itself
+        terms: list[list[float]] = [[] if needs_one else [0.0] for _ in batch.texts]
         for index, name in enumerate(reward_names(self._config)):
             if index not in self._calls:
                 scores.parts[name] = [None] * len(terms)
@@ -97,7 +98,7 @@ class RewardPool:
         calls = {
             index: self._threads[index].submit(self._call, index, batch)
             for index, reward in enumerate(self._config.rewards)
-            if applies(reward, batch.row)
+            if batch.texts and applies(reward, batch.row)
         }
         return Scoring(self._config, batch, calls)
 

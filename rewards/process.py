@@ -22,6 +22,13 @@ class RewardFailed(Exception):
     pass
 
 
+def user_environment(config: Config) -> dict[str, str]:
+    env = {**os.environ, **config.cluster.env, "PYTHONUNBUFFERED": "1"}
+    if (path := os.environ.get("PYTHONPATH")) and path.endswith(env["PYTHONPATH"]):
+        env["PYTHONPATH"] = path  # a job has put the frozen slurmrl in front
+    return env
+
+
 class RewardProcess:
     """Starts when first needed, and again after it was killed or died."""
 
@@ -79,15 +86,12 @@ class RewardProcess:
         return False
 
     def _start(self) -> None:
-        env = {**os.environ, **self._config.cluster.env, "PYTHONUNBUFFERED": "1"}
-        if (path := os.environ.get("PYTHONPATH")) and path.endswith(env["PYTHONPATH"]):
-            env["PYTHONPATH"] = path  # a job has put the frozen slurmrl in front
         self._channel, theirs = socket.socketpair()
         self._replies = self._channel.makefile("rb")
         with theirs:
             command = python_command("rewards.server")
             self._process = subprocess.Popen(
-                command, stdin=theirs.fileno(), env=env, process_group=0
+                command, stdin=theirs.fileno(), env=user_environment(self._config), process_group=0
             )
 
     def _ask(self, request: dict[str, Any], timeout: float) -> dict[str, Any]:

@@ -41,11 +41,19 @@ class Limits:
     """Of each stream, and of the program's folder."""
 
 
+@dataclass(frozen=True)
+class Ran:
+    output: str
+    errors: str
+    kept_limits: bool
+    ended_well: bool
+
+
 class Sandbox:
     def __init__(self, limits: Limits, isolate: bool) -> None:
         self._limits, self._runner = limits, _RUNNER.read_text()
         # The kernel limits the processes of every user but root.
-        self._user = (1 << 30) + os.getpid() if isolate and _is_real_root() else None
+        self._leaves_root = isolate and _is_real_root()
         self._wrapper = self._bubblewrap() if isolate else []
         try:
             if self.run("print(1)", "", "", _START_SECONDS) != "1\n":
@@ -55,8 +63,13 @@ class Sandbox:
 
     def run(self, program: str, tests: str, stdin: str, seconds: float) -> str | None:
         """Its output, if it ended well and within the limits, and the tests ran to their end."""
+        ran = self.execute(program, tests, stdin, seconds)
+        return ran.output if ran.ended_well else None
+
+    def execute(self, program: str, tests: str, stdin: str, seconds: float) -> Ran:
+        user = (1 << 30) + os.getpid() if self._leaves_root else None
         job = {"program": program, "tests": tests, "proof": secrets.token_hex(16) if tests else ""}
-        limits = {"processes": _MOST_PROCESSES if self._wrapper else None, "user": self._user}
+        limits = {"processes": _MOST_PROCESSES if self._wrapper else None, "user": user}
         with ExitStack() as stack:
             contents = (json.dumps(job | limits | vars(self._limits)), stdin, "", "")
             report, source, out, err = (_holding(text, stack) for text in contents)
@@ -81,9 +94,10 @@ class Sandbox:
                 raise OSError(os.pread(err.fileno(), 1000, 0).decode(errors="replace").strip())
             sizes = [os.fstat(file.fileno()).st_size for file in (out, err)]
             is_whole = kept_limits and max(sizes) < self._limits.output_bytes
-            if not is_whole or process.returncode or said != job["proof"]:
-                return None
-            return os.pread(out.fileno(), sizes[0], 0).decode(errors="replace")
+            pairs = zip((out, err), sizes, strict=True)
+            texts = [os.pread(f.fileno(), size, 0).decode(errors="replace") for f, size in pairs]
+            ended_well = is_whole and not process.returncode and said == job["proof"]
+            return Ran(texts[0], texts[1], is_whole, ended_well)
 
     def _watch(self, process: subprocess.Popen[bytes], deadline: float) -> bool:
         """The kernel limits each process's memory. This limits their sum."""
@@ -106,7 +120,7 @@ class Sandbox:
         pythons = (sys.prefix, sys.base_prefix, os.path.realpath(sys.base_prefix))
         command = [program, "--die-with-parent", "--new-session", "--cap-drop", "ALL"]
         command += [f"--unshare-{name}" for name in ("net", "pid", "ipc", "uts")]
-        if self._user:
+        if self._leaves_root:
             command += ["--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"]
         else:
             command += ["--unshare-user"]

@@ -37,7 +37,8 @@ def explain(error: BaseException) -> str:
         return str(error)
     report = traceback.TracebackException.from_exception(error)
     here = Path(__file__).parent
-    ours = (f"{here}/", f"{here.with_name('data')}/", "<frozen", f"{Path(os.__file__).parent}/asyn")
+    folders = [f"{here.with_name(name)}/" for name in ("rewards", "data", "episodes")]
+    ours = (*folders, "<frozen", f"{Path(os.__file__).parent}/asyn")
     report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(ours)]
     text = "".join(list(report.format())[bool(report.stack) :]).strip("\n")
     return text if len(text) < 4000 else f"{text[:2000]} [...] {text[-2000:]}"
@@ -59,6 +60,18 @@ def _load_file(path: Path) -> ModuleType:
             del sys.modules[name]  # or the next try would find half of it
             raise
     return module
+
+
+def forget_folder(folder: str) -> None:
+    """Its modules run again when next imported, but not those of a virtual environment in it."""
+    for name, module in list(sys.modules.items()):
+        file = str(getattr(module, "__dict__", {}).get("__file__"))
+        if (
+            file.startswith(f"{folder}/")
+            and (name.startswith("_user_") or file.startswith(f"{folder}/{name.partition('.')[0]}"))
+            and not name.startswith("slurmrl")
+        ):
+            del sys.modules[name]
 
 
 def _forget_others_helpers(folder: Path) -> None:

@@ -1,8 +1,11 @@
 """The seam between the worker loop and what generates: token ids in, ids and log-probs out."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
+
+from ..data.images import Picture
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,16 @@ class Request:
     """0 is greedy."""
     top: int = 0
     """How many of the likeliest tokens to record at each place."""
+    pictures: list[Picture] = field(default_factory=list)
+    """What the prompt's negative ids stand for."""
+    max_tokens: int | None = None
+    """Default: `rollout.max_new_tokens`."""
+    penalties: tuple[float, float] = (0.0, 0.0)
+    """On a token's presence, and on its frequency."""
+    is_done: Callable[[list[int]], bool] | None = None
+    """Ends a completion before its stop token."""
+    row: dict[str, Any] | None = None
+    """For an episode, what its environment is told."""
 
 
 @dataclass(slots=True)
@@ -27,8 +40,13 @@ class Completion:
     top: list[tuple[Any, Any]] = field(default_factory=list)
     """Their ids and log-probs."""
 
+    def extend(self, other: "Completion") -> None:
+        for name in self.__slots__:
+            getattr(self, name).extend(getattr(other, name))
 
-Finished = list[tuple[Any, list[Completion]]]
+
+Finished = list[tuple[Any, list[Any]]]
+"""Each request's key, with its completions or its episodes."""
 
 
 class Engine(Protocol):
@@ -39,6 +57,12 @@ class Engine(Protocol):
 
     def has_room(self) -> bool:
         """Would another request start soon?"""
+
+    def is_busy(self) -> bool:
+        """Is there a token to generate?"""
+
+    def cancel(self, key: Any) -> None:
+        """Forget one request."""
 
     def abort(self) -> None:
         """Forget every request."""

@@ -3,16 +3,18 @@
 import logging
 import os
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
+from typing import Any, Protocol
 
 import numpy as np
 from transformers import AutoTokenizer
 
 from ..config.schema import Config
 from ..data.group import FLAT, Group, Sample
+from ..data.images import Picture
 from ..data.order import derive_seed, row_in_mixture
 from ..data.prompts import Decoder
 from ..data.store import Row, Rows
@@ -20,18 +22,44 @@ from ..protocol.run import Run
 from ..protocol.tickets import Block, Outcome
 from ..rewards.batch import Batch
 from ..rewards.pool import RewardPool, Scoring
-from .engine import Completion, Request
+from .engine import Completion, Engine, Request
 
 log = logging.getLogger("slurmrl")
 _NEVER_REPLACED_EVERY = 16  # or a task that is learnt, or too hard, would never fill a batch
 
 
+class Generated(Protocol):
+    @property
+    def scores(self) -> Scoring: ...
+
+    def group(self, index: int, row: Row, curves: list[str]) -> Group:
+        """Once the scores are done."""
+
+
 @dataclass(frozen=True)
-class Generated:
+class _Completions:
     completions: list[Completion]
     texts: list[str]
     truncated: list[bool]
+    pictures: list[Picture]
     scores: Scoring
+
+    def group(self, index: int, row: Row, curves: list[str]) -> Group:
+        scores = self.scores.result()
+        samples = [
+            Sample(
+                np.array(completion.token_ids),
+                np.array(completion.logprobs),
+                np.array(completion.versions),
+                text=self.texts[place],
+                truncated=self.truncated[place],
+                **scores.of(place),
+                extras=likeliest(completion),
+            )
+            for place, completion in enumerate(self.completions)
+        ]
+        known = scores.error, scores.failed, curves, self.pictures
+        return Group(index, np.array(row.token_ids), samples, *known)
 
 
 class Job:
@@ -50,6 +78,11 @@ class Job:
     def is_scored(self) -> bool:
         return not self.is_generating and all(g.scores.done() for g in self.generated.values())
 
+    @property
+    def keeps_pictures(self) -> bool:
+        """An evaluation needs only the scores."""
+        return self.block.kind == "train"
+
     def cancel(self) -> None:
         for generated in self.generated.values():
             generated.scores.cancel()
@@ -63,26 +96,10 @@ class Job:
         return outcomes
 
     def groups(self) -> list[Group]:
-        return [self._group(ticket) for ticket in self.block.tickets]
-
-    def _group(self, ticket: int) -> Group:
-        (index, row, curves), generated = self.rows[ticket], self.generated[ticket]
-        scores = generated.scores.result()
-        if scores.error:
-            log.warning("%s", scores.error)
-        samples = [
-            Sample(
-                np.array(completion.token_ids),
-                np.array(completion.logprobs),
-                np.array(completion.versions),
-                text=generated.texts[place],
-                truncated=generated.truncated[place],
-                **scores.of(place),
-                extras=_likeliest(completion),
-            )
-            for place, completion in enumerate(generated.completions)
-        ]
-        return Group(index, np.array(row.token_ids), samples, scores.error, scores.failed, curves)
+        groups = [self.generated[ticket].group(*self.rows[ticket]) for ticket in self.block.tickets]
+        for error in filter(None, (group.error for group in groups)):
+            log.warning("%s", error)
+        return groups if self.keeps_pictures else [replace(g, pictures=[]) for g in groups]
 
 
 class Tasks:
@@ -91,13 +108,18 @@ class Tasks:
     def __init__(self, config: Config, run: Run, data: Path, eval_samples: int = 1) -> None:
         self._config, self._eval_samples = config, eval_samples
         self._stops = set(run.facts.stop_token_ids)
-        self._decode = Decoder(AutoTokenizer.from_pretrained(run.model))
+        self._tokenizer = AutoTokenizer.from_pretrained(run.model)
+        self._decode = Decoder(self._tokenizer)
         self._rows = cache(partial(Rows, data))
         self._rewards = RewardPool(config, int(os.environ["OMP_NUM_THREADS"]))
 
-    def requests(self, job: Job) -> Iterator[Request]:
+    def wrap(self, engine: Engine) -> Engine:
+        """What its requests go to."""
+        return engine
+
+    def requests(self, job: Job) -> Iterable[Request]:
         rollout, seed, training = self._config.rollout, self._config.seed, job.block.kind == "train"
-        data = self._rows("train" if training else "eval")
+        data = self._data(job)
         job.replaces_flat = training and self._config.algorithm.replace_flat
         top = self._config.algorithm.score_centering * training
         samples = rollout.group_size if training else self._eval_samples
@@ -106,22 +128,27 @@ class Tasks:
             index = row_in_mixture(ticket, data.summary.mixture, seed) if training else ticket
             job.rows[ticket] = (index, row := data[index], data.curves(index, row))
             seeds = [derive_seed(seed, ticket, sample) for sample in range(samples)]
-            yield Request((job, ticket), row.token_ids, seeds, temperature, top)
+            yield Request((job, ticket), row.token_ids, seeds, temperature, top, data.pictures(row))
 
-    def score(self, job: Job, ticket: int, completions: list[Completion]) -> None:
+    def score(self, job: Job, ticket: int, made: list[Any]) -> None:
         """Starts the rewards, which run beside generation."""
-        token_ids = [each.token_ids for each in completions]
-        truncated = [ids[-1] not in self._stops for ids in token_ids]
-        bodies = [ids if cut else ids[:-1] for ids, cut in zip(token_ids, truncated, strict=True)]
-        texts = list(map(self._decode, bodies))
-        batch = Batch(job.rows[ticket][1], texts, token_ids, job.block.version)
-        scores = self._rewards.submit(batch)
-        job.generated[ticket] = Generated(completions, texts, truncated, scores)
+        job.generated[ticket] = self._generated(job, ticket, made)
         if not job.is_generating:
             log.info("generated %s in %.1f s", job.block.name, time.monotonic() - job.started)
 
+    def _generated(self, job: Job, ticket: int, made: list[Any]) -> Generated:
+        row, token_ids = job.rows[ticket][1], [each.token_ids for each in made]
+        truncated = [ids[-1] not in self._stops for ids in token_ids]
+        bodies = [ids if cut else ids[:-1] for ids, cut in zip(token_ids, truncated, strict=True)]
+        texts = list(map(self._decode, bodies))
+        scores = self._rewards.submit(Batch(row, texts, token_ids, job.block.version))
+        return _Completions(made, texts, truncated, self._data(job).pictures(row), scores)
 
-def _likeliest(completion: Completion) -> dict[str, np.ndarray]:
+    def _data(self, job: Job) -> Rows:
+        return self._rows("train" if job.block.kind == "train" else "eval")
+
+
+def likeliest(completion: Completion) -> dict[str, np.ndarray]:
     if not completion.top:
         return {}
     ids, logprobs = zip(*completion.top, strict=True)

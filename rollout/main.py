@@ -3,15 +3,19 @@
 import gc
 import time
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..config.device import compute_dtype, engine_name, gpu_bytes, select_device, vllm_missing
 from ..config.errors import Fatal
 from ..config.memory import Split
 from ..config.schema import Config
 from ..protocol.node import Process, serve
-from ..protocol.run import Facts
+from ..protocol.run import Facts, Run
 from .engine import Engine
 from .headroom import Headroom
+
+if TYPE_CHECKING:  # its imports are slow, and the agent waits for the first report
+    from .jobs import Tasks
 
 
 def main(process: Process) -> None:
@@ -24,7 +28,6 @@ def main(process: Process) -> None:
     from transformers.utils.logging import disable_progress_bar
 
     from ..data.order import derive_seed
-    from .jobs import Tasks
     from .worker import Worker
 
     disable_progress_bar()
@@ -36,9 +39,17 @@ def main(process: Process) -> None:
     headroom = Headroom(torch.cuda.utilization) if split.has_room_for_second else None
     seed = derive_seed(config.seed, assignment.name, assignment.attempt, assignment.starts)
     engine = start_engine(run.model, config, run.facts, seed, memory, split)
-    worker = Worker(process, engine, Tasks(config, run, run.data), sleeps, headroom)
+    tasks = make_tasks(config, run, run.data)
+    worker = Worker(process, tasks.wrap(engine), tasks, sleeps, headroom)
     gc.freeze()
     worker.run()
+
+
+def make_tasks(config: Config, run: Run, data: Path, eval_samples: int = 1) -> "Tasks":
+    from .episode_tasks import EpisodeTasks
+    from .jobs import Tasks
+
+    return (EpisodeTasks if config.environment.is_on else Tasks)(config, run, data, eval_samples)
 
 
 def start_engine(

@@ -8,12 +8,18 @@ from typing import Any
 
 import torch
 from safetensors.torch import load_file
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+)
 from transformers.core_model_loading import revert_weight_conversion
 
 from ..config.device import keep_logits_in_fp32
 from ..config.schema import Config
 from ..data import adapters
+from ..data.embedding import embed
+from ..data.vision import load_vision
 from ..protocol.pieces import Piece
 from .engine import Completion, Finished, Request
 from .placement import held_by
@@ -27,7 +33,11 @@ class TransformersEngine:
         self, model: Path, config: Config, dtype: str, device: torch.device, stops: list[int]
     ) -> None:
         self._config = AutoConfig.from_pretrained(model)
-        self._class = MODEL_FOR_CAUSAL_LM_MAPPING[type(self._config)]
+        self._vision = load_vision(model, config.data.image_args)
+        classes = (
+            MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING if self._vision else MODEL_FOR_CAUSAL_LM_MAPPING
+        )
+        self._class = classes[type(self._config)]
         if self._class.config_class is not type(self._config):
             self._config = self._config.get_text_config()
         self._dtype, self._device, self._fp32_head = dtype, device, config.trainer.fp32_head
@@ -38,19 +48,31 @@ class TransformersEngine:
         self._version = 0
         self._queue: deque[Request] = deque()
         self._decoding: Iterator[Finished] | None = None
+        self._wanted: list[Any] = []
+        """The keys of the batch that is being decoded."""
 
     def add(self, request: Request) -> None:
         self._queue.append(request)
 
     @torch.no_grad()
     def step(self) -> Finished:
-        self._decoding = self._decoding or self._decode(self._next_batch())
+        if self._decoding is None:
+            batch = self._next_batch()
+            self._decoding, self._wanted = self._decode(batch), [each.key for each in batch]
         if finished := next(self._decoding):
             self._decoding = None
-        return finished
+        return [each for each in finished if each[0] in self._wanted]
 
     def has_room(self) -> bool:
         return not self._queue
+
+    def is_busy(self) -> bool:
+        return bool(self._queue or self._decoding)
+
+    def cancel(self, key: Any) -> None:
+        self._queue = deque(each for each in self._queue if each.key != key)
+        self._wanted = [each for each in self._wanted if each != key]
+        self._decoding = self._decoding if self._wanted else None
 
     def abort(self) -> None:
         self._queue.clear()
@@ -124,20 +146,25 @@ class TransformersEngine:
         active = list(range(len(generators)))
         # For each active sample, its row in the batch. At first a group shares one row.
         rows = [row for row, request in enumerate(requests) for _ in request.seeds]
+        asked = [request for request in requests for _ in request.seeds]
         cache = None
-        for length in range(1, self._max_new_tokens + 1):
-            logits, cache = self._forward(ids, mask, cache)
-            scores = (logits.float() / (temperature or 1.0)).log_softmax(-1).cpu()
+        while True:
+            logits, cache = self._forward(ids, mask, cache, requests)
+            logits = logits.float().cpu()
             for sample, row in zip(active, rows, strict=True):
-                token = _draw(scores[row], generators[sample] if temperature else None)
+                penalised = _penalised(logits[row], made[sample].token_ids, asked[sample].penalties)
+                scores = (penalised / (temperature or 1.0)).log_softmax(-1)
+                token = _draw(scores, generators[sample] if temperature else None)
                 made[sample].token_ids.append(token)
-                made[sample].logprobs.append(scores[row, token].item())
+                made[sample].logprobs.append(scores[token].item())
                 made[sample].versions.append(self._version)
                 if requests[0].top:
-                    top = scores[row].topk(requests[0].top)
+                    top = scores.topk(requests[0].top)
                     made[sample].top.append((top.indices.tolist(), top.values.tolist()))
-            going = [i for i, s in enumerate(active) if made[s].token_ids[-1] not in self._stops]
-            if not going or length == self._max_new_tokens:
+            going = [
+                i for i, s in enumerate(active) if not self._has_ended(asked[s], made[s].token_ids)
+            ]
+            if not going:
                 break
             active, kept = [active[i] for i in going], [rows[i] for i in going]
             if kept != list(range(len(ids))):
@@ -152,15 +179,36 @@ class TransformersEngine:
         in_order = iter(made)
         yield [(request.key, [next(in_order) for _ in request.seeds]) for request in requests]
 
-    def _forward(self, ids: torch.Tensor, mask: torch.Tensor, cache: Any) -> tuple[Any, Any]:
+    def _has_ended(self, request: Request, ids: list[int]) -> bool:
+        is_full = len(ids) == (request.max_tokens or self._max_new_tokens)
+        return is_full or ids[-1] in self._stops or bool(request.is_done and request.is_done(ids))
+
+    def _forward(
+        self, ids: torch.Tensor, mask: torch.Tensor, cache: Any, requests: list[Request]
+    ) -> tuple[Any, Any]:
         new = slice(None) if cache is None else slice(-1, None)
         inputs = {"input_ids": ids[:, new], "attention_mask": mask}
+        if self._vision and cache is None and ids.min() < 0:
+            shown = [(own, r.pictures) for own, r in zip(ids.cpu().numpy(), requests, strict=True)]
+            inputs["inputs_embeds"] = embed(self._model, self._vision, shown).unflatten(
+                0, ids.shape
+            )
+            del inputs["input_ids"]
         if not mask.all():
             inputs["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)[:, new]
         if cache is not None:
             inputs["past_key_values"] = cache
         output = self._model(**inputs, use_cache=True, logits_to_keep=1)
         return output.logits[:, -1], output.get("past_key_values")
+
+
+def _penalised(
+    logits_V: torch.Tensor, ids: list[int], penalties: tuple[float, float]
+) -> torch.Tensor:
+    if not ids or not any(penalties):
+        return logits_V
+    counts_V = torch.bincount(torch.tensor(ids), minlength=len(logits_V))
+    return logits_V - penalties[0] * (counts_V > 0) - penalties[1] * counts_V
 
 
 def _draw(logprobs: torch.Tensor, generator: torch.Generator | None) -> int:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import AutoConfig
 from vllm import EngineArgs, LLMEngine, SamplingParams
 from vllm.lora.request import LoRARequest
 
@@ -18,9 +19,12 @@ from ..config.device import compute_dtype
 from ..config.errors import Fatal
 from ..config.memory import Split, parks_weights
 from ..config.schema import Config
+from ..data.model_checks import episode_limit
+from ..data.vision import load_vision
 from ..protocol.files import Damaged
 from ..protocol.pieces import Piece
 from ..protocol.run import Facts
+from . import vllm_images
 from .adapter_follower import adapters_in_use
 from .engine import Completion, Finished, Request
 from .placement import CopyWatcher, held_by
@@ -74,20 +78,24 @@ class VllmEngine:
         split: Split,
     ) -> None:
         self._capacity = split.sequences
-        length = facts.longest_prompt + config.rollout.max_new_tokens
+        length = episode_limit(config, facts.context_length)
+        length = length or facts.longest_prompt + config.rollout.max_new_tokens
+        self._vision = load_vision(model, config.data.image_args)
+        self._dtype = compute_dtype(config, bool(gpu_bytes))
+        own = _model_settings(model, bool(self._vision), bool(gpu_bytes))
         arguments = EngineArgs(
             model=str(model),
             load_format="auto" if config.lora.rank else "dummy",  # else they come as a version
             max_logprobs=max(1, config.algorithm.score_centering),
             **_adapter_settings(config),
-            dtype=compute_dtype(config, bool(gpu_bytes)),
+            dtype=self._dtype,
             hf_overrides={"head_dtype": "float32"} if config.trainer.fp32_head else {},
             seed=seed % 2**31,
             tensor_parallel_size=config.rollout.tensor_parallel,
             max_model_len=length,
             max_num_seqs=self._capacity,
             max_num_batched_tokens=min(_PREFILL_TOKENS, self._capacity * length),
-            skip_tokenizer_init=True,
+            **own,
             generation_config="vllm",  # or the model's own file would set sampling parameters
             logprobs_mode="processed_logprobs",
             disable_log_stats=True,
@@ -113,13 +121,19 @@ class VllmEngine:
         # No seed per request: it slows sampling, and results would still depend on the batch.
         parameters = SamplingParams(
             temperature=request.temperature,
-            max_tokens=self._max_new_tokens,
+            max_tokens=request.max_tokens or self._max_new_tokens,
+            presence_penalty=request.penalties[0],
+            frequency_penalty=request.penalties[1],
             stop_token_ids=self._stops,
             logprobs=request.top,
             detokenize=False,
         )
         # The salt keeps a prompt from reusing what older weights computed.
         prompt = {"type": "token", "prompt_token_ids": request.prompt_ids}
+        if self._vision and min(request.prompt_ids) < 0:
+            prompt = vllm_images.prompt_with_images(
+                request, self._vision, self._dtype, self._weights
+            )
         template = self._engine.input_processor.process_inputs(
             "",
             prompt | {"cache_salt": self._weights},
@@ -155,7 +169,10 @@ class VllmEngine:
                     completion.top.append(
                         (scores.logprob_token_ids[0, top], scores.logprobs[0, top])
                     )
-            if output.finish_reason is not None:
+            is_done = self._groups[output.request_id][0].is_done
+            if is_cut := is_done and output.finish_reason is None and is_done(completion.token_ids):
+                self._core.abort_requests([output.request_id])
+            if is_cut or output.finish_reason is not None:
                 del self._running[output.request_id]
                 completion.versions *= len(completion.token_ids) if self._adapter else 1
                 request, completions, unfinished = self._groups.pop(output.request_id)
@@ -169,6 +186,19 @@ class VllmEngine:
     def has_room(self) -> bool:
         has_queue = self._running and not self._newest.token_ids
         return len(self._running) < self._capacity and not has_queue
+
+    def is_busy(self) -> bool:
+        return bool(self._running)
+
+    def cancel(self, key: Any) -> None:
+        names = [name for name, group in self._groups.items() if group[0].key == key]
+        self._core.abort_requests(names)
+        for name in names:
+            del self._running[name], self._groups[name]
+        if not self._running:
+            self._drain()
+        else:
+            self._newest = next(reversed(self._running.values()))
 
     def abort(self) -> None:
         self._core.abort_requests(list(self._running))
@@ -212,6 +242,14 @@ class VllmEngine:
         while self._steps_in_flight():
             self._core.get_output()
         self._versions_in_flight = []
+
+
+def _model_settings(model: Path, sees: bool, on_gpu: bool) -> dict[str, Any]:
+    settings: dict[str, Any] = dict(vllm_images.SETTINGS) if sees else {"skip_tokenizer_init": True}
+    text_config = AutoConfig.from_pretrained(model).get_text_config()
+    if on_gpu and getattr(text_config, "num_experts_per_tok", None):
+        settings["moe_backend"] = "triton"  # others rearrange the weights once they are loaded
+    return settings
 
 
 def _adapter_settings(config: Config) -> dict[str, Any]:

@@ -50,11 +50,12 @@ class Worker:
         while True:
             self.look_around()
             seconds = _STAGING_LOOK_SECONDS if self.weights.is_staging else _LOOK_SECONDS
+            was_busy = self.engine.is_busy()  # not while every episode waits for its tools
             if can_generate := bool(self.generating() and self.weights.held):
                 self.generate(seconds)
             else:
                 time.sleep(seconds)
-            self.usage.account(was_idle=not can_generate)
+            self.usage.account(was_idle=not (can_generate and was_busy))
 
     def generate(self, seconds: float) -> None:
         assert self.attempt and self.weights.held

@@ -138,6 +138,28 @@ def check_abort_and_sleep(bench, level):
     assert key == "next" and error < TOLERANCE
 
 
+def check_early_ends_and_penalties(bench):
+    engine, prompt, finished = bench.engine, [1, 5, 6], {}
+    bench.reach(name := bench.publish())
+    engine.add(Request("cancelled", prompt, [1], 1.0))
+    engine.add(Request("short", prompt, [2], 1.0, max_tokens=3))
+    engine.add(Request("stopped", prompt, [3], 1.0, is_done=lambda ids: len(ids) == 5))
+    engine.add(Request("penalised", prompt, [4], 1.0, penalties=(-1.0, -2.0)))
+    engine.step()
+    engine.cancel("cancelled")
+    while engine.is_busy():
+        finished |= {key: made for key, (made,) in engine.step()}
+    lengths = {key: len(made.token_ids) for key, made in finished.items()}
+    assert lengths == {"short": 3, "stopped": 5, "penalised": 12} and engine.has_room()
+    model = AutoModelForCausalLM.from_pretrained(bench.model, dtype="float32")
+    model.load_state_dict(bench.versions[name], strict=False)
+    ids = torch.tensor((made := finished["penalised"]).token_ids)
+    logits = model(torch.tensor([[*prompt, *ids]])).logits[0, len(prompt) - 1 : -1]
+    counts = (seen := torch.nn.functional.one_hot(ids, logits.shape[1])).cumsum(0) - seen
+    expected = (logits + (counts > 0) + 2 * counts).log_softmax(1)[range(12), ids]
+    assert (expected - torch.tensor(made.logprobs)).abs().max() < TOLERANCE
+
+
 def check_shards(folder, family, ranks, **settings):
     """vLLM's own model is built once for each rank of a tensor-parallel group, and one twin takes
     deltas where the other loads the result whole. Nothing is computed, so no rank needs another."""
@@ -192,8 +214,11 @@ if __name__ == "__main__":
         assert kernel.__module__ == "slurmrl.rollout.vllm_logprobs"
     check_abort_and_sleep(running, level=1)
     check_abort_and_sleep(running, level=2)
+    check_early_ends_and_penalties(running)
     sizes = {"hidden_size": 128, "num_attention_heads": 4, "vocab_size": 200}
     check_shards(root / "llama", "llama", 2, **sizes, tie_word_embeddings=False)
     check_shards(root / "qwen2", "qwen2", 4, **sizes)  # biases, and key heads that ranks share
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+    check_shards(root / "moe", "qwen3_moe", 2, **sizes, **experts)
     print("vLLM passed", flush=True)
     os._exit(0)

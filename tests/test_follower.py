@@ -25,6 +25,10 @@ def test_each_token_has_the_version_that_made_it(bench):
     on_engine.check_tokens_in_flight(bench)
 
 
+def test_a_request_may_end_early_be_cancelled_or_have_penalties(bench):
+    on_engine.check_early_ends_and_penalties(bench)
+
+
 @pytest.mark.slow
 def test_vllm_does_the_same_and_its_tensor_parallel_shards_get_their_exact_bits(vllm, tmp_path):
     subprocess.run([sys.executable, Path(on_engine.__file__), tmp_path], check=True)

@@ -8,20 +8,25 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tiny
 import torch
 from harness import wait_for
 from plain import make_trees, per_token, plain_logprobs
 from safetensors.torch import load_file
+from tiny_chat import make_seeing_model, noise
 from transformers import AutoModelForCausalLM
+from transformers.core_model_loading import revert_weight_conversion
 
 from slurmrl.config.schema import Config, Rollout
+from slurmrl.data.images import as_picture
 from slurmrl.protocol.deltas import read_version
 from slurmrl.protocol.manifest import read_manifest
 from slurmrl.rollout.engine import Request
 from slurmrl.rollout.transformers_engine import TransformersEngine
 from slurmrl.trainers.batching import Tree, deal
+from slurmrl.trainers.policy import Policy, load_model
 
 pytestmark = pytest.mark.slow
 
@@ -46,12 +51,25 @@ FAMILIES = {
     "gemma2": {"head_dim": 32, "sliding_window": 4},  # capped logits, and so not packed
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
 }
+# More experts than a micro-batch has tokens.
+SPARSE = {"num_experts": 64, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+BALANCE = 0.5
+UNUSUAL = {
+    "zero2": {"zero_stage": 2},
+    "zero3": {"zero_stage": 3},
+    "zero3-frugal": {"zero_stage": 3, "activation_checkpointing": True},
+}
 
 
 TREES = make_trees(seed=0, count=4)
 TOKENS = sum(len(each.token_ids) for tree in TREES for each in tree.completions)
 # Three trees in two micro-batches, against one tree and an empty micro-batch.
 UNEVEN = [[TREES[:1], TREES[1:3]], [TREES[3:], []]]
+# Of these, only the first micro-batch of the first rank has an image.
+SHOWN = replace(
+    TREES[0], prompt_ids=np.array([1, -1, -2, -3, -4, 9]), pictures=[as_picture(noise(0))]
+)
+MIXED = [[[SHOWN], TREES[1:3]], UNEVEN[1]]
 
 
 def update(ranks, lr=1e-2, trees=TREES):
@@ -112,6 +130,16 @@ def out(tmp_path_factory, model):
             actions = [("weights-before",), update(2), ("weights",), update(2, lr=0)]
             job = {"model": source, "trainer": {"zero_stage": stage}, "actions": actions}
             two.append(job | {"name": f"{family}{stage}"})
+    sparse = tiny.make_model(folder / "sparse", "qwen3_moe", "float32", **SPARSE)
+    seeing = make_seeing_model(folder / "seeing")
+    for name, trainer in UNUSUAL.items():
+        for source, batches, own in (
+            (sparse, UNEVEN, {"router_balance": BALANCE}),
+            (seeing, MIXED, {}),
+        ):
+            job = {"model": source, "trainer": trainer | own | {"max_grad_norm": 0}, "sgd": True}
+            actions = [("update", batches, TOKENS, LR), ("weights",)]
+            two.append(job | {"name": f"{source.name}-{name}", "actions": actions})
     on_ranks(2, folder, two)
     on_ranks(1, folder, one)
     on_ranks(2, folder, back)
@@ -146,6 +174,58 @@ def test_two_ranks_with_uneven_micro_batches_equal_plain_pytorch(out, name):
     for key, parameter in model.named_parameters():
         expected, actual = parameter.detach() - before[key], after[key] - before[key]
         assert (actual - expected).norm() < 1e-3 * expected.norm(), key
+
+
+def assert_one_step_on(loss, model, before, after):
+    loss.backward()
+    steps = {name: -LR * each.grad for name, each in model.named_parameters()}
+    for key, expected in revert_weight_conversion(model, steps).items():
+        assert (after[key] - before[key] - expected).norm() < 1e-3 * expected.norm() + 1e-6, key
+
+
+def policy_loss(logprobs, trees):
+    weights = (logprobs.detach() - per_token(trees, "sampler_logprobs")).exp().clamp(max=2)
+    return -(weights * per_token(trees, "advantage") * logprobs).sum() / TOKENS
+
+
+@pytest.mark.parametrize("name", UNUSUAL)
+def test_two_ranks_train_experts_of_which_some_get_no_token(out, name):
+    model, balance, counts = AutoModelForCausalLM.from_pretrained(out / "sparse"), 0, 0
+    for tree in TREES:
+        for ids in (each.token_ids for each in tree.completions):
+            whole = torch.tensor([[*tree.prompt_ids, *ids[:-1]]])
+            logits = torch.stack(model(whole, output_router_logits=True).router_logits)[
+                :, -len(ids) :
+            ]
+            picks = torch.nn.functional.one_hot(logits.topk(2).indices, 64).sum((1, 2))
+            by_layer = (picks * 64 / (2 * len(ids)) * logits.softmax(2).mean(1)).sum(1)
+            balance, counts = balance + by_layer.mean() * len(ids) / TOKENS, counts + picks
+    loss = policy_loss(plain_logprobs(model, TREES, TEMPERATURE), TREES) + BALANCE * balance
+    before, after = (
+        load_file(out / "sparse/model.safetensors"),
+        tensors(out / f"sparse-{name}.weights"),
+    )
+    assert_one_step_on(loss, model, before, after)
+    assert any(torch.equal(before[key], after[key]) for key in before if ".experts." in key)
+    for (metrics,) in results(out, f"sparse-{name}"):
+        assert metrics["router_balance"] == pytest.approx(balance.item(), rel=1e-4)
+        assert metrics["expert_idle_share"] == (counts == 0).float().mean() > 0
+        busiest = (counts.amax(1) / counts.float().mean(1)).mean().item()
+        assert metrics["expert_load_max"] == pytest.approx(busiest)
+
+
+@pytest.mark.parametrize("name", UNUSUAL)
+def test_two_ranks_train_on_images_that_only_one_of_them_has(out, name):
+    model = load_model(out / "seeing", "float32", {})
+    config, trees = Config(rollout=Rollout(temperature=TEMPERATURE)), [SHOWN, *TREES[1:]]
+    loss = policy_loss(Policy(model, config, torch.device("cpu"))(trees), trees)
+    before, after = (
+        load_file(out / "seeing/model.safetensors"),
+        tensors(out / f"seeing-{name}.weights"),
+    )
+    assert_one_step_on(loss, model, before, after)
+    tower = "model.vision_model.embeddings.patch_embedding.weight"
+    assert not torch.equal(before[tower], after[tower])
 
 
 @pytest.mark.parametrize("name", PRECISIONS)

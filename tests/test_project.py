@@ -13,7 +13,7 @@ from slurmrl.config.load import flatten, load_config
 from slurmrl.config.schema import Config, Reward
 
 LEVELS = {"cli": 5, "cluster": 4, "trainers": 3, "rollout": 3, "protocol": 1, "config": 0}
-LEVELS |= dict.fromkeys(["rewards", "data", "tracking"], 2)
+LEVELS |= dict.fromkeys(["episodes", "rewards", "data", "tracking"], 2)
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("containers/*.md")]
 
 

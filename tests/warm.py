@@ -21,7 +21,7 @@ os.environ["TOKENIZERS_PARALLELISM"] = "false"
 class Forked(subprocess.Popen):
     def _execute_child(self, *arguments, execute=subprocess.Popen._execute_child):
         command, env, outputs = arguments[0], arguments[6], (arguments[13], arguments[15])
-        if list(command[1:3]) != ["-P", "-m"] or command[3] == "slurmrl.rewards.server":
+        if list(command[1:3]) != ["-P", "-m"] or command[3].endswith(".server"):
             return execute(self, *arguments)
         if pid := os.fork():
             self.pid, self._child_created = pid, True

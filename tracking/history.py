@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Literal
 
-from ..data.store import Rows
+from ..data.store import Rows, prompt_text
 from ..protocol.attempt import Attempt
 from ..protocol.run import Run
 from .log import Record, Tail, backwards
@@ -53,7 +53,20 @@ def samples(run: Run, wanted: Callable[[Record], bool] = bool) -> Iterator[Recor
     for record in filter(wanted, surviving(run, "samples")):
         row = rows[record["row"]]
         ours = record | {"row": row.number, "data_set": row.data_set, "prompt": row.prompt}
+        if "images" in record:
+            ours["images"] = [str(run.images / name) for name in record["images"]]
         yield ours | {name: value for name, value in row.columns.items() if name not in ours}
+
+
+def texts(sample: Record) -> tuple[str, str]:
+    """What stands before the model's first word, and all from there on."""
+    if "turn_rewards" not in sample:
+        return prompt_text(sample["prompt"]), sample["completion"]
+    roles = [message["role"] for message in sample["conversation"]]
+    first = roles.index("assistant")
+    talks = [sample["conversation"][first:], *sample["side_conversations"]]
+    rest = "\n(in another conversation)\n".join(map(prompt_text, talks))
+    return prompt_text(sample["conversation"][:first]), rest
 
 
 def warnings(run: Run) -> list[str]:

@@ -17,7 +17,7 @@ from ..protocol.checkpoints import saved_step
 from ..protocol.run import Run
 from . import history
 from .log import Record
-from .sample_table import SampleTable
+from .sample_table import IMAGE_FOLDER, SampleTable
 from .secrets import hide, hide_in_script
 
 _LIVE = ("reward", "eval_reward", "loss", "eval_loss", "tokens_per_second")
@@ -45,6 +45,7 @@ class Mirror:
         self._shown: tuple[int, str] | None = None
         self._experiment = ""
         self._filed: set[int] = set()
+        self._images: set[str] = set()
         self._table, self._table_is_stale, self._table_due = SampleTable(run), False, 0.0
 
     @property
@@ -59,7 +60,7 @@ class Mirror:
     @property
     def has_rewards(self) -> bool:
         config = self._run.submissions()[0].config
-        return bool(config.rewards) and not config.algorithm.is_offline
+        return config.has_rewards and not config.algorithm.is_offline
 
     def sync(self, state: str) -> None:
         try:
@@ -101,6 +102,7 @@ class Mirror:
         }
         self._experiment, self._id, self._shown = experiment, own.info.run_id, None
         self._filed, self._table_is_stale, self._table_due = set(), True, 0.0
+        self._images = set()
 
     def _was_rewound(self) -> bool:
         """Were steps that a checkpoint once held given up? Then the run is rebuilt."""
@@ -173,6 +175,10 @@ class Mirror:
             return
         self._table_is_stale |= self._table.update()
         if self._table_is_stale:
+            for name in self._table.images() - self._images:
+                if (path := self._run.images / name).exists():  # or a crash has lost it
+                    self._client.log_artifact(self._id, str(path), IMAGE_FOLDER)
+                    self._images.add(name)
             self._client.log_text(self._id, self._table.to_json(), _TABLE)
             listed = json.dumps([{"path": _TABLE, "type": "table"}])
             self._client.set_tag(self._id, "mlflow.loggedArtifacts", listed)  # shown as a table

@@ -2,13 +2,14 @@
 
 import json
 
-from ..data.store import Rows, prompt_text
+from ..data.store import Rows
 from ..protocol.run import Run
 from . import history
 from .log import Record, Tail
 from .secrets import hide
 
-_STEPS, _PER_STEP = 50, 8
+IMAGE_FOLDER = "images"
+_STEPS, _PER_STEP, _IMAGES = 50, 8, 8
 _COLUMNS = ("step", "row", "prompt", "completion", "reward")
 
 
@@ -31,14 +32,23 @@ class SampleTable:
                     changed = True
         return changed
 
+    def images(self) -> set[str]:
+        return {name for sample in self._samples() for name in sample.get("images", ())}
+
     def to_json(self) -> str:
         """In the form of MLflow's `log_table`, which itself can only append."""
-        rows, data = Rows(self._run.data, "train"), []
-        for sample in (sample for samples in self._kept.values() for sample in samples):
+        rows, data, samples = Rows(self._run.data, "train"), [], self._samples()
+        width = min(_IMAGES, max((len(each.get("images", ())) for each in samples), default=0))
+        for sample in samples:
             row = rows[sample["row"]]
-            texts = prompt_text(row.prompt), sample["completion"]
-            data.append([sample["step"], row.number, *map(hide, texts), sample["reward"]])
-        return json.dumps({"columns": _COLUMNS, "data": data})
+            texts = map(hide, history.texts(sample | {"prompt": row.prompt}))
+            cells = [*map(_image_cell, sample.get("images", ())), *[None] * width][:width]
+            data.append([sample["step"], row.number, *texts, sample["reward"], *cells])
+        columns = [*_COLUMNS, *(f"image {number + 1}" for number in range(width))]
+        return json.dumps({"columns": columns, "data": data})
+
+    def _samples(self) -> list[Record]:
+        return [sample for samples in self._kept.values() for sample in samples]
 
     def _add(self, record: Record) -> None:
         if (step := record["step"]) not in self._kept:
@@ -47,3 +57,8 @@ class SampleTable:
             self._kept = {s: kept for s, kept in self._kept.items() if (s - 1) % self._stride == 0}
         if len(samples := self._kept.setdefault(step, [])) < _PER_STEP:
             samples.append(record)
+
+
+def _image_cell(name: str) -> dict[str, str]:
+    path = f"{IMAGE_FOLDER}/{name}"
+    return {"type": "image", "filepath": path, "compressed_filepath": path}

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..config.errors import Fatal
 from ..config.schema import Algorithm, Critic
+from ..data.group import TURN, Sample
 from ..rewards.user_code import explain
 
 _EPSILON = 1e-6
@@ -32,14 +33,58 @@ def normalised(groups: list[list[float]], algorithm: Algorithm) -> list[list[flo
     return advantages
 
 
+def by_turn(
+    groups: list[list[Sample]], rewards: list[list[float]], algorithm: Algorithm, discount: float
+) -> list[list[np.ndarray]]:
+    """A turn's return is compared with those of the same turn in the other episodes. One that has
+    ended by then stands in with its outcome, so that outcomes alone give what `normalised` does."""
+    returns = [
+        [
+            _returns(sample.episode["turn_rewards"], total, discount)
+            for sample, total in zip(*pair, strict=True)
+        ]
+        for pair in zip(groups, rewards, strict=True)
+    ]
+    turns = max((len(own) - 1 for group in returns for own in group), default=0)
+    columns = [
+        normalised(
+            [[own[min(turn, len(own) - 1)] for own in group] for group in returns], algorithm
+        )
+        for turn in range(turns)
+    ]
+    return [
+        [
+            np.array([each[g][s] for each in columns])[sample.extras[TURN]]
+            for s, sample in enumerate(group)
+        ]
+        for g, group in enumerate(groups)
+    ]
+
+
+def _returns(turn_rewards: list[float], total: float, discount: float) -> list[float]:
+    """From each turn on, and then the outcome alone. Rounded, so that equal ones stay equal."""
+    backwards = [total - sum(turn_rewards)]
+    for place, reward in enumerate(reversed(turn_rewards)):
+        backwards.append(reward + (discount if place else 1) * backwards[-1])
+    return [round(each, 12) for each in reversed(backwards)]
+
+
+def at_turns_ends(sample: Sample, total: float) -> np.ndarray:
+    """A reward for each token: each turn's on its last, and the rest on the very last."""
+    rewards = np.zeros(len(sample.token_ids))
+    for turn, reward in enumerate(sample.episode.get("turn_rewards", ())):
+        rewards[np.flatnonzero(sample.extras[TURN] == turn)[-1]] = reward
+    rewards[-1] += total - rewards.sum()
+    return rewards
+
+
 def generalised(
-    reward: float, values: np.ndarray, last_value: float, critic: Critic
+    rewards: np.ndarray, values: np.ndarray, last_value: float, critic: Critic
 ) -> tuple[np.ndarray, np.ndarray]:
-    """GAE with the reward on the last token: the advantages, and the returns."""
+    """GAE, from each token's reward: the advantages, and the returns."""
     alpha = critic.length_alpha
     decay = critic.gamma * (max(0.0, 1 - 1 / (alpha * len(values))) if alpha else critic.lam)
-    errors = critic.gamma * np.append(values[1:], last_value) - values
-    errors[-1] += reward
+    errors = critic.gamma * np.append(values[1:], last_value) - values + rewards
     backwards, running = [], 0.0
     for error in errors[::-1].tolist():
         backwards.append(running := error + decay * running)

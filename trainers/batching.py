@@ -3,11 +3,18 @@
 import heapq
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any
 
 import numpy as np
+
+from ..data.group import Group, Sample, Strand
+from ..data.images import Picture
+
+_FEATURE_TOKENS = (
+    8  # what the vision tower keeps for one feature, in tokens; about right for SmolVLM
+)
 
 
 @dataclass(frozen=True)
@@ -19,8 +26,21 @@ class Completion:
     """More arrays with a row per token."""
     weights: dict[str, float] = field(default_factory=dict)
     """Of each token in each term of the loss, where that is not 1."""
-    counted: int | None = None
-    """How many of its tokens have a loss, if not all."""
+    strands: list[Strand] = field(default_factory=list)
+    """Where its tokens stand, unless they follow the prompt in a row."""
+
+    @property
+    def lengths(self) -> list[int]:
+        """Of its branches."""
+        return [len(each.inputs) for each in self.strands] or [len(self.token_ids)]
+
+    def with_last_state(self) -> "Completion":
+        """One more token, whose place has the value of the last state. They share `extras`."""
+        strands = self.strands[:-1]
+        for last in self.strands[-1:]:
+            inputs = np.append(last.inputs, self.token_ids[-1])
+            strands.append(Strand(inputs, np.append(last.predictors, len(last.inputs))))
+        return replace(self, token_ids=np.append(self.token_ids, 0), strands=strands)
 
 
 @dataclass(frozen=True)
@@ -31,24 +51,53 @@ class Tree:
     completions: list[Completion]
     is_whole: bool = False
     """Its loss compares its completions, so they stay in one micro-batch."""
+    pictures: list[Picture] = field(default_factory=list)
+
+    def branches(self) -> list[Strand]:
+        """The prompt's last token starts each, and a completion's last predicts nothing."""
+        last = self.prompt_ids[-1:]
+        return [
+            strand
+            for each in self.completions
+            for strand in each.strands
+            or [Strand(np.concatenate([last, each.token_ids[:-1]]), np.arange(len(each.token_ids)))]
+        ]
 
     @property
     def tokens(self) -> int:
-        """The prompt's last token starts each branch, and a completion's last predicts nothing."""
-        return len(self.prompt_ids) - 1 + sum(len(each.token_ids) for each in self.completions)
+        return len(self.prompt_ids) - 1 + sum(sum(each.lengths) for each in self.completions)
 
     @property
     def size(self) -> int:
-        """Its memory when packed, in tokens. Each completion gets a copy of the prompt's keys and
-        values, which are at most an eighth of what a token keeps for the backward pass."""
-        return self.tokens + len(self.completions) * self.copy_size
+        """Its memory when packed, in tokens."""
+        return self.trunk_size + sum(map(self.size_of, self.completions))
 
     @property
-    def copy_size(self) -> int:
-        return len(self.prompt_ids) // 8
+    def trunk_size(self) -> int:
+        return len(self.prompt_ids) - 1 + self.tower_size(self.prompt_ids)
+
+    def size_of(self, completion: Completion) -> int:
+        """Each branch gets a copy of the prompt's keys and values, which are at most an eighth of
+        what a token keeps for the backward pass."""
+        lengths, towers = (
+            completion.lengths,
+            (self.tower_size(s.inputs) for s in completion.strands),
+        )
+        return sum(lengths) + len(lengths) * (len(self.prompt_ids) // 8) + sum(towers)
+
+    def tower_size(self, ids: np.ndarray) -> int:
+        return _FEATURE_TOKENS * int(np.count_nonzero(ids < 0)) if self.pictures else 0
 
 
 MicroBatch = list[Tree]
+
+
+def to_tree(group: Group, samples: list[Sample], advantages: list[Any]) -> Tree:
+    completions = [
+        Completion(each.token_ids, each.logprobs, value, dict(each.extras), strands=each.strands)
+        for each, value in zip(samples, advantages, strict=True)
+    ]
+    return Tree(group.prompt_ids, completions, pictures=group.pictures)
 
 
 def annotate(
@@ -120,26 +169,31 @@ def _split(tree: Tree, most: int) -> list[Tree]:
     pieces: list[Tree] = []
     filled = math.inf
     for completion in tree.completions:
-        size = len(completion.token_ids) + tree.copy_size
+        size = tree.size_of(completion)
         if filled + size > most:
-            pieces.append(Tree(tree.prompt_ids, []))
-            filled = len(tree.prompt_ids) - 1
+            pieces.append(replace(tree, completions=[]))
+            filled = tree.trunk_size
         pieces[-1].completions.append(completion)
         filled += size
     return pieces
 
 
 def _pad(trees: list[Tree], ranks: int, budget: int) -> list[MicroBatch]:
-    rows = [piece for tree in trees for piece in _split(tree, 0)]
-    rows.sort(key=lambda row: -_padded_size(row))
-    batches, start, share = [], 0, math.ceil(len(rows) / ranks)
-    while start < len(rows):
-        size = max(1, min(share, budget // _padded_size(rows[start])))
-        batches.append(rows[start : start + size])
-        start += size
+    pieces = [piece for tree in trees for piece in _split(tree, 0)]
+    pieces.sort(key=lambda piece: -_padded(piece)[1])
+    batches: list[MicroBatch] = []
+    share, room = math.ceil(len(pieces) / ranks), 0
+    for piece in pieces:
+        rows, length = _padded(piece)
+        if rows > room or len(batches[-1]) == share:
+            batches.append([])
+            room = budget // length
+        batches[-1].append(piece)
+        room -= rows
     return batches
 
 
-def _padded_size(tree: Tree) -> int:
-    longest = max(len(each.token_ids) for each in tree.completions)
-    return len(tree.completions) * (len(tree.prompt_ids) - 1 + longest)
+def _padded(tree: Tree) -> tuple[int, int]:
+    """Its rows, and the size of its longest."""
+    lengths = [length for each in tree.completions for length in each.lengths]
+    return len(lengths), tree.trunk_size + max(lengths)

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from ..data.embedding import text_part
 from .batching import Tree
 
 # Dense bfloat16 TFLOP/s, from the makers' data sheets. The first name that matches counts.
@@ -19,7 +20,8 @@ def peak_flops(device: torch.device) -> float | None:
 
 
 class Flops:
-    """Forward and backward. A prompt counts once per tree, and nothing recomputed counts."""
+    """Forward and backward. A prompt counts once per tree, and nothing recomputed counts,
+    nor a vision tower."""
 
     def __init__(self, model: Any) -> None:
         config, head = (
@@ -30,7 +32,7 @@ class Flops:
         apart = {id(each) for each in (head, *tables)}
         routed = getattr(config, "num_experts_per_tok", None)
         self._body = 0.0
-        for parameter in model.parameters():
+        for parameter in text_part(model).parameters():
             shape = _shape(parameter)
             if id(parameter) not in apart and len(shape) > 1:
                 self._body += _work(parameter) * (routed / shape[0] if routed and shape[2:] else 1)
@@ -40,9 +42,10 @@ class Flops:
         self._attention = 2 * getattr(config, "num_hidden_layers", 0) * width
 
     def of(self, tree: Tree) -> float:
-        trunk, lengths = len(tree.prompt_ids) - 1, [len(c.token_ids) for c in tree.completions]
+        trunk, lengths = len(tree.prompt_ids) - 1, [n for c in tree.completions for n in c.lengths]
+        predicted = sum(len(each.token_ids) for each in tree.completions)
         pairs = trunk * trunk / 2 + sum(length * (trunk + length / 2) for length in lengths)
-        return 6 * (self._body * tree.tokens + self._head * sum(lengths) + self._attention * pairs)
+        return 6 * (self._body * tree.tokens + self._head * predicted + self._attention * pairs)
 
 
 def _work(parameter: Any) -> float:

@@ -73,11 +73,14 @@ class Learner:
         """One optimizer step on all ranks' summed loss over `divisor`. Returns this rank's sums."""
         for group in self.optimizer.param_groups:
             group["lr"] = lr * group["lr_scale"] * (group["of_critic"] or not only_critic)
-        sums: Counter[str] = Counter()
+        sums, routing = Counter[str](), self.networks.main.routing
+        routing.begin_update(batches)
         for index, batch in enumerate(batches):
             self.tick()
             self.engine.set_gradient_accumulation_boundary(index == len(batches) - 1)
+            routing.begin_batch(batch or self._filler, is_real=bool(batch))
             loss, metrics = self._loss(batch, divisor)
+            routing.end_batch()
             # DeepSpeed averages gradients over ranks; the mean over all needs their sum.
             self.engine.backward(loss * dist.get_world_size(), scale_wrt_gas=False)
             self.engine.step()
@@ -85,6 +88,7 @@ class Learner:
         if self._rounds_weights:
             self._round_weights()
         return {name: float(total) for name, total in sums.items()} | {
+            **routing.end_update(),
             "flops": sum(self.flops.of(tree) for batch in batches for tree in batch),
             "peak_bytes": self._take_peak_bytes(),
             "grad_norm": float(self.engine.get_global_grad_norm() or 0),

@@ -33,7 +33,7 @@ class Training:
     def __init__(self, process: Process, team: Team) -> None:
         self.process, self.team, self.config = process, team, process.config
         self.attempt = process.run.attempt(process.assignment.attempt)
-        self.recorder = Recorder(self.attempt, self.config)
+        self.recorder = Recorder(self.attempt, self.config, process.run.images)
         self.saver = Saver(process, team, self.recorder)
         self.publisher = Publisher(process, team)
         state = self.saver.restore()

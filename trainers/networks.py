@@ -38,7 +38,7 @@ class Trained(torch.nn.Module):
 
         scores = config.algorithm.name == "reward_model"
         self.main: Any = (Scorer if scores else Policy)(load(scores), config, device)
-        has_critic = config.algorithm.baseline == "critic"
+        has_critic = config.algorithm.has_critic
         self.critic = Scorer(load(True), config, device) if has_critic else None
         self._freeze()
 
@@ -96,6 +96,7 @@ class Trained(torch.nn.Module):
 def load_frozen(config: Config, folder: Path, dtype: str, device: torch.device) -> Policy:
     """Whole, whatever the ZeRO stage. On a teacher's node, spread over all its GPUs."""
     plain = copy.deepcopy(config)
+    plain.trainer.router_balance = 0.0
     plain.trainer.compile, plain.trainer.activation_checkpointing = False, False
     is_rank = torch.distributed.is_initialized()
     spreads = not is_rank and device.type == "cuda" and torch.cuda.device_count() > 1

@@ -105,22 +105,22 @@ class Reinforcement(Objective):
 
 class Supervised(Objective):
     def __call__(self, tokens: Tokens) -> tuple[Terms, dict[str, Any]]:
-        mask = tokens.extra("mask")
-        loss = -(tokens.logprobs * mask * tokens.weights("policy")).sum()
-        return {"policy": loss}, {"tokens": mask.sum()}
+        loss = -(tokens.logprobs * tokens.weights("policy")).sum()
+        return {"policy": loss}, {"tokens": len(tokens.logprobs)}
 
 
 class Preference(Objective):
     """Samples come in pairs, the chosen one first."""
 
     def __call__(self, tokens: Tokens) -> tuple[Terms, dict[str, Any]]:
-        mask, beta = tokens.extra("mask"), self.algorithm.beta
+        beta = self.algorithm.beta
         if self.algorithm.name == "reward_model":
-            scores = tokens.sums(tokens.outputs["values"] * mask)
+            scores = tokens.sums(tokens.outputs["values"])
         else:
-            scores = tokens.sums((tokens.logprobs - tokens.reference_logprobs) * mask)
+            scores = tokens.sums(tokens.logprobs - tokens.reference_logprobs)
         if self.algorithm.preference_loss == "ipo":
-            margins = (means := scores / tokens.sums(mask))[::2] - means[1::2]
+            means = scores / tokens.sums(torch.ones_like(tokens.logprobs))
+            margins = means[::2] - means[1::2]
             loss = (margins - 1 / (2 * beta)).square()
         else:
             margins = (scores[::2] - scores[1::2]) * (beta if self.algorithm.name == "dpo" else 1)

@@ -1,12 +1,15 @@
 """The same loop without rollouts: a step's tickets are rows of the data, as they are."""
 
 import time
+from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 
 from ..config.schema import Config
+from ..data.group import Strand
 from ..data.order import row_in_mixture
-from ..data.store import Row, Rows
+from ..data.store import Rows
 from ..protocol.node import Process
 from ..tracking.trace import traced
 from .batching import Completion, MicroBatch, Tree, deal
@@ -42,7 +45,7 @@ class OfflineTraining(Training):
         places = [row_in_mixture(each, self.rows.summary.mixture, config.seed) for each in tickets]
         lr = learning_rate(config.trainer, step)
         with traced(self.attempt, "trainer", step, step in config.tracking.profile_steps):
-            update = plan([self.rows[place] for place in places], config, self.annotate)
+            update = plan(self.rows, places, config, self.annotate)
             metrics, rank_sums = self.learn([update], lr)
         self.step = step
         self.board.skip_to(tickets.stop)
@@ -68,8 +71,8 @@ class OfflineTraining(Training):
             return
         results, divisor, started = [], 0, time.monotonic()
         for first in range(0, count, _EVAL_ROWS):
-            rows = [self.held_out[i] for i in range(first, min(count, first + _EVAL_ROWS))]
-            update = plan(rows, self.config, self.annotate)
+            places = range(first, min(count, first + _EVAL_ROWS))
+            update = plan(self.held_out, places, self.config, self.annotate)
             dealt = deal(update.trees, *self.dealing)
             results += self.team.each(_measure, [(own,) for own in dealt])
             divisor += update.divisor
@@ -81,11 +84,14 @@ class OfflineTraining(Training):
         self.watch.lap("checkpoint")
 
 
-def plan(rows: list[Row], config: Config, annotate: Annotate) -> Update:
-    name = config.algorithm.name
+def plan(rows: Rows, places: Iterable[int], config: Config, annotate: Annotate) -> Update:
+    name, trees = config.algorithm.name, []
+    for row in map(rows.__getitem__, places):
+        parts = [[each] for each in row.sequences] if name == "sft" else [row.sequences]
+        pictures = rows.pictures(row)
+        trees += [replace(to_tree(own, name == "reward_model"), pictures=pictures) for own in parts]
     if name == "sft":
-        return weigh([to_tree([each]) for row in rows for each in row.sequences], config)
-    trees = [to_tree(row.sequences, scores=name == "reward_model") for row in rows]
+        return weigh(trees, config)
     if name == "dpo":
         annotate(trees, ["reference"])
     return Update(trees, len(trees))
@@ -103,10 +109,11 @@ def to_tree(sequences: list[dict[str, list]], scores: bool = False) -> Tree:
     shared = int(differs[0]) if len(differs) else shared
     # A score stands in the place of one more token.
     rests = [np.append(own, [0] * scores).astype(int)[shared:] for own in ids]
-    completions = [
-        Completion(rest, np.zeros(0), 1.0, {"mask": mask[shared:]}, counted=int(mask.sum()))
-        for rest, mask in zip(rests, masks, strict=True)
-    ]
+    completions = []
+    for own, rest, mask in zip(ids, rests, masks, strict=True):
+        counted = np.flatnonzero(mask[shared:])
+        strand = Strand(np.append(own[shared - 1], rest[:-1]), counted)
+        completions.append(Completion(rest[counted], np.zeros(0), 1.0, strands=[strand]))
     return Tree(ids[0][:shared], completions, is_whole=len(completions) > 1)
 
 

@@ -2,6 +2,7 @@
 
 The row is made of segments. A trunk is a prompt less its last token. A branch is that token and a
 completion less its last, and so predicts the whole completion. It sees its trunk and itself.
+An episode has a branch for each of its strands.
 """
 
 import inspect
@@ -68,13 +69,13 @@ def pack(batch: MicroBatch, device: torch.device, dtype: torch.dtype) -> Row:
             token_ids.append(tree.prompt_ids[:-1])
             positions.append(np.arange(shared))
             keys.append(trunk)
-        for completion in tree.completions:
-            length = len(completion.token_ids)
+        for strand in tree.branches():
+            length = len(strand.inputs)
             branch, end = np.arange(end, end + length), end + length
-            token_ids.append(np.concatenate([tree.prompt_ids[-1:], completion.token_ids[:-1]]))
+            token_ids.append(strand.inputs)
             positions.append(np.arange(shared, shared + length))
             keys.append(np.concatenate([trunk, branch]))
-            predictors.append(branch)
+            predictors.append(branch[strand.predictors])
     lengths = [list(map(len, token_ids)), list(map(len, keys))]
     bounds = [upload([np.cumsum([0, *each])], np.int32, device) for each in lengths]
     parts: list[Any] = [upload(keys, np.int64, device), *lengths, *bounds, *map(max, lengths)]

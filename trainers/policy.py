@@ -7,16 +7,20 @@ from typing import Any
 import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import AutoConfig
 from transformers.integrations import HfDeepSpeedConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..config.device import keep_logits_in_fp32
 from ..config.errors import Fatal
 from ..config.schema import Config
+from ..data.embedding import auto_class, embed, text_part
+from ..data.model_files import VISION_FAMILIES
+from ..data.vision import load_vision
 from . import packing
 from .batching import MicroBatch
 from .head import Head, read_logits
+from .routing import Routing
 
 log = logging.getLogger("slurmrl")
 # Or that fusion would compile again for each range of token counts.
@@ -27,17 +31,19 @@ class _Network(torch.nn.Module):
     def __init__(self, model: Any, config: Config, device: torch.device) -> None:
         super().__init__()
         self.model, self.device, trainer = model, device, config.trainer
-        self.packs = model.config._attn_implementation == packing.ATTENTION
+        self.packs = text_part(model).config._attn_implementation == packing.ATTENTION
+        self.vision = load_vision(Path(model.name_or_path), config.data.image_args)
+        self.routing = Routing(model, trainer.router_balance, device)
         if trainer.activation_checkpointing:
             reentrant = trainer.zero_stage == 3  # the other kind rejects sharded weights
             model.gradient_checkpointing_enable({"use_reentrant": reentrant})
             if reentrant:  # it would skip the layers behind frozen embeddings
                 model.enable_input_require_grads()
-        by_default = device.type == "cuda" and trainer.zero_stage < 3
+        by_default = device.type == "cuda" and trainer.zero_stage < 3 and not self.routing.layers
         is_wanted = self.packs and (by_default if trainer.compile is None else trainer.compile)
         self.compiles = is_wanted and _compiler_works(device)
         if self.compiles:
-            _compile_layers(model)
+            _compile_layers(text_part(model))
 
     def targets(self, batch: MicroBatch) -> torch.Tensor:
         token_ids = [each.token_ids for tree in batch for each in tree.completions]
@@ -45,30 +51,45 @@ class _Network(torch.nn.Module):
 
     def _hidden(self, batch: MicroBatch) -> torch.Tensor:
         """At the token before each completion token."""
+        layers = text_part(self.model)
         if not self.packs:
-            ids_BL, wanted_BK = self._padded(batch)
-            hidden_BLD = self.model.base_model(input_ids=ids_BL, use_cache=False).last_hidden_state
+            inputs, wanted_BK = self._padded(batch)
+            hidden_BLD = layers(**inputs, use_cache=False).last_hidden_state
             return hidden_BLD[:, -wanted_BK.shape[1] :][wanted_BK]
         row = packing.pack(batch, self.device, self.model.dtype)
-        hidden_1ND = self.model.base_model(
-            input_ids=row.token_ids_N[None],
-            position_ids=row.positions_N[None],
-            segments=row.segments,
-            use_cache=False,
+        inputs, self.routing.places_T = {"input_ids": row.token_ids_N[None]}, row.predictors_T
+        if self.vision:
+            joined = [
+                (
+                    np.concatenate([t.prompt_ids[:-1], *(each.inputs for each in t.branches())]),
+                    t.pictures,
+                )
+                for t in batch
+            ]
+            inputs = {"inputs_embeds": embed(self.model, self.vision, joined)[None]}
+        hidden_1ND = layers(
+            **inputs, position_ids=row.positions_N[None], segments=row.segments, use_cache=False
         ).last_hidden_state
         return hidden_1ND.squeeze(0).index_select(0, row.predictors_T)
 
-    def _padded(self, batch: MicroBatch) -> tuple[torch.Tensor, torch.Tensor]:
+    def _padded(self, batch: MicroBatch) -> tuple[dict[str, torch.Tensor], torch.Tensor]:
         """Padding is on the right, where causal attention never looks: no mask is needed."""
-        pairs = [(tree.prompt_ids, each.token_ids) for tree in batch for each in tree.completions]
-        rows = [torch.from_numpy(np.concatenate(pair)[:-1]).long() for pair in pairs]
-        ids_BL = pad_sequence(rows, batch_first=True).to(self.device)
+        pairs = [(tree, branch) for tree in batch for branch in tree.branches()]
+        rows = [torch.from_numpy(np.append(t.prompt_ids[:-1], b.inputs)).long() for t, b in pairs]
+        ids_BL = pad_sequence(rows, batch_first=True)
+        wanted_BL = torch.zeros(ids_BL.shape, dtype=torch.bool)
+        for index, (tree, branch) in enumerate(pairs):
+            wanted_BL[index, len(tree.prompt_ids) - 1 + branch.predictors] = True
+        self.routing.places_T = wanted_BL.flatten().nonzero().squeeze(1).to(self.device)
+        inputs = {"input_ids": ids_BL.to(self.device)}
+        if self.vision:
+            shown = [(ids, t.pictures) for ids, (t, _) in zip(ids_BL.numpy(), pairs, strict=True)]
+            inputs = {
+                "inputs_embeds": embed(self.model, self.vision, shown).unflatten(0, ids_BL.shape)
+            }
         # Only the last K positions predict a completion token in any row.
-        skipped = min(len(prompt) for prompt, _ in pairs) - 1
-        wanted_BK = torch.zeros(len(rows), ids_BL.shape[1] - skipped, dtype=torch.bool)
-        for index, (prompt, completion) in enumerate(pairs):
-            wanted_BK[index, len(prompt) - 1 - skipped :][: len(completion)] = True
-        return ids_BL, wanted_BK.to(self.device)
+        skipped = min(len(tree.prompt_ids) for tree in batch) - 1
+        return inputs, wanted_BL[:, skipped:].to(self.device)
 
 
 class Policy(_Network):
@@ -99,9 +120,9 @@ class Policy(_Network):
     def logits(self, batch: MicroBatch) -> torch.Tensor:
         if self.packs:
             return self.model.get_output_embeddings()(self._hidden(batch), None)
-        ids_BL, wanted_BK = self._padded(batch)
+        inputs, wanted_BK = self._padded(batch)
         kept = wanted_BK.shape[1]
-        logits_BKV = self.model(input_ids=ids_BL, use_cache=False, logits_to_keep=kept).logits
+        logits_BKV = self.model(**inputs, use_cache=False, logits_to_keep=kept).logits
         return logits_BKV[:, -kept:][wanted_BK]
 
 
@@ -118,13 +139,15 @@ def load_model(
     """Under ZeRO-3 the model is born sharded, and filled a module at a time from mapped files."""
     sharding = HfDeepSpeedConfig(settings)  # transformers looks for it while it loads
     config = AutoConfig.from_pretrained(folder, **{"num_labels": 1} if scores else {})
-    for section in (config, config.get_text_config()):
+    for section in (config, config.get_text_config(), getattr(config, "vision_config", config)):
         for name, value in list(vars(section).items()):
             if isinstance(value, float) and ("drop" in name or "jitter" in name):
                 setattr(section, name, 0.0)  # noise would set trainer and sampler apart
-    options = {"attn_implementation": packing.ATTENTION} if packing.can_pack(config) else {}
-    kind = AutoModelForSequenceClassification if scores else AutoModelForCausalLM
-    model, report = kind.from_pretrained(
+    sees = config.model_type in VISION_FAMILIES
+    attention = {"text_config": packing.ATTENTION} if sees else packing.ATTENTION
+    packs = packing.can_pack(config.get_text_config() if sees else config)
+    options = {"attn_implementation": attention} if packs else {}
+    model, report = auto_class(config, scores).from_pretrained(
         folder,
         config=config,
         dtype=dtype,

@@ -5,13 +5,15 @@ import time
 from collections import Counter
 from collections.abc import Iterable
 from itertools import islice
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
 from ..config.schema import Config
-from ..data.group import FLAT, Group
+from ..data.group import FLAT, Group, Sample
+from ..data.images import image_names
 from ..protocol import files
 from ..protocol.attempt import Attempt
 from ..protocol.board import Consumed
@@ -24,8 +26,8 @@ log = logging.getLogger("slurmrl")
 
 
 class Recorder:
-    def __init__(self, attempt: Attempt, config: Config) -> None:
-        self.attempt = attempt
+    def __init__(self, attempt: Attempt, config: Config, images: Path) -> None:
+        self.attempt, self._images = attempt, images
         kept = config.tracking.samples
         self._samples_per_step = None if kept == "all" else int(kept)
         self._warned: set[str] = set()
@@ -42,6 +44,7 @@ class Recorder:
             **_mean_rewards("reward", [*groups, *replaced]),
             **_passes([*groups, *replaced]),
             **_failures(consumed),
+            **_episodes(samples),
             "logprob_gap": None,  # where no sample was run
             **progress,
             "entropy": -sum(float(np.sum(sample.logprobs)) for sample in samples) / tokens,
@@ -59,7 +62,7 @@ class Recorder:
             "tickets": [consumed.tickets.start, consumed.tickets.stop],
             "dropped": {t: why.splitlines()[-1][:200] for t, why in consumed.dropped.items()},
         }
-        append(self.attempt.samples, islice(_samples(step, groups), self._samples_per_step))
+        append(self.attempt.samples, islice(self._samples(step, groups), self._samples_per_step))
         self._log_step(row)
         self._watch.look_at(row)
 
@@ -95,6 +98,25 @@ class Recorder:
         for path in (self.attempt.metrics, self.attempt.samples):
             append(path, [])
             files.sync(path)
+
+    def _samples(self, step: int, groups: list[Group]) -> Iterable[dict[str, Any]]:
+        for group in groups:
+            for sample in group.scored:
+                fields: dict[str, Any] = {"reward": sample.reward, "rewards": sample.rewards}
+                fields |= {"details": sample.details} if sample.details else {}
+                fields |= sample.episode | self._keep_images(group, sample)
+                yield {"step": step, "row": group.row, "completion": sample.text, **fields}
+
+    def _keep_images(self, group: Group, sample: Sample) -> dict[str, list[str]]:
+        names = [picture.name for picture in group.pictures]
+        if episode := sample.episode:
+            talks = [episode["conversation"], *episode["side_conversations"]]
+            names = list(dict.fromkeys(name for each in talks for name in image_names(each)))
+        for picture in group.pictures:
+            if picture.name in names and not (self._images / picture.name).exists():
+                self._images.mkdir(exist_ok=True)
+                files.write_atomic(self._images / picture.name, picture.content, durable=False)
+        return {"images": names} if names else {}
 
     def _log_step(self, row: Record) -> None:
         append(self.attempt.metrics, [row])
@@ -140,9 +162,12 @@ def _mean(values: Iterable[float | None]) -> float | None:
     return fmean(present) if present else None
 
 
-def _samples(step: int, groups: list[Group]) -> Iterable[dict[str, Any]]:
-    for group in groups:
-        for sample in group.scored:
-            fields: dict[str, Any] = {"reward": sample.reward, "rewards": sample.rewards}
-            fields |= {"details": sample.details} if sample.details else {}
-            yield {"step": step, "row": group.row, "completion": sample.text, **fields}
+def _episodes(samples: list[Sample]) -> dict[str, float]:
+    if not (episodes := [sample.episode for sample in samples if sample.episode]):
+        return {}
+    messages = [message for each in episodes for message in each["conversation"]]
+    return {
+        "turns": fmean(len(each["turn_rewards"]) for each in episodes),
+        "tool_calls": sum(len(each.get("tool_calls", ())) for each in messages) / len(episodes),
+        "mistakes": fmean(each["mistakes"] for each in episodes),
+    }

@@ -40,8 +40,9 @@ class RewardWatch:
                 (recent := self._failed[name]).append(count)
                 share = sum(recent) / (len(recent) * self._group_size)
                 if count and len(recent) >= _FEWEST_PROMPTS and share > _MOST_FAILURES:
+                    what = name if name == "environment" else f"reward {name}"
                     raise Fatal(
-                        f"the reward {name} failed for {share:.0%} of the samples of its last "
+                        f"the {what} failed for {share:.0%} of the samples of its last "
                         f"{len(recent)} prompts. At last, {error}"
                     )
 

@@ -6,7 +6,8 @@ from statistics import fmean
 from ..tracking.log import Record
 
 Sums = dict[str, float]
-_NO_SUMS = ("flops", "peak_bytes", "grad_norm", "skipped")
+_OF_EXPERTS = ("expert_load_max", "expert_idle_share", "router_balance")
+_NO_SUMS = ("flops", "peak_bytes", "grad_norm", "skipped", *_OF_EXPERTS)
 
 
 def merge(updates: list[list[Sums]]) -> Record:
@@ -21,6 +22,7 @@ def merge(updates: list[list[Sums]]) -> Record:
     }
     if squared := row.pop("squared_weight", None):
         row["effective_sample_share"] = row["importance_weight"] ** 2 / squared
+    row |= {n: fmean(ranks[0][n] for ranks in updates) for n in _OF_EXPERTS if n in updates[0][0]}
     if "skipped" in updates[0][0]:
         norms = [ranks[0]["grad_norm"] for ranks in updates if not ranks[0]["skipped"]]
         row |= {

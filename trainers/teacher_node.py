@@ -19,7 +19,7 @@ def main(process: Process) -> None:
     from transformers.utils.logging import disable_progress_bar
 
     from ..data.group import EXTRA, Group
-    from .batching import Completion, Tree, annotate, split_rows
+    from .batching import annotate, split_rows, to_tree
     from .networks import Teachers
 
     disable_progress_bar()
@@ -27,10 +27,9 @@ def main(process: Process) -> None:
     teachers = Teachers(config, compute_dtype(config, assignment.on_gpu), device, vocabulary)
 
     def answer(outcomes: list[Outcome]) -> list[Outcome]:
-        trees = [
-            Tree(group.prompt_ids, [Completion(s.token_ids, s.logprobs, 0) for s in group.samples])
-            for group in map(Group.from_outcome, outcomes)
-        ]
+        groups = map(Group.from_outcome, outcomes)
+        spoken = [(g, [each for each in g.samples if len(each.token_ids)]) for g in groups]
+        trees = [to_tree(group, own, [0] * len(own)) for group, own in spoken]
         budget = config.trainer.micro_batch_tokens or _TOKENS
         annotate(
             trees,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from ..data.group import Group
 from ..data.order import derive_seed
 from ..rewards.user_code import load_function
 from . import advantages
-from .batching import Completion, Tree
+from .batching import Completion, Tree, to_tree
 
 Annotate = Callable[[list[Tree], list[str]], None]
 """Adds to each completion's `extras` what the named networks make of it, without gradients."""
@@ -26,7 +27,7 @@ class Update:
 class Planner:
     def __init__(self, config: Config, annotate: Annotate) -> None:
         self._config, self._algorithm, self._annotate = config, config.algorithm, annotate
-        algorithm, has_critic = config.algorithm, config.algorithm.baseline == "critic"
+        algorithm = config.algorithm
         self._own = load_function(algorithm.advantage) if algorithm.advantage else None
         wanted = {
             "proximal": algorithm.updates > 1 or algorithm.correction == "m2po",
@@ -34,7 +35,8 @@ class Planner:
             "teacher": config.distill.teachers and not config.distill.nodes,
         }
         self._annotations = [name for name, is_wanted in wanted.items() if is_wanted]
-        others = algorithm.kl or algorithm.entropy or algorithm.extra_losses or has_critic
+        others = algorithm.kl or algorithm.entropy or algorithm.extra_losses or algorithm.has_critic
+        others = others or config.trainer.router_balance
         # Then a sample without an advantage has no gradient, and need not be run.
         self._skips = algorithm.loss in POLICY_LOSSES and not (others or config.distill.teachers)
 
@@ -62,46 +64,43 @@ class Planner:
                 updates.append(replace(update, trees=self._useful(update.trees)))
         if not any(update.trees for update in updates) and trees and not self._annotations:
             # With nothing to learn, one completion stays, to measure the log-prob gap.
-            updates[0].trees.append(Tree(trees[-1].prompt_ids, trees[-1].completions[:1]))
+            updates[0].trees.append(replace(trees[-1], completions=trees[-1].completions[:1]))
         return updates
 
     def _with_advantages(self, groups: list[Group]) -> list[Tree]:
         config, algorithm = self._config, self._algorithm
-        lengths = [[len(sample.token_ids) for sample in group.scored] for group in groups]
         penalty = config.rollout.max_new_tokens, algorithm.overlong_buffer
+        scored = [group.scored for group in groups]
         rewards = [
-            [
-                (s.reward or 0.0) + advantages.overlong_penalty(len(s.token_ids), *penalty)
-                for s in own
-            ]
-            for own in (group.scored for group in groups)
+            [(s.reward or 0.0) + advantages.overlong_penalty(s.longest_turn, *penalty) for s in own]
+            for own in scored
         ]
+        values: list[list[Any]]
         if self._own:
+            lengths = [[len(sample.token_ids) for sample in own] for own in scored]
             values = advantages.by_own_function(self._own, rewards, lengths)
-        elif algorithm.baseline == "critic":
+        elif algorithm.has_critic:
             return self._with_critic(groups, rewards)
+        elif config.environment.is_on:
+            values = advantages.by_turn(scored, rewards, algorithm, config.environment.discount)
         else:
             values = advantages.normalised(rewards, algorithm)
-        return [_tree(group, own) for group, own in zip(groups, values, strict=True)]
+        return list(map(to_tree, groups, scored, values))
 
     def _with_critic(self, groups: list[Group], rewards: list[list[float]]) -> list[Tree]:
         critic = self._config.critic
-        trees = [_tree(group, own) for group, own in zip(groups, rewards, strict=True)]
-        # One more token, whose place has the value of the last state.
+        trees = [to_tree(g, g.scored, own) for g, own in zip(groups, rewards, strict=True)]
         longer = [
-            Tree(
-                t.prompt_ids,
-                [replace(c, token_ids=np.append(c.token_ids, 0)) for c in t.completions],
-            )
-            for t in trees
+            replace(t, completions=[c.with_last_state() for c in t.completions]) for t in trees
         ]
-        self._annotate(longer, ["values"])  # the copies share their `extras`
+        self._annotate(longer, ["values"])
         completions = [each for tree in trees for each in tree.completions]
         estimates = []
         for each, sample in zip(completions, (s for g in groups for s in g.scored), strict=True):
             values, last = each.extras["values"][:-1], each.extras["values"][-1]
             last *= critic.bootstrap and sample.truncated
-            estimate, returns = advantages.generalised(float(each.advantage), values, last, critic)
+            by_token = advantages.at_turns_ends(sample, float(each.advantage))
+            estimate, returns = advantages.generalised(by_token, values, last, critic)
             each.extras.update(values=values, returns=returns)
             estimates.append(estimate)
         scales = self._algorithm.scale == "batch" and estimates
@@ -114,7 +113,7 @@ class Planner:
         if not self._skips:
             return trees
         kept = [
-            Tree(t.prompt_ids, [c for c in t.completions if np.any(c.advantage)]) for t in trees
+            replace(t, completions=[c for c in t.completions if np.any(c.advantage)]) for t in trees
         ]
         return [tree for tree in kept if tree.completions]
 
@@ -159,14 +158,8 @@ def mask_largest(trees: list[Tree], limit: float) -> None:
         each.extras["mask"] = own <= ordered[np.searchsorted(means, limit, "right") - 1]
 
 
-def _tree(group: Group, values: list) -> Tree:
-    pairs = zip(group.scored, values, strict=True)
-    completions = [Completion(s.token_ids, s.logprobs, v, dict(s.extras)) for s, v in pairs]
-    return Tree(group.prompt_ids, completions)
-
-
 def _length(completion: Completion) -> int:
-    return completion.counted or len(completion.token_ids)
+    return len(completion.token_ids)
 
 
 def _is_among(completion: Completion, samples: str) -> bool:

@@ -1,0 +1,151 @@
+"""Images as they are stored: a file's own bytes, under their hash."""
+
+import base64
+import binascii
+import io
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from ..config.errors import BadInput
+from ..config.limits import IMAGE_PIXELS, ROW_BYTES
+
+Message = dict[str, Any]
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
+
+
+@dataclass(frozen=True)
+class Picture:
+    content: bytes
+
+    @cached_property
+    def name(self) -> str:
+        return f"{xxhash.xxh3_128_hexdigest(self.content)}.{self._format}"
+
+    @property
+    def url(self) -> str:
+        return f"data:image/{self._format};base64,{base64.b64encode(self.content).decode()}"
+
+    def open(self) -> Any:
+        """Upright, in RGB, and on white where it is transparent."""
+        from PIL import Image, ImageOps
+
+        with self._header() as file:
+            try:
+                image = ImageOps.exif_transpose(file)
+            except Exception as error:  # each decoder has errors of its own
+                raise BadInput(f"an image is damaged: {error}") from None
+        if image.mode.startswith("I;16"):  # convert() would clip it to white
+            image = image.point(lambda value: value / 257)
+        if image.has_transparency_data:
+            white = Image.new("RGBA", image.size, "white")
+            image = Image.alpha_composite(white, image.convert("RGBA"))
+        return image.convert("RGB")
+
+    @cached_property
+    def _format(self) -> str:
+        with self._header() as file:
+            return file.format.lower().replace("mpo", "jpeg")
+
+    def _header(self) -> Any:
+        from PIL import Image
+
+        too_large = BadInput(f"an image has more than {IMAGE_PIXELS:,} pixels")
+        try:
+            file = Image.open(io.BytesIO(self.content), formats=_FORMATS)
+        except Image.DecompressionBombError:
+            raise too_large from None
+        except (OSError, ValueError):
+            raise BadInput(f"an image is damaged, or is none of {', '.join(_FORMATS)}") from None
+        if file.width * file.height > IMAGE_PIXELS:
+            raise too_large
+        return file
+
+
+def as_picture(value: Any, folder: Path | None = None) -> Picture:
+    """From PIL, NumPy, bytes, `datasets`' form or a data URL; with a `folder`, also from a path."""
+    if isinstance(value, dict):
+        value = value.get("bytes") or value.get("path") or value.get("url") or value.get("image")
+    if hasattr(value, "__array_interface__"):
+        value = _encoded(value)
+    elif isinstance(value, str) and value.startswith("data:"):
+        try:
+            value = base64.b64decode(value.partition(";base64,")[2], validate=True)
+        except (binascii.Error, ValueError):
+            raise BadInput("an image's data URL is not in base64") from None
+    elif isinstance(value, str) and (folder is None or "://" in value):
+        raise BadInput(f"an image must be inline, and is never fetched: {value!r:.80}")
+    elif isinstance(value, str | os.PathLike) and folder:
+        value = _read(folder / value)
+    if not isinstance(value, bytes):
+        raise BadInput(f"this is no image: {value!r:.80}")
+    if len(value) > ROW_BYTES:
+        raise BadInput(f"an image is larger than {ROW_BYTES >> 20} MiB")
+    return Picture(value)
+
+
+def is_image(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in ("image", "image_url")
+
+
+def image_of(part: Mapping[str, Any]) -> Any:
+    """None for a bare placeholder."""
+    given = (part.get(key) for key in ("image", "image_url", "url", "path"))
+    return next((each for each in given if each is not None), None)
+
+
+def map_images(messages: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Any:
+    """A copy in which each image part is replaced. Anything but messages comes back as it is."""
+
+    def changed(message: Any) -> Any:
+        if not isinstance(message, dict) or not isinstance(message.get("content"), list):
+            return message
+        return message | {"content": [change(p) if is_image(p) else p for p in message["content"]]}
+
+    return [changed(each) for each in messages] if isinstance(messages, list) else messages
+
+
+def image_names(messages: Any) -> list[str]:
+    names: list[str] = []
+    map_images(messages, lambda part: names.append(part.get("image", "")) or part)  # type: ignore[func-returns-value]
+    return names
+
+
+def stored_part(picture: Picture) -> dict[str, Any]:
+    return {"type": "image", "image": picture.name}
+
+
+def inline_part(picture: Picture) -> dict[str, Any]:
+    return {"type": "image_url", "image_url": {"url": picture.url}}
+
+
+def _encoded(value: Any) -> bytes:
+    from PIL import Image
+
+    try:
+        image = value if isinstance(value, Image.Image) else Image.fromarray(value)
+        is_photo = image.format == "JPEG"  # as PNG it would be ten times the size
+        options = {"quality": 95} if is_photo else {"compress_level": 1}
+        image = image.convert("RGB") if image.mode in ("CMYK", "YCbCr") else image
+        image.save(
+            file := io.BytesIO(), "JPEG" if is_photo else "PNG", exif=image.getexif(), **options
+        )
+    except (OSError, TypeError, ValueError) as error:
+        raise BadInput(f"this is no image: {error}") from None
+    return file.getvalue()
+
+
+def _read(path: Path) -> bytes:
+    try:
+        if path.exists() and not path.is_file():
+            raise BadInput(f"the image {path} is no file")
+        with path.open("rb") as file:
+            return file.read(ROW_BYTES + 1)
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise BadInput(f"cannot read the image {str(path)!r:.300}: {cause}") from None

@@ -1,0 +1,91 @@
+"""Moving a row's images out of its columns and into its messages, whichever way they came."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from ..config.errors import BadInput
+from .columns import is_empty, spelling
+from .images import Picture, as_picture, image_of, map_images, stored_part
+from .store import Prompt, Row
+from .tool_text import as_parts
+
+_MARK = "<image>"
+_USUAL_COLUMNS = ("image", "images")
+
+
+class RowImages:
+    def __init__(self, key: str | None, folder: Path) -> None:
+        self._key, self._folder = key, folder
+        self._pictures: dict[str, Picture] = {}
+        self._unplaced: list[dict[str, Any]] = []
+
+    def take_out(self, stored: dict[str, Any]) -> dict[str, Any]:
+        """The columns without the image column, and with names where messages held images."""
+        for name in (names := _image_columns(stored, self._key)):
+            values = stored[name] if isinstance(stored[name], list | tuple) else [stored[name]]
+            given = [v for v in values if not (isinstance(v, str | None) and is_empty(v))]
+            self._unplaced += map(self._part, given)
+
+        def named(part: dict[str, Any]) -> dict[str, Any]:
+            return {"type": "image"} if (value := image_of(part)) is None else self._part(value)
+
+        return {name: map_images(v, named) for name, v in stored.items() if name not in names}
+
+    def put_into(self, row: Row, has_replies: bool) -> None:
+        """Into bare image parts, or at each `<image>`; else they open the first user turn."""
+        row.pictures = self._pictures
+        texts = [row.prompt, *(row.answer if has_replies else ())]
+        if self._unplaced and isinstance(row.prompt, str) and row.prompt:
+            texts[0] = [{"role": "user", "content": row.prompt}]
+        texts = [self._marked(each) if self._unplaced else each for each in texts]
+        waiting, places = list(self._unplaced), 0
+
+        def filled(part: dict[str, Any]) -> dict[str, Any]:
+            nonlocal places
+            places += "image" not in part
+            return part if "image" in part or not waiting else waiting.pop(0)
+
+        texts = [map_images(each, filled) for each in texts]
+        if places not in (0, len(self._unplaced)):
+            raise BadInput(f"the messages have {places} places for {len(self._unplaced)} images")
+        if waiting:
+            turns = (m for each in texts if isinstance(each, list) for m in each)
+            if not (turn := next((m for m in turns if m["role"] == "user"), None)):
+                raise BadInput("there is no user turn to show the images in")
+            turn["content"] = [*waiting, *as_parts(turn["content"])]
+        row.prompt, row.answer = texts[0], texts[1:] if has_replies else row.answer
+
+    def _part(self, value: Any) -> dict[str, Any]:
+        picture = as_picture(value, self._folder)
+        self._pictures[picture.name] = picture
+        return stored_part(picture)
+
+    def _marked(self, messages: Prompt) -> Any:
+        def parts(text: str) -> list[dict[str, Any]]:
+            pieces = filter(None, re.split(f"({_MARK})", text))
+            return [{"type": "image"} if p == _MARK else as_parts(p)[0] for p in pieces]
+
+        if isinstance(messages, str):
+            return messages
+        return [
+            m | {"content": parts(m["content"])}
+            if isinstance(m["content"], str) and _MARK in m["content"]
+            else dict(m)
+            for m in messages
+        ]
+
+
+def without_images(stored: dict[str, Any], key: str | None) -> dict[str, Any]:
+    """For a reader that needs only the text."""
+    binary = [n for n in _image_columns(stored, key) if not isinstance(stored[n], str)]
+    return {
+        name: map_images(value, lambda _: {"type": "image"})
+        for name, value in stored.items()
+        if name not in binary
+    }
+
+
+def _image_columns(stored: dict[str, Any], key: str | None) -> list[str]:
+    found = (spelling(stored, name) for name in ([key] if key else _USUAL_COLUMNS))
+    return [name for name in found if name]

@@ -1,0 +1,120 @@
+"""What a chat-completions request may hold. All else is refused, since it would be ignored."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from ..config.errors import BadInput
+from ..data.images import Message, as_picture
+
+_Penalty = Annotated[float, Field(ge=-2, le=2)]
+_Stop = Annotated[str, Field(min_length=1, max_length=256)]
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class _Text(BaseModel):
+    type: Literal["text"]
+    text: str
+
+
+class _Url(BaseModel):
+    url: str
+
+
+class _Image(BaseModel):
+    type: Literal["image_url"]
+    image_url: _Url
+
+
+class _Function(BaseModel):
+    name: str
+    arguments: str
+
+
+class _Call(BaseModel):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: _Function
+
+
+class _Message(BaseModel):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[Annotated[_Text | _Image, Field(discriminator="type")]] | None = None
+    name: str | None = None
+    tool_calls: list[_Call] | None = None
+    tool_call_id: str | None = None
+
+    def plain(self) -> Message:
+        message = self.model_dump(exclude_none=True)
+        parts = self.content if isinstance(self.content, list) else []
+        for image in (images := [part for part in parts if isinstance(part, _Image)]):
+            as_picture(image.image_url.url)
+        if not images and not isinstance(self.content, str):
+            message["content"] = "".join(part.text for part in parts if isinstance(part, _Text))
+        return message | {"role": self.role.replace("developer", "system")}
+
+
+class _Tool(BaseModel):
+    type: Literal["function"]
+    function: dict[str, Any]
+
+
+class _Format(_Strict):
+    type: Literal["text"]
+
+
+class ChatRequest(_Strict):
+    messages: Annotated[list[_Message], Field(min_length=1)]
+    model: str = "policy"
+    tools: list[_Tool] = []
+    tool_choice: Literal["auto", "none"] = "auto"
+    parallel_tool_calls: bool = True
+    max_tokens: Annotated[int, Field(ge=1)] | None = None
+    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
+    stop: _Stop | Annotated[list[_Stop], Field(max_length=16)] = []
+    presence_penalty: _Penalty = 0
+    frequency_penalty: _Penalty = 0
+    stream: bool = False
+    stream_options: dict[str, Any] = {}
+    # Only at the value that asks for nothing.
+    n: Literal[1] = 1
+    logprobs: Literal[False] = False
+    response_format: _Format | None = None
+    # The run's own sampling takes the place of these.
+    temperature: float = 1
+    top_p: float = 1
+    seed: int = 0
+    # These ask nothing of the model.
+    user: str = ""
+    metadata: dict[str, Any] = {}
+    store: bool = False
+
+    def for_worker(self) -> dict[str, Any]:
+        return {
+            "messages": [message.plain() for message in self.messages],
+            "tools": [tool.model_dump() for tool in self.tools],
+            "may_call": self.tool_choice == "auto",
+            "one_call": not self.parallel_tool_calls,
+            "max_tokens": self.max_completion_tokens or self.max_tokens,
+            "stop": [self.stop] if isinstance(self.stop, str) else self.stop,
+            "presence_penalty": self.presence_penalty,
+            "frequency_penalty": self.frequency_penalty,
+        }
+
+
+def read_request(body: Any) -> ChatRequest:
+    if not isinstance(body, dict):
+        raise BadInput("the request must be a JSON object")
+    try:
+        return ChatRequest.model_validate({k: v for k, v in body.items() if v is not None})
+    except ValidationError as error:
+        first = error.errors()[0]
+        why = (
+            "this parameter is not supported"
+            if first["type"] == "extra_forbidden"
+            else first["msg"]
+        )
+        raise BadInput(f"{'.'.join(map(str, first['loc']))}: {why}") from None

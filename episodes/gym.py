@@ -1,0 +1,58 @@
+"""A Gymnasium environment, played in words."""
+
+import re
+from typing import Any
+
+from ..config.errors import BadInput
+
+
+class Gymnasium:
+    def __init__(
+        self,
+        id: str,
+        actions: list[str] | None = None,
+        invalid_reward: float = -0.1,
+        **options: Any,
+    ) -> None:
+        import gymnasium
+
+        self._world: Any = gymnasium.make(id, **options)
+        self._invalid_reward, space = invalid_reward, self._world.action_space
+        self._actions: dict[str, int] | None = None
+        if isinstance(space, gymnasium.spaces.Discrete):
+            numbers = range(int(space.start), int(space.start + space.n))
+            names = [str(each).casefold() for each in actions or numbers]
+            if len(set(names)) != len(numbers):
+                raise BadInput(f"actions must be {len(numbers)} different names")
+            self._actions = dict(zip(names, numbers, strict=True))
+        elif not isinstance(space, gymnasium.spaces.Text):
+            raise BadInput(f"its actions must be Discrete or Text, not {space}")
+
+    def reset(self, row: dict[str, Any]) -> Any:
+        return self._shown(self._world.reset(seed=int(row["seed"]))[0])
+
+    def step(self, reply: str) -> tuple[Any, float, bool]:
+        action: Any = reply.rpartition("</think>")[2].strip()
+        if self._actions:
+            names = "|".join(map(re.escape, sorted(self._actions, key=len, reverse=True)))
+            if not (named := re.findall(rf"(?<![\w-])({names})(?!\w)", action.casefold())):
+                return (
+                    f"Answer with one of: {', '.join(self._actions)}",
+                    self._invalid_reward,
+                    False,
+                )
+            action = self._actions[named[-1]]
+        observation, reward, terminated, truncated, _ = self._world.step(action)
+        return self._shown(observation), float(reward), terminated or truncated
+
+    def close(self) -> None:
+        self._world.close()
+
+    def _shown(self, observation: Any) -> Any:
+        if self._world.render_mode == "rgb_array":
+            from PIL import Image
+
+            return Image.fromarray(self._world.render())
+        if self._world.render_mode == "ansi":  # its colours mark places, as of the player
+            return re.sub(r"\x1b\[[\d;]*m(.*?)\x1b\[0m", r"[\1]", str(self._world.render())).strip()
+        return str(observation)

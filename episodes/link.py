@@ -1,0 +1,99 @@
+"""An episode's line to its worker: calls to the model, from any thread, and then the result."""
+
+import asyncio
+import inspect
+import json
+import math
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from itertools import count
+from typing import Any
+
+from ..config.errors import BadInput
+from ..config.limits import REQUEST_BYTES
+from ..data.images import Message
+from ..rewards.user_code import explain
+
+
+class Refused(BadInput):
+    def __init__(self, message: str, is_limit: bool) -> None:
+        super().__init__(message)
+        self.is_limit = is_limit
+
+
+class Link:
+    def __init__(self, channel: socket.socket) -> None:
+        self._channel, self._lines = channel, channel.makefile("rb")
+        self.task = json.loads(self._lines.readline())
+        self.end: dict[str, Any] = {}
+        self.rewards: dict[int, float] = {}
+        self.mistakes: dict[int, int] = {}
+        """Both by the call's id."""
+        self._numbers, self._lock = count(), threading.Lock()
+        self._waiting: dict[int, Future[dict[str, Any]]] = {}
+        self._conversations: dict[int, list[Message]] = {}
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def chat(self, messages: list[Message], tools: list[Any], **options: Any) -> dict[str, Any]:
+        """Returns the `id`, `message`, `finish_reason` and `usage`."""
+        number = next(self._numbers)
+        reply = self._waiting[number] = Future()
+        self._send({"id": number, "messages": messages, "tools": tools, **options})
+        if "refusal" in (answer := reply.result()):
+            raise Refused(answer["refusal"], answer["is_limit"])
+        self._conversations[number] = [*messages, answer["message"]]
+        return answer
+
+    @property
+    def has_answers(self) -> bool:
+        return bool(self._conversations)
+
+    def score_turns(self, scorer: Callable[..., Any]) -> None:
+        async def score_all() -> None:
+            for number, conversation in list(self._conversations.items()):
+                value = await awaited(scorer(conversation, self.task["row"]))
+                self.add_reward(number, as_reward(value, "environment.scorer"))
+
+        asyncio.run(score_all())
+
+    def add_reward(self, number: int, value: float | None) -> None:
+        self.rewards[number] = self.rewards.get(number, 0.0) + (value or 0.0)
+
+    def finish(self) -> None:
+        turns = {"rewards": [*self.rewards.items()], "mistakes": [*self.mistakes.items()]}
+        self._send({"end": self.end | turns})
+
+    def _send(self, message: dict[str, Any]) -> None:
+        # Half of a character, as from a file's odd name, would fail in the tokenizer.
+        line = json.dumps(message, ensure_ascii=False).encode(errors="replace") + b"\n"
+        if len(line) > REQUEST_BYTES:
+            raise Refused(f"the conversation is larger than {REQUEST_BYTES >> 20} MiB", False)
+        with self._lock:
+            self._channel.sendall(line)
+
+    def _listen(self) -> None:
+        for answer in map(json.loads, self._lines):
+            self._waiting.pop(answer["id"]).set_result(answer)
+
+
+async def awaited(result: Any) -> Any:
+    return await result if inspect.isawaitable(result) else result
+
+
+def as_reward(value: Any, source: str) -> float | None:
+    if value is None:
+        return None
+    if isinstance(value, str) or not hasattr(value, "__float__") or not math.isfinite(value):
+        raise BadInput(f"{source} must give a finite number or None, not {value!r:.200}")
+    return float(value)
+
+
+@contextmanager
+def loading(key: str, reference: str | None) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        raise BadInput(f"{key}: cannot load {reference}:\n{explain(error)}") from None

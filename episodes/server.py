@@ -1,0 +1,81 @@
+"""A process that loads the user's code once, and forks for each episode."""
+
+import json
+import os
+import random
+import socket
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NoReturn
+
+from ..config.errors import BadInput
+from ..config.schema import Environment
+from ..protocol.node import become_child
+from ..rewards.reaper import END, continue_under_reaper
+from ..rewards.user_code import explain, load_function
+from .agent import Agent
+from .environment import Loop
+from .link import Link, loading
+
+_REAP_SECONDS = 0.1
+Play = Callable[[Link, dict[str, Any]], None]
+
+
+def main() -> None:
+    continue_under_reaper()
+    become_child(runs_user_code=True)
+    control = socket.socket(fileno=os.dup(0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    settings = Environment(**json.loads(control.recv(1 << 20)))
+    try:
+        play = (Agent if settings.has_agent else Loop)(settings)
+        with loading("environment.scorer", settings.scorer):
+            scorer = load_function(settings.scorer) if settings.scorer else None
+    except BadInput as error:
+        control.send(json.dumps(str(error)).encode())
+        return
+    control.send(b"null")
+    running: dict[bytes, int] = {}
+    ending: set[int] = set()
+    while True:
+        ending = {pid for pid in ending if not os.waitpid(pid, os.WNOHANG)[0]}
+        control.settimeout(_REAP_SECONDS if ending else None)
+        with suppress(TimeoutError):
+            number, channels, _, _ = socket.recv_fds(control, 64, 1)
+            if not number:
+                return
+            if channels:
+                if not (pid := os.fork()):
+                    control.close()
+                    _run_episode(play, scorer, channels[0])
+                os.close(channels[0])
+                running[number] = pid
+            elif pid := running.pop(number, 0):
+                os.kill(pid, END)
+                ending.add(pid)
+
+
+def _run_episode(play: Play, scorer: Callable[..., Any] | None, channel: int) -> NoReturn:
+    try:
+        continue_under_reaper()
+        os.set_inheritable(channel, False)
+        link, pid = Link(socket.socket(fileno=channel)), os.getpid()
+        random.seed(link.task["seed"])
+        if numpy := sys.modules.get("numpy"):  # or every fork would draw the same numbers
+            numpy.random.seed(link.task["seed"] % 2**32)
+        try:
+            play(link, link.task["row"])
+            if scorer:
+                link.score_turns(scorer)
+        except BaseException as error:
+            link.end["error"] = explain(error)
+        if os.getpid() == pid:  # and no fork of the user's that has come back
+            link.finish()
+    finally:
+        os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,129 @@
+"""Tickets that stand for episodes: what each is told, and how they become a group to train on."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+
+from ..config.references import EPISODE_REWARDS
+from ..config.schema import Config
+from ..data.group import TURN, Group, Sample, Strand
+from ..data.images import Picture, inline_part, map_images
+from ..data.model_checks import episode_limit
+from ..data.order import derive_seed
+from ..data.prompts import Encoder
+from ..data.store import Row
+from ..data.vision import load_vision
+from ..protocol.run import Run
+from ..rewards.batch import Batch
+from ..rewards.pool import Scoring
+from .engine import Completion, Engine, Request
+from .episode import Played, Rules
+from .episode_engine import EpisodeEngine
+from .jobs import Job, Tasks, likeliest
+from .transcript import Call, Prompter, join
+
+
+class EpisodeTasks(Tasks):
+    def __init__(self, config: Config, run: Run, data: Path, eval_samples: int = 1) -> None:
+        super().__init__(config, run, data, eval_samples)
+        vision, stops = load_vision(run.model, config.data.image_args), run.facts.stop_token_ids
+        tokenizer = vision.tokenizer if vision else self._tokenizer
+        encoder = Encoder(tokenizer, config.data, bool(vision), reads_calls=True)
+        prompter = Prompter(encoder, tokenizer, vision, stops, config.environment.rerender)
+        limit = episode_limit(config, run.facts.context_length) or 0
+        self._rules = Rules(config, prompter, self._decode, set(stops), limit)
+
+    def wrap(self, engine: Engine) -> Engine:
+        return cast(Engine, EpisodeEngine(engine, self._rules))
+
+    def requests(self, job: Job) -> list[Request]:
+        return [replace(each, row=self._told(each)) for each in super().requests(job)]
+
+    def _told(self, request: Request) -> dict[str, Any]:
+        job, ticket = request.key
+        row, pictures = job.rows[ticket][1], {each.name: each for each in request.pictures}
+        prompt = map_images(row.prompt, lambda part: inline_part(pictures[part["image"]]))
+        told = row.columns | {"prompt": prompt, "answer": row.answer}
+        if told.get("seed") is None:  # the same for a whole group, which compares like with like
+            told["seed"] = derive_seed(self._config.seed, job.block.kind, ticket) % 2**31
+        return told
+
+    def _generated(self, job: Job, ticket: int, made: list[Any]) -> "Episodes":
+        row, sound = job.rows[ticket][1], [each for each in made if not each.error]
+        lasts = [each.calls[-1] for each in sound]
+        texts = [call.conversation[-1]["content"] for call in lasts]
+        token_ids = [
+            [i for call in each.calls for i in call.completion.token_ids] for each in sound
+        ]
+        batch = Batch(row, texts, token_ids, job.block.version, [c.conversation for c in lasts])
+        return Episodes(made, self._rewards.submit(batch), self._config)
+
+
+@dataclass(frozen=True)
+class Episodes:
+    played: list[Played]
+    scores: Scoring
+    """Of those in which the environment did not fail."""
+    config: Config
+
+    def group(self, index: int, row: Row, curves: list[str]) -> Group:
+        scores, on_failure = self.scores.result(), self.config.environment.on_failure
+        sequences = [join(each.calls) for each in self.played]
+        prompt_ids = _shared_start([own for each in sequences for own in each])
+        samples, places, error = [], iter(range(len(self.played))), scores.error
+        for played, own in zip(self.played, sequences, strict=True):
+            scored: dict[str, Any]
+            if played.error:
+                error = error or f"the environment failed on row {row.number}:\n{played.error}"
+                value = on_failure if played.calls else None
+                played = replace(played, reward=value, turn_rewards=[0.0] * len(played.calls))
+                scored = {"reward": None if value is None else 0.0, "rewards": {}, "details": {}}
+            else:
+                scored = scores.of(next(places))
+            samples.append(_sample(played, own, len(prompt_ids) - 1, scored))
+        failed = scores.failed | {"environment": sum(bool(each.error) for each in self.played)}
+        pictures: list[Picture] = list(self.played[0].pictures.values())
+        return Group(index, prompt_ids, samples, error, failed, curves, pictures)
+
+
+def _shared_start(sequences: list[list[Call]]) -> np.ndarray:
+    """One token at least. Each strand has the last one itself, so that one need not be shared."""
+    prompts = [own[0].prompt_ids for own in sequences]
+    return np.array(os.path.commonprefix(prompts) or [0])  # noqa: RUF071
+
+
+def _sample(
+    played: Played, sequences: list[list[Call]], trunk: int, scored: dict[str, Any]
+) -> Sample:
+    whole, turns, strands = Completion(), [], []
+    for sequence in sequences:
+        for call in sequence:
+            whole.extend(call.completion)
+            turns += [played.calls.index(call)] * len(call.places)
+        predictors = np.concatenate([call.places for call in sequence]) - 1 - trunk
+        strands.append(Strand(np.array(sequence[-1].token_ids[trunk:-1]), predictors))
+    parts = dict(zip(EPISODE_REWARDS, (played.reward, sum(played.turn_rewards)), strict=True))
+    reward = scored["reward"]
+    continued = {call.parent for call in played.calls}
+    *others, last = [c.conversation for c in played.calls if c not in continued] or [[]]
+    return Sample(
+        np.array(whole.token_ids),
+        np.array(whole.logprobs),
+        np.array(whole.versions),
+        text=last[-1]["content"] if last else "",
+        truncated=played.truncated,
+        reward=None if reward is None else reward + sum(part or 0.0 for part in parts.values()),
+        rewards=scored["rewards"] | parts,
+        details=scored["details"],
+        extras=likeliest(whole) | {TURN: np.array(turns, np.int32)},
+        strands=strands,
+        episode={
+            "turn_rewards": played.turn_rewards,
+            "mistakes": played.mistakes,
+            "conversation": last,
+            "side_conversations": others,
+        },
+    )
