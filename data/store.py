@@ -34,7 +34,7 @@ class Row:
     images: dict[str, list[int]] = field(default_factory=dict)
     """By name, where each starts in the file of images, and its size."""
     pictures: dict[str, Picture] = field(default_factory=dict)
-    """Only until the row is stored."""
+    """Their content, which is stored apart."""
 
     @property
     def data_source(self) -> str:
@@ -130,6 +130,11 @@ class Rows:
             self._files.append((self._folder / "images").open("rb"))
         spans = row.images.values()
         return [Picture(os.pread(self._files[2].fileno(), size, start)) for start, size in spans]
+
+    def with_pictures(self, index: int) -> Row:
+        row = self[index]
+        row.pictures = dict(zip(row.images, self.pictures(row), strict=True))
+        return row
 
     def curves(self, index: int, row: Row) -> list[str]:
         """The parts of the data, each with a curve of its own, that this row is in."""

@@ -5,6 +5,7 @@ nearly always copies a slice of the tensor into a slice of a parameter, and that
 needs to know. The checksums then tell whether what was seen is the whole truth.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -19,6 +20,7 @@ class CopyWatcher(TorchFunctionMode):
         super().__init__()
         self.pieces: list[Piece] = []
         self._sources: dict[int, tuple[str, int]] = {}
+        self._filled = Counter[int]()
 
     def watch(
         self, tensors: Iterable[tuple[str, torch.Tensor]]
@@ -27,10 +29,14 @@ class CopyWatcher(TorchFunctionMode):
             self._sources[_address(tensor)] = (name, as_matrix(tensor).shape[1])
             yield name, tensor
 
+    def has_filled(self, parameter: torch.Tensor) -> bool:
+        return self._filled[_address(parameter)] >= parameter.numel()
+
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, arguments: Any = (), options: Any = None
     ) -> Any:
         if function is torch.Tensor.copy_ and _address(arguments[1]) in self._sources:
+            self._filled[_address(arguments[0])] += arguments[0].numel()
             self._note(arguments[0].data, arguments[1])
         return function(*arguments, **options or {})
 

@@ -39,7 +39,8 @@ _GRAPH_SIZES = (1, 4, 8, 16, 32, 48, 64, 96, *range(128, 512, 64), *range(512, 1
 def load_into(model: Any, tensors: Iterator[tuple[str, torch.Tensor]]) -> list[Piece]:
     with CopyWatcher() as watcher:
         loaded = model.load_weights(watcher.watch(tensors))
-    names = {name for name, _ in model.named_parameters()}
+    # Experts are reported under other names than their own.
+    names = {name for name, each in model.named_parameters() if not watcher.has_filled(each)}
     if loaded is not None and (missing := sorted(names - loaded)):
         raise Fatal(f"vLLM did not load {missing}")
     return held_by(model, watcher.pieces)
@@ -247,7 +248,9 @@ class VllmEngine:
 def _model_settings(model: Path, sees: bool, on_gpu: bool) -> dict[str, Any]:
     settings: dict[str, Any] = dict(vllm_images.SETTINGS) if sees else {"skip_tokenizer_init": True}
     text_config = AutoConfig.from_pretrained(model).get_text_config()
-    if on_gpu and getattr(text_config, "num_experts_per_tok", None):
+    if getattr(text_config, "num_experts_per_tok", None):
+        if not on_gpu:
+            raise Fatal("on CPUs, vLLM cannot take experts' new weights. Use rollout.engine=auto.")
         settings["moe_backend"] = "triton"  # others rearrange the weights once they are loaded
     return settings
 

@@ -45,7 +45,7 @@ def vllm_engine(model):
     from slurmrl.rollout.vllm_engine import VllmEngine
 
     memory = torch.cuda.mem_get_info()[1] if ON_GPU else None
-    facts, split = Facts("", 0, "bfloat16", [], None, 64, {}), Split(ON_GPU, 0, 1 << 30, 1 << 26)
+    facts, split = Facts("", 0, "bfloat16", [], None, 100, {}), Split(ON_GPU, 0, 1 << 30, 1 << 26)
     return VllmEngine(model, CONFIG, facts, 0, memory, split)
 
 
@@ -165,7 +165,7 @@ def check_shards(folder, family, ranks, **settings):
     deltas where the other loads the result whole. Nothing is computed, so no rank needs another."""
     from vllm import EngineArgs
     from vllm.config import set_current_vllm_config
-    from vllm.distributed import get_tp_group
+    from vllm.distributed import get_dp_group, get_tp_group
     from vllm.model_executor.model_loader.utils import initialize_model
 
     from slurmrl.rollout.vllm_engine import load_into
@@ -187,6 +187,8 @@ def check_shards(folder, family, ranks, **settings):
             stack.enter_context(
                 patch.multiple(get_tp_group(), world_size=ranks, rank_in_group=rank)
             )
+            # Only an engine of a model with experts makes this group, which its layers look at.
+            stack.enter_context(patch("vllm.distributed.parallel_state._EP", get_dp_group()))
             patched, whole = build(), build()
             replica = Replica(lambda tensors, m=patched: load_into(m, tensors), torch.device("cpu"))
             replica.load([str(bench.publisher.folders[0])])

@@ -34,6 +34,12 @@ def test_vllm_does_the_same_and_its_tensor_parallel_shards_get_their_exact_bits(
     subprocess.run([sys.executable, Path(on_engine.__file__), tmp_path], check=True)
 
 
+@pytest.mark.full
+def test_vllm_sees_images_as_the_trainer_does_also_after_a_delta(vllm, tmp_path):
+    script = Path(on_engine.__file__).with_name("on_vllm_images.py")
+    subprocess.run([sys.executable, script, tmp_path, "idefics3"], check=True)
+
+
 def test_it_catches_up_by_deltas_and_goes_back_by_the_full_copy(bench):
     names = [bench.publish() for _ in range(4)]
     for name, loads in ((names[1], 1), (names[3], 1), (names[2], 2)):

@@ -14,6 +14,13 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
+from slurmrl.config.schema import Data
+from slurmrl.data.conversations import Conversations
+from slurmrl.data.prompts import Encoder
+from slurmrl.data.store import Row
+from slurmrl.episodes.tools import tool_schema
+
+QUESTION = "What is in locker 7?"
 # Like Qwen3's, it drops the thoughts of earlier turns.
 TEMPLATE = (
     "<s>{% for m in messages %}{{ m.role }}:"
@@ -89,3 +96,31 @@ def make_seeing_model(folder, family="idefics3", dtype="float32"):
 def noise(seed, size=(24, 24)):
     pixels = np.random.default_rng(seed).integers(256, size=(*size, 3), dtype=np.uint8)
     return Image.fromarray(pixels)
+
+
+def make_caller(folder):
+    """Asked the question, it calls `locker` once, and then answers "hat"."""
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(make_model(folder)), make_tokenizer()
+
+    def locker(number: int):
+        pass
+
+    call = {"function": {"name": "locker", "arguments": {"number": 7}}}
+    turns = [{"role": "user", "content": QUESTION}]
+    turns += [{"role": "assistant", "content": "", "tool_calls": [call]}]
+    turns += [{"role": "tool", "content": "hat"}, {"role": "assistant", "content": "hat"}]
+    row = Row("", [turns], {"tools": [tool_schema(locker)]})
+    (example,) = Conversations(Encoder(tokenizer, Data()), tokenizer, [2], "sft").sequences(row)
+    ids, optimizer = (
+        torch.tensor([example["token_ids"]]),
+        torch.optim.Adam(model.parameters(), 3e-3),
+    )
+    labels = torch.full_like(ids, -100)
+    for start, end in example["spans"]:
+        labels[0, start:end] = ids[0, start:end]
+    for _ in range(40):
+        model(ids, labels=labels).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    model.save_pretrained(folder)
+    return folder

@@ -9,7 +9,7 @@ import numpy as np
 from ..config.schema import Config
 from ..data.group import Strand
 from ..data.order import row_in_mixture
-from ..data.store import Rows
+from ..data.store import Row, Rows
 from ..protocol.node import Process
 from ..tracking.trace import traced
 from .batching import Completion, MicroBatch, Tree, deal
@@ -45,7 +45,7 @@ class OfflineTraining(Training):
         places = [row_in_mixture(each, self.rows.summary.mixture, config.seed) for each in tickets]
         lr = learning_rate(config.trainer, step)
         with traced(self.attempt, "trainer", step, step in config.tracking.profile_steps):
-            update = plan(self.rows, places, config, self.annotate)
+            update = plan(map(self.rows.with_pictures, places), config, self.annotate)
             metrics, rank_sums = self.learn([update], lr)
         self.step = step
         self.board.skip_to(tickets.stop)
@@ -72,7 +72,7 @@ class OfflineTraining(Training):
         results, divisor, started = [], 0, time.monotonic()
         for first in range(0, count, _EVAL_ROWS):
             places = range(first, min(count, first + _EVAL_ROWS))
-            update = plan(self.held_out, places, self.config, self.annotate)
+            update = plan(map(self.held_out.with_pictures, places), self.config, self.annotate)
             dealt = deal(update.trees, *self.dealing)
             results += self.team.each(_measure, [(own,) for own in dealt])
             divisor += update.divisor
@@ -84,11 +84,11 @@ class OfflineTraining(Training):
         self.watch.lap("checkpoint")
 
 
-def plan(rows: Rows, places: Iterable[int], config: Config, annotate: Annotate) -> Update:
+def plan(rows: Iterable[Row], config: Config, annotate: Annotate) -> Update:
     name, trees = config.algorithm.name, []
-    for row in map(rows.__getitem__, places):
+    for row in rows:
         parts = [[each] for each in row.sequences] if name == "sft" else [row.sequences]
-        pictures = rows.pictures(row)
+        pictures = list(row.pictures.values())
         trees += [replace(to_tree(own, name == "reward_model"), pictures=pictures) for own in parts]
     if name == "sft":
         return weigh(trees, config)
