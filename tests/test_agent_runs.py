@@ -47,6 +47,7 @@ RUNS = {
     "experts": [
         "model.path=moe",
         "trainer={cpu_ranks: 2, zero_stage: 3, router_balance: 0.01}",
+        "trainer.freeze=[embed_tokens, self_attn, '*norm']",
         *DELTAS,
     ],
 }

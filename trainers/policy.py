@@ -37,8 +37,9 @@ class _Network(torch.nn.Module):
         if trainer.activation_checkpointing:
             reentrant = trainer.zero_stage == 3  # the other kind rejects sharded weights
             model.gradient_checkpointing_enable({"use_reentrant": reentrant})
-            if reentrant:  # it would skip the layers behind frozen embeddings
-                model.enable_input_require_grads()
+        if trainer.zero_stage == 3 and (trainer.activation_checkpointing or self.routing.layers):
+            # Behind frozen embeddings, layers would be skipped, and experts released too early.
+            model.enable_input_require_grads()
         by_default = device.type == "cuda" and trainer.zero_stage < 3 and not self.routing.layers
         is_wanted = self.packs and (by_default if trainer.compile is None else trainer.compile)
         self.compiles = is_wanted and _compiler_works(device)
