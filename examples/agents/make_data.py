@@ -8,16 +8,19 @@ from lockers import locker
 
 from slurmrl.episodes.tools import tool_schema
 
-NAMES = ["Ann", "Bo", "Cy", "Dee", "Eli", "Fay", "Gus", "Ida", "Jo", "Kim", "Lev", "Mia"]
+OTHER_COLOURS = ["blue", "green", "grey", "white"]
 DRINKS, SIZES = ["tea", "coffee", "juice", "cocoa"], ["small", "large"]
 
 
 def question(rng: random.Random, numbers: range) -> dict:
-    names, lockers = rng.sample(NAMES, 2), rng.sample(numbers, 2)
-    facts = [f"{name} has locker {number}." for name, number in zip(names, lockers, strict=True)]
-    asked = rng.randrange(2)
-    prompt = f"{' '.join(facts)} What is in {names[asked]}'s locker?"
-    return {"prompt": prompt, "answer": locker(lockers[asked]), "lockers": lockers}
+    lockers = rng.sample(numbers, 2)
+    facts = [
+        f"Red locker: {lockers[0]}.",
+        f"{rng.choice(OTHER_COLOURS).title()} locker: {lockers[1]}.",
+    ]
+    rng.shuffle(facts)
+    prompt = f"{' '.join(facts)} What is in the red locker?"
+    return {"prompt": prompt, "answer": locker(lockers[0]), "lockers": lockers}
 
 
 def demonstration(rng: random.Random, row: dict) -> dict:

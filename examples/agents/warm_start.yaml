@@ -2,4 +2,4 @@ run_dir: runs/warm_start
 model: {path: HuggingFaceTB/SmolLM2-135M-Instruct}
 data: {train: demonstrations.jsonl}
 algorithm: {name: sft}
-trainer: {steps: 16, lr: 1e-4, prompts_per_step: 8}
+trainer: {steps: 12, lr: 1e-4, prompts_per_step: 4}
