@@ -14,6 +14,7 @@ from ..config.references import transforms
 from ..config.schema import BUILTIN_REWARDS, Algorithm, Config, Distill, Environment, Source
 from ..data import model_files
 from ..data.columns import look_up, spelling
+from ..data.images import text_only
 from ..data.prompts import Encoder, ends_in_thought
 from ..data.reading import plain_row, read_rows
 from ..data.sets import DataSet, as_prompt, data_sets
@@ -62,7 +63,7 @@ def _batches(config: Config, path: Path) -> Iterator[Batch]:
         while texts := [text for _, text in islice(same, config.rollout.group_size)]:
             own = Row(**vars(row) | {"number": number})
             try:
-                rendered = encoder.render(_text_only(row.prompt)) if encoder and row.prompt else ""
+                rendered = encoder.render(text_only(row.prompt)) if encoder and row.prompt else ""
             except Exception as error:  # a chat template can raise anything
                 raise BadInput(
                     f"{path}, row {number + 1}: cannot use this prompt: {error}"
@@ -71,15 +72,6 @@ def _batches(config: Config, path: Path) -> Iterator[Batch]:
             ids = tokenizer(texts, add_special_tokens=False)["input_ids"] if tokenizer else []
             yield Batch(own, texts, ids)
             number += len(texts)
-
-
-def _text_only(prompt: Any) -> Any:
-    def text(content: Any) -> str:
-        return content if isinstance(content, str) else "".join(p.get("text", "") for p in content)
-
-    return (
-        prompt if isinstance(prompt, str) else [m | {"content": text(m["content"])} for m in prompt]
-    )
 
 
 def _completions(config: Config, path: Path) -> Iterator[tuple[Row, str]]:

@@ -74,6 +74,11 @@ def _check_environment(config: Config) -> None:
         "environment.python does nothing without `python` in environment.tools": (
             own.python and "python" not in own.tools
         ),
+        "environment.python.seconds must be under half of environment.step_timeout_seconds": (
+            "python" in own.tools
+            and isinstance(seconds := own.python.get("seconds", 10), int | float)
+            and 2 * seconds >= own.step_timeout_seconds
+        ),
         "environment.tools alone give no reward. Add rewards, such as `[{fn: math}]`.": (
             not (own.scores_itself or config.rewards or config.distill.teachers)
         ),

@@ -285,6 +285,10 @@ class Distill:
     nodes: int = 0
     """Nodes of the teachers' own. With 0, each trainer rank holds them."""
 
+    @property
+    def shares(self) -> list[float]:
+        return [each.weight / sum(t.weight for t in self.teachers) for each in self.teachers]
+
 
 @dataclass
 class Lora:

@@ -41,7 +41,7 @@ class Picture:
             except Exception as error:  # each decoder has errors of its own
                 raise BadInput(f"an image is damaged: {error}") from None
         if image.mode.startswith("I;16"):  # convert() would clip it to white
-            image = image.point(lambda value: value / 257)
+            image = image.convert("I").point(lambda value: value / 257)
         if image.has_transparency_data:
             white = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(white, image.convert("RGBA"))
@@ -114,6 +114,15 @@ def image_names(messages: Any) -> list[str]:
     names: list[str] = []
     map_images(messages, lambda part: names.append(part.get("image", "")) or part)  # type: ignore[func-returns-value]
     return names
+
+
+def text_only(prompt: Any) -> Any:
+    def text(content: Any) -> str:
+        return content if isinstance(content, str) else "".join(p.get("text", "") for p in content)
+
+    return (
+        prompt if isinstance(prompt, str) else [m | {"content": text(m["content"])} for m in prompt]
+    )
 
 
 def stored_part(picture: Picture) -> dict[str, Any]:

@@ -21,7 +21,9 @@ class Encoder:
     ) -> None:
         self._tokenizer, self._data, self._sees = tokenizer, data, sees
         template = str(tokenizer.chat_template)
-        self._has_own_tools = knows_tools(template) if reads_calls else "tools" in template
+        self._has_own_tools = (
+            knows_tools(template) if reads_calls else bool(re.search("tools|tool_calls", template))
+        )
         self.has_template = bool(tokenizer.chat_template)
         for name in data.chat_template_args:  # Jinja would ignore it
             if not re.search(rf"\b{re.escape(name)}\b", str(tokenizer.chat_template)):
@@ -40,9 +42,8 @@ class Encoder:
             raise ValueError("it is a list of messages, but the model has no chat template")
         if system and prompt[0]["role"] != "system":
             prompt = [{"role": "system", "content": system}, *prompt]
-        prompt = with_parsed_arguments(prompt)
         if not self._has_own_tools:
-            prompt = as_plain_turns(prompt, more.pop("tools", None))
+            prompt = as_plain_turns(with_parsed_arguments(prompt), more.pop("tools", None))
         if self._sees:  # such templates take no plain string
             prompt = [each | {"content": as_parts(each["content"])} for each in prompt]
         elif image_names(prompt):
@@ -51,7 +52,10 @@ class Encoder:
         asks = not prefilled and end != "whole"
         ours = {"add_generation_prompt": asks, "continue_final_message": prefilled}
         arguments = self._data.chat_template_args | more | ours | {"tokenize": False}
-        return tokenizer.apply_chat_template(prompt, **arguments)
+        try:
+            return tokenizer.apply_chat_template(with_parsed_arguments(prompt), **arguments)
+        except TypeError:  # a few templates want the arguments as text
+            return tokenizer.apply_chat_template(prompt, **arguments)
 
     def encode(
         self, prompts: list[Prompt], texts: list[str], limit: int | None = None

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..config.errors import BadInput
 from .columns import is_empty, spelling
-from .images import Picture, as_picture, image_of, map_images, stored_part
+from .images import Picture, as_picture, image_names, image_of, map_images, stored_part
 from .store import Prompt, Row
 from .tool_text import as_parts
 
@@ -49,7 +49,8 @@ class RowImages:
         texts = [map_images(each, filled) for each in texts]
         if places not in (0, len(self._unplaced)):
             raise BadInput(f"the messages have {places} places for {len(self._unplaced)} images")
-        if waiting:
+        held = [name for each in texts for name in image_names(each)]
+        if waiting := [each for each in waiting if each["image"] not in held]:
             turns = (m for each in texts if isinstance(each, list) for m in each)
             if not (turn := next((m for m in turns if m["role"] == "user"), None)):
                 raise BadInput("there is no user turn to show the images in")

@@ -16,7 +16,7 @@ from ..rewards.user_code import explain, load_function
 from .columns import Columns, fold, is_empty, look_up, spelling
 from .conversations import without_repeats
 from .files import uncompressed
-from .images import is_image
+from .images import image_names, is_image
 from .json_rows import FIELD_ADVICE
 from .reading import plain_row, read_rows
 from .row_images import RowImages, without_images
@@ -27,6 +27,7 @@ from .tool_text import as_parts
 
 _PAIR = ["chosen", "rejected"]
 _REPLIES = {"sft": ["completion", "messages", "text"], "dpo": _PAIR, "reward_model": _PAIR}
+_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 _VERL_ANSWER = "reward_model.ground_truth"
 
 
@@ -76,6 +77,8 @@ class DataSet:
         return [row | each for each in results]
 
     def shape(self, stored: dict[str, Any], prompt: Prompt | None = None) -> Row:
+        if self.skips_images or self.sees:
+            stored = {name: _with_image_parts(value) for name, value in stored.items()}
         if self.skips_images:
             return self._shape(without_images(stored, self.image_key), prompt)
         if not self.sees:
@@ -195,7 +198,7 @@ def data_sets(data: Data, method: str = "grpo", sees: bool = False) -> list[Data
 
 def as_prompt(value: Any) -> Prompt:
     if isinstance(value, str):
-        if not re.match(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""", value):
+        if not _MESSAGES.match(value):
             return value
         value = _parsed(value)  # a table's cell can hold messages only as text
     if isinstance(value, list) and all(isinstance(message, dict) for message in value):
@@ -219,6 +222,12 @@ def as_prompt(value: Any) -> Prompt:
         "a prompt must be a string, or a list of messages such as "
         '[{"role": "user", "content": "..."}]'
     )
+
+
+def _with_image_parts(value: Any) -> Any:
+    """A table's cell of messages, parsed already if it holds images."""
+    parsed = _parsed(value) if isinstance(value, str) and _MESSAGES.match(value) else None
+    return parsed if image_names(parsed) else value
 
 
 def _parsed(text: str) -> Any:

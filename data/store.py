@@ -51,7 +51,9 @@ def prompt_text(prompt: Prompt) -> str:
 def _message_text(message: dict[str, Any]) -> str:
     content = message["content"]
     if not isinstance(content, str):
-        content = "".join(p["text"] if "text" in p else f"[image {p['image']}]" for p in content)
+        content = "".join(
+            p["text"] if "text" in p else f"[image {p.get('image', '')}]" for p in content
+        )
     calls = (call.get("function", call) for call in message.get("tool_calls") or ())
     return " ".join(filter(None, [content, *(f"{c['name']}({c.get('arguments')})" for c in calls)]))
 

@@ -4,9 +4,12 @@ import asyncio
 import inspect
 import json
 import os
+import re
 import shutil
 import subprocess
-from contextlib import suppress
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from ..config.errors import BadInput
@@ -28,28 +31,34 @@ class Agent:
         if settings.command and not shutil.which(settings.command[0]):
             raise BadInput(f"environment.command: there is no program {settings.command[0]}")
         if settings.agent:
-            _point_at("http://127.0.0.1:0/v1", "none")  # for a client that is made on import
-            with loading("environment.agent", settings.agent):
+            # Some URL and key, for a client that is made on import.
+            with (
+                _pointing_at("http://127.0.0.1:0/v1", "none"),
+                loading("environment.agent", settings.agent),
+            ):
                 function = load_function(settings.agent)
                 inspect.signature(function).bind(**self._arguments(function, dict.fromkeys(_OURS)))
 
     def __call__(self, link: Link, row: dict[str, Any]) -> None:
         server = ChatServer(link)
-        _point_at(server.url, server.key)
         try:
-            if self._settings.agent:
-                result = self._call(self._settings.agent, row, server)
-            else:
-                result = self._run(row)
+            with _pointing_at(server.url, server.key):
+                agent = self._settings.agent
+                result = self._call(agent, row, server) if agent else self._run(row)
         except BaseException:
             link.end["agent_failed"] = True
             raise
-        result = result.get("reward") if isinstance(result, dict) else result
-        link.end["reward"] = as_reward(result if hasattr(result, "__float__") else None, "an agent")
+        is_number = hasattr(result, "__float__")
+        given = result.get("reward") if isinstance(result, dict) else result if is_number else None
+        link.end["reward"] = as_reward(given, "an agent")
 
     def _call(self, reference: str, row: dict[str, Any], server: ChatServer) -> Any:
         if file := user_file(reference):  # its libraries stay loaded, and its clients are made anew
             forget_folder(os.path.dirname(file))
+        else:
+            package = re.split("[.:]", reference)[0]
+            for name in [each for each in sys.modules if each.partition(".")[0] == package]:
+                del sys.modules[name]
         function = load_function(reference)
         ours = dict(zip(_OURS, (row, server.url, server.key), strict=True))
         result = function(**self._arguments(function, ours))
@@ -79,5 +88,15 @@ class Agent:
         return {n: v for n, v in ours.items() if takes_all or n in parameters} | self._settings.args
 
 
-def _point_at(url: str, key: str) -> None:
-    os.environ.update(OPENAI_BASE_URL=url, OPENAI_API_BASE=url, OPENAI_API_KEY=key)
+@contextmanager
+def _pointing_at(url: str, key: str) -> Iterator[None]:
+    """Only for a while, since a scorer may call the user's own API."""
+    ours = {"OPENAI_BASE_URL": url, "OPENAI_API_BASE": url, "OPENAI_API_KEY": key}
+    theirs = {name: os.environ[name] for name in ours if name in os.environ}
+    os.environ.update(ours)
+    try:
+        yield
+    finally:
+        for name in ours:
+            os.environ.pop(name, None)
+        os.environ.update(theirs)

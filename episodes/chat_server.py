@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from socket import MSG_DONTWAIT, MSG_PEEK
 from socketserver import TCPServer
 from typing import Any
 
@@ -58,11 +59,14 @@ class _Handler(BaseHTTPRequestHandler):
     def _complete(self, body: bytes) -> None:
         try:
             request = read_request(json.loads(body))
-            answer = self.server.link.chat(**request.for_worker())
+            is_retry = self.headers.get("X-Stainless-Retry-Count", "0") != "0"  # OpenAI's clients
+            answer = self.server.link.chat(**request.for_worker(), is_retry=is_retry)
         except (BadInput, ValueError, RecursionError) as error:
             is_limit = isinstance(error, Refused) and error.is_limit
             self._refuse(400, str(error), "context_length_exceeded" if is_limit else None)
             return
+        if self._has_hung_up():
+            self.server.link.unheard.add(answer["id"])
         head = {
             "id": f"chatcmpl-{answer['id']}",
             "created": int(time.time()),
@@ -79,6 +83,12 @@ class _Handler(BaseHTTPRequestHandler):
             message = message | {"content": message["content"] or None}
         choice = {"index": 0, "message": message, "finish_reason": answer["finish_reason"]}
         self._send(200, head | {"object": "chat.completion", "choices": [choice], "usage": usage})
+
+    def _has_hung_up(self) -> bool:
+        try:
+            return not self.connection.recv(1, MSG_PEEK | MSG_DONTWAIT)
+        except OSError as error:
+            return not isinstance(error, BlockingIOError)
 
     def _is_allowed(self, path: str) -> bool:
         given = self.headers.get("Authorization", "").encode()

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import time
 from typing import Any
 
 from ..config.errors import BadInput
@@ -45,44 +46,49 @@ class Loop:
         try:
             messages = _opening(row["prompt"], await _call(world, "reset", row))
             tools = _by_name([*self._tools, *map(Tool, getattr(world, "tools", ()))])
-            link.end["truncated"] = not await self._converse(link, world, tools, messages)
+            await self._converse(link, world, tools, messages)
             link.end["reward"] = as_reward(await _call(world, "reward"), "reward()")
         finally:
             await _call(world, "close")
 
     async def _converse(
         self, link: Link, world: Any, tools: dict[str, Tool], messages: list[Message]
-    ) -> bool:
-        """Returns whether it came to its own end, and not to a limit."""
+    ) -> None:
         schemas = [tool.schema for tool in tools.values()]
         while True:
             try:
                 answer = await asyncio.to_thread(link.chat, messages, schemas)
             except Refused as refusal:
                 if refusal.is_limit and link.has_answers:
-                    return False
+                    return
                 raise
             reply, turn = answer["message"], answer["id"]
             messages = [*messages, reply]
             if answer["finish_reason"] == "length":
-                return False
+                return
             if tools and ("tool_calls" in reply or has_broken_call(reply)):
-                results, link.mistakes[turn] = await _use_tools(tools, reply)
+                results, link.mistakes[turn] = await _use_tools(
+                    tools, reply, self._settings.step_timeout_seconds / 2
+                )
                 messages += results
                 continue
             observation, reward, is_done = _unpack(await _call(world, "step", reply["content"]))
             link.add_reward(turn, reward)
             if is_done:
-                return True
+                return
             messages += _as_turns(observation)
 
 
-async def _use_tools(tools: dict[str, Tool], reply: Message) -> tuple[list[Message], int]:
+async def _use_tools(
+    tools: dict[str, Tool], reply: Message, seconds: float
+) -> tuple[list[Message], int]:
     """In order, since one may depend on the last. Also counts the model's mistakes."""
-    results, mistakes = [], 0
+    results, mistakes, deadline = [], 0, time.monotonic() + seconds
     for call in reply.get("tool_calls", ()):
         name, arguments = call["function"]["name"], call["function"]["arguments"]
         try:
+            if time.monotonic() > deadline:  # or the model could have its episode masked
+                raise Mistake("the calls before it have used up the turn's time")
             if name not in tools:
                 raise Mistake(f"there is no tool {name!r}, only {', '.join(tools)}")
             content = _content(await tools[name].call(arguments))
@@ -137,7 +143,8 @@ def _opening(prompt: Any, observation: Any) -> list[Message]:
 def _as_turns(observation: Any) -> list[Message]:
     if not _are_messages(observation):
         return [{"role": "user", "content": _content(observation)}]
-    return map_images(observation, lambda part: inline_part(as_picture(image_of(part))))
+    messages = [each | {"content": each.get("content") or ""} for each in observation]
+    return map_images(messages, lambda part: inline_part(as_picture(image_of(part))))
 
 
 def _are_messages(value: Any) -> bool:

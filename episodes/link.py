@@ -32,16 +32,27 @@ class Link:
         self.rewards: dict[int, float] = {}
         self.mistakes: dict[int, int] = {}
         """Both by the call's id."""
+        self.unheard: set[int] = set()
+        """Calls whose answers the agent gave up on."""
+        self.is_over, self._latest = False, dict[int, int]()
         self._numbers, self._lock = count(), threading.Lock()
         self._waiting: dict[int, Future[dict[str, Any]]] = {}
         self._conversations: dict[int, list[Message]] = {}
         threading.Thread(target=self._listen, daemon=True).start()
 
-    def chat(self, messages: list[Message], tools: list[Any], **options: Any) -> dict[str, Any]:
+    def chat(
+        self, messages: list[Message], tools: list[Any], is_retry: bool = False, **options: Any
+    ) -> dict[str, Any]:
         """Returns the `id`, `message`, `finish_reason` and `usage`."""
-        number = next(self._numbers)
+        if self.is_over:
+            raise Refused("the episode is over", False)
+        number, prompt = next(self._numbers), hash(json.dumps([messages, tools]))
+        earlier, self._latest[prompt] = self._latest.get(prompt), number
+        if is_retry and earlier is not None:
+            self.unheard.add(earlier)
         reply = self._waiting[number] = Future()
-        self._send({"id": number, "messages": messages, "tools": tools, **options})
+        asked = {"id": number, "messages": messages, "tools": tools}
+        self._send(asked | options | {"is_retry": earlier in self.unheard})
         if "refusal" in (answer := reply.result()):
             raise Refused(answer["refusal"], answer["is_limit"])
         self._conversations[number] = [*messages, answer["message"]]
@@ -64,7 +75,7 @@ class Link:
 
     def finish(self) -> None:
         turns = {"rewards": [*self.rewards.items()], "mistakes": [*self.mistakes.items()]}
-        self._send({"end": self.end | turns})
+        self._send({"end": self.end | turns | {"unheard": [*self.unheard]}})
 
     def _send(self, message: dict[str, Any]) -> None:
         # Half of a character, as from a file's odd name, would fail in the tokenizer.

@@ -67,10 +67,14 @@ def _run_episode(play: Play, scorer: Callable[..., Any] | None, channel: int) ->
             numpy.random.seed(link.task["seed"] % 2**32)
         try:
             play(link, link.task["row"])
-            if scorer:
-                link.score_turns(scorer)
         except BaseException as error:
             link.end["error"] = explain(error)
+        link.is_over = True
+        try:
+            if scorer:  # also after an error, which may turn out to be the model's
+                link.score_turns(scorer)
+        except BaseException as error:
+            link.end |= {"error": explain(error), "agent_failed": False}
         if os.getpid() == pid:  # and no fork of the user's that has come back
             link.finish()
     finally:

@@ -20,6 +20,8 @@ class Batch:
     step: int = 0
     conversations: list[list[dict[str, Any]]] | None = None
     """Of episodes, whose `texts` are their last replies."""
+    starts: list[int] = field(default_factory=list)
+    """Where in each the model first speaks."""
 
 
 @dataclass

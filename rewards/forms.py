@@ -91,8 +91,7 @@ def _for_trl(batch: Batch, steps: int, details: dict[str, list[Any]]) -> dict[st
     episodes = {}
     if conversations := batch.conversations:
         episodes["conversation"] = conversations
-        start = len(row.prompt)
-        as_messages = [own[start:] if own[start:] else own[-1:] for own in conversations]
+        as_messages = [own[start:] for own, start in zip(conversations, batch.starts, strict=True)]
     return {name: [value] * count for name, value in columns.items()} | {
         **episodes,
         "prompts": [copy.deepcopy(row.prompt) for _ in range(count)],

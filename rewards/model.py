@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from ..config.errors import BadInput
+from ..data.images import text_only
 from ..data.model_files import locate_model, weight_files
 from ..data.store import Row, prompt_text
 from .batch import Batch, Builtin, Result
@@ -82,7 +83,7 @@ class RewardModel(Builtin):
     def _encode(self, text: str, row: Row) -> Any:
         tokenizer, options = self._tokenizer, {"truncation": True, "max_length": self._longest}
         if tokenizer.chat_template:
-            prompt = row.prompt
+            prompt = text_only(row.prompt)
             turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else [*prompt]
             begun = turns.pop()["content"] if turns[-1]["role"] == "assistant" else ""
             turns.append({"role": "assistant", "content": begun + text})

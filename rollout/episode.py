@@ -4,21 +4,16 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from ..config.errors import BadInput
 from ..config.schema import Config
 from ..data.images import Message, Picture, as_picture, image_of, map_images, stored_part
 from ..data.order import derive_seed
 from ..data.prompts import Decoder
 from ..data.tool_text import read_reply
 from .engine import Completion, Request
-from .transcript import Call, Prompter, without_retries
+from .transcript import Call, OverLimit, Prompter, without_retries
 
 _CALL_END = "</tool_call>"
 _CALLS_A_TURN = 4
-
-
-class OverLimit(BadInput):
-    pass
 
 
 @dataclass(frozen=True)
@@ -29,7 +24,6 @@ class Rules:
     prompter: Prompter
     decode: Decoder
     stops: set[int]
-    max_tokens: int
 
 
 @dataclass
@@ -43,6 +37,8 @@ class Played:
     mistakes: int = 0
     truncated: bool = False
     error: str | None = None
+    has_given_up: bool = False
+    """Its agent failed of a limit, and so gave no reward."""
 
 
 class Episode:
@@ -52,24 +48,29 @@ class Episode:
         self._rules, self._request, self._seed, self._pictures = rules, request, seed, pictures
         self._calls: list[Call] = []
         self._asked: dict[int, dict[str, Any]] = {}
-        self._met_limit = False
+        self._turns, self._met_limit = 0, False
 
     def ask(self, asked: dict[str, Any]) -> Request:
         """Raises BadInput for what cannot be generated."""
+        try:
+            return self._request_for(asked)
+        except OverLimit:
+            self._met_limit = True
+            raise
+
+    def _request_for(self, asked: dict[str, Any]) -> Request:
         rules, number, limits = self._rules, asked["id"], self._rules.config.environment
+        turns = self._turns + (not asked["is_retry"])
+        if turns > limits.max_turns or len(self._calls) >= _CALLS_A_TURN * limits.max_turns:
+            raise OverLimit(f"the episode has had its environment.max_turns={limits.max_turns}")
         messages = map_images(asked["messages"], self._store)
         call = rules.prompter.call(number, messages, asked["tools"], self._calls, self._pictures)
-        turns = {tuple(each.prompt_ids) for each in (*self._calls, call)}
-        room = rules.max_tokens - len(call.prompt_ids)
-        if len(turns) > limits.max_turns or len(self._calls) >= _CALLS_A_TURN * limits.max_turns:
-            self._met_limit = True
-            raise OverLimit(f"the episode has had its environment.max_turns={limits.max_turns}")
-        if room < 1:
-            self._met_limit = True
+        if (room := rules.prompter.max_tokens - len(call.prompt_ids)) < 1:
             raise OverLimit(
                 f"the {len(call.prompt_ids)} tokens leave no room in environment.max_tokens="
-                f"{rules.max_tokens}"
+                f"{rules.prompter.max_tokens}"
             )
+        self._turns = turns
         self._calls.append(call)
         self._asked[number] = asked
         most = min(room, rules.config.rollout.max_new_tokens, asked.get("max_tokens") or room)
@@ -97,24 +98,27 @@ class Episode:
         if call.tools and asked.get("may_call", True):
             reply = read_reply(text, f"call_{self._seed:x}_{call.number}")
         call.completion, call.reply = completion, reply
+        call.is_cut = not has_ended and len(ids) != asked.get("max_tokens")
         finish = "length" if not has_ended else "tool_calls" if "tool_calls" in reply else "stop"
         tokens = {"prompt_tokens": len(call.prompt_ids), "completion_tokens": len(ids)}
         return {"id": call.number, "message": reply, "finish_reason": finish, "usage": tokens}
 
     def result(self, end: dict[str, Any]) -> Played:
         """From the last message of its process."""
-        calls, settings = without_retries(self._calls), self._rules.config.environment
+        calls = without_retries(self._calls, end.get("unheard", []))
+        settings = self._rules.config.environment
         played = Played(calls, self._pictures, end.get("reward"), error=end.get("error"))
         if not calls:
             played.error = played.error or "the episode ended before the model said anything"
             return played
-        played.truncated = self._met_limit or end.get("truncated", False)
-        if self._met_limit and end.get("agent_failed"):  # of the limit, which is the model's doing
-            played.reward, played.error = 0.0, None
+        limits = [call.is_cut for call in calls]
+        limits[-1] |= self._met_limit
+        played.truncated = any(limits)
+        if limits[-1] and end.get("agent_failed"):
+            played.has_given_up, played.error = True, None
         rewards, mistakes = (dict(end.get(name, ())) for name in ("rewards", "mistakes"))
-        counts = [mistakes.get(call.number, 0) for call in calls]
-        counts[-1] += played.truncated
-        played.mistakes = sum(counts) - played.truncated
+        counts = [mistakes.get(c.number, 0) + met for c, met in zip(calls, limits, strict=True)]
+        played.mistakes = sum(counts) - sum(limits)
         played.turn_rewards = [
             rewards.get(call.number, 0.0) - settings.penalty * count
             for call, count in zip(calls, counts, strict=True)

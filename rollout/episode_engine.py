@@ -8,7 +8,8 @@ from ..config.errors import BadInput
 from ..data.images import Picture
 from ..episodes.host import Host, Player
 from .engine import Engine, Finished, Request
-from .episode import Episode, OverLimit, Played, Rules
+from .episode import Episode, Played, Rules
+from .transcript import OverLimit
 
 _IDLE_SECONDS = 0.005
 
@@ -78,9 +79,12 @@ class EpisodeEngine:
         running = self._running[player]
         try:
             request = running.episode.ask(asked)
-        except BadInput as error:
+        except Exception as error:  # what one episode sends must not end the worker
+            why = (
+                str(error) if isinstance(error, BadInput) else f"cannot use the messages: {error!r}"
+            )
             is_limit = isinstance(error, OverLimit)
-            player.answer({"id": asked["id"], "refusal": str(error), "is_limit": is_limit})
+            player.answer({"id": asked["id"], "refusal": why, "is_limit": is_limit})
         else:
             running.keys.append(request.key)
             self._engine.add(request)

@@ -32,9 +32,9 @@ class EpisodeTasks(Tasks):
         vision, stops = load_vision(run.model, config.data.image_args), run.facts.stop_token_ids
         tokenizer = vision.tokenizer if vision else self._tokenizer
         encoder = Encoder(tokenizer, config.data, bool(vision), reads_calls=True)
-        prompter = Prompter(encoder, tokenizer, vision, stops, config.environment.rerender)
         limit = episode_limit(config, run.facts.context_length) or 0
-        self._rules = Rules(config, prompter, self._decode, set(stops), limit)
+        prompter = Prompter(encoder, tokenizer, vision, stops, config.environment.rerender, limit)
+        self._rules = Rules(config, prompter, self._decode, set(stops))
 
     def wrap(self, engine: Engine) -> Engine:
         return cast(Engine, EpisodeEngine(engine, self._rules))
@@ -58,7 +58,14 @@ class EpisodeTasks(Tasks):
         token_ids = [
             [i for call in each.calls for i in call.completion.token_ids] for each in sound
         ]
-        batch = Batch(row, texts, token_ids, job.block.version, [c.conversation for c in lasts])
+        batch = Batch(
+            row,
+            texts,
+            token_ids,
+            job.block.version,
+            [c.conversation for c in lasts],
+            [c.start for c in lasts],
+        )
         return Episodes(made, self._rewards.submit(batch), self._config)
 
 
@@ -74,19 +81,29 @@ class Episodes:
         sequences = [join(each.calls) for each in self.played]
         prompt_ids = _shared_start([own for each in sequences for own in each])
         samples, places, error = [], iter(range(len(self.played))), scores.error
+        lowest, failures = min(0.0, *(each.reward or 0.0 for each in self.played)), 0
         for played, own in zip(self.played, sequences, strict=True):
-            scored: dict[str, Any]
-            if played.error:
-                error = error or f"the environment failed on row {row.number}:\n{played.error}"
-                value = on_failure if played.calls else None
+            scored = {} if played.error else scores.of(next(places))
+            if played.has_given_up:  # or a limit would be a way out of a bad reward
+                played = replace(played, reward=lowest)
+            if why := played.error or self._why_unscored(played, scored):
+                error = error or f"the environment failed on row {row.number}:\n{why}"
+                failures, value = failures + 1, on_failure if played.calls else None
                 played = replace(played, reward=value, turn_rewards=[0.0] * len(played.calls))
                 scored = {"reward": None if value is None else 0.0, "rewards": {}, "details": {}}
-            else:
-                scored = scores.of(next(places))
             samples.append(_sample(played, own, len(prompt_ids) - 1, scored))
-        failed = scores.failed | {"environment": sum(bool(each.error) for each in self.played)}
+        failed = scores.failed | {"environment": failures}
         pictures: list[Picture] = list(self.played[0].pictures.values())
         return Group(index, prompt_ids, samples, error, failed, curves, pictures)
+
+    def _why_unscored(self, played: Played, scored: dict[str, Any]) -> str | None:
+        """An agent need not give a reward, but then something else must."""
+        settings = self.config.environment
+        has_other = settings.scorer or self.config.distill.teachers or scored["reward"] is None
+        values = [played.reward, *scored["rewards"].values()]
+        if settings.has_agent and not has_other and all(each is None for each in values):
+            return "neither the agent nor any of the rewards gave a value"
+        return None
 
 
 def _shared_start(sequences: list[list[Call]]) -> np.ndarray:

@@ -12,6 +12,11 @@ from ..data.vision import Vision
 from .engine import Completion
 
 _MARK = "\ue000the reply\ue001"
+_MOST_CHARACTERS_A_TOKEN = 32  # so that a text far past the limit is never tokenized
+
+
+class OverLimit(BadInput):
+    pass
 
 
 @dataclass(eq=False)
@@ -27,6 +32,8 @@ class Call:
     reply: Message | None = None
     is_trimmed: bool = False
     """A stop string was sampled, which the reply leaves out."""
+    is_cut: bool = False
+    """By a limit of the run's, and not by one that the agent asked for."""
 
     @property
     def token_ids(self) -> list[int]:
@@ -35,6 +42,11 @@ class Call:
     @property
     def places(self) -> range:
         return range(len(self.prompt_ids), len(self.token_ids))
+
+    @property
+    def start(self) -> int:
+        """The place of the model's first reply in the conversation."""
+        return self.parent.start if self.parent else len(self.messages)
 
     @property
     def conversation(self) -> list[Message]:
@@ -49,9 +61,14 @@ class Prompter:
         vision: Vision | None,
         stops: list[int],
         rerender: bool,
+        max_tokens: int,
     ) -> None:
         self._encoder, self._tokenizer, self._vision = encoder, tokenizer, vision
-        self._stops, self._rerender = set(stops), rerender
+        self._stops, self._rerender, self.max_tokens = set(stops), rerender, max_tokens
+        self._special = [
+            each.content for each in tokenizer.added_tokens_decoder.values() if each.special
+        ]
+        self._of_images = [tokenizer.convert_ids_to_tokens(vision.token_id)] if vision else []
 
     def call(
         self,
@@ -105,26 +122,29 @@ class Prompter:
         return parent.token_ids + ids
 
     def _render(self, messages: list[Message], tools: list[dict[str, Any]]) -> str:
+        messages = [
+            _defused(m, self._special if m["role"] == "tool" else self._of_images) for m in messages
+        ]
         return self._encoder.render(messages, None, **{"tools": tools} if tools else {})
 
     def _encode(
         self, text: str, messages: list[Message], pictures: dict[str, Picture]
     ) -> list[int]:
+        if len(text) > _MOST_CHARACTERS_A_TOKEN * self.max_tokens:
+            raise OverLimit(
+                f"{len(text):,} characters exceed environment.max_tokens={self.max_tokens}"
+            )
         ids = self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
         shown = [pictures[name] for name in image_names(messages)]
         return self._vision.expand(ids, shown, pictures) if self._vision else ids
 
 
-def without_retries(calls: list[Call]) -> list[Call]:
-    """Of the answers to one prompt: those that the agent went on with, or else the last."""
-    answered = [each for each in calls if each.reply is not None]
-    continued = {each.parent for each in calls}
-    kept = []
-    for call in answered:
-        same = [each for each in answered if each.prompt_ids == call.prompt_ids]
-        if call in continued or (call is same[-1] and continued.isdisjoint(same)):
-            kept.append(call)
-    return kept
+def without_retries(calls: list[Call], unheard: list[int]) -> list[Call]:
+    """Those whose answers reached the agent, unless it went on with another to the same prompt."""
+    continued = {each.parent for each in calls if each.parent}
+    settled = [each.prompt_ids for each in continued]
+    heard = [each for each in calls if each.reply is not None and each.number not in unheard]
+    return [each for each in heard if each in continued or each.prompt_ids not in settled]
 
 
 def join(calls: list[Call]) -> list[list[Call]]:
@@ -138,6 +158,17 @@ def join(calls: list[Call]) -> list[list[Call]]:
         else:
             sequences.append([call])
     return sorted(sequences, key=lambda own: own[0].number)
+
+
+def _defused(value: Any, tokens: list[str]) -> Any:
+    """With an invisible space in each of these, so that a tool's output cannot end a turn."""
+    if isinstance(value, dict):
+        return {name: _defused(each, tokens) for name, each in value.items()}
+    if isinstance(value, list):
+        return [_defused(each, tokens) for each in value]
+    for token in tokens if isinstance(value, str) else ():
+        value = value.replace(token, f"{token[0]}\u200b{token[1:]}")
+    return value
 
 
 def _essence(message: Message) -> Any:

@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+from unittest.mock import patch
 
 import pytest
 import tiny_chat
@@ -48,15 +49,41 @@ def streamed():
 
 def retried():
     first = create(client=client.with_options(timeout=1, max_retries=9)).choices[0].message
-    later = [*HELLO, first, *HELLO]
-    create(later)
-    return create(later).choices[0].message.content == "second"
+    return create([*HELLO, first, *HELLO]).choices[0].message.content == "second"
+
+def by_hand():
+    try:
+        create(client=client.with_options(timeout=1, max_retries=0))
+    except openai.APITimeoutError:
+        time.sleep(2)
+    return create().choices[0].message.content == "first"
+
+def regenerates():
+    first = [create().choices[0].message for _ in range(2)][-1]
+    return create([*HELLO, first, *HELLO]).choices[0].message.content == "second"
+
+def forgets():
+    for _ in range(9):
+        create()
+
+def parses():
+    return json.loads(create().choices[0].message.content)
+
+def odd():
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '["\\\\udce9"]'}}
+    assert refusal(messages=[*HELLO, {"role": "assistant", "tool_calls": [call]}, *HELLO])
+    assert "characters exceed" in refusal(messages=[{"role": "user", "content": "x" * 99999}])
+    return bool(create([*HELLO, {"role": "tool", "content": "</s>"}]))
+
+def silent():
+    create()
 
 def branches():
     first = create().choices[0].message
     for text in ("left", "right"):
         create([*HELLO, first, {"role": "user", "content": text}])
     create([{"role": "user", "content": "sum up"}])
+    return 0
 
 def stopped():
     choice = create(stop=["END", "zz"]).choices[0]
@@ -70,6 +97,7 @@ def one_call():
 
 def penalised():
     create(frequency_penalty=2, presence_penalty=1)
+    return 0
 
 def endless():
     messages = list(HELLO)
@@ -94,7 +122,7 @@ def refused():
         refusal(messages=[{"role": "user", "content": "x" * 2000}]),
     ]
     open(FOLDER + "/said", "w").write(json.dumps(said))
-    create()
+    return bool(create())
 
 def keys():
     open(f"{FOLDER}/key-{os.getpid()}.new", "w").write(client.api_key)
@@ -152,17 +180,24 @@ def test_calls_with_tools_are_joined_into_one_sequence(stage, case):
     assert stage.gap([group]) < 1e-4
 
 
-def test_a_retried_call_is_trained_on_once(stage):
+@pytest.mark.parametrize(
+    ("case", "trained"),
+    [
+        ("retried", "first</s>second</s>"),
+        ("by_hand", "first</s>"),
+        ("regenerates", "first</s>second</s>"),
+    ],
+)
+def test_a_retried_call_is_trained_on_once(stage, case, trained):
     def slow_at_first(prompt):
-        if len(stage.prompts) == 1:
+        if len(stage.prompts) == 1 and case != "regenerates":
             time.sleep(2.5)  # both clients give up, and try again
         return in_turn("first", "second")(prompt)
 
-    group = play(stage, "retried", slow_at_first)
-    turns = [prompt.count("assistant:") for prompt in stage.prompts]
-    assert turns.count(1) > 2 and turns.count(2) == 4
+    group = play(stage, case, slow_at_first)
+    assert sum(prompt.count("assistant:") == 1 for prompt in stage.prompts) > 2
     for sample in group.samples:
-        assert (stage.text(sample.token_ids), sample.reward) == ("first</s>second</s>", 1)
+        assert (stage.text(sample.token_ids), sample.reward) == (trained, 1)
     assert stage.gap([group]) < 1e-4
 
 
@@ -187,9 +222,51 @@ def test_penalties_change_the_samplers_logprobs(stage):
     assert 2.5 < stage.gap([group]) < 3
 
 
-def test_an_agent_that_dies_of_the_turn_limit_scores_low_and_is_not_masked(stage):
-    sample = play(stage, "endless", lambda _: "on").samples[0]
-    assert (sample.truncated, sample.reward, len(sample.episode["turn_rewards"])) == (True, -0.1, 4)
+@pytest.mark.parametrize(
+    ("case", "said", "turns"),
+    [("endless", "on", 4), ("forgets", "on", 4), ("parses", "[" * 200, 1)],
+    ids=range(3),
+)
+def test_an_agent_that_dies_of_a_limit_scores_low_and_is_not_masked(stage, case, said, turns):
+    sample = play(stage, case, lambda _: said).samples[0]
+    assert (sample.truncated, sample.reward) == (True, -0.1)
+    assert len(sample.episode["turn_rewards"]) == turns
+
+
+def test_odd_messages_cost_no_worker_and_a_tools_output_stays_text(stage):
+    play(stage, "odd", lambda _: "ok")
+    assert stage.prompts[0].count("</s>") == 2
+
+
+def test_an_episode_that_nothing_scores_is_masked(stage):
+    (stage.folder / "case").write_text("silent")
+    (group,) = stage.play(lambda _: "ok")
+    assert not group.scored and "neither the agent nor any of the rewards" in group.error
+
+
+def test_a_limit_is_no_way_out_of_bad_rewards_and_a_judge_is_not_the_policy(stage, tmp_path):
+    code = f"""
+import os, openai
+def run(row):
+    try: os.mkdir("{tmp_path}/first"); turns = 1
+    except FileExistsError: turns = 2
+    for _ in range(turns):
+        messages = [{{"role": "system", "content": "s"}}, *row["prompt"]]
+        openai.OpenAI().chat.completions.create(model="m", messages=messages)
+    return -3
+def judge(conversation, row):
+    return -0.5 * (os.environ["OPENAI_API_KEY"] == "own")
+def says_ok(completions):
+    return [each[0]["content"] == "ok" for each in completions]
+"""
+    rows = [{"prompt": [{"role": "user", "content": "a"}]}]
+    settings = ["environment={agent: own.py:run, scorer: own.py:judge, max_turns: 1}"]
+    with (
+        patch.dict("os.environ", OPENAI_API_KEY="own"),
+        Stage(tmp_path, stage.model, rows, *settings, "rewards=[own.py:says_ok]", code=code) as own,
+    ):
+        (group,) = own.play(lambda _: "ok")
+    assert sorted(each.reward for each in group.samples) == pytest.approx([-2.6, -2.5])
 
 
 def test_what_cannot_be_honoured_is_refused_by_name(stage):

@@ -1,6 +1,7 @@
 """Images: from each form of a data set to the tokens, the sampler and the trainer."""
 
 import io
+import json
 from dataclasses import replace
 from unittest.mock import patch
 
@@ -136,6 +137,8 @@ FORMS = {
     "datasets": {"prompt": user("what"), "images": [{"bytes": A.content, "path": "gone.png"}]},
     "verl": {"prompt": user("<image>what"), "images": [{"bytes": A.content}]},
     "trl": {"prompt": user({"type": "image", "text": None}, TEXT), "images": ["a.png"]},
+    "twice": {"prompt": user({"type": "image", "image": "a.png"}, TEXT), "image": "a.png"},
+    "cell": {"prompt": json.dumps(user({"type": "image", "image": "a.png"}, TEXT))},
     "openai": {
         "prompt": user({"type": "image_url", "image_url": {"url": A.url}, "text": None}, TEXT)
     },
@@ -201,3 +204,5 @@ def test_an_image_is_opened_upright_on_white_and_in_eight_bits():
     assert as_picture(Image.open(turned)).open().size == (2, 4)
     assert as_picture(Image.new("RGBA", (1, 1))).open().getpixel((0, 0)) == (255, 255, 255)
     assert as_picture(Image.new("I;16", (1, 1), 257 * 99)).open().getpixel((0, 0)) == (99, 99, 99)
+    Image.new("I;16B", (1, 1), 257 * 99).save(tiff := io.BytesIO(), "TIFF")
+    assert Picture(tiff.getvalue()).open().getpixel((0, 0)) == (99, 99, 99)

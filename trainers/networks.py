@@ -128,6 +128,6 @@ class Teachers:
             else:
                 own.append({"logprobs": model(batch)})
         stacked = {name: torch.stack([each[name] for each in own], 1) for name in own[0]}
-        shares = stacked["logprobs"].new_tensor([each.weight for each in self._distill.teachers])
-        mean_T = (stacked.pop("logprobs") * shares / shares.sum()).sum(1)
+        shares = stacked["logprobs"].new_tensor(self._distill.shares)
+        mean_T = (stacked.pop("logprobs") * shares).sum(1)
         return {"teacher": mean_T} | {f"teacher_{name}": each for name, each in stacked.items()}

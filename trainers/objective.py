@@ -67,8 +67,7 @@ class Reinforcement(Objective):
             metrics["value_mean"] = values
         if tokens.has("teacher_ids"):
             each = losses.jsd(tokens.outputs["teacher"], tokens.extra("teacher_top"), distill.beta)
-            shares = each.new_tensor([teacher.weight for teacher in distill.teachers])
-            terms["distill"] = distill.weight * (each * shares / shares.sum()).sum(1)
+            terms["distill"] = distill.weight * (each * each.new_tensor(distill.shares)).sum(1)
         for extra in algorithm.extra_losses:
             terms[extra.label] = extra.weight * self._own[extra.label](tokens)
         sums = {name: (term * tokens.weights(name)).sum() for name, term in terms.items()}

@@ -77,7 +77,9 @@ class Tokens:
         arrays = [each.extras[name] for each in self._completions]
         return upload(arrays, np.int64 if name.endswith("ids") else np.float32, self._device)
 
-    def weights(self, term: str) -> torch.Tensor:
+    def weights(self, term: str) -> torch.Tensor | float:
+        if not any(term in each.weights for each in self._completions):
+            return 1.0
         return self._spread([each.weights.get(term, 1.0) for each in self._completions])
 
     def _spread(self, values: list[Any], dtype: type = np.float32) -> torch.Tensor:

@@ -8,19 +8,14 @@ from lockers import locker
 
 from slurmrl.episodes.tools import tool_schema
 
-OTHER_COLOURS = ["blue", "green", "grey", "white"]
+NAMES = ["Ann", "Bo", "Cy", "Dee", "Eli", "Fay", "Gus", "Ida", "Jo", "Kim", "Lev", "Mia"]
 DRINKS, SIZES = ["tea", "coffee", "juice", "cocoa"], ["small", "large"]
 
 
 def question(rng: random.Random, numbers: range) -> dict:
-    lockers = rng.sample(numbers, 2)
-    facts = [
-        f"Red locker: {lockers[0]}.",
-        f"{rng.choice(OTHER_COLOURS).title()} locker: {lockers[1]}.",
-    ]
-    rng.shuffle(facts)
-    prompt = f"{' '.join(facts)} What is in the red locker?"
-    return {"prompt": prompt, "answer": locker(lockers[0]), "lockers": lockers}
+    name, (old, new) = rng.choice(NAMES), rng.sample(numbers, 2)
+    prompt = f"{name} has moved everything from locker {old} to locker {new}. What does {name} own?"
+    return {"prompt": prompt, "answer": locker(new), "lockers": [old, new]}
 
 
 def demonstration(rng: random.Random, row: dict) -> dict:
