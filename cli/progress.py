@@ -59,7 +59,7 @@ class Progress:
         steps = self._submission.config.trainer.steps
         self._step_seconds.append(row["step_seconds"])
         left = format_duration(median(self._step_seconds) * (steps - row["step"]))
-        name = "reward" if self._submission.config.rewards and "reward" in row else "loss"
+        name = "reward" if self._submission.config.has_rewards and "reward" in row else "loss"
         return (
             f"step {row['step']:>{len(str(steps))}}/{steps}  {name} {row[name] or 0:.3f}  "
             f"{row['tokens_per_second']:,.0f} tokens/s  {left} left"

@@ -17,7 +17,7 @@ from slurmrl.protocol.manifest import read_manifest
 pytestmark = pytest.mark.slow
 
 CODE = """
-import openai
+import openai, random
 
 def locker(number: int):
     return "hat"
@@ -30,7 +30,7 @@ def agent(row):
     for _ in range(2):
         reply = client.chat.completions.create(model="m", messages=messages).choices[0].message
         messages = [*messages, reply, {"role": "user", "content": "and?"}]
-    return len(reply.content)
+    return random.random()
 """
 IMAGES = ["model.path=seeing", "data.train=images.jsonl", "data.eval=images.jsonl"]
 RUNS = {
@@ -41,7 +41,12 @@ RUNS = {
         "trainer.lr=1e-4",
         "algorithm={baseline: none, scale: none}",  # or equal episodes would cancel out
     ],
-    "agent": [*IMAGES, "environment.agent=own.py:agent", "trainer.freeze=[vision_model]"],
+    "agent": [
+        *IMAGES,
+        "environment.agent=own.py:agent",
+        "trainer.freeze=[vision_model]",
+        "rewards=[]",
+    ],
     "images": [*IMAGES, "lora.rank=4", "algorithm.kl=0.1"],
     "sft": [*IMAGES, "algorithm.name=sft", "rewards=[]"],
     "experts": [
@@ -77,6 +82,7 @@ def runs(tmp_path_factory, model):
     jobs = [["resume", f"{name}-again", "--from-step=2"] for name in RESUMED]
     output += call_warm(folder, [*jobs, ["eval", "tools", "--steps=3"]])
     assert "== status" not in output, output
+    (folder / "output").write_text(output)
     return lambda name: Project(folder, name)
 
 
@@ -107,6 +113,11 @@ def test_samples_show_whole_conversations_with_tool_calls_and_images(runs):
     assert sample["conversation"][0]["content"][0] == {"type": "image", "image": picture.name}
     assert sample["images"] == [str(path := runs("agent").run.images / picture.name)]
     assert path.read_bytes() == picture.content
+
+
+def test_progress_shows_the_reward_where_only_the_agent_gives_one(runs):
+    output = (runs("agent").folder / "output").read_text()
+    assert "step 1/3  reward" in output.partition("run_dir=agent")[2].partition("run_dir=")[0]
 
 
 def test_a_later_evaluation_plays_the_runs_own_copy_of_the_environment(runs):

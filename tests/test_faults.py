@@ -52,9 +52,9 @@ def test_dead_and_hung_processes_and_a_flipped_bit(project):
         project.allow(11, after_attempt=3)
 
         weights = project.run.weights / "4-v000011/delta.safetensors"
-        content = bytearray(weights.read_bytes())
-        content[-1] ^= 0x40
-        weights.write_bytes(content)
+        with weights.open("r+b") as file:  # in place, since the worker may be reading it
+            content = file.read()
+            os.pwrite(file.fileno(), bytes([content[-1] ^ 0x40]), len(content) - 1)
         project.processes("rollout")[0].kill()  # so that the weights are read again
         project.allow(14, wait=False)
     assert command.returncode == 0
