@@ -13,6 +13,7 @@ from slurmrl.data.group import Group, Sample
 from slurmrl.data.prepare import prepare
 from slurmrl.data.store import Rows
 from slurmrl.trainers import losses, offline
+from slurmrl.trainers.batching import Completion, Tree
 from slurmrl.trainers.updates import Planner
 
 pytestmark = pytest.mark.slow
@@ -128,6 +129,31 @@ def test_rl_on_a_batch_that_trl_sampled(both, tmp_path, ours):
     solo.config.algorithm.minibatches = 1
     (update,) = Planner(solo.config, solo.annotate).plan(groups, 1)
     assert_same(solo, update, trainer, trainer.compute_loss(trainer.model, batch))
+
+
+def test_rloo_has_trls_gradient_over_max_new_tokens(both, tmp_path):
+    sizes = {"num_generations": 4, "per_device_train_batch_size": 12, "max_completion_length": 8}
+    solo, trainer = both(
+        "RLOO", PROMPTS, "{name: rloo}", sizes | {"beta": 0.0}, reward_funcs=reward
+    )
+    trainer.model.train()
+    batch = trainer._generate_and_score_completions([row for row in PROMPTS for _ in range(4)])
+    pairs = zip(batch["completion_ids"], batch["completion_mask"].bool(), strict=True)
+    completions = [ids[mask] for ids, mask in pairs]
+    rows = Rows(tmp_path, "train")
+    groups = []
+    for index in range(3):
+        prompt, samples = np.array(rows[index].token_ids), []
+        for ids in (each.numpy() for each in completions[4 * index :][:4]):
+            tree = Tree(prompt, [Completion(ids, None, 0)])
+            own = solo.networks.main([tree]).detach().numpy()
+            samples.append(Sample(ids, own, np.zeros(1), "", False, *reward([ids]), {}))
+        groups.append(Group(index, prompt, samples))
+    (update,) = Planner(solo.config, solo.annotate).plan(groups, 1)
+    gradient = value_and_gradient(solo.loss(update), solo.networks.parameters())[1]
+    loss = trainer.compute_loss(trainer.model, batch) / solo.config.rollout.max_new_tokens
+    expected = value_and_gradient(loss, trainer.model.parameters())[1]
+    assert expected.any() and torch.dist(gradient, expected) < 2e-3 * expected.norm()
 
 
 @pytest.mark.parametrize("beta", [0, 0.3, 1])
