@@ -30,7 +30,7 @@ def peak_disk_bytes(config: Config, facts: Facts, data_bytes: int) -> int:
     deltas = min(1, _DELTA_SHARE * min(steps, config.trainer.full_weights_every))
     stored = 4 if facts.stored_dtype == "float32" else 2
     copies = 1 if config.algorithm.is_offline else versions + 2 * deltas  # the export is a link
-    networks = 1 + (config.algorithm.baseline == "critic")
+    networks = 1 + config.algorithm.has_critic
     changing = min(kept, steps) * networks * _CHECKPOINT_BYTES + copies * stored
     models = (facts.parameters + facts.teacher_parameters) * stored
     return data_bytes + models + round(facts.parameters * trained_share(config) * changing)

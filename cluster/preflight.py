@@ -171,6 +171,17 @@ def prepare_model_and_data(
             raise BadInput("preparing the data was killed, or a transform ended it") from None
 
 
+def check_context(config: Config, facts: Facts) -> None:
+    """For a later job of a run. An episode's turns get whatever room is left."""
+    is_single_turn = not config.algorithm.is_offline and not config.environment.is_on
+    new_tokens = config.rollout.max_new_tokens * is_single_turn
+    if facts.context_length and facts.longest_prompt + new_tokens > facts.context_length:
+        raise BadInput(
+            f"rollout.max_new_tokens={new_tokens} and the longest prompt's {facts.longest_prompt} "
+            f"tokens exceed the model's {facts.context_length} positions"
+        )
+
+
 def count_steps(config: Config, facts: Facts) -> None:
     trainer = config.trainer
     if trainer.epochs is not None:

@@ -77,8 +77,9 @@ def changed_keys(old: Config, new: Config) -> list[str]:
 
 def _check_changes(run: Run, old: Config, new: Config) -> None:
     for key in changed_keys(old, new):
-        baselines = (old.algorithm.baseline, new.algorithm.baseline)
-        moves_critic = key == "algorithm.baseline" and "critic" in baselines
+        moves_critic = (
+            key == "algorithm.baseline" and old.algorithm.has_critic != new.algorithm.has_critic
+        )
         moves_teacher = key.startswith("distill.teachers") and key.endswith("path")
         if key.startswith(_FIXED) or moves_critic or moves_teacher:
             raise BadInput(f"{key} cannot change in a resume. Start a new run from RUN/export.")
@@ -88,13 +89,7 @@ def _check_changes(run: Run, old: Config, new: Config) -> None:
         )
     if new.rewards != old.rewards:
         Fit(new).check_prepared(Rows(run.data, split) for split in run.facts.rows)
-    facts, new_tokens = run.facts, new.rollout.max_new_tokens
-    new_tokens *= not new.algorithm.is_offline and not new.environment.is_on
-    if facts.context_length and facts.longest_prompt + new_tokens > facts.context_length:
-        raise BadInput(
-            f"rollout.max_new_tokens={new_tokens} and the longest prompt's {facts.longest_prompt} "
-            f"tokens exceed the model's {facts.context_length} positions"
-        )
+    preflight.check_context(new, run.facts)
 
 
 def _check_code(last: Submission, config: Config, refresh_code: bool) -> None:

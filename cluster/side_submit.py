@@ -89,12 +89,7 @@ def start_evaluation(
             facts = _prepare(config, side, any(key.startswith("data.eval") for key in given))
         elif any(key.startswith("rewards") for key in given):
             Fit(config).check_prepared([Rows(run.data, "eval")], all_used=False)
-        new_tokens = config.rollout.max_new_tokens * (not config.environment.is_on)
-        if facts.context_length and facts.longest_prompt + new_tokens > facts.context_length:
-            raise BadInput(
-                f"rollout.max_new_tokens={new_tokens} and the longest prompt's "
-                f"{facts.longest_prompt} tokens exceed the model's {facts.context_length} positions"
-            )
+        preflight.check_context(config, facts)
         temperature = config.rollout.temperature if samples > 1 else 0.0
         sizes = (facts.rows["eval"], facts.longest_prompt, samples)
         paths = [source.path for source in config.data.eval]

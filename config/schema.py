@@ -512,6 +512,11 @@ class Config:
     def has_rewards(self) -> bool:
         return bool(self.rewards) or self.environment.is_on
 
+    @property
+    def depends_on_rewards(self) -> bool:
+        """Then one must apply to each sample. Distillation and environments may do without."""
+        return bool(self.rewards) and not self.environment.scores_itself
+
 
 POLICY_LOSSES = ("ppo", "gspo", "cispo", "sapo")
 BUILTIN_REWARDS = (

@@ -54,9 +54,8 @@ def locate_model(path: str, key: str = "model.path", weights: bool = True) -> Pa
 
 
 def has_vision(folder: Path) -> bool:
-    with suppress(
-        OSError, ValueError, LookupError, TypeError
-    ):  # transformers will say what is wrong
+    """False for a damaged config, of which transformers will say what is wrong."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
         return json.loads((folder / "config.json").read_bytes())["model_type"] in VISION_FAMILIES
     return False
 

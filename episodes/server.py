@@ -11,8 +11,7 @@ from typing import Any, NoReturn
 
 from ..config.errors import BadInput
 from ..config.schema import Environment
-from ..protocol.node import become_child
-from ..rewards.reaper import END, continue_under_reaper
+from ..rewards.reaper import END, become_server, continue_under_reaper
 from ..rewards.user_code import explain, load_function
 from .agent import Agent
 from .environment import Loop
@@ -23,11 +22,7 @@ Play = Callable[[Link, dict[str, Any]], None]
 
 
 def main() -> None:
-    continue_under_reaper()
-    become_child(runs_user_code=True)
-    control = socket.socket(fileno=os.dup(0))
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)
+    control = become_server()
     settings = Environment(**json.loads(control.recv(1 << 20)))
     try:
         play = (Agent if settings.has_agent else Loop)(settings)

@@ -20,7 +20,7 @@ class Fit:
     def __init__(self, config: Config) -> None:
         rewards = zip(config.rewards, builtins_of(config), strict=True)
         self._rewards = [] if config.algorithm.is_offline else list(rewards)
-        self._needs_one = self._rewards and not config.environment.scores_itself
+        self._needs_one = self._rewards and config.depends_on_rewards
         self._unmatched = {name for reward in config.rewards for name in reward.sources}
         self._seen: dict[str, None] = {}
         self._doubts: dict[int, str] = {}

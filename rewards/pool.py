@@ -54,8 +54,7 @@ class Scoring:
 
     def result(self) -> Scores:
         batch, scores = self._batch, Scores()
-        # Distillation and environments may do without rewards.
-        needs_one = self._config.rewards and not self._config.environment.scores_itself
+        needs_one = self._config.depends_on_rewards
         terms: list[list[float]] = [[] if needs_one else [0.0] for _ in batch.texts]
         for index, name in enumerate(reward_names(self._config)):
             if index not in self._calls:

@@ -2,12 +2,24 @@
 
 import os
 import signal
+import socket
 from contextlib import suppress
 
-from ..protocol.node import adopt_orphans, kill_descendants, on_parent_death
+from ..protocol.node import adopt_orphans, become_child, kill_descendants, on_parent_death
 
 END = signal.SIGUSR2
 """Send it to the process that you started, and wait for that."""
+
+
+def become_server() -> socket.socket:
+    """For a process that runs the user's code. Returns the socket that was its standard input, so
+    that the user's prints go to the log and their reads find nothing."""
+    continue_under_reaper()
+    become_child(runs_user_code=True)
+    channel = socket.socket(fileno=os.dup(0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    return channel
 
 
 def continue_under_reaper() -> None:

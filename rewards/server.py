@@ -2,17 +2,15 @@
 
 import json
 import os
-import socket
 from collections.abc import Callable
 from typing import Any
 
 from ..config.schema import Reward
 from ..data.store import Row
-from ..protocol.node import become_child
 from .batch import Batch, Result
 from .builtin import BUILTINS, make_builtin
 from .forms import UserReward, plain_detail
-from .reaper import continue_under_reaper
+from .reaper import become_server
 from .user_code import explain, load_function
 
 
@@ -25,12 +23,7 @@ def load(reward: Reward, max_new_tokens: int, steps: int) -> Callable[[Batch], R
 
 
 def main() -> None:
-    continue_under_reaper()
-    become_child(runs_user_code=True)
-    # The user's prints go to the log, and their reads find nothing, instead of using our socket.
-    channel, pid = socket.socket(fileno=os.dup(0)), os.getpid()
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)
+    channel, pid = become_server(), os.getpid()
     loaded: dict[int, Callable[[Batch], Result]] = {}
     for line in channel.makefile("rb"):
         request = json.loads(line)

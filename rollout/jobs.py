@@ -68,6 +68,7 @@ class Job:
         self.block, self.started = block, time.monotonic()
         self.rows: dict[int, tuple[int, Row, list[str]]] = {}
         """By ticket, with the row's index and its curves."""
+        self.pictures: dict[int, list[Picture]] = {}
         self.generated: dict[int, Generated] = {}
 
     @property
@@ -119,7 +120,7 @@ class Tasks:
 
     def requests(self, job: Job) -> Iterable[Request]:
         rollout, seed, training = self._config.rollout, self._config.seed, job.block.kind == "train"
-        data = self._data(job)
+        data = self._rows("train" if training else "eval")
         job.replaces_flat = training and self._config.algorithm.replace_flat
         top = self._config.algorithm.score_centering * training
         samples = rollout.group_size if training else self._eval_samples
@@ -128,7 +129,8 @@ class Tasks:
             index = row_in_mixture(ticket, data.summary.mixture, seed) if training else ticket
             job.rows[ticket] = (index, row := data[index], data.curves(index, row))
             seeds = [derive_seed(seed, ticket, sample) for sample in range(samples)]
-            yield Request((job, ticket), row.token_ids, seeds, temperature, top, data.pictures(row))
+            pictures = job.pictures[ticket] = data.pictures(row)
+            yield Request((job, ticket), row.token_ids, seeds, temperature, top, pictures)
 
     def score(self, job: Job, ticket: int, made: list[Any]) -> None:
         """Starts the rewards, which run beside generation."""
@@ -142,10 +144,7 @@ class Tasks:
         bodies = [ids if cut else ids[:-1] for ids, cut in zip(token_ids, truncated, strict=True)]
         texts = list(map(self._decode, bodies))
         scores = self._rewards.submit(Batch(row, texts, token_ids, job.block.version))
-        return _Completions(made, texts, truncated, self._data(job).pictures(row), scores)
-
-    def _data(self, job: Job) -> Rows:
-        return self._rows("train" if job.block.kind == "train" else "eval")
+        return _Completions(made, texts, truncated, job.pictures[ticket], scores)
 
 
 def likeliest(completion: Completion) -> dict[str, np.ndarray]:

@@ -150,10 +150,9 @@ class TransformersEngine:
         cache = None
         while True:
             logits, cache = self._forward(ids, mask, cache, requests)
-            logits = logits.float().cpu()
+            batch_BV = (logits.float() / (temperature or 1.0)).log_softmax(-1).cpu()
             for sample, row in zip(active, rows, strict=True):
-                penalised = _penalised(logits[row], made[sample].token_ids, asked[sample].penalties)
-                scores = (penalised / (temperature or 1.0)).log_softmax(-1)
+                scores = _penalised(batch_BV[row], made[sample].token_ids, asked[sample])
                 token = _draw(scores, generators[sample] if temperature else None)
                 made[sample].token_ids.append(token)
                 made[sample].logprobs.append(scores[token].item())
@@ -202,13 +201,13 @@ class TransformersEngine:
         return output.logits[:, -1], output.get("past_key_values")
 
 
-def _penalised(
-    logits_V: torch.Tensor, ids: list[int], penalties: tuple[float, float]
-) -> torch.Tensor:
-    if not ids or not any(penalties):
-        return logits_V
-    counts_V = torch.bincount(torch.tensor(ids), minlength=len(logits_V))
-    return logits_V - penalties[0] * (counts_V > 0) - penalties[1] * counts_V
+def _penalised(logprobs_V: torch.Tensor, ids: list[int], request: Request) -> torch.Tensor:
+    """As if the penalties came before the temperature, as they do in vLLM."""
+    if not ids or not any(request.penalties):
+        return logprobs_V
+    counts_V = torch.bincount(torch.tensor(ids), minlength=len(logprobs_V))
+    penalties_V = request.penalties[0] * (counts_V > 0) + request.penalties[1] * counts_V
+    return (logprobs_V - penalties_V / (request.temperature or 1.0)).log_softmax(-1)
 
 
 def _draw(logprobs: torch.Tensor, generator: torch.Generator | None) -> int:

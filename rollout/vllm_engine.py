@@ -164,19 +164,16 @@ class VllmEngine:
             completion.logprobs.append(output.new_logprobs.logprobs.item(0))
             if not self._adapter:
                 completion.versions.append(version)
-            if (scores := output.new_logprobs).logprobs.size > 1:  # the sampled token comes first
-                top = slice(1, 1 + self._groups[output.request_id][0].top)
-                if top.stop > 1:
-                    completion.top.append(
-                        (scores.logprob_token_ids[0, top], scores.logprobs[0, top])
-                    )
-            is_done = self._groups[output.request_id][0].is_done
+            request, completions, unfinished = self._groups[output.request_id]
+            if request.top:  # the sampled token comes first
+                scores, top = output.new_logprobs, slice(1, 1 + request.top)
+                completion.top.append((scores.logprob_token_ids[0, top], scores.logprobs[0, top]))
+            is_done = request.is_done
             if is_cut := is_done and output.finish_reason is None and is_done(completion.token_ids):
                 self._core.abort_requests([output.request_id])
             if is_cut or output.finish_reason is not None:
-                del self._running[output.request_id]
+                del self._running[output.request_id], self._groups[output.request_id]
                 completion.versions *= len(completion.token_ids) if self._adapter else 1
-                request, completions, unfinished = self._groups.pop(output.request_id)
                 unfinished.remove(output.request_id)
                 if not unfinished:
                     finished.append((request.key, completions))

@@ -12,9 +12,8 @@ import numpy as np
 from ..data.group import Group, Sample, Strand
 from ..data.images import Picture
 
-_FEATURE_TOKENS = (
-    8  # what the vision tower keeps for one feature, in tokens; about right for SmolVLM
-)
+# What the vision tower keeps for one feature, in tokens. It is about right for SmolVLM.
+_FEATURE_TOKENS = 8
 
 
 @dataclass(frozen=True)

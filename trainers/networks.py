@@ -38,8 +38,7 @@ class Trained(torch.nn.Module):
 
         scores = config.algorithm.name == "reward_model"
         self.main: Any = (Scorer if scores else Policy)(load(scores), config, device)
-        has_critic = config.algorithm.has_critic
-        self.critic = Scorer(load(True), config, device) if has_critic else None
+        self.critic = Scorer(load(True), config, device) if config.algorithm.has_critic else None
         self._freeze()
 
     def named(self) -> Outputs:
