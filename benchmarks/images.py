@@ -10,7 +10,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from contest import run_slurmrl, workspace
+from contest import Result, run_slurmrl, workspace
 
 from slurmrl.config.load import load_config
 
@@ -20,18 +20,21 @@ PROMPTS, SAMPLES = 24, 4
 
 def learn(root: Path, overrides: list[str]) -> None:
     last = load_config(EXAMPLE / "config.yaml", overrides).trainer.steps
-    result = run_slurmrl(
-        root / "learn",
-        EXAMPLE / "config.yaml",
-        overrides,
-        lambda result: any(row["step"] == last for row in result.evaluations),
-    )
+    reported: set[int] = set()
+
+    def report(result: Result) -> bool:
+        for row in result.evaluations[len(reported) :]:
+            print(f"held-out accuracy at step {row['step']}: {row['eval_reward']:.1%}", flush=True)
+            reported.add(row["step"])
+        return last in reported
+
+    result = run_slurmrl(root / "learn", EXAMPLE / "config.yaml", overrides, report)
+    largest = max(row["logprob_gap"] or 0 for row in result.steps)
     print(
         f"first step after {result.first_step_seconds:.0f} s, then {result.step_seconds(1):.1f} s "
-        f"each; log-prob gap {result.median('logprob_gap'):.4f}"
+        f"each; log-prob gap {result.median('logprob_gap'):.4f}, at most {largest:.4f}",
+        flush=True,
     )
-    for row in result.evaluations:
-        print(f"held-out accuracy at step {row['step']}: {row['eval_reward']:.1%}", flush=True)
 
 
 def agree(root: Path, overrides: list[str]) -> None:
