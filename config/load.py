@@ -12,7 +12,7 @@ from omegaconf import OmegaConf
 from omegaconf import errors as omega
 
 from .errors import BadInput, suggest
-from .limits import check_interpolations
+from .limits import DEPTH, TOO_DEEP, check_interpolations
 from .presets import PRESETS
 from .profiles import SECTIONS
 from .references import is_hub_name, other_models, replace_value, user_file, user_functions
@@ -170,7 +170,10 @@ class _Builder:
         section: Any = self.root
         hint: Any = Config
         parents = ""
-        for part in re.sub(r"\[(\d+)\]", r".\1", key).split("."):
+        parts = re.sub(r"\[(\d+)\]", r".\1", key).split(".")
+        if len(parts) > DEPTH:
+            raise BadInput(f"{key}: {TOO_DEEP}")
+        for depth, part in enumerate(parts, 1):
             name: str | int = part
             if not _is_container(hint):
                 raise BadInput(f"unknown key {key!r}: {parents} has no keys")
@@ -183,6 +186,8 @@ class _Builder:
             else:
                 hint = _hint_of(hint, part, parents)
             node, parents = section, _join(parents, name)
+            if hint is Any and depth < len(parts):
+                hint = _open_untyped(node, name)
             section = node[name] if _is_container(hint) else None
         is_yaml = text[:1] in ("[", "{") if hint in (Any, *_BY_PATH) else _is_container(hint)
         value = parse_yaml(text, key) if is_yaml else _scalar(text)
@@ -266,6 +271,15 @@ def _hint_of(section: Any, name: str, parents: str) -> Any:
     else:
         advice = suggest(name, hints)
     raise BadInput(f"unknown key {_join(parents, name)!r}. {advice}")
+
+
+def _open_untyped(node: Any, name: str | int) -> Any:
+    """The hint for an untyped value that an override reaches into. A missing one is made."""
+    raw: Any = OmegaConf.to_container(node)
+    value = raw.get(name) if isinstance(raw, dict) else raw[name]
+    if value is None:
+        node[name] = value = {}
+    return {dict: dict[str, Any], list: list[Any]}.get(type(value), Any)
 
 
 def _is_container(hint: Any) -> bool:

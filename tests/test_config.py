@@ -73,6 +73,25 @@ def test_overrides_reach_into_lists_and_sections(load):
     assert config.cluster.cpus_per_gpu is None
 
 
+def test_overrides_reach_into_untyped_values(load):
+    base = BASE.replace("math", "math, args: {size: {edge: 512, kept: 1}, rows: [a, {b: 1}]}")
+    changes = ["size.edge=16", "rows.0=007x", "rows[1].b=true", "new.deep.er=[1]"]
+    config = load("", *(f"rewards.0.args.{each}" for each in changes), base=base)
+    assert config.rewards[0].args == {
+        "size": {"edge": 16, "kept": 1},
+        "rows": ["007x", {"b": True}],
+        "new": {"deep": {"er": [1]}},
+    }
+    for change, message in [
+        ("size.edge.x=1", "size.edge has no keys"),
+        ("rows.2=1", "rows has 2 entries"),
+        ("a." * 999 + "a=1", "levels deep"),
+        ("size.api_key=abc", "secret"),
+    ]:
+        with pytest.raises(BadInput, match=message):
+            load("", f"rewards.0.args.{change}", base=base)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_saved_on_windows(load, encoding):
     assert load("name: é\r\n", base=BASE.replace("\n", "\r\n"), encoding=encoding).name == "é"
