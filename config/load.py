@@ -279,7 +279,9 @@ def _open_untyped(node: Any, name: str | int) -> Any:
     value = raw.get(name) if isinstance(raw, dict) else raw[name]
     if value is None:
         node[name] = value = {}
-    return {dict: dict[str, Any], list: list[Any]}.get(type(value), Any)
+    if isinstance(value, dict):
+        return dict[str, Any]
+    return list[Any] if isinstance(value, list) else Any
 
 
 def _is_container(hint: Any) -> bool:
