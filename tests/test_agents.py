@@ -289,3 +289,19 @@ def test_the_agent_may_be_a_command(stage, tmp_path):
         good, bad = own.play(lambda _: "ok")
     assert [each.reward for each in good.samples] == [1, 1]
     assert "environment.command ended with status 3" in bad.error
+
+
+def test_an_installed_agent_also_gets_a_client_of_its_own(stage, tmp_path, monkeypatch):
+    (package := tmp_path / "site" / "helpdesk").mkdir(parents=True)
+    (package / "__init__.py").write_text("import openai\nclient = openai.OpenAI()")
+    (package / "desk.py").write_text("""
+from . import client
+def run(row):
+    messages = [{"role": "user", "content": row["prompt"]}]
+    return len(client.chat.completions.create(model="m", messages=messages).choices)
+""")
+    monkeypatch.setenv("PYTHONPATH", str(package.parent))
+    settings = "environment.agent=helpdesk.desk:run"
+    with Stage(tmp_path, stage.model, [{"prompt": "-"}], settings) as own:
+        (group,) = own.play(lambda _: "ok")
+    assert [each.reward for each in group.samples] == [1, 1], group.error

@@ -162,6 +162,18 @@ def test_running_into_a_limit_scores_low(stage, said, turns):
     assert sample.episode["turn_rewards"] == [0] * (turns - 1) + [-0.1]
 
 
+def test_many_slow_calls_in_a_turn_are_no_way_to_have_an_episode_masked(tmp_path, chat_model):
+    code = "import time\ndef nap():\n    time.sleep(2.1)\n    return 'rested'"
+    settings = ["environment={tools: [own.py:nap], step_timeout_seconds: 4}", "rewards=[exact]"]
+    with Stage(
+        tmp_path, chat_model, ROW, *settings, "rollout.max_new_tokens=200", code=code
+    ) as stage:
+        sample = stage.play(in_turn(call("nap") * 3, "3.5"))[0].samples[0]
+    first, *late = (m["content"] for m in sample.episode["conversation"] if m["role"] == "tool")
+    assert (first, ["used up the turn's time" in each for each in late]) == ("rested", [True] * 2)
+    assert sample.reward == pytest.approx(1 - 2 * 0.1)
+
+
 def test_a_tool_that_is_down_is_no_fault_of_the_model(stage):
     (group,) = stage.play(in_turn(call("search", words="x")))
     assert (group.scored, group.failed["environment"]) == ([], 2)

@@ -9,11 +9,13 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
+import tiny
 import tiny_chat
 import torch
 from PIL import Image
 from plain import value_and_gradient
-from playing import Stage, in_turn
+from playing import CPU, Stage, in_turn
+from servers import Server
 from tiny_chat import noise
 from transformers import AutoModelForImageTextToText
 
@@ -26,6 +28,7 @@ from slurmrl.data.store import Rows, prompt_text
 from slurmrl.data.vision import Vision
 from slurmrl.trainers import offline
 from slurmrl.trainers.batching import to_tree
+from slurmrl.trainers.policy import Policy, load_model
 
 A, B, WIDE = as_picture(noise(0)), as_picture(noise(1)), as_picture(noise(2, (10, 40)))
 ROWS = [
@@ -52,12 +55,12 @@ def models(tmp_path_factory):
     return {name: tiny_chat.make_seeing_model(folder / name, name) for name in VISION_FAMILIES}
 
 
-def plain_logprobs(model, stage, row, pictures, ids):
+def plain_logprobs(model, folder, row, pictures, ids):
     """With transformers' own processor and forward pass."""
     content = row["prompt"] if "images" in row else "<image>" * len(pictures) + row["prompt"]
     text = f"<s>user:{content}</s>\nassistant:"
     images = [each.open() for each in pictures] or None
-    processor = Vision(stage.model, {})._processor
+    processor = Vision(folder, {})._processor
     inputs = processor(text=text, images=images, add_special_tokens=False, return_tensors="pt")
     whole = torch.cat([inputs.pop("input_ids")[0], torch.tensor(ids).long()])
     pixels = {name: value for name, value in inputs.items() if name.startswith("pixel")}
@@ -76,7 +79,7 @@ def test_sampler_and_trainer_agree_with_transformers_until_images_are_swapped(
     assert [each.pictures for each in groups] == [[A], [], [B, WIDE]]
     model = AutoModelForImageTextToText.from_pretrained(stage.model)
     expected = [
-        plain_logprobs(model, stage, row, group.pictures, sample.token_ids)
+        plain_logprobs(model, stage.model, row, group.pictures, sample.token_ids)
         for row, group in zip(ROWS, groups, strict=True)
         for sample in group.samples
     ]
@@ -114,8 +117,8 @@ def test_images_of_observations_are_stored_and_processed_once_per_group(tmp_path
 def prepared(folder, model, path, **data):
     config = Config(model=Model(str(model)), data=Data([Source(str(path))], **data))
     config.rewards, config.rollout.max_new_tokens = [Reward("length")], 4
-    if "sft" in path.name:
-        config.algorithm.name, config.rewards = "sft", []
+    if path.stem in ("sft", "dpo"):
+        config.algorithm.name, config.rewards = path.stem, []
     glance(config)
     prepare(config, model, folder)
     return Rows(folder, "train"), config
@@ -166,6 +169,31 @@ def test_sft_learns_the_reply_to_an_image(tmp_path, models):
     assert tiny_chat.make_tokenizer().decode(tree.completions[0].token_ids) == "fog</s>snow</s>"
     assert tree.pictures == [A, B]
     assert (tree.prompt_ids < 0).sum() == (tree.completions[0].strands[0].inputs < 0).sum() == 20
+
+
+def test_both_replies_of_a_preference_see_its_images(tmp_path, models):
+    pair = ROWS[2] | {"chosen": "fog", "rejected": "snow"}
+    rows, config = prepared(tmp_path, models["idefics3"], write(tmp_path / "dpo.parquet", pair))
+    (tree,) = offline.plan([rows.with_pictures(0)], config, lambda *_: None).trees
+    model = AutoModelForImageTextToText.from_pretrained(models["idefics3"])
+    replies = [each.token_ids for each in tree.completions]
+    assert tiny_chat.make_tokenizer().batch_decode(replies) == ["fog</s>", "snow</s>"]
+    plain = [plain_logprobs(model, models["idefics3"], pair, [B, WIDE], ids) for ids in replies]
+    ours = Policy(load_model(models["idefics3"], "float32", {}), config, CPU)([tree])
+    assert ours.tolist() == pytest.approx(torch.cat(plain).tolist(), abs=1e-4)
+
+
+def test_a_judge_and_a_reward_model_read_the_text_beside_an_image(tmp_path, models, model, scorer):
+    scoring = tiny.make_reward_model(tmp_path / "scoring", model)
+    with Server(lambda _: (200, {"choices": [{"message": {"content": "Score: 5"}}]})) as server:
+        judge = f"{{fn: judge, args: {{url: '{server.url}', model: m}}}}"
+        rewards = f"rewards=[{judge}, {{fn: reward_model, args: {{path: {scoring}}}}}]"
+        with Stage(tmp_path, models["llava"], ROWS[:1], rewards) as stage:
+            sample = stage.play()[0].samples[0]
+    assert f"[image {A.name}]what".encode() in server.requests[0].body
+    of_text = scorer(Reward("reward_model", args={"path": str(scoring)}), prompt="what")
+    (expected,) = of_text(sample.text).totals
+    assert sample.rewards == pytest.approx({"judge": 0.5, "reward_model": expected}, abs=1e-5)
 
 
 @pytest.mark.parametrize(
