@@ -103,7 +103,7 @@ def check_functions_load(config: Config) -> list[str]:
     loads: dict[str, Callable[[], object]] = {}
     for index in range(len(builtins)):
         if isinstance(builtin := builtins[index], RewardModel):
-            builtin.locate()  # it may be too large to load here
+            builtin.locate(f"rewards.{index}.args.path")  # it may be too large to load here
         elif builtin is None or type(builtin).start is not Builtin.start:
             loads[f"rewards.{index}.fn"] = partial(process.load, index)
     for key, reference in node_functions(config).items():

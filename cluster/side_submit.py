@@ -265,7 +265,7 @@ def _freeze_rewards(config: Config, side: SideFolder) -> None:
         origin, target = _origin(reward), side.code / str(index)
         if reward.fn == "reward_model":
             if origin not in frozen:
-                freeze_model(locate_model(origin), target)
+                freeze_model(locate_model(origin, f"rewards.{index}.args.path"), target)
             reward.args["path"] = frozen.get(origin, str(target))
         elif origin in frozen:
             reward.fn = frozen[origin]

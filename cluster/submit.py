@@ -74,8 +74,9 @@ def freeze_code(run: Run, submission: Submission, config: Config) -> dict[str, s
         index = folders.index(path.parent)
         target = run.code(submission) / (f"folder-{index + 1}" if index else "")
         code[str(path)] = str(freeze_file(path, target).relative_to(run.root))
-    for index, source in enumerate(dict.fromkeys(other_models(config).values())):
-        freeze_model(locate_model(source), target := run.code(submission) / f"model-{index}")
+    keys = {source: key for key, source in other_models(config).items()}
+    for index, (source, key) in enumerate(keys.items()):
+        freeze_model(locate_model(source, key), target := run.code(submission) / f"model-{index}")
         code[source] = str(target.relative_to(run.root))
     return code
 

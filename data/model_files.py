@@ -13,9 +13,8 @@ from typing import Any
 from ..config.errors import BadInput
 from ..protocol import files
 from ..protocol.manifest import read_header
+from .hub import SMALL_FILES, TEMPLATES, fetch_model, weight_names
 
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
-_INDEX = "model.safetensors.index.json"
 _FLOATS = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 # Their images become features in the place of tokens, with plain positions and attention.
 VISION_FAMILIES = {"idefics3": "Idefics3", "smolvlm": "Idefics3", "llava": "Llava"}
@@ -35,22 +34,8 @@ def check_model_path(path: str, key: str = "model.path") -> None:
 
 
 def locate_model(path: str, key: str = "model.path", weights: bool = True) -> Path:
-    if os.path.isabs(path):
-        return Path(path)
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
-
-    if not weights:
-        with suppress(ValueError):  # it is no name
-            if isinstance(cached := try_to_load_from_cache(path, "tokenizer_config.json"), str):
-                return Path(cached).parent
-    try:
-        patterns = [*_SMALL_FILES, *["model*.safetensors"] * weights]
-        return Path(snapshot_download(path, allow_patterns=patterns, ignore_patterns=["*/*"]))
-    except Exception as error:
-        cause = " ".join(str(error).split())[:300]
-        raise BadInput(
-            f"{key}: {path!r} is not a folder, and the hub did not give it: {cause}"
-        ) from None
+    """The folder of a model that is given by path or by name, downloaded if need be."""
+    return Path(path) if os.path.isabs(path) else fetch_model(path, key, weights)
 
 
 def has_vision(folder: Path) -> bool:
@@ -62,20 +47,19 @@ def has_vision(folder: Path) -> bool:
 
 def small_files(folder: Path) -> list[Path]:
     """The config and the tokenizer."""
-    return sorted({path for pattern in _SMALL_FILES for path in folder.glob(pattern)})
+    return sorted({path for pattern in SMALL_FILES for path in folder.glob(pattern)})
 
 
 def weight_files(folder: Path, key: str = "model.path") -> list[Path]:
-    if (folder / "model.safetensors").exists():
-        return [folder / "model.safetensors"]
-    try:
-        names = set(json.loads((folder / _INDEX).read_bytes())["weight_map"].values())
-    except (OSError, ValueError, KeyError):
+    if not (names := weight_names(folder)):
         raise BadInput(
             f"{key}: {folder} has no weights in safetensors. "
             "transformers' from_pretrained and save_pretrained convert other formats."
-        ) from None
-    return [folder / name for name in sorted(names)]
+        )
+    for name in names:
+        if not (folder / name).exists():
+            raise BadInput(f"{key}: {folder} lacks {name}, which its index names")
+    return [folder / name for name in names]
 
 
 def freeze_model(source: Path, target: Path) -> None:
@@ -85,6 +69,23 @@ def freeze_model(source: Path, target: Path) -> None:
         shutil.copyfile(path, target / path.name)
     for path in weight_files(source):
         files.link_or_copy(path, target / path.name)
+    if additional := sorted((source / TEMPLATES).glob("*.jinja")):
+        _inline_templates(additional, target)
+
+
+def _inline_templates(additional: list[Path], model: Path) -> None:
+    """A run's copies of a model have no subfolders, so its tokenizer's config takes the templates.
+
+    The default template moves too, because transformers ignores the config's if there is a file.
+    """
+    templates = {path.stem: path.read_text("utf-8") for path in additional}
+    if (default := model / "chat_template.jinja").exists():
+        templates["default"] = default.read_text("utf-8")
+        default.unlink()
+    config = model / "tokenizer_config.json"
+    settings = json.loads(config.read_bytes()) if config.exists() else {}
+    settings["chat_template"] = [{"name": n, "template": text} for n, text in templates.items()]
+    config.write_text(json.dumps(settings, indent=2))
 
 
 def describe_weights(folder: Path) -> tuple[int, str]:

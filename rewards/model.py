@@ -21,14 +21,14 @@ class RewardModel(Builtin):
     device: str | None = None
     own_processes: ClassVar[int] = 1
 
-    def locate(self) -> tuple[Path, int]:
+    def locate(self, key: str = "the reward model's path") -> tuple[Path, int]:
         """Its folder, downloaded if need be, and which of its outputs is the reward."""
-        folder = locate_model(self.path, "the reward model's path")
+        folder = locate_model(self.path, key)
         try:
             settings = json.loads((folder / "config.json").read_bytes())
         except (OSError, ValueError):
             raise BadInput(f"{folder} holds no model: it has no readable config.json") from None
-        weight_files(folder, "the reward model's path")
+        weight_files(folder, key)
         # transformers would give any other model a head with random weights.
         if not any("SequenceClassification" in n for n in settings.get("architectures") or []):
             raise BadInput(f"{self.path} is no model for sequence classification")

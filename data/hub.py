@@ -1,0 +1,164 @@
+"""Bringing a model from Hugging Face's hub, or from a mirror of it, into the hub's cache.
+
+Files are asked for one by one and by name, as transformers does, because a mirror may refuse to
+list them. The cache then decides: it must hold what a run needs, whether or not the hub answered.
+transformers is not imported here, since the caller may not have hidden torch yet.
+"""
+
+import json
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from fnmatch import fnmatch
+from functools import partial
+from pathlib import Path
+
+from ..config.errors import BadInput
+
+SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.codes"]
+TEMPLATES = "additional_chat_templates"
+_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_SETTINGS = {
+    "generation_config.json",
+    "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
+    "merges.txt", "bpe.codes", "emoji.json",
+    "chat_template.jinja", "chat_template.json",
+    "processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json",
+}  # fmt: skip
+_VOCABULARIES = {
+    "tokenizer.json", "vocab.json", "vocab.txt", "tekken.json", "tiktoken.model", "tokenizer.model",
+    "spiece.model", "spm.model", "sentencepiece.model", "sentencepiece.bpe.model",
+}  # fmt: skip
+_DOWNLOADS_AT_ONCE = 8
+
+
+def fetch_model(name: str, key: str, weights: bool) -> Path:
+    """Returns the model's folder in the cache. Errors name the config's `key`.
+
+    Without `weights`, only the config and the tokenizer are needed, and the hub is not asked if
+    the cache has them.
+    """
+    from huggingface_hub import try_to_load_from_cache
+    from huggingface_hub.errors import HFValidationError
+
+    def cached() -> Path | None:
+        config = try_to_load_from_cache(name, "config.json")
+        return Path(config).parent if isinstance(config, str) else None
+
+    try:
+        folder, failure = cached(), None
+    except HFValidationError:
+        raise BadInput(f"{key}: {name!r} is neither a folder nor a name on the hub") from None
+    if weights or not folder or _missing(folder, weights):
+        try:
+            _download(name, weights)
+        except Exception as error:  # The cache may be enough all the same.
+            failure = error
+        folder = cached()
+    missing = _missing(folder, weights) if folder else "config.json"
+    if folder and not missing:
+        return folder
+    if not failure:
+        raise BadInput(f"{key}: {name!r} is on the hub, but without {missing}")
+    if not folder:
+        raise BadInput(f"{key}: {name!r} is not a folder, nor in the cache, and {_cause(failure)}")
+    raise BadInput(f"{key}: the cache of {name!r} lacks {missing}, and {_cause(failure)}")
+
+
+def weight_names(folder: Path) -> list[str]:
+    """The files that should hold the weights. There are none if the index is absent or damaged."""
+    if (folder / _WEIGHTS).exists():
+        return [_WEIGHTS]
+    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+        return sorted(set(json.loads((folder / _INDEX).read_bytes())["weight_map"].values()))
+    return []
+
+
+def _missing(folder: Path, weights: bool) -> str | None:
+    """The first thing that a run needs and the folder lacks, in words."""
+    # Given no vocabulary, transformers may make an empty tokenizer. One of bytes needs none.
+    if not any((folder / file).exists() for file in _VOCABULARIES):
+        settings = folder / "tokenizer_config.json"
+        if not (settings.exists() and b"ByT5Tokenizer" in settings.read_bytes()):
+            return "a tokenizer"
+    if not weights:
+        return None
+    if not (shards := weight_names(folder)):
+        return "weights in safetensors"
+    return next((shard for shard in shards if not (folder / shard).exists()), None)
+
+
+def _download(name: str, weights: bool) -> None:
+    """What `_missing` looks for comes last, so that it notices a download that broke off."""
+    from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
+
+    # One request tells whether the hub answers. A download would retry, and again for each file.
+    get_hf_file_metadata(hf_hub_url(name, "config.json"), timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    folder = Path(hf_hub_download(name, "config.json")).parent
+
+    def download(files: Iterable[str]) -> None:
+        wanted = sorted(file for file in files if not (folder / file).exists())
+        with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
+            list(pool.map(partial(_download_if_served, name), wanted))
+
+    download((_SETTINGS | _listed_small_files(name)) - _VOCABULARIES)
+    download(_VOCABULARIES)
+    if weights:
+        download([_WEIGHTS])
+        if not weight_names(folder):
+            download([_INDEX])
+        download(weight_names(folder))
+
+
+def _download_if_served(name: str, file: str) -> None:
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
+
+    try:
+        hf_hub_download(name, file)
+    except RemoteEntryNotFoundError:
+        pass
+    except LocalEntryNotFoundError as error:
+        # Mirrors leave out the hub's header for an absent file, and those on object stores say 403.
+        if _status(error.__cause__) not in (403, 404):
+            raise
+
+
+def _listed_small_files(name: str) -> set[str]:
+    """Only a listing tells the names of additional chat templates and of unusual files."""
+    from huggingface_hub import list_repo_files
+
+    try:
+        listed = list_repo_files(name)
+    except Exception:  # Mirrors refuse in many ways, and transformers goes on as well.
+        return set()
+    return {
+        file
+        for file in listed
+        if file.rpartition("/")[0] in ("", TEMPLATES)
+        and any(fnmatch(file, pattern) for pattern in SMALL_FILES)
+    }
+
+
+def _status(error: BaseException | None) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
+def _cause(error: BaseException) -> str:
+    """Why the hub gave no more, as the end of a sentence."""
+    from huggingface_hub import constants, errors
+
+    if isinstance(error, errors.LocalEntryNotFoundError):  # Its own text is always the same.
+        error = error.__cause__ or error
+    hub = f"the hub at {constants.ENDPOINT}"
+    log_in = "run `hf auth login` or set HF_TOKEN"
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return "HF_HUB_OFFLINE forbids a download"
+    if isinstance(error, errors.GatedRepoError):
+        return f"the model is gated. Accept its terms on the hub, then {log_in}."
+    if isinstance(error, errors.RemoteEntryNotFoundError):
+        return f"{hub} has no config.json for it. An adapter must be merged first."
+    if isinstance(error, errors.RepositoryNotFoundError) or _status(error) in (401, 403, 404):
+        return f"{hub} has no such model. If it is private, {log_in}."
+    text = " ".join(str(error).split())[:300]
+    return f"the download from {hub} failed: {type(error).__name__}: {text}"
