@@ -1,21 +1,53 @@
-"""Installed outside the checkout, slurmrl trains beside a user's own `rewards.py`."""
+"""The versions that an install may take, and a copy that is installed outside the checkout."""
 
 import json
+import re
 import shutil
 import site
 import subprocess
 import sys
+import tomllib
 import venv
 from pathlib import Path
 
 import pytest
 from harness import ROOT
+from packaging.requirements import Requirement
+from packaging.version import Version
 
-pytestmark = pytest.mark.slow
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+ALLOWED = {
+    each.name: each.specifier
+    for each in map(Requirement, PROJECT["dependencies"] + PROJECT["optional-dependencies"]["vllm"])
+}
+TESTED = dict(re.findall(r"^(\S+)==(\S+)", (ROOT / "constraints.txt").read_text(), re.MULTILINE))
+CAPPED = "deepspeed huggingface-hub mlflow peft submitit torch transformers typer vllm"
 
 
+def test_each_dependency_has_a_lower_bound_and_allows_the_tested_version():
+    for name, allowed in ALLOWED.items():
+        assert TESTED[name] in allowed and "0" not in allowed, name
+
+
+@pytest.mark.parametrize("name", CAPPED.split())
+def test_a_library_whose_insides_we_use_is_capped_at_the_tested_minor_version(name):
+    tested = Version(TESTED[name])
+    assert f"<{tested.major}.{tested.minor + 1}" in map(str, ALLOWED[name])
+
+
+def test_the_images_start_from_the_tested_versions():
+    for image, version in [
+        ("cpu", f"torch=={TESTED['torch']}"),
+        ("cuda", f"vllm-openai:v{TESTED['vllm']}"),
+        ("rocm", f"vllm-openai-rocm:v{TESTED['vllm']}"),
+    ]:
+        assert version in (ROOT / f"containers/{image}.Dockerfile").read_text()
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_copy_trains(project, tmp_path, source):
+    """Also beside a user's own `rewards.py`, `config.py` and `data.py`."""
     copy, environment = tmp_path / "source", tmp_path / "environment"
     shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info"))
     venv.create(environment)
