@@ -15,8 +15,8 @@ import torch
 from contest import workspace
 from synthetic import GROUP, NEW_TOKENS, PROMPT_TOKENS
 
-from slurmrl.config.memory import Split
 from slurmrl.config.schema import Config
+from slurmrl.protocol.memory import WorkerPlan
 from slurmrl.protocol.run import Facts
 from slurmrl.rollout.engine import Engine, Request
 
@@ -61,7 +61,7 @@ def main() -> None:
         synthetic.make_config(options.shape).save_pretrained(root)
         facts = Facts("", 0, "bfloat16", [], None, PROMPT_TOKENS, {})
         memory = torch.cuda.mem_get_info()[1] if ON_GPU else None
-        split, started = Split(False, 0, 8 << 30, 12 << 30, sequences=512), time.monotonic()
+        split, started = WorkerPlan(12 << 30, sequences=512), time.monotonic()
         changed = partial(_with, vllm_engine.EngineArgs, options.vllm)
         with patch.object(vllm_engine, "EngineArgs", changed):
             engine = vllm_engine.VllmEngine(root, Config(), facts, 0, memory, split)

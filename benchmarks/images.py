@@ -46,10 +46,10 @@ def agree(root: Path, overrides: list[str]) -> None:
     from versions import Publisher
 
     from slurmrl.config.device import compute_dtype, gpu_bytes, select_device
-    from slurmrl.config.memory import Split
     from slurmrl.data.model_files import locate_model
     from slurmrl.data.prepare import prepare
     from slurmrl.data.store import Rows
+    from slurmrl.protocol.memory import WorkerPlan
     from slurmrl.rollout.engine import Request
     from slurmrl.rollout.main import start_engine
     from slurmrl.trainers.batching import Completion, Tree
@@ -59,9 +59,7 @@ def agree(root: Path, overrides: list[str]) -> None:
     (data := root / "agree").mkdir()
     model, device = locate_model(config.model.path), select_device(torch.cuda.is_available())
     facts, rows = prepare(config, model, data)[1], Rows(data, "eval")
-    engine = start_engine(
-        model, config, facts, 0, gpu_bytes(device), Split(False, 0, 6 << 30, 1 << 30)
-    )
+    engine = start_engine(model, config, facts, 0, gpu_bytes(device), WorkerPlan(1 << 30))
     engine.on_replicas(
         "load", [str(Publisher(root).publish(load_file(model / "model.safetensors")))]
     )

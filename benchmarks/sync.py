@@ -22,10 +22,10 @@ import synthetic
 import torch
 from contest import workspace
 
-from slurmrl.config.memory import Split
 from slurmrl.config.schema import Config
 from slurmrl.protocol import files
 from slurmrl.protocol.manifest import read_manifest
+from slurmrl.protocol.memory import WorkerPlan
 from slurmrl.protocol.run import Facts
 from slurmrl.rollout.engine import Engine, Request
 
@@ -44,7 +44,7 @@ def serve(folder: Path, reports: multiprocessing.Queue) -> None:
     config, usage, loads = Config(), Usage(), []
     facts = Facts("", 0, "bfloat16", [], None, synthetic.PROMPT_TOKENS, {})
     memory = torch.cuda.mem_get_info()[1] if ON_GPU else None
-    engine = VllmEngine(folder, config, facts, 0, memory, Split(False, 0, 8 << 30, 6 << 30))
+    engine = VllmEngine(folder, config, facts, 0, memory, WorkerPlan(6 << 30))
     process = SimpleNamespace(
         run=SimpleNamespace(weights=folder / "weights"),
         scratch=folder,

@@ -1,4 +1,4 @@
-"""Models of Qwen2.5's shapes with random weights, and a task for them."""
+"""Models of Qwen2.5's and Qwen3's shapes with random weights, and a task for them."""
 
 import json
 import random
@@ -14,7 +14,14 @@ SHAPES = {
     "tiny": (2000, 64, 96, 2, 2, 1, True),  # to try a benchmark out
     "1.5B": (151936, 1536, 8960, 28, 12, 2, True),
     "7B": (152064, 3584, 18944, 28, 28, 4, False),
+    "Qwen3-1.7B": (151936, 2048, 6144, 28, 16, 8, True),
+    "Qwen3-4B": (151936, 2560, 9728, 36, 32, 8, True),
+    "Qwen3-8B": (151936, 4096, 12288, 36, 32, 8, False),
+    "Qwen3-32B": (151936, 5120, 25600, 64, 64, 8, False),
+    "Qwen3-30B-A3B": (151936, 2048, 6144, 48, 32, 4, False),
+    "Qwen3-30B-A3B-2-layers": (151936, 2048, 6144, 2, 32, 4, False),
 }
+_EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
 # It differs within every group, so that no sample can be skipped.
 REWARDS = """\
 from zlib import crc32
@@ -25,10 +32,15 @@ def noise(completion_ids, **columns):
 
 
 def make_config(shape: str):
-    from transformers import Qwen2Config
+    from transformers import Qwen2Config, Qwen3Config, Qwen3MoeConfig
 
     sizes = dict(zip(_KEYS, SHAPES[shape], strict=True))
     rest = {"max_position_embeddings": 32768, "eos_token_id": 0, "dtype": "bfloat16"}
+    if "-A" in shape:
+        rest |= {"head_dim": 128, **_EXPERTS}
+        return Qwen3MoeConfig(**sizes, **rest, architectures=["Qwen3MoeForCausalLM"])
+    if shape.startswith("Qwen3"):
+        return Qwen3Config(**sizes, **rest, head_dim=128, architectures=["Qwen3ForCausalLM"])
     return Qwen2Config(**sizes, **rest, architectures=["Qwen2ForCausalLM"])
 
 
@@ -51,7 +63,36 @@ def save_model(shape: str, folder: Path) -> None:
     Qwen2Tokenizer({word: index for index, word in enumerate(words)}, []).save_pretrained(folder)
 
 
-def make_project(folder: Path, model: Path, long_tailed: bool) -> Path:
+def save_hollow_model(shape: str, folder: Path) -> None:
+    """A config and a sparse file of weights, which take no room. `check` can read no more."""
+    import torch
+    from transformers import AutoModelForCausalLM
+    from transformers.core_model_loading import revert_weight_conversion
+
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(make_config(shape))
+    model.config.save_pretrained(folder)
+    header, end = {}, 0
+    for name, tensor in revert_weight_conversion(model, dict(model.named_parameters())).items():
+        offsets = [end, end := end + 2 * tensor.numel()]
+        header[name] = {"dtype": "BF16", "shape": [*tensor.shape], "data_offsets": offsets}
+    text = json.dumps(header).encode()
+    with (folder / "model.safetensors").open("wb") as file:
+        file.truncate(file.write(len(text).to_bytes(8, "little") + text) + end)
+
+
+def workload(model: Path, config, gpus: int = 1):
+    """For a memory plan of the trainer alone, on a node of its own."""
+    from slurmrl.cluster.plan.placement import NodePlan, Plan
+    from slurmrl.cluster.plan.workload import Workload
+    from slurmrl.protocol.run import Facts
+
+    facts = Facts(str(model), 0, "bfloat16", [], None, PROMPT_TOKENS, {})
+    placement = Plan("separate", gpus, (NodePlan(max(1, gpus), tuple(range(gpus))),))
+    return Workload.read(config, facts, placement, model)
+
+
+def make_project(folder: Path, model: Path, long_tailed: bool, mean: int = MEAN_LENGTH) -> Path:
     """Returns the config. Random weights choose nearly evenly among all tokens, so with many stop
     tokens the lengths are geometric, and with one they nearly all reach the limit."""
     (folder / "model").mkdir(parents=True)
@@ -59,7 +100,7 @@ def make_project(folder: Path, model: Path, long_tailed: bool) -> Path:
         if path.name != "generation_config.json":
             (folder / "model" / path.name).symlink_to(path)
     vocabulary = json.loads((model / "config.json").read_text())["vocab_size"]
-    stops = [0, *range(100, 99 + vocabulary // MEAN_LENGTH * long_tailed)]
+    stops = [0, *range(100, 99 + round(vocabulary / mean) * long_tailed)]
     (folder / "model/generation_config.json").write_text(json.dumps({"eos_token_id": stops}))
     generator = random.Random(0)
     texts = (

@@ -18,6 +18,8 @@ import torch
 from contest import workspace
 from synthetic import GROUP, NEW_TOKENS, PROMPT_TOKENS, PROMPTS
 
+from slurmrl.cluster.plan.memory import Hardware, plans
+from slurmrl.config.device import gpu_bytes
 from slurmrl.config.schema import Config
 from slurmrl.trainers.batching import Completion, Tree, deal
 from slurmrl.trainers.flops import peak_flops
@@ -71,8 +73,9 @@ def main() -> None:
         started, device = time.monotonic(), torch.device("cuda:0" if on_gpu else "cpu")
         meeting = f"file://{root}/meet-{os.getpid()}"
         torch.distributed.init_process_group("nccl" if on_gpu else "gloo", meeting, None, 1, 0)
-        learner = Learner(Config(), model, "bfloat16", device)
-        learner.fit_micro_batches(int(0.94 * torch.cuda.mem_get_info()[1]) if on_gpu else 0)
+        work = synthetic.workload(model, Config(), gpus=int(on_gpu))
+        plan = plans(work, Hardware(gpu_bytes(device)))[0]
+        learner = Learner(plan.trainer.applied_to(work.config), model, "bfloat16", device)
         print(f"Started in {time.monotonic() - started:.0f} s; {learner.token_budget} tokens fit")
         vocabulary = learner.model.config.vocab_size
         batch = make_trees(vocabulary, PROMPTS, GROUP, NEW_TOKENS)

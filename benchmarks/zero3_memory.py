@@ -50,14 +50,14 @@ def run_rank(folder: Path) -> None:
 
     from slurmrl.config import memory
     from slurmrl.config.schema import Config, Trainer
-    from slurmrl.trainers import learner, policy, storage
+    from slurmrl.trainers import policy, storage, zero
     from slurmrl.trainers.writer import Writer
 
     rank = int(os.environ["RANK"])
     torch.distributed.init_process_group("gloo", f"file://{folder}/meet", None, RANKS, rank)
     deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
     size = sum(path.stat().st_size for path in (folder / "model").glob("*.safetensors"))
-    settings = learner.deepspeed_settings(Config(trainer=Trainer(zero_stage=3)), "bfloat16", False)
+    settings = zero.training_settings(Config(trainer=Trainer(zero_stage=3)), "bfloat16", False)
     with peak_growth("loading", size):
         model = policy.load_model(folder / "model", "bfloat16", settings)
     memory.SHARD_BYTES = size // 15  # as 4 GiB is to a 32B model

@@ -8,8 +8,10 @@ from typing import Annotated, Any
 import typer
 
 from ..cluster import check as checking
+from ..config.errors import BadInput
 from ..config.load import load_config
 from ..config.profiles import find_profiles
+from ..protocol.memory import gibibytes
 from .flags import with_slurm_flags
 from .options import Json, Overrides, Profile
 from .watch import printable
@@ -30,15 +32,16 @@ def check(
         print(f"warning: {warning}", file=sys.stderr)
     if as_json:
         print(json.dumps(report))
-        return
-    for name, text in _lines(report).items():
-        if text:
-            print(f"{name:<12}" + printable(text).replace("\n", "\n" + " " * 12))
-    print(f"\nThe first prompt, as the model sees it:\n{printable(report['first_prompt'])}")
+    else:
+        for name, text in _lines(report).items():
+            if text:
+                print(f"{name:<12}" + printable(text).replace("\n", "\n" + " " * 12))
+        print(f"\nThe first prompt, as the model sees it:\n{printable(report['first_prompt'])}")
+    if report["fits"] is False:
+        raise BadInput(report["refusal"])
 
 
 def _lines(report: dict[str, Any]) -> dict[str, str | None]:
-    gpu = report["gpu_bytes"] and {name: _gb(size) for name, size in report["gpu_bytes"].items()}
     return {
         "profile": ", ".join(report["profiles"]),
         "model": f"{report['parameters']:,} parameters",
@@ -51,12 +54,28 @@ def _lines(report: dict[str, Any]) -> dict[str, str | None]:
         },
         "steps": f"{report['steps']:,}",
         "plan": "{backend}, {plan}".format(**report),
-        "GPU memory": gpu
-        and "a rank: {trainer} and activations; a worker: {rollout} and a KV cache of "
-        "{cache_least} to {cache_most}".format(**gpu),
+        **(_memory_lines(report["memory"], report["fits"]) if report["memory"] else {}),
         "disk": f"up to {_gb(report['peak_disk_bytes'])}",
         "queue": report["queue"],
     }
+
+
+def _memory_lines(memory: dict[str, Any], fits: bool | None) -> dict[str, str | None]:
+    if fits is None:
+        verdict = (
+            "unknown: set cluster.gpu_memory_gb, or the job plans once it sees its GPUs.\n"
+            f"Below is the fastest plan. The leanest needs {gibibytes(memory['least_bytes'])} a GPU"
+        )
+    else:
+        sizes = gibibytes(memory["peak_bytes"]), gibibytes(memory["gpu_bytes"])
+        verdict = "{}: {} at the peak, on GPUs of {}".format("yes" if fits else "no", *sizes)
+    lines: dict[str, str | None] = {"fits": verdict}
+    for role in ("trainer", "rollout"):
+        if own := memory[role]:
+            parts = own["parts"] | {"in all": sum(own["parts"].values())}
+            rows = [f"  {name:<14}{gibibytes(size):>12}" for name, size in parts.items()]
+            lines[role] = "\n".join([own["description"], *rows])
+    return lines | {"host memory": f"{gibibytes(memory['host_bytes'])} for each GPU"}
 
 
 def _data_set(report: dict[str, Any]) -> str:

@@ -12,7 +12,7 @@ import typer
 from ..cluster import resume as resuming
 from ..cluster import scale as scaling
 from ..cluster import submit
-from ..cluster.plan import make_plan
+from ..cluster.nodes import describe_memory, placement
 from ..cluster.state import job_state, request_stop
 from ..config.errors import BadInput, Fatal
 from ..config.profiles import find_profiles
@@ -133,7 +133,9 @@ def _accompany(run: Run, submission: Submission, wait: bool) -> None:
 
 
 def _shown(run: Run, submission: Submission) -> tuple[Run, Submission]:
-    print(f"Run directory: {run.root}\nPlan: {make_plan(submission.config).describe()}")
+    print(f"Run directory: {run.root}\nPlan: {placement(run, submission).describe()}")
+    for role, text in describe_memory(run, submission).items():
+        print(f"  {role}: {text}")
     if job_ids := submission.job_ids():
         print(f"Submitted job {job_ids[-1]}. See: dispatch_job status {shlex.quote(str(run.root))}")
     return run, submission

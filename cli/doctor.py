@@ -29,7 +29,7 @@ def doctor(
     profile: Profile = None,
 ) -> None:
     """Read the cluster, propose a profile, and try it with a small job."""
-    from ..cluster.doctor import propose, try_nodes
+    from ..cluster.doctor import propose, try_nodes, with_gpu_memory
 
     if write and os.path.lexists(user_profile()):
         raise BadInput(f"--write: {user_profile()} exists already. Edit it, or move it away.")
@@ -53,10 +53,12 @@ def doctor(
             f"node, takes {timed['seconds']:.3f} s: {timed['bytes'] / timed['seconds'] / 1e9:.2f} "
             f"GB/s.\nA file written on one node shows on the others within {lag:.1f} s."
         )
+    if (complete := with_gpu_memory(proposal, findings)) != proposal.profile:
+        print(f"\nWith the size of its GPUs, for the memory plan:\n{complete}")
     if write:
         user_profile().parent.mkdir(parents=True, exist_ok=True)
         with user_profile().open("x", encoding="utf-8") as file:
-            file.write(proposal.profile)
+            file.write(complete)
         print(f"Saved the profile as {user_profile()}")
     elif not os.path.lexists(user_profile()):
         print(f"--write saves the profile as {user_profile()}")

@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from ..cluster.plan import make_plan
+from ..cluster.plan.placement import make_plan
 from ..cluster.state import job_state, last_submission
 from ..config.errors import BadInput
 from ..protocol.files import list_names

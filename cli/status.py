@@ -14,8 +14,8 @@ import typer
 import yaml
 
 from ..cluster.known_runs import known_runs
-from ..cluster.nodes import describe_nodes
-from ..cluster.plan import make_extra_plan, make_plan
+from ..cluster.nodes import describe_memory, describe_nodes, extra_placement, placement
+from ..cluster.plan.placement import Plan, make_plan
 from ..cluster.state import Queue, extra_states, job_state, last_submission
 from ..config.durations import format_duration
 from ..config.errors import Fatal
@@ -82,15 +82,18 @@ def _summary(run: Run, queue: Queue) -> dict[str, Any]:
         rows = history.newest(run, "loss", _RECENT_STEPS)
         evaluations = history.newest(run, "eval_reward", 4)
         checkpoint_step = saved_step(run) or None
+    plan, memory, notes, failures = make_plan(submission.config), {}, [], []
     with suppress(Damaged):
         nodes = describe_nodes(run, submission, state, extras)
-    notes, failures = [], []
+        plan, memory = placement(run, submission), describe_memory(run, submission)
+        notes += [each.describe() for job in _jobs(run) for each in job.shortages()]
     for attempt in run.attempts():
         with suppress(Damaged):
             if (record := attempt.record()) and record.note:
                 notes.append(record.note)
             if record and record.submission == submission.number and (failed := attempt.failure()):
                 failures.append(f"attempt {attempt.number}: {failed.message}")
+    running = [submission.extra(i) for i, job in extras.items() if job.state == "running"]
     step, steps = rows[-1]["step"] if rows else 0, submission.config.trainer.steps
     pace = rows and state.is_alive and median(row["step_seconds"] for row in rows[-9:])
     return {
@@ -109,9 +112,10 @@ def _summary(run: Run, queue: Queue) -> dict[str, Any]:
         "job_id": state.job_id,
         "extra_jobs": [e.job_id for e in extras.values() if e.state in ("pending", "running")],
         "nodes": [vars(node) for node in nodes],
+        "memory_plan": memory or None,
         "reward": rows[-1].get("reward") if rows else None,
         "eval_reward": evaluations[-1]["eval_reward"] if evaluations else None,
-        **_balance(submission, [i for i, job in extras.items() if job.state == "running"], rows),
+        **_balance(plan, running, rows),
         "export": str(run.export) if state.state == "completed" else None,
         "notes": notes
         + [
@@ -125,13 +129,11 @@ def _summary(run: Run, queue: Queue) -> dict[str, Any]:
     }
 
 
-def _balance(submission: Submission, extras: list[int], rows: list[Record]) -> dict[str, Any]:
-    plan = make_plan(submission.config)
-    workers = plan.workers + sum(
-        make_extra_plan(submission.extra(i).config).workers for i in extras
-    )
-    can_move = plan.gpus_per_node > 0 and plan.placement != "shared"
-    return balance(rows, plan.ranks, workers, submission.config.rollout.tensor_parallel * can_move)
+def _balance(plan: Plan, extras: list[Submission], rows: list[Record]) -> dict[str, Any]:
+    workers = plan.workers + sum(extra_placement(job).workers for job in extras)
+    gpus_per_worker = max((len(own) for node in plan.nodes for own in node.workers), default=0)
+    can_move = plan.placement != "shared"
+    return balance(rows, plan.ranks, workers, gpus_per_worker if can_move else 0)
 
 
 def _lines(summary: dict[str, Any]) -> Iterator[str]:
@@ -148,6 +150,7 @@ def _lines(summary: dict[str, Any]) -> Iterator[str]:
         shown["bottleneck"] += " (idle: trainer {:.0%}, rollout {:.0%})".format(*idle)
     if split := shown["balanced_gpus"]:
         shown["balanced_gpus"] = "{trainer} for the trainer, {rollout} for rollout".format(**split)
+    shown["memory_plan"] = [": ".join(each) for each in (shown["memory_plan"] or {}).items()]
     shown["nodes"] = list(_node_lines(shown["nodes"]))
     shown["failures"] = [_gist(failure) for failure in shown["failures"]]
     for name, value in shown.items():

@@ -13,6 +13,7 @@ from pathlib import Path
 from ..protocol import files, node
 from ..protocol.attempt import Attempt, AttemptRecord, Failure
 from ..protocol.heartbeats import Heartbeat, Roll, beat, node_name, record_host
+from ..protocol.memory import MemoryPlan
 from ..protocol.run import Run
 from ..protocol.submission import Ending
 from ..protocol.tickets import Pointer
@@ -20,7 +21,8 @@ from .child import Child, stop_all
 from .environment import NodeEnvironment
 from .keeper import parse_arguments
 from .lead import Lead, Over
-from .plan import make_extra_plan, make_plan
+from .node_memory import NodeMemory
+from .plan.placement import make_extra_plan, make_plan
 from .roles import Ranks, Workers
 
 log = logging.getLogger("slurmrl")
@@ -41,14 +43,18 @@ class Agent:
         self.name = node_name(self.options.extra if self.is_extra else index, self.is_extra)
         names = [f"trainer-{self.name}-{i}" for i in range(own.ranks)]
         self.ranks = Ranks(names, scratch, self.cluster, self.start_rank)
-        names = [f"rollout-{self.name}-{i}" for i in range(len(own.workers))]
-        self.workers = Workers(names, scratch, self.cluster, self.start_worker, self.run)
+        self.memory = NodeMemory(self.run, self.job, self.plan, self.name)
+        self.worker_plan: MemoryPlan | None = None
+        self.workers = Workers(
+            [], scratch, self.cluster, self.start_worker, self.run, on_shortage=self.go_leaner
+        )
         names = [f"teacher-{self.name}-0"] * own.teaches
         self.teachers = Workers(
             names, scratch, self.cluster, self.start_teacher, self.run, "trainers.teacher_node"
         )
-        leads = index == 0 and not self.is_extra
-        self.lead = Lead(self.run, self.submission, self.launch, self.plan) if leads else None
+        self.lead: Lead | None = None
+        if index == 0 and not self.is_extra:
+            self.lead = Lead(self.run, self.submission, self.launch, self.plan, self.memory)
         self.following: tuple[Attempt, AttemptRecord] | None = None
         self.pointer: Pointer | None = None
         self.roll = Roll(
@@ -148,7 +154,35 @@ class Agent:
             self.job.mark("began", self.launch)
         record_host(attempt, self.name, os.uname().nodename)
         node.mirror_pointer(self.scratch, None)
+        if self.plan.nodes[self.options.node].workers:
+            self.plan_workers()  # first, since the ranks may need the memory that they give up
         self.ranks.restart(attempt)
+
+    @property
+    def attempt_plan(self) -> MemoryPlan:
+        assert self.following
+        # A release of format 1, which recorded no plan, may be running the job that we joined.
+        return self.following[1].memory or MemoryPlan(None, None, None)
+
+    def plan_workers(self) -> None:
+        """Workers stay up from one attempt to the next, unless their memory plan changes."""
+        plan, before = self.memory.for_workers(self.attempt_plan), self.worker_plan
+        self.worker_plan = plan
+        if plan is None:
+            self.workers.replace([])
+            self.workers.failure = Failure(self.memory.why_no_workers(), "memory")
+        elif before is None or before.worker != plan.worker:
+            own = self.plan.with_tensor_parallel(plan.tensor_parallel).nodes[self.options.node]
+            self.workers.replace([f"rollout-{self.name}-{i}" for i in range(len(own.workers))])
+
+    def go_leaner(self, failure: Failure) -> Failure | None:
+        """After a worker ran out of memory. With no plan left, the others stay as they are."""
+        assert self.following and self.worker_plan
+        self.memory.worker_ran_out(self.worker_plan, self.following[0].number)
+        if self.memory.for_workers(self.attempt_plan) is None:
+            return Failure(f"{failure.message}\n{self.memory.why_no_workers()}", "memory")
+        self.plan_workers()
+        return None
 
     def mirror_pointer(self, attempt: Attempt) -> None:
         with suppress(files.Damaged):  # the trainer writes it again before long
@@ -181,15 +215,17 @@ class Agent:
 
     def start_rank(self, child: Child, index: int) -> None:
         spans_hosts = self.cluster.backend == "slurm" and self.plan.trainer_nodes > 1
-        self.start(child, self.environment.for_rank(index, spans_hosts))
+        self.start(child, self.environment.for_rank(index, spans_hosts), self.attempt_plan)
 
     def start_worker(self, child: Child, index: int) -> None:
-        self.start(child, self.environment.for_worker(index))
+        assert self.worker_plan
+        environment = self.environment.for_worker(index, self.worker_plan.tensor_parallel)
+        self.start(child, environment, self.worker_plan)
 
     def start_teacher(self, child: Child, index: int) -> None:
-        self.start(child, self.environment.for_teacher())
+        self.start(child, self.environment.for_teacher(), self.attempt_plan)
 
-    def start(self, child: Child, environment: dict[str, str]) -> None:
+    def start(self, child: Child, environment: dict[str, str], memory: MemoryPlan) -> None:
         assert self.following
         (attempt, record), earlier = self.following, child.mailbox.assignment()
         assignment = node.Assignment(
@@ -203,9 +239,9 @@ class Agent:
             starts=earlier.starts + 1 if earlier else 0,
             rendezvous=record.rendezvous,
             on_gpu=self.environment.on_gpu,
-            shares_gpus=self.plan.placement == "shared",
+            memory=memory,
             ranks=self.main_plan.ranks,
-            workers=self.main_plan.workers,
+            workers=self.main_plan.with_tensor_parallel(self.attempt_plan.tensor_parallel).workers,
             worker_nodes=[node_name(i) for i, n in enumerate(self.main_plan.nodes) if n.workers],
             poll_seconds=self.plan.poll_seconds,
             job_end=self.options.job_end,

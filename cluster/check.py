@@ -14,8 +14,15 @@ from ..data.store import Row, Rows, Summary
 from ..protocol.run import Run
 from ..rewards.batch import Batch
 from ..rewards.pool import RewardPool
-from . import estimates, preflight, site
+from . import preflight, site, slurm
 from .container import check_runtime
+from .environment import visible_gpus
+from .plan.disk import peak_disk_bytes
+from .plan.hardware import expected_hardware
+from .plan.placement import node_count
+from .plan.report import memory_report
+from .plan.verdict import judge
+from .plan.workload import Workload
 from .script import render
 
 _SERVER_SECONDS = 10.0
@@ -26,6 +33,8 @@ _LACKS_COLUMN = re.compile(
 
 def check(config: Config) -> dict[str, Any]:
     """The quickest checks come first."""
+    if config.cluster.backend == "auto" and _needs_a_cluster(config):
+        config.cluster.backend = "slurm"
     run, plan, warnings = Run(Path(config.run_dir or "")), preflight.settle(config), []
     try:
         preflight.check_run_dir(run)
@@ -37,20 +46,24 @@ def check(config: Config) -> dict[str, Any]:
         script = render(config, plan, run, run.submission(1))
         if shutil.which("sbatch"):
             check_runtime(config.cluster.container)
-            queue = site.try_script(script)
+            try:
+                queue = site.try_script(script)
+            except slurm.NoAnswer as error:
+                warnings.append(str(error))
         else:
             warnings.append("there is no sbatch here, so Slurm was not asked")
     unloaded = preflight.check_functions_load(config)
     warnings += [*preflight.check_engine(config, plan), *unloaded]
     with tempfile.TemporaryDirectory() as prepared:
-        _, facts, first_prompt = preflight.prepare_model_and_data(config, Path(prepared))
+        model, facts, first_prompt = preflight.prepare_model_and_data(config, Path(prepared))
         data_bytes = sum(path.stat().st_size for path in Path(prepared).iterdir())
         summary = Summary.read(Path(prepared))
         preflight.count_steps(config, facts)
         warnings += summary.warnings
         if not unloaded and not config.algorithm.is_offline:
             warnings += _try_rewards(config, _first_rows(Path(prepared), summary))
-    disk = estimates.peak_disk_bytes(config, facts, data_bytes)
+    work, hardware = Workload.read(config, facts, plan, model), expected_hardware(config, plan)
+    verdict, disk = judge(work, hardware), peak_disk_bytes(work, data_bytes)
     folder = next(each for each in (run.root, *run.root.parents) if each.exists())
     if disk > (free := shutil.disk_usage(folder).free):
         warnings.append(
@@ -65,12 +78,20 @@ def check(config: Config) -> dict[str, Any]:
         "longest_prompt": facts.longest_prompt,
         "parameters": facts.parameters,
         "backend": config.cluster.backend,
-        "plan": plan.describe(),
-        "gpu_bytes": estimates.gpu_memory(config, plan, facts) if plan.gpus_per_node else None,
+        "plan": plan.with_tensor_parallel(verdict.plan.tensor_parallel).describe(),
+        **memory_report(work, hardware, verdict),
         "peak_disk_bytes": disk,
         "queue": queue,
         "warnings": warnings,
     }
+
+
+def _needs_a_cluster(config: Config) -> bool:
+    """A config for more GPUs than this machine has can still be checked on it."""
+    cluster = config.cluster
+    gpus = 1 if cluster.gpu_memory_gb or cluster.gpu_type else 0
+    gpus = gpus if cluster.gpus_per_node is None else cluster.gpus_per_node
+    return node_count(config) * gpus > len(visible_gpus())
 
 
 def _first_rows(prepared: Path, summary: Summary) -> Iterator[Row]:

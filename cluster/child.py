@@ -1,6 +1,7 @@
 """A rank or a worker, seen from its agent."""
 
 import os
+import re
 import signal
 import subprocess
 import time
@@ -11,6 +12,13 @@ from ..config.schema import Cluster
 from ..protocol.attempt import Failure
 from ..protocol.node import Assignment, Mailbox, Status, kill_descendants, python_command
 
+# How torch, CUDA, ROCm, NCCL, cuBLAS and a starting vLLM say it.
+_OUT_OF_MEMORY = re.compile(
+    r"^.*(OutOfMemoryError|(CUDA|HIP|Cuda).{0,40}out of memory|_STATUS_ALLOC_FAILED"
+    r"|Free memory on device .* is less than).*",
+    re.MULTILINE,
+)
+
 
 class Child:
     def __init__(self, module: str, name: str, scratch: Path, cluster: Cluster) -> None:
@@ -19,7 +27,7 @@ class Child:
         self.status = self.mailbox.status()  # what an agent that was killed has left
         self._module, self._cluster = module, cluster
         self._process: subprocess.Popen[bytes] | None = None
-        self._log = Path()
+        self._log, self._log_start = Path(), 0
         self._moved = 0.0
 
     @property
@@ -36,6 +44,7 @@ class Child:
         self.mailbox.assign(assignment)
         self.status, self._moved, self._log = Status(), time.monotonic(), logs / f"{self.name}.log"
         with self._log.open("ab") as log:
+            self._log_start = log.tell()
             self._process = subprocess.Popen(
                 python_command(self._module, self.mailbox.assignment_path),
                 env=environment,
@@ -45,12 +54,28 @@ class Child:
             )
 
     def check(self) -> Failure | None:
+        """The log is read too, because vLLM's own children say only there that they ran out."""
+        failure = self._failure()
+        if failure is None or failure.kind in ("fatal", "memory", "room"):
+            return failure
+        text = f"{failure.message}\n{tail(self._log, 400, self._log_start, 1 << 16)}"
+        if found := _OUT_OF_MEMORY.search(text):
+            return Failure(
+                f"{self._who} ran out of GPU memory:\n{found[0]}", "memory", failure.step
+            )
+        return failure
+
+    @property
+    def _who(self) -> str:
+        return f"{self.name} on {os.uname().nodename}"
+
+    def _failure(self) -> Failure | None:
         if self._process is None:
             return None
         code, status = self._process.poll(), self.mailbox.status()
         if status != self.status:
             self.status, self._moved = status, time.monotonic()
-        who = f"{self.name} on {os.uname().nodename}"
+        who = self._who
         if status.failure:
             failure = Failure(**status.failure)
             text = f"{who} failed:\n{failure.message}"
@@ -93,7 +118,7 @@ def stop_all(children: list[Child], with_stacks: bool = False) -> None:
         child.stop()
 
 
-def tail(log: Path, lines: int = 15) -> str:
+def tail(log: Path, lines: int = 15, start: int = 0, most_bytes: int = 8000) -> str:
     with log.open("rb") as file:
-        file.seek(max(0, file.seek(0, 2) - 8000))
+        file.seek(max(start, file.seek(0, 2) - most_bytes))
         return "\n".join(file.read().decode(errors="replace").splitlines()[-lines:])

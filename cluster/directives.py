@@ -7,7 +7,7 @@ from pathlib import Path
 from ..config.durations import format_duration, parse_duration
 from ..config.errors import BadInput
 from ..config.schema import Config
-from .plan import Plan
+from .plan.placement import Plan
 
 _WARNING_SECONDS = 120
 _SIGNAL_COMES_EARLY_SECONDS = 60

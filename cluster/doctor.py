@@ -1,5 +1,6 @@
 """Proposing a profile for this cluster, and trying it with a small job."""
 
+import math
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -63,6 +64,16 @@ def propose(overrides: Sequence[str], profiles: Sequence[Path]) -> Proposal:
     own = [f"cluster.{name}{'.runtime' * (name == 'container')}" for name in suggested]
     profile = _nested({key: escape(values[key]) for key in [*own, *changed]})
     return Proposal(groups, yaml.safe_dump(profile, sort_keys=False, allow_unicode=True), config)
+
+
+def with_gpu_memory(proposal: Proposal, findings: list[Findings]) -> str:
+    """The proposed profile, with the size of the GPUs that the job found, unless one was given."""
+    sizes = [found.gpu_bytes for found in findings if found.gpu_bytes]
+    if not sizes or proposal.config.cluster.gpu_memory_gb:
+        return proposal.profile
+    profile = yaml.safe_load(proposal.profile)
+    profile["cluster"]["gpu_memory_gb"] = math.floor(10 * min(sizes) / 2**30) / 10
+    return yaml.safe_dump(profile, sort_keys=False, allow_unicode=True)
 
 
 def try_nodes(

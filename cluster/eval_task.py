@@ -11,15 +11,15 @@ from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING
 
-from ..config.device import gpu_bytes, select_device
 from ..config.errors import Fatal
-from ..config.memory import Load, split_gpu
-from ..config.schema import Config
 from ..data.store import Rows
 from ..protocol import files
 from ..protocol.side import SideFolder
 from .environment import NodeEnvironment
-from .plan import make_extra_plan
+from .plan.hardware import found_hardware
+from .plan.placement import Plan, make_extra_plan
+from .plan.verdict import judge
+from .plan.workload import Workload
 from .side_task import serve_side
 
 if TYPE_CHECKING:  # numpy reads the number of threads as it is imported
@@ -34,17 +34,19 @@ def main(side: SideFolder, index: int) -> None:
     if side.scores(step):
         return  # it was requeued just as it had finished
     config, order, run = side.config, side.order(), side.run
-    checkpoint, on_gpu = side.checkpoint(index), _become_worker(config)
+    checkpoint, placement = side.checkpoint(index), make_extra_plan(config)
+    facts = replace(run.facts, longest_prompt=order.longest_prompt)
+    work = Workload.read(config, facts, placement, run.model)
+    plan = judge(work, found_hardware(config, placement), is_new_run=False).enforce()
+    assert plan and plan.worker
+    on_gpu = _become_worker(placement, plan.tensor_parallel)
 
     from ..data.order import derive_seed
     from ..rollout.evaluation import evaluate
     from ..rollout.main import make_tasks, start_engine
 
-    facts = replace(run.facts, longest_prompt=order.longest_prompt)
-    memory = gpu_bytes(select_device(on_gpu))
-    load = Load(facts.parameters, facts.cached_per_token, facts.longest_prompt, 1, 1, False)
-    seed, split = derive_seed(config.seed, "eval"), split_gpu(config, load, memory)
-    engine = start_engine(run.model, config, facts, seed, memory, split)
+    seed = derive_seed(config.seed, "eval")
+    engine = start_engine(run.model, config, facts, seed, on_gpu, plan.worker)
     engine.on_replicas("load_checkpoint", str(run.root), checkpoint and str(checkpoint))
     engine.set_version(f"step-{step}", step)
     log.info("evaluating step %d on %d prompts", step, order.prompts)
@@ -52,10 +54,10 @@ def main(side: SideFolder, index: int) -> None:
     _record(side, step, evaluate(tasks.wrap(engine), tasks, order.prompts, order.samples))
 
 
-def _become_worker(config: Config) -> bool:
+def _become_worker(placement: Plan, tensor_parallel: int) -> bool:
     """Takes a worker's environment, before torch reads it. Returns whether it has GPUs."""
-    node = NodeEnvironment(make_extra_plan(config), 0, Path(tempfile.gettempdir()), os.environ)
-    environment = node.for_worker(0)
+    node = NodeEnvironment(placement, 0, Path(tempfile.gettempdir()), os.environ)
+    environment = node.for_worker(0, tensor_parallel)
     os.environ.clear()
     os.environ.update(environment)
     return node.on_gpu

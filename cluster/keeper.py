@@ -40,6 +40,7 @@ def make_scratch() -> str:
 
 def main() -> int:
     node.adopt_orphans()
+    node.allow_many_files()
     node.on_parent_death(signal.SIGTERM)
     scratch = make_scratch()
     try:

@@ -8,10 +8,12 @@ import time
 from ..protocol.attempt import Attempt, AttemptRecord, Failure
 from ..protocol.checkpoints import saved_step
 from ..protocol.heartbeats import Roll, node_name
+from ..protocol.memory import MemoryPlan
 from ..protocol.node import python_command
 from ..protocol.run import Run
 from ..protocol.submission import Ending, Submission
-from .plan import Plan
+from .node_memory import NodeMemory
+from .plan.placement import Plan
 from .restarts import most_telling, reason_to_give_up
 
 log = logging.getLogger("slurmrl")
@@ -27,8 +29,12 @@ class Over(Exception):
 
 
 class Lead:
-    def __init__(self, run: Run, submission: Submission, launch: str, plan: Plan) -> None:
+    def __init__(
+        self, run: Run, submission: Submission, launch: str, plan: Plan, memory: NodeMemory
+    ) -> None:
         self.run, self.submission, self.launch = run, submission, launch
+        self._memory = memory
+        self._memory_plan: MemoryPlan | None = None
         self.cluster = submission.config.cluster
         self.attempt: Attempt | None = None
         self._others = [node_name(index) for index in range(1, plan.trainer_nodes)]
@@ -59,6 +65,8 @@ class Lead:
             if failure.kind == "fatal":
                 raise Over(Ending("failed", failure.message))
             self.attempt.record_failure(failure)
+            if failure.kind == "memory" and self._memory_plan:
+                self._memory.trainer_ran_out(self._memory_plan, self.attempt.number)
             if request or leaving:
                 raise Over(Ending("stopped") if request else None)
             self._begin_attempt()
@@ -112,7 +120,9 @@ class Lead:
         if reason := reason_to_give_up(since_progress, self.cluster.max_restarts):
             raise Over(Ending("failed", reason))
         self.run.reserve_space()
-        record = AttemptRecord(self.submission.number, self.launch, step, self._rendezvous())
+        plan = self._memory_plan = self._memory.for_attempt()
+        number, rendezvous = self.submission.number, self._rendezvous()
+        record = AttemptRecord(number, self.launch, step, rendezvous, memory=plan)
         if (begun := self.run.new_attempt(record, after=self.attempt)) is None:
             raise Over
         self.attempt, self._failing_since = begun, None

@@ -9,7 +9,7 @@ from ..protocol.run import Run
 from ..protocol.submission import Ending, Submission
 from .child import tail
 from .environment import visible_gpus
-from .plan import make_plan, node_count
+from .plan.placement import make_plan, node_count
 from .script import MAX_STILLBORN, agent_command
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ..protocol.heartbeats import Heartbeat, Roll, node_name
 from ..protocol.run import Run
 from ..protocol.submission import Submission
-from .plan import NodePlan, make_extra_plan, make_plan
+from .plan.placement import NodePlan, Plan, make_extra_plan, make_plan
 from .state import JobState
 
 
@@ -28,13 +28,39 @@ def describe_nodes(
     beats = _heartbeats(run, submission, state)
     nodes = [
         _node(node_name(index), plan, state, beats)
-        for index, plan in enumerate(make_plan(submission.config).nodes)
+        for index, plan in enumerate(placement(run, submission).nodes)
     ]
     for index, job in extras.items():
         if job.state in ("pending", "running", "failed"):
-            (plan,) = make_extra_plan(submission.extra(index).config).nodes
+            (plan,) = extra_placement(submission.extra(index)).nodes
             nodes.append(_node(node_name(index, extra=True), plan, job, beats, job.error))
     return nodes
+
+
+def placement(run: Run, submission: Submission) -> Plan:
+    """With the workers that its memory plan chose, once there is one."""
+    plan, memory = make_plan(submission.config), run.memory_plan(submission)
+    return plan.with_tensor_parallel(memory.tensor_parallel) if memory else plan
+
+
+def extra_placement(job: Submission) -> Plan:
+    plan, memory = make_extra_plan(job.config), job.memory_plan()
+    return plan.with_tensor_parallel(memory.tensor_parallel) if memory else plan
+
+
+def describe_memory(run: Run, submission: Submission) -> dict[str, str]:
+    """Each role's memory plan in words. Empty on CPUs, and while the GPUs are unknown."""
+    plan = run.memory_plan(submission)
+    if plan is None or plan.gpu_bytes is None:
+        return {}
+    roles = {"trainer": plan.trainer, "rollout": plan.worker}
+    words = {role: own.describe() for role, own in roles.items() if own}
+    # A node's workers go to a leaner plan without waiting for the next attempt.
+    for each in submission.shortages():
+        is_current = not plan.shares_gpus or each.attempt == run.highest_attempt()
+        if each.role == "rollout" and each.next_plan and is_current:
+            words["rollout"] = each.next_plan
+    return words
 
 
 def _heartbeats(run: Run, submission: Submission, state: JobState) -> dict[str, Heartbeat]:

@@ -42,7 +42,7 @@ from ..rewards.sandbox import NO_ISOLATION
 from .container import check_container, check_runtime, choose_runtime, image_has_module
 from .environment import computes_on_gpu
 from .local import fit_to_machine
-from .plan import Plan, make_plan
+from .plan.placement import Plan, make_plan
 
 
 def settle(config: Config) -> Plan:

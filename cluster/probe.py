@@ -31,6 +31,8 @@ class Findings:
     """Within a container, the image's."""
     versions: dict[str, str] = field(default_factory=dict)
     gpus: list[str] = field(default_factory=list)
+    gpu_bytes: int | None = None
+    """Of the smallest."""
     all_reduce: dict[str, Any] | None = None
     file_lag_seconds: float | None = None
     problems: list[str] = field(default_factory=list)
@@ -83,6 +85,7 @@ class Probe:
                 raise RuntimeError(f"GPU {index} multiplies wrongly")
             card = torch.cuda.get_device_properties(index)
             self.found.gpus.append(f"{card.name} ({card.total_memory >> 30} GiB)")
+            self.found.gpu_bytes = min(card.total_memory, self.found.gpu_bytes or card.total_memory)
 
     def meet(self) -> None:
         import torch.distributed as dist

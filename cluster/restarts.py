@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from ..protocol.attempt import Failure
 
-_MOST_TELLING_FIRST = ("fatal", "raised", "killed", "peer")
+_MOST_TELLING_FIRST = ("fatal", "room", "memory", "raised", "killed", "peer")
 
 
 def most_telling(failures: Iterable[Failure | None]) -> Failure | None:
@@ -14,6 +14,8 @@ def most_telling(failures: Iterable[Failure | None]) -> Failure | None:
 
 def reason_to_give_up(since_progress: Sequence[Failure | None], max_restarts: int) -> str | None:
     """`since_progress` has one entry per start. None is one that ended without an error."""
+    # After these the plan is a leaner one, and plans run out by themselves.
+    since_progress = [each for each in since_progress if not each or each.kind != "memory"]
     failures = [failure for failure in since_progress if failure]
     if failures and failures[-1].kind == "fatal":
         return failures[-1].message

@@ -16,12 +16,17 @@ from ..protocol.submission import Ending, Submission
 from ..rewards.fit import Fit
 from . import preflight
 from .known_runs import remember
+from .plan.verdict import PLANNED_KEYS
 from .state import job_state
-from .submit import enqueue, freeze, freeze_code
+from .submit import check_memory, enqueue, freeze, freeze_code
 
 _FIXED = (
     "name", "run_dir", "seed", "model.", "data.", "algorithm.name", "lora.", "trainer.freeze",
     "tracking.experiment", "environment.max_tokens",
+)  # fmt: skip
+_SIZES = (
+    *PLANNED_KEYS, "cluster.gpu", "cluster.partition", "cluster.constraint", "cluster.placement",
+    "cluster.rollout_gpus", "cluster.backend",
 )  # fmt: skip
 
 
@@ -50,6 +55,10 @@ def resume(
     try:
         code = freeze_code(run, submission, config) if refresh_code else last.origin.code
         freeze(run, submission, config, plan, code)
+        if state.state != "failed" and not _changes_memory(last.config, config):
+            for shortage in last.shortages():
+                submission.record_shortage(shortage)
+        check_memory(run, submission, plan)
         if rewind is None:
             enqueue(submission)
     except BaseException:
@@ -73,6 +82,11 @@ def config_after(submission: Submission, overrides: Sequence[str]) -> Config:
 def changed_keys(old: Config, new: Config) -> list[str]:
     before, after = flatten(old), flatten(new)
     return [key for key in {**before, **after} if before.get(key) != after.get(key)]
+
+
+def _changes_memory(old: Config, new: Config) -> bool:
+    """Then what ran out of memory before says little of what will."""
+    return any(key.startswith(_SIZES) for key in changed_keys(old, new))
 
 
 def _check_changes(run: Run, old: Config, new: Config) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from ..config.schema import Cluster
 from ..protocol import outcomes
 from ..protocol.attempt import Attempt, Failure
+from ..protocol.node import Status
 from ..protocol.run import Run
 from ..protocol.tickets import attempt_of
 from .child import Child, stop_all
@@ -56,11 +57,15 @@ class Workers:
         start: Starter,
         run: Run,
         module: str = "rollout.main",
+        on_shortage: Callable[[Failure], Failure | None] = lambda failure: failure,
     ) -> None:
+        """`on_shortage` is told of a worker that ran out of GPU memory. It either replaces all
+        workers, or returns why that one is given up."""
         self._module = module
         self.children: list[Child] = []
         self.failure: Failure | None = None
         self._planned, self._scratch, self._cluster = names, scratch, cluster
+        self._on_shortage = on_shortage
         self._start, self._run, self._max_restarts = start, run, cluster.max_restarts
         self._failures: dict[Child, list[Failure]] = {}
         """Of the workers that we have not given up on, since each last delivered."""
@@ -90,6 +95,12 @@ class Workers:
                 log.warning("%s", failure.message)
                 stop_all([child], with_stacks=True)
                 self._release(child, failure.message)
+                if failure.kind == "memory":
+                    if (last_word := self._on_shortage(failure)) is None:
+                        return
+                    self.failure = last_word
+                    del self._failures[child]
+                    continue
                 failures[:] = [failure] if child.status.delivered else [*failures, failure]
                 if reason := reason_to_give_up(failures, self._max_restarts):
                     self.failure = Failure(reason, "fatal")
@@ -98,11 +109,19 @@ class Workers:
             if not child.is_started:
                 self._start(child, self.children.index(child))
 
-    def stop(self) -> None:
+    def stop(self, reason: str = "its node left") -> None:
         stop_all(self.children)
         for child in self._failures:
-            self._release(child, "its node left")
+            self._release(child, reason)
         self._failures.clear()
+
+    def replace(self, names: list[str]) -> None:
+        """`tend` starts the new ones."""
+        self.stop("its memory plan changed")
+        for child in self.children:  # or a new one would begin with its predecessor's last word
+            child.mailbox.report(Status())
+        self.children, self.failure, self._planned = [], None, names
+        self._add(names)
 
     def _moving(self) -> list[Child]:
         return [child for child in self._failures if not child.is_stalled]

@@ -6,10 +6,10 @@ from ..config.errors import BadInput
 from ..protocol import files
 from ..protocol.run import Run
 from . import preflight
-from .plan import make_extra_plan, make_plan
+from .plan.placement import make_extra_plan, make_plan
 from .resume import changed_keys, config_after
 from .state import cancel_extras, job_state, live_extras
-from .submit import enqueue, freeze
+from .submit import check_memory, enqueue, freeze
 
 # How a node generates may differ. What it generates may not.
 _FREE = (
@@ -50,6 +50,7 @@ def scale(run: Run, nodes: int, overrides: Sequence[str]) -> list[str]:
         extra.folder.mkdir(parents=True)
         try:
             freeze(run, submission, config, plan, submission.origin.code, index)
+            check_memory(run, extra, plan)
             enqueue(extra)
         except BaseException:
             files.remove(extra.folder)

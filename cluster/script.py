@@ -16,7 +16,7 @@ from ..protocol.run import Run
 from ..protocol.submission import Submission
 from .directives import quote_directive, run_directives
 from .entry import make_entry
-from .plan import Plan
+from .plan.placement import Plan
 
 MAX_STILLBORN = 3
 """How many jobs may fail to start their agents at all."""

@@ -268,7 +268,7 @@ def _submit(
 
 @contextmanager
 def _scrubbed_environment(directives: Sequence[str]) -> Iterator[None]:
-    """submitit's own `clean_env` would drop SLURM_CONF."""
+    """submitit's own `clean_env` would drop the variables by which Slurm is found."""
     kept = slurm.environment(directives)
     hidden = {name: os.environ.pop(name) for name in os.environ.keys() - kept.keys()}
     try:

@@ -25,7 +25,11 @@ from ..rewards.user_code import freeze_file
 from . import preflight, side_jobs
 from .container import check_container, check_runtime
 from .environment import visible_gpus
-from .plan import make_extra_plan, make_plan
+from .plan.hardware import expected_hardware
+from .plan.memory import Hardware, plans
+from .plan.placement import make_extra_plan, make_plan
+from .plan.verdict import judge
+from .plan.workload import Workload
 from .resume import changed_keys
 from .script import shared_folders
 
@@ -98,6 +102,9 @@ def start_evaluation(
         shared = shared_folders(config, run)
         _freeze_rewards(config, side)
         _freeze_environment(config, side)
+        placement = make_extra_plan(config)
+        work = Workload.read(config, facts, placement, run.model)
+        judge(work, expected_hardware(config, placement), is_new_run=False).enforce()
         _start(side, config, "eval", _hold(side, steps, "--steps"), [], shared, announce)
     return side
 
@@ -159,7 +166,7 @@ def _configure(run: Run, kind: Kind, overrides: Sequence[str]) -> tuple[Config, 
     cluster = config.cluster
     if "cluster.gpus_per_node" not in given:
         needs_gpus = kind == "evals" and make_plan(last.config).gpus_per_node > 0
-        cluster.gpus_per_node = config.rollout.tensor_parallel if needs_gpus else 0
+        cluster.gpus_per_node = _gpus_of_a_worker(run, config) if needs_gpus else 0
     if not cluster.gpus_per_node and "rollout.tensor_parallel" not in given:
         config.rollout.tensor_parallel = 1
     if cluster.backend == "slurm":
@@ -176,6 +183,23 @@ def _configure(run: Run, kind: Kind, overrides: Sequence[str]) -> tuple[Config, 
     if unused := sorted(given & {"cluster.partition", "cluster.account", "cluster.time"}):
         preflight.warn([f"a local job ignores {', '.join(unused)}. Add cluster.backend=slurm."])
     return config, given
+
+
+def _gpus_of_a_worker(run: Run, config: Config) -> int:
+    """The fewest on which the model fits. GPUs of unknown size are taken to be like the run's."""
+    if config.rollout.tensor_parallel:
+        return config.rollout.tensor_parallel
+    trial = copy.deepcopy(config)
+    trial.rewards, trial.distill, trial.lora = [], Distill(), Lora()
+    trial.algorithm, ran_with = Algorithm(), run.memory_plan(run.submissions()[-1])
+    like_the_runs = Hardware(ran_with.gpu_bytes if ran_with else None)
+    for gpus in (1, 2, 4, 8):
+        trial.cluster.gpus_per_node = gpus
+        placement = make_extra_plan(trial)
+        hardware = expected_hardware(trial, placement) or like_the_runs
+        if plans(Workload.read(trial, run.facts, placement, run.model), hardware):
+            return gpus
+    return 1  # the verdict will say what is wrong
 
 
 def _choose(run: Run, steps: str, flag: str) -> dict[int, str | None]:

@@ -14,7 +14,14 @@ import psutil
 
 from ..config.errors import Fatal
 from ..protocol.files import Damaged
-from ..protocol.node import adopt_orphans, describe, on_parent_death, python_command, start_logging
+from ..protocol.node import (
+    adopt_orphans,
+    allow_many_files,
+    describe,
+    on_parent_death,
+    python_command,
+    start_logging,
+)
 from ..protocol.side import Exit, JobFolder, SideFolder
 from .keeper import make_scratch
 
@@ -46,6 +53,7 @@ def run_task(
     job.record_exit(index, None)
     scratch, earlier = make_scratch(), psutil.Process().children(recursive=True)
     adopt_orphans()
+    allow_many_files()
     try:
         with job.log(index).open("ab") as log:
             return subprocess.run(

@@ -90,6 +90,8 @@ def try_script(script: str) -> str:
         (path := Path(folder, "job.sbatch")).write_text(script, "utf-8")
         try:
             answer = slurm.try_out(path)
+        except slurm.NoAnswer:
+            raise
         except BadInput as refusal:
             asked = re.findall(r"^#SBATCH (.*)", script, re.MULTILINE)
             asked = [each for each in asked if not each.startswith(("--output", "--open-mode"))]

@@ -16,7 +16,14 @@ _VARIABLES = {"time": "timelimit", "mem": "mem_per_node", "array": "array_inx"}
 _WAITING = {"PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD"}
 _ENDED_WELL = {"COMPLETED", "CANCELLED", "PREEMPTED", "REVOKED"}
 _ENDED_BADLY = {"FAILED", "TIMEOUT", "NODE_FAIL", "BOOT_FAIL", "DEADLINE", "OUT_OF_MEMORY"}
+_FINDS_CONTROLLER = ("SLURM_CONF", "SLURM_CONF_SERVER")  # the second where Slurm is configless
+_OF_A_JOB = ("SLURM_", "SRUN_", "SQUEUE_", "SCANCEL_")
+_NO_ANSWER = "Unable to contact slurm controller|Socket timed out|configuration source"
 _FIELDS = "JobID:40,State:40,StartTime:40,TimeLeft:40,RestartCnt:40,Reason:400"
+
+
+class NoAnswer(BadInput):
+    """Slurm has said nothing of the job itself."""
 
 
 @dataclass(frozen=True)
@@ -48,15 +55,22 @@ def submit(script: Path) -> str:
 
 def try_out(script: Path) -> str:
     """What Slurm says of when the job would start. Nothing is queued."""
-    return _sbatch("--test-only", script).stderr
+    try:
+        return _sbatch("--test-only", script, timeout=30).stderr
+    except subprocess.TimeoutExpired:
+        raise NoAnswer("Slurm did not answer within 30 s") from None
 
 
-def _sbatch(flag: str, script: Path) -> subprocess.CompletedProcess[str]:
+def _sbatch(
+    flag: str, script: Path, timeout: float | None = None
+) -> subprocess.CompletedProcess[str]:
     named = re.findall(r"^#SBATCH --([a-z-]+)", script.read_text("utf-8"), re.MULTILINE)
     try:
-        result = _call("sbatch", flag, str(script), directives=named)
+        result = _call("sbatch", flag, str(script), timeout=timeout, directives=named)
     except FileNotFoundError:
-        raise BadInput("cluster.backend is slurm, but there is no sbatch here") from None
+        raise NoAnswer("cluster.backend is slurm, but there is no sbatch here") from None
+    if result.returncode and re.search(_NO_ANSWER, result.stderr):
+        raise NoAnswer(f"Slurm does not answer: {result.stderr.strip().splitlines()[-1]}")
     if result.returncode:
         raise BadInput(f"Slurm refused the job:\n{result.stderr.strip()}")
     return result
@@ -130,7 +144,7 @@ def environment(directives: Collection[str] = ()) -> dict[str, str]:
     return {
         name: value
         for name, value in os.environ.items()
-        if name == "SLURM_CONF" or not name.startswith(("SLURM_", "SRUN_", "SQUEUE_", "SCANCEL_"))
+        if name in _FINDS_CONTROLLER or not name.startswith(_OF_A_JOB)
         if name not in beaten
     }
 

@@ -21,7 +21,10 @@ from ..rewards.user_code import freeze_file
 from . import preflight, slurm
 from .entry import freeze_package
 from .known_runs import remember
-from .plan import Plan
+from .plan.hardware import expected_hardware
+from .plan.placement import Plan
+from .plan.verdict import judge
+from .plan.workload import Workload
 from .script import render
 
 
@@ -42,6 +45,8 @@ def create_run(config: Config) -> tuple[Run, Submission]:
         model, facts, _ = preflight.prepare_model_and_data(config, Path(prepared))
         preflight.warn(Summary.read(Path(prepared)).warnings)
         preflight.count_steps(config, facts)
+        work = Workload.read(config, facts, plan, model)
+        memory = judge(work, expected_hardware(config, plan)).enforce()
         created = [folder for folder in (run.root, *run.root.parents) if not folder.exists()]
         try:
             run.create()
@@ -56,6 +61,8 @@ def create_run(config: Config) -> tuple[Run, Submission]:
             run.seal(facts)
             submission = run.new_submission()
             freeze(run, submission, config, plan, freeze_code(run, submission, config))
+            if memory:
+                submission.record_memory_plan(memory)
             enqueue(submission)
         except BaseException:
             _undo(run, created)
@@ -97,6 +104,14 @@ def freeze(
     if on_slurm:
         freeze_package(job.folder)
     job.freeze(config, origin, script)
+
+
+def check_memory(run: Run, job: Submission, plan: Plan) -> None:
+    """For a later job of a run, once it is frozen: refuse it if it cannot fit."""
+    work = Workload.read(run.with_frozen_code(job), run.facts, plan, run.model)
+    hardware = expected_hardware(job.config, plan)
+    if memory := judge(work, hardware, job.shortages(), is_new_run=False).enforce():
+        job.record_memory_plan(memory)
 
 
 def enqueue(job: Submission) -> None:

@@ -12,6 +12,15 @@ class Fatal(Exception):
     """The run cannot go on, and a restart would not help. Exit status 1."""
 
 
+class OutOfMemory(Exception):
+    """A GPU ran out of memory. The run goes on with a leaner memory plan, if there is one."""
+
+
+class WorkersNeedRoom(Exception):
+    """The workers ran out of memory on GPUs that they share with the trainer, and only a leaner
+    plan for the trainer can give them more."""
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence with the nearest of `choices`, or else with all of them."""
     by_folded = {choice.casefold(): choice for choice in choices}

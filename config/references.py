@@ -100,7 +100,7 @@ def other_models(config: Config) -> dict[str, str]:
     } | {f"distill.teachers.{i}.path": t.path for i, t in enumerate(config.distill.teachers)}
 
 
-def replace_value(config: Config, key: str, value: str) -> None:
+def replace_value(config: Config, key: str, value: Any) -> None:
     *parents, name = key.split(".")
     section: Any = config
     for part in parents:

@@ -313,8 +313,7 @@ class Trainer:
     prompts_per_step: int = 32
     """Prompts in one batch, each with `rollout.group_size` completions; without rollouts, rows."""
     micro_batch_tokens: int | None = None
-    """Tokens in one forward pass of one rank. Lower it to save memory. Default: as many as fit,
-    measured at the start, for a packed model in bfloat16 on GPUs; else 8192."""
+    """Tokens in one forward pass of one rank. Default: [planned](memory.md)."""
     lr: float = 1e-6
     """AdamW's peak learning rate."""
     lr_scales: dict[str, float] = field(default_factory=dict)
@@ -331,12 +330,13 @@ class Trainer:
     """The gradient is clipped to this norm. 0 turns clipping off."""
     router_balance: float = 0.0
     """The weight of a loss that [spreads tokens over experts](experts.md), such as 0.001."""
-    zero_stage: int = 2
-    """What DeepSpeed shards over ranks: 1 the optimizer, 2 also gradients, 3 also weights."""
-    offload_optimizer: bool = False
-    """Keep the optimizer's state in host memory."""
-    activation_checkpointing: bool = False
-    """Compute activations again in the backward pass, to save memory."""
+    zero_stage: int | None = None
+    """What DeepSpeed shards over ranks: 1 the optimizer, 2 also gradients, 3 also weights.
+    Default: [planned](memory.md)."""
+    offload_optimizer: bool | None = None
+    """Keep the optimizer's state in host memory. Default: [planned](memory.md)."""
+    activation_checkpointing: bool | None = None
+    """Compute activations again in the backward pass. Default: [planned](memory.md)."""
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     """What trainer and workers compute in. `auto` is bfloat16, except on CPUs that lack
     AVX-512's instructions for it."""
@@ -357,8 +357,8 @@ class Rollout:
     """Workers on each node without GPUs."""
     engine: Literal["auto", "vllm", "transformers"] = "auto"
     """`auto` is vLLM on GPUs and transformers on CPUs."""
-    tensor_parallel: int = 1
-    """GPUs per vLLM worker."""
+    tensor_parallel: int | None = None
+    """GPUs per vLLM worker. Default: [planned](memory.md)."""
     workers_per_gpu: int | None = None
     """For a small model, vLLM's scheduler is slower than the GPU. Default: 1, and a second joins
     if there is memory to spare and the GPU is seen to wait."""
@@ -371,9 +371,9 @@ class Rollout:
     max_staleness: int = 1
     """How many steps old a trained token may be. With 0, the roles take turns."""
     sleep: bool | None = None
-    """Under `shared`, vLLM frees its memory for each update. Default: where both do not fit."""
+    """Under `shared`, vLLM frees its memory for each update. Default: [planned](memory.md)."""
     gpu_memory: float | None = None
-    """vLLM's share of a GPU. Default: 0.85. Under `shared`, what its open prompts can use."""
+    """vLLM's share of a GPU. Default: [planned](memory.md)."""
 
 
 @dataclass
@@ -425,6 +425,9 @@ class Cluster:
     """Under `colocate`, how many of a node's GPUs generate. Default: half."""
     gpu_type: str | None = None
     """Slurm's name for the kind of GPU, such as `h100`."""
+    gpu_memory_gb: float | None = None
+    """One GPU's memory in GiB, for the [memory plan](memory.md). Default: from
+    `cluster.gpu_type`, or else from the GPU itself."""
     gpu_request: Literal["gres", "gpus-per-node", "none"] = "gres"
     """The directive that asks for GPUs. With `none`, they come with the node."""
     cpus_per_gpu: int | None = 8

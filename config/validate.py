@@ -55,6 +55,7 @@ _LEAST = {
     "checkpoint.keep_every_steps": 1,
     "cluster.gpus_per_node": 0,
     "cluster.rollout_gpus": 1,
+    "cluster.gpu_memory_gb": 1,
     "cluster.cpus_per_gpu": 1,
     "cluster.memory_gb_per_gpu": 1,
     "cluster.max_restarts": 0,
@@ -75,10 +76,12 @@ def validate(config: Config) -> None:
         value = attrgetter(key)(config)
         if value is not None and not least <= value < math.inf:
             raise BadInput(f"{key} must be at least {least}, not {value}")
-    if config.trainer.zero_stage not in (1, 2, 3):
+    if config.trainer.zero_stage not in (None, 1, 2, 3):
         raise BadInput(f"trainer.zero_stage must be 1, 2 or 3, not {config.trainer.zero_stage}")
     if config.rollout.gpu_memory is not None and not 0 < config.rollout.gpu_memory < 1:
         raise BadInput("rollout.gpu_memory is a share of the GPU, between 0 and 1")
+    if (config.cluster.gpu_memory_gb or 0) > 4096:
+        raise BadInput("cluster.gpu_memory_gb is one GPU's memory in GiB, such as 79")
     if config.trainer.compile and config.trainer.zero_stage == 3:
         raise BadInput("trainer.compile cannot trace the sharded weights of trainer.zero_stage=3")
     _validate_data(config)

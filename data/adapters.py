@@ -29,7 +29,39 @@ def add_adapter(model: Any, lora: Lora) -> Any:
     inject_adapter_in_model(settings, model)
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(is_of_adapter(name))
+    for layer in layers(model):
+        _round_once(layer)
     return model
+
+
+def project(
+    inputs: torch.Tensor, weight_IO: torch.Tensor, bias: torch.Tensor | None, change: torch.Tensor
+) -> torch.Tensor:
+    """A frozen linear module's output plus an adapter's `change` to it, summed before rounding.
+
+    peft and vLLM round the module's output first. An adapter that RL has trained changes it by less
+    than half a step of bfloat16, so their sum rounds back to what it was, and most of the adapter
+    is lost. `addmm` adds within the product's float32 accumulator, which keeps it on average.
+    """
+    total = torch.addmm(change.flatten(0, -2), inputs.flatten(0, -2), weight_IO).view(change.shape)
+    return total if bias is None else total + bias
+
+
+def _round_once(layer: Any) -> None:
+    base = layer.base_layer
+    if not isinstance(layer.base_layer, torch.nn.Linear | Conv1D):
+        return
+
+    # Each weight is used within its own module's call, which is when ZeRO-3 gathers it.
+    def frozen(inputs: torch.Tensor, change: torch.Tensor) -> torch.Tensor:
+        weight_IO = base.weight if isinstance(base, Conv1D) else base.weight.T
+        return project(inputs, weight_IO, base.bias, change)
+
+    def adapted(inputs: torch.Tensor) -> torch.Tensor:
+        narrow = layer.lora_A["default"](inputs) * layer.scaling["default"]
+        return base(inputs, layer.lora_B["default"](narrow))
+
+    base.forward, layer.forward = frozen, adapted
 
 
 def is_of_adapter(name: str) -> bool:

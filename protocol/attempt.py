@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from . import files
+from .memory import MemoryPlan
 from .tickets import Pointer
 
 
@@ -16,6 +18,12 @@ class AttemptRecord:
     rendezvous: str | None = None
     """Where the ranks meet, if they are on several nodes: `host:port`."""
     note: str | None = None
+    memory: MemoryPlan | None = None
+    """None for a rewind, which starts no trainer, and in format 1."""
+
+    @classmethod
+    def from_fields(cls, memory: Any = None, **fields: Any) -> "AttemptRecord":
+        return cls(memory=memory and MemoryPlan.from_fields(**memory), **fields)
 
 
 @dataclass(frozen=True)
@@ -34,7 +42,8 @@ class Failure:
     message: str
     kind: str = "raised"
     """`fatal`: a restart cannot help. `raised`: an exception. `killed`: a signal or a hang.
-    `peer`: a rank only lost its connection to the one that really failed."""
+    `peer`: a rank only lost its connection to the one that really failed.
+    `memory`: its GPU ran out. `room`: the trainer made way for workers whose GPU ran out."""
     step: int | None = None
 
 
@@ -59,7 +68,7 @@ class Attempt:
         files.write_json(self.folder / "attempt.json", record)
 
     def record(self) -> AttemptRecord | None:
-        return files.read_record(self.folder / "attempt.json", AttemptRecord)
+        return files.read_record(self.folder / "attempt.json", AttemptRecord.from_fields)
 
     def record_start(self, start: Start) -> None:
         files.write_json(self.folder / "start.json", start)

@@ -8,6 +8,7 @@ import faulthandler
 import gc
 import logging
 import os
+import resource
 import signal
 import sys
 import time
@@ -20,14 +21,15 @@ from typing import Any, NoReturn
 
 import psutil
 
-from ..config.errors import BadInput, Fatal
-from ..config.memory import Load, Split, split_gpu
+from ..config.errors import BadInput, Fatal, OutOfMemory, WorkersNeedRoom
 from . import files
 from .attempt import Failure
+from .memory import MemoryPlan
 from .run import Run
 from .tickets import Pointer
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_OPEN_FILES = 1 << 17
 _LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "NCCL")
 
 
@@ -46,7 +48,7 @@ class Assignment:
     """How often its agent has started it before."""
     rendezvous: str | None
     on_gpu: bool
-    shares_gpus: bool
+    memory: MemoryPlan
     ranks: int
     workers: int
     worker_nodes: list[str]
@@ -54,6 +56,10 @@ class Assignment:
     job_end: float | None
     """By this node's clock."""
     teacher_nodes: list[str] = field(default_factory=list)
+
+    @classmethod
+    def from_fields(cls, memory: Any, **fields: Any) -> "Assignment":
+        return cls(memory=MemoryPlan.from_fields(**memory), **fields)
 
 
 @dataclass(frozen=True)
@@ -84,7 +90,7 @@ class Mailbox:
         files.write_json(self.assignment_path, assignment, durable=False)
 
     def assignment(self) -> Assignment | None:
-        return files.read_record(self.assignment_path, Assignment)
+        return files.read_record(self.assignment_path, Assignment.from_fields)
 
     def report(self, status: Status) -> None:
         files.write_json(self._status_path, status, durable=False)
@@ -130,12 +136,6 @@ class Process:
             self._pointer = (content, parsed)
         return self._pointer[1]
 
-    def split_gpu(self, gpu_bytes: int | None) -> Split:
-        facts, plan = self.run.facts, self.assignment
-        sizes = (facts.parameters, facts.cached_per_token, facts.longest_prompt)
-        load = Load(*sizes, plan.ranks, plan.workers, plan.shares_gpus, facts.teacher_parameters)
-        return split_gpu(self.config, load, gpu_bytes)
-
 
 def serve(main: Callable[[Process], None]) -> NoReturn:
     """The entry point of every rank and worker. Call it before any slow import."""
@@ -146,7 +146,7 @@ def serve(main: Callable[[Process], None]) -> NoReturn:
     # Imports are most of a restart. Other libraries import these two if they can, to no purpose.
     sys.modules.update(dict.fromkeys(("mlflow", "sklearn")))  # type: ignore[arg-type]
     gc.set_threshold(50_000)  # imports, like decoding steps, make objects by the thousand
-    assignment = files.read_record(Path(sys.argv[1]), Assignment)
+    assignment = files.read_record(Path(sys.argv[1]), Assignment.from_fields)
     assert assignment is not None
     process = Process(assignment)
     process.report()
@@ -168,6 +168,8 @@ def describe(error: BaseException, step: int | None = None) -> Failure:
         )
     if isinstance(error, Fatal | BadInput):
         return Failure(str(error), "fatal", step)
+    if isinstance(error, OutOfMemory | WorkersNeedRoom):
+        return Failure(str(error), "memory" if isinstance(error, OutOfMemory) else "room", step)
     lost_peer = type(error).__name__.startswith("Dist") or any(t in str(error) for t in _LOST_PEER)
     trace = "".join(traceback.format_exception(error, limit=-6)).rstrip()
     return Failure(trace, "peer" if lost_peer else "raised", step)
@@ -182,6 +184,16 @@ def become_child(runs_user_code: bool = False) -> None:
         os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     on_parent_death(signal.SIGKILL)
     start_logging()
+
+
+def allow_many_files() -> None:
+    """Slurm passes on the login shell's limit, often 1,024, and each Gloo group costs a rank an
+    open file for each of its peers. Children inherit the new limit."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):  # macOS allows less than it says
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def start_logging() -> None:

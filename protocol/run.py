@@ -17,9 +17,10 @@ from ..config.references import (
 from ..config.schema import Config
 from . import files
 from .attempt import Attempt, AttemptRecord
+from .memory import MemoryPlan
 from .submission import Submission
 
-FORMAT = 1
+FORMAT = 2
 _RESERVE_BYTES = 1 << 20
 
 
@@ -145,6 +146,13 @@ class Run:
         attempt = self.attempt(number)
         attempt.begin(record)
         return attempt
+
+    def memory_plan(self, submission: Submission) -> MemoryPlan | None:
+        """That of the submission's newest attempt, or else the one that it was submitted with."""
+        record = self.attempt(self.highest_attempt()).record()
+        if record and record.submission == submission.number and record.memory:
+            return record.memory
+        return submission.memory_plan()
 
     def is_superseded(self, attempt: Attempt) -> bool:
         return self.highest_attempt() > attempt.number

@@ -11,6 +11,7 @@ from typing import Literal
 from ..config.load import dump_config, load_config
 from ..config.schema import Config
 from . import files
+from .memory import MemoryPlan, Shortage
 
 # Empty files named `<marker>-<launch or job id>`. The batch script knows these names too.
 Marker = Literal["job", "began", "leave", "over", "stillborn"]
@@ -82,6 +83,26 @@ class Submission:
 
     def ending(self) -> Ending | None:
         return files.read_record(self.folder / "end.json", Ending)
+
+    def record_memory_plan(self, plan: MemoryPlan) -> None:
+        files.write_json(self.folder / "memory.json", plan)
+
+    def memory_plan(self) -> MemoryPlan | None:
+        """What the login node expected, if it knew the GPUs. Each attempt records its own."""
+        return files.read_record(self.folder / "memory.json", MemoryPlan.from_fields)
+
+    def record_shortage(self, shortage: Shortage) -> None:
+        files.create_folder(folder := self.folder / "shortages")
+        name = f"{shortage.attempt}-{shortage.role}-{shortage.node}-{shortage.peak_bytes}.json"
+        files.write_json(folder / name, shortage)
+
+    def shortages(self) -> list[Shortage]:
+        """Oldest first: within an attempt, each plan is leaner than the one before."""
+        if "shortages" not in files.list_names(self.folder):
+            return []
+        folder = self.folder / "shortages"
+        found = (files.read_record(folder / name, Shortage) for name in files.list_names(folder))
+        return sorted(filter(None, found), key=lambda each: (each.attempt, -each.peak_bytes))
 
     def request_stop(self, now: bool) -> None:
         files.create_marker(self._requests / f"{'abort' if now else 'stop'}-{self.number}")

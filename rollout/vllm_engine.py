@@ -7,6 +7,7 @@ text and objects that are of no use here, and could not say which weights made a
 import copy
 import itertools
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +18,16 @@ from vllm.lora.request import LoRARequest
 
 from ..config.device import compute_dtype
 from ..config.errors import Fatal
-from ..config.memory import Split, parks_weights
+from ..config.memory import PREFILL_TOKENS
 from ..config.schema import Config
 from ..data.model_checks import episode_limit
 from ..data.vision import load_vision
 from ..protocol.files import Damaged
+from ..protocol.memory import WorkerPlan
+from ..protocol.node import become_child
 from ..protocol.pieces import Piece
 from ..protocol.run import Facts
-from . import vllm_images
+from . import vllm_images, vllm_lora
 from .adapter_follower import adapters_in_use
 from .engine import Completion, Finished, Request
 from .placement import CopyWatcher, held_by
@@ -32,8 +35,18 @@ from .replica import Replica
 from .vllm_scheduler import skip_needless_bookkeeping
 
 _CPU_CACHE_BYTES = 1 << 29
-_PREFILL_TOKENS = 8192
 _GRAPH_SIZES = (1, 4, 8, 16, 32, 48, 64, 96, *range(128, 512, 64), *range(512, 1024, 128))
+
+# At import, since under tensor parallelism that is all we run in vLLM's children before they
+# record their CUDA graphs.
+vllm_lora.round_once()
+
+
+@dataclass(frozen=True)
+class _Raised:
+    """An error on its way from a replica. vLLM would turn a bare one into a RuntimeError."""
+
+    error: Exception
 
 
 def load_into(model: Any, tensors: Iterator[tuple[str, torch.Tensor]]) -> list[Piece]:
@@ -65,7 +78,11 @@ class ReplicaHost:
         try:
             return getattr(self._replica, method)(*arguments)
         except (Damaged, Fatal, OSError) as error:
-            return error
+            return _Raised(error)
+
+    def leave_signals_to_agent(self) -> None:
+        """vLLM's children end at TERM, which Slurm sends to all processes when it preempts."""
+        become_child()
 
 
 class VllmEngine:
@@ -76,9 +93,9 @@ class VllmEngine:
         facts: Facts,
         seed: int,
         gpu_bytes: int | None,
-        split: Split,
+        plan: WorkerPlan,
     ) -> None:
-        self._capacity = split.sequences
+        self._capacity = plan.sequences
         length = episode_limit(config, facts.context_length)
         length = length or facts.longest_prompt + config.rollout.max_new_tokens
         self._vision = load_vision(model, config.data.image_args)
@@ -92,23 +109,25 @@ class VllmEngine:
             dtype=self._dtype,
             hf_overrides={"head_dtype": "float32"} if config.trainer.fp32_head else {},
             seed=seed % 2**31,
-            tensor_parallel_size=config.rollout.tensor_parallel,
+            tensor_parallel_size=plan.tensor_parallel,
             max_model_len=length,
             max_num_seqs=self._capacity,
-            max_num_batched_tokens=min(_PREFILL_TOKENS, self._capacity * length),
+            max_num_batched_tokens=min(PREFILL_TOKENS, self._capacity * length),
             **own,
             generation_config="vllm",  # or the model's own file would set sampling parameters
             logprobs_mode="processed_logprobs",
             disable_log_stats=True,
             worker_extension_cls=f"{__name__}.{ReplicaHost.__name__}",
-            **_device_settings(gpu_bytes, split),
+            **_device_settings(gpu_bytes, plan),
         )
         self._engine = LLMEngine.from_engine_args(arguments)
+        if plan.tensor_parallel > 1:
+            self._engine.collective_rpc("leave_signals_to_agent")
         self._core = self._engine.engine_core
         skip_needless_bookkeeping(self._core.engine_core.scheduler)
         self._stops, self._max_new_tokens = facts.stop_token_ids, config.rollout.max_new_tokens
-        self._frees_memory = split.takes_turns and gpu_bytes is not None
-        self._sleep_level = 1 if parks_weights(config, facts.parameters) else 2
+        self._frees_memory = plan.sleeps and gpu_bytes is not None
+        self._sleep_level = 1 if plan.parks_weights else 2
         self._asleep = False
         self._adapter: LoRARequest | None = None
         self._ids = map(str, itertools.count())
@@ -206,8 +225,8 @@ class VllmEngine:
     def on_replicas(self, method: str, *arguments: Any) -> list[Any]:
         results = self._engine.collective_rpc("call_replica", args=(method, list(arguments)))
         for result in results:
-            if isinstance(result, Exception):
-                raise result
+            if isinstance(result, _Raised):
+                raise result.error
         return results
 
     def use_adapter(self, folder: Path) -> None:
@@ -259,7 +278,7 @@ def _adapter_settings(config: Config) -> dict[str, Any]:
     return {"enable_lora": True, "max_lora_rank": fitting, "max_loras": adapters_in_use(config)}
 
 
-def _device_settings(gpu_bytes: int | None, split: Split) -> dict[str, Any]:
+def _device_settings(gpu_bytes: int | None, plan: WorkerPlan) -> dict[str, Any]:
     if gpu_bytes is None:
         return {
             "enforce_eager": True,
@@ -267,18 +286,13 @@ def _device_settings(gpu_bytes: int | None, split: Split) -> dict[str, Any]:
             "kv_cache_memory_bytes": _CPU_CACHE_BYTES,
             "gpu_memory_utilization": 0.05,
         }
-    if split.cache_bytes <= 0:
-        raise Fatal(
-            f"the model does not fit in vLLM's {max(split.worker_bytes, 0) / gpu_bytes:.0%} of a "
-            "GPU. Raise rollout.tensor_parallel or rollout.gpu_memory. Under shared, "
-            "trainer.zero_stage=3 and trainer.offload_optimizer=true leave it more."
-        )
-    sizes = [*(size for size in _GRAPH_SIZES if size < split.sequences), split.sequences]
+    sizes = [*(size for size in _GRAPH_SIZES if size < plan.sequences), plan.sequences]
     return {
         # Sized by us, because vLLM's own profiling would count a trainer on the same GPU.
-        "kv_cache_memory_bytes": split.cache_bytes,
-        "gpu_memory_utilization": split.worker_bytes / gpu_bytes,
-        "enable_sleep_mode": split.takes_turns,
+        "kv_cache_memory_bytes": plan.cache_bytes,
+        # All that is left for this to do is vLLM's check that as much is free at its start.
+        "gpu_memory_utilization": plan.cache_bytes / gpu_bytes,
+        "enable_sleep_mode": plan.sleeps,
         # CUDA graphs without torch.compile, which would cost minutes at every requeue.
         "compilation_config": {
             "mode": 0,

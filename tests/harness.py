@@ -20,7 +20,9 @@ from slurmrl.protocol.run import Run
 from slurmrl.tracking import history
 
 ROOT = Path(__file__).parents[1]
-DISPATCH_JOB = Path(sys.executable).with_name("dispatch_job")
+DISPATCH_JOB = shutil.which(
+    "dispatch_job", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+)
 QUIET = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_UPDATE_DOWNLOAD_COUNTS": "0",
@@ -99,7 +101,8 @@ class Project:
         (self.folder / "fault").mkdir(exist_ok=True)
         with (self.folder / "fault/sitecustomize.py").open("a") as file:
             file.write(f"{code}\n")
-        self.env["PYTHONPATH"] = str(self.folder / "fault")
+        path = [str(self.folder / "fault"), os.environ.get("PYTHONPATH")]
+        self.env["PYTHONPATH"] = os.pathsep.join(filter(None, path))
 
     def add_gate(self, steps):
         """From now on the run goes only as far as `allow` says, so that faults hit where meant."""

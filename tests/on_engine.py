@@ -11,16 +11,17 @@ from unittest.mock import patch
 
 import tiny
 import torch
-from plain import plain_logprobs
+from plain import plain_logprobs, share_kept
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 from transformers.core_model_loading import revert_weight_conversion
 from versions import Publisher, nudge
 
-from slurmrl.config.memory import Split
-from slurmrl.config.schema import Config, Rollout, Trainer
+from slurmrl.config.schema import Config, Lora, Rollout, Trainer
+from slurmrl.data import adapters
 from slurmrl.protocol.deltas import expected_checksums
 from slurmrl.protocol.manifest import read_manifest
+from slurmrl.protocol.memory import WorkerPlan
 from slurmrl.protocol.pieces import checksums
 from slurmrl.protocol.run import Facts
 from slurmrl.rollout.engine import Request
@@ -41,12 +42,12 @@ def transformers_engine(model):
     return TransformersEngine(model, CONFIG, "float32", torch.device("cpu"), [])
 
 
-def vllm_engine(model):
+def vllm_engine(model, config=CONFIG):
     from slurmrl.rollout.vllm_engine import VllmEngine
 
     memory = torch.cuda.mem_get_info()[1] if ON_GPU else None
-    facts, split = Facts("", 0, "bfloat16", [], None, 100, {}), Split(ON_GPU, 0, 1 << 30, 1 << 26)
-    return VllmEngine(model, CONFIG, facts, 0, memory, split)
+    facts = Facts("", 0, "bfloat16", [], None, 100, {})
+    return VllmEngine(model, config, facts, 0, memory, WorkerPlan(1 << 26, sleeps=ON_GPU))
 
 
 class Bench:
@@ -160,6 +161,30 @@ def check_early_ends_and_penalties(bench):
     assert (expected - torch.tensor(made.logprobs)).abs().max() < TOLERANCE
 
 
+def check_small_adapter(folder):
+    """In bfloat16, an adapter that changes each output by less than half a step still counts."""
+    config = Config(trainer=Trainer(dtype="bfloat16"), rollout=Rollout(max_new_tokens=2))
+    config.lora = Lora(rank=8)
+    engine = vllm_engine(model := tiny.make_model(folder / "model", eos_token_id=None), config)
+    trained = adapters.add_adapter(AutoModelForCausalLM.from_pretrained(model), config.lora)
+    tensors = {
+        adapters.file_name(name): each.data if "lora_A" in name else 1e-4 * torch.randn_like(each)
+        for name, each in trained.named_parameters()
+        if adapters.is_of_adapter(name)
+    }
+    adapters.write_adapter(folder, tensors, config)
+    engine.use_adapter(folder)
+    (served,) = engine._engine.apply_model(lambda model: model.model.layers[0].mlp.down_proj)
+    calls = []
+    served.register_forward_hook(lambda _, given, made: calls.append((given[0], made[0].clone())))
+    engine.add(Request("prompt", [1, *range(3, 40), *range(3, 40)], [1], 1.0))
+    while engine.is_busy():
+        engine.step()
+    adapters.set_adapter(trained, tensors)
+    inputs, outputs = (each.cpu() for each in calls[0])
+    assert 0.8 < share_kept(trained.model.layers[0].mlp.down_proj, inputs, outputs) < 1.2
+
+
 def check_shards(folder, family, ranks, **settings):
     """vLLM's own model is built once for each rank of a tensor-parallel group, and one twin takes
     deltas where the other loads the result whole. Nothing is computed, so no rank needs another."""
@@ -207,6 +232,10 @@ if __name__ == "__main__":
     os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_HOST_IP="127.0.0.1")
     os.environ.update(GLOO_SOCKET_IFNAME="lo", **{} if ON_GPU else {"VLLM_TARGET_DEVICE": "cpu"})
     root = Path(tempfile.mkdtemp(dir=sys.argv[1]))
+    if sys.argv[2:] == ["adapter"]:
+        check_small_adapter(root)
+        print("vLLM passed", flush=True)
+        os._exit(0)
     running = Bench(root / "running", make_engine=vllm_engine)
     check_tokens_in_flight(running)
     manager = running.engine._core.engine_core.scheduler.kv_cache_manager

@@ -1,9 +1,10 @@
-"""Run as several ranks by test_learner.py: real DeepSpeed updates, saves and loads, on CPUs."""
+"""Run as several ranks by the tests: real DeepSpeed updates, saves and loads, on CPUs or GPUs."""
 
 import json
 import os
 import pickle
 import sys
+from datetime import timedelta
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,11 +12,14 @@ import torch
 import torch.distributed as dist
 
 from slurmrl.config import memory
-from slurmrl.config.schema import Config, Trainer
+from slurmrl.config.schema import Algorithm, Config, Distill, Lora, Teacher, Trainer
 from slurmrl.trainers import storage
 from slurmrl.trainers.learner import Learner
 from slurmrl.trainers.team import make_lane, seal_if_written
 from slurmrl.trainers.writer import Writer
+
+ON_GPU = os.environ.get("DS_ACCELERATOR") != "cpu"
+DEVICE = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if ON_GPU else torch.device("cpu")
 
 
 def save(team, folder, base=None):
@@ -33,13 +37,31 @@ def save(team, folder, base=None):
     dist.barrier()
 
 
-def perform(folder, lanes, name, model, trainer, actions, stored_dtype="float32", sgd=False):
-    config = Config(trainer=Trainer(**{"dtype": "float32"} | trainer))
+def inspect(learner):
+    frozen = [learner._reference, *(learner._teachers._models if learner._teachers else [])]
+    group = learner.engine.optimizer.dp_process_group
+    return {
+        "compiles": learner.networks.main.compiles,
+        "timeout": group._get_backend(DEVICE).options._timeout.total_seconds(),
+        "frozen_elements": [
+            sum(getattr(each, "ds_tensor", each).numel() for each in model.parameters())
+            for model in filter(None, frozen)
+        ],
+    }
+
+
+def perform(
+    folder, lanes, name, model, trainer, actions, stored_dtype="float32", sgd=False, **method
+):
+    """A list among the `trainer`'s settings has a value for each rank."""
+    own = {k: v[dist.get_rank()] if isinstance(v, list) else v for k, v in trainer.items()}
+    config = Config(trainer=Trainer(**{"dtype": "float32"} | own))
+    config.algorithm, config.lora = Algorithm(kl=method.get("kl", 0)), Lora(method.get("lora"))
+    config.distill = Distill([Teacher(str(path)) for path in method.get("teachers", [])])
+    torch.manual_seed(0)
     config.rollout.temperature = 0.7
     optimizer = (lambda parameters: torch.optim.SGD(parameters)) if sgd else None
-    learner = Learner(
-        config, Path(model), stored_dtype, torch.device("cpu"), lambda: None, optimizer
-    )
+    learner = Learner(config, Path(model), stored_dtype, DEVICE, lambda: None, optimizer)
     results = []
     writer = Writer(learner.device, 2 * memory.SHARD_BYTES, trainer.get("offload_optimizer"), lanes)
     team = SimpleNamespace(learner=learner, writer=writer)
@@ -47,6 +69,11 @@ def perform(folder, lanes, name, model, trainer, actions, stored_dtype="float32"
         if action == "update":
             batches, tokens, lr = arguments
             results.append(learner.update(batches[dist.get_rank()], tokens, lr))
+        elif action == "annotate":
+            found = learner.annotate(arguments[0][dist.get_rank()], arguments[1])
+            results.append([{key: each.tolist() for key, each in own.items()} for own in found])
+        elif action == "inspect":
+            results.append(inspect(learner))
         elif action == "load":
             storage.read_checkpoint(learner, folder / arguments[0])
         else:
@@ -58,7 +85,10 @@ def perform(folder, lanes, name, model, trainer, actions, stored_dtype="float32"
 if __name__ == "__main__":
     jobs_file = Path(sys.argv[1])
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    dist.init_process_group("gloo", f"file://{jobs_file}.meet", rank=rank, world_size=ranks)
+    if ON_GPU:
+        torch.cuda.set_device(DEVICE)
+    backend, timeout = "nccl" if ON_GPU else "gloo", timedelta(seconds=4321)
+    dist.init_process_group(backend, f"file://{jobs_file}.meet", timeout, ranks, rank)
     memory.SHARD_BYTES = 100_000  # several files, even for a tiny model
     lanes = (make_lane(), make_lane())
     for job in pickle.loads(jobs_file.read_bytes()):

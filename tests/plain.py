@@ -7,7 +7,7 @@ import torch
 
 from slurmrl.trainers.batching import Completion, Tree, annotate, deal
 from slurmrl.trainers.learner import Learner
-from slurmrl.trainers.networks import Trained, load_frozen
+from slurmrl.trainers.networks import Frozen, Trained
 from slurmrl.trainers.objective import make_objective
 
 
@@ -30,10 +30,10 @@ class Solo:
 
     def __init__(self, config, model, dealing=(1, 999), packs=True):
         device, self.config = torch.device("cpu"), config
-        with patch("slurmrl.trainers.packing.can_pack", lambda _: packs):
+        with patch("slurmrl.trainers.policy.can_pack", lambda _: packs):
             torch.manual_seed(0)
             self.networks = Trained(config, model, "float32", {}, device)
-            reference = load_frozen(config, model, "float32", device)
+            reference = Frozen(config, model, "float32", device)
         self.learner = learner = Learner.__new__(Learner)
         learner.config, learner.device, learner.tick = config, device, lambda: None
         learner.engine = learner.networks = self.networks
@@ -72,3 +72,11 @@ def plain_logprobs(model, trees, temperature):
             scores = (model(ids).logits[0, :-1].float() / temperature).log_softmax(-1)
             logprobs.append(scores.gather(1, ids[0, 1:, None])[len(tree.prompt_ids) - 1 :, 0])
     return torch.cat(logprobs)
+
+
+def share_kept(layer, inputs, outputs):
+    """How much of its adapter's exact change a layer's `outputs` show, by least squares."""
+    inputs, first, second = inputs.double(), layer.lora_A["default"], layer.lora_B["default"]
+    change = inputs @ first.weight.double().T @ second.weight.double().T * layer.scaling["default"]
+    without = (inputs @ layer.base_layer.weight.double().T).to(outputs.dtype)
+    return (((outputs.double() - without.double()) * change).sum() / change.square().sum()).item()

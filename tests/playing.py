@@ -91,7 +91,7 @@ class Stage:
         return self.tokenizer.decode([3 if each < 0 else int(each) for each in ids])
 
     def policy(self, packs=True):
-        with patch("slurmrl.trainers.packing.can_pack", lambda _: packs):
+        with patch("slurmrl.trainers.policy.can_pack", lambda _: packs):
             return Policy(load_model(self.model, "float32", {}), self.config, CPU)
 
     def gap(self, groups, packs=True):

@@ -19,6 +19,7 @@ from slurmrl.protocol import files, outcomes
 from slurmrl.protocol.attempt import AttemptRecord
 from slurmrl.protocol.checkpoints import find_lineage, step_of
 from slurmrl.protocol.deltas import read_version
+from slurmrl.protocol.memory import MemoryPlan, TrainerPlan, WorkerPlan
 from slurmrl.protocol.node import Assignment, Process
 from slurmrl.protocol.run import Facts, Run
 from slurmrl.protocol.submission import Origin
@@ -173,8 +174,8 @@ class World:
         assignment = Assignment(
             name="trainer", scratch=str(self.folder), run_dir=str(self.run.root), submission=1,
             extra=None, launch="launch", attempt=attempt.number, starts=0, rendezvous=None,
-            on_gpu=False, shares_gpus=False, ranks=1, workers=2, worker_nodes=["node0"],
-            poll_seconds=0, job_end=None,
+            on_gpu=False, ranks=1, workers=2, worker_nodes=["node0"], poll_seconds=0,
+            job_end=None, memory=MemoryPlan(None, TrainerPlan(), WorkerPlan()),
         )  # fmt: skip
         with patch("slurmrl.protocol.submission.load_config", lambda path: self.config):
             process = Process(assignment)

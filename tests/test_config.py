@@ -8,8 +8,6 @@ from hypothesis import strategies as st
 from slurmrl.config.durations import format_duration, parse_duration
 from slurmrl.config.errors import BadInput
 from slurmrl.config.load import dump_config, load_config
-from slurmrl.config.memory import Load, parks_weights, split_gpu
-from slurmrl.config.schema import Config
 
 BASE = "model: {path: org/name}\ndata: {train: train.jsonl}\nrewards: [{fn: math}]\n"
 
@@ -150,47 +148,6 @@ def test_a_mistake_is_named(load, text, override, message):
 def test_a_required_key_is_named(load):
     with pytest.raises(BadInput, match=r"model\.path is required"):
         load(base="data: {train: t}\nrewards: [math]")
-
-
-@pytest.mark.parametrize(
-    ("parameters", "ranks", "sleeps"),
-    [(0.4e9, 1, False), (1.5e9, 1, False), (3e9, 1, True), (3e9, 8, False)],
-)
-def test_vllm_sleeps_only_where_both_roles_do_not_fit(parameters, ranks, sleeps):
-    split = split_gpu(Config(), Load(parameters, 14336, 128, ranks, ranks, True), 80 << 30)
-    assert split.takes_turns is sleeps
-    assert split.cache_bytes > 1 << 30
-    trainer_holds = parameters * (2 + 12 / ranks) if sleeps else split.trainer_bytes
-    assert trainer_holds + (1 + split.has_room_for_second) * split.worker_bytes < 76 << 30
-
-
-def test_a_sleeping_vllm_keeps_only_a_small_share_of_weights_in_host_memory():
-    config = Config()
-    assert parks_weights(config, 4e9) and not parks_weights(config, 7e9)
-    config.rollout.tensor_parallel = 2
-    assert parks_weights(config, 7e9)
-
-
-def test_beside_the_trainer_vllm_gets_what_its_prompts_can_use_and_at_most_half_the_rest():
-    config, load = Config(), Load(1_500_000_000, 14336, 128, 1, 1, True)
-    config.rollout.workers_per_gpu = 1
-    assert split_gpu(config, load, 140 << 30).cache_bytes == 2 * 32 * 8 * 400 * 14336 * 2
-    config.rollout.max_new_tokens = 32768
-    split = split_gpu(config, load, 140 << 30)
-    assert split.cache_bytes == pytest.approx(split.trainer_bytes - 20 * load.parameters)
-
-
-@pytest.mark.parametrize(
-    ("parameters", "gibibytes", "gpus", "expected"),
-    [(1.5e9, 80, 1, True), (1.5e9, 40, 1, False), (7e9, 80, 1, False), (1.5e9, 80, 4, False)],
-)
-def test_room_is_kept_for_a_second_worker_only_with_a_small_model_and_many_sequences(
-    parameters, gibibytes, gpus, expected
-):
-    load = Load(parameters, 14336, 128, 1, gpus, shares_gpus=False)
-    split = split_gpu(Config(), load, gibibytes << 30)
-    assert (split.workers_per_gpu, split.has_room_for_second) == (1, expected)
-    assert (split.worker_bytes < gibibytes << 29) == expected
 
 
 @pytest.mark.parametrize(("text", "steps"), [("[3, 50]", [3, 50]), ("7", [7]), ("null", [])])

@@ -11,7 +11,11 @@ import on_engine
 import pytest
 import torch
 from on_engine import Bench
+from plain import share_kept
+from transformers import AutoModelForCausalLM
 
+from slurmrl.config.schema import Lora
+from slurmrl.data.adapters import add_adapter
 from slurmrl.protocol import files
 from slurmrl.protocol.files import Damaged
 
@@ -32,6 +36,23 @@ def test_a_request_may_end_early_be_cancelled_or_have_penalties(bench):
 @pytest.mark.slow
 def test_vllm_does_the_same_and_its_tensor_parallel_shards_get_their_exact_bits(vllm, tmp_path):
     subprocess.run([sys.executable, Path(on_engine.__file__), tmp_path], check=True)
+
+
+@pytest.mark.slow
+def test_vllm_keeps_an_adapter_that_is_below_bfloat16s_resolution(vllm, tmp_path):
+    subprocess.run([sys.executable, Path(on_engine.__file__), tmp_path, "adapter"], check=True)
+
+
+def test_so_do_the_trainer_and_the_transformers_engine(model):
+    trained = add_adapter(AutoModelForCausalLM.from_pretrained(model), Lora(rank=8))
+    layer = trained.model.layers[0].mlp.down_proj
+    layer.lora_B["default"].weight.data.normal_(0, 1e-4, generator=torch.manual_seed(0))
+    inputs = torch.randn(500, layer.in_features, dtype=torch.bfloat16)
+    assert share_kept(layer, inputs, layer(inputs)) == pytest.approx(1, abs=0.1)
+    plain_sum = layer.base_layer.weight @ inputs.T + 2 * (
+        layer.lora_B["default"](layer.lora_A["default"](inputs)).T
+    )
+    assert share_kept(layer, inputs, plain_sum.T) < 0.5  # what peft and vLLM make of it
 
 
 @pytest.mark.full

@@ -10,7 +10,7 @@ import pytest
 
 from slurmrl.cluster import slurm
 from slurmrl.cluster.environment import NodeEnvironment
-from slurmrl.cluster.plan import NodePlan, make_extra_plan, make_plan
+from slurmrl.cluster.plan.placement import NodePlan, make_extra_plan, make_plan
 from slurmrl.cluster.restarts import reason_to_give_up
 from slurmrl.cluster.roles import Workers
 from slurmrl.cluster.script import render
@@ -71,7 +71,7 @@ def test_gpus_are_sliced_as_strings_and_a_surrounding_rank_is_dropped(configure)
     plan = make_plan(configure(f"{options} rollout.tensor_parallel=2"))
     inherited = {"CUDA_VISIBLE_DEVICES": "GPU-a,GPU-b,7,5", "ROCR_VISIBLE_DEVICES": "0,1,2,3"}
     node = NodeEnvironment(plan, 1, Path("/s"), inherited | {"RANK": "9", "MASTER_PORT": "1"})
-    rank, worker = node.for_rank(1, spans_hosts=True), node.for_worker(0)
+    rank, worker = node.for_rank(1, spans_hosts=True), node.for_worker(0, 2)
     assert (rank["CUDA_VISIBLE_DEVICES"], rank["RANK"], rank["WORLD_SIZE"]) == (
         "GPU-a,GPU-b",
         "3",
@@ -203,3 +203,13 @@ def test_when_restarts_end():
     assert "cluster.time" in reason_to_give_up([None] * 3, 2)
     assert reason_to_give_up([error, error], 5) == error.message
     assert reason_to_give_up([error, Failure(error.message, step=4)], 5) is None
+
+
+def test_a_worker_inherits_no_expandable_segments(configure):
+    inherited = {"CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7"}
+    inherited["PYTORCH_ALLOC_CONF"] = "expandable_segments:True,max_split_size_mb:64"
+    node = NodeEnvironment(make_plan(configure("cluster.gpus_per_node=8")), 0, Path(), inherited)
+    worker = node.for_worker(1, tensor_parallel=4)
+    assert worker["PYTORCH_ALLOC_CONF"] == "max_split_size_mb:64"
+    assert worker["CUDA_VISIBLE_DEVICES"] == "4,5,6,7"
+    assert node.for_rank(0, False)["PYTORCH_ALLOC_CONF"] == inherited["PYTORCH_ALLOC_CONF"]

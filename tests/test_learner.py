@@ -6,6 +6,7 @@ import pickle
 import subprocess
 import sys
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -31,9 +32,14 @@ from slurmrl.trainers.policy import Policy, load_model
 pytestmark = pytest.mark.slow
 
 LR, TEMPERATURE = 0.5, 0.7
+ON_CPUS = {"DS_ACCELERATOR": "cpu"}
 PARITY = {
     **{f"zero{n}": {"zero_stage": n, "max_grad_norm": 0} for n in (1, 2, 3)},
     **{f"zero{n}-clipped": {"zero_stage": n, "max_grad_norm": 0.1} for n in (1, 2, 3)},
+    **{
+        f"zero{n}-one-compiles": {"zero_stage": n, "max_grad_norm": 0, "compile": [True, False]}
+        for n in (1, 2)
+    },
     **{
         f"zero{n}-frugal": {
             "zero_stage": n,
@@ -76,11 +82,11 @@ def update(ranks, lr=1e-2, trees=TREES):
     return ("update", deal(trees, ranks, 40, packs=True), TOKENS, lr)
 
 
-def on_ranks(ranks, folder, jobs):
-    jobs_file = folder / f"jobs-{len(list(folder.glob('jobs-*')))}"
+def on_ranks(ranks, folder, jobs, environment=ON_CPUS):
+    jobs_file = folder / f"jobs-{jobs[0]['name']}"
     jobs_file.write_bytes(pickle.dumps(jobs))
-    common = {"DS_ACCELERATOR": "cpu", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    common |= {"WORLD_SIZE": str(ranks), "LOCAL_SIZE": str(ranks), **os.environ}
+    common = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    common |= {"WORLD_SIZE": str(ranks), "LOCAL_SIZE": str(ranks), **os.environ, **environment}
     processes = [
         subprocess.Popen(
             [sys.executable, Path(__file__).with_name("on_ranks.py"), jobs_file],
@@ -140,6 +146,11 @@ def out(tmp_path_factory, model):
             job = {"model": source, "trainer": trainer | own | {"max_grad_norm": 0}, "sgd": True}
             actions = [("update", batches, TOKENS, LR), ("weights",)]
             two.append(job | {"name": f"{source.name}-{name}", "actions": actions})
+    for stage, dtype in product((2, 3), ("float32", "bfloat16")):
+        job = {"model": odd, "stored_dtype": "bfloat16", "kl": 0.1, "teachers": [model]}
+        judge = ("annotate", [TREES[:2], []], ["reference", "teacher"])
+        job |= {"trainer": {"zero_stage": stage, "dtype": dtype}, "name": f"frozen{stage}-{dtype}"}
+        two.append(job | {"actions": [("inspect",), judge, judge]})
     on_ranks(2, folder, two)
     on_ranks(1, folder, one)
     on_ranks(2, folder, back)
@@ -174,6 +185,22 @@ def test_two_ranks_with_uneven_micro_batches_equal_plain_pytorch(out, name):
     for key, parameter in model.named_parameters():
         expected, actual = parameter.detach() - before[key], after[key] - before[key]
         assert (actual - expected).norm() < 1e-3 * expected.norm(), key
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_zero3_shards_the_reference_and_teachers_and_they_say_the_same(out, dtype):
+    (whole, *expected), _ = results(out, f"frozen2-{dtype}")
+    (sharded, *found), (other, *nothing) = results(out, f"frozen3-{dtype}")
+    assert found == expected and set(found[0][0]) == {"reference", "teacher"}
+    assert nothing == [[], []] and len(whole["frozen_elements"]) == 2
+    for rank in (sharded, other):
+        halves = [elements / 2 for elements in whole["frozen_elements"]]
+        assert rank["frozen_elements"] == pytest.approx(halves, rel=0.01)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_zeros_group_has_the_timeout_that_the_ranks_met_with(out, stage):
+    assert [rank[0]["timeout"] for rank in results(out, f"frozen{stage}-float32")] == [4321] * 2
 
 
 def assert_one_step_on(loss, model, before, after):

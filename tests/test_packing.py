@@ -11,7 +11,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
 
 from slurmrl.config.schema import Config, Rollout, Trainer
-from slurmrl.trainers import head, packing
+from slurmrl.data.model_shape import PACKED_FAMILIES
+from slurmrl.trainers import head
 from slurmrl.trainers.batching import Completion, Tree, deal
 from slurmrl.trainers.flops import Flops
 from slurmrl.trainers.policy import Policy, load_model
@@ -75,10 +76,10 @@ def assert_same_loss_and_gradients(policy, plain, trees, budget=64, tolerance=1e
         assert error < tolerance * max(other.grad.norm(), whole / 100), name
 
 
-@pytest.mark.parametrize("family", [*packing.FAMILIES, "gemma2", "granite"])
+@pytest.mark.parametrize("family", [*PACKED_FAMILIES, "gemma2", "granite"])
 def test_each_family_gives_the_loss_and_gradients_of_whole_sequences(tmp_path, family):
     policy, plain = make_pair(tmp_path, family)
-    assert policy.packs == (family in packing.FAMILIES)
+    assert policy.packs == (family in PACKED_FAMILIES)
     assert_same_loss_and_gradients(policy, plain, make_trees(1, 5))
 
 

@@ -8,7 +8,7 @@ import pytest
 from harness import ROOT
 
 from slurmrl.cli.main import COMMANDS
-from slurmrl.cluster.plan import make_plan
+from slurmrl.cluster.plan.placement import make_plan
 from slurmrl.config.load import flatten, load_config
 from slurmrl.config.schema import Config, Reward
 

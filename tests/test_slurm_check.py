@@ -4,7 +4,9 @@ import json
 
 import pytest
 
-from slurmrl.cluster.estimates import peak_disk_bytes
+from slurmrl.cluster.plan.disk import peak_disk_bytes
+from slurmrl.cluster.plan.placement import make_plan
+from slurmrl.cluster.plan.workload import Workload
 
 NEEDS_LEVEL = "def vowels(completions, level, **columns): return [0.0] * len(completions)"
 
@@ -16,8 +18,9 @@ def test_check_shows_what_a_run_would_be_and_creates_nothing(project, slurm):
     assert (report["rows"], report["eval_rows"], report["warnings"]) == (50, 8, [])
     assert report["first_prompt"] == "<s>user:say 0</s>assistant:"
     assert "4 trainer ranks, 8 rollout workers" in report["plan"] and "node[1-3]" in report["queue"]
-    # In float32: whole weights, the last version, and a quarter of gradients and optimizer.
-    assert report["gpu_bytes"]["trainer"] == report["parameters"] * (4 + 4 + (4 + 12) / 4)
+    # In float32: whole weights, two versions, and a quarter of the optimizer and two gradients.
+    assert report["gpu_bytes"]["trainer"] == report["parameters"] * (4 + 2 * 2 + (12 + 2 * 4) / 4)
+    assert report["fits"] is None  # nothing says what the sandbox's GPUs are
     assert [p for p in sorted(project.folder.rglob("*")) if "pycache" not in str(p)] == before
     assert slurm.jobs() == []
 
@@ -46,4 +49,6 @@ def test_the_disk_estimate_covers_a_real_run(trained):
     run = trained.run
     parts = [run.model, run.data, run.weights, run.checkpoints]
     held = sum(path.stat().st_size for part in parts for path in part.rglob("*") if path.is_file())
-    assert held < peak_disk_bytes(run.submission(1).config, run.facts, 0) < 2 * held
+    config = run.submission(1).config
+    work = Workload.read(config, run.facts, make_plan(config), run.model)
+    assert held < peak_disk_bytes(work, 0) < 2 * held

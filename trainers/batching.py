@@ -9,11 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from ..config.memory import FEATURE_TOKENS
 from ..data.group import Group, Sample, Strand
 from ..data.images import Picture
-
-# What the vision tower keeps for one feature, in tokens. It is about right for SmolVLM.
-_FEATURE_TOKENS = 8
 
 
 @dataclass(frozen=True)
@@ -85,7 +83,7 @@ class Tree:
         return sum(lengths) + len(lengths) * (len(self.prompt_ids) // 8) + sum(towers)
 
     def tower_size(self, ids: np.ndarray) -> int:
-        return _FEATURE_TOKENS * int(np.count_nonzero(ids < 0)) if self.pictures else 0
+        return FEATURE_TOKENS * int(np.count_nonzero(ids < 0)) if self.pictures else 0
 
 
 MicroBatch = list[Tree]

@@ -10,7 +10,7 @@ import torch
 from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 
-_CHUNK_ELEMENTS, _FRUGAL_CHUNK_ELEMENTS = 1 << 30, 1 << 27
+from ..config.memory import FRUGAL_LOGITS_CHUNK, LOGITS_CHUNK
 
 
 class Head:
@@ -19,7 +19,7 @@ class Head:
         self.normalizer: Any = torch.compile(_normalizer) if compiles else _normalizer
         self.softmax_times: Any = torch.compile(_softmax_times) if compiles else _softmax_times
         # Compiled, the float32 intermediates never reach memory.
-        self.chunk = _CHUNK_ELEMENTS if compiles and not recomputes else _FRUGAL_CHUNK_ELEMENTS
+        self.chunk = LOGITS_CHUNK if compiles and not recomputes else FRUGAL_LOGITS_CHUNK
 
     def __call__(
         self, weight_VD: torch.Tensor, hidden_TD: torch.Tensor, targets_T: torch.Tensor | None
@@ -59,7 +59,7 @@ def read_logits(
         ]
         return (*chosen, -(logprobs.exp() * logprobs).sum(1)) if entropy else (*chosen,)
 
-    rows = max(1, _FRUGAL_CHUNK_ELEMENTS // logits_TV.shape[1])
+    rows = max(1, FRUGAL_LOGITS_CHUNK // logits_TV.shape[1])
     chunks = zip(*(each.split(rows) for each in (logits_TV, *ids.values())), strict=True)
     parts = zip(
         *(checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks), strict=True

@@ -1,5 +1,6 @@
 """One rank's model and optimizer under DeepSpeed. All ranks call each method together."""
 
+import traceback
 from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -12,18 +13,15 @@ import torch
 import torch.distributed as dist
 
 from ..config.device import compute_dtype
+from ..config.memory import USUAL_TOKENS
 from ..config.schema import Config
 from ..data.trained_weights import CRITIC
+from . import zero
 from .batching import MicroBatch, filler, split_rows
 from .flops import Flops
-from .networks import Teachers, Trained, load_frozen
+from .networks import Frozen, Teachers, Trained
 from .objective import make_objective
-from .packing import has_flash
 from .tokens import Tokens
-
-_BUCKET_ELEMENTS = 100_000_000
-_FEWEST_TOKENS, _USUAL_TOKENS, _MOST_TOKENS = 1024, 8192, 49152
-_HEADROOM = 0.85
 
 
 class Learner:
@@ -40,27 +38,31 @@ class Learner:
         self.stored_dtype: torch.dtype = getattr(torch, stored_dtype)
         dtype = compute_dtype(config, device.type == "cuda")
         self._rounds_weights = dtype == "float32" != stored_dtype
-        settings = deepspeed_settings(config, dtype, self._rounds_weights)
-        # Or DeepSpeed tries the compiler on every op, and on CPUs builds one for half a minute.
-        deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
-        deepspeed.init_distributed(dist.get_backend())
+        settings = zero.training_settings(config, dtype, self._rounds_weights)
+        zero.start_deepspeed()
         self.networks = Trained(config, model, dtype, settings, device)
         self.model, self.packs = self.networks.main.model, self.networks.main.packs
         self.objective, self.flops = make_objective(config), Flops(self.model)
         needs_copy = config.algorithm.needs_reference and not config.lora.rank
-        self._reference = load_frozen(config, model, dtype, device) if needs_copy else None
+        self._reference = Frozen(config, model, dtype, device) if needs_copy else None
         vocabulary = self.model.config.get_text_config().vocab_size
         is_taught = config.distill.teachers and not config.distill.nodes
         self._teachers = Teachers(config, dtype, device, vocabulary) if is_taught else None
-        self.token_budget = config.trainer.micro_batch_tokens or _USUAL_TOKENS
+        self.token_budget = config.trainer.micro_batch_tokens or USUAL_TOKENS
         adamw = partial(torch.optim.AdamW, weight_decay=config.trainer.weight_decay, fused=True)
         self.optimizer = (make_optimizer or adamw)(self._parameter_groups())
         self.engine = deepspeed.initialize(
             model=self.networks.train(), optimizer=self.optimizer, config=settings
         )[0]
+        stage, ranks = self.engine.zero_optimization_stage(), dist.get_world_size()
+        if stage == 2 and ranks > 1:
+            zero.ReductionOrder(self.engine.optimizer, self.networks.in_backward_order())
+        self._can_give_up_forward = ranks > 1 and stage < 3
+        self.has_changed = False
+        """The optimizer has begun to change the weights since a caller last cleared this."""
         self.idle_step()
         self.set_optimizer_steps(0)
-        if config.trainer.zero_stage < 3:  # it linked the moments when only one group had any
+        if stage < 3:  # it linked the moments when only one group had any
             self.engine.optimizer._hp_optimizer_states_linked = False
             self.engine.optimizer._lazy_init_hp_params_optimizer_state()
 
@@ -70,21 +72,25 @@ class Learner:
     def update(
         self, batches: list[MicroBatch], divisor: int, lr: float, only_critic: bool = False
     ) -> dict[str, float]:
-        """One optimizer step on all ranks' summed loss over `divisor`. Returns this rank's sums."""
+        """One optimizer step on all ranks' summed loss over `divisor`. Returns this rank's sums.
+
+        If any rank's `ran_out` of memory, nothing has changed.
+        """
         for group in self.optimizer.param_groups:
             group["lr"] = lr * group["lr_scale"] * (group["of_critic"] or not only_critic)
         sums, routing = Counter[str](), self.networks.main.routing
+        had_changed = self.has_changed
         routing.begin_update(batches)
         for index, batch in enumerate(batches):
             self.tick()
-            self.engine.set_gradient_accumulation_boundary(index == len(batches) - 1)
-            routing.begin_batch(batch or self._filler, is_real=bool(batch))
-            loss, metrics = self._loss(batch, divisor)
-            routing.end_batch()
+            self.engine.set_gradient_accumulation_boundary(is_last := index == len(batches) - 1)
+            loss, metrics = self._forward([] if sums["ran_out"] else batch, divisor)
             # DeepSpeed averages gradients over ranks; the mean over all needs their sum.
             self.engine.backward(loss * dist.get_world_size(), scale_wrt_gas=False)
+            self.has_changed |= is_last
             self.engine.step()
             sums.update(metrics)
+        self.has_changed = had_changed or self.engine.was_step_applied()
         if self._rounds_weights:
             self._round_weights()
         return {name: float(total) for name, total in sums.items()} | {
@@ -127,25 +133,6 @@ class Learner:
         self._filler = filler()
         return sums
 
-    def fit_micro_batches(self, gpu_bytes: int) -> None:
-        """Set the token budget from what a small batch takes, unless the config has one."""
-        dtype = next(self.model.parameters()).dtype
-        is_linear = self.packs and has_flash(self.device, dtype)  # memory grows with tokens alone
-        if self.config.trainer.micro_batch_tokens or not is_linear:
-            return
-        resting, forward = torch.cuda.memory_allocated(), []
-        note = self.networks.register_forward_hook(
-            lambda *_: forward.append(torch.cuda.max_memory_allocated())
-        )
-        peak = self.idle_step()["peak_bytes"]
-        note.remove()
-        self.set_optimizer_steps(0)
-        tokens = sum(tree.tokens for tree in self._probe())
-        more = (_HEADROOM * gpu_bytes - peak) / ((forward[0] - resting) / tokens)
-        budget = torch.tensor(int(tokens + more), device=self.device)
-        dist.all_reduce(budget, dist.ReduceOp.MIN)
-        self.token_budget = int(budget.clamp(_FEWEST_TOKENS, _MOST_TOKENS))
-
     def optimizer_steps(self) -> int:
         return max(int(state["step"]) for state in self.optimizer.state.values())
 
@@ -153,6 +140,21 @@ class Learner:
         for state in self.optimizer.state.values():
             if "step" in state:
                 state["step"].fill_(steps)
+
+    def _forward(self, batch: MicroBatch, divisor: int) -> tuple[torch.Tensor, dict[str, Any]]:
+        """Below ZeRO-3 a forward pass involves no other rank. So one that runs out of memory in it
+        can still join the others' backward pass, with a gradient that makes all skip the update."""
+        routing = self.networks.main.routing
+        try:
+            routing.begin_batch(batch or self._filler, is_real=bool(batch))
+            result = self._loss(batch, divisor)
+            routing.end_batch()
+            return result
+        except torch.OutOfMemoryError:
+            if not (batch and self._can_give_up_forward):
+                raise
+            traceback.print_exc()
+        return self._forward([], divisor)[0] * torch.nan, {"ran_out": 1}
 
     def _loss(self, batch: MicroBatch, divisor: int) -> tuple[torch.Tensor, dict[str, Any]]:
         if not batch:  # the other ranks need this one in every collective
@@ -198,21 +200,3 @@ class Learner:
             for tensor in (parameter.data, getattr(parameter, "ds_tensor", None)):
                 if tensor is not None:
                     tensor.data.copy_(tensor.data.to(self.stored_dtype))
-
-
-def deepspeed_settings(config: Config, dtype: str, rounds_weights: bool) -> dict[str, Any]:
-    trainer = config.trainer
-    zero: dict[str, Any] = {"stage": trainer.zero_stage, "reduce_bucket_size": _BUCKET_ELEMENTS}
-    # In float32, ZeRO-3 keeps master weights apart from the model's only if they are offloaded.
-    if trainer.offload_optimizer or (rounds_weights and trainer.zero_stage == 3):
-        zero["offload_optimizer"] = {"device": "cpu", "pin_memory": torch.cuda.is_available()}
-    return {
-        "train_micro_batch_size_per_gpu": 1,  # unused: `update` marks the last micro-batch itself
-        "gradient_clipping": trainer.max_grad_norm,
-        "bf16": {"enabled": dtype == "bfloat16"},
-        "data_types": {"grad_accum_dtype": "fp32"},
-        "zero_optimization": zero,
-        "timers": {"throughput": {"enabled": False}},  # it waits for the GPU at each micro-batch
-        "zero_allow_untested_optimizer": True,
-        "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW needs no compiler on the node
-    }

@@ -3,10 +3,14 @@
 import logging
 import math
 import time
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from ..config.errors import Fatal
+import torch
+
+from ..config.errors import Fatal, OutOfMemory, WorkersNeedRoom
 from ..data.group import Group
 from ..protocol.board import Board
 from ..protocol.node import Process
@@ -29,6 +33,10 @@ log = logging.getLogger("slurmrl")
 _MAX_SKIPS_IN_A_ROW = 10
 
 
+class _AllSkipped(torch.OutOfMemoryError):
+    """One rank ran out, and all have come back from the update without making it."""
+
+
 class Training:
     def __init__(self, process: Process, team: Team) -> None:
         self.process, self.team, self.config = process, team, process.config
@@ -39,7 +47,9 @@ class Training:
         state = self.saver.restore()
         self.step: int = state.get("step", 0)
         timeout, poll = self.config.cluster.node_timeout_seconds, process.assignment.poll_seconds
-        self.board = Board(self.attempt, state.get("next_ticket", 0), timeout, poll)
+        self.next_ticket: int = state.get("next_ticket", 0)
+        """The first that `self.step` has not trained on. The board's is past the batch in hand."""
+        self.board = Board(self.attempt, self.next_ticket, timeout, poll)
         self.evaluations = Evaluations(process, self.board, self.recorder)
         self.evaluations.continue_from(state.get("evaluating"), self.step)
         self.waiter = Waiter(
@@ -71,7 +81,7 @@ class Training:
             if interruption.result == "stopped":
                 self.waiter.finish("checkpoint.hook", lambda: hook.advance() == 0)
             return interruption.result
-        except (WeightsRejected, Fatal):
+        except (WeightsRejected, Fatal, OutOfMemory, WorkersNeedRoom):
             self.save()  # the fault lies elsewhere; what we hold is sound
             raise
 
@@ -93,9 +103,9 @@ class Training:
             self.recorder.step(step, consumed, groups, {**metrics, "lr": lr, **speed})
 
         with traced(self.attempt, "trainer", step, step in self.config.tracking.profile_steps):
-            with self.waiter.tending():
+            with self.waiter.tending(), self.keeping_last_step():
                 metrics, sums = self.learn(self.planner.plan(groups, step), lr)
-            self.step = step
+            self.step, self.next_ticket = step, self.board.next_ticket
             self.watch.lap("update")
             log.info("updated to version %d", step)
             self.publish(1, record)
@@ -112,7 +122,23 @@ class Training:
                 (own, update.divisor, lr, only_critic) for own in deal(update.trees, *self.dealing)
             ]
             sums.append(self.team.each(_update, orders))
+            if any(own.get("ran_out") for own in sums[-1]):
+                raise _AllSkipped("a rank ran out of GPU memory in its forward pass")
         return merge(sums), sums
+
+    @contextmanager
+    def keeping_last_step(self) -> Iterator[None]:
+        """Running out of memory in here is an `OutOfMemory` if the ranks can still save the last
+        step: no weight has changed since, and no rank waits for another in a collective."""
+        learner = self.team.learner
+        learner.has_changed = False
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            if learner.has_changed or not (self.team.size == 1 or isinstance(error, _AllSkipped)):
+                raise
+            traceback.clear_frames(error.__traceback__)  # they hold the activations
+            raise OutOfMemory(str(error)) from error
 
     def annotate(self, trees: list[Tree], names: list[str]) -> None:
         def run(dealt: list[list[MicroBatch]]) -> list[Any]:
@@ -156,7 +182,7 @@ class Training:
         """Only once the step is served, and so is in the log, and its evaluation known."""
         self.waiter.finish("the weights", self.publisher.is_idle)
         self.waiter.finish("the last checkpoint", self.saver.is_idle)
-        state = {"next_ticket": self.board.next_ticket, "evaluating": [*self.evaluations.pending]}
+        state = {"next_ticket": self.next_ticket, "evaluating": [*self.evaluations.pending]}
         self.saver.start(self.step, state)
 
     def save(self) -> None:

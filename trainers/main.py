@@ -7,7 +7,6 @@ import os
 import psutil
 
 from ..config.device import gpu_bytes, select_device
-from ..config.memory import published_bytes, trained_share
 from ..config.schema import Config
 from ..protocol.node import Process, serve
 
@@ -28,20 +27,18 @@ def main(process: Process) -> None:
 
     gc.set_threshold(700)  # Python's own again, since a cycle here may hold tensors
     disable_progress_bar()
-    config, run, memory = process.config, process.run, gpu_bytes(device)
+    plan, run = process.assignment.memory, process.run
+    assert plan.trainer is not None
+    config = process.config = plan.trainer.applied_to(process.config)
+    log.info("the memory plan: %s", plan.trainer.describe())
     torch.manual_seed(config.seed)
     connect(process, device)
-    allowed = process.split_gpu(memory).trainer_bytes
-    if memory and process.assignment.shares_gpus:
+    if (total := gpu_bytes(device)) and plan.gpu_bytes:
         # Or torch's cache would grow into the room that a restarted vLLM needs.
-        torch.cuda.set_per_process_memory_fraction(max(0.0, allowed / memory), device)
+        allowed = plan.gpu_bytes - plan.beside("trainer") - plan.trainer.parts["runtime"]
+        torch.cuda.set_per_process_memory_fraction(min(1.0, allowed / total), device)
     learner = Learner(config, run.model, run.facts.stored_dtype, device, process.report)
-    itemsize, ranks = learner.stored_dtype.itemsize, process.assignment.ranks
-    offloads, patience = config.trainer.offload_optimizer, config.cluster.start_timeout_seconds
-    # Twice, since a full copy that is being written holds on to its version.
-    published = round(run.facts.parameters * trained_share(config))
-    kept = 0 if offloads else 2 * published_bytes(published, itemsize, ranks)
-    learner.fit_micro_batches(allowed - kept)
+    offloads, patience = plan.trainer.offload_optimizer, config.cluster.start_timeout_seconds
     layout = "packed" if learner.packs else "padded"
     log.info("micro-batches are %s, of up to %d tokens", layout, learner.token_budget)
     lanes = (make_lane(), make_lane())

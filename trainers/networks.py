@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import deepspeed
 import torch
 
 from ..config.errors import Fatal
@@ -13,6 +14,7 @@ from ..config.references import matches
 from ..config.schema import Config
 from ..data import adapters
 from ..data.trained_weights import CRITIC
+from . import zero
 from .batching import MicroBatch
 from .head import read_logits
 from .policy import Policy, Scorer, load_model
@@ -47,6 +49,12 @@ class Trained(torch.nn.Module):
         critic = self.critic.model.named_parameters() if self.critic else ()
         named |= {CRITIC + name: parameter for name, parameter in critic}
         return {name: parameter for name, parameter in named.items() if parameter.requires_grad}
+
+    def in_backward_order(self) -> list[torch.Tensor]:
+        """What trains, from the last layer to the first. The critic runs first, so it is last."""
+        networks = [self.main, *filter(None, [self.critic])]
+        parameters = (p for network in networks for p in reversed([*network.parameters()]))
+        return [parameter for parameter in parameters if parameter.requires_grad]
 
     def lr_scale(self, name: str) -> float:
         if name.startswith(CRITIC):
@@ -92,23 +100,36 @@ class Trained(torch.nn.Module):
             raise Fatal("trainer.freeze leaves nothing to train")
 
 
-def load_frozen(config: Config, folder: Path, dtype: str, device: torch.device) -> Policy:
-    """Whole, whatever the ZeRO stage. On a teacher's node, spread over all its GPUs."""
-    plain = copy.deepcopy(config)
-    plain.trainer.router_balance = 0.0
-    plain.trainer.compile, plain.trainer.activation_checkpointing = False, False
-    is_rank = torch.distributed.is_initialized()
-    spreads = not is_rank and device.type == "cuda" and torch.cuda.device_count() > 1
-    model = load_model(folder, dtype, {}, spreads=spreads).requires_grad_(False)
-    return Policy(model if spreads else model.to(device), plain, device).eval()
+class Frozen(torch.nn.Module):
+    """A reference or a teacher. Under ZeRO-3 it is sharded like the policy, and so all ranks must
+    call it together. On a teacher's node its layers are spread over all the GPUs."""
+
+    def __init__(self, config: Config, folder: Path, dtype: str, device: torch.device) -> None:
+        super().__init__()
+        plain = copy.deepcopy(config)
+        plain.trainer.router_balance = 0.0
+        plain.trainer.compile, plain.trainer.activation_checkpointing = False, False
+        is_rank = torch.distributed.is_initialized()
+        spreads = not is_rank and device.type == "cuda" and torch.cuda.device_count() > 1
+        settings = zero.frozen_settings(dtype) if is_rank and plain.trainer.zero_stage == 3 else {}
+        model = load_model(folder, dtype, settings, spreads=spreads).requires_grad_(False)
+        self.policy = Policy(model if spreads else model.to(device), plain, device)
+        # Without an optimizer, an engine only adds the hooks that gather each layer. It is kept
+        # alive in a list, where torch does not take it for one of our own modules.
+        self._engines = [deepspeed.initialize(model=self, config=settings)[0]] if settings else []
+        self.eval()
+
+    @torch.no_grad()
+    def forward(self, batch: MicroBatch, as_logits: bool = False) -> torch.Tensor:
+        return self.policy.logits(batch) if as_logits else self.policy(batch)
 
 
 class Teachers:
     def __init__(self, config: Config, dtype: str, device: torch.device, vocabulary: int) -> None:
         self._distill, self._vocabulary = config.distill, vocabulary
         paths = [Path(teacher.path) for teacher in config.distill.teachers]
-        self._models = [load_frozen(config, path, dtype, device) for path in paths]
-        self.packs = all(model.packs for model in self._models)
+        self._models = [Frozen(config, path, dtype, device) for path in paths]
+        self.packs = all(model.policy.packs for model in self._models)
 
     @torch.no_grad()
     def __call__(self, batch: MicroBatch) -> Outputs:
@@ -117,12 +138,10 @@ class Teachers:
         for model in self._models:
             if self._distill.loss == "jsd":
                 # Models that share a tokenizer may still pad their vocabularies differently.
-                logits_TV, targets_T = (
-                    model.logits(batch)[:, : self._vocabulary],
-                    model.targets(batch),
-                )
+                logits_TV = model(batch, as_logits=True)[:, : self._vocabulary]
+                targets_T, temperature = model.policy.targets(batch), model.policy.temperature
                 top_TK = logits_TV.topk(min(self._distill.top_k, logits_TV.shape[1])).indices
-                read = read_logits(logits_TV, targets_T, model.temperature, {"top": top_TK})
+                read = read_logits(logits_TV, targets_T, temperature, {"top": top_TK})
                 own.append(read | {"ids": top_TK.int()})
             else:
                 own.append({"logprobs": model(batch)})

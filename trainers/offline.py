@@ -44,10 +44,11 @@ class OfflineTraining(Training):
         )
         places = [row_in_mixture(each, self.rows.summary.mixture, config.seed) for each in tickets]
         lr = learning_rate(config.trainer, step)
-        with traced(self.attempt, "trainer", step, step in config.tracking.profile_steps):
+        is_traced = step in config.tracking.profile_steps
+        with traced(self.attempt, "trainer", step, is_traced), self.keeping_last_step():
             update = plan(map(self.rows.with_pictures, places), config, self.annotate)
             metrics, rank_sums = self.learn([update], lr)
-        self.step = step
+        self.step, self.next_ticket = step, tickets.stop
         self.board.skip_to(tickets.stop)
         self.watch.lap("update")
         seconds = self.watch.take()

@@ -18,18 +18,7 @@ from transformers import AttentionInterface
 from .batching import MicroBatch
 
 ATTENTION = "slurmrl_packed"
-# In these, tokens meet only in plain attention, and the logits are a plain product.
-FAMILIES = (
-    "gemma", "gemma3_text", "glm4", "gpt2", "gpt_neox", "llama", "mistral", "mixtral", "olmo2",
-    "phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "smollm3",
-)  # fmt: skip
-_UNUSUAL = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention")
 _GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
-
-
-def can_pack(model_config: Any) -> bool:
-    unusual = any(getattr(model_config, name, None) for name in _UNUSUAL)
-    return model_config.model_type in FAMILIES and not unusual
 
 
 def has_flash(device: torch.device, dtype: torch.dtype) -> bool:

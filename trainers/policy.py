@@ -16,6 +16,7 @@ from ..config.errors import Fatal
 from ..config.schema import Config
 from ..data.embedding import auto_class, embed, text_part
 from ..data.model_files import VISION_FAMILIES
+from ..data.model_shape import can_pack
 from ..data.vision import load_vision
 from . import packing
 from .batching import MicroBatch
@@ -40,7 +41,7 @@ class _Network(torch.nn.Module):
         if trainer.zero_stage == 3 and (trainer.activation_checkpointing or self.routing.layers):
             # Behind frozen embeddings, layers would be skipped, and experts released too early.
             model.enable_input_require_grads()
-        by_default = device.type == "cuda" and trainer.zero_stage < 3 and not self.routing.layers
+        by_default = device.type == "cuda" and trainer.zero_stage != 3 and not self.routing.layers
         is_wanted = self.packs and (by_default if trainer.compile is None else trainer.compile)
         self.compiles = is_wanted and _compiler_works(device)
         if self.compiles:
@@ -100,7 +101,7 @@ class Policy(_Network):
         trainer = config.trainer
         if self.packs:
             # Inside the module's own call, which is when ZeRO-3 gathers its weight.
-            frugal = trainer.activation_checkpointing
+            frugal = bool(trainer.activation_checkpointing)
             head = Head(self.temperature, trainer.fp32_head, frugal, self.compiles)
             output = model.get_output_embeddings()
             output.forward = lambda hidden, targets: head(output.weight, hidden, targets)
@@ -146,7 +147,7 @@ def load_model(
                 setattr(section, name, 0.0)  # noise would set trainer and sampler apart
     sees = config.model_type in VISION_FAMILIES
     attention = {"text_config": packing.ATTENTION} if sees else packing.ATTENTION
-    packs = packing.can_pack(config.get_text_config() if sees else config)
+    packs = can_pack((config.get_text_config() if sees else config).to_dict())
     options = {"attn_implementation": attention} if packs else {}
     model, report = auto_class(config, scores).from_pretrained(
         folder,

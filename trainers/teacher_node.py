@@ -3,11 +3,10 @@
 import time
 
 from ..config.device import compute_dtype, select_device
+from ..config.memory import USUAL_TOKENS
 from ..protocol import teaching
 from ..protocol.node import Process, serve
 from ..protocol.tickets import Outcome
-
-_TOKENS = 8192
 
 
 def main(process: Process) -> None:
@@ -30,7 +29,7 @@ def main(process: Process) -> None:
         groups = map(Group.from_outcome, outcomes)
         spoken = [(g, [each for each in g.samples if len(each.token_ids)]) for g in groups]
         trees = [to_tree(group, own, [0] * len(own)) for group, own in spoken]
-        budget = config.trainer.micro_batch_tokens or _TOKENS
+        budget = config.trainer.micro_batch_tokens or USUAL_TOKENS
         annotate(
             trees,
             (1, budget, teachers.packs),

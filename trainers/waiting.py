@@ -9,8 +9,7 @@ from contextlib import contextmanager, suppress
 
 import torch
 
-from ..config.device import gpu_bytes
-from ..config.errors import Fatal
+from ..config.errors import Fatal, WorkersNeedRoom
 from ..data.group import FLAT
 from ..protocol.board import ROLL_CALL_SECONDS, Board, Consumed
 from ..protocol.node import Process
@@ -45,7 +44,7 @@ class Waiter:
         self.process, self.team, self.board, self.evaluations = process, team, board, evaluations
         self.publisher, self.saver = publisher, saver
         self.assignment, self.cluster = process.assignment, process.config.cluster
-        self.takes_turns = process.split_gpu(gpu_bytes(team.learner.device)).takes_turns
+        self.takes_turns = self.assignment.memory.takes_turns
         # Longer than a hung worker takes to be noticed, restarted and to deliver.
         self._patience = 4 * self.cluster.start_timeout_seconds
         self.teaching = Requests(board.attempt, self.assignment.teacher_nodes)
@@ -175,6 +174,9 @@ class Waiter:
                 raise Fatal(f"the teacher on {node} failed. {failure.message}")
             if roll.is_lost(node, self.cluster.start_timeout_seconds):
                 raise Interrupted("left", f"the teacher's {node} is lost")
+        for node in nodes if self.assignment.memory.shares_gpus else ():
+            if node in live and (failure := live[node].worker_failure) and failure.kind == "memory":
+                raise WorkersNeedRoom(failure.message)
         if not nodes or any(heartbeat.workers for heartbeat in live.values()):
             return
         if all(n in live or roll.is_lost(n, self.cluster.start_timeout_seconds) for n in nodes):

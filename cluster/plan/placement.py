@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass, replace
 
-from ..config.device import engine_name
-from ..config.errors import BadInput
-from ..config.schema import Config
+from ...config.device import engine_name
+from ...config.errors import BadInput
+from ...config.schema import Config
 
 
 @dataclass(frozen=True)
@@ -38,17 +38,28 @@ class Plan:
         return sum(node.ranks > 0 for node in self.nodes)
 
     @property
+    def teacher_nodes(self) -> int:
+        return sum(node.teaches for node in self.nodes)
+
+    def with_tensor_parallel(self, size: int) -> "Plan":
+        """The same GPUs generate, as workers of `size` each. The memory plan chooses it."""
+        nodes = []
+        for node in self.nodes:
+            gpus = tuple(gpu for worker in node.workers for gpu in worker)
+            nodes.append(replace(node, workers=_grouped(gpus, size)) if gpus else node)
+        return replace(self, nodes=tuple(nodes))
+
+    @property
     def poll_seconds(self) -> float:
         """Larger jobs poll less often, to spare the filesystem's metadata server."""
         return min(1.0, 0.05 * math.sqrt(len(self.nodes)))
 
     def describe(self) -> str:
         gpus = f"with {_count(self.gpus_per_node, 'GPU')} each" if self.gpus_per_node else "on CPUs"
-        teachers = sum(node.teaches for node in self.nodes)
         counts = {
             "trainer rank": self.ranks,
             "rollout worker": self.workers,
-            "teacher node": teachers,
+            "teacher node": self.teacher_nodes,
         }
         roles = ", ".join(_count(number, noun) for noun, number in counts.items() if number)
         return f"{self.placement}: {roles}; {_count(len(self.nodes), 'node')} {gpus}"
@@ -116,8 +127,10 @@ def make_extra_plan(config: Config) -> Plan:
 def _gpus_per_node(config: Config, placement: str) -> int:
     if config.cluster.gpus_per_node is not None:
         return config.cluster.gpus_per_node
-    for_rollout = config.cluster.rollout_gpus or config.rollout.tensor_parallel
-    return 2 * for_rollout if placement == "colocate" else config.rollout.tensor_parallel
+    per_worker = config.rollout.tensor_parallel or 1
+    if placement == "colocate":
+        return 2 * (config.cluster.rollout_gpus or per_worker)
+    return per_worker
 
 
 def _node(
@@ -129,7 +142,7 @@ def _node(
 
 
 def _workers(config: Config, gpus: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
-    size = config.rollout.tensor_parallel
+    size = config.rollout.tensor_parallel or 1
     if size > 1 and (not gpus or engine_name(config, on_gpu=True) != "vllm"):
         raise BadInput("rollout.tensor_parallel needs vLLM on GPUs")
     if len(gpus) % size:
@@ -138,6 +151,10 @@ def _workers(config: Config, gpus: tuple[int, ...]) -> tuple[tuple[int, ...], ..
         )
     if not gpus:
         return ((),) * config.rollout.cpu_workers
+    return _grouped(gpus, size)
+
+
+def _grouped(gpus: tuple[int, ...], size: int) -> tuple[tuple[int, ...], ...]:
     return tuple(gpus[start : start + size] for start in range(0, len(gpus), size))
 
 

@@ -1,0 +1,92 @@
+"""The memory of a job's GPUs and hosts: as the login node expects it, and as a node finds it."""
+
+import os
+import re
+import subprocess
+import sys
+from contextlib import suppress
+
+import psutil
+
+from ...config.errors import Fatal
+from ...config.schema import Config
+from ..environment import computes_on_gpu, visible_gpus
+from .memory import Hardware
+from .placement import Plan
+
+# What the driver reports, in whole GiB, which is less than the name on the box. Where one name
+# stands for several sizes (A100, V100, GH200), a site's gpu_type must give the size.
+_KNOWN_GPUS = {
+    "a10": 22, "a10g": 22, "a30": 24, "a40": 44, "a5000": 23, "a6000": 47, "b200": 178, "h20": 95,
+    "h100": 79, "h200": 139, "h800": 79, "l4": 22, "l40": 44, "l40s": 44, "mi300x": 191, "t4": 15,
+}  # fmt: skip
+_ASK_TORCH = "import torch; print(torch.cuda.get_device_properties(0).total_memory)"
+
+
+def expected_hardware(config: Config, placement: Plan) -> Hardware | None:
+    """None if the size of the job's GPUs cannot be known here, or it has none."""
+    cluster = config.cluster
+    if not placement.gpus_per_node:
+        return None
+    if cluster.backend == "local" and computes_on_gpu(placement, {**os.environ, **cluster.env}):
+        with suppress(Fatal):  # the job will say what is wrong with them
+            return found_hardware(config, placement)
+    size = cluster.gpu_memory_gb or gibibytes_of_type(cluster.gpu_type or "")
+    return Hardware(int(size * 2**30), _host_bytes(config, placement)) if size else None
+
+
+def found_hardware(config: Config, placement: Plan) -> Hardware:
+    """On a node of the job. `cluster.gpu_memory_gb` can only make its GPUs smaller."""
+    if not placement.gpus_per_node:
+        return Hardware(None)
+    given = config.cluster.gpu_memory_gb
+    sizes = [int(given * 2**30)] if given else []
+    if computes_on_gpu(placement, {**os.environ, **config.cluster.env}):
+        sizes.append(smallest_gpu_bytes())
+    return Hardware(min(sizes), _host_bytes(config, placement)) if sizes else Hardware(None)
+
+
+def gibibytes_of_type(gpu_type: str) -> float | None:
+    """For Slurm's names, such as `h100`, `nvidia_a100-80gb` or a MIG slice's `3g.40gb`."""
+    name = gpu_type.lower()
+    words = re.findall(r"[a-z0-9]+", name)
+    known = next((_KNOWN_GPUS[word] for word in words if word in _KNOWN_GPUS), None)
+    stated = re.findall(r"(\d+)gb?(?![a-z0-9.])", name) or re.findall(r"[av]100[-_](\d\d)$", name)
+    if not stated:
+        return known
+    size = int(stated[-1])
+    return known if known and 0.9 * size < known <= size else size - 1 if size > 32 else 0.97 * size
+
+
+def smallest_gpu_bytes() -> int:
+    """Of those that this process sees. nvidia-smi answers at once, but knows neither MIG slices
+    nor other makers' GPUs; torch does, and takes seconds to import."""
+    visible = visible_gpus()
+    if not any(name.startswith("MIG") for name in visible):
+        query = ("--query-gpu=index,uuid,memory.total", "--format=csv,noheader,nounits")
+        rows = re.findall(r"^(\d+), (\S+), (\d+)$", _output("nvidia-smi", *query), re.MULTILINE)
+        # Within a job, nvidia-smi and Slurm may number the same GPUs differently.
+        if own := [row for row in rows if row[0] in visible or row[1] in visible] or rows:
+            return min(int(row[2]) for row in own) << 20
+    if (answer := _output(sys.executable, "-P", "-c", _ASK_TORCH).strip()).isdecimal():
+        return int(answer)
+    raise Fatal(
+        "the job has GPUs, but neither nvidia-smi nor torch can use them. Install a build of torch "
+        "that suits the driver, or set cluster.gpus_per_node=0 to run on CPUs."
+    )
+
+
+def _host_bytes(config: Config, placement: Plan) -> int | None:
+    cluster = config.cluster
+    if cluster.backend == "local":
+        return psutil.virtual_memory().total // (len(placement.nodes) * placement.gpus_per_node)
+    if cluster.memory_gb_per_gpu is None or any(name.startswith("mem") for name in cluster.sbatch):
+        return None
+    return cluster.memory_gb_per_gpu << 30
+
+
+def _output(*command: str) -> str:
+    try:
+        return subprocess.run(command, capture_output=True, text=True, timeout=300).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return ""

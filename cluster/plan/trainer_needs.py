@@ -1,0 +1,213 @@
+"""The bytes that one trainer rank needs under given settings.
+
+The figures follow what torch, transformers and DeepSpeed allocate. `benchmarks/memory.py` compares
+them with the peaks on a GPU; run it after a change to the trainer, or to those libraries' versions.
+"""
+
+import math
+
+from ...config import memory
+from ...data.model_shape import Shape
+from ...protocol.memory import TrainerPlan
+from .workload import Workload
+
+CONTEXT_BYTES = 1 << 30
+"""What a process holds on a GPU outside torch's allocator: CUDA's context and kernels."""
+PROCESS_BYTES = 4 << 30
+"""Host memory for Python, torch and the rest, before any model is loaded."""
+_NCCL_BYTES = 1 << 30
+_FRAGMENTATION = 0.03
+_COMPARISON_BYTES = 16  # for each element of a span in which the publisher looks for changes
+_SPAN_ELEMENTS = 1 << 27
+
+
+def trainer_plan(
+    work: Workload, stage: int, recomputes: bool, offloads: bool, tokens: int
+) -> TrainerPlan:
+    # In float32, ZeRO-3 keeps master weights apart from the model's only if they are offloaded.
+    offloads = offloads or (stage == 3 and work.itemsize > work.stored_itemsize)
+    resting = _resting(work, stage, offloads)
+    held = max(work.smallest_micro_batch, min(tokens, work.largest_micro_batch))
+    update = {
+        "gradients": _gradients(work, stage, offloads),
+        "activations": _activations(work, stage, recomputes, held),
+        "logits": _logits(work, stage, recomputes, held),
+    }
+    peak = max(
+        sum(update.values()) + _at_start_of_backward(work, stage),
+        update["gradients"] + _at_end_of_update(work, stage, offloads),
+        _while_publishing(work, stage),
+    )
+    slack = _FRAGMENTATION * (sum(resting.values()) + peak)
+    parts = resting | update | {"buffers": peak - sum(update.values()) + slack}
+    if work.on_gpu:
+        parts["runtime"] = CONTEXT_BYTES + (_NCCL_BYTES if work.placement.ranks > 1 else 0)
+    # Only ZeRO-2 frees its gradients after an update.
+    kept = sum(resting.values()) + (0 if stage == 2 else update["gradients"])
+    return TrainerPlan(
+        stage,
+        recomputes,
+        offloads,
+        tokens,
+        {name: math.ceil(size) for name, size in parts.items() if size},
+        math.ceil((1 + _FRAGMENTATION) * kept + parts.get("runtime", 0)),
+        math.ceil(_host_bytes(work, stage, offloads)),
+    )
+
+
+def compiles(work: Workload, stage: int) -> bool:
+    if (wanted := work.config.trainer.compile) is None:
+        wanted = work.on_gpu and stage < 3 and not work.model.expert_parameters
+    return wanted and work.model.packs
+
+
+def teacher_node_bytes(work: Workload) -> int:
+    """On each GPU of a teacher's node, over which the teachers' layers are spread."""
+    weights = sum(each.parameters for each in work.teachers) * work.itemsize
+    budget = work.config.trainer.micro_batch_tokens or memory.USUAL_TOKENS
+    tokens = max(work.smallest_micro_batch, budget)
+    logits = tokens * work.model.vocabulary * work.itemsize
+    return math.ceil(weights / max(1, work.placement.gpus_per_node)) + 2 * logits + CONTEXT_BYTES
+
+
+def _networks(work: Workload) -> int:
+    return 2 if work.config.algorithm.has_critic else 1
+
+
+def _own_share(work: Workload) -> float:
+    """The parameters whose optimizer state a rank has, the critic's among them."""
+    return _networks(work) * work.trained / work.placement.ranks
+
+
+def _resting(work: Workload, stage: int, offloads: bool) -> dict[str, float]:
+    config, ranks = work.config, work.placement.ranks
+    each = work.itemsize / (ranks if stage == 3 else 1)
+    weights = (work.model.parameters + (work.trained if config.lora.rank else 0)) * each
+    optimizer = 0 if offloads else 12 * work.trained / ranks
+    # Under an adapter, the model itself serves as the reference.
+    has_reference = config.algorithm.needs_reference and not config.lora.rank
+    teachers = () if config.distill.nodes else work.teachers
+    return {
+        "weights": weights,
+        "optimizer": optimizer,
+        "critic": weights + optimizer if config.algorithm.has_critic else 0,
+        "reference": work.model.parameters * each if has_reference else 0,
+        "teachers": sum(teacher.parameters for teacher in teachers) * each,
+        "published": 0 if offloads else _published(work),
+    }
+
+
+def _published(work: Workload) -> float:
+    """A rank's files of the last version, which it keeps to find the next one's changes. They count
+    twice, since a full copy that is being written holds on to its version."""
+    whole = work.trained * work.stored_itemsize
+    # A file ends between two layers, so it may be short of its size by nearly one.
+    layer = work.model.layer_parameters * work.stored_itemsize
+    files = math.ceil(whole / max(layer, memory.SHARD_BYTES - layer))
+    own = min(whole, math.ceil(files / work.placement.ranks) * max(layer, memory.SHARD_BYTES))
+    return 0 if work.config.algorithm.is_offline else 2 * own
+
+
+def _gradients(work: Workload, stage: int, offloads: bool) -> float:
+    """They add up in float32. Below ZeRO-3 they do so on the GPU, wherever the optimizer is."""
+    if stage == 3 and offloads:
+        return 0
+    unsharded = _networks(work) * work.trained if stage == 1 else 0
+    # In float32, DeepSpeed holds a micro-batch's gradients beside their sum.
+    copies = 2 if stage < 3 and work.itemsize == 4 else 1
+    return 4 * (copies * _own_share(work) + unsharded)
+
+
+def _layer_bytes(shape: Shape, is_compiled: bool) -> float:
+    """What a token leaves in one layer for the backward pass, in 16 bits."""
+    if is_compiled:  # norms and activation functions are computed again from their inputs
+        norm, attention, mlp = 4, 3 if shape.normalizes_heads else 2, 2.0
+    else:
+        norm, attention, mlp = 8, 5 if shape.normalizes_heads else 2, 8 / 3
+    copies_for_experts = 8 * shape.experts_per_token
+    return (
+        (norm * shape.norms + copies_for_experts) * shape.hidden
+        + attention * shape.attention_width
+        + mlp * shape.mlp_width
+    )
+
+
+def _activations(work: Workload, stage: int, recomputes: bool, tokens: int) -> float:
+    shape = work.model
+    layer = _layer_bytes(shape, compiles(work, stage)) * work.itemsize / 2
+    if work.itemsize == 4:  # there is no FlashAttention, so each token keeps its row of the mask
+        layer += 4 * work.longest
+    kept = shape.hidden * work.itemsize if recomputes else layer
+    # The layer whose turn it is holds its own activations and their gradients.
+    working = (2 if recomputes else 1) * layer
+    return tokens * (_networks(work) * shape.layers * kept + working)
+
+
+def _logits(work: Workload, stage: int, recomputes: bool, tokens: int) -> float:
+    config, algorithm = work.config, work.config.algorithm
+    if algorithm.name == "reward_model":
+        return 0
+    elements, itemsize = tokens * work.model.vocabulary, work.itemsize
+    itemsize = 4 if config.trainer.fp32_head else itemsize
+    frugal_chunk = min(elements, memory.FRUGAL_LOGITS_CHUNK)
+    compares = bool(config.distill.teachers) and config.distill.loss == "jsd"
+    if algorithm.entropy or algorithm.score_centering or compares or not work.model.packs:
+        # All logits at once, then their gradient in chunks, and those chunks joined.
+        return 3 * elements * itemsize + 16 * frugal_chunk
+    kept = 0 if recomputes else elements * itemsize
+    if not compiles(work, stage):
+        return kept + (8 + 2 * itemsize) * frugal_chunk
+    chunk = frugal_chunk if recomputes else min(elements, memory.LOGITS_CHUNK)
+    return kept + (3 if recomputes else 2) * chunk * itemsize
+
+
+def _largest_trained(work: Workload) -> int:
+    return 0 if work.config.lora.rank else work.model.largest_tensor
+
+
+def _gathered(work: Workload, stage: int) -> float:
+    """Whole parameters that ZeRO-3 holds beside its shards."""
+    if stage < 3:
+        return 0
+    shape = work.model
+    live = memory.LIVE_ELEMENTS + shape.largest_tensor + shape.layer_parameters
+    return min(shape.parameters, live) * work.itemsize
+
+
+def _bucket(work: Workload) -> float:
+    """The gradients on their way to be summed, with a copy to send and a copy in float32."""
+    return min(memory.BUCKET_ELEMENTS, _networks(work) * work.trained) * (2 * work.itemsize + 4)
+
+
+def _at_start_of_backward(work: Workload, stage: int) -> float:
+    """Beside all activations, the head's gradient is made, and added to the sum in float32."""
+    head = _largest_trained(work) * (work.itemsize + 4)
+    return head + _bucket(work) + _gathered(work, stage)
+
+
+def _at_end_of_update(work: Workload, stage: int, offloads: bool) -> float:
+    """DeepSpeed takes each gradient's norm in float64. ZeRO-3 copies a sub-group's gradients, and
+    so do the other stages in float32, all at once."""
+    largest = _largest_trained(work)
+    if stage == 3:
+        copied = 0 if offloads else min(_own_share(work), memory.SUB_GROUP_ELEMENTS + largest)
+    else:
+        copied = _own_share(work) if work.itemsize == 4 else 0
+    return max(10 * largest, 4 * copied) + _bucket(work) + _gathered(work, stage)
+
+
+def _while_publishing(work: Workload, stage: int) -> float:
+    """A file's new snapshot, under ZeRO-3 its gathered tensors too, and the search for changes."""
+    file = min(work.trained * work.stored_itemsize, memory.SHARD_BYTES)
+    search = _COMPARISON_BYTES * min(work.trained, _SPAN_ELEMENTS)
+    return (2 if stage == 3 else 1) * file + search
+
+
+def _host_bytes(work: Workload, stage: int, offloads: bool) -> float:
+    shapes = (work.model, *(() if work.config.distill.nodes else work.teachers))
+    # ZeRO-3 loads a tensor at a time, but transformers first merges all experts' tensors.
+    loaded = max(each.expert_parameters if stage == 3 else each.parameters for each in shapes)
+    checkpoint = 2 * min(12 * _own_share(work), memory.SHARD_BYTES)
+    # Master weights, moments, gradients, and the new weights on their way to the GPU.
+    offloaded = (16 + work.itemsize) * _own_share(work) + _published(work) if offloads else 0
+    return PROCESS_BYTES + max(loaded * work.itemsize, offloaded + checkpoint)

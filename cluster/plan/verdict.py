@@ -1,0 +1,144 @@
+"""Whether a job fits its GPUs, and if not, the smallest changes with which it would."""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from operator import attrgetter
+from typing import Any
+
+from ...config.errors import BadInput
+from ...config.references import replace_value
+from ...protocol.memory import MemoryPlan, Shortage, gibibytes
+from .memory import USABLE, Hardware, host_bytes_per_gpu, leanest, plans, roles_of
+from .placement import make_extra_plan, make_plan
+from .trainer_needs import teacher_node_bytes
+from .workload import Workload
+
+PLANNED_KEYS = (
+    "trainer.micro_batch_tokens", "trainer.activation_checkpointing", "trainer.zero_stage",
+    "trainer.offload_optimizer", "trainer.compile", "rollout.gpu_memory", "rollout.sleep",
+    "rollout.tensor_parallel", "rollout.workers_per_gpu",
+)  # fmt: skip
+"""The plan chooses each of these that is not set."""
+_GPUS_PER_NODE = (2, 4, 8)
+_NODES = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128)
+_GPU_SIZES = (22, 39, 44, 79, 95, 139, 178, 191, 287)
+_MOST_ADVICE = 3
+
+Change = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    fits: bool | None
+    """None if the GPU is unknown."""
+    plan: MemoryPlan
+    """The fastest that fits. Where none does, the one that comes nearest."""
+    refusal: str | None = None
+
+    def enforce(self) -> MemoryPlan | None:
+        """Returns the plan, if the GPU is known."""
+        if self.refusal:
+            raise BadInput(self.refusal)
+        return self.plan if self.fits else None
+
+
+def judge(
+    work: Workload,
+    hardware: Hardware | None,
+    shortages: Sequence[Shortage] = (),
+    is_new_run: bool = True,
+) -> Verdict:
+    if hardware is None:
+        return Verdict(None, plans(work, Hardware(None))[0])
+    if found := plans(work, hardware, shortages):
+        return Verdict(True, found[0])
+    nearest = leanest(work, hardware)
+    cause = "every memory plan that is lean enough to try has run out of GPU memory"
+    if not shortages or not plans(work, hardware):
+        cause = f"the job does not fit: {_excess(work, hardware, nearest)}"
+    advice = _advice(work, hardware, shortages, is_new_run)
+    return Verdict(False, nearest, f"{cause}. {advice}")
+
+
+def _excess(work: Workload, hardware: Hardware, plan: MemoryPlan) -> str:
+    usable = USABLE * hardware.size
+    needs = {
+        {"trainer": "a trainer's GPU", "rollout": "a worker's GPU"}[role]: plan.peak(role)
+        for role in roles_of(plan)
+    }
+    if work.placement.teacher_nodes:
+        needs["a teacher's GPU"] = teacher_node_bytes(work)
+    who, most = max(needs.items(), key=lambda item: item[1])
+    if most > usable:
+        return f"at its leanest, {who} needs {gibibytes(most)} of a usable {gibibytes(usable)}"
+    return (
+        f"what its GPUs cannot hold takes {gibibytes(host_bytes_per_gpu(work, plan))} of host "
+        f"memory a GPU, and there are {gibibytes(hardware.host_bytes or 0)}"
+    )
+
+
+def _advice(
+    work: Workload, hardware: Hardware, shortages: Sequence[Shortage], is_new_run: bool
+) -> str:
+    """Of each kind of change the smallest that helps, and the mildest kinds first."""
+
+    def helps(change: Change) -> bool:
+        config, changed = copy.deepcopy(work.config), hardware
+        for key, value in change.items():
+            replace_value(config, key, value)
+        if size := change.get("cluster.memory_gb_per_gpu"):
+            changed = replace(changed, host_bytes=size << 30)
+        if size := change.get("cluster.gpu_memory_gb"):
+            changed = replace(changed, gpu_bytes=size << 30)
+        try:
+            placement = (make_plan if work.placement.ranks else make_extra_plan)(config)
+        except BadInput:
+            return False
+        # What ran out on a smaller GPU says nothing of a larger one.
+        failed = () if "cluster.gpu_memory_gb" in change else shortages
+        return bool(plans(work.with_config(config, placement), changed, failed))
+
+    found = []
+    for kind in _changes(work, hardware, is_new_run):
+        if change := _first(helps, kind):
+            found.append(_spelled(change))
+        if len(found) == _MOST_ADVICE:
+            break
+    if not found:
+        return "No single change is enough. Use more GPUs together with more host memory."
+    others = f" It would also fit with {', or with '.join(found[1:])}." if found[1:] else ""
+    return f"The smallest change that would make it fit: {found[0]}.{others}"
+
+
+def _first(helps: Callable[[Change], bool], changes: Iterable[Change]) -> Change | None:
+    return next(filter(helps, changes), None)
+
+
+def _changes(work: Workload, hardware: Hardware, is_new_run: bool) -> Iterator[list[Change]]:
+    config, placement = work.config, work.placement
+    given = [key for key in PLANNED_KEYS if attrgetter(key)(config) is not None]
+    yield [*({key: None} for key in given), *([dict.fromkeys(given)] if given[1:] else [])]
+    if config.cluster.backend == "slurm":
+        if hardware.host_bytes:
+            now = hardware.host_bytes >> 30
+            yield [{"cluster.memory_gb_per_gpu": n} for n in range(now // 16 * 16 + 16, 257, 16)]
+        more = [{"cluster.gpus_per_node": n} for n in _GPUS_PER_NODE if n > placement.gpus_per_node]
+        # Where both roles are on every node, the two numbers of nodes must stay equal.
+        keys = ["trainer.nodes"]
+        if config.rollout.nodes and placement.placement != "separate":
+            keys.append("rollout.nodes")
+        most = more[-1] if more else {}
+        counts = [n for n in _NODES if n > placement.trainer_nodes and placement.ranks]
+        yield more + [most | dict.fromkeys(keys, n) for n in counts]
+    if not config.algorithm.is_offline and (longest := config.rollout.max_new_tokens) >= 1024:
+        yield [{"rollout.max_new_tokens": longest * eighths // 8} for eighths in (7, 6, 4, 2)]
+    if is_new_run and placement.ranks and not config.lora.rank and not config.trainer.freeze:
+        yield [{"lora.rank": 32}]
+    yield [{"cluster.gpu_memory_gb": n} for n in _GPU_SIZES if n << 30 > hardware.size]
+
+
+def _spelled(change: Change) -> str:
+    if size := change.get("cluster.gpu_memory_gb"):
+        return f"GPUs of {size} GiB"
+    return " ".join(f"{key}={'null' if value is None else value}" for key, value in change.items())

@@ -1,0 +1,167 @@
+"""The workers that fit in a given room on each GPU, and the bytes that they need."""
+
+import math
+from collections.abc import Iterator
+
+from ...config import memory
+from ...config.device import engine_name
+from ...protocol.memory import WorkerPlan
+from .trainer_needs import CONTEXT_BYTES, PROCESS_BYTES
+from .workload import Workload
+
+_FEWEST_SEQUENCES, _MOST_SEQUENCES = 256, 1024  # the floor is for evaluations
+_BLOCK_TOKENS = 16
+_GRAPH_BYTES = 1 << 30  # CUDA graphs and attention's workspace, which a sleeping vLLM keeps
+_DELTA_BYTES = 1 << 29
+_SAMPLER_BYTES = 12  # for each sequence and each token of the vocabulary
+_REWARD_TOKENS = 16384
+
+
+def worker_plans(work: Workload, gpu_bytes: float, room: float, sleeps: bool) -> list[WorkerPlan]:
+    """For each number of GPUs that a worker may span, the plan with the largest useful cache."""
+    return [plan for size in sizes(work) if (plan := _fill(work, size, gpu_bytes, room, sleeps))]
+
+
+def leanest_workers(work: Workload, gpu_bytes: float, sleeps: bool) -> WorkerPlan:
+    """With the cache of a single sequence, unless the config asks for more."""
+    size = max(sizes(work))
+    cache = max(one_sequence(work, size), _cache_of_share(work, size, gpu_bytes) or 0)
+    return _plan(work, size, cache, sleeps)
+
+
+def sizes(work: Workload) -> Iterator[int]:
+    """How many GPUs a worker may span."""
+    gpus = max(sum(map(len, node.workers)) for node in work.placement.nodes)
+    if given := work.config.rollout.tensor_parallel:
+        yield given
+        return
+    yield 1
+    shape = work.model
+    for size in range(2, gpus + 1) if _is_vllm(work) else ():
+        splits_keys = shape.key_heads % size == 0 or size % shape.key_heads == 0
+        if gpus % size == 0 and shape.heads % size == 0 and splits_keys and size.bit_count() == 1:
+            yield size
+
+
+def one_sequence(work: Workload, size: int) -> int:
+    """The least cache with which an engine can work."""
+    # The transformers engine decodes a whole group at a time.
+    sequences = 1 if _is_vllm(work) else work.config.rollout.group_size
+    return math.ceil(sequences * (work.longest + 2 * _BLOCK_TOKENS) * _token_bytes(work, size))
+
+
+def full_cache(work: Workload, plan: WorkerPlan) -> float:
+    """What its sequences would fill if all were of the greatest length."""
+    one = one_sequence(work, plan.tensor_parallel)
+    return plan.sequences * one if _is_vllm(work) else one
+
+
+def _fill(
+    work: Workload, size: int, gpu_bytes: float, room: float, sleeps: bool
+) -> WorkerPlan | None:
+    bare = _plan(work, size, 0, sleeps)
+    most = (room - bare.gpu_bytes) / bare.workers_per_gpu
+    given = _cache_of_share(work, size, gpu_bytes)
+    cache = min(most, full_cache(work, bare)) if given is None else given
+    if not one_sequence(work, size) <= cache <= most:
+        return None
+    plan = _plan(work, size, int(cache), sleeps)
+    # Room is kept for a second only if the first, alone, would never miss it.
+    if _may_want_second(work, bare, gpu_bytes) and 2 * plan.gpu_bytes <= room:
+        return _plan(work, size, int(cache), sleeps, has_room_for_second=True)
+    return plan
+
+
+def _cache_of_share(work: Workload, size: int, gpu_bytes: float) -> int | None:
+    """What `rollout.gpu_memory` leaves for the cache. Reward models are outside that share."""
+    if (share := work.config.rollout.gpu_memory) is None or math.isinf(gpu_bytes):
+        return None
+    bare = _plan(work, size, 0, sleeps=False)
+    fixed = bare.gpu_bytes - bare.parts.get("reward models", 0)
+    return int((share * gpu_bytes - fixed) / bare.workers_per_gpu)
+
+
+def _may_want_second(work: Workload, bare: WorkerPlan, gpu_bytes: float) -> bool:
+    """Only a small model, with many sequences, leaves the GPU waiting for vLLM's scheduler."""
+    rollout = work.config.rollout
+    is_open = rollout.workers_per_gpu is None and rollout.gpu_memory is None and not bare.sleeps
+    is_small = bare.tensor_parallel == 1 and bare.gpu_bytes <= gpu_bytes / 10 < math.inf
+    is_busy = _in_flight(work, _workers(work, 1)) >= _FEWEST_SEQUENCES
+    return is_open and is_small and is_busy and _is_vllm(work)
+
+
+def _plan(
+    work: Workload, size: int, cache: int, sleeps: bool, has_room_for_second: bool = False
+) -> WorkerPlan:
+    config, shape, engines = work.config, work.model, work.config.rollout.workers_per_gpu or 1
+    in_flight = _in_flight(work, _workers(work, size) * engines)
+    sequences = min(max(in_flight, _FEWEST_SEQUENCES), _MOST_SEQUENCES)
+    # Each version of the staleness window has an adapter, and so has an evaluation.
+    adapters = (config.rollout.max_staleness + 2) * work.trained if config.lora.rank else 0
+    weights = (shape.parameters + adapters) * work.itemsize / size
+    prefill = min(memory.PREFILL_TOKENS, sequences * work.longest)
+    widths = (shape.mlp_width + shape.attention_width) / size
+    widths += (4 + shape.experts_per_token) * shape.hidden
+    sampler = sequences * shape.vocabulary * _SAMPLER_BYTES
+    runtime = CONTEXT_BYTES * min(size, 2) + _GRAPH_BYTES if work.on_gpu else 0
+    reward_models = sum(
+        (each.parameters + _REWARD_TOKENS * (each.mlp_width + 8 * each.hidden)) * 2 + CONTEXT_BYTES
+        for each in work.reward_models
+    )
+    each = {
+        "weights": weights,
+        "KV cache": cache,
+        "buffers": prefill * widths * work.itemsize + sampler + min(_DELTA_BYTES, weights),
+        "reward models": reward_models,
+        "runtime": runtime,
+    }
+    parts = {name: math.ceil(engines * part) for name, part in each.items() if part}
+    if has_room_for_second:
+        parts["second worker"] = sum(parts.values())
+    parks = sleeps and _parks_weights(work, engines * weights)
+    # It reads a file of weights at a time. Pinned buffers are rounded up to a power of two.
+    host = PROCESS_BYTES + min(weights * size, memory.SHARD_BYTES) + (2 * weights if parks else 0)
+    is_counted = work.on_gpu and work.facts.cached_per_token and _is_vllm(work)
+    return WorkerPlan(
+        cache_bytes=cache,
+        cache_tokens=int(cache / _token_bytes(work, size)) if is_counted else None,
+        sequences=sequences,
+        tensor_parallel=size,
+        sleeps=sleeps,
+        parks_weights=parks,
+        workers_per_gpu=engines,
+        has_room_for_second=has_room_for_second,
+        parts=parts,
+        resting_bytes=math.ceil(engines * (runtime + reward_models)),
+        host_bytes=math.ceil(engines * host),
+    )
+
+
+def _parks_weights(work: Workload, weights: float) -> bool:
+    if work.config.lora.rank:  # only vLLM itself can load the model under an adapter
+        return True
+    granted = (work.config.cluster.memory_gb_per_gpu or 48) << 30
+    return 2 * weights <= granted / 3 and work.config.trainer.full_weights_every > 1
+
+
+def _token_bytes(work: Workload, size: int) -> float:
+    """A model without plain attention keeps a state in its place, which is taken to be no larger
+    than the keys and values of as many layers."""
+    shape = work.model
+    elements = work.facts.cached_per_token or 2 * shape.layers * shape.hidden
+    return elements * work.itemsize / min(size, shape.key_heads)
+
+
+def _workers(work: Workload, size: int) -> int:
+    gpus = sum(len(own) for node in work.placement.nodes for own in node.workers)
+    return max(1, gpus // size if gpus else work.placement.workers)
+
+
+def _in_flight(work: Workload, workers: int) -> int:
+    config = work.config
+    prompts = math.ceil(config.trainer.prompts_per_step / workers)
+    return (config.rollout.max_staleness + 1) * prompts * config.rollout.group_size
+
+
+def _is_vllm(work: Workload) -> bool:
+    return engine_name(work.config, work.on_gpu) == "vllm"

@@ -1,0 +1,88 @@
+"""All that a memory plan depends on, apart from the size of the GPU."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from ...config.device import compute_dtype
+from ...config.memory import FEATURE_TOKENS
+from ...config.schema import Config
+from ...data.model_files import locate_model
+from ...data.model_shape import Shape, read_shape
+from ...protocol.run import Facts
+from .placement import Plan
+
+
+@dataclass(frozen=True)
+class Workload:
+    config: Config
+    facts: Facts
+    placement: Plan
+    model: Shape
+    teachers: tuple[Shape, ...] = ()
+    reward_models: tuple[Shape, ...] = ()
+    """One for each process that holds one on a worker's GPU."""
+
+    @classmethod
+    def read(cls, config: Config, facts: Facts, placement: Plan, model: Path) -> "Workload":
+        teachers = [read_shape(locate_model(each.path)) for each in config.distill.teachers]
+        reward_models: list[Shape] = []
+        for reward in config.rewards:
+            if reward.fn == "reward_model" and reward.args.get("device") != "cpu":
+                shape = read_shape(locate_model(reward.args["path"]))
+                reward_models += [shape] * (reward.processes or 1)
+        return cls(config, facts, placement, read_shape(model), (*teachers,), (*reward_models,))
+
+    def with_config(self, config: Config, placement: Plan) -> "Workload":
+        return replace(self, config=config, placement=placement)
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.placement.gpus_per_node > 0
+
+    @property
+    def shares_gpus(self) -> bool:
+        return self.placement.placement == "shared"
+
+    @cached_property
+    def itemsize(self) -> int:
+        return 4 if compute_dtype(self.config, self.on_gpu) == "float32" else 2
+
+    @property
+    def stored_itemsize(self) -> int:
+        return 4 if self.facts.stored_dtype == "float32" else 2
+
+    @cached_property
+    def trained(self) -> int:
+        """The parameters of one network that train. `trainer.freeze` is not taken into account."""
+        lora = self.config.lora
+        if not lora.rank:
+            return self.model.parameters
+        targets = tuple(f".{target}" for target in lora.targets) or ("",)
+        sides = self.model.linear_sides
+        # A target that names single layers matches none of these, and then all are counted.
+        chosen = sum(size for name, size in sides.items() if f".{name}".endswith(targets))
+        return lora.rank * (chosen or sum(sides.values()))
+
+    @property
+    def longest(self) -> int:
+        """The tokens of the longest sequence."""
+        new = 0 if self.config.algorithm.is_offline else self.config.rollout.max_new_tokens
+        return self.facts.longest_prompt + new
+
+    @property
+    def smallest_micro_batch(self) -> int:
+        """No budget splits one sequence, or a pair of them that is compared."""
+        sequences = 2 if self.config.algorithm.name in ("dpo", "reward_model") else 1
+        prompt = self.facts.longest_prompt
+        towers = FEATURE_TOKENS * prompt if self.model.sees else 0
+        return sequences * self.longest + towers
+
+    @property
+    def largest_micro_batch(self) -> int:
+        """A rank's share of a whole step, and the one sequence by which shares may differ."""
+        config = self.config
+        samples = 1 if config.algorithm.is_offline else config.rollout.group_size
+        each = math.ceil(config.trainer.prompts_per_step * samples / self.placement.ranks)
+        return (each + 1) * self.smallest_micro_batch
