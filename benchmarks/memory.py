@@ -32,8 +32,35 @@ CASES = {
     "experts": ("Qwen3-30B-A3B-2-layers", {}, (3, True, False, 16640)),
     "1.7B-offload": ("Qwen3-1.7B", {}, (2, True, True, 8320)),
     "4B-zero3-lora": ("Qwen3-4B", {"lora": 32}, (3, True, False, 16640)),
+    "untied-2-ranks": ("Qwen3-8B-2-layers", {"ranks": 2}, (2, False, False, 8320)),
+    "untied-2-ranks-zero3-kl": (
+        "Qwen3-8B-2-layers",
+        {"ranks": 2, "kl": 0.01},
+        (3, True, False, 8320),
+    ),
     "1.7B-entropy": ("Qwen3-1.7B", {"entropy": 0.01}, (2, True, False, 8320)),
 }
+
+
+def ranks_of(name: str) -> int:
+    return CASES[name][1].get("ranks", 1)
+
+
+def start(name: str, root: Path) -> subprocess.Popen:
+    """Returns the first rank, which has the most to publish. All ranks use the first GPU."""
+    path = [str(Path(__file__).parents[1] / "tests/many_gpus"), os.environ.get("PYTHONPATH")]
+    environment = os.environ | {
+        "WORLD_SIZE": str(ranks_of(name)),
+        "GLOO_SOCKET_IFNAME": "lo",
+        "PYTHONPATH": os.pathsep.join(filter(None, path)),
+        "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",  # as the agent does
+    }
+    command, processes = [sys.executable, __file__, "--case", name, "--keep", root], []
+    for rank in range(ranks_of(name)):
+        with (root / f"{name}.{rank}.log").open("w") as log:
+            own = environment | {"RANK": str(rank)}
+            processes.append(subprocess.Popen(command, stdout=log, stderr=log, env=own))
+    return processes[0]
 
 
 def plan_of(name: str, root: Path):
@@ -41,13 +68,11 @@ def plan_of(name: str, root: Path):
     algorithm = Algorithm(kl=method.get("kl", 0), entropy=method.get("entropy", 0))
     config = Config(algorithm=algorithm, rollout=Rollout(max_new_tokens=NEW_TOKENS))
     config.lora = Lora(method.get("lora"))
-    plan = trainer_plan(synthetic.workload(root / shape, config), *settings)
+    plan = trainer_plan(synthetic.workload(root / shape, config, method.get("ranks", 1)), *settings)
     return plan, plan.applied_to(config)
 
 
 def measure(name: str, root: Path) -> dict[str, int]:
-    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", GLOO_SOCKET_IFNAME="lo")
-    os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"  # as the agent does
     import numpy as np
     import torch
 
@@ -61,7 +86,8 @@ def measure(name: str, root: Path) -> dict[str, int]:
     # So a case also fails if the allocator's own waste does not fit in the estimate.
     allowed = plan.gpu_bytes - plan.parts["runtime"]
     torch.cuda.set_per_process_memory_fraction(min(1, allowed / torch.cuda.mem_get_info()[1]))
-    torch.distributed.init_process_group("nccl", f"file://{root}/meet-{os.getpid()}", None, 1, 0)
+    meeting, rank = f"file://{root}/meet-{name}-{os.getppid()}", int(os.environ["RANK"])
+    torch.distributed.init_process_group("nccl", meeting, None, ranks_of(name), rank)
     learner = Learner(config, root / CASES[name][0], "bfloat16", device)
     writer, random = Writer(device, 0, plan.offload_optimizer), np.random.default_rng(0)
 
@@ -75,12 +101,14 @@ def measure(name: str, root: Path) -> dict[str, int]:
     for completion in (each.completions[0] for each in batch if config.algorithm.kl):
         completion.extras["reference"] = completion.sampler_logprobs
     peaks, held = {"update": 0, "publish": 0}, []
-    for _ in range(3):
+    for is_last in (False, False, True):
         writer.compare(storage.own_weights(learner), wants_delta=bool(held))
         peaks["publish"] = max(peaks["publish"], torch.cuda.max_memory_allocated())
         held = held or [*writer._snapshots.values()]
         peaks["resting"] = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
+        if is_last:
+            break
         if config.algorithm.kl:
             learner.annotate(batch, ["reference"])
         sums = learner.update([batch, batch], 2 * plan.micro_batch_tokens, 1e-6)
@@ -90,11 +118,11 @@ def measure(name: str, root: Path) -> dict[str, int]:
 
 
 def report(name: str, root: Path, process: subprocess.Popen) -> None:
-    plan, output = plan_of(name, root)[0], (root / f"{name}.log").read_text()
+    plan, output = plan_of(name, root)[0], (root / f"{name}.0.log").read_text()
     if process.returncode:
         print(f"{name} failed:\n{output[-1500:]}", flush=True)
         return
-    peaks = json.loads(output.splitlines()[-1])
+    peaks = json.loads(next(line for line in output.splitlines() if line.startswith('{"update"')))
     estimate = plan.gpu_bytes - plan.parts["runtime"]
     peak = max(peaks["update"], peaks["publish"])
     print(
@@ -121,16 +149,14 @@ def main() -> None:
             subprocess.Popen([sys.executable, synthetic.__file__, s, root / s]) for s in missing
         ]
         assert not any(maker.wait() for maker in makers)
-        needs = {name: plan_of(name, root)[0].gpu_bytes for name in options.only}
+        needs = {name: ranks_of(name) * plan_of(name, root)[0].gpu_bytes for name in options.only}
         room = options.room * 2**30 if options.room else smallest_gpu_bytes()
         waiting, running = list(options.only), {}
         while waiting or running:
             for name in list(waiting):
                 if not running or sum(map(needs.get, [name, *running])) < room:
                     waiting.remove(name)
-                    with (root / f"{name}.log").open("w") as log:
-                        command = [sys.executable, __file__, "--case", name, "--keep", root]
-                        running[name] = subprocess.Popen(command, stdout=log, stderr=log)
+                    running[name] = start(name, root)
             time.sleep(0.2)
             for name in [name for name, process in running.items() if process.poll() is not None]:
                 report(name, root, running.pop(name))

@@ -41,6 +41,15 @@ def _cpu_has_bfloat16() -> bool:
         return False
 
 
+def product_in_fp32(left: Any, right: Any) -> Any:
+    """Of two matrices, without rounding it to their own dtype. It has no gradient."""
+    import torch
+
+    if left.is_cuda and not torch.version.hip and left.dtype != torch.float32:
+        return torch.mm(left, right, out_dtype=torch.float32)
+    return left.float() @ right.float()
+
+
 def keep_logits_in_fp32(model: Any) -> None:
     """For a model of transformers."""
     from torch.nn.functional import linear

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
+from ..config.device import product_in_fp32
 from ..config.schema import Config, Lora
 from ..protocol import files
 from ..protocol.tensors import Tensors, write_shard
@@ -41,21 +42,43 @@ def project(
 
     peft and vLLM round the module's output first. An adapter that RL has trained changes it by less
     than half a step of bfloat16, so their sum rounds back to what it was, and most of the adapter
-    is lost. `addmm` adds within the product's float32 accumulator, which keeps it on average.
+    is lost. Summed in float32, it is kept on average. `addmm` will not do: cuBLAS rounds first too.
     """
-    total = torch.addmm(change.flatten(0, -2), inputs.flatten(0, -2), weight_IO).view(change.shape)
-    return total if bias is None else total + bias
+    total = product_in_fp32(inputs.flatten(0, -2), weight_IO).view(change.shape).add_(change)
+    return (total if bias is None else total.add_(bias)).to(inputs.dtype)
+
+
+class _Projection(torch.autograd.Function):
+    """`project` for training, since torch has no gradient for a product in a wider dtype."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        inputs: torch.Tensor,
+        change: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        is_transposed: bool,
+    ) -> torch.Tensor:
+        ctx.save_for_backward(weight)  # the parameter itself: a view would outlive ZeRO-3's release
+        ctx.is_transposed = is_transposed
+        return project(inputs, weight if is_transposed else weight.T, bias, change)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        (weight,) = ctx.saved_tensors
+        weight_OI = weight.T if ctx.is_transposed else weight
+        return upstream @ weight_OI if ctx.needs_input_grad[0] else None, upstream, None, None, None
 
 
 def _round_once(layer: Any) -> None:
-    base = layer.base_layer
+    base, is_transposed = layer.base_layer, isinstance(layer.base_layer, Conv1D)
     if not isinstance(layer.base_layer, torch.nn.Linear | Conv1D):
         return
 
     # Each weight is used within its own module's call, which is when ZeRO-3 gathers it.
     def frozen(inputs: torch.Tensor, change: torch.Tensor) -> torch.Tensor:
-        weight_IO = base.weight if isinstance(base, Conv1D) else base.weight.T
-        return project(inputs, weight_IO, base.bias, change)
+        return _Projection.apply(inputs, change, base.weight, base.bias, is_transposed)
 
     def adapted(inputs: torch.Tensor) -> torch.Tensor:
         narrow = layer.lora_A["default"](inputs) * layer.scaling["default"]

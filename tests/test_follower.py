@@ -9,9 +9,10 @@ from unittest.mock import patch
 
 import on_engine
 import pytest
+import tiny
 import torch
 from on_engine import Bench
-from plain import share_kept
+from plain import share_kept, value_and_gradient
 from transformers import AutoModelForCausalLM
 
 from slurmrl.config.schema import Lora
@@ -43,7 +44,24 @@ def test_vllm_keeps_an_adapter_that_is_below_bfloat16s_resolution(vllm, tmp_path
     subprocess.run([sys.executable, Path(on_engine.__file__), tmp_path, "adapter"], check=True)
 
 
-def test_so_do_the_trainer_and_the_transformers_engine(model):
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_the_adapters_layers_have_pefts_outputs_and_gradients(tmp_path, family):
+    folder = tiny.make_model(tmp_path, family, "float32", attention_bias=True)
+    ours = add_adapter(AutoModelForCausalLM.from_pretrained(folder), Lora(rank=4))
+    with patch("slurmrl.data.adapters._round_once"):
+        pefts = add_adapter(AutoModelForCausalLM.from_pretrained(folder), Lora(rank=4))
+    for parameter in ours.parameters():
+        parameter.data += torch.randn_like(parameter) / 50
+    pefts.load_state_dict(ours.state_dict())
+    ids = torch.arange(3, 23).view(2, 10)
+    found, expected = (
+        value_and_gradient(m(ids, labels=ids).loss, [p for p in m.parameters() if p.requires_grad])
+        for m in (ours.eval(), pefts.eval())
+    )
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-6)
+
+
+def test_the_trainer_keeps_an_adapter_that_is_below_bfloat16s_resolution(model):
     trained = add_adapter(AutoModelForCausalLM.from_pretrained(model), Lora(rank=8))
     layer = trained.model.layers[0].mlp.down_proj
     layer.lora_B["default"].weight.data.normal_(0, 1e-4, generator=torch.manual_seed(0))

@@ -10,9 +10,13 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
+from plain import share_kept
 from safetensors.torch import load_file
 from test_learner import TOKENS, TREES, UNEVEN, on_ranks, results, tensors
+from transformers import AutoModelForCausalLM
 
+from slurmrl.config.schema import Lora
+from slurmrl.data.adapters import add_adapter
 from slurmrl.protocol.node import Mailbox
 
 pytestmark = pytest.mark.gpu
@@ -86,6 +90,16 @@ def test_two_ranks_and_lean_plans_give_one_ranks_gradient(tmp_path):
 def test_vllm_on_a_gpu(tmp_path, check):
     command = [sys.executable, Path(__file__).with_name("on_engine.py"), tmp_path, check]
     assert "vLLM passed" in subprocess.check_output(command, text=True)
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_the_trainer_keeps_a_small_adapter_on_a_gpu(tmp_path, compiles):
+    model = AutoModelForCausalLM.from_pretrained(tiny.make_model(tmp_path, **SIZES))
+    layer = add_adapter(model, Lora(rank=8)).cuda().model.layers[0].self_attn.v_proj
+    layer.lora_B["default"].weight.data.normal_(0, 1e-4)
+    inputs = torch.randn(500, layer.in_features, dtype=torch.bfloat16, device="cuda")
+    outputs = (torch.compile(layer, fullgraph=True) if compiles else layer)(inputs)
+    assert share_kept(layer, inputs, outputs) == pytest.approx(1, abs=0.1)
 
 
 def on_gpus(project, steps, gpus, **sizes):

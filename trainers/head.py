@@ -10,6 +10,7 @@ import torch
 from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 
+from ..config.device import product_in_fp32
 from ..config.memory import FRUGAL_LOGITS_CHUNK, LOGITS_CHUNK
 
 
@@ -32,11 +33,7 @@ class Head:
         return _Logprobs.apply(weight_VD, hidden_TD, targets_T, self, keeps_logits)
 
     def logits(self, weight_VD: torch.Tensor, hidden_TD: torch.Tensor) -> torch.Tensor:
-        if not self.fp32 or hidden_TD.dtype == torch.float32:
-            return hidden_TD @ weight_VD.T
-        if hidden_TD.is_cuda and not torch.version.hip:
-            return torch.mm(hidden_TD, weight_VD.T, out_dtype=torch.float32)
-        return hidden_TD.float() @ weight_VD.T.float()
+        return product_in_fp32(hidden_TD, weight_VD.T) if self.fp32 else hidden_TD @ weight_VD.T
 
 
 def read_logits(

@@ -11,12 +11,12 @@ from ...data.model_shape import Shape
 from ...protocol.memory import TrainerPlan
 from .workload import Workload
 
-CONTEXT_BYTES = 1 << 30
-"""What a process holds on a GPU outside torch's allocator: CUDA's context and kernels."""
+CONTEXT_BYTES = 3 << 29
+"""What a process holds on a GPU outside torch's allocator: CUDA's context, kernels and graphs."""
 PROCESS_BYTES = 4 << 30
 """Host memory for Python, torch and the rest, before any model is loaded."""
 _NCCL_BYTES = 1 << 30
-_FRAGMENTATION = 0.03
+_FRAGMENTATION = 0.04
 _COMPARISON_BYTES = 16  # for each element of a span in which the publisher looks for changes
 _SPAN_ELEMENTS = 1 << 27
 
@@ -34,7 +34,7 @@ def trainer_plan(
         "logits": _logits(work, stage, recomputes, held),
     }
     peak = max(
-        sum(update.values()) + _at_start_of_backward(work, stage),
+        update["gradients"] + update["activations"] + _in_backward(work, stage, recomputes, held),
         update["gradients"] + _at_end_of_update(work, stage, offloads),
         _while_publishing(work, stage),
     )
@@ -83,7 +83,8 @@ def _resting(work: Workload, stage: int, offloads: bool) -> dict[str, float]:
     config, ranks = work.config, work.placement.ranks
     each = work.itemsize / (ranks if stage == 3 else 1)
     weights = (work.model.parameters + (work.trained if config.lora.rank else 0)) * each
-    optimizer = 0 if offloads else 12 * work.trained / ranks
+    # Offloaded, all that is left of it is a buffer through which gradients leave.
+    optimizer = _largest_trained(work) * work.itemsize if offloads else 12 * work.trained / ranks
     # Under an adapter, the model itself serves as the reference.
     has_reference = config.algorithm.needs_reference and not config.lora.rank
     teachers = () if config.distill.nodes else work.teachers
@@ -132,15 +133,15 @@ def _layer_bytes(shape: Shape, is_compiled: bool) -> float:
     )
 
 
+def _token_in_layer(work: Workload, stage: int) -> float:
+    kept = _layer_bytes(work.model, compiles(work, stage)) * work.itemsize / 2
+    # In float32 there is no FlashAttention, so each token keeps its row of the mask.
+    return kept + (4 * work.longest if work.itemsize == 4 else 0)
+
+
 def _activations(work: Workload, stage: int, recomputes: bool, tokens: int) -> float:
-    shape = work.model
-    layer = _layer_bytes(shape, compiles(work, stage)) * work.itemsize / 2
-    if work.itemsize == 4:  # there is no FlashAttention, so each token keeps its row of the mask
-        layer += 4 * work.longest
-    kept = shape.hidden * work.itemsize if recomputes else layer
-    # The layer whose turn it is holds its own activations and their gradients.
-    working = (2 if recomputes else 1) * layer
-    return tokens * (_networks(work) * shape.layers * kept + working)
+    kept = work.model.hidden * work.itemsize if recomputes else _token_in_layer(work, stage)
+    return tokens * _networks(work) * work.model.layers * kept
 
 
 def _logits(work: Workload, stage: int, recomputes: bool, tokens: int) -> float:
@@ -153,12 +154,12 @@ def _logits(work: Workload, stage: int, recomputes: bool, tokens: int) -> float:
     compares = bool(config.distill.teachers) and config.distill.loss == "jsd"
     if algorithm.entropy or algorithm.score_centering or compares or not work.model.packs:
         # All logits at once, then their gradient in chunks, and those chunks joined.
-        return 3 * elements * itemsize + 16 * frugal_chunk
-    kept = 0 if recomputes else elements * itemsize
-    if not compiles(work, stage):
-        return kept + (8 + 2 * itemsize) * frugal_chunk
-    chunk = frugal_chunk if recomputes else min(elements, memory.LOGITS_CHUNK)
-    return kept + (3 if recomputes else 2) * chunk * itemsize
+        return 2 * elements * itemsize + max(elements * itemsize, 16 * frugal_chunk)
+    # A chunk's gradient is made beside its logits. Uncompiled, so are two copies in float32.
+    is_compiled = compiles(work, stage)
+    chunk = min(elements, memory.LOGITS_CHUNK) if is_compiled and not recomputes else frugal_chunk
+    working = itemsize * (2 if recomputes else 1) + (0 if is_compiled else 8)
+    return (0 if recomputes else elements * itemsize) + working * chunk
 
 
 def _largest_trained(work: Workload) -> int:
@@ -167,7 +168,7 @@ def _largest_trained(work: Workload) -> int:
 
 def _gathered(work: Workload, stage: int) -> float:
     """Whole parameters that ZeRO-3 holds beside its shards."""
-    if stage < 3:
+    if stage < 3 or work.placement.ranks == 1:
         return 0
     shape = work.model
     live = memory.LIVE_ELEMENTS + shape.largest_tensor + shape.layer_parameters
@@ -175,14 +176,19 @@ def _gathered(work: Workload, stage: int) -> float:
 
 
 def _bucket(work: Workload) -> float:
-    """The gradients on their way to be summed, with a copy to send and a copy in float32."""
-    return min(memory.BUCKET_ELEMENTS, _networks(work) * work.trained) * (2 * work.itemsize + 4)
+    """The gradients on their way to be summed, and the copy of them that is sent."""
+    return min(memory.BUCKET_ELEMENTS, _networks(work) * work.trained) * 2 * work.itemsize
 
 
-def _at_start_of_backward(work: Workload, stage: int) -> float:
-    """Beside all activations, the head's gradient is made, and added to the sum in float32."""
-    head = _largest_trained(work) * (work.itemsize + 4)
-    return head + _bucket(work) + _gathered(work, stage)
+def _in_backward(work: Workload, stage: int, recomputes: bool, tokens: int) -> float:
+    """What comes on top of all activations: first at the head, and then in the last layer."""
+    largest = _largest_trained(work)
+    at_head = _logits(work, stage, recomputes, tokens)
+    # A layer's gradients, and with recomputation its own activations too.
+    in_layer = (1.4 if recomputes else 0.5) * tokens * _token_in_layer(work, stage)
+    # The head's gradient is added to the sum by way of a copy in float32.
+    later = max(in_layer, 4 * largest) + _bucket(work)
+    return max(at_head, later) + largest * work.itemsize + _gathered(work, stage)
 
 
 def _at_end_of_update(work: Workload, stage: int, offloads: bool) -> float:
@@ -193,7 +199,7 @@ def _at_end_of_update(work: Workload, stage: int, offloads: bool) -> float:
         copied = 0 if offloads else min(_own_share(work), memory.SUB_GROUP_ELEMENTS + largest)
     else:
         copied = _own_share(work) if work.itemsize == 4 else 0
-    return max(10 * largest, 4 * copied) + _bucket(work) + _gathered(work, stage)
+    return max(8 * largest, 4 * copied) + _bucket(work) + _gathered(work, stage)
 
 
 def _while_publishing(work: Workload, stage: int) -> float:
@@ -208,6 +214,8 @@ def _host_bytes(work: Workload, stage: int, offloads: bool) -> float:
     # ZeRO-3 loads a tensor at a time, but transformers first merges all experts' tensors.
     loaded = max(each.expert_parameters if stage == 3 else each.parameters for each in shapes)
     checkpoint = 2 * min(12 * _own_share(work), memory.SHARD_BYTES)
-    # Master weights, moments, gradients, and the new weights on their way to the GPU.
-    offloaded = (16 + work.itemsize) * _own_share(work) + _published(work) if offloads else 0
+    # Master weights, gradients and the new weights are pinned, which rounds each buffer up to a
+    # power of two. Then there are the two moments.
+    pinned = (8 + work.itemsize) * 2 ** math.ceil(math.log2(max(1, _own_share(work))))
+    offloaded = pinned + 8 * _own_share(work) + _published(work) if offloads else 0
     return PROCESS_BYTES + max(loaded * work.itemsize, offloaded + checkpoint)

@@ -11,7 +11,6 @@ from .workload import Workload
 
 _FEWEST_SEQUENCES, _MOST_SEQUENCES = 256, 1024  # the floor is for evaluations
 _BLOCK_TOKENS = 16
-_GRAPH_BYTES = 1 << 30  # CUDA graphs and attention's workspace, which a sleeping vLLM keeps
 _DELTA_BYTES = 1 << 29
 _SAMPLER_BYTES = 12  # for each sequence and each token of the vocabulary
 _REWARD_TOKENS = 16384
@@ -103,7 +102,8 @@ def _plan(
     widths = (shape.mlp_width + shape.attention_width) / size
     widths += (4 + shape.experts_per_token) * shape.hidden
     sampler = sequences * shape.vocabulary * _SAMPLER_BYTES
-    runtime = CONTEXT_BYTES * min(size, 2) + _GRAPH_BYTES if work.on_gpu else 0
+    # Under tensor parallelism, vLLM's parent process has a context too.
+    runtime = CONTEXT_BYTES * min(size, 2) if work.on_gpu else 0
     reward_models = sum(
         (each.parameters + _REWARD_TOKENS * (each.mlp_width + 8 * each.hidden)) * 2 + CONTEXT_BYTES
         for each in work.reward_models
