@@ -22,6 +22,8 @@ class Batch:
     """Of episodes, whose `texts` are their last replies."""
     starts: list[int] = field(default_factory=list)
     """Where in each the model first speaks."""
+    truncated: list[bool] = field(default_factory=list)
+    """Whether a limit cut each text off. It is empty where all have ended."""
 
 
 @dataclass

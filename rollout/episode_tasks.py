@@ -65,6 +65,7 @@ class EpisodeTasks(Tasks):
             job.block.version,
             [c.conversation for c in lasts],
             [c.start for c in lasts],
+            [c.is_cut for c in lasts],
         )
         return Episodes(made, self._rewards.submit(batch), self._config)
 

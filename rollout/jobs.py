@@ -143,7 +143,8 @@ class Tasks:
         truncated = [ids[-1] not in self._stops for ids in token_ids]
         bodies = [ids if cut else ids[:-1] for ids, cut in zip(token_ids, truncated, strict=True)]
         texts = list(map(self._decode, bodies))
-        scores = self._rewards.submit(Batch(row, texts, token_ids, job.block.version))
+        batch = Batch(row, texts, token_ids, job.block.version, truncated=truncated)
+        scores = self._rewards.submit(batch)
         return _Completions(made, texts, truncated, job.pictures[ticket], scores)
 
 
