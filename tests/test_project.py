@@ -14,18 +14,20 @@ from slurmrl.config.schema import Config, Reward
 
 LEVELS = {"cli": 5, "cluster": 4, "trainers": 3, "rollout": 3, "protocol": 1, "config": 0}
 LEVELS |= dict.fromkeys(["episodes", "rewards", "data", "tracking"], 2)
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("containers/*.md")]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("containers/*.md")]
 
 
 @pytest.mark.parametrize("package", LEVELS)
 def test_imports_run_one_way(package):
-    trees = [ast.parse(path.read_text()) for path in (ROOT / package).glob("*.py")]
     imports = [
-        node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)
+        (node, len(path.relative_to(ROOT).parts))
+        for path in (ROOT / package).rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.ImportFrom)
     ]
     assert imports
-    assert not any((node.module or "").startswith("slurmrl") for node in imports)
-    for other in {node.module.partition(".")[0] for node in imports if node.level == 2}:
+    assert not any((node.module or "").startswith("slurmrl") for node, _ in imports)
+    for other in {node.module.partition(".")[0] for node, depth in imports if node.level == depth}:
         assert LEVELS[other] < LEVELS[package] or LEVELS[other] == LEVELS[package] == 2, other
 
 
@@ -43,8 +45,11 @@ def test_every_command_is_documented():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_and_named_tests_exist(page):
-    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-        assert (page.parent / target).exists(), target
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", page.read_text()):
+        assert (path := page.parent / (target or page.name)).exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
     tests = "".join(path.read_text() for path in ROOT.glob("tests/test_*.py"))
     for name in re.findall(r"`(test_\w+)`", page.read_text()):
         assert f"def {name}(" in tests, name
