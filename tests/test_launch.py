@@ -189,6 +189,13 @@ def test_the_batch_script_outlasts_an_outage_of_the_controller(project, configur
     assert calls.read_text().count("scontrol requeue") == 3
 
 
+def test_a_configless_site_is_still_found_from_within_another_job(monkeypatch):
+    monkeypatch.setenv("SLURM_CONF_SERVER", "controller:6817")
+    monkeypatch.setenv("SLURM_MEM_PER_CPU", "1")
+    passed = slurm._call("env").stdout.splitlines()
+    assert "SLURM_CONF_SERVER=controller:6817" in passed and "SLURM_MEM_PER_CPU=1" not in passed
+
+
 def test_only_a_worker_that_can_start_at_once_is_given_first_call(tmp_path):
     workers = Workers(["starting", "loading", "serving"], tmp_path, Cluster(), None, None)
     for child, is_loading in zip(workers.children[1:], (True, False), strict=True):

@@ -1,5 +1,6 @@
 """Stopping and resuming real local runs."""
 
+import resource
 import shutil
 import signal
 
@@ -28,8 +29,10 @@ def test_a_run_that_was_stopped_halfway_exports_the_same_bytes(project, tmp_path
     options += ["trainer.weight_decay=0.1", "checkpoint.every_steps=99"]
     arguments = whole.add_gate(10)
     whole.allow(10, wait=False)
+    project.wrapper = ("prlimit", "--nofile=256:1024")  # a login shell's, which a job inherits
     with whole.start(*arguments, *options), project.start(*project.add_gate(10), *options) as half:
         project.allow(5)
+        assert project.processes("trainers")[0].rlimit(resource.RLIMIT_NOFILE) == (1024, 1024)
         assert "still running" in project.call("resume", "run", expect=2).stderr
         half.send_signal(signal.SIGINT)
     status = project.status()

@@ -1,6 +1,8 @@
 """`check`, against the sandbox's real controller. Nothing is queued."""
 
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 
@@ -8,6 +10,7 @@ from slurmrl.cluster.plan.disk import peak_disk_bytes
 from slurmrl.cluster.plan.placement import make_plan
 from slurmrl.cluster.plan.workload import Workload
 
+SBATCH = shutil.which("sbatch")
 NEEDS_LEVEL = "def vowels(completions, level, **columns): return [0.0] * len(completions)"
 
 
@@ -52,3 +55,16 @@ def test_the_disk_estimate_covers_a_real_run(trained):
     config = run.submission(1).config
     work = Workload.read(config, run.facts, make_plan(config), run.model)
     assert held < peak_disk_bytes(work, 0) < 2 * held
+
+
+def test_check_reports_though_the_controller_does_not_answer(project, slurm, tmp_path):
+    usual = Path(slurm.env["SLURM_CONF"]).read_text()
+    (dead := tmp_path / "slurm.conf").write_text(f"{usual}\nSlurmctldPort=1\nMessageTimeout=1\n")
+    (wrapper := tmp_path / "sbatch").write_text(
+        f'#!/bin/sh\nexec {slurm.folder}/bin/in-cluster env SLURM_CONF={dead} {SBATCH} "$@"\n'
+    )
+    wrapper.chmod(0o755)
+    project.env["PATH"] = f"{tmp_path}:{project.env['PATH']}"
+    report = json.loads(project.call("check", "config.yaml", "--json").stdout)
+    assert (report["rows"], report["queue"]) == (50, None)
+    assert "Slurm does not answer" in report["warnings"][0]
