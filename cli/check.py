@@ -52,7 +52,8 @@ def _lines(report: dict[str, Any]) -> dict[str, str | None]:
             )
             for split in ("train", "eval")
         },
-        "steps": f"{report['steps']:,}",
+        "steps": "{steps:,}, at a learning rate of {lr:g}".format(**report),
+        "completions": report["max_new_tokens"] and f"up to {report['max_new_tokens']:,} tokens",
         "plan": "{backend}, {plan}".format(**report),
         **(_memory_lines(report["memory"], report["fits"]) if report["memory"] else {}),
         "disk": f"up to {_gb(report['peak_disk_bytes'])}",

@@ -41,7 +41,8 @@ def evaluate(
         typer.Option("--k", metavar="K,...", help="For pass@k. Default: 1, and the samples."),
     ] = None,
     threshold: Annotated[
-        float | None, typer.Option(metavar="X", help="The least reward that passes. Default: 1.")
+        float | None,
+        typer.Option(metavar="X", help="Pass a sample whose weighted sum is at least this."),
     ] = None,
     show: Annotated[
         str | None, typer.Option(metavar="N|last", help="Show an earlier evaluation instead.")
@@ -54,7 +55,7 @@ def evaluate(
     if show is None:
         if threshold is not None and not math.isfinite(threshold):
             raise BadInput("--threshold must be finite")
-        asked = (*_sampling(samples, k), 1.0 if threshold is None else threshold)
+        asked = (*_sampling(samples, k), threshold)
         chosen = "all" if steps is None else steps
         side = side_submit.start_evaluation(run, overrides or [], chosen, *asked, _announce)
     elif overrides or any(each is not None for each in (steps, samples, k, threshold)):
@@ -174,11 +175,12 @@ def _report(side: SideFolder, job: SideJob, tasks: list[Task]) -> dict[str, Any]
 
 def _table(report: dict[str, Any]) -> str:
     drawn = f"{report['samples']} samples each at temperature {report['temperature']:g}"
+    judge = f"A `{report['pass_by'][0]}` reward" if report["pass_by"] else "A summed reward"
     lines = [
         f"Evaluation {report['number']}: {report['state']}",
         f"{report['prompts']} prompts of {report['data']}, "
         + (drawn if report["samples"] > 1 else "answered greedily"),
-        f"A reward of {report['threshold']:g} or more passes. The intervals are of 95%.",
+        f"{judge} of {report['threshold']:g} or more passes. The intervals are of 95%.",
         "",
     ]
     figures = ["reward", *(f"pass@{k}" for k in report["ks"])]

@@ -206,6 +206,7 @@ class Agent:
             ready=self.workers.ready,
             is_training=self.ranks.is_training,
             silent=self.lead.silent_nodes() if self.lead else [],
+            outage=self.workers.outage,
         )
         last, when = self.last_beat
         urgent = last is None or replace(heartbeat, holding=[]) != replace(last, holding=[])

@@ -1,40 +1,26 @@
 """All that submission checks, and more, without creating a run."""
 
-import copy
-import re
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from ..config.errors import BadInput
 from ..config.schema import Config
-from ..data.store import Row, Rows, Summary
+from ..data.store import Summary
 from ..protocol.run import Run
-from ..rewards.batch import Batch
-from ..rewards.pool import RewardPool
-from . import preflight, site, slurm
+from . import preflight, site, slurm, trials
 from .container import check_runtime
-from .environment import visible_gpus
 from .plan.disk import peak_disk_bytes
 from .plan.hardware import expected_hardware
-from .plan.placement import node_count
 from .plan.report import memory_report
 from .plan.verdict import judge
 from .plan.workload import Workload
 from .script import render
 
-_SERVER_SECONDS = 10.0
-_LACKS_COLUMN = re.compile(
-    r"^(TypeError: .* missing \d+ required|KeyError: |the row has no )", re.MULTILINE
-)
-
 
 def check(config: Config) -> dict[str, Any]:
     """The quickest checks come first."""
-    if config.cluster.backend == "auto" and _needs_a_cluster(config):
-        config.cluster.backend = "slurm"
     run, plan, warnings = Run(Path(config.run_dir or "")), preflight.settle(config), []
     try:
         preflight.check_run_dir(run)
@@ -56,24 +42,25 @@ def check(config: Config) -> dict[str, Any]:
     warnings += [*preflight.check_engine(config, plan), *unloaded]
     with tempfile.TemporaryDirectory() as prepared:
         model, facts, first_prompt = preflight.prepare_model_and_data(config, Path(prepared))
-        data_bytes = sum(path.stat().st_size for path in Path(prepared).iterdir())
+        data_bytes = trials.bytes_in(Path(prepared))
         summary = Summary.read(Path(prepared))
         preflight.count_steps(config, facts)
         warnings += summary.warnings
-        if not unloaded and not config.algorithm.is_offline:
-            warnings += _try_rewards(config, _first_rows(Path(prepared), summary))
+        if not unloaded:
+            warnings += trials.try_rewards(config, Path(prepared))
     work, hardware = Workload.read(config, facts, plan, model), expected_hardware(config, plan)
     verdict, disk = judge(work, hardware), peak_disk_bytes(work, data_bytes)
-    folder = next(each for each in (run.root, *run.root.parents) if each.exists())
-    if disk > (free := shutil.disk_usage(folder).free):
-        warnings.append(
-            f"the run may need {disk / 1e9:,.1f} GB, and {folder} has {free / 1e9:,.1f}"
-        )
+    try:
+        warnings += trials.weigh_disk(work, data_bytes, run.root)
+    except BadInput as error:  # it may be meant for another machine
+        warnings.append(f"submission would refuse: {error}")
     return {
         "rows": facts.rows["train"],
         "eval_rows": facts.rows.get("eval", 0),
         "data_sets": summary.data_sets,
         "steps": config.trainer.steps,
+        "lr": config.trainer.lr,
+        "max_new_tokens": None if config.algorithm.is_offline else config.rollout.max_new_tokens,
         "first_prompt": first_prompt,
         "longest_prompt": facts.longest_prompt,
         "parameters": facts.parameters,
@@ -84,42 +71,3 @@ def check(config: Config) -> dict[str, Any]:
         "queue": queue,
         "warnings": warnings,
     }
-
-
-def _needs_a_cluster(config: Config) -> bool:
-    """A config for more GPUs than this machine has can still be checked on it."""
-    cluster = config.cluster
-    gpus = 1 if cluster.gpu_memory_gb or cluster.gpu_type else 0
-    gpus = gpus if cluster.gpus_per_node is None else cluster.gpus_per_node
-    return node_count(config) * gpus > len(visible_gpus())
-
-
-def _first_rows(prepared: Path, summary: Summary) -> Iterator[Row]:
-    for split in ("train", "eval"):
-        rows, first = Rows(prepared, split), 0
-        for each in summary.data_sets:
-            if each["split"] == split:
-                yield rows[first]
-                first += each["rows"]
-
-
-def _try_rewards(config: Config, rows: Iterable[Row]) -> list[str]:
-    """A column that only a user's function asks for shows no sooner than this."""
-    quick = copy.deepcopy(config)
-    quick.rewards = [reward for reward in quick.rewards if reward.fn != "reward_model"]
-    for reward in quick.rewards:
-        if reward.fn in ("judge", "remote"):  # the server may only be up once the job runs
-            reward.timeout_seconds = min(reward.timeout_seconds, _SERVER_SECONDS)
-    pool, size, warnings = RewardPool(quick, 1), config.rollout.group_size, []
-    try:
-        for row in rows:
-            scores = pool.submit(Batch(row, ["1"] * size, [row.token_ids[-1:]] * size)).result()
-            if not any(scores.failed.values()):
-                continue
-            text = f"with a made-up completion for data set {row.data_set}, {scores.error}"
-            if _LACKS_COLUMN.search(text):
-                raise BadInput(f"{text}\nThe row's columns are: {', '.join(row.columns)}")
-            warnings.append(text)  # it may need what only a node has
-    finally:
-        pool.close()
-    return warnings

@@ -51,7 +51,8 @@ def main(side: SideFolder, index: int) -> None:
     engine.set_version(f"step-{step}", step)
     log.info("evaluating step %d on %d prompts", step, order.prompts)
     tasks = make_tasks(config, run, side.prepared_data(), order.samples)
-    _record(side, step, evaluate(tasks.wrap(engine), tasks, order.prompts, order.samples))
+    patience = config.cluster.patience_seconds
+    _record(side, step, evaluate(tasks.wrap(engine), tasks, order.prompts, order.samples, patience))
 
 
 def _become_worker(placement: Plan, tensor_parallel: int) -> bool:
@@ -64,10 +65,13 @@ def _become_worker(placement: Plan, tensor_parallel: int) -> bool:
 
 
 def _record(side: SideFolder, step: int, groups: Iterable["Group"]) -> None:
+    from ..tracking.failures import FailureWatch
+    from ..tracking.passing import passes, reaches
     from ..tracking.scores import summarize
 
     order, error, logged = side.order(), None, time.monotonic()
     rewards: list[list[float | None]] = []
+    watch, passed = FailureWatch(side.config, order.samples), []
     parts: dict[str, list[float]] = {}
     curves: dict[str, list[float]] = {}
     rows, lengths, truncated = Rows(side.prepared_data(), "eval"), [], []
@@ -75,9 +79,17 @@ def _record(side: SideFolder, step: int, groups: Iterable["Group"]) -> None:
         for group in groups:
             error = error or group.error
             rewards.append([sample.reward for sample in group.samples])
+            watch.add(group.failures)
+            if order.pass_by is None:
+                passed.append(sum(reaches(s.reward, order.threshold) for s in group.scored))
+            else:
+                passed.append(
+                    sum(passes(order.pass_by, s.rewards, s.details) for s in group.scored)
+                )
             place = {"row": (row := rows[group.row]).number, "data_set": row.data_set}
             for sample in group.samples:
                 fields = {"completion": sample.text, "reward": sample.reward, **sample.episode}
+                fields |= {"truncated": True} if sample.truncated else {}
                 print(json.dumps({**place, **fields, "rewards": sample.rewards}), file=file)
                 lengths.append(len(sample.token_ids))
                 truncated.append(sample.truncated)
@@ -92,9 +104,11 @@ def _record(side: SideFolder, step: int, groups: Iterable["Group"]) -> None:
                 log.info("%d of %d prompts", len(rewards), order.prompts)
     if not parts:
         raise Fatal(f"no sample got a reward: {error}")
+    if verdict := watch.verdict():
+        raise Fatal(verdict)
     files.sync(side.samples(step))
     scores = {
-        **summarize(rewards, order.ks, order.threshold),
+        **summarize(rewards, passed, order.ks),
         "rewards": {name: fmean(values) for name, values in parts.items()},
         "reward_on": {name: fmean(values) for name, values in curves.items()},
         "completion_length": fmean(lengths),

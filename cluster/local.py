@@ -4,6 +4,7 @@ import os
 import subprocess
 
 from ..config.errors import BadInput
+from ..config.presets import derive
 from ..config.schema import Config
 from ..protocol.run import Run
 from ..protocol.submission import Ending, Submission
@@ -17,8 +18,8 @@ def fit_to_machine(config: Config) -> None:
     """Each of the plan's nodes becomes a slice of this machine."""
     available, nodes = len(visible_gpus()), node_count(config)
     if config.cluster.gpus_per_node is None:
-        config.cluster.gpus_per_node = max(1, available // nodes) if available else 0
-    if (needed := nodes * config.cluster.gpus_per_node) > available:
+        derive(config, "cluster.gpus_per_node", max(1, available // nodes) if available else 0)
+    if (needed := nodes * (config.cluster.gpus_per_node or 0)) > available:
         raise BadInput(
             f"the plan needs {needed} GPUs ({nodes} x cluster.gpus_per_node), but this machine "
             f"shows {available}. Use cluster.backend=slurm, or cluster.gpus_per_node=0 for CPUs."

@@ -19,6 +19,7 @@ from typing import Any
 from ..config.device import engine_name, vllm_missing
 from ..config.errors import BadInput
 from ..config.load import flatten
+from ..config.presets import derive
 from ..config.references import (
     command_scripts,
     episode_functions,
@@ -40,9 +41,9 @@ from ..rewards.model import RewardModel
 from ..rewards.process import RewardFailed, RewardProcess
 from ..rewards.sandbox import NO_ISOLATION
 from .container import check_container, check_runtime, choose_runtime, image_has_module
-from .environment import computes_on_gpu
+from .environment import computes_on_gpu, visible_gpus
 from .local import fit_to_machine
-from .plan.placement import Plan, make_plan
+from .plan.placement import Plan, make_plan, node_count
 
 
 def settle(config: Config) -> Plan:
@@ -57,9 +58,21 @@ def settle_site(config: Config) -> None:
     refuse_secrets(flatten(config))
     cluster = config.cluster
     if cluster.backend == "auto":
-        cluster.backend = "slurm" if shutil.which("sbatch") else "local"
+        on_slurm = shutil.which("sbatch") or _needs_a_cluster(config)
+        derive(config, "cluster.backend", "slurm" if on_slurm else "local")
     if cluster.backend == "slurm" and cluster.container.image:
         cluster.container.runtime = choose_runtime(cluster.container)
+
+
+def _needs_a_cluster(config: Config) -> bool:
+    """A job for GPUs must not train on a login node's CPUs because Slurm's module is not loaded."""
+    cluster, available = config.cluster, len(visible_gpus())
+    if cluster.gpus_per_node is not None:
+        return node_count(config) * cluster.gpus_per_node > available
+    if cluster.gpu_type or cluster.gpu_memory_gb:
+        return node_count(config) > available
+    of_slurm = (cluster.partition, cluster.account, cluster.qos, cluster.reservation)
+    return not available and any([*of_slurm, cluster.constraint, cluster.sbatch])
 
 
 def check_run_dir(run: Run) -> None:
@@ -145,6 +158,11 @@ def check_engine(config: Config, plan: Plan) -> list[str]:
 def check_job(config: Config, plan: Plan) -> None:
     """What every submission needs, whether of a run, a resume or more nodes."""
     if config.cluster.backend == "slurm":
+        if not shutil.which("sbatch"):
+            raise BadInput(
+                "this job is for Slurm, but there is no sbatch here. Load Slurm's module, or run "
+                f"on this machine ({len(visible_gpus())} GPUs) with cluster.backend=local."
+            )
         check_container(config.cluster.container)
         check_runtime(config.cluster.container)
     elif config.cluster.container.image or config.cluster.setup:
@@ -166,9 +184,13 @@ def prepare_model_and_data(
     """
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
         try:
-            return process.submit(_prepare_model_and_data, config, target, model).result()
+            preparing = process.submit(_prepare_model_and_data, config, target, model)
+            model, facts, first_prompt, derived = preparing.result()
         except BrokenProcessPool:
             raise BadInput("preparing the data was killed, or a transform ended it") from None
+    for key, value in derived.items():
+        derive(config, key, value)
+    return model, facts, first_prompt
 
 
 def check_context(config: Config, facts: Facts) -> None:
@@ -187,18 +209,23 @@ def count_steps(config: Config, facts: Facts) -> None:
     if trainer.epochs is not None:
         prompts = Fraction(str(trainer.epochs)) * facts.rows["train"]
         trainer.steps, trainer.epochs = math.ceil(prompts / trainer.prompts_per_step), None
+        if "trainer.steps" in config.derived:
+            derive(config, "trainer.steps", trainer.steps)
 
 
 def _prepare_model_and_data(
     config: Config, target: Path, known: Path | None
-) -> tuple[Path, Facts, str]:
+) -> tuple[Path, Facts, str, dict[str, Any]]:
+    """It runs in a process of its own, so it also returns what it has derived from the model."""
+    before = dict(config.derived)
     sources = [*config.data.train, *config.data.eval]
     if not transforms(config) and all(os.path.isabs(source.path) for source in sources):
         hide_torch()
     with redirect_stdout(sys.stderr):  # a transform's prints
         model = known or locate_model(config.model.path)
         tokenizer, facts = prepare(config, model, target, is_whole_run=not known)
-    return model, facts, "" if known else _shown(tokenizer, Rows(target, "train")[0])
+    derived = {key: value for key, value in config.derived.items() if value != before.get(key)}
+    return model, facts, "" if known else _shown(tokenizer, Rows(target, "train")[0]), derived
 
 
 def _shown(tokenizer: Any, row: Row) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ..config.errors import BadInput
-from ..config.load import flatten, load_config
+from ..config.load import flatten, load_saved
 from ..config.references import command_scripts, node_functions, other_models, user_file
 from ..config.schema import Config
 from ..data.store import Rows
@@ -14,7 +14,7 @@ from ..protocol.manifest import find_damage
 from ..protocol.run import Run
 from ..protocol.submission import Ending, Submission
 from ..rewards.fit import Fit
-from . import preflight
+from . import preflight, trials
 from .known_runs import remember
 from .plan.verdict import PLANNED_KEYS
 from .state import job_state
@@ -49,7 +49,7 @@ def resume(
         raise BadInput(f"the run has completed its {step} steps. Raise trainer.steps to go on.")
     plan = preflight.settle(config)
     preflight.check_job(config, plan)
-    _check_code(last, config, refresh_code)
+    _check_code(run, last, config, refresh_code)
 
     submission = run.new_submission()
     try:
@@ -76,7 +76,7 @@ def config_after(submission: Submission, overrides: Sequence[str]) -> Config:
     """For a later job of the run, which must not wait for what the first one waited for."""
     once = [name for name in ("dependency", "begin") if submission.config.cluster.sbatch.get(name)]
     dropped = [f"cluster.sbatch.{name}=null" for name in once]
-    return load_config(submission.config_path, [*dropped, *overrides])
+    return load_saved(submission.config_path, [*dropped, *overrides])
 
 
 def changed_keys(old: Config, new: Config) -> list[str]:
@@ -106,10 +106,11 @@ def _check_changes(run: Run, old: Config, new: Config) -> None:
     preflight.check_context(new, run.facts)
 
 
-def _check_code(last: Submission, config: Config, refresh_code: bool) -> None:
+def _check_code(run: Run, last: Submission, config: Config, refresh_code: bool) -> None:
     if refresh_code:
         preflight.check_function_files(config, with_transforms=False)
-        preflight.warn(preflight.check_functions_load(config))
+        unloaded = preflight.check_functions_load(config)
+        preflight.warn(unloaded or trials.try_rewards(config, run.data))
         return
     before, after = (
         node_functions(c) | other_models(c) | command_scripts(c) for c in (last.config, config)

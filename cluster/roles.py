@@ -83,6 +83,10 @@ class Workers:
     def holding(self) -> list[str]:
         return [name for child in self._moving() for name in child.status.holding]
 
+    @property
+    def outage(self) -> str | None:
+        return next(filter(None, (child.status.outage for child in self._failures)), None)
+
     def are_asleep(self, weights: str) -> bool:
         return all(child.status.asleep == weights for child in self._failures)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..config.errors import BadInput, Fatal
-from ..config.load import load_config
+from ..config.load import load_saved
 from ..config.references import command_scripts, episode_functions, replace_value, user_file
 from ..config.schema import Algorithm, Config, Critic, Distill, Environment, Lora, Reward
 from ..data.model_files import freeze_model, locate_model
@@ -22,6 +22,7 @@ from ..protocol.run import Facts, Run
 from ..protocol.side import Kind, Order, SideFolder
 from ..rewards.fit import Fit
 from ..rewards.user_code import freeze_file
+from ..tracking.passing import deciding_rewards
 from . import preflight, side_jobs
 from .container import check_container, check_runtime
 from .environment import visible_gpus
@@ -40,6 +41,7 @@ _FREE: dict[Kind, tuple[str, ...]] = {
         "data.transform", "data.system_prompt", "data.chat_template", "data.max_prompt_tokens",
         "data.overlong", "rollout.engine", "rollout.tensor_parallel", "rollout.gpu_memory",
         "rollout.max_new_tokens", "rollout.temperature", "trainer.dtype", "trainer.fp32_head",
+        "eval.pass_by", "environment.on_failure",
     ),
 }  # fmt: skip
 # One engine has the GPU to itself, and no checkpoint is saved.
@@ -59,7 +61,7 @@ def start_evaluation(
     steps: str,
     samples: int,
     ks: list[int],
-    threshold: float,
+    threshold: float | None,
     announce: Announce,
 ) -> SideFolder:
     config, given = _configure(run, "evals", overrides)
@@ -98,7 +100,8 @@ def start_evaluation(
         sizes = (facts.rows["eval"], facts.longest_prompt, samples)
         paths = [source.path for source in config.data.eval]
         data = ", ".join(paths + [HELD_OUT] * bool(config.data.eval_fraction))
-        side.record_order(Order(data, *sizes, temperature, ks, threshold))
+        passing = (1.0, deciding_rewards(config)) if threshold is None else (threshold, None)
+        side.record_order(Order(data, *sizes, temperature, ks, *passing))
         shared = shared_folders(config, run)
         _freeze_rewards(config, side)
         _freeze_environment(config, side)
@@ -154,8 +157,8 @@ def release_checkpoints(run: Run) -> None:
 def _configure(run: Run, kind: Kind, overrides: Sequence[str]) -> tuple[Config, set[str]]:
     """The job's config, and the keys that the user gave."""
     last = run.submissions()[-1]
-    usual = load_config(last.config_path, side_jobs.for_side_job(_ALONE))
-    config = load_config(last.config_path, side_jobs.for_side_job([*_ALONE, *overrides]))
+    usual = load_saved(last.config_path, side_jobs.for_side_job(_ALONE))
+    config = load_saved(last.config_path, side_jobs.for_side_job([*_ALONE, *overrides]))
     changed = changed_keys(usual, config)
     for key in changed:
         if not key.startswith(_FREE[kind]):

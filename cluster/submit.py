@@ -18,7 +18,7 @@ from ..protocol import files
 from ..protocol.run import Run
 from ..protocol.submission import Origin, Submission
 from ..rewards.user_code import freeze_file
-from . import preflight, slurm
+from . import preflight, slurm, trials
 from .entry import freeze_package
 from .known_runs import remember
 from .plan.hardware import expected_hardware
@@ -40,13 +40,16 @@ def create_run(config: Config) -> tuple[Run, Submission]:
     run, plan = Run(Path(config.run_dir or "")), preflight.settle(config)
     dry_run(config)
     preflight.check_job(config, plan)
-    preflight.warn(preflight.check_functions_load(config))
+    preflight.warn(unloaded := preflight.check_functions_load(config))
     with tempfile.TemporaryDirectory() as prepared:
         model, facts, _ = preflight.prepare_model_and_data(config, Path(prepared))
         preflight.warn(Summary.read(Path(prepared)).warnings)
         preflight.count_steps(config, facts)
         work = Workload.read(config, facts, plan, model)
         memory = judge(work, expected_hardware(config, plan)).enforce()
+        preflight.warn(trials.weigh_disk(work, trials.bytes_in(Path(prepared)), run.root))
+        if not unloaded:
+            preflight.warn(trials.try_rewards(config, Path(prepared)))
         created = [folder for folder in (run.root, *run.root.parents) if not folder.exists()]
         try:
             run.create()

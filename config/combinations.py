@@ -71,6 +71,9 @@ def _check_environment(config: Config) -> None:
         "environment.args does nothing without environment.fn or environment.agent": (
             own.args and not (own.fn or own.agent)
         ),
+        "environment.policy_names does nothing without environment.agent or command": (
+            own.policy_names and not own.has_agent
+        ),
         "environment.python does nothing without `python` in environment.tools": (
             own.python and "python" not in own.tools
         ),

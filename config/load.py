@@ -13,7 +13,7 @@ from omegaconf import errors as omega
 
 from .errors import BadInput, suggest
 from .limits import DEPTH, TOO_DEEP, check_interpolations
-from .presets import PRESETS
+from .presets import apply_defaults, drop_derived
 from .profiles import SECTIONS
 from .references import is_hub_name, other_models, replace_value, user_file, user_functions
 from .schema import Config, ExtraLoss, Reward, Source, Teacher
@@ -31,11 +31,27 @@ _TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", 
 
 
 def load_config(path: Path, overrides: Sequence[str] = (), profiles: Sequence[Path] = ()) -> Config:
-    """Paths in a file are relative to that file, and those in overrides to the shell."""
-    builder = _Builder(profiles)
-    content = read_yaml(path)
-    if not isinstance(content, dict):
+    """For a new run. Paths in a file are relative to it, and those in overrides to the shell."""
+    content = _read_config(path)
+    drop_derived(content)
+    return _load(path, content, overrides, profiles)
+
+
+def load_saved(path: Path, overrides: Sequence[str] = ()) -> Config:
+    """A run's own config, with the defaults that it began with."""
+    return _load(path, _read_config(path), overrides, ())
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    if not isinstance(content := read_yaml(path), dict):
         raise BadInput(f"{path} must hold keys and values, such as `model: {{path: ...}}`")
+    return content
+
+
+def _load(
+    path: Path, content: dict[str, Any], overrides: Sequence[str], profiles: Sequence[Path]
+) -> Config:
+    builder = _Builder(profiles)
     builder.merge({"name": escape(path.stem)} | content, path)
     config = builder.finish(overrides)
     config.name = config.name or path.stem
@@ -58,13 +74,13 @@ def literal_override(key: str, text: str) -> str:
 
 
 def dump_config(config: Config) -> str:
-    """YAML that `load_config` reads back to the same values."""
+    """YAML that `load_saved` reads back to the same values."""
     return dump_yaml(escape(asdict(config)))
 
 
 def flatten(config: Config) -> dict[str, Any]:
     """Each value under the dotted key that would override it."""
-    return dict(_leaves(asdict(config), ""))
+    return dict(_leaves(asdict(config) | {"derived": {}}, ""))
 
 
 def all_keys() -> list[str]:
@@ -206,7 +222,7 @@ class _Builder:
             cause = str(error).splitlines()[0]
             raise BadInput(f"{error.full_key}: {cause}. {_INTERPOLATION_HINT}") from None
 
-        self.apply_preset(config)
+        apply_defaults(config, set(self.base_of))
         for key, reference in user_functions(config).items():
             replace_value(config, key, self.function(key, reference))
         for key, path in other_models(config).items():
@@ -225,14 +241,6 @@ class _Builder:
             container.image = self.absolute("cluster.container.image", container.image)
         container.mounts = [self.mount(*each) for each in enumerate(container.mounts)]
         return config
-
-    def apply_preset(self, config: Config) -> None:
-        for name, value in PRESETS[config.algorithm.name].items():
-            if f"algorithm.{name}" not in self.base_of:
-                fitting = (
-                    min(value, config.trainer.prompts_per_step) if name == "minibatches" else value
-                )
-                setattr(config.algorithm, name, fitting)
 
     def locate(self, key: str, source: Source) -> None:
         base = self.base_of[f"{key}.path"]

@@ -1,6 +1,15 @@
-"""What each `algorithm.name` stands for: defaults, which any key of the user's beats."""
+"""Defaults that follow from the method, and the record of all values that the user did not choose.
+
+A run's saved config spells out every value, so that the run keeps them for good. `Config.derived`
+says which were defaults. A new run from that file works them out again, perhaps for another method,
+model or machine.
+"""
 
 from typing import Any
+
+from .references import replace_value
+from .schema import Algorithm, Config, Trainer
+from .yaml_text import typed
 
 _SEVERAL = {"minibatches": 4}  # with one update per batch, no clip ever binds
 PRESETS: dict[str, dict[str, Any]] = {
@@ -20,3 +29,56 @@ PRESETS: dict[str, dict[str, Any]] = {
     "dpo": {},
     "reward_model": {},
 }  # fmt: skip
+_PRESET_KEYS = sorted({name for preset in PRESETS.values() for name in preset})
+_RATES = {"sft": 1e-5, "dpo": 5e-7, "reward_model": 5e-6, "distill": 5e-6}
+_EPOCHS = {"sft": 2.0, "dpo": 1.0, "reward_model": 1.0}
+_ADAPTER_RATE_FACTOR = 10
+SHORTEST_DEFAULT_COMPLETION = 256
+
+
+def derive(config: Config, key: str, value: Any) -> None:
+    """Set a key that the user left unset, and record that."""
+    replace_value(config, key, value)
+    config.derived[key] = value
+
+
+def apply_defaults(config: Config, given: set[str]) -> None:
+    """`given` holds the keys that a profile, the file or an override has set."""
+    name, trainer = config.algorithm.name, config.trainer
+    defaults = _preset_values(name)
+    defaults["algorithm.minibatches"] = min(
+        defaults["algorithm.minibatches"], trainer.prompts_per_step
+    )
+    rate = _RATES.get(name, Trainer.lr) * (_ADAPTER_RATE_FACTOR if config.lora.rank else 1)
+    defaults["trainer.lr"] = float(f"{rate:g}")
+    if trainer.epochs is None and "trainer.steps" not in given:
+        defaults["trainer.steps"] = trainer.steps
+        trainer.epochs = _EPOCHS.get(name)  # submission turns them into steps
+    # Submission raises it once it has seen the model. See data/lengths.py.
+    room = (config.environment.max_tokens or 2 * SHORTEST_DEFAULT_COMPLETION) // 2
+    defaults["rollout.max_new_tokens"] = min(SHORTEST_DEFAULT_COMPLETION, room)
+    for key, value in defaults.items():
+        if key not in given:
+            derive(config, key, value)
+
+
+def drop_derived(content: dict[str, Any]) -> None:
+    """From the content of a saved config, remove the defaults that the user has not edited."""
+    derived = typed(content.pop("derived", None)) or _spelled_out_preset(content)
+    for key, value in derived.items() if isinstance(derived, dict) else ():
+        section, _, name = key.partition(".")
+        if isinstance(values := content.get(section), dict) and typed(values.get(name)) == value:
+            values.pop(name, None)
+
+
+def _preset_values(method: str) -> dict[str, Any]:
+    values = vars(Algorithm()) | PRESETS[method]
+    return {f"algorithm.{name}": values[name] for name in _PRESET_KEYS}
+
+
+def _spelled_out_preset(content: dict[str, Any]) -> dict[str, Any]:
+    """Without a record, a file that has every key of the presets was still saved by a run."""
+    algorithm = content.get("algorithm")
+    if not isinstance(algorithm, dict) or not algorithm.keys() >= set(_PRESET_KEYS):
+        return {}
+    return _preset_values(name) if (name := str(algorithm.get("name"))) in PRESETS else {}

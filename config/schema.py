@@ -90,7 +90,8 @@ class Reward:
     timeout_seconds: float = 60.0
     """For one prompt's completions. A call that takes longer is killed, and has failed."""
     on_failure: float | None = None
-    """The value where it fails. Default: none, and the sample is not trained on."""
+    """The value where it fails, or where it and all others give `None`. Without one,
+    [more than a rare few](rewards.md#when-a-reward-fails) such samples stop the run."""
     processes: int | None = None
     """Give it this many processes of its own in each worker. Default: 1 for `reward_model`, and 8
     for `judge` and `remote`. The others share one for each of the worker's CPUs, up to 8."""
@@ -118,11 +119,14 @@ class Environment:
     penalty: float = 0.1
     """Taken from a turn's reward for each wrong tool call, and for running into a limit."""
     on_failure: float | None = None
-    """The reward where the environment fails. Default: none, and the episode is not trained on."""
+    """The reward where the environment fails. Without one, more than a rare few stop the run."""
+    policy_names: list[str] = field(default_factory=list)
+    """The `model` names under which an agent calls the policy. Default: any single one."""
     max_turns: int = 8
     """Replies of the model in one episode."""
     max_tokens: int | None = None
-    """The longest conversation. Default: the model's context, up to 8,192."""
+    """The longest conversation. Default: the model's context, up to 8,192, or to 32,768 where
+    `rollout.max_new_tokens` is left to a model that thinks."""
     timeout_seconds: float = 600.0
     """For an episode, without the time that the model takes."""
     step_timeout_seconds: float = 60.0
@@ -307,7 +311,8 @@ class Trainer:
     cpu_ranks: int = 1
     """Ranks on each node without GPUs. With GPUs there is one rank per GPU."""
     steps: int = 100
-    """Batches. Each is one update, unless `algorithm.minibatches` or `epochs` says otherwise."""
+    """Batches. Each is one update, unless `algorithm.minibatches` or `epochs` says otherwise.
+    Methods without rollouts have [a number of epochs](methods.md#length-and-rate) instead."""
     epochs: float | None = None
     """In place of `trainer.steps`: passes over the data, rounded up to a whole step."""
     prompts_per_step: int = 32
@@ -315,7 +320,8 @@ class Trainer:
     micro_batch_tokens: int | None = None
     """Tokens in one forward pass of one rank. Default: [planned](memory.md)."""
     lr: float = 1e-6
-    """AdamW's peak learning rate."""
+    """AdamW's peak learning rate. LoRA and some methods have
+    [other defaults](methods.md#length-and-rate)."""
     lr_scales: dict[str, float] = field(default_factory=dict)
     """Multiples of it by [pattern](methods.md#freezing), as in `{lora_B: 16}`. The first counts."""
     freeze: list[str] = field(default_factory=list)
@@ -328,6 +334,10 @@ class Trainer:
     """AdamW's weight decay."""
     max_grad_norm: float = 1.0
     """The gradient is clipped to this norm. 0 turns clipping off."""
+    max_logprob_gap: float | None = 0.5
+    """The run [stops](faults.md#a-broken-run) where sampler and trainer disagree by more."""
+    max_flat_steps: int | None = 25
+    """It also stops after this many steps in a row without a gradient, on an unsolved task."""
     router_balance: float = 0.0
     """The weight of a loss that [spreads tokens over experts](experts.md), such as 0.001."""
     zero_stage: int | None = None
@@ -365,7 +375,8 @@ class Rollout:
     group_size: int = 8
     """Completions per prompt."""
     max_new_tokens: int = 256
-    """The longest completion, or turn. One that is cut off is still scored and trained on."""
+    """The longest completion, or turn. One that is cut off is still scored and trained on.
+    Default: [from the model](training.md#the-longest-completion)."""
     temperature: float = 1.0
     """Of sampling, and of the trainer's log-probs."""
     max_staleness: int = 1
@@ -380,6 +391,9 @@ class Rollout:
 class Eval:
     every_steps: int = 50
     """Steps between evaluations. There is always one before the first update and at the end."""
+    pass_by: list[str] = field(default_factory=list)
+    """The name of the reward that says right or wrong for pass@k, or several for a mixture.
+    Default: [the likeliest](rewards.md#right-or-wrong)."""
 
 
 @dataclass
@@ -415,7 +429,8 @@ class Container:
 @dataclass
 class Cluster:
     backend: Literal["auto", "slurm", "local"] = "auto"
-    """`auto` is Slurm where `sbatch` exists, else this machine."""
+    """`auto` is Slurm where `sbatch` exists, or where the config asks for GPUs or a partition that
+    this machine cannot stand in for. Otherwise it is this machine."""
     placement: Literal["separate", "colocate", "shared"] | None = None
     """Roles have their own nodes, their own GPUs on every node, or the same GPUs.
     Default: `separate` if `rollout.nodes` is given, else `shared`."""
@@ -475,6 +490,11 @@ class Cluster:
     def start_timeout_seconds(self) -> float:
         return max(self.hang_timeout_seconds, 600.0)
 
+    @property
+    def patience_seconds(self) -> float:
+        """For rollouts: longer than a hung worker takes to be noticed, restarted and to deliver."""
+        return 4 * self.start_timeout_seconds
+
 
 @dataclass
 class Tracking:
@@ -510,6 +530,9 @@ class Config:
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
     cluster: Cluster = field(default_factory=Cluster)
     tracking: Tracking = field(default_factory=Tracking)
+    derived: dict[str, Any] = field(default_factory=dict)
+    """Written into a run's config: the values that came from the method, the model or the machine.
+    The run keeps them. A new run from that file works them out again, unless you edited them."""
 
     @property
     def has_rewards(self) -> bool:

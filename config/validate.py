@@ -9,7 +9,7 @@ from . import secrets
 from .combinations import check_method
 from .durations import parse_duration
 from .errors import BadInput, suggest
-from .references import is_function, user_functions
+from .references import EPISODE_REWARDS, is_function, reward_names, user_functions
 from .schema import BUILTIN_REWARDS, Config
 
 _LEAST = {
@@ -27,6 +27,8 @@ _LEAST = {
     "trainer.weight_decay": 0,
     "trainer.max_grad_norm": 0,
     "trainer.router_balance": 0,
+    "trainer.max_logprob_gap": 1e-9,
+    "trainer.max_flat_steps": 1,
     "environment.discount": 0,
     "environment.penalty": 0,
     "environment.max_turns": 1,
@@ -117,6 +119,10 @@ def _validate_data(config: Config) -> None:
 
 def _validate_rewards(config: Config) -> None:
     _refuse_repeats("rewards", [reward.name for reward in config.rewards])
+    names = [*reward_names(config), *(EPISODE_REWARDS if config.environment.is_on else ())]
+    for name in config.eval.pass_by:
+        if name not in names:
+            raise BadInput(f"eval.pass_by: there is no reward {name!r}. {suggest(name, names)}")
     for index, reward in enumerate(config.rewards):
         key = f"rewards.{index}"
         if reward.fn not in BUILTIN_REWARDS and not is_function(reward.fn):

@@ -1,5 +1,6 @@
 """One prompt's scored completions, as they travel from a worker to the trainer."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +12,8 @@ from .images import Picture
 _PER_TOKEN = {"token_ids": np.int32, "logprobs": np.float32, "versions": np.int32}
 EXTRA = "extra/"
 FLAT = "its completions all got the same reward"
+DECLINED = "no_value"
+"""Among the failures: every reward gave None, and none has an `on_failure`."""
 TURN = "turn_ids"
 """Among an episode's extras: which of its turns each token is from."""
 
@@ -48,18 +51,56 @@ class Sample:
 
 
 @dataclass(frozen=True)
+class Failures:
+    """Of one prompt's rewards, by name. `environment` and `DECLINED` count as rewards here."""
+
+    counts: dict[str, int] = field(default_factory=dict)
+    """For each that was called, the samples on which it failed."""
+    errors: dict[str, str] = field(default_factory=dict)
+    """For each that failed, one such sample and the cause."""
+
+    @classmethod
+    def of(cls, outcome: Outcome) -> "Failures":
+        return cls(**outcome.info.get("failures", {}))
+
+
+@dataclass(frozen=True)
+class ToolUse:
+    """How a tool's calls ended, leaving out those that it refused on purpose."""
+
+    returned: int = 0
+    raised: int = 0
+    error: str = ""
+
+    @classmethod
+    def of(cls, outcome: Outcome) -> dict[str, "ToolUse"]:
+        return {name: cls(**use) for name, use in outcome.info.get("tools", {}).items()}
+
+    @classmethod
+    def total(cls, many: Iterable[dict[str, "ToolUse"]]) -> dict[str, "ToolUse"]:
+        total: dict[str, ToolUse] = {}
+        for name, use in (item for uses in many for item in uses.items()):
+            before = total.get(name, cls())
+            counts = before.returned + use.returned, before.raised + use.raised
+            total[name] = cls(*counts, use.error or before.error)
+        return total
+
+
+@dataclass(frozen=True)
 class Group:
     row: int
     prompt_ids: np.ndarray
     samples: list[Sample]
-    error: str | None = None
-    """Why a reward failed, or some samples have none."""
-    failed: dict[str, int] = field(default_factory=dict)
-    """For each reward that was called, on how many samples."""
+    failures: Failures = field(default_factory=Failures)
     curves: list[str] = field(default_factory=list)
     """The parts of the data that the row is in."""
     pictures: list[Picture] = field(default_factory=list)
     """In the order by which negative ids number them."""
+    tools: dict[str, ToolUse] = field(default_factory=dict)
+
+    @property
+    def error(self) -> str | None:
+        return "\n".join(self.failures.errors.values()) or None
 
     @property
     def scored(self) -> list[Sample]:
@@ -71,8 +112,10 @@ class Group:
         return len({s.reward for s in self.scored}) == len(set(turns)) == 1
 
     def to_outcome(self, ticket: int) -> Outcome:
+        tools = {name: vars(use) for name, use in self.tools.items()}
+        info: dict[str, Any] = {"failures": vars(self.failures), "tools": tools}
         if not self.scored:
-            return Outcome(ticket, info={"failed": self.failed}, dropped=self.error)
+            return Outcome(ticket, info=info, dropped=self.error)
         arrays = {"prompt_ids": np.array(self.prompt_ids, np.int32)}
         for name, dtype in _PER_TOKEN.items():
             arrays[name] = np.concatenate([getattr(s, name) for s in self.samples]).astype(dtype)
@@ -91,7 +134,7 @@ class Group:
             | {"strands": [[len(each.inputs), len(each.predictors)] for each in s.strands]}
             for s in self.samples
         ]
-        info = {k: v for k, v in vars(self).items() if k != "prompt_ids"}
+        info |= {"row": self.row, "curves": self.curves}
         info |= {"samples": samples, "pictures": len(self.pictures)}
         return Outcome(ticket, arrays, info, int(arrays["versions"].min()))
 
@@ -112,5 +155,5 @@ class Group:
             for start, end, fields in zip([0, *ends], ends, info["samples"], strict=False)
         ]
         pictures = [Picture(arrays[f"image/{n}"].tobytes()) for n in range(info["pictures"])]
-        known = info["error"], info["failed"], info["curves"], pictures
+        known = Failures.of(outcome), info["curves"], pictures, ToolUse.of(outcome)
         return cls(info["row"], arrays["prompt_ids"], samples, *known)

@@ -20,6 +20,7 @@ from . import model_files
 from .conversations import Conversations, cut
 from .files import find_files
 from .images import image_names
+from .lengths import Lengths
 from .model_checks import check_method_fits, check_teachers, episode_limit
 from .model_files import has_vision
 from .prompts import Encoder, ends_in_thought
@@ -62,7 +63,9 @@ def prepare(
     check_method_fits(config, model, model_config)
     vision = load_vision(model, config.data.image_args)
     tokenizer = vision.tokenizer if vision else tokenizer
-    encoder, limit = Encoder(tokenizer, config.data, bool(vision)), episode_limit(config, context)
+    encoder = Encoder(tokenizer, config.data, bool(vision))
+    lengths = Lengths(config, encoder, tokenizer.chat_template, context) if is_whole_run else None
+    limit = episode_limit(config, context)
     if limit and not encoder.has_template:
         raise BadInput("an environment needs a model with a chat template")
     preparation = _Preparation(config, encoder, vision, limit or context, Writer(target))
@@ -77,6 +80,8 @@ def prepare(
         preparation.fit.check_all_used()
     rows = _write_splits(config, parts, preparation, target)
     longest = max(max(part.lengths) for part in parts)
+    if lengths:
+        lengths.settle(longest, limit)
     longest = limit - config.rollout.max_new_tokens if limit else longest
     cached = model_files.cached_per_token(model_config)
     whole = longest + config.rollout.max_new_tokens

@@ -40,7 +40,7 @@ class Agent:
                 inspect.signature(function).bind(**self._arguments(function, dict.fromkeys(_OURS)))
 
     def __call__(self, link: Link, row: dict[str, Any]) -> None:
-        server = ChatServer(link)
+        server = ChatServer(link, self._settings.policy_names)
         try:
             with _pointing_at(server.url, server.key):
                 agent = self._settings.agent

@@ -68,7 +68,7 @@ class _Format(_Strict):
 
 class ChatRequest(_Strict):
     messages: Annotated[list[_Message], Field(min_length=1)]
-    model: str = "policy"
+    model: str | None = None
     tools: list[_Tool] = []
     tool_choice: Literal["auto", "none"] = "auto"
     parallel_tool_calls: bool = True

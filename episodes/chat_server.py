@@ -20,11 +20,28 @@ from .link import Link, Refused
 class ChatServer(ThreadingHTTPServer):
     request_queue_size = 128
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Link, policy_names: list[str]) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
+        self.policy_names, self._names = policy_names, list[str]()
         self.link, self.key = link, f"sk-{secrets.token_urlsafe(24)}"
         self.url = f"http://127.0.0.1:{self.server_address[1]}/v1"
         threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def check_name(self, name: str | None) -> None:
+        """A second model is likely a judge or a simulated user whose client has found our URL in
+        the environment. The policy must not answer for it, and be trained on that."""
+        if name is None:
+            return
+        self._names.append(name)
+        known = self.policy_names or self._names[:1]
+        if name not in known:
+            self.link.end["fatal"] = (  # the agent might swallow a refusal
+                f"the agent called the policy's URL for the model {name!r}, besides "
+                f"{', '.join(map(repr, known))}. Give the client of a judge or a simulated user "
+                "its own base_url and api_key. If all these names mean the policy, list them in "
+                "environment.policy_names."
+            )
+            raise BadInput(self.link.end["fatal"])
 
     def server_bind(self) -> None:
         """Without looking up the host's name, which can take seconds on an offline node."""
@@ -37,8 +54,9 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         if self._is_allowed("/v1/models"):
-            model = {"id": "policy", "object": "model", "created": 0, "owned_by": "slurmrl"}
-            self._send(200, {"object": "list", "data": [model]})
+            model = {"object": "model", "created": 0, "owned_by": "slurmrl"}
+            names = self.server.policy_names or ["policy"]
+            self._send(200, {"object": "list", "data": [model | {"id": name} for name in names]})
 
     def do_POST(self) -> None:
         length = self.headers.get("Content-Length", "")
@@ -59,6 +77,7 @@ class _Handler(BaseHTTPRequestHandler):
     def _complete(self, body: bytes) -> None:
         try:
             request = read_request(json.loads(body))
+            self.server.check_name(request.model)
             is_retry = self.headers.get("X-Stainless-Retry-Count", "0") != "0"  # OpenAI's clients
             answer = self.server.link.chat(**request.for_worker(), is_retry=is_retry)
         except (BadInput, ValueError, RecursionError) as error:
@@ -70,7 +89,7 @@ class _Handler(BaseHTTPRequestHandler):
         head = {
             "id": f"chatcmpl-{answer['id']}",
             "created": int(time.time()),
-            "model": request.model,
+            "model": request.model or "policy",
         }
         usage = answer["usage"] | {"total_tokens": sum(answer["usage"].values())}
         if request.stream:

@@ -46,6 +46,7 @@ class Loop:
         try:
             messages = _opening(row["prompt"], await _call(world, "reset", row))
             tools = _by_name([*self._tools, *map(Tool, getattr(world, "tools", ()))])
+            link.end["tools"] = {name: tool.use for name, tool in tools.items()}
             await self._converse(link, world, tools, messages)
             link.end["reward"] = as_reward(await _call(world, "reward"), "reward()")
         finally:

@@ -1,5 +1,6 @@
 """A Python function as a tool: its schema from its signature, and its calls checked against it."""
 
+import dis
 import inspect
 import json
 import re
@@ -8,6 +9,7 @@ from typing import Any
 
 from pydantic import ConfigDict, Field, ValidationError, create_model
 
+from ..rewards.user_code import explain
 from .link import awaited
 
 _OF_ARGUMENTS = (ValueError, LookupError, ArithmeticError)
@@ -26,6 +28,8 @@ def tool_schema(function: Callable[..., Any]) -> dict[str, Any]:
 class Tool:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function, self.name = function, function.__name__
+        self.use: dict[str, Any] = {"returned": 0, "raised": 0, "error": ""}
+        """The fields of a `ToolUse`. Each episode is a fork, and so counts for itself."""
         description, *sections = _SECTION.split(inspect.getdoc(function) or "")
         notes = dict(re.findall(r"^\s+(\w+)(?: \(.*?\))?: (.+)", "".join(sections[1:2]), re.M))
         # Numbered, because pydantic has its own use for names such as `json` and `_x`.
@@ -54,9 +58,23 @@ class Tool:
         try:
             result = await awaited(self._function(**given))
         except _OF_ARGUMENTS as error:
+            if not _is_on_purpose(error, self._function):
+                self.use["raised"] += 1
+                self.use["error"] = f"with the arguments {arguments:.400}\n{explain(error)}"
             raise Mistake(f"{type(error).__name__}: {error}") from None
+        self.use["returned"] += 1
         is_data = isinstance(result, dict | list)
         try:
             return json.dumps(result, ensure_ascii=False) if is_data else result
         except TypeError:  # there may be images in it
             return result
+
+
+def _is_on_purpose(error: BaseException, function: Callable[..., Any]) -> bool:
+    """Whether it comes from a `raise` in the tool's own module, not from a slip or a library."""
+    last = error.__traceback__
+    assert last is not None
+    while last.tb_next:
+        last = last.tb_next
+    is_own = last.tb_frame.f_globals.get("__name__") == function.__module__
+    return is_own and dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"

@@ -29,6 +29,8 @@ class Heartbeat:
     """Said by the first node, for all ranks: they have loaded, and begun to train."""
     silent: list[str] = field(default_factory=list)
     """The nodes that the first no longer hears. A single look at their files could not tell."""
+    outage: str | None = None
+    """Which of its workers' rewards waits for a service, and why."""
 
     @classmethod
     def from_fields(cls, **fields: Any) -> "Heartbeat":

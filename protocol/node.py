@@ -74,6 +74,7 @@ class Status:
     delivered: int = 0
     holding: list[str] = field(default_factory=list)
     asleep: str | None = None
+    outage: str | None = None
     result: str | None = None
     failure: dict[str, Any] | None = None
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from ..config.errors import Fatal
-from ..config.load import dump_config, load_config
+from ..config.load import dump_config, load_saved
 from ..config.schema import Config
 from . import files
 from .checkpoints import step_of
@@ -87,6 +87,8 @@ class Order:
     temperature: float
     ks: list[int]
     threshold: float
+    pass_by: list[str] | None = None
+    """The rewards that say right or wrong. With None, the sum is compared with the threshold."""
 
 
 class SideFolder:
@@ -117,7 +119,7 @@ class SideFolder:
 
     @cached_property
     def config(self) -> Config:
-        return load_config(self.folder / "config.yaml")
+        return load_saved(self.folder / "config.yaml")
 
     def hold(self, names: list[str | None]) -> bool:
         """Link each task's checkpoint, where pruning does not reach. False if one is gone.

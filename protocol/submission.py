@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
-from ..config.load import dump_config, load_config
+from ..config.load import dump_config, load_saved
 from ..config.schema import Config
 from . import files
 from .memory import MemoryPlan, Shortage
@@ -54,7 +54,7 @@ class Submission:
 
     @cached_property
     def config(self) -> Config:
-        return load_config(self.config_path)
+        return load_saved(self.config_path)
 
     @cached_property
     def origin(self) -> Origin:

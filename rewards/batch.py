@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from ..config.errors import BadInput
 from ..data.store import Row
+from .outage import looks_like_outage
 from .user_code import explain
 
 
@@ -33,6 +34,8 @@ class Result:
     errors: dict[int, str] = field(default_factory=dict)
     details: dict[str, list[Any]] = field(default_factory=dict)
     """What else the function reports on each completion."""
+    is_unanswered: bool = False
+    """An error looks like that of a service that is down."""
 
     @classmethod
     def of_each(cls, count: int, score: Callable[[int], Any]) -> "Result":
@@ -43,6 +46,7 @@ class Result:
                 result.put(index, score(index))
             except (Exception, SystemExit) as error:
                 result.errors[index] = explain(error)
+                result.is_unanswered |= looks_like_outage(error)
         return result
 
     def put(self, index: int, value: Any) -> None:

@@ -3,17 +3,21 @@
 import math
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..config.references import reward_names
 from ..config.schema import Config
+from ..data.group import DECLINED, Failures
 from .batch import Batch, Result
 from .builtin import builtins_of
 from .fit import applies
 from .process import RewardFailed, RewardProcess
 
 MOST_SHARED_PROCESSES = 8
+MADE_UP_COMPLETION = "1"
+_TRIES_WHILE_UP = 3
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 30.0
 
 
 @dataclass
@@ -22,8 +26,7 @@ class Scores:
     """None where a sample has no reward, and so is not trained on."""
     parts: dict[str, list[float | None]] = field(default_factory=dict)
     details: dict[str, list[Any]] = field(default_factory=dict)
-    failed: dict[str, int] = field(default_factory=dict)
-    """For each reward that was called, on how many samples."""
+    failures: Failures = field(default_factory=Failures)
     errors: dict[int, str] = field(default_factory=dict)
     """By sample."""
 
@@ -53,38 +56,55 @@ class Scoring:
             call.cancel()
 
     def result(self) -> Scores:
-        batch, scores = self._batch, Scores()
-        needs_one = self._config.depends_on_rewards
-        terms: list[list[float]] = [[] if needs_one else [0.0] for _ in batch.texts]
-        for index, name in enumerate(reward_names(self._config)):
-            if index not in self._calls:
-                scores.parts[name] = [None] * len(terms)
-                continue
-            reward, result = self._config.rewards[index], self._calls[index].result()
-            values = scores.parts[name] = list(result.values)
+        scores, rewards = Scores(), self._config.rewards
+        names, places = reward_names(self._config), range(len(self._batch.texts))
+        scores.parts = {name: [None] * len(places) for name in names}
+        unvalued: set[int] = set()
+        for index, call in self._calls.items():
+            name, result, stand_in = names[index], call.result(), rewards[index].on_failure
+            scores.parts[name] = list(result.values)
             scores.details |= {f"{name}/{key}": own for key, own in result.details.items()}
-            scores.failed[name] = len(result.errors)
-            for place in result.errors:
-                values[place] = reward.on_failure
-            for place, value in enumerate(values):
-                if value is not None or place in result.errors:
-                    terms[place].append(math.nan if value is None else reward.weight * value)
+            scores.failures.counts[name] = 0
             for place, why in result.errors.items():
-                sample = (
-                    f"prompt {_brief(batch.row.prompt)}, completion {_brief(batch.texts[place])}"
-                )
-                text = f"the reward {name} failed on row {batch.row.number}, {sample}:\n{why}"
-                scores.errors[place] = "\n".join(filter(None, [scores.errors.get(place), text]))
-        scores.totals = [sum(own) if own and math.isfinite(sum(own)) else None for own in terms]
-        for place, total in enumerate(scores.totals):
-            if total is None:
-                scores.errors.setdefault(place, f"no reward gave a value on row {batch.row.number}")
+                scores.parts[name][place] = stand_in
+                self._note(scores, name, place, f"the reward {name} failed", f":\n{why}")
+            if stand_in is None:
+                unvalued.update(result.errors)
+        if self._config.depends_on_rewards:
+            scores.failures.counts[DECLINED] = 0
+        for place in places:
+            is_declined = all(values[place] is None for values in scores.parts.values())
+            if is_declined and place not in unvalued and self._config.depends_on_rewards:
+                for index in self._calls:
+                    scores.parts[names[index]][place] = rewards[index].on_failure
+                if all(rewards[index].on_failure is None for index in self._calls):
+                    self._note(scores, DECLINED, place, "no reward gave a value")
+                    unvalued.add(place)
+            values = (scores.parts[name][place] or 0.0 for name in names)
+            total = sum((r.weight * value for r, value in zip(rewards, values, strict=True)), 0.0)
+            if place not in unvalued and not math.isfinite(total):
+                self._note(scores, DECLINED, place, "the rewards' sum is not finite")
+                unvalued.add(place)
+            scores.totals.append(None if place in unvalued else total)
         return scores
+
+    def _note(self, scores: Scores, name: str, place: int, what: str, why: str = "") -> None:
+        row, completion = self._batch.row, _brief(self._batch.texts[place])
+        text = f"{what} on row {row.number}, prompt {_brief(row.prompt)}, completion {completion}"
+        scores.failures.counts[name] = scores.failures.counts.get(name, 0) + 1
+        scores.failures.errors.setdefault(name, text + why)
+        scores.errors[place] = "\n".join(filter(None, [scores.errors.get(place), text + why]))
 
 
 class RewardPool:
-    def __init__(self, config: Config, size: int) -> None:
+    def __init__(self, config: Config, size: int, outlasts_outages: bool = False) -> None:
+        """With `outlasts_outages`, a call waits for as long as its service is down. Whoever waits
+        for the scores then sees `outage`, and must have a deadline."""
         self._config, self._builtins = config, builtins_of(config)
+        self._outlasts_outages, self._is_closed = outlasts_outages, threading.Event()
+        self._outages: dict[int, str] = {}
+        self._answered: dict[int, Batch] = {}
+        """For each reward, the last batch that it scored."""
         # A process belongs to one thread, because it dies with the thread that started it.
         self._own = threading.local()
         self._processes: list[RewardProcess] = []
@@ -93,15 +113,20 @@ class RewardPool:
             own = reward.processes or (builtin.own_processes if builtin else None)
             self._threads.append(self._executor(own) if own else shared)
 
+    @property
+    def outage(self) -> str | None:
+        return next(iter(self._outages.copy().values()), None)
+
     def submit(self, batch: Batch) -> Scoring:
         calls = {
-            index: self._threads[index].submit(self._call, index, batch)
+            index: self._threads[index].submit(self._score, index, batch)
             for index, reward in enumerate(self._config.rewards)
             if batch.texts and applies(reward, batch.row)
         }
         return Scoring(self._config, batch, calls)
 
     def close(self) -> None:
+        self._is_closed.set()
         for threads in self._threads:
             threads.shutdown(wait=False, cancel_futures=True)
         for process in self._processes:
@@ -118,6 +143,33 @@ class RewardPool:
         self._own.process = RewardProcess(self._config)
         self._processes.append(self._own.process)
 
+    def _score(self, index: int, batch: Batch) -> Result:
+        """A completion can make a sound service fail, too. So it is blamed only if it keeps
+        failing while the service answers another."""
+        result = self._call(index, batch)
+        for _ in range(_TRIES_WHILE_UP if self._outlasts_outages else 0):
+            if not (result.is_unanswered and self._await_service(index, batch)):
+                break
+            result = _mended(result, self._call(index, batch))
+        if not result.errors:
+            self._answered[index] = batch
+        return result
+
+    def _await_service(self, index: int, failed: Batch) -> bool:
+        """Returns False if the pool was closed first."""
+        size, pause = len(failed.texts), _FIRST_PAUSE_SECONDS
+        probe = self._answered.get(index) or replace(failed, texts=[MADE_UP_COMPLETION] * size)
+        while not self._is_closed.is_set():
+            result = self._call(index, probe)
+            if not result.is_unanswered or len(result.errors) < len(probe.texts):
+                self._outages.pop(index, None)
+                return True
+            cause = result.errors[0].splitlines()[-1]
+            name = reward_names(self._config)[index]
+            self._outages.setdefault(index, f"the reward {name} waits for its service: {cause}")
+            self._is_closed.wait(pause := min(2 * pause, _LONGEST_PAUSE_SECONDS))
+        return False
+
     def _call(self, index: int, batch: Batch) -> Result:
         builtin, count = self._builtins[index], len(batch.texts)
         timeout = self._config.rewards[index].timeout_seconds
@@ -125,7 +177,19 @@ class RewardPool:
         try:
             return self._own.process.call(index, batch, timeout)
         except RewardFailed as failure:
-            return Result([math.nan] * count, dict.fromkeys(range(count), str(failure)))
+            errors = dict.fromkeys(range(count), str(failure))
+            return Result([math.nan] * count, errors, is_unanswered=failure.is_unanswered)
+
+
+def _mended(earlier: Result, later: Result) -> Result:
+    """The later try, except where only the earlier one scored a completion."""
+    for place in later.errors.keys() - earlier.errors.keys():
+        del later.errors[place]
+        later.values[place] = earlier.values[place]
+        for name, values in earlier.details.items():
+            later.details.setdefault(name, [None] * len(values))[place] = values[place]
+    later.is_unanswered &= bool(later.errors)
+    return later
 
 
 def _brief(value: object) -> str:

@@ -19,7 +19,9 @@ _CALLS_BETWEEN_COUNTS, _MOST_DESCENDANTS = 16, 128
 
 
 class RewardFailed(Exception):
-    pass
+    def __init__(self, message: str, is_unanswered: bool = False) -> None:
+        super().__init__(message)
+        self.is_unanswered = is_unanswered
 
 
 def user_environment(config: Config) -> dict[str, str]:
@@ -58,7 +60,7 @@ class RewardProcess:
             {"index": index, "batch": vars(batch) | {"row": vars(batch.row)}}, timeout
         )
         errors = {int(place): text for place, text in reply["errors"].items()}
-        return Result(reply["values"], errors, reply["details"])
+        return Result(reply["values"], errors, reply["details"], reply["is_unanswered"])
 
     def interrupt(self) -> None:
         """From any thread."""
@@ -107,5 +109,5 @@ class RewardProcess:
         except (OSError, ValueError):
             raise RewardFailed(f"its process died with status {self.kill()}") from None
         if "error" in reply:
-            raise RewardFailed(reply["error"])
+            raise RewardFailed(reply["error"], reply["is_unanswered"])
         return reply

@@ -10,6 +10,7 @@ from ..data.store import Row
 from .batch import Batch, Result
 from .builtin import BUILTINS, make_builtin
 from .forms import UserReward, plain_detail
+from .outage import looks_like_outage
 from .reaper import become_server
 from .user_code import explain, load_function
 
@@ -38,7 +39,7 @@ def main() -> None:
             else:
                 loaded[request["index"]] = load(Reward(**request["reward"]), *request["sizes"])
         except BaseException as error:
-            reply = {"error": explain(error)}
+            reply = {"error": explain(error), "is_unanswered": looks_like_outage(error)}
         if os.getpid() != pid:  # a fork of the function's has come back
             os._exit(0)
         channel.sendall(json.dumps(reply).encode() + b"\n")

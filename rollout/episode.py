@@ -4,7 +4,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from ..config.errors import Fatal
 from ..config.schema import Config
+from ..data.group import ToolUse
 from ..data.images import Message, Picture, as_picture, image_of, map_images, stored_part
 from ..data.order import derive_seed
 from ..data.prompts import Decoder
@@ -39,6 +41,7 @@ class Played:
     error: str | None = None
     has_given_up: bool = False
     """Its agent failed of a limit, and so gave no reward."""
+    tools: dict[str, ToolUse] = field(default_factory=dict)
 
 
 class Episode:
@@ -105,9 +108,12 @@ class Episode:
 
     def result(self, end: dict[str, Any]) -> Played:
         """From the last message of its process."""
+        if "fatal" in end:
+            raise Fatal(end["fatal"])
         calls = without_retries(self._calls, end.get("unheard", []))
         settings = self._rules.config.environment
         played = Played(calls, self._pictures, end.get("reward"), error=end.get("error"))
+        played.tools = {name: ToolUse(**use) for name, use in end.get("tools", {}).items()}
         if not calls:
             played.error = played.error or "the episode ended before the model said anything"
             return played

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..config.references import EPISODE_REWARDS
 from ..config.schema import Config
-from ..data.group import TURN, Group, Sample, Strand
+from ..data.group import TURN, Failures, Group, Sample, Strand, ToolUse
 from ..data.images import Picture, inline_part, map_images
 from ..data.model_checks import episode_limit
 from ..data.order import derive_seed
@@ -81,21 +81,22 @@ class Episodes:
         scores, on_failure = self.scores.result(), self.config.environment.on_failure
         sequences = [join(each.calls) for each in self.played]
         prompt_ids = _shared_start([own for each in sequences for own in each])
-        samples, places, error = [], iter(range(len(self.played))), scores.error
+        samples, places, errors = [], iter(range(len(self.played))), dict(scores.failures.errors)
         lowest, failures = min(0.0, *(each.reward or 0.0 for each in self.played)), 0
         for played, own in zip(self.played, sequences, strict=True):
             scored = {} if played.error else scores.of(next(places))
             if played.has_given_up:  # or a limit would be a way out of a bad reward
                 played = replace(played, reward=lowest)
             if why := played.error or self._why_unscored(played, scored):
-                error = error or f"the environment failed on row {row.number}:\n{why}"
+                errors.setdefault("environment", _blame(row, played, why))
                 failures, value = failures + 1, on_failure if played.calls else None
                 played = replace(played, reward=value, turn_rewards=[0.0] * len(played.calls))
                 scored = {"reward": None if value is None else 0.0, "rewards": {}, "details": {}}
             samples.append(_sample(played, own, len(prompt_ids) - 1, scored))
-        failed = scores.failed | {"environment": failures}
+        failed = Failures(scores.failures.counts | {"environment": failures}, errors)
+        tools = ToolUse.total(each.tools for each in self.played)
         pictures: list[Picture] = list(self.played[0].pictures.values())
-        return Group(index, prompt_ids, samples, error, failed, curves, pictures)
+        return Group(index, prompt_ids, samples, failed, curves, pictures, tools)
 
     def _why_unscored(self, played: Played, scored: dict[str, Any]) -> str | None:
         """An agent need not give a reward, but then something else must."""
@@ -105,6 +106,12 @@ class Episodes:
         if settings.has_agent and not has_other and all(each is None for each in values):
             return "neither the agent nor any of the rewards gave a value"
         return None
+
+
+def _blame(row: Row, played: Played, why: str) -> str:
+    replies = [call.conversation[-1]["content"] for call in played.calls[-1:]]
+    after = f", after the reply {str(replies[0])[-400:]!r}" if replies else ""
+    return f"the environment failed on row {row.number}{after}:\n{why}"
 
 
 def _shared_start(sequences: list[list[Call]]) -> np.ndarray:

@@ -58,7 +58,7 @@ class _Completions:
             )
             for place, completion in enumerate(self.completions)
         ]
-        known = scores.error, scores.failed, curves, self.pictures
+        known = scores.failures, curves, self.pictures
         return Group(index, np.array(row.token_ids), samples, *known)
 
 
@@ -112,7 +112,14 @@ class Tasks:
         self._tokenizer = AutoTokenizer.from_pretrained(run.model)
         self._decode = Decoder(self._tokenizer)
         self._rows = cache(partial(Rows, data))
-        self._rewards = RewardPool(config, int(os.environ["OMP_NUM_THREADS"]))
+        self._rewards = RewardPool(
+            config, int(os.environ["OMP_NUM_THREADS"]), outlasts_outages=True
+        )
+
+    @property
+    def outage(self) -> str | None:
+        """Which reward waits for its service, and why."""
+        return self._rewards.outage
 
     def wrap(self, engine: Engine) -> Engine:
         """What its requests go to."""

@@ -170,4 +170,5 @@ class Worker:
 
     def report(self) -> None:
         holding = [block.name for block in (*self.waiting, *(job.block for job in self.jobs))]
-        self.process.report(holding=holding, is_loading=False, is_ready=True)
+        outage = self.tasks.outage
+        self.process.report(holding=holding, is_loading=False, is_ready=True, outage=outage)

@@ -48,6 +48,7 @@ def table(title: str, section: type, prefix: str) -> str:
             text = value if isinstance(value, str) else json.dumps(value)
             is_required = value == MISSING or prefix + name == "data.train"
             default = "required" if is_required else f"`{text}`"
+            default = "derived" if prefix + name == "rollout.max_new_tokens" else default
             lines.append(f"| `{prefix}{name}` | {default} | {meaning} |")
     return "\n".join(lines) + "\n"
 

@@ -9,6 +9,8 @@ import pytest
 import tiny_chat
 from playing import Stage, call, in_turn
 
+from slurmrl.config.errors import Fatal
+
 AGENT = """
 import json, os, time
 import openai
@@ -267,6 +269,24 @@ def says_ok(completions):
     ):
         (group,) = own.play(lambda _: "ok")
     assert sorted(each.reward for each in group.samples) == pytest.approx([-2.6, -2.5])
+
+
+def test_the_policy_does_not_answer_for_a_second_model(stage, tmp_path):
+    code = """
+import contextlib, openai
+def run():
+    for model in ("qwen", "gpt-judge"):
+        with contextlib.suppress(openai.APIError):
+            messages = [{"role": "user", "content": model}]
+            openai.OpenAI().chat.completions.create(model=model, messages=messages)
+    return 1
+"""
+    settings = tmp_path, stage.model, [{"prompt": "a"}], "environment.agent=own.py:run"
+    with Stage(*settings, code=code) as own, pytest.raises(Fatal, match="'gpt-judge', besides"):
+        own.play(lambda _: "ok")
+    assert not any("judge" in prompt for prompt in own.prompts)
+    with Stage(*settings, "environment.policy_names=[qwen, gpt-judge]", code=code) as own:
+        assert len(own.play(lambda _: "ok")[0].samples[0].strands) == 2
 
 
 def test_what_cannot_be_honoured_is_refused_by_name(stage):

@@ -21,6 +21,7 @@ from slurmrl.data.prompts import Encoder
 from slurmrl.data.tool_text import read_reply
 from slurmrl.episodes.tools import tool_schema
 from slurmrl.trainers import advantages
+from slurmrl.trainers.health import Health
 from slurmrl.trainers.updates import Planner
 
 TOOLS = '''
@@ -176,8 +177,29 @@ def test_many_slow_calls_in_a_turn_are_no_way_to_have_an_episode_masked(tmp_path
 
 def test_a_tool_that_is_down_is_no_fault_of_the_model(stage):
     (group,) = stage.play(in_turn(call("search", words="x")))
-    assert (group.scored, group.failed["environment"]) == ([], 2)
+    assert (group.scored, group.failures.counts["environment"]) == ([], 2)
     assert "the index is down" in group.error
+
+
+def test_a_tool_that_never_works_is_not_blamed_on_the_model(tmp_path, chat_model):
+    code = """
+PRICES = {"tea": {"price": 2}}
+def price(item: str):
+    return PRICES[item]["prize"]
+def picky(item: str):
+    raise ValueError("not that")
+"""
+    settings = ["environment.tools=[own.py:price, own.py:picky]", "rewards=[exact]"]
+    with Stage(
+        tmp_path, chat_model, ROW, *settings, "rollout.max_new_tokens=200", code=code
+    ) as own:
+        (group,) = own.play(in_turn(call("picky", item="tea") + call("price", item="tea"), "2"))
+    warnings = []
+    health = Health(own.config, lambda text, _: warnings.append(text), [])
+    health.check_batch(1, [group.to_outcome(0)])
+    assert health.verdict is None and ["the tool price" in each for each in warnings] == [True]
+    health.check_batch(2, [group.to_outcome(0)] * 15)
+    assert "the tool price" in health.verdict and "KeyError: 'prize'" in health.verdict
 
 
 def test_an_episode_spans_versions_and_is_abandoned_with_its_attempt(stage):
@@ -223,7 +245,7 @@ def test_a_hung_or_crashed_environment_costs_its_episode_only_and_leaves_no_proc
         wait_for("their end", lambda: not stage.episode_processes(), 20)
     for group, why in zip(failed, faults.values(), strict=True):
         assert why in group.error
-        assert (group.scored, group.failed) == ([], {"environment": 2})
+        assert (group.scored, group.failures.counts) == ([], {"environment": 2})
     for sample in (*first.samples, *last.samples):
         assert (sample.reward, sample.episode["turn_rewards"]) == (1.5, [0.25, 0.25])
         assert sample.episode["conversation"][0]["content"] == "play\n\ngo"

@@ -36,7 +36,7 @@ def test_the_interval_of_a_share_covers_the_truth(share):
 
 
 def test_a_sample_without_a_reward_does_not_pass_and_is_in_no_mean():
-    scores = summarize([[1.0, None], [0.0, 0.5], [None, None]], [1, 2], 1.0)
+    scores = summarize([[1.0, None], [0.0, 0.5], [None, None]], [1, 0, 0], [1, 2])
     means = [scores[name]["mean"] for name in ("reward", "pass@1", "pass@2")]
     assert means == pytest.approx([0.625, 1 / 6, 1 / 3]) and scores["unscored_samples"] == 3
 

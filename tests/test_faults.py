@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from slurmrl.data.order import row_of
 from slurmrl.protocol.node import Mailbox
 from slurmrl.protocol.run import Run
 
@@ -111,7 +112,7 @@ def test_restarts_without_progress_are_capped(project):
     assert project.status()["attempt"] == 3
 
 
-def test_a_step_that_is_not_finite_is_skipped_and_failed_rewards_are_masked(project):
+def test_a_step_that_is_not_finite_is_skipped_and_rare_failed_rewards_are_masked(project):
     project.inject("""
 import sys
 if "slurmrl.trainers.main" in sys.orig_argv:
@@ -123,16 +124,20 @@ if "slurmrl.trainers.main" in sys.orig_argv:
         return poison if len(calls) == 2 else real(groups, algorithm)
     advantages.normalised = normalised
 """)
-    (project.folder / "rewards.py").write_text("""
+    (project.folder / "rewards.py").write_text(
+        """
 def vowels(completions, answer):
-    return [float("nan"), 0, 1, 2 / (int(answer[0]) % 3)]
-""")
+    place = ORDER.index(int(answer[0]))
+    return [float("nan") if place == 0 else 0, 0, 1, 2 / (place != 5)]
+ORDER = """
+        + str([row_of(ticket, 50, 0) for ticket in range(50)])
+    )
     output = project.call("config.yaml", "data.eval=null", "checkpoint.every_minutes=0.001",
                           "checkpoint.every_steps=99", "checkpoint.keep=9")  # fmt: skip
     rows = project.lines("metrics")
     assert [row["skipped"] for row in rows] == [0, 1, 0, 0, 0, 0]
     assert rows[1]["loss"] is None and rows[2]["loss"] is not None
-    assert {row["masked_samples"] for row in rows} == {4}
+    assert [row["masked_samples"] for row in rows] == [1, 0, 0, 0, 0, 0]
     dropped = [reason for row in rows for reason in row["dropped"].values()]
     assert dropped and set(dropped) == {"ZeroDivisionError: division by zero"}
     assert rows[-1]["tickets"][1] == 6 * 4 + len(dropped)

@@ -3,11 +3,8 @@
 import psutil
 import pytest
 
-from slurmrl.config.errors import Fatal
-from slurmrl.config.schema import Config, Reward
-from slurmrl.protocol.tickets import Outcome
+from slurmrl.config.schema import Reward
 from slurmrl.rewards.user_code import freeze_file
-from slurmrl.trainers.reward_watch import RewardWatch
 
 FUNCTIONS = """
 import asyncio, os, subprocess, sys, time
@@ -98,7 +95,8 @@ def test_a_class_gets_the_arguments_and_what_else_trl_passes(scorer, own):
 def test_verls_forms(scorer, own):
     rewards = own("compute_score", args={"bonus": 0.5}), own("batched")
     scores = scorer(*rewards, data_source="x/y", extra_info={"index": 3})("ab", "b", "bad")
-    assert scores.totals == [2.5, 0.5, None] and scores.failed == {"compute_score": 1, "batched": 0}
+    assert scores.totals == [2.5, 0.5, None]
+    assert scores.failures.counts == {"compute_score": 1, "batched": 0, "no_value": 0}
     assert scores.of(0)["details"] == {"compute_score/from": "x/y", "compute_score/index": 3}
     assert "completion 'bad'" in scores.error and "in compute_score" in scores.error
 
@@ -107,7 +105,8 @@ def test_none_does_not_apply_and_nan_masks_the_sample_unless_configured(scorer, 
     assert scorer(own("partial"), own("length"))("a", "b").totals == [1, None]
     assert scorer(own("partial"))("a", "b").totals == [None, None]
     scores = scorer(own("partial", on_failure=-3), own("length"))("a", "b")
-    assert (scores.totals, scores.failed["partial"]) == ([1, -2], 1)
+    assert (scores.totals, scores.failures.counts["partial"]) == ([1, -2], 1)
+    assert scorer(own("partial", on_failure=-3))("a", "b").totals == [-3, -3]
 
 
 @pytest.mark.parametrize(
@@ -168,27 +167,6 @@ def test_children_that_each_call_leaks_do_not_pile_up(scorer, own, tmp_path):
 
 def test_a_reward_can_terminate_its_own_subprocesses(scorer, own):
     assert scorer(own("terminates", timeout_seconds=10))("a", "b").totals == [-15, -15]
-
-
-def test_a_reward_that_mostly_fails_stops_the_run_even_on_a_small_source():
-    watch = RewardWatch(Config(), lambda *_: None)
-    flaky = [Outcome(0, info={"failed": {"a": 8 * (i % 2)}, "error": "x"}) for i in range(9)]
-    broken = Outcome(0, info={"failed": {"b": 8}}, dropped="Traceback")
-    for step in range(31):
-        watch.check(step, [*flaky, broken])
-    with pytest.raises(Fatal, match=r"the reward b failed for 100% .* Traceback"):
-        watch.check(31, [broken])
-
-
-def test_flat_rewards_and_cut_completions_are_warned_of():
-    topics = []
-    watch = RewardWatch(Config(), lambda text, topic: topics.append(topic))
-    for step in range(15):
-        watch.look_at({"no_variance_share": float(step != 7), "truncated_share": 0.6})
-    assert topics == ["truncated_share"]
-    for _ in range(3):
-        watch.look_at({"no_variance_share": 0.6, "truncated_share": 0})
-    assert topics == ["truncated_share", "no_variance_share"]
 
 
 def test_freezing_copies_what_is_imported_and_links_what_is_named(tmp_path):

@@ -13,12 +13,13 @@ def vowels(completions, **columns):
     texts = [c if isinstance(c, str) else c[0]["content"] for c in completions]
     return [sum(letter in "aeiou" for letter in text) / 8 for text in texts]
 """
-# Holds back the prompts of each step beyond the number in the file `allowed`.
+# Holds back the prompts of each step beyond the number in the file `allowed`, but not the
+# made-up completions with which submission tries it.
 GATED_REWARDS = """\
 import time
 
 def vowels(completions, due, **columns):
-    while due[0] > int(open("allowed").read() or 0):
+    while completions != ["1"] * len(due) and due[0] > int(open("allowed").read() or 0):
         time.sleep(0.02)
     return [sum(letter in "aeiou" for letter in text) / 8 for text in completions]
 """

@@ -11,17 +11,16 @@ from typing import Any
 import numpy as np
 
 _LEVEL = 0.95
-_ROUNDING = 1e-9  # of a weighted sum, which must not decide whether a sample passes
 
 Estimate = dict[str, float | None]
 
 
 def summarize(
-    rewards: Sequence[Sequence[float | None]], ks: Sequence[int], threshold: float
+    rewards: Sequence[Sequence[float | None]], passes: Sequence[int], ks: Sequence[int]
 ) -> dict[str, Any]:
-    """From each prompt's rewards. A sample without one does not pass, and is in no mean."""
+    """From each prompt's rewards, and how many of its samples pass. A sample without a reward is
+    in no mean."""
     scored = [[reward for reward in own if reward is not None] for own in rewards]
-    passes = [sum(reward >= threshold - _ROUNDING for reward in own) for own in scored]
     samples = len(rewards[0])
     return {
         "reward": mean_with_interval([fmean(own) for own in scored if own]),

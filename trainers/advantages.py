@@ -21,7 +21,7 @@ def overlong_penalty(length: int, max_new_tokens: int, buffer_share: float) -> f
 
 
 def normalised(groups: list[list[float]], algorithm: Algorithm) -> list[list[float]]:
-    """A lone sample has nothing to be compared with: its baseline is 0, and its scale 1."""
+    """A lone sample has nothing to be compared with: it is its own baseline, and learns nothing."""
     batch = [reward for group in groups for reward in group]
     of_batch, advantages = (_mean(batch), _deviation(batch)), []
     for group in groups:
@@ -121,7 +121,7 @@ def by_own_function(
 
 
 def _mean(rewards: list[float]) -> float:
-    return statistics.mean(rewards) if len(rewards) > 1 else 0.0  # exact for equal ones
+    return statistics.mean(rewards) if rewards else 0.0  # exact for equal ones
 
 
 def _deviation(rewards: list[float]) -> float:

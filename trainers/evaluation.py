@@ -45,7 +45,10 @@ class Evaluations:
 
     def collect(self) -> None:
         if (outcomes := self.board.take_evaluation()) is not None:
-            step = self.pending.pop(0)["step"]
+            step = self.pending[0]["step"]
+            if not self.recorder.health.check_evaluation(step, outcomes):
+                return  # it stays pending, so a resume with a mended reward takes it up again
+            self.pending.pop(0)
             groups = [Group.from_outcome(each) for each in outcomes if each.dropped is None]
             dropped = [each.dropped for each in outcomes if each.dropped is not None]
             self.scores[step] = self.recorder.evaluation(step, groups, dropped)

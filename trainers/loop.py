@@ -41,7 +41,7 @@ class Training:
     def __init__(self, process: Process, team: Team) -> None:
         self.process, self.team, self.config = process, team, process.config
         self.attempt = process.run.attempt(process.assignment.attempt)
-        self.recorder = Recorder(self.attempt, self.config, process.run.images)
+        self.recorder = Recorder(process.run, self.attempt, self.config)
         self.saver = Saver(process, team, self.recorder)
         self.publisher = Publisher(process, team)
         state = self.saver.restore()
@@ -94,7 +94,8 @@ class Training:
             raise RuntimeError(f"tickets {consumed.tickets} came {staleness} versions late")
         self.watch.lap("wait")
 
-        self.recorder.check_rewards(self.step + 1, consumed)
+        self.recorder.health.check_batch(self.step + 1, consumed.taken)
+        self.recorder.stop_if_broken()
         groups = [Group.from_outcome(outcome) for outcome in consumed.outcomes]
         step, lr = self.step + 1, learning_rate(trainer, self.step + 1)
 

@@ -5,33 +5,36 @@ import time
 from collections import Counter
 from collections.abc import Iterable
 from itertools import islice
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
+from ..config.errors import Fatal
 from ..config.schema import Config
-from ..data.group import FLAT, Group, Sample
+from ..data.group import FLAT, Failures, Group, Sample
 from ..data.images import image_names
 from ..protocol import files
 from ..protocol.attempt import Attempt
 from ..protocol.board import Consumed
+from ..protocol.run import Run
+from ..tracking import history
 from ..tracking.gpu import GpuMeter, gpu_metrics
 from ..tracking.log import Record, append
+from ..tracking.passing import deciding_rewards, passes
 from ..tracking.scores import pass_at_k
-from .reward_watch import RewardWatch
+from .health import Health
 
 log = logging.getLogger("slurmrl")
 
 
 class Recorder:
-    def __init__(self, attempt: Attempt, config: Config, images: Path) -> None:
-        self.attempt, self._images = attempt, images
+    def __init__(self, run: Run, attempt: Attempt, config: Config) -> None:
+        self.attempt, self._images, self._deciding = attempt, run.images, deciding_rewards(config)
         kept = config.tracking.samples
         self._samples_per_step = None if kept == "all" else int(kept)
         self._warned: set[str] = set()
-        self._watch = RewardWatch(config, self.warn)
+        self.health = Health(config, self.warn, history.metrics(run))
         self._gpus = GpuMeter()  # a rank sees all of its node's training GPUs
 
     def step(self, step: int, consumed: Consumed, groups: list[Group], progress: Record) -> None:
@@ -42,7 +45,7 @@ class Recorder:
         row = {
             **self._stamp(step),
             **_mean_rewards("reward", [*groups, *replaced]),
-            **_passes([*groups, *replaced]),
+            **_passes([*groups, *replaced], self._deciding),
             **_failures(consumed),
             **_episodes(samples),
             "logprob_gap": None,  # where no sample was run
@@ -64,7 +67,7 @@ class Recorder:
         }
         append(self.attempt.samples, islice(self._samples(step, groups), self._samples_per_step))
         self._log_step(row)
-        self._watch.look_at(row)
+        self.health.check_step(row)
 
     def offline_step(self, step: int, tickets: range, progress: Record) -> None:
         row = {**self._stamp(step), **progress, **gpu_metrics("trainer", [self._gpus.take()])}
@@ -75,8 +78,9 @@ class Recorder:
         append(self.attempt.metrics, [self._stamp(step) | named])
         log.info("evaluation of step %d: loss %.4f", step, metrics["loss"])
 
-    def check_rewards(self, step: int, consumed: Consumed) -> None:
-        self._watch.check(step, consumed.taken)
+    def stop_if_broken(self) -> None:
+        if self.health.verdict:
+            raise Fatal(self.health.verdict)
 
     def evaluation(self, step: int, groups: list[Group], dropped: list[str]) -> float | None:
         row = {**self._stamp(step), **_mean_rewards("eval_reward", groups)}
@@ -104,6 +108,7 @@ class Recorder:
             for sample in group.scored:
                 fields: dict[str, Any] = {"reward": sample.reward, "rewards": sample.rewards}
                 fields |= {"details": sample.details} if sample.details else {}
+                fields |= {"truncated": True} if sample.truncated else {}
                 fields |= sample.episode | self._keep_images(group, sample)
                 yield {"step": step, "row": group.row, "completion": sample.text, **fields}
 
@@ -143,9 +148,12 @@ def _mean_rewards(prefix: str, groups: list[Group]) -> dict[str, float | None]:
     return {name: _mean(own) for name, own in values.items()}
 
 
-def _passes(groups: list[Group]) -> dict[str, float]:
-    """For each power of two up to the group's size. A reward of 1 passes."""
-    counts = [(len(g.samples), sum((s.reward or 0) > 1 - 1e-9 for s in g.samples)) for g in groups]
+def _passes(groups: list[Group], deciding: list[str]) -> dict[str, float]:
+    """For each power of two up to the group's size."""
+    counts = [
+        (len(group.samples), sum(passes(deciding, s.rewards, s.details) for s in group.scored))
+        for group in groups
+    ]
     ks = [1 << power for power in range(min(size for size, _ in counts).bit_length())]
     return {f"pass_at_{k}": fmean(pass_at_k(*each, k) for each in counts) for k in ks}
 
@@ -153,7 +161,7 @@ def _passes(groups: list[Group]) -> dict[str, float]:
 def _failures(consumed: Consumed) -> dict[str, int]:
     counts = Counter[str]()
     for outcome in consumed.taken:
-        counts.update(outcome.info.get("failed", {}))
+        counts.update(Failures.of(outcome).counts)
     return {f"failures/{name}": count for name, count in counts.items()}
 
 

@@ -42,11 +42,11 @@ class Waiter:
         saver: Saver,
     ) -> None:
         self.process, self.team, self.board, self.evaluations = process, team, board, evaluations
-        self.publisher, self.saver = publisher, saver
+        self.publisher, self.saver, self.recorder = publisher, saver, evaluations.recorder
         self.assignment, self.cluster = process.assignment, process.config.cluster
         self.takes_turns = self.assignment.memory.takes_turns
-        # Longer than a hung worker takes to be noticed, restarted and to deliver.
-        self._patience = 4 * self.cluster.start_timeout_seconds
+        self._patience = self.cluster.patience_seconds
+        self._outage: str | None = None
         self.teaching = Requests(board.attempt, self.assignment.teacher_nodes)
         self._longest_step = 0.0
         self._next_roll_call = 0.0
@@ -86,9 +86,12 @@ class Waiter:
             if self._do_chores():
                 self._check_workers()
             self.saver.hook.advance()
+            self.recorder.stop_if_broken()
             if is_done():
                 return
             if time.monotonic() - self.board.last_delivery > self._patience:
+                if self._outage:
+                    raise Fatal(f"after {self._patience:g} s, {self._outage}")
                 open_blocks = self.board.describe_open()
                 raise TimeoutError(
                     f"waited {self._patience:g} s for {what}. Still open: {open_blocks}"
@@ -169,6 +172,9 @@ class Waiter:
     def _check_workers(self) -> None:
         roll, nodes = self.board.roll, self.assignment.worker_nodes
         live = roll.live()
+        self._outage = next(filter(None, (each.outage for each in live.values())), None)
+        if self._outage:
+            self.recorder.warn(self._outage, "outage")
         for node in self.assignment.teacher_nodes:
             if node in live and (failure := live[node].worker_failure):
                 raise Fatal(f"the teacher on {node} failed. {failure.message}")

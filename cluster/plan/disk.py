@@ -1,5 +1,7 @@
 """What a run will need of the disk."""
 
+import math
+
 from .workload import Workload
 
 _CHECKPOINT_BYTES = 12  # a parameter's master weight and two moments
@@ -20,3 +22,15 @@ def peak_disk_bytes(work: Workload, data_bytes: int) -> int:
     changing = min(kept, steps) * networks * _CHECKPOINT_BYTES + copies * stored
     models = (facts.parameters + facts.teacher_parameters) * stored
     return data_bytes + models + round(work.trained * changing)
+
+
+def least_disk_bytes(work: Workload, data_bytes: int) -> int:
+    """What the run holds for sure as it writes its last checkpoint, even with hard links."""
+    config = work.config
+    policy, steps = config.checkpoint, config.trainer.steps
+    recent = min(policy.keep + 1, math.ceil(steps / policy.every_steps))
+    for_good = steps // policy.keep_every_steps if policy.keep_every_steps else 0
+    networks = 1 + config.algorithm.has_critic
+    # Frozen parameters are not counted apart, so with any of them only the weights are sure.
+    checkpoints = 0 if config.trainer.freeze else max(recent, for_good) * networks
+    return data_bytes + work.trained * (checkpoints * _CHECKPOINT_BYTES + work.stored_itemsize)

@@ -1,0 +1,34 @@
+"""Telling a service that is down from a reward that fails on a completion."""
+
+from ..config.errors import BadInput
+
+BUSY_STATUSES = (408, 409, 425, 429)
+# By name, since a user's reward may use any client: httpx, requests, aiohttp, urllib or OpenAI's.
+_NO_CONNECTION = {
+    "ConnectionError", "NetworkError", "RemoteProtocolError", "ConnectTimeout", "ReadTimeout",
+    "ClientConnectionError", "APIConnectionError", "gaierror",
+}  # fmt: skip
+_LONGEST_CHAIN = 16
+
+
+class Unanswered(BadInput):
+    """A server could not be reached, or said that it is busy or broken."""
+
+
+def looks_like_outage(error: BaseException) -> bool:
+    """Whether it, or an error that led to it, is a client's word for a service that is down."""
+    cause: BaseException | None = error
+    for _ in range(_LONGEST_CHAIN):
+        if cause is None:
+            break
+        kinds = {kind.__name__ for kind in type(cause).__mro__}
+        if isinstance(cause, Unanswered) or kinds & _NO_CONNECTION or _has_busy_status(cause):
+            return True
+        cause = cause.__cause__ or cause.__context__
+    return False
+
+
+def _has_busy_status(error: BaseException) -> bool:
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    status = status or getattr(error, "status", None)
+    return isinstance(status, int) and (status in BUSY_STATUSES or 500 <= status < 600)

@@ -1,0 +1,70 @@
+"""Whether so many samples lack a reward that the rest no longer speak for the model.
+
+Rewards mostly fail on bad completions, such as those that cannot be parsed. Leaving those out would
+flatter every mean, and would never push them down. So only a rare few may be left out.
+"""
+
+from collections import defaultdict, deque
+
+from ..config.references import reward_names
+from ..config.schema import Config
+from ..data.group import DECLINED, Failures
+
+_RARE_SHARE, _FEWEST_FAILING_PROMPTS, _RECENT_PROMPTS = 0.02, 4, 1024
+_NEARLY_ALWAYS, _FEWEST_PROMPTS, _LATEST_PROMPTS = 0.8, 32, 64
+_MOST_SKIPPED_ROWS = 0.25
+
+
+class FailureWatch:
+    """Each reward is counted on its own, since one for a small source would hide among the rest."""
+
+    def __init__(self, config: Config, samples: int) -> None:
+        """`samples` is the number of completions of each prompt."""
+        self._samples = samples
+        pairs = enumerate(zip(reward_names(config), config.rewards, strict=True))
+        self._keys = {name: f"rewards.{i}" for i, (name, r) in pairs if r.on_failure is None}
+        if config.environment.is_on and config.environment.on_failure is None:
+            self._keys["environment"] = "environment"
+        self._recent = defaultdict[str, deque[int]](lambda: deque(maxlen=_RECENT_PROMPTS))
+        self._last_error: dict[str, str] = {}
+        self.declines_completions = config.rollout.group_size == 1
+        """Whether None has been seen to depend on the completion. If not, it marks rows to skip, as
+        TRL's rewards do for an answer that they cannot read, and that flatters nobody."""
+
+    def add(self, failures: Failures) -> None:
+        """Takes those of one prompt."""
+        self.declines_completions |= 0 < failures.counts.get(DECLINED, 0) < self._samples
+        for name, count in failures.counts.items():
+            self._recent[name].append(count)
+        self._last_error |= failures.errors
+
+    def verdict(self) -> str | None:
+        """Why the run must stop, if it must."""
+        for name, recent in self._recent.items():
+            counts = list(recent)
+            if name == DECLINED:
+                limit = _RARE_SHARE if self.declines_completions else _MOST_SKIPPED_ROWS
+                advice = "If None stands for a wrong answer, say what that is worth with"
+                verdict = self._beyond(limit, name, counts, f"{advice} rewards.N.on_failure=0.")
+            elif name in self._keys:
+                advice = "Mend it, or say what such a completion is worth with"
+                advice += f" {self._keys[name]}.on_failure=0."
+                verdict = self._beyond(_RARE_SHARE, name, counts, advice)
+            elif len(counts) >= _FEWEST_PROMPTS:
+                advice = "That is too many for on_failure to stand in for."
+                verdict = self._beyond(_NEARLY_ALWAYS, name, counts[-_LATEST_PROMPTS:], advice)
+            else:
+                continue
+            if verdict:
+                return verdict
+        return None
+
+    def _beyond(self, limit: float, name: str, counts: list[int], advice: str) -> str | None:
+        share = sum(counts) / (len(counts) * self._samples)
+        if share <= limit or sum(map(bool, counts)) < _FEWEST_FAILING_PROMPTS:
+            return None
+        subjects = {DECLINED: "no reward gave a value", "environment": "the environment failed"}
+        return (
+            f"{subjects.get(name, f'the reward {name} failed')} for {share:.0%} of the samples of "
+            f"the last {len(counts)} prompts. {advice} At last, {self._last_error[name]}"
+        )

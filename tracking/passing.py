@@ -1,0 +1,48 @@
+"""Whether a sample is right, for pass@k. The weighted sum cannot say: a small penalty for length
+would fail every right answer, and a bonus for format could pass a wrong one."""
+
+import re
+from typing import Any
+
+from ..config.references import reward_names
+from ..config.schema import Config
+
+_CHECKERS = ("math", "exact", "multiple_choice", "code")
+_SHAPERS = ("format", "length")
+_SAYS_RIGHT = re.compile(r"correct|accura|(^|_)acc($|_)|answer|solve|pass|success|exact|verif")
+_ROUNDING = 1e-9
+
+
+def deciding_rewards(config: Config) -> list[str]:
+    """Names in order of precedence. For each sample, the first that gave it a value decides."""
+    if config.eval.pass_by:
+        return config.eval.pass_by
+    ranked = []
+    for name, reward in zip(reward_names(config), config.rewards, strict=True):
+        if reward.fn in _CHECKERS:
+            rank = 0
+        elif reward.fn in _SHAPERS or "format" in name.lower() or reward.weight < 0:
+            rank = 5
+        else:
+            rank = 2 if _SAYS_RIGHT.search(name.lower()) else 3
+        ranked.append((rank, -reward.weight, name))
+    if config.environment.scores_itself:
+        ranked += [(1, 0, "environment"), (4, 0, "turns")]
+    return [name for *_, name in sorted(ranked, key=lambda each: each[:2])]
+
+
+def has_checker(config: Config) -> bool:
+    """Then a sample that does not pass is known to be wrong, whatever the rewards' scale."""
+    return bool(config.eval.pass_by) or any(reward.fn in _CHECKERS for reward in config.rewards)
+
+
+def passes(deciding: list[str], rewards: dict[str, float | None], details: dict[str, Any]) -> bool:
+    for name in deciding:
+        if (value := rewards.get(name)) is not None:
+            accuracy = details.get(f"{name}/acc")  # verl's functions give it beside their score
+            return reaches(accuracy if isinstance(accuracy, float) else value, 1.0)
+    return False
+
+
+def reaches(reward: float | None, threshold: float) -> bool:
+    return reward is not None and reward >= threshold - _ROUNDING
