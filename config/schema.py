@@ -287,7 +287,7 @@ class Distill:
     weight: float = 1.0
     """Against the rewards."""
     nodes: int = 0
-    """Nodes of the teachers' own. With 0, each trainer rank holds them."""
+    """Nodes of the teachers' own. With 0, the trainer holds them."""
 
     @property
     def shares(self) -> list[float]:
