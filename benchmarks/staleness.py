@@ -1,4 +1,4 @@
-"""GSM8K on one GPU at each staleness bound, and with LoRA, for the same time each.
+"""GSM8K on one GPU at each staleness bound, for the same time each.
 
 python benchmarks/staleness.py [key=value ...] [--only NAME ...] [--seconds 120] [--keep FOLDER]
 """
@@ -13,7 +13,6 @@ VARIANTS = {
     "0": ["rollout.max_staleness=0"],
     "1": ["rollout.max_staleness=1"],
     "4": ["rollout.max_staleness=4"],
-    "lora": ["lora.rank=16", "trainer.lr=1e-4"],
 }
 WINDOW = 10
 

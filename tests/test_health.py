@@ -93,6 +93,21 @@ def test_a_gap_stops_the_run_at_once_only_if_staleness_cannot_explain_it():
     assert "same weights" in health_after([wide | {"staleness_max": 0}])
 
 
+def test_skipped_steps_stop_the_run_also_if_they_are_not_in_a_row():
+    for period, stops in ((2, True), (20, False)):
+        health = Health(Config(), lambda *_: None, [])
+        for step in range(500):
+            health.check_skips({"step": step, "skipped": step % period == 0})
+        assert bool(health.verdict) == stops
+
+
+def test_an_evaluation_that_its_workers_could_not_finish_does_not_count():
+    health, lost = Health(Config(), lambda *_: None, []), Outcome(0, dropped="6 tries failed")
+    assert health.check_evaluation(0, [Outcome(0)] * 99 + [lost])
+    assert not health.check_evaluation(0, [Outcome(0)] * 90 + [lost] * 10)
+    assert "6 tries failed" in health.verdict
+
+
 def test_a_tool_that_has_worked_may_raise_for_long():
     def outcome(**use):
         return Outcome(0, info={"tools": {"look": use}})

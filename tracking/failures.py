@@ -10,7 +10,7 @@ from ..config.references import reward_names
 from ..config.schema import Config
 from ..data.group import DECLINED, Failures
 
-_RARE_SHARE, _FEWEST_FAILING_PROMPTS, _RECENT_PROMPTS = 0.02, 4, 1024
+RARE_SHARE, _FEWEST_FAILING_PROMPTS, _RECENT_PROMPTS = 0.02, 4, 1024
 _NEARLY_ALWAYS, _FEWEST_PROMPTS, _LATEST_PROMPTS = 0.8, 32, 64
 _MOST_SKIPPED_ROWS = 0.25
 
@@ -43,13 +43,13 @@ class FailureWatch:
         for name, recent in self._recent.items():
             counts = list(recent)
             if name == DECLINED:
-                limit = _RARE_SHARE if self.declines_completions else _MOST_SKIPPED_ROWS
+                limit = RARE_SHARE if self.declines_completions else _MOST_SKIPPED_ROWS
                 advice = "If None stands for a wrong answer, say what that is worth with"
                 verdict = self._beyond(limit, name, counts, f"{advice} rewards.N.on_failure=0.")
             elif name in self._keys:
                 advice = "Mend it, or say what such a completion is worth with"
                 advice += f" {self._keys[name]}.on_failure=0."
-                verdict = self._beyond(_RARE_SHARE, name, counts, advice)
+                verdict = self._beyond(RARE_SHARE, name, counts, advice)
             elif len(counts) >= _FEWEST_PROMPTS:
                 advice = "That is too many for on_failure to stand in for."
                 verdict = self._beyond(_NEARLY_ALWAYS, name, counts[-_LATEST_PROMPTS:], advice)

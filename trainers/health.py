@@ -1,16 +1,17 @@
 """Noticing a run that goes on without learning, or that learns the wrong thing."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 
 from ..config.schema import POLICY_LOSSES, Config
 from ..data.group import FLAT, Failures, ToolUse
 from ..protocol.tickets import Outcome
-from ..tracking.failures import FailureWatch
+from ..tracking.failures import RARE_SHARE, FailureWatch
 from ..tracking.log import Record
 from ..tracking.passing import has_checker
 
 _STEPS_TO_WARN, _STEPS_WITH_GAP = 10, 10
+_MOST_SKIPS, _RECENT_STEPS = 10, 100
 _SOLVED_SHARE = 0.9
 _CALLS_OF_UNPROVEN_TOOL, _CALLS_OF_PROVEN_TOOL = 32, 1024
 _WARNINGS = {
@@ -36,6 +37,7 @@ class Health:
         self._rewards = [row["reward"] for row in past if row.get("reward") is not None]
         self._in_a_row, self._raised_in_a_row = Counter[str](), Counter[str]()
         self._proven_tools: set[str] = set()
+        self._skips = deque[int](maxlen=_RECENT_STEPS)
 
     def check_batch(self, step: int, outcomes: list[Outcome]) -> None:
         for outcome in outcomes:
@@ -54,7 +56,12 @@ class Health:
         watch.declines_completions = self._failures.declines_completions
         for outcome in outcomes:
             watch.add(Failures.of(outcome))
-        if verdict := watch.verdict():
+        # A mean over other prompts than before could not be compared with the earlier ones.
+        lost = [each.dropped for each in outcomes if each.dropped and not each.info]
+        verdict = watch.verdict()
+        if len(lost) > RARE_SHARE * len(outcomes):
+            verdict = f"the workers could not answer {len(lost)} prompts: {lost[0]}"
+        if verdict:
             self._conclude(f"in the evaluation of step {step}, {verdict}")
         return not verdict
 
@@ -66,6 +73,14 @@ class Health:
                 self._warn(f"for {self._steps_to_warn} steps, {text}", metric)
         self._check_gap(row)
         self._check_gradient(row)
+
+    def check_skips(self, row: Record) -> None:
+        self._skips.append(row["skipped"])
+        if row["skipped"]:
+            self._warn(f"step {row['step']} was skipped: its gradient is not finite", "skipped")
+        if sum(self._skips) >= _MOST_SKIPS:
+            steps = f"{_MOST_SKIPS} of the last {len(self._skips)} steps"
+            self._conclude(f"the gradient was not finite in {steps}")
 
     def _check_tools(self, uses: dict[str, ToolUse]) -> None:
         """A tool's KeyError counts as the model's mistake, which is wrong if it never works."""

@@ -30,7 +30,6 @@ from .updates import Planner, Update
 from .waiting import Interrupted, Waiter
 
 log = logging.getLogger("slurmrl")
-_MAX_SKIPS_IN_A_ROW = 10
 
 
 class _AllSkipped(torch.OutOfMemoryError):
@@ -57,7 +56,6 @@ class Training:
         )
         self.planner = Planner(self.config, self.annotate)
         self.watch = Stopwatch()
-        self.skips_in_a_row = 0
 
     def run(self) -> str:
         """Returns `completed`, `stopped`, or `left` if another job has to go on."""
@@ -113,7 +111,6 @@ class Training:
         self.watch.lap("publish")
         seconds = self.watch.take()
         self.waiter.expect(seconds["update"] + seconds["publish"])
-        self.count_skips(metrics["skipped"])
 
     def learn(self, updates: list[Update], lr: float) -> tuple[Record, list[list[Sums]]]:
         """Returns the step's metrics, and each update's sums by rank."""
@@ -150,11 +147,6 @@ class Training:
     @property
     def dealing(self) -> tuple[int, int, bool]:
         return self.team.size, self.team.learner.token_budget, self.team.learner.packs
-
-    def count_skips(self, is_skipped: bool) -> None:
-        self.skips_in_a_row = self.skips_in_a_row + 1 if is_skipped else 0
-        if self.skips_in_a_row >= _MAX_SKIPS_IN_A_ROW:
-            raise Fatal(f"the gradient was not finite in {self.skips_in_a_row} steps in a row")
 
     def publish_first(self) -> None:
         self.publish(self.config.rollout.max_staleness + 1, lambda version: None)

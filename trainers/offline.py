@@ -55,7 +55,6 @@ class OfflineTraining(Training):
         speed = compute_metrics(seconds, rank_sums, learner.device)
         speed["tokens_per_second"] = sum(t.tokens for t in update.trees) / speed["step_seconds"]
         self.recorder.offline_step(step, tickets, {**metrics, "lr": lr, **speed})
-        self.count_skips(metrics["skipped"])
         self.evaluate()
         self.waiter.expect(seconds["update"] + self._evaluation_seconds)
         if not self.saver.expected_seconds(0) and self.saver.is_idle():

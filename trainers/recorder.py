@@ -127,8 +127,7 @@ class Recorder:
         append(self.attempt.metrics, [row])
         name = "reward" if "reward" in row else "loss"
         log.info("step %d: %s %.3f in %.1f s", row["step"], name, row[name], row["step_seconds"])
-        if row["skipped"]:
-            self.warn(f"step {row['step']} was skipped: its gradient is not finite", "skipped")
+        self.health.check_skips(row)
 
     def _stamp(self, step: int) -> Record:
         return {"step": step, "attempt": self.attempt.number, "time": round(time.time(), 3)}
