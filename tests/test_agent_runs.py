@@ -27,6 +27,8 @@ def by_place(completions, **columns):
 
 def agent(row):
     client, messages = openai.OpenAI(), row["prompt"]
+    if isinstance(messages, str):
+        messages = [{"role": "user", "content": messages}]
     for _ in range(2):
         reply = client.chat.completions.create(model="m", messages=messages).choices[0].message
         messages = [*messages, reply, {"role": "user", "content": "and?"}]
