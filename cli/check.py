@@ -52,6 +52,7 @@ def _lines(report: dict[str, Any]) -> dict[str, str | None]:
             )
             for split in ("train", "eval")
         },
+        "answers": "\n".join(map(_answer, report["first_answers"])),
         "steps": f"{report['steps']:,}",
         "plan": "{backend}, {plan}".format(**report),
         **(_memory_lines(report["memory"], report["fits"]) if report["memory"] else {}),
@@ -89,6 +90,13 @@ def _data_set(report: dict[str, Any]) -> str:
     tokens = "{median:,} in the median, 95% up to {p95:,}, at most {max:,}"
     tokens = tokens.format(**report["prompt_tokens"])
     return f"{report['name']}: {report['rows']:,} rows{counts}; a prompt's tokens: {tokens}"
+
+
+def _answer(report: dict[str, Any]) -> str:
+    """A worked solution has its answer at the end."""
+    given, read_as = " ".join(str(report["answer"]).split()), report["read_as"]
+    given = given if len(given) <= 40 else f"...{given[-37:]}"
+    return f'{report["data_set"]}: {report["reward"]} reads "{given}" as {read_as:.200}'
 
 
 def _gb(size: int) -> str:

@@ -13,6 +13,7 @@ from ..config.schema import Config
 from ..data.store import Row, Rows, Summary
 from ..protocol.run import Run
 from ..rewards.batch import Batch
+from ..rewards.fit import Fit
 from ..rewards.pool import RewardPool
 from . import preflight, site, slurm
 from .container import check_runtime
@@ -25,6 +26,7 @@ from .plan.verdict import judge
 from .plan.workload import Workload
 from .script import render
 
+_ANSWERS_SHOWN = 3
 _SERVER_SECONDS = 10.0
 _LACKS_COLUMN = re.compile(
     r"^(TypeError: .* missing \d+ required|KeyError: |the row has no )", re.MULTILINE
@@ -58,6 +60,7 @@ def check(config: Config) -> dict[str, Any]:
         model, facts, first_prompt = preflight.prepare_model_and_data(config, Path(prepared))
         data_bytes = sum(path.stat().st_size for path in Path(prepared).iterdir())
         summary = Summary.read(Path(prepared))
+        answers = Fit(config).readings(_first_rows(Path(prepared), summary, _ANSWERS_SHOWN))
         preflight.count_steps(config, facts)
         warnings += summary.warnings
         if not unloaded and not config.algorithm.is_offline:
@@ -75,6 +78,7 @@ def check(config: Config) -> dict[str, Any]:
         "data_sets": summary.data_sets,
         "steps": config.trainer.steps,
         "first_prompt": first_prompt,
+        "first_answers": answers,
         "longest_prompt": facts.longest_prompt,
         "parameters": facts.parameters,
         "backend": config.cluster.backend,
@@ -94,12 +98,12 @@ def _needs_a_cluster(config: Config) -> bool:
     return node_count(config) * gpus > len(visible_gpus())
 
 
-def _first_rows(prepared: Path, summary: Summary) -> Iterator[Row]:
+def _first_rows(prepared: Path, summary: Summary, count: int = 1) -> Iterator[Row]:
     for split in ("train", "eval"):
         rows, first = Rows(prepared, split), 0
         for each in summary.data_sets:
             if each["split"] == split:
-                yield rows[first]
+                yield from (rows[first + i] for i in range(min(count, each["rows"])))
                 first += each["rows"]
 
 

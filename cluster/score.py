@@ -13,7 +13,7 @@ from ..config.errors import BadInput, suggest
 from ..config.references import transforms
 from ..config.schema import BUILTIN_REWARDS, Algorithm, Config, Distill, Environment, Source
 from ..data import model_files
-from ..data.columns import look_up, spelling
+from ..data.columns import is_empty, look_up, spelling
 from ..data.images import text_only
 from ..data.prompts import Encoder, ends_in_thought
 from ..data.reading import plain_row, read_rows
@@ -60,7 +60,8 @@ def _batches(config: Config, path: Path) -> Iterator[Batch]:
     tokenizer, number = _tokenizer_if_needed(config), 0
     encoder = tokenizer and Encoder(tokenizer, config.data)
     for row, same in groupby(_completions(config, path), lambda each: each[0]):
-        while texts := [text for _, text in islice(same, config.rollout.group_size)]:
+        while group := list(islice(same, config.rollout.group_size)):
+            texts, truncated = [each[1] for each in group], [each[2] for each in group]
             own = Row(**vars(row) | {"number": number})
             try:
                 rendered = encoder.render(text_only(row.prompt)) if encoder and row.prompt else ""
@@ -70,20 +71,22 @@ def _batches(config: Config, path: Path) -> Iterator[Batch]:
                 ) from None
             own.is_thinking = ends_in_thought(row.prompt, rendered)
             ids = tokenizer(texts, add_special_tokens=False)["input_ids"] if tokenizer else []
-            yield Batch(own, texts, ids)
+            yield Batch(own, texts, ids, truncated=truncated)
             number += len(texts)
 
 
-def _completions(config: Config, path: Path) -> Iterator[tuple[Row, str]]:
+def _completions(config: Config, path: Path) -> Iterator[tuple[Row, str, bool]]:
+    """Each with its row, and whether a limit cut it off."""
     sets, fit = data_sets(config.data), Fit(config)
     for each in sets:
         each.skips_images = True
     named = {each.name: each for each in reversed(sets)}
-    wanted = {"completion", *sets[0].header_names()}
+    wanted = {"completion", "truncated", *sets[0].header_names()}
     rows = read_rows(Source(os.path.abspath(path)), "FILE", True, wanted)
     for index, (where, stored) in enumerate(rows):
         try:
             text, name = _take_completion(stored), stored.get("data_set") or sets[0].name
+            truncated = _take_truncated(stored)
             if name not in named and len(named) > 1:
                 raise BadInput(f"there is no data set {name!r}. {suggest(str(name), named)}")
             with redirect_stdout(sys.stderr):  # a transform's prints
@@ -91,7 +94,7 @@ def _completions(config: Config, path: Path) -> Iterator[tuple[Row, str]]:
         except BadInput as error:
             raise BadInput(f"{where}: {error}") from None
         fit.check(row, where, data_set.why_no_answer)
-        yield row, text
+        yield row, text, truncated
 
 
 def _take_completion(stored: dict[str, Any]) -> str:
@@ -103,6 +106,16 @@ def _take_completion(stored: dict[str, Any]) -> str:
     if isinstance(value, bool) or not isinstance(value, str | int | float):
         raise BadInput("column 'completion' must be text, or a list of messages")
     return plain_row({"completion": str(value)})["completion"]
+
+
+def _take_truncated(stored: dict[str, Any]) -> bool:
+    """CSV and spreadsheets spell a boolean in several ways."""
+    name = spelling(stored, "truncated")
+    value = stored.pop(name) if name else None
+    word = "false" if is_empty(value) else str(value).strip().lower().removesuffix(".0")
+    if word not in ("true", "yes", "1", "false", "no", "0"):
+        raise BadInput(f"column 'truncated' must be true or false, not {value!r:.60}")
+    return word in ("true", "yes", "1")
 
 
 def _shape(data_set: DataSet, stored: dict[str, Any], index: int) -> Row:

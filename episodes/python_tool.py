@@ -21,7 +21,7 @@ def python_tool(
 
     def python(code: str) -> str:
         """Run a Python program, and return what it prints. Nothing is kept between calls."""
-        ran = sandbox.execute(_printing_last_value(code), "", "", seconds)
+        ran = sandbox.execute(_printing_last_value(code), None, "", seconds)
         if not ran.kept_limits:
             raise Mistake("the program used too much time, memory or output")
         if not ran.ended_well:

@@ -67,6 +67,10 @@ class Builtin:
         """On the login node. Raises BadInput for a row that it cannot score, or gives a doubt."""
         return None
 
+    def reading(self, row: Row) -> str | None:
+        """How it understands the row's answer, in words, for `check` to show."""
+        return None
+
     def start(self, deadline_seconds: float) -> None:
         """In the process that scores."""
 
@@ -75,10 +79,18 @@ class Builtin:
         return 0.0
 
     def __call__(self, batch: Batch) -> Result:
-        return Result.of_each(len(batch.texts), lambda i: self.score(batch.texts[i], batch.row))
+        def score(place: int) -> float | None:
+            is_cut_off = batch.truncated and batch.truncated[place]
+            return (self.score_cut_off if is_cut_off else self.score)(batch.texts[place], batch.row)
+
+        return Result.of_each(len(batch.texts), score)
 
     def score(self, text: str, row: Row) -> float | None:
         raise NotImplementedError
+
+    def score_cut_off(self, text: str, row: Row) -> float | None:
+        """For a text that a limit ended. A reward that picks an answer out of it overrides this."""
+        return self.score(text, row)
 
 
 def after_thinking(text: str, row: Row) -> str:

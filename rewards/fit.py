@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable
+from typing import Any
 
 from ..config.errors import BadInput, suggest
 from ..config.schema import Config, Reward
@@ -63,6 +64,15 @@ class Fit:
                     f"rewards.{index}.sources: no data set or data_source is called {name!r}. "
                     + suggest(name, self._seen)
                 )
+
+    def readings(self, rows: Iterable[Row]) -> list[dict[str, Any]]:
+        """How the built-in rewards understand these rows' answers."""
+        return [
+            {"data_set": row.data_set, "reward": reward.fn, "answer": row.answer, "read_as": text}
+            for row in rows
+            for reward, builtin in self._rewards
+            if builtin and applies(reward, row) and (text := builtin.reading(row))
+        ]
 
     def warnings(self) -> list[str]:
         return [f"{text} ({self._doubted[i]:,} such rows)" for i, text in self._doubts.items()]

@@ -23,7 +23,17 @@ _SYSTEM = ("/usr", "/bin", "/lib", "/lib64", "/etc/alternatives", "/etc/ld.so.ca
 _MOST_PROCESSES = 32
 _LOOK_SECONDS = 0.1
 _START_SECONDS = 60.0
-_RUNNER = Path(__file__).with_name("sandbox_runner.py")
+_FOR_TESTS = ("sandbox_values", "sandbox_proxies", "sandbox_bridge", "sandbox_tests")
+# No file of slurmrl need be readable in the sandbox: its modules come as arguments, the runner last.
+_BOOT = """
+import sys
+while sys.argv[1:]:
+    name, source = "slurmrl.rewards." + sys.argv.pop(1), sys.argv.pop(1)
+    module = sys.modules[name] = type(sys)(name)
+    module.__package__ = "slurmrl.rewards"
+    exec(source, vars(module))
+module.main()
+"""
 
 
 class NoIsolation(BadInput):
@@ -42,6 +52,15 @@ class Limits:
 
 
 @dataclass(frozen=True)
+class Tests:
+    source: str
+    setup: str = ""
+    """What runs before them, in their namespace."""
+    share_process: bool = False
+    """With the program, which can then fool them."""
+
+
+@dataclass(frozen=True)
 class Ran:
     output: str
     errors: str
@@ -51,36 +70,46 @@ class Ran:
 
 class Sandbox:
     def __init__(self, limits: Limits, isolate: bool) -> None:
-        self._limits, self._runner = limits, _RUNNER.read_text()
+        self._limits = limits
+        self._sources = {
+            name: Path(__file__).with_name(f"{name}.py").read_text()
+            for name in (*_FOR_TESTS, "sandbox_runner")
+        }
         # The kernel limits the processes of every user but root.
         self._leaves_root = isolate and _is_real_root()
         self._wrapper = self._bubblewrap() if isolate else []
         try:
-            if self.run("print(1)", "", "", _START_SECONDS) != "1\n":
+            if self.run("print(1)", None, "", _START_SECONDS) != "1\n":
                 raise OSError("a plain program fails in it")
         except OSError as error:
             raise (NoIsolation if isolate else BadInput)(str(error)) from None
 
-    def run(self, program: str, tests: str, stdin: str, seconds: float) -> str | None:
+    def run(self, program: str, tests: Tests | None, stdin: str, seconds: float) -> str | None:
         """Its output, if it ended well and within the limits, and the tests ran to their end."""
         ran = self.execute(program, tests, stdin, seconds)
         return ran.output if ran.ended_well else None
 
-    def execute(self, program: str, tests: str, stdin: str, seconds: float) -> Ran:
+    def execute(self, program: str, tests: Tests | None, stdin: str, seconds: float) -> Ran:
         user = (1 << 30) + os.getpid() if self._leaves_root else None
-        job = {"program": program, "tests": tests, "proof": secrets.token_hex(16) if tests else ""}
+        job, mode = {"program": program, "proof": ""}, None
+        if tests:
+            job |= {"tests": tests.source, "setup": tests.setup, "proof": secrets.token_hex(16)}
+            mode = "together" if tests.share_process else "apart"
         limits = {"processes": _MOST_PROCESSES if self._wrapper else None, "user": user}
+        settings = {"SETTINGS": json.dumps(limits | vars(self._limits) | {"tests": mode})}
+        names = [*(_FOR_TESTS if tests else ()), "sandbox_runner"]
+        modules = [each for name in names for each in (name, self._sources[name])]
         with ExitStack() as stack:
-            contents = (json.dumps(job | limits | vars(self._limits)), stdin, "", "")
+            contents = (json.dumps(job), stdin, "", "")
             report, source, out, err = (_holding(text, stack) for text in contents)
             folder = "/" if self._wrapper else stack.enter_context(tempfile.TemporaryDirectory())
             process = subprocess.Popen(
-                [*self._wrapper, sys.executable, "-I", "-B", "-Xutf8", "-c", self._runner],
+                [*self._wrapper, sys.executable, "-I", "-B", "-Xutf8", "-c", _BOOT, *modules],
                 stdin=source,
                 stdout=out,
                 stderr=err,
                 cwd=folder,
-                env=_environment("/tmp" if self._wrapper else folder, report.fileno()),
+                env=_environment("/tmp" if self._wrapper else folder, report.fileno()) | settings,
                 pass_fds=[report.fileno()],
                 preexec_fn=continue_under_reaper,
             )

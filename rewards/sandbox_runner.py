@@ -1,68 +1,90 @@
-"""The first code inside the sandbox. It is passed as text, and imports nothing of slurmrl."""
+"""The first code inside the sandbox. It and the modules that it imports are passed as text."""
 
 import json
 import os
 import resource
 import sys
-from types import CoroutineType, ModuleType
+from functools import partial
+from types import ModuleType
 from typing import Any
 
-
-def finish(result: Any) -> None:
-    if isinstance(result, CoroutineType):
-        import asyncio
-
-        asyncio.run(result)
+_PR_SET_DUMPABLE = 4
 
 
-def run_tests(source: str, names: dict[str, Any]) -> None:
-    """Also those that the source only defines, for pytest or unittest to find."""
-    before = dict(names)
-    names["__name__"] = "__main__"  # only now, so that the program's own guard held
-    if "unittest" in source:
-        import unittest
-
-        unittest.main = lambda *_, **__: None  # type: ignore[assignment]
-    if "pytest.main" in source:  # there is no file for it to collect
-        source = source.replace("pytest.main", "(lambda *_: 0)")
-    exec(compile(source, "tests", "exec"), names)
-    for name, value in list(names.items()):
-        if before.get(name) is value or getattr(value, "__module__", None) != "__main__":
-            continue
-        if not isinstance(value, type):
-            if name.startswith("test") and callable(value):
-                finish(value())
-        elif "unittest" in source and issubclass(value, unittest.TestCase):
-            suite = unittest.defaultTestLoader.loadTestsFromTestCase(value)
-            assert suite.run(unittest.TestResult()).wasSuccessful()
-        elif name.startswith("Test"):
-            for method in filter(lambda each: each.startswith("test"), dir(value)):
-                finish(getattr(value(), method)())
-
-
-def main() -> None:
-    report = int(os.environ.pop("REPORT"))
-    job = json.loads(os.pread(report, os.fstat(report).st_size, 0))
-    if job["user"]:
+def confine(limits: dict[str, Any]) -> None:
+    if limits["user"]:
         os.setgroups([])
-        os.setgid(job["user"])
-        os.setuid(job["user"])
+        os.setgid(limits["user"])
+        os.setuid(limits["user"])
     for kind, most in (
-        (resource.RLIMIT_AS, job["memory_bytes"]),
-        (resource.RLIMIT_FSIZE, job["output_bytes"]),
-        (resource.RLIMIT_NPROC, job["processes"]),
+        (resource.RLIMIT_AS, limits["memory_bytes"]),
+        (resource.RLIMIT_FSIZE, limits["output_bytes"]),
+        (resource.RLIMIT_NPROC, limits["processes"]),
         (resource.RLIMIT_CORE, 0),
     ):
         if most is not None:
             resource.setrlimit(kind, (most, most))
+
+
+def load(program: str, name: str) -> ModuleType:
+    module = sys.modules[name] = ModuleType(name)
+    exec(compile(program, "solution", "exec"), vars(module))
+    return module
+
+
+def read_job(report: int) -> dict[str, Any]:
+    job = json.loads(os.pread(report, os.fstat(report).st_size, 0))
     os.ftruncate(report, 0)  # from here on, a failure is the program's
-    module = ModuleType("solution" if job["tests"] else "__main__")
-    sys.modules[module.__name__] = module
-    exec(compile(job["program"], "solution", "exec"), vars(module))
-    if job["tests"]:
-        run_tests(job["tests"], vars(module))
-        os.pwrite(report, job["proof"].encode(), 0)  # a program that exits early never gets here
+    return job
 
 
-if __name__ == "__main__":
-    main()
+def test_apart(report: int) -> dict[str, Any]:
+    """The program's process is forked before the job is read, so its memory never holds the tests,
+    or the proof that they passed."""
+    import ctypes
+
+    from .sandbox_bridge import Bridge
+    from .sandbox_tests import run_apart
+
+    # Closes this process's memory and files to others of the same user.
+    if ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0):
+        raise OSError("cannot protect the tests' process")
+    (requests, to_program), (replies, to_tests) = os.pipe(), os.pipe()
+    sources, to_loader = os.pipe()
+    is_program = not os.fork()
+    for end in (report, to_program, replies, to_loader) if is_program else (requests, to_tests):
+        os.close(end)
+    if is_program:
+        try:
+            # Or its own children would keep the tests waiting, once it has died.
+            nowhere = os.open(os.devnull, os.O_RDWR)
+            for end in (requests, to_tests):
+                os.register_at_fork(after_in_child=partial(os.dup2, nowhere, end))
+            with open(sources) as file:
+                program = json.load(file)
+            Bridge(requests, to_tests, load(program, "solution")).serve()
+        finally:
+            os._exit(1)
+    job = read_job(report)
+    with open(to_loader, "w") as file:
+        json.dump(job["program"], file)
+    run_apart(job["setup"], job["tests"], Bridge(replies, to_program).ask)
+    return job
+
+
+def main() -> None:
+    report, settings = int(os.environ.pop("REPORT")), json.loads(os.environ.pop("SETTINGS"))
+    confine(settings)
+    if settings["tests"] is None:
+        load(read_job(report)["program"], "__main__")
+        return
+    if settings["tests"] == "apart":
+        job = test_apart(report)
+    else:
+        from .sandbox_tests import run_together
+
+        job = read_job(report)
+        run_together(job["setup"], job["tests"], lambda: vars(load(job["program"], "solution")))
+    sys.stdout.flush()
+    os.pwrite(report, job["proof"].encode(), 0)  # a program that exits early never gets here
+    os._exit(0)

@@ -4,9 +4,11 @@ import re
 from dataclasses import dataclass, field
 
 from ..config.errors import BadInput
-from ..data.store import Row
+from ..data.store import Row, prompt_text
 from .batch import Batch, Builtin, Result, after_thinking
-from .math_answer import expected_answer, is_right, last_box
+from .boxes import final_boxes, find_boxes
+from .math_answer import check_answer, expected_answer, is_right
+from .math_equality import SYMPY_SECONDS
 
 _MARKUP = r"""(?:[\s*_$"'`(\[]|\\[(\[]|\\(?:text|textbf|mathrm|mathbf)\{|(?i:option|choice)\b)*"""
 _LETTER = rf"""{_MARKUP}([A-Za-z])(?!\w|'\w)(?:[*_$"'`)\]}}]|\\[)\]])*"""
@@ -22,6 +24,9 @@ class Exact(Builtin):
     ignore_case: bool = False
     needs_answer = True
 
+    def reading(self, row: Row) -> str:
+        return f"the text {_answer(row).strip()}"
+
     def score(self, text: str, row: Row) -> float:
         return _same(_final(text, row), _answer(row), self.ignore_case)
 
@@ -30,17 +35,21 @@ class Exact(Builtin):
 class Math(Builtin):
     needs_answer = True
 
-    def check(self, row: Row) -> str | None:
-        if not (expected := expected_answer(_answer(row))):
-            raise BadInput("the answer has nothing after its ####")
-        if re.fullmatch(r"-?\d+,(\d\d?|\d{4,})|-?0,\d+", expected):
-            return f"math reads {expected} as two numbers. For one, write a decimal point."
-        if len(re.findall(r"(?<![\\\w])[a-zA-Z]{3,}\s", expected)) > 3:
-            return "the answer is prose, with no \\boxed{} or ####, so math may never match it"
-        return None
+    def check(self, row: Row) -> None:
+        check_answer(_answer(row), prompt_text(row.prompt))
+
+    def reading(self, row: Row) -> str:
+        return " and ".join(map(str, expected_answer(_answer(row))))
+
+    def extra_seconds(self, count: int) -> float:
+        return 2 * SYMPY_SECONDS * count  # a tower of powers is wrong, and no failure of ours
 
     def score(self, text: str, row: Row) -> float:
-        return is_right(_final(text, row), _answer(row))
+        return is_right(_final(text, row), _answer(row), prompt_text(row.prompt))
+
+    def score_cut_off(self, text: str, row: Row) -> float:
+        question = prompt_text(row.prompt)
+        return is_right(_final(text, row), _answer(row), question, _is_tagged(text, row))
 
 
 @dataclass
@@ -49,8 +58,9 @@ class Regex(Builtin):
     ignore_case: bool = False
 
     def __post_init__(self) -> None:
+        flags = re.DOTALL | (re.IGNORECASE if self.ignore_case else re.NOFLAG)
         try:
-            self._pattern = re.compile(self.pattern, re.DOTALL | re.IGNORECASE * self.ignore_case)
+            self._pattern = re.compile(self.pattern, flags)
         except re.error as error:
             raise BadInput(f"the pattern is no regular expression: {error}") from None
         self.needs_answer = "answer" in self._pattern.groupindex
@@ -61,6 +71,15 @@ class Regex(Builtin):
             return _same(matches[-1]["answer"] or "", _answer(row), self.ignore_case)
         return bool(matches)
 
+    def score_cut_off(self, text: str, row: Row) -> float:
+        """The rest of the pattern is what marks an answer as final, so there must be some."""
+        if self.needs_answer and (matches := list(self._pattern.finditer(text))):
+            last = matches[-1]
+            is_marked = last[0].strip() != (last["answer"] or "").strip()
+            if not is_marked or last.end("answer") == len(text) or not after_thinking(text, row):
+                return 0.0
+        return self.score(text, row)
+
 
 @dataclass
 class MultipleChoice(Builtin):
@@ -70,15 +89,14 @@ class MultipleChoice(Builtin):
     def check(self, row: Row) -> None:
         self._expected(row)
 
+    def reading(self, row: Row) -> str:
+        return f"the choice {self._expected(row)}"
+
     def score(self, text: str, row: Row) -> float:
-        text = _final(text, row)
-        if (box := last_box(text)) is not None:
-            text, starts = box, [0]
-        else:
-            is_list = re.search(r"(?m)^\W*A[.)].*\n+\W*B[.)]", text)  # the options, restated
-            starts = [0] * (not is_list) + [each.end() for each in re.finditer(_ANNOUNCED, text)]
-        found = next(filter(None, (_CHOICE.match(text, start) for start in reversed(starts))), None)
-        return bool(found and not found[2] and found[1].upper() == self._expected(row))
+        return _choice(_final(text, row), has_ended=True) == self._expected(row)
+
+    def score_cut_off(self, text: str, row: Row) -> float:
+        return _choice(_final(text, row), _is_tagged(text, row)) == self._expected(row)
 
     def _expected(self, row: Row) -> str:
         answer = _answer(row).strip()
@@ -100,7 +118,7 @@ class Format(Builtin):
             raise BadInput("tags must be names without brackets, such as [think, answer]")
 
     def score(self, text: str, row: Row) -> float:
-        text = "<think>" * row.is_thinking + text
+        text = f"<think>{text}" if row.is_thinking else text
         before, *parts = re.split(f"(</?(?:{'|'.join(self.tags)})>)", text)
         marks, texts = parts[::2], [part.strip() for part in parts[1::2]]
         if before.strip() or marks != [f"<{end}{tag}>" for tag in self.tags for end in ("", "/")]:
@@ -132,8 +150,36 @@ def _answer(row: Row) -> str:
 def _final(text: str, row: Row) -> str:
     """What follows the thought; of that, the last `<answer>` if there is one."""
     text = after_thinking(text, row)
-    _, opened, rest = text.rpartition("</answer>")[0].rpartition("<answer>")
-    return rest if opened else text
+    _, opened, rest = text.rpartition("<answer>")
+    if opened and "</answer>" in text:
+        return rest.partition("</answer>")[0]
+    return text
+
+
+def _is_tagged(text: str, row: Row) -> bool:
+    """Whether the last `<answer>` is closed, so that the answer is whole though the text is not."""
+    _, opened, rest = after_thinking(text, row).rpartition("<answer>")
+    return bool(opened) and "</answer>" in rest
+
+
+def _choice(text: str, has_ended: bool) -> str | None:
+    if boxes := find_boxes(text):
+        letters = {_letter(_CHOICE.match(content)) for content in final_boxes(text, boxes)}
+        return letters.pop() if len(letters) == 1 else None
+    starts = [each.end() for each in re.finditer(_ANNOUNCED, text)]
+    is_list = re.search(r"(?m)^\W*A[.)].*\n+\W*B[.)]", text)  # the options, restated
+    # A letter alone counts even without an end, since one token may be all that was allowed.
+    if not is_list and (has_ended or re.fullmatch(r"\W*[A-Za-z]\W*", text)):
+        starts.insert(0, 0)
+    found = next(filter(None, (_CHOICE.match(text, start) for start in reversed(starts))), None)
+    if found and not has_ended and text.startswith("?", found.end()):
+        return None
+    return _letter(found)
+
+
+def _letter(found: re.Match[str] | None) -> str | None:
+    """None for a hedge, such as "B or C"."""
+    return found[1].upper() if found and not found[2] else None
 
 
 def _same(given: str, expected: str, ignore_case: bool) -> bool:

@@ -308,10 +308,9 @@ def test_a_method_that_does_not_fit_is_refused(prepared, project, model, overrid
         prepared(*overrides)
 
 
-def test_a_decimal_comma_is_pointed_out(prepared):
-    prepared("rewards=[math]", rows=[{"prompt": "a", "answer": a} for a in ("1,250", "3,5")])
-    (warning,) = prepared.train.summary.warnings
-    assert "line 2: math reads 3,5 as two numbers" in warning
+def test_a_decimal_comma_is_refused(prepared):
+    with pytest.raises(BadInput, match="line 2: math cannot grade against '3,5'"):
+        prepared("rewards=[math]", rows=[{"prompt": "a", "answer": a} for a in ("1,250", "3,5")])
 
 
 def test_a_hub_data_set_with_a_subset_and_splits(project, tmp_path):
