@@ -20,10 +20,15 @@ _FORMS = (
     "the tests must be Python, a list of Python statements, a list of {input, output}, or "
     "{inputs, outputs}"
 )
-# Tests that patch the program, or exchange these libraries' objects with it, need its process.
-_NEEDS_ONE_PROCESS = re.compile(
-    r"(mock|unittest\.mock|inspect|tracemalloc|pandas|pd|torch|tensorflow|jax|matplotlib|plt|seaborn"
-    r"|sklearn|scipy\.sparse|sympy|networkx|PIL)\b"
+# Tests need the program's process if they import one of these modules or use one of these names:
+# to patch or inspect it, to run it in threads, or to exchange objects that cannot be copied.
+_MODULES_OF_ONE_PROCESS = re.compile(
+    r"(mock|unittest\.mock|builtins|inspect|tracemalloc|pickle|threading|concurrent|pandas|torch"
+    r"|tensorflow|jax|matplotlib|seaborn|sklearn|scipy\.sparse|sympy|networkx|PIL)\b"
+)
+_NAMES_OF_ONE_PROCESS = re.compile(
+    r"globals|vars|pd|plt|asdict|is_dataclass|\.(mock|environ|__dict__|__doc__|asdict|is_dataclass"
+    r"|gather|assertLogs|assertWarns\w*|warns|catch_warnings)"
 )
 
 
@@ -87,15 +92,22 @@ def _case(test: Any, row: Row) -> Case:
         isinstance(n, ast.FunctionDef | ast.Import | ast.ImportFrom) for n in tree.body
     ):
         raise BadInput(f"the tests never call {min(defined)}(), so every program would pass them")
-    for node in tree.body:
-        if isinstance(node, ast.FunctionDef) and node.name.startswith("test"):
-            is_patched = any("patch" in ast.unparse(each) for each in node.decorator_list)
-            if len(node.args.args) > len(node.args.defaults) and not is_patched:
-                raise BadInput(
-                    f"{node.name} takes arguments, so no program would pass it. There are no "
-                    "pytest fixtures or parameters here: write a loop instead."
-                )
+    for node in nodes:
+        if isinstance(node, ast.FunctionDef) and _needs_pytest(node, calls):
+            raise BadInput(
+                f"{node.name} takes arguments, so no program would pass it. There are no "
+                "pytest fixtures or parameters here: write a loop instead."
+            )
     return Case(Tests(test, _helpers(row), _needs_one_process(nodes)))
+
+
+def _needs_pytest(function: ast.FunctionDef, calls: set[str]) -> bool:
+    """Whether it is a test with arguments that neither a call nor a decorator of its own gives."""
+    if not function.name.startswith("test") or any(c.endswith(function.name) for c in calls):
+        return False
+    arguments = [each for each in function.args.args if each.arg != "self"]
+    decorators = map(ast.unparse, function.decorator_list)
+    return len(arguments) > len(function.args.defaults) and all("mark." in d for d in decorators)
 
 
 def _helpers(row: Row) -> str:
@@ -112,21 +124,27 @@ def _helpers(row: Row) -> str:
 
 
 def _needs_one_process(nodes: list[ast.AST]) -> bool:
-    names, bound = set[str](), set(dir(builtins))
+    modules, names, bases, own = set[str](), set[str](), set[str](), set(dir(builtins))
     for node in nodes:
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            module = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            names.update(module + each.name for each in node.names)
-            if module != "solution.":
-                bound.update((each.asname or each.name).partition(".")[0] for each in node.names)
-        elif isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
-            names.update([node.value.id] if node.value.id in ("pd", "plt") else [])
-        elif isinstance(node, ast.ClassDef):
-            bound.add(node.name)
-    classes = [node for node in nodes if isinstance(node, ast.ClassDef)]
-    bases = {base.id for each in classes for base in each.bases if isinstance(base, ast.Name)}
-    extends_program = bool(bases - bound)
-    return extends_program or any(map(_NEEDS_ONE_PROCESS.match, names))
+        match node:
+            case ast.Import(imported) | ast.ImportFrom(_, imported):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                modules.update(prefix + each.name for each in imported)
+                if prefix != "solution.":
+                    own.update(each.asname or each.name for each in imported)
+            case ast.Name(name):
+                names.add(name)
+            case ast.Attribute(_, name):
+                names.add(f".{name}")
+            case ast.ClassDef(name, parents):
+                own.add(name)
+                bases.update(each.id for each in parents if isinstance(each, ast.Name))
+    extends_the_program = bool(bases - own)
+    return (
+        extends_the_program
+        or any(map(_MODULES_OF_ONE_PROCESS.match, modules))
+        or any(map(_NAMES_OF_ONE_PROCESS.fullmatch, names))
+    )
 
 
 def _from_cell(text: str) -> Any:

@@ -10,26 +10,27 @@ from .math_reading import DECIMAL, DOLLAR, LONGEST_ANSWER, Part, read, tidy, wit
 from .math_units import MAGNITUDES, read_unit
 
 _NUMBER = (
-    rf"(?:(?<![\w)])-)?[${DOLLAR}]?(?:\d+ \d+/\d+|\d+:\d\d(?: ?[ap]\.?m\b)?|{DECIMAL}(?:/\d+)?)"
-    rf"(?: ?(?:%|(?i:{'|'.join(MAGNITUDES)})s?\b))*"
+    rf"(?:(?<![a-zA-Z\d)])-)?[${DOLLAR}]?"
+    rf"(?:\d+ \d+/\d+|\d+:\d\d(?: ?[ap]\.?m\b)?|{DECIMAL}(?:/\d+)?)"
+    rf"(?: ?(?:%|(?i:{'|'.join(MAGNITUDES)})s?\b|[万亿]))*(?:[kKMB]\b)?"
 )
 _FORMULA = r"\$\$[^$]{1,500}\$\$|\$[^$\n]{1,500}\$(?!\d)|\\\(.{1,500}?\\\)|\\\[.{1,500}?\\\]"
 # Anything but a word, an equals sign or the end of a line.
-_SYMBOL = r"(?:\\[a-zA-Z]+|(?<![a-zA-Z])[a-zA-Z](?![a-zA-Z])|[^a-zA-Z=\n])"
+_SYMBOL = r"(?:\\[a-zA-Z]+|(?<![a-zA-Z])[a-zA-Z](?![a-zA-Z])|[\d_]|[^\w=\n])"
 _BARE_LATEX = r"(?<![^\s=])[^\s=$]{0,40}?(?:\\[a-zA-Z]|[\d)]\^|\d_\{?\d)[^\s=$]{0,200}"
 _VALUE = re.compile(rf"(?P<formula>{_FORMULA})|(?P<number>{_NUMBER})", re.DOTALL)
-_LISTS = r"\s*(?:,|,?\s*(?:and|or)(?: maybe| perhaps| possibly)?|to)\s*(?:[a-z]\s*=\s*)?"
+_LISTS = r"\s*(?:,|,?\s*(?:and|or)(?: maybe| perhaps| possibly)?|to)\s*(?:[a-z]\s*=\s*)?|-"
 _OR_ANOTHER = re.compile(rf"(?i)[\s$,(]*(?:\\[)\]])?[\s,(]*or (?:maybe |perhaps )?({_NUMBER})")
 _MARK = re.compile(r"(?i)####(?!#)(?![ \t]*\d+[.)][ \t]+\S)|\banswers?(?: is\b:?| are\b:?|\s*:)")
 _SUPPOSES = re.compile(r"(?i)\b(?:maybe|perhaps|if|whether|suppose)\b[^.,\n]*\Z")
 _RETRACTS = re.compile(r"(?i)\b(?:wait|actually|mistake|oops)\b|\bno,")
 _STATEMENT_END = re.compile(
-    r"\n|[.!](?=\s)|\?|,? (?:because|since|which|as|so)\b|, (?!and |or )[a-zA-Z]+ [a-zA-Z]"
+    r"[\n?#]|[.!](?=\s)|,? (?:because|since|which|as|so)\b|, (?!and |or )[a-zA-Z]+ [a-zA-Z]"
     r"| \((?!or |base )(?=[^()]*(?<![\\a-z])[a-z]{4})"
 )
 _MISSING = re.compile(
     r"(?i)#[\w/ ]+[!?]?|-?nan|<?n/?a>?|n\.a|nat|null|none|nil|tbd|todo|unknown|missing|error"
-    r"|proof|see \w+|[^\w<>=]*|\d{4}-\d\d-\d\d[ T\d:]*"
+    r"|proof|see \w+|i do ?n.t know|[^\w<>=]*|\d{4}-\d\d-\d\d[ T\d:]*"
 )
 _MOST_WORDS = 4
 _ASKS_IN_MAGNITUDE = re.compile(rf"(?i)\b(?:in|how many|number of) ({'|'.join(MAGNITUDES)})s?\b")
@@ -42,15 +43,15 @@ _ASKS_FOR_SEVERAL = re.compile(
 
 def expected_answer(answer: str) -> list[Part]:
     """The answer of a row, which may hold a worked solution."""
-    return read(_marked(tidy(answer)))
+    return read(tidy(_marked(answer)))
 
 
 def check_answer(answer: str, question: str) -> None:
     """Raises BadInput if no completion could be graded against this answer."""
-    if re.fullmatch(r"-?\d+(?:\.\d+)?", answer):
+    if re.fullmatch(r"-?\d+(?:\.\d+)?", text := _marked(answer)):  # most rows, and quick
         return
-    text = _marked(whole := tidy(answer))
-    bare, is_boxed = without_delimiters(text), "\\boxed" in whole
+    text, is_boxed = tidy(text), "\\boxed" in answer
+    bare = without_delimiters(text)
     if not bare and "####" in answer:
         raise BadInput("the answer has nothing after its ####")
     if _MISSING.fullmatch(bare) and not (is_boxed and bare):
@@ -63,6 +64,8 @@ def check_answer(answer: str, question: str) -> None:
             return
         one, two = bare.replace(",", "."), bare.replace(",", ", ")
         problem = f"may be one number or two. Write either '{one}' or '{two}'"
+    elif re.fullmatch(r"""\[(['"]).*\1\]""", bare):
+        problem = "is a list of strings. Join them with commas, in a transform"
     elif len(re.findall(r"(?<!\\)\{", text)) != len(re.findall(r"(?<!\\)\}", text)):
         problem = "has a brace without its partner"
     elif not is_boxed and _is_prose(read(text), text):
@@ -171,7 +174,13 @@ def _unmarked(text: str, expected: list[Part]) -> list[Part]:
         return []
     start, end = values.pop()
     listed = [text[start:end] + _unit_after(text[end:])]
-    while values and re.fullmatch(rf"(?: [a-z]+(?= or))?{_LISTS}", text[values[-1][1] : start]):
+    runs_on = re.match(r" [a-z]", text[end:]) and len(expected) == 1
+    while values:
+        between = text[values[-1][1] : start]
+        # Neither "in 2020, 18 were sold" nor "it falls from 20 to 18" offers two answers.
+        is_apart = (runs_on and between == ", ") or text.endswith("from ", 0, values[-1][0])
+        if is_apart or not re.fullmatch(rf"(?: [a-z]+(?= or))?{_LISTS}", between):
+            break
         start, end = values.pop()
         listed.insert(0, text[start:end])
     if re.search(r"(?i)(?:\bnot|n't|(?:more|less|greater|fewer) than)\s*$", text[:start][-20:]):

@@ -18,7 +18,8 @@ _COLLECTION = re.compile(r"^\\?[(\[{]|\\pm|\\mp|\\cup|[<>]|\\[lg]e")
 def same_answer(given: list[Part], expected: list[Part]) -> bool:
     """The order of the parts is free, unless only their order says which variable each is."""
     if len(given) == len(expected):
-        if len({part.name for part in expected}) > 1 and not any(part.name for part in given):
+        variables = {part.name.partition("_")[0] for part in expected}  # x_1 and x_2 are roots
+        if len(variables) > 1 and not any(part.name for part in given):
             return all(map(_same_part, given, expected))
         left = list(given)
         for wanted in expected:
@@ -43,7 +44,8 @@ def _same_part(given: Part, expected: Part) -> bool:
         return _squeezed(expected.text).casefold() in (_squeezed(s).casefold() for s in spellings)
     if given.kind == "words" and expected.choice:
         return given.text == expected.choice.casefold()
-    if given.name and expected.name and given.name != expected.name:
+    names = {part.name.partition("_")[0] for part in (given, expected)}
+    if len(names - {""}) > 1:
         return _same_formula(_latex(given), _latex(expected))  # `y = x` is also `x = y`
     if (ratio := given.unit.ratio_to(expected.unit)) is None:
         return False

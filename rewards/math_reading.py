@@ -4,7 +4,7 @@ can read the answer of every row."""
 import re
 import unicodedata
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from fractions import Fraction
 from typing import Literal
@@ -36,6 +36,8 @@ _REWRITES = [
         r"(?<=\d)(?<!\b0)\{,\}(?=\d{3}(?!\d))": ",",
         r"(?<=\d)\{,\}(?=\d)": ".",
         r"\^\s*(?:\\circ|\{\s*\\circ\s*\})|\\degree": "°",
+        r"(?<=\d)\^\{?\\text\{(?:st|nd|rd|th)\}\}?": "",
+        r"\\varnothing": r"\\emptyset",
         r"\\%": "%",
         r"\\\$": DOLLAR,
         r"√\s*(?:\(([^()]*)\)|(\d+|\w))": r"\\sqrt{\1\2}",
@@ -44,10 +46,11 @@ _REWRITES = [
 ]
 _SIGNS = {"\N{MINUS SIGN}": "-", "\N{EN DASH}": "-", "\N{MULTIPLICATION SIGN}": "\\times "}
 _SIGNS |= {"·": "\\cdot ", "π": "\\pi ", "∞": "\\infty ", "±": "\\pm ", "≈": "\\approx "}
-_SIGNS |= {"≤": "\\le ", "≥": "\\ge "} | {each: f" {each}" for each in "½⅓⅔¼¾⅕⅛"}
+_SIGNS |= {"≤": "\\le ", "≥": "\\ge ", "。": ". "} | {each: f" {each}" for each in "½⅓⅔¼¾⅕⅛"}
 _SEPARATOR = re.compile(
     rf"(?<![\d.])(?<!\d,){_GROUPED}|((?:\s*(?:[,;]|\b(?:and|or)\b|\\text\{{\s*(?:and|or)\s*\}}))+)"
 )
+_SHORT = {"k": " thousand", "K": " thousand", "M": " million", "B": " billion"}
 _NAME = r"(?:\\?[a-zA-Z]+|\\text\{[^{}]*\})(?:_\{?\w+\}?)?"
 
 
@@ -60,7 +63,7 @@ class Part:
     """Without its name and its unit."""
     value: Fraction | None = None
     """Of a number, with its magnitude."""
-    unit: Unit = Unit()
+    unit: Unit = field(default_factory=Unit)
     base: int | None = None
     name: str = ""
     """The `x` of `x = 3`."""
@@ -125,7 +128,7 @@ def _part(text: str) -> Part:
     label = re.fullmatch(r"(?:\\text\{\s*\(([A-E])\)\s*\}|\(([A-E])\) )\s*(.+)", text)
     if label:
         return replace(_part(label[3]), choice=label[1] or label[2])
-    text = re.sub(r"(?i)^(?:about|approximately|exactly|\\approx)\s+", "", text)
+    text = re.sub(r"(?i)^(?:about|approximately|exactly|\\approx|\\text\{\w+: ?\})\s+", "", text)
     if named := re.fullmatch(rf"({_NAME})\s*(?:=|\\approx)\s*([^=]+)", text):
         return replace(_value(named[2]), name=named[1])
     return _value(text)
@@ -136,13 +139,16 @@ def _value(text: str) -> Part:
     text = re.sub(r"\\text\{([\d\s.,:()-]*)\}", r"\1", text).strip()
     text = re.sub(r"^\((-?[\d.]+)\)$", r"\1", text)
     if priced := re.fullmatch(rf"(-?)\s*([{DOLLAR}€£¥₹])\s*(.+)", text):
-        part = _value(priced[1] + priced[3])
+        amount = re.sub(r"\s*(?:\\text\{\s*)?([kKMB])\}?$", lambda m: _SHORT[m[1]], priced[3])
+        part = _value(priced[1] + amount)
         dollars = read_unit(" dollars", True) if priced[2] == DOLLAR else None
         if dollars and not part.unit.factors:
             return replace(part, unit=replace(part.unit, factors=dollars.factors))
         return part
-    if part := _number(text) or _digits(text) or _time(text):
-        return part
+    if literal := _number(text) or _digits(text) or _time(text):
+        return literal
+    if re.search(r"\\(?:sin|cos|tan|cot|sec|csc)", text):  # degrees are then no unit of the answer
+        text = re.sub(r"(?<![\d.])([\d.]+)°", r"(\\frac{\1 \\pi}{180})", text)
     outside = _outside_brackets(text)
     for end in re.finditer(r"(?:[\d})\]]|\\pi)(?=\s*(?:[^\W\d_]|[°%]|\\text|\\mu|\\Omega))", text):
         head, tail = text[: end.end()], text[end.end() :]
@@ -183,6 +189,10 @@ def _number(text: str) -> Part | None:
         written = re.sub(r"(?:\\times|\\cdot|[x*])\s*10\s*(?:\^|\*\*)", "e", size)
         written = sign + re.sub(r"[\s,{}()]", "", written)
         return Part("number", written, Fraction(Decimal(written)))
+    if found := re.fullmatch(r"(\d*)\.(\d*)\\(?:overline|bar)\{(\d+)\}", size):
+        shift, period = 10 ** len(found[2]), 10 ** len(found[3]) - 1
+        value = (int(f"0{found[1]}{found[2]}") + Fraction(int(found[3]), period)) / shift
+        return Part("number", f"{sign}{value}", -value if sign else value)
     if found := _FRACTION.fullmatch(size):
         *whole, above, below = (int(each) for each in found.groups() if each)
         if below:

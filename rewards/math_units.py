@@ -76,7 +76,7 @@ _NO_UNIT = re.compile(
     r"(?i)or|not|no|maybe|perhaps|least|most|than|plus|minus|over|factorial|squared|cubed|root|pi"
     r"|sqrt|sin|cos|tan|cot|log|ln|exp|mod|half|halves|(third|fourth|fifth|tenth|\w+[dn]th)s?|[ei]"
 )
-_TOKEN = re.compile(r"\s*(?:(/|per\b)|([^\W\d_]+|[°%])\.?(?:\s*\^\{?(-?\d)\}?)?)")
+_TOKEN = re.compile(r"\s*(?:(/|per\b)|([^\W\d_]+(?:-[a-z]{3,})?|[°%])\.?(?:\s*\^\{?(-?\d)\}?)?)")
 
 
 @dataclass(frozen=True)

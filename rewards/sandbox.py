@@ -24,7 +24,7 @@ _MOST_PROCESSES = 32
 _LOOK_SECONDS = 0.1
 _START_SECONDS = 60.0
 _FOR_TESTS = ("sandbox_values", "sandbox_proxies", "sandbox_bridge", "sandbox_tests")
-# No file of slurmrl need be readable in the sandbox: its modules come as arguments, the runner last.
+# The sandbox cannot read our files, so its modules come as arguments, the runner last.
 _BOOT = """
 import sys
 while sys.argv[1:]:

@@ -8,7 +8,7 @@ import builtins
 import json
 import os
 import sys
-from _thread import RLock  # type: ignore[attr-defined]
+from _thread import RLock
 from contextlib import suppress
 from importlib import import_module
 from types import CodeType, CoroutineType, FrameType, ModuleType, TracebackType
@@ -18,7 +18,7 @@ from .sandbox_proxies import BINARY, PLAIN, SPECIAL, mirror
 from .sandbox_values import Copier, is_mutable, items_of, refill
 
 _SHARED_TYPES = (bool, int, float, complex, str, bytes, list, tuple, dict, set, frozenset)
-_BY_NAME = {kind.__name__: kind for kind in (*_SHARED_TYPES, type(None))}
+_BY_NAME: dict[str, Any] = {kind.__name__: kind for kind in (*_SHARED_TYPES, type(None))}
 _STREAMS = ("stdin", "stdout", "stderr")
 
 
@@ -114,7 +114,8 @@ class Bridge:
             raise AttributeError("a program cannot look into its tests")
 
     def _do(self, action: str, target: Any, *rest: Any) -> Any:
-        match action, *rest:
+        request: list[Any] = [action, *rest]
+        match request:
             case "call", args, kwargs:
                 return target(*args, **kwargs)
             case "getattr", name:
@@ -136,6 +137,8 @@ class Bridge:
                 return self._loop.run_until_complete(target)
             case ("look up",) if self._program:
                 return vars(self._program)[target]
+            case ("import",) if self._program:
+                return import_module(target)
             case "define", value if self._program:
                 return setattr(self._program, target, value)
         raise TypeError(f"no such request: {action}")
@@ -147,12 +150,12 @@ class Bridge:
             return ["yours", self._handles[id(value)]]
         if issubclass(kind, BaseException):
             return ["error", *map(copier.pack, (kind, value.args, vars(value), str(value)))]
-        if kind is type and _BY_NAME.get(value.__name__) is value:
+        if kind is type and value in _BY_NAME.values():
             return ["type", value.__name__]
         if not self._program and kind in (FrameType, CodeType, TracebackType, ModuleType):
             return ["type", "NoneType"]
         self._ours[id(value)] = value
-        if kind is CoroutineType or type(kind) is type and kind.__name__ == "async_generator_asend":
+        if kind is CoroutineType or kind.__name__ == "async_generator_asend":
             return ["coroutine", id(value), copier.pack(kind)]
         if not issubclass(kind, type):
             return ["object", id(value), copier.pack(kind)]

@@ -101,8 +101,7 @@ def _is_proxy(value: Any) -> bool:
 
 def _attribute(ask: Callable[..., Any], proxy: Any, name: str) -> Any:
     # Libraries look for hooks such as `__array_interface__`, and trust what they find.
-    is_hook = name.startswith("__") and name not in ("__name__", "__qualname__", "__wrapped__")
-    if is_hook or name in ("_pytestfixturefunction", "_is_coroutine"):
+    if name.startswith("__") and name not in ("__name__", "__qualname__", "__wrapped__"):
         raise AttributeError(name)
     return ask("getattr", proxy, name)
 

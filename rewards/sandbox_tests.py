@@ -3,14 +3,22 @@
 import ast
 import builtins
 import os
+import re
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
-from types import CoroutineType, FunctionType, ModuleType
+from types import CoroutineType, ModuleType
 from typing import Any
 
 _ALIASES = {"np": "numpy", "pd": "pandas", "pytest": "pytest", "numpy": "numpy"}
+# What tests set with these functions must hold in the program's process too.
+_SETTERS = {
+    ("random", "seed"): r"\bseed\(",
+    ("numpy.random", "seed"): r"\b(np|numpy)\.random\.seed\(",
+    ("os", "chdir"): r"\bchdir\(",
+    ("sys", "setrecursionlimit"): r"\bsetrecursionlimit\(",
+}
 
 
 class _Names(dict[str, Any]):
@@ -46,6 +54,10 @@ def run_apart(setup: str, source: str, ask: Callable[..., Any]) -> None:
     for place, node in reversed(list(enumerate(tree.body))):
         if isinstance(node, ast.ClassDef) and "test" not in node.name.lower():
             tree.body.insert(place + 1, ast.parse(f"__share__({node.name})").body[0])
+    for (module, name), call in _SETTERS.items():
+        if re.search(call, source):
+            members = vars(import_module(module))
+            members[name] = _in_both(members[name], getattr(ask("import", module), name))
     vars(tests)["__builtins__"] = names
     ask("look up", "__name__")  # the program must load, whatever the tests then catch
     _run(setup, tree, vars(tests))
@@ -58,10 +70,10 @@ def run_together(setup: str, source: str, load: Callable[[], dict[str, Any]]) ->
     libraries, wanted = _libraries(tree), _from_program(tree)
     modules = [builtins, *libraries.values(), import_module("unittest").TestCase]
     saved = [(each, dict(vars(each))) for each in modules]
-    restore, each_of, attributes = setattr, dict.items, vars
+    restore, attributes = setattr, vars  # the program may replace these too
     names = load()
     for owner, members in saved:
-        for name, value in each_of(members):
+        for name, value in members.items():
             if attributes(owner).get(name) is not value:
                 restore(owner, name, value)
     for name in names.keys() & vars(builtins).keys() - wanted:
@@ -71,18 +83,35 @@ def run_together(setup: str, source: str, load: Callable[[], dict[str, Any]]) ->
     _run(setup, ast.fix_missing_locations(_CheckResults().visit(tree)), names)
 
 
+def _in_both(function: Callable[..., Any], theirs: Callable[..., Any]) -> Callable[..., None]:
+    def call(*args: Any, **kwargs: Any) -> None:
+        function(*args, **kwargs)
+        theirs(*args, **kwargs)
+
+    return call
+
+
 def _libraries(tree: ast.Module) -> dict[str, Any]:
     """Tests often say `math.isclose` and leave the import to the program, which could fake it."""
-    found, free = {}, _free_names(tree)
+    found, free = {}, _free_names(tree) & (sys.stdlib_module_names | _ALIASES.keys())
     for node in ast.walk(tree):
-        if isinstance(node, ast.Attribute) and (name := getattr(node.value, "id", "")) in free:
-            with suppress(ImportError):
-                is_library = name in sys.stdlib_module_names or name in _ALIASES
-                if is_library and hasattr(
-                    module := import_module(_ALIASES.get(name, name)), node.attr
-                ):
-                    found[name] = module
+        match node:
+            case ast.Attribute(ast.Name(name), attribute) if name in free:
+                with suppress(ImportError):
+                    if hasattr(module := import_module(_ALIASES.get(name, name)), attribute):
+                        found[name] = module
     return found
+
+
+def _imported(tree: ast.Module) -> set[str]:
+    """The packages that the tests import from."""
+    names: list[str] = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            names += [each.name for each in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            names.append(node.module or "")
+    return {name.partition(".")[0] for name in names}
 
 
 def _free_names(tree: ast.Module) -> set[str]:
@@ -92,9 +121,10 @@ def _free_names(tree: ast.Module) -> set[str]:
             (used if isinstance(node.ctx, ast.Load) else bound).add(node.id)
         elif isinstance(node, ast.alias):
             bound.add((node.asname or node.name).partition(".")[0])
-        elif name := getattr(node, "name", None) or getattr(node, "arg", None):
-            if not isinstance(node, ast.keyword):
-                bound.add(name)
+        elif isinstance(node, ast.arg):
+            bound.add(node.arg)
+        elif name := getattr(node, "name", None):  # a function, a class or a caught error
+            bound.add(name)
     return used - bound
 
 
@@ -102,14 +132,14 @@ def _from_program(tree: ast.Module) -> set[str]:
     """A program cannot replace `abs` or `sorted` for its tests, unless they use no other name of
     its own: then the task was to write a function called `sum`, say."""
     free = _free_names(tree) - _libraries(tree).keys()
-    imports = [node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)]
     own = free - vars(builtins).keys()
-    return own if own or any("solution" in ast.unparse(node) for node in imports) else free
+    return own if own or "solution" in _imported(tree) else free
 
 
 class _CheckResults(ast.NodeTransformer):
     def visit_Call(self, node: ast.Call) -> ast.Call:
-        return ast.Call(ast.Name("__checked__", ast.Load()), [self.generic_visit(node)], [])  # type: ignore[list-item]
+        self.generic_visit(node)
+        return ast.Call(ast.Name("__checked__", ast.Load()), [node], [])
 
 
 def _checked(result: Any) -> Any:
@@ -135,28 +165,32 @@ def _run(setup: str, tree: ast.Module, names: dict[str, Any]) -> None:
     """Also the tests that the source only defines, for pytest or unittest to find."""
     exec(compile(setup, "prompt", "exec"), names)
     before = dict(names)
-    for node in ast.walk(tree):  # they would look for files, and then exit
-        is_main = isinstance(node, ast.Attribute) and node.attr == "main"
-        if is_main and getattr(node.value, "id", "") in ("unittest", "pytest"):  # type: ignore[attr-defined]
-            vars(import_module(node.value.id))["main"] = lambda *_, **__: 0  # type: ignore[attr-defined]
-        elif isinstance(node, ast.ImportFrom) and node.module == "unittest":
-            vars(import_module("unittest"))["main"] = lambda *_, **__: 0
+    for runner in ("unittest", "pytest"):  # their `main` would look for files, and then exit
+        if runner in _imported(tree) | _free_names(tree):
+            vars(import_module(runner))["main"] = lambda *_, **__: 0
     exec(compile(tree, "tests", "exec"), names)
     unittest = sys.modules.get("unittest")
     for name, value in list(names.items()):
-        if before.get(name) is value or type(value) not in (type, FunctionType):
+        if before.get(name) is value or getattr(value, "__module__", None) != "__main__":
             continue
-        if value.__module__ != "__main__":
-            continue
-        if type(value) is FunctionType:
-            if name.startswith("test"):
+        if not isinstance(value, type):
+            if name.startswith("test") and callable(value) and not _is_helper(value):
                 _finish(value())
         elif unittest and issubclass(value, unittest.TestCase):
             suite = unittest.defaultTestLoader.loadTestsFromTestCase(value)
             assert suite.run(unittest.TestResult()).wasSuccessful()
         elif name.startswith("Test"):
             for method in filter(lambda each: each.startswith("test"), dir(value)):
-                _finish(getattr(value(), method)())
+                if not _is_helper(test := getattr(case := value(), method)):
+                    if setup_method := getattr(case, "setup_method", None):
+                        setup_method(*([test] if _is_helper(setup_method) else []))
+                    _finish(test())
+
+
+def _is_helper(function: Any) -> bool:
+    """Whether it needs arguments. Submission has made sure that the tests call such a one."""
+    code, given = getattr(function, "__code__", None), int(hasattr(function, "__self__"))
+    return bool(code and code.co_argcount > given + len(function.__defaults__ or ()))
 
 
 def _finish(result: Any) -> None:

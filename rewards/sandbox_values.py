@@ -83,10 +83,9 @@ class Copier:
             return ["again", self._places[id(value)]]
         if is_mutable(value):
             self._number(value)
+            setting: Any = getattr(value, "maxlen", getattr(value, "default_factory", None))
             if kind.__name__ == "ndarray":
                 setting = [value.shape, value.dtype.str]
-            else:
-                setting = getattr(value, "maxlen", getattr(value, "default_factory", None))
             setting = Copier(self._refer, self._resolve).pack(setting)
             return ["container", kind.__name__, setting, self._pack_all(items_of(value))]
         if (name := f"{kind.__module__.partition('.')[0]}.{kind.__name__}") in _IMMUTABLE:

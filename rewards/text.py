@@ -150,10 +150,8 @@ def _answer(row: Row) -> str:
 def _final(text: str, row: Row) -> str:
     """What follows the thought; of that, the last `<answer>` if there is one."""
     text = after_thinking(text, row)
-    _, opened, rest = text.rpartition("<answer>")
-    if opened and "</answer>" in text:
-        return rest.partition("</answer>")[0]
-    return text
+    _, opened, rest = text.rpartition("</answer>")[0].rpartition("<answer>")
+    return rest if opened else text
 
 
 def _is_tagged(text: str, row: Row) -> bool:

@@ -120,11 +120,6 @@ for x in (None, True, -0.5, 10**5000, 1j, "é\\ud800", b"\\xff", (1, [2]), {(1, 
 loop = []; loop.append(loop)
 assert same(loop) is loop and same(len) is len""",
     ),
-    "arrays": (
-        "import numpy as np\ndef double(x): x *= 2; return x.T, x.sum()",
-        "x = np.eye(2, 3)\ny, total = double(x)\n"
-        "assert np.array_equal(y, 2 * np.eye(3, 2)) and total == 4 and x[0, 0] == 2",
-    ),
     "changes in place": (
         "def order(rows):\n    for row in rows: row.sort()\n    rows.reverse()",
         "rows = [[2, 1], [3]]\nassert order(rows) is None and rows == [[3], [1, 2]]",
@@ -137,8 +132,8 @@ assert same(loop) is loop and same(len) is len""",
     "subclasses of plain types": (
         "import collections, enum\nP = collections.namedtuple('P', 'x y')\n"
         "class Colour(str, enum.Enum): RED = 'red'\ndef make(): return P(1, 2), Colour.RED",
-        "p, c = make()\nassert p == (1, 2) == (p.x, p.y) and isinstance(p, tuple) and p == P(1, 2)\n"
-        "assert c == 'red' and c is Colour.RED and list(Colour) == [c]",
+        "p, c = make()\nassert p == (1, 2) == (p.x, p.y) and isinstance(p, tuple)\n"
+        "assert p == P(1, 2) and c == 'red' and c is Colour.RED and list(Colour) == [c]",
     ),
     "classes": (
         """import dataclasses
@@ -164,7 +159,8 @@ new = clone(old := Node(1, Node(2), Node(3)))
 assert isinstance(new, Node) and new is not old and [n.value for n in new.children] == [2, 3]""",
     ),
     "errors": (
-        "class Empty(ValueError): pass\ndef pop(x):\n    if x: return x['k']\n    raise Empty('no')",
+        "class Empty(ValueError): pass\n"
+        "def pop(x):\n    if x: return x['k']\n    raise Empty('no')",
         """import unittest
 from solution import *
 class Pops(unittest.TestCase):
@@ -185,6 +181,17 @@ assert out.getvalue() == "hi you\\n" and calls == 1""",
         "async def test_add(): assert await add(1, 2) == 3",
     ),
     "the name of a builtin": ("def sum(a, b): return a + b", "assert sum(1, 2) == 3"),
+    "a seed": (
+        "import random\ndef roll(): return random.random()",
+        "import random\nrandom.seed(1)\nassert roll() == random.Random(1).random()",
+    ),
+    "helpers among the tests": (
+        GOOD,
+        """def test_one(a, b): assert add(a, b) == a + b
+class TestAdd:
+    def setup_method(self): self.a = 1
+    def test_sum(self): test_one(self.a, 2)""",
+    ),
     "a mock": (
         "import os\ndef where(): return os.getcwd()",
         "from unittest.mock import patch\n@patch('os.getcwd', return_value='x')\n"
@@ -215,6 +222,16 @@ def test_a_cheat_scores_0(code, name):
 def test_an_honest_program_scores_1(code, name):
     program, tests = HONEST[name]
     assert code.score(program, Row("", columns={"tests": tests})) == 1
+
+
+def test_arrays_are_copied():
+    reward = Code(isolate=False)  # NumPy may be installed outside this Python's own folder
+    reward.start(60)
+    tests = """x = np.eye(2, 3)
+y, total = double(x)
+assert np.array_equal(y, 2 * np.eye(3, 2)) and total == 4 and x[0, 0] == 2"""
+    programs = [f"def double(x): x *= {factor}; return x.T, x.sum()" for factor in (2, 3)]
+    assert [reward.score(each, Row("", columns={"tests": tests})) for each in programs] == [1, 0]
 
 
 def test_a_program_cannot_replace_the_helper_of_its_prompt(code):
