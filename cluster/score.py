@@ -15,6 +15,7 @@ from ..config.schema import BUILTIN_REWARDS, Algorithm, Config, Distill, Environ
 from ..data import model_files
 from ..data.columns import is_empty, look_up, spelling
 from ..data.images import text_only
+from ..data.lengths import Lengths
 from ..data.prompts import Encoder, ends_in_thought
 from ..data.reading import plain_row, read_rows
 from ..data.sets import DataSet, as_prompt, data_sets
@@ -149,4 +150,10 @@ def _tokenizer_if_needed(config: Config) -> Any:
         return None
     if not transforms(config):
         model_files.hide_torch()
-    return model_files.load_tokenizer_and_config(model)[0]
+    tokenizer, settings = model_files.load_tokenizer_and_config(model)
+    context = getattr(settings, "max_position_embeddings", None)
+    # The `length` reward's limit is that of a completion, as a run would derive it.
+    Lengths(config, Encoder(tokenizer, config.data), tokenizer.chat_template, context).settle(
+        0, None
+    )
+    return tokenizer

@@ -33,7 +33,7 @@ _PRESET_KEYS = sorted({name for preset in PRESETS.values() for name in preset})
 _RATES = {"sft": 1e-5, "dpo": 5e-7, "reward_model": 5e-6, "distill": 5e-6}
 _EPOCHS = {"sft": 2.0, "dpo": 1.0, "reward_model": 1.0}
 _ADAPTER_RATE_FACTOR = 10
-SHORTEST_DEFAULT_COMPLETION = 256
+_LEAST_NEW_TOKENS = 256
 
 
 def derive(config: Config, key: str, value: Any) -> None:
@@ -54,9 +54,7 @@ def apply_defaults(config: Config, given: set[str]) -> None:
     if trainer.epochs is None and "trainer.steps" not in given:
         defaults["trainer.steps"] = trainer.steps
         trainer.epochs = _EPOCHS.get(name)  # submission turns them into steps
-    # Submission raises it once it has seen the model. See data/lengths.py.
-    room = (config.environment.max_tokens or 2 * SHORTEST_DEFAULT_COMPLETION) // 2
-    defaults["rollout.max_new_tokens"] = min(SHORTEST_DEFAULT_COMPLETION, room)
+    defaults["rollout.max_new_tokens"] = _least_new_tokens(config)
     for key, value in defaults.items():
         if key not in given:
             derive(config, key, value)
@@ -69,6 +67,13 @@ def drop_derived(content: dict[str, Any]) -> None:
         section, _, name = key.partition(".")
         if isinstance(values := content.get(section), dict) and typed(values.get(name)) == value:
             values.pop(name, None)
+
+
+def _least_new_tokens(config: Config) -> int:
+    """It stands in until submission has seen the model, and then `data.lengths` raises it."""
+    frees = [reward.args.get("free") for reward in config.rewards if reward.fn == "length"]
+    least = max([_LEAST_NEW_TOKENS, *(free + 1 for free in frees if isinstance(free, int))])
+    return min(least, (config.environment.max_tokens or 2 * least) // 2)
 
 
 def _preset_values(method: str) -> dict[str, Any]:

@@ -29,8 +29,8 @@ class Lengths:
         if thinks and environment.is_on and environment.max_tokens is None:
             derive(config, "environment.max_tokens", min(self._context, _LONGEST_THOUGHT))
         half = min(self._context, environment.max_tokens or self._context) // 2
-        least = min(half, _LEAST_ROOM_TO_THINK if thinks else config.rollout.max_new_tokens)
-        derive(config, _KEY, least)
+        least = max(config.rollout.max_new_tokens, _LEAST_ROOM_TO_THINK if thinks else 0)
+        derive(config, _KEY, min(least, half))
         plain = min(self._context // 8, _LONGEST_ANSWER)
         self._wanted = min(half, _LONGEST_THOUGHT if thinks else plain)
 

@@ -48,6 +48,7 @@ def settled(tmp_path, model):
         ([], {"context": 32768}, 4096),
         ([], {"context": 128}, 64),
         ([], {"prompt": "a" * (8192 - 300 - len("^user:$assistant:"))}, 300),
+        (["rewards=[{fn: length, args: {free: 600}}]"], {}, 1024),
         (["rollout.max_new_tokens=256"], {"template": THINKS}, 256),
         (["environment.tools=[python]"], {"context": 131072, "template": THINKS}, 16384),
         (["environment={tools: [python], max_tokens: 512}"], {"template": THINKS}, 256),
