@@ -158,15 +158,15 @@ def warn(warnings: list[str]) -> None:
 
 
 def prepare_model_and_data(
-    config: Config, target: Path, model: Path | None = None
+    config: Config, target: Path, run: Run | None = None
 ) -> tuple[Path, Facts, str]:
     """Download the model if need be, and tokenize into `target`. The text is the first prompt.
 
-    With a `model`, it is for a later evaluation of a run.
+    With a `run`, it is for a later evaluation of that run.
     """
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
         try:
-            return process.submit(_prepare_model_and_data, config, target, model).result()
+            return process.submit(_prepare_model_and_data, config, target, run).result()
         except BrokenProcessPool:
             raise BadInput("preparing the data was killed, or a transform ended it") from None
 
@@ -190,15 +190,15 @@ def count_steps(config: Config, facts: Facts) -> None:
 
 
 def _prepare_model_and_data(
-    config: Config, target: Path, known: Path | None
+    config: Config, target: Path, run: Run | None
 ) -> tuple[Path, Facts, str]:
     sources = [*config.data.train, *config.data.eval]
     if not transforms(config) and all(os.path.isabs(source.path) for source in sources):
         hide_torch()
     with redirect_stdout(sys.stderr):  # a transform's prints
-        model = known or locate_model(config.model.path)
-        tokenizer, facts = prepare(config, model, target, is_whole_run=not known)
-    return model, facts, "" if known else _shown(tokenizer, Rows(target, "train")[0])
+        model = run.model if run else locate_model(config.model.path)
+        tokenizer, facts = prepare(config, model, target, run.data if run else None)
+    return model, facts, "" if run else _shown(tokenizer, Rows(target, "train")[0])
 
 
 def _shown(tokenizer: Any, row: Row) -> str:

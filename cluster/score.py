@@ -63,7 +63,8 @@ def _batches(config: Config, path: Path) -> Iterator[Batch]:
         while texts := [text for _, text in islice(same, config.rollout.group_size)]:
             own = Row(**vars(row) | {"number": number})
             try:
-                rendered = encoder.render(text_only(row.prompt)) if encoder and row.prompt else ""
+                of_row = encoder and encoder.with_defaults(row.system, row.template_args)
+                rendered = of_row.render(text_only(row.prompt)) if of_row and row.prompt else ""
             except Exception as error:  # a chat template can raise anything
                 raise BadInput(
                     f"{path}, row {number + 1}: cannot use this prompt: {error}"

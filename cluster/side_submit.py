@@ -13,7 +13,7 @@ from ..config.load import load_config
 from ..config.references import command_scripts, episode_functions, replace_value, user_file
 from ..config.schema import Algorithm, Config, Critic, Distill, Environment, Lora, Reward
 from ..data.model_files import freeze_model, locate_model
-from ..data.prepare import HELD_OUT
+from ..data.splits import HELD_OUT
 from ..data.store import Rows, Summary
 from ..protocol import files
 from ..protocol.checkpoints import find_lineage, step_of
@@ -316,6 +316,6 @@ def _prepare(config: Config, side: SideFolder, has_own_sets: bool) -> Facts:
     needed = copy.deepcopy(config)
     needed.data.train = needed.data.train if needed.data.eval_fraction else []
     side.data.mkdir()
-    facts = preflight.prepare_model_and_data(needed, side.data, side.run.model)[1]
+    facts = preflight.prepare_model_and_data(needed, side.data, side.run)[1]
     preflight.warn(Summary.read(side.data).warnings)
     return facts

@@ -21,9 +21,10 @@ class Source:
     weight: float | None = None
     """Its share of the prompts, against the others' weights. With none, rows count alike."""
     subset: str | None = None
-    """A hub data set's configuration, or a subfolder."""
+    """A configuration of a hub data set or of a folder's README.md, or a subfolder."""
     split: str | None = None
-    """Of a hub data set or a folder. Default: `train`; for evaluation, the only other one."""
+    """Of a hub data set or [a folder](data.md#splits-and-subsets). Default: `train`; for
+    evaluation, the only other one."""
     args: dict[str, Any] = field(default_factory=dict)
     """[How to read the files](data.md#formats), or more arguments for `load_dataset`."""
     transform: str | None = None
@@ -50,11 +51,11 @@ class Data:
     """The column with the prompt: a string, or a list of messages."""
     answer_key: str = "answer"
     """The column that rewards compare with. `a.b` looks inside a column. By default, verl's
-    `reward_model.ground_truth` comes first."""
+    `reward_model.ground_truth` comes first, unless a transform sets `answer`."""
     prompt_template: str | None = None
     """Text in which `{column}` stands for a row's value. It becomes the prompt."""
     system_prompt: str | None = None
-    """The system turn of each prompt that has none of its own."""
+    """The system turn of each prompt that has none of its own, nor a column `system`."""
     chat_template: bool = True
     """Make a string prompt the user turn, where the model has a chat template."""
     chat_template_args: dict[str, Any] = field(default_factory=dict)

@@ -1,6 +1,7 @@
 """Finding a column, whatever the letter case of its name."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from ..config.errors import BadInput
@@ -14,7 +15,8 @@ def spelling(names: Iterable[str], wanted: str) -> str | None:
     """The one of `names` that is meant."""
     if wanted in names:
         return wanted
-    found = [name for name in names if fold(name) == fold(wanted)]
+    folded = fold(wanted)
+    found = [name for name in names if fold(name) == folded]
     if len(found) > 1:
         raise BadInput(f"both {found[0]!r} and {found[1]!r} could be the column {wanted!r}")
     return found[0] if found else None
@@ -28,6 +30,12 @@ def look_up(row: dict[str, Any], key: str) -> Any:
     if dot and isinstance(value := look_up(row, outer), dict):
         return look_up(value, inner)
     raise KeyError(key)
+
+
+def optional(row: dict[str, Any], key: str) -> Any:
+    """As `look_up`, but None where there is no such column."""
+    with suppress(KeyError):
+        return look_up(row, key)
 
 
 def is_empty(value: Any) -> bool:

@@ -1,10 +1,7 @@
 """Rows to learn from as they are: whole conversations, and which of their tokens count."""
 
-import json
 import operator
 import os
-from collections.abc import Callable
-from functools import partial
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
@@ -27,11 +24,11 @@ class Conversations:
 
     def sequences(self, row: Row, vision: "Vision | None" = None) -> list[Sequence]:
         """A row's answer holds its replies: one, or the chosen and the rejected."""
-        more = _template_arguments(row)
+        encoder = self._encoder.with_defaults(row.system, row.template_args)
         found = []
         for reply in row.answer:
             shown = [row.pictures.get(n) for n in image_names(row.prompt) + image_names(reply)]
-            for text in self._texts(row.prompt, reply, more):
+            for text in self._texts(row.prompt, reply, encoder):
                 sequence = self._encode(*text)
                 found.append(_with_images(sequence, shown, row, vision) if vision else sequence)
         if self._method == "sft":
@@ -48,11 +45,10 @@ class Conversations:
         return isinstance(reply, str) and (not prompt or self._encoder.is_bare(prompt))
 
     def _texts(
-        self, prompt: Prompt, reply: Any, more: dict[str, Any]
+        self, prompt: Prompt, reply: Any, encoder: Encoder
     ) -> list[tuple[str, list[range], bool]]:
         """More than one where the template rewrites a turn once others follow it."""
-        render: Callable[..., str] = partial(self._encoder.render, **more)
-        scores = self._method == "reward_model"
+        render, scores = encoder.render, self._method == "reward_model"
         if self.is_bare(prompt, reply):
             start, end = render(prompt) if prompt else "", self._tokenizer.eos_token or ""
             text = start + reply + end * (not scores and not reply.endswith(end))
@@ -144,10 +140,3 @@ def cut(sequence: Sequence, limit: int, scores: bool) -> Sequence | None:
     spans = [[start, min(end, limit)] for start, end in sequence["spans"] if start < limit]
     spans = [[len(ids) - 1, len(ids)]] if scores else spans
     return {"token_ids": ids, "spans": spans} if spans else None
-
-
-def _template_arguments(row: Row) -> dict[str, Any]:
-    """TRL's columns for them, which may hold JSON as text."""
-    tools, more = (row.columns.get(name) for name in ("tools", "chat_template_kwargs"))
-    tools, more = (json.loads(v) if v and isinstance(v, str) else v for v in (tools, more))
-    return (more or {}) | ({"tools": tools} if tools else {})

@@ -82,10 +82,15 @@ def _inline_templates(additional: list[Path], model: Path) -> None:
     if (default := model / "chat_template.jinja").exists():
         templates["default"] = default.read_text("utf-8")
         default.unlink()
-    config = model / "tokenizer_config.json"
+    listed = [{"name": name, "template": text} for name, text in templates.items()]
+    _set_template(model / "tokenizer_config.json", listed)
+    if any(model.glob("*processor_config.json")):  # a processor never reads the tokenizer's
+        _set_template(model / "processor_config.json", templates)
+
+
+def _set_template(config: Path, value: Any) -> None:
     settings = json.loads(config.read_bytes()) if config.exists() else {}
-    settings["chat_template"] = [{"name": n, "template": text} for n, text in templates.items()]
-    config.write_text(json.dumps(settings, indent=2))
+    config.write_text(json.dumps(settings | {"chat_template": value}, indent=2))
 
 
 def describe_weights(folder: Path) -> tuple[int, str]:

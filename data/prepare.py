@@ -1,15 +1,11 @@
 """Checking, tokenizing and storing every row, once, on the login node."""
 
 import os
-from array import array
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-
-import xxhash
 
 from ..config.errors import BadInput
 from ..config.limits import COLUMNS
@@ -18,18 +14,19 @@ from ..protocol.run import Facts
 from ..rewards.fit import Fit
 from . import model_files
 from .conversations import Conversations, cut
-from .files import find_files
+from .doubts import Doubts
 from .images import image_names
+from .left_out import check_selections
 from .model_checks import check_method_fits, check_teachers, episode_limit
 from .model_files import has_vision
 from .prompts import Encoder, ends_in_thought
 from .sets import DataSet, data_sets
-from .store import Row, Summary, Writer
+from .splits import HELD_OUT, Part, divide, identity
+from .store import Row, Rows, Summary, Writer
 
 if TYPE_CHECKING:  # numpy would slow every --dry-run
     from .vision import Vision
 
-HELD_OUT = "held_out"
 _BATCH_ROWS, _BATCH_CHARACTERS = 512, 1 << 20
 _GLANCE_ROWS = 200
 _MOST_CURVES = 64
@@ -40,19 +37,23 @@ def glance(config: Config) -> None:
     fit, model = Fit(config), Path(config.model.path)
     # Without the hub, we cannot tell whether a model sees, and so what its rows may hold.
     sees = has_vision(model) if model.is_absolute() else None
-    for data_set in data_sets(config.data, config.algorithm.name, bool(sees)):
+    sets = data_sets(config.data, config.algorithm.name, bool(sees))
+    check_selections(sets)
+    for data_set in sets:
         if not os.path.isabs(data_set.source.path):
             continue
-        find_files(data_set.source, data_set.key, data_set.split == "train")
         data_set.skips_images = sees is None
         if not data_set.transform and not list(islice(_checked(data_set, fit), _GLANCE_ROWS)):
             raise BadInput(f"{data_set.key}: {data_set.source.path} has no rows")
 
 
 def prepare(
-    config: Config, model: Path, target: Path, is_whole_run: bool = True
+    config: Config, model: Path, target: Path, of_run: Path | None = None
 ) -> tuple[Any, Facts]:
-    """Write the tokenized rows into `target`. Also returns the tokenizer."""
+    """Write the tokenized rows into `target`. Also returns the tokenizer.
+
+    For a later evaluation of a run, `of_run` is the folder with the run's own prepared rows.
+    """
     from .vision import load_vision
 
     tokenizer, model_config = model_files.load_tokenizer_and_config(model)
@@ -69,60 +70,22 @@ def prepare(
     if config.algorithm.is_offline:
         method = config.algorithm.name
         preparation.conversations = Conversations(preparation.encoder, tokenizer, stops, method)
+    sets = data_sets(config.data, config.algorithm.name, bool(vision))
+    warnings = check_selections([each for each in sets if each.split == "eval" or not of_run])
     with preparation.writer.file:
-        parts = [*map(preparation.add, data_sets(config.data, config.algorithm.name, bool(vision)))]
+        parts = [*map(preparation.add, sets)]
     if config.data.image_key and not preparation.has_images:
         raise BadInput(f"data.image_key: no row has an image in {config.data.image_key!r}")
-    if is_whole_run:
+    if not of_run:
         preparation.fit.check_all_used()
-    rows = _write_splits(config, parts, preparation, target)
+    divide(config, parts, Rows(of_run, "eval") if of_run else None)
+    rows = _write_splits(parts, preparation, target, warnings)
     longest = max(max(part.lengths) for part in parts)
     longest = limit - config.rollout.max_new_tokens if limit else longest
     cached = model_files.cached_per_token(model_config)
     whole = longest + config.rollout.max_new_tokens
     sizes = (context, longest, rows, cached, check_teachers(config, tokenizer, model_config, whole))
     return tokenizer, Facts(config.model.path, parameters, dtype, stops, *sizes)
-
-
-@dataclass
-class _Part:
-    """One data set's stored rows."""
-
-    data_set: DataSet
-    first: int
-    hashes: array = field(default_factory=lambda: array("Q"))
-    lengths: Counter[int] = field(default_factory=Counter)
-    counts: Counter[str] = field(default_factory=Counter)
-    highest_held_out: int = -1
-
-    def hold_out(self, fraction: float) -> None:
-        """By the prompt's hash: its copies stay together, and no seed changes the choice."""
-        count = max(1, round(fraction * len(self.hashes)))
-        self.highest_held_out = sorted(self.hashes)[count - 1]
-        self.counts["held_out"] = sum(1 for _ in self.places(held_out=True))
-        if not self.rows:
-            raise BadInput(f"data.eval_fraction leaves nothing of {self.data_set.source.path}")
-
-    def places(self, held_out: bool = False) -> Iterator[int]:
-        numbered = enumerate(self.hashes, self.first)
-        return (place for place, key in numbered if (key <= self.highest_held_out) == held_out)
-
-    @property
-    def rows(self) -> int:
-        return len(self.hashes) - self.counts["held_out"]
-
-    def report(self) -> dict[str, Any]:
-        ordered = array("I", chain(*([n] * self.lengths[n] for n in sorted(self.lengths))))
-        marks = {"median": 0.5, "p95": 0.95, "max": 1}
-        return {
-            "name": self.data_set.name,
-            "split": self.data_set.split,
-            "rows": self.rows,
-            **{name: self.counts[name] for name in ("held_out", "filtered", "dropped", "cut")},
-            "prompt_tokens": {
-                k: ordered[round(at * (len(ordered) - 1))] for k, at in marks.items()
-            },
-        }
 
 
 class _Preparation:
@@ -138,6 +101,7 @@ class _Preparation:
         self.has_images = False
         self.fit, self.columns, self.read = Fit(config), dict[str, None](), Counter[str]()
         self.sources: set[str] = set()
+        self.doubts: list[str] = []
         self.limit, new = config.data.max_prompt_tokens, config.rollout.max_new_tokens
         self.conversations: Conversations | None = None
         new *= not config.algorithm.is_offline
@@ -150,18 +114,22 @@ class _Preparation:
             if self.limit < 1:
                 raise BadInput(f"any prompt {self.why}")
 
-    def add(self, data_set: DataSet) -> _Part:
-        part, batch, size = _Part(data_set, len(self.writer)), [], 0
+    def add(self, data_set: DataSet) -> Part:
+        part, batch, size = Part(data_set, len(self.writer)), [], 0
+        doubts = Doubts(self.config, data_set, self.encoder)
         for where, row in _checked(data_set, self.fit):
             self.read[data_set.split] += 1
             if row is None:
                 part.counts["filtered"] += 1
                 continue
             row.number = self.read[data_set.split] - 1
+            if self.config.environment.is_on:  # it offers the tools itself, and has the column
+                row.template_args.pop("tools", None)
+            doubts.add(where, row)
             try:
                 if self.conversations:
                     row.sequences = self.conversations.sequences(row, self.vision)
-                text = "" if self.conversations else self.encoder.render(row.prompt)
+                text = "" if self.conversations else self.encoder_of(row).render(row.prompt)
                 batch.append((where, row, text))
             except Exception as error:  # a chat template can raise anything
                 raise BadInput(f"{where}: cannot use this prompt: {error}") from None
@@ -171,14 +139,18 @@ class _Preparation:
                 self.store(part, batch)
                 batch, size = [], 0
         self.store(part, batch)
-        if not part.hashes:
+        if not part.lengths:
             lost = "".join(
                 f"; {count:,} were {what}" for what, count in part.counts.items() if count
             )
             raise BadInput(f"{data_set.key}: {data_set.source.path} has no rows{lost}")
+        self.doubts += doubts.conclude()
         return part
 
-    def store(self, part: _Part, batch: list[tuple[str, Row, str]]) -> None:
+    def encoder_of(self, row: Row) -> Encoder:
+        return self.encoder.with_defaults(row.system, row.template_args)
+
+    def store(self, part: Part, batch: list[tuple[str, Row, str]]) -> None:
         if self.conversations:
             for where, row, _ in batch:
                 self.store_example(part, where, row)
@@ -201,16 +173,14 @@ class _Preparation:
             if not ids:
                 raise BadInput(f"{where}: the prompt has no tokens. Is the tokenizer complete?")
             row.token_ids, row.is_thinking = ids, ends_in_thought(row.prompt, text)
-            self.write(part, where, row, len(ids), row.prompt)
-            if not isinstance(row.prompt, str) and row.prompt[-1]["role"] == "assistant":
-                part.counts["prefilled"] += 1
+            self.write(part, where, row, len(ids), identity(row))
 
-    def store_example(self, part: _Part, where: str, row: Row) -> None:
+    def store_example(self, part: Part, where: str, row: Row) -> None:
         length = max(len(each["token_ids"]) for each in row.sequences)
-        data, scores = self.config.data, self.config.algorithm.name == "reward_model"
+        scores = self.config.algorithm.name == "reward_model"
         if scores and self.conversations and self.encoder.has_template:
             is_bare = self.conversations.is_bare(row.prompt, row.answer[0])
-            part.counts["unlike"] += bool(is_bare or data.system_prompt or data.chat_template_args)
+            part.counts["unlike"] += bool(is_bare or row.system or row.template_args)
         if self.limit and length > self.limit:
             if (overlong := self.config.data.overlong) == "refuse":
                 advice = "Set data.overlong to drop or cut."
@@ -225,10 +195,10 @@ class _Preparation:
                 return
             row.sequences, length = kept, self.limit
             part.counts["cut"] += 1
-        identity, row.answer, row.columns = row.prompt or row.answer, None, {}
-        self.write(part, where, row, length, identity)
+        hashes, row.answer, row.columns, row.template_args = identity(row), None, {}, {}
+        self.write(part, where, row, length, hashes)
 
-    def write(self, part: _Part, where: str, row: Row, length: int, identity: object) -> None:
+    def write(self, part: Part, where: str, row: Row, length: int, hashes: tuple[int, int]) -> None:
         self.columns |= dict.fromkeys(row.columns)
         if len(self.columns) > COLUMNS:
             raise BadInput(f"{where}: the rows have more than {COLUMNS:,} different columns")
@@ -236,13 +206,12 @@ class _Preparation:
             self.sources.add(row.data_source)
         self.has_images |= bool(row.pictures)
         self.writer.add(row)
-        part.hashes.append(xxhash.xxh3_64_intdigest(str(identity).encode()))
-        part.lengths[length] += 1
+        part.add(hashes, length)
 
     def cut(self, where: str, row: Row, ids: list[int] | None, limit: int) -> tuple[Any, list[int]]:
         if self.config.data.overlong == "refuse":
             advice = "Set data.overlong to drop or cut."
-        elif shorter := self.encoder.cut(row.prompt, limit):
+        elif shorter := self.encoder_of(row).cut(row.prompt, limit):
             return shorter
         else:
             advice = "Cutting its longest message is not enough."
@@ -259,17 +228,15 @@ def _checked(data_set: DataSet, fit: Fit) -> Iterator[tuple[str, Row | None]]:
 
 
 def _write_splits(
-    config: Config, parts: list[_Part], preparation: _Preparation, target: Path
+    parts: list[Part], preparation: _Preparation, target: Path, warnings: list[str]
 ) -> dict[str, int]:
     train = [part for part in parts if part.data_set.split == "train"]
     evals = parts[len(train) :]
-    for part in train if config.data.eval_fraction else ():
-        part.hold_out(config.data.eval_fraction)
     sets = [(part.data_set.name, part.rows) for part in evals]
-    if held_out := sum(part.counts["held_out"] for part in train):
+    if held_out := sum(len(part.held_out) for part in train):
         sets.append((HELD_OUT, held_out))
     preparation.writer.write_split("train", chain(*(part.places() for part in train)))
-    held = [*(part.places() for part in evals), *(part.places(held_out=True) for part in train)]
+    held = [*(part.places() for part in evals), *(sorted(part.held_out) for part in train)]
     preparation.writer.write_split("eval", chain(*held))
     rows = {"train": sum(part.rows for part in train), "eval": sum(count for _, count in sets)}
     mixture = [(part.rows, weight) for part in train if (weight := part.data_set.source.weight)]
@@ -277,9 +244,10 @@ def _write_splits(
         "dropped": "are dropped as too long",
         "cut": "are cut as too long",
         "unlike": "are not in the plain chat template, which the reward_model reward will use",
-        "prefilled": "end in the assistant's turn, which the model will continue",
+        "leaked": "are also evaluated on, and so are left out of training",
+        "shared": "are both trained and evaluated on",
     }
-    warnings = [
+    counted = [
         f"{part.counts[what]:,} prompts of {part.data_set.source.path} {note}"
         for part in parts
         for what, note in notes.items()
@@ -291,6 +259,6 @@ def _write_splits(
         sets,
         sorted(preparation.sources) if 1 < len(preparation.sources) <= _MOST_CURVES else [],
         [part.report() for part in parts],
-        warnings + preparation.fit.warnings(),
+        warnings + counted + preparation.doubts + preparation.fit.warnings(),
     ).write(target)
     return {split: count for split, count in rows.items() if count}

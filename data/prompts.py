@@ -1,11 +1,15 @@
 """From a prompt to its token ids, and from a completion's token ids to its text."""
 
+import copy
 import re
 from bisect import bisect_left
+from dataclasses import replace
+from functools import cached_property
 from typing import Any, Literal
 
 from ..config.errors import BadInput
 from ..config.schema import Data
+from .exporting import original_template
 from .images import image_names
 from .store import Prompt
 from .tool_text import as_parts, as_plain_turns, knows_tools, with_parsed_arguments
@@ -20,14 +24,36 @@ class Encoder:
         self, tokenizer: Any, data: Data, sees: bool = False, reads_calls: bool = False
     ) -> None:
         self._tokenizer, self._data, self._sees = tokenizer, data, sees
-        template = str(tokenizer.chat_template)
+        template = original_template(tokenizer.chat_template)
         self._has_own_tools = (
             knows_tools(template) if reads_calls else bool(re.search("tools|tool_calls", template))
         )
         self.has_template = bool(tokenizer.chat_template)
         for name in data.chat_template_args:  # Jinja would ignore it
-            if not re.search(rf"\b{re.escape(name)}\b", str(tokenizer.chat_template)):
+            if not re.search(rf"\b{re.escape(name)}\b", template):
                 raise BadInput(f"data.chat_template_args: the model's template has no {name!r}")
+
+    def with_defaults(self, system: str | None, template_args: dict[str, Any]) -> "Encoder":
+        """An encoder for one row, whose system prompt and variables come before the config's."""
+        if not system and not template_args:
+            return self
+        own, data = copy.copy(self), self._data
+        own._data = replace(
+            data,
+            system_prompt=system or data.system_prompt,
+            chat_template_args=data.chat_template_args | template_args,
+        )
+        return own
+
+    @cached_property
+    def drops_system_turn(self) -> bool:
+        """Some chat templates leave it out without an error."""
+        mark = "the system turn"
+        try:
+            turns = [{"role": "system", "content": mark}, {"role": "user", "content": "?"}]
+            return mark not in self.render(turns)
+        except Exception:  # then the row itself will fail, with the template's own words
+            return False
 
     def render(
         self, prompt: Prompt, end: Literal["ask", "whole"] | None = None, **more: Any
@@ -42,8 +68,9 @@ class Encoder:
             raise ValueError("it is a list of messages, but the model has no chat template")
         if system and prompt[0]["role"] != "system":
             prompt = [{"role": "system", "content": system}, *prompt]
+        arguments = self._data.chat_template_args | more
         if not self._has_own_tools:
-            prompt = as_plain_turns(with_parsed_arguments(prompt), more.pop("tools", None))
+            prompt = as_plain_turns(with_parsed_arguments(prompt), arguments.pop("tools", None))
         if self._sees:  # such templates take no plain string
             prompt = [each | {"content": as_parts(each["content"])} for each in prompt]
         elif image_names(prompt):
@@ -51,7 +78,7 @@ class Encoder:
         prefilled = not end and prompt[-1]["role"] == "assistant"
         asks = not prefilled and end != "whole"
         ours = {"add_generation_prompt": asks, "continue_final_message": prefilled}
-        arguments = self._data.chat_template_args | more | ours | {"tokenize": False}
+        arguments |= ours | {"tokenize": False}
         try:
             return tokenizer.apply_chat_template(with_parsed_arguments(prompt), **arguments)
         except TypeError:  # a few templates want the arguments as text

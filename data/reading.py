@@ -1,9 +1,11 @@
 """A data set's rows as they are stored, each after the words that locate it in a message."""
 
+import ast
 import inspect
 import json
 import os
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from datetime import date, time, timedelta
 from decimal import Decimal
 from functools import partial
@@ -47,11 +49,17 @@ def read_rows(
             raise BadInput(f"{key}.args: files take no {name!r}. {suggest(name, _ARGUMENTS)}")
         if type(value) is not _ARGUMENTS[name] or (name == "header_line" and source.args[name] < 1):
             raise BadInput(f"{key}.args.{name} cannot be {value!r}")
-    for file in find_files(source, key, for_training):
-        for where, row in _read_file(file, key, dict(source.args), wanted):
-            if not isinstance(row, dict):
-                raise BadInput(f"{where}: a row must be a JSON object, not a {type(row).__name__}")
-            yield where, row
+    for file in find_files(source, key, for_training).files:
+        yield from read_file(file, source, key, wanted)
+
+
+def read_file(
+    file: DataFile, source: Source, key: str, wanted: set[str]
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    for where, row in _values(file, key, dict(source.args), wanted):
+        if not isinstance(row, dict):
+            raise BadInput(f"{where}: a row must be a JSON object, not a {type(row).__name__}")
+        yield where, row
 
 
 def plain_row(row: dict[str, Any]) -> dict[str, Any]:
@@ -72,6 +80,14 @@ def plain_row(row: dict[str, Any]) -> dict[str, Any]:
     return plain
 
 
+def parsed_cell(text: str) -> Any:
+    """A table's cell can hold a list or an object only as text. None if it holds neither."""
+    for parse in (json.loads, ast.literal_eval):  # pandas writes Python's form
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return plain_row({"cell": parse(text)})["cell"]
+    return None
+
+
 def _plain(value: Any, depth: int) -> Any:
     if type(value) in _SCALARS:
         return value
@@ -88,7 +104,7 @@ def _plain(value: Any, depth: int) -> Any:
     raise TypeError(f"{type(value).__name__}, which is neither text nor a number")
 
 
-def _read_file(
+def _values(
     file: DataFile, key: str, arguments: dict[str, Any], wanted: set[str]
 ) -> Iterator[tuple[str, Any]]:
     kind = FORMATS.get(f".{arguments.pop('format', '')}") if "format" in arguments else file.format

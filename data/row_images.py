@@ -7,11 +7,17 @@ from typing import Any
 from ..config.errors import BadInput
 from .columns import is_empty, spelling
 from .images import Picture, as_picture, image_names, image_of, map_images, stored_part
+from .prompts import BLIND
 from .store import Prompt, Row
 from .tool_text import as_parts
 
 _MARK = "<image>"
 _USUAL_COLUMNS = ("image", "images")
+_NAME_OF_IMAGES = re.compile(r"image|img|picture|photo|figure|screenshot|^file_name$", re.I)
+# A data URL, the start of a PNG or a JPEG in base64, or a file's name.
+_IMAGE_FILE = re.compile(
+    r"data:image/|iVBORw0KGgo|/9j/|.*\.(png|jpe?g|webp|gif|bmp|tiff?)(\?|\W*$)", re.I
+)
 
 
 class RowImages:
@@ -85,6 +91,32 @@ def without_images(stored: dict[str, Any], key: str | None) -> dict[str, Any]:
         for name, value in stored.items()
         if name not in binary
     }
+
+
+def refuse_images(stored: dict[str, Any]) -> None:
+    """For a model that cannot see. A column `image` that names a container's image may stay."""
+    for name in _image_columns(stored, None):
+        if _holds_image(value := stored[name]) or str(value).startswith(("http://", "https://")):
+            raise BadInput(
+                f"in column {name!r} {BLIND}. To train on the text alone, have a transform set "
+                "the column to None."
+            )
+
+
+def unshown_image_column(row: Row) -> str | None:
+    """A column such as `image_path` in a row whose prompt shows no image."""
+    names = () if row.pictures else filter(_NAME_OF_IMAGES.search, row.columns)
+    return next((name for name in names if _holds_image(row.columns[name])), None)
+
+
+def _holds_image(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_holds_image, value))
+    if isinstance(value, dict):
+        return any(_holds_image(value.get(key)) for key in ("bytes", "path", "url", "image"))
+    if isinstance(value, str | Path):
+        return bool(_IMAGE_FILE.match(str(value)))
+    return isinstance(value, bytes) or hasattr(value, "__array_interface__")
 
 
 def _image_columns(stored: dict[str, Any], key: str | None) -> list[str]:

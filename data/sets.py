@@ -1,11 +1,8 @@
 """A config's data sets, and how a stored row becomes a prompt, an answer and columns."""
 
-import ast
 import inspect
-import json
 import re
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import cached_property
 from pathlib import Path, PurePath
 from typing import Any
@@ -13,13 +10,14 @@ from typing import Any
 from ..config.errors import BadInput, suggest
 from ..config.schema import Data, Source
 from ..rewards.user_code import explain, load_function
-from .columns import Columns, fold, is_empty, look_up, spelling
+from . import known_columns
+from .columns import Columns, fold, is_empty, look_up, optional, spelling
 from .conversations import without_repeats
 from .files import uncompressed
 from .images import image_names, is_image
 from .json_rows import FIELD_ADVICE
-from .reading import plain_row, read_rows
-from .row_images import RowImages, without_images
+from .reading import parsed_cell, plain_row, read_rows
+from .row_images import RowImages, refuse_images, without_images
 from .sheet_rows import Doubtful
 from .store import Prompt, Row
 from .template import fields, fill
@@ -28,7 +26,6 @@ from .tool_text import as_parts
 _PAIR = ["chosen", "rejected"]
 _REPLIES = {"sft": ["completion", "messages", "text"], "dpo": _PAIR, "reward_model": _PAIR}
 _MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
-_VERL_ANSWER = "reward_model.ground_truth"
 
 
 class DataSet:
@@ -67,6 +64,7 @@ class DataSet:
             raise BadInput("two columns have the same name, apart from spaces")
         if not self.transform:
             return [row]
+        stored = known_columns.answers(row)  # the transform may change the row in place
         try:
             result = self._function(row, index)
         except (Exception, SystemExit) as error:
@@ -74,7 +72,11 @@ class DataSet:
         results = [] if result is None else result if isinstance(result, list) else [result]
         if not all(isinstance(each, dict) for each in results):
             raise BadInput(f"a transform must return a dict, a list or None: {result!r:.80}")
-        return [row | each for each in results]
+        if self.method == "sft":
+            return [known_columns.with_messages_of(each, row | each) for each in results]
+        if self.answer_key != "answer":
+            return [row | each for each in results]
+        return [known_columns.with_answer_of(each, row | each, stored) for each in results]
 
     def shape(self, stored: dict[str, Any], prompt: Prompt | None = None) -> Row:
         if self.skips_images or self.sees:
@@ -82,6 +84,7 @@ class DataSet:
         if self.skips_images:
             return self._shape(without_images(stored, self.image_key), prompt)
         if not self.sees:
+            refuse_images(stored)
             return self._shape(stored, prompt)
         images = RowImages(self.image_key, self._folder)
         row = self._shape(images.take_out(stored), prompt)
@@ -97,23 +100,21 @@ class DataSet:
     def _shape(self, stored: dict[str, Any], prompt: Prompt | None) -> Row:
         columns = plain_row(stored)
         for name in (self.prompt_key, self.answer_key):
-            if isinstance(value := _optional(stored, name), Doubtful):
+            if isinstance(value := optional(stored, name), Doubtful):
                 raise BadInput(value.explain(name))
-        for name in ("reward_model", "extra_info"):  # verl's, from a table's cell
-            if isinstance(text := columns.get(name), str) and text.startswith("{"):
-                columns[name] = _parsed(text) or text
+        columns |= known_columns.parsed_verl_cells(columns)
         for name in (self.prompt_key, self.answer_key, "data_source"):
             if (found := spelling(columns, name)) not in (name, None):
                 columns = {name if old == found else old: v for old, v in columns.items()}
         if self.method in _REPLIES:
-            start, replies = self._example(columns)
-            return Row(start, replies, columns, self.name)
-        row = Row(self._prompt(columns) if prompt is None else prompt, None, columns, self.name)
-        for key in (*[_VERL_ANSWER] * (self.answer_key == "answer"), self.answer_key):
-            with suppress(KeyError):
-                if (answer := look_up(columns, key)) is not None:
-                    row.answer = answer
-                    break
+            row = Row(*self._example(columns), columns, self.name)
+        else:
+            answer = known_columns.answer(columns, self.answer_key)
+            prompt = self._prompt(columns) if prompt is None else prompt
+            row = Row(prompt, answer, columns, self.name)
+        used = [self.prompt_key, self.answer_key, *fields(self.template or "")]
+        row.system = known_columns.system_prompt(columns, used)
+        row.template_args = known_columns.template_args(columns, self.method in _REPLIES)
         return row
 
     def why_no_answer(self, row: Row) -> str:
@@ -125,14 +126,14 @@ class DataSet:
 
     def _example(self, columns: dict[str, Any]) -> tuple[Prompt, list[Prompt]]:
         """The prompt, which may be empty, and the replies to learn from."""
-        has_prompt = self.template or not is_empty(_optional(columns, self.prompt_key))
+        has_prompt = self.template or not is_empty(optional(columns, self.prompt_key))
         names = _PAIR
         if self.method == "sft":
             own = [self.answer_key] * (self.answer_key != "answer")
             names = (
                 [*own, "completion", "messages", "answer"] if has_prompt else ["messages", "text"]
             )
-            if not (names := [n for n in names if _optional(columns, n) is not None][:1]):
+            if not (names := [n for n in names if optional(columns, n) is not None][:1]):
                 raise BadInput(
                     f"sft needs `messages`, `text`, or {self.prompt_key!r} with `completion` or "
                     f"{self.answer_key!r}. The row has: {', '.join(columns)}."
@@ -149,12 +150,12 @@ class DataSet:
     def _prompt(self, columns: dict[str, Any]) -> Prompt:
         key = "data.prompt_template"
         if self.template and not {"prompt", self.prompt_key} & set(fields(self.template)):
-            if all(is_empty(_optional(columns, name)) for name in fields(self.template)):
+            if all(is_empty(optional(columns, name)) for name in fields(self.template)):
                 _required(columns, fields(self.template)[0], key)
             return fill(self.template, columns, key)
         prompt = as_prompt(_required(columns, self.prompt_key, "data.prompt_key"))
         if not self.template:
-            return prompt
+            return known_columns.with_alpacas_input(prompt, self.prompt_key, columns)
 
         def filled(text: str) -> str:
             own = {"prompt": text} | columns | {self.prompt_key: text}
@@ -200,7 +201,7 @@ def as_prompt(value: Any) -> Prompt:
     if isinstance(value, str):
         if not _MESSAGES.match(value):
             return value
-        value = _parsed(value)  # a table's cell can hold messages only as text
+        value = parsed_cell(value)  # a table's cell can hold messages only as text
     if isinstance(value, list) and all(isinstance(message, dict) for message in value):
         # Parquet gives every message the fields of all others.
         messages = [{k: v for k, v in message.items() if v is not None} for message in value]
@@ -226,24 +227,12 @@ def as_prompt(value: Any) -> Prompt:
 
 def _with_image_parts(value: Any) -> Any:
     """A table's cell of messages, parsed already if it holds images."""
-    parsed = _parsed(value) if isinstance(value, str) and _MESSAGES.match(value) else None
+    parsed = parsed_cell(value) if isinstance(value, str) and _MESSAGES.match(value) else None
     return parsed if image_names(parsed) else value
-
-
-def _parsed(text: str) -> Any:
-    for parse in (json.loads, ast.literal_eval):  # pandas writes Python's form
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return plain_row({"prompt": parse(text)})["prompt"]
-    return None
 
 
 def _is_text_part(part: Any) -> bool:
     return isinstance(part, dict) and part.get("type") == "text" and type(part.get("text")) is str
-
-
-def _optional(columns: dict[str, Any], name: str) -> Any:
-    with suppress(KeyError):
-        return look_up(columns, name)
 
 
 def _required(columns: dict[str, Any], name: str, key: str) -> Any:

@@ -35,6 +35,10 @@ class Row:
     """By name, where each starts in the file of images, and its size."""
     pictures: dict[str, Picture] = field(default_factory=dict)
     """Their content, which is stored apart."""
+    system: str | None = None
+    """The row's own system prompt, in place of the config's."""
+    template_args: dict[str, Any] = field(default_factory=dict)
+    """The row's own variables of the chat template, among them its `tools`."""
 
     @property
     def data_source(self) -> str:

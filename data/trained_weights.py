@@ -16,9 +16,10 @@ from ..protocol.files import Damaged
 from ..protocol.manifest import read_manifest
 from ..protocol.run import Run
 from ..protocol.tensors import Tensors, read_file, write_shard
-from ..protocol.weights import complete_model
+from ..protocol.weights import complete_model, link_model
 from . import adapters
 from .embedding import auto_class
+from .exporting import add_training_settings
 from .model_files import small_files, weight_files
 
 CRITIC = "critic."
@@ -47,7 +48,18 @@ def write_model(run: Run, checkpoint: Path | None, folder: Path, merge: bool = F
             if path.name != "config.json" and not path.name.endswith(".index.json"):
                 shutil.copyfile(path, folder / path.name)
         adapters.write_adapter(folder, _adapter(run, checkpoint), config)
-        return
+    else:
+        _write_whole(run, checkpoint, folder)
+    add_training_settings(run, folder)
+
+
+def write_version(run: Run, name: str, folder: Path) -> None:
+    """As `write_model`, from a full version of the weights, which needs only links."""
+    link_model(run, name, folder)
+    add_training_settings(run, folder)
+
+
+def _write_whole(run: Run, checkpoint: Path | None, folder: Path) -> None:
     parts = enumerate(_in_files(read_weights(run, checkpoint)))
     written = [write_shard(folder / str(number), tensors) for number, tensors in parts]
     shards = {}

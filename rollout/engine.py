@@ -29,6 +29,8 @@ class Request:
     """Ends a completion before its stop token."""
     row: dict[str, Any] | None = None
     """For an episode, what its environment is told."""
+    chat_defaults: tuple[str | None, dict[str, Any]] = (None, {})
+    """For an episode, its row's system prompt and variables of the chat template."""
 
 
 @dataclass(slots=True)

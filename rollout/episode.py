@@ -46,6 +46,7 @@ class Episode:
         self, rules: Rules, request: Request, seed: int, pictures: dict[str, Picture]
     ) -> None:
         self._rules, self._request, self._seed, self._pictures = rules, request, seed, pictures
+        self._prompter = rules.prompter.with_defaults(*request.chat_defaults)
         self._calls: list[Call] = []
         self._asked: dict[int, dict[str, Any]] = {}
         self._turns, self._met_limit = 0, False
@@ -64,7 +65,7 @@ class Episode:
         if turns > limits.max_turns or len(self._calls) >= _CALLS_A_TURN * limits.max_turns:
             raise OverLimit(f"the episode has had its environment.max_turns={limits.max_turns}")
         messages = map_images(asked["messages"], self._store)
-        call = rules.prompter.call(number, messages, asked["tools"], self._calls, self._pictures)
+        call = self._prompter.call(number, messages, asked["tools"], self._calls, self._pictures)
         if (room := rules.prompter.max_tokens - len(call.prompt_ids)) < 1:
             raise OverLimit(
                 f"the {len(call.prompt_ids)} tokens leave no room in environment.max_tokens="

@@ -40,16 +40,16 @@ class EpisodeTasks(Tasks):
         return cast(Engine, EpisodeEngine(engine, self._rules))
 
     def requests(self, job: Job) -> list[Request]:
-        return [replace(each, row=self._told(each)) for each in super().requests(job)]
+        return [self._of_episode(each) for each in super().requests(job)]
 
-    def _told(self, request: Request) -> dict[str, Any]:
+    def _of_episode(self, request: Request) -> Request:
         job, ticket = request.key
         row, pictures = job.rows[ticket][1], {each.name: each for each in request.pictures}
         prompt = map_images(row.prompt, lambda part: inline_part(pictures[part["image"]]))
         told = row.columns | {"prompt": prompt, "answer": row.answer}
         if told.get("seed") is None:  # the same for a whole group, which compares like with like
             told["seed"] = derive_seed(self._config.seed, job.block.kind, ticket) % 2**31
-        return told
+        return replace(request, row=told, chat_defaults=(row.system, row.template_args))
 
     def _generated(self, job: Job, ticket: int, made: list[Any]) -> "Episodes":
         row, sound = job.rows[ticket][1], [each for each in made if not each.error]

@@ -1,5 +1,6 @@
 """One episode's calls to the model: each one's prompt as tokens, and all of them as sequences."""
 
+import copy
 import json
 from dataclasses import dataclass, field
 from typing import Any
@@ -69,6 +70,12 @@ class Prompter:
             each.content for each in tokenizer.added_tokens_decoder.values() if each.special
         ]
         self._of_images = [tokenizer.convert_ids_to_tokens(vision.token_id)] if vision else []
+
+    def with_defaults(self, system: str | None, template_args: dict[str, Any]) -> "Prompter":
+        """A prompter for the episodes of one row."""
+        own = copy.copy(self)
+        own._encoder = self._encoder.with_defaults(system, template_args)
+        return own
 
     def call(
         self,

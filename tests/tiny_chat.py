@@ -109,7 +109,7 @@ def make_caller(folder):
     turns = [{"role": "user", "content": QUESTION}]
     turns += [{"role": "assistant", "content": "", "tool_calls": [call]}]
     turns += [{"role": "tool", "content": "hat"}, {"role": "assistant", "content": "hat"}]
-    row = Row("", [turns], {"tools": [tool_schema(locker)]})
+    row = Row("", [turns], template_args={"tools": [tool_schema(locker)]})
     (example,) = Conversations(Encoder(tokenizer, Data()), tokenizer, [2], "sft").sequences(row)
     ids, optimizer = (
         torch.tensor([example["token_ids"]]),

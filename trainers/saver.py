@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..data.trained_weights import write_model
+from ..data.trained_weights import write_model, write_version
 from ..protocol import files, manifest, weights
 from ..protocol.checkpoints import Checkpoints, find_lineage, newest_whole, step_of
 from ..protocol.node import Process
@@ -99,7 +99,7 @@ class Saver:
         ):
             weights.export(self.run, self.attempt, partial(write_model, self.run, last))
         else:
-            weights.export(self.run, self.attempt, partial(weights.link_model, self.run, name))
+            weights.export(self.run, self.attempt, partial(write_version, self.run, name))
         self.checkpoints.prune(protected)
         self.recorder.flush()
 
