@@ -176,15 +176,15 @@ def warn(warnings: list[str]) -> None:
 
 
 def prepare_model_and_data(
-    config: Config, target: Path, model: Path | None = None
+    config: Config, target: Path, run: Run | None = None
 ) -> tuple[Path, Facts, str]:
     """Download the model if need be, and tokenize into `target`. The text is the first prompt.
 
-    With a `model`, it is for a later evaluation of a run.
+    With a `run`, it is for a later evaluation of that run.
     """
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
         try:
-            preparing = process.submit(_prepare_model_and_data, config, target, model)
+            preparing = process.submit(_prepare_model_and_data, config, target, run)
             model, facts, first_prompt, derived = preparing.result()
         except BrokenProcessPool:
             raise BadInput("preparing the data was killed, or a transform ended it") from None
@@ -214,7 +214,7 @@ def count_steps(config: Config, facts: Facts) -> None:
 
 
 def _prepare_model_and_data(
-    config: Config, target: Path, known: Path | None
+    config: Config, target: Path, run: Run | None
 ) -> tuple[Path, Facts, str, dict[str, Any]]:
     """It runs in a process of its own, so it also returns what it has derived from the model."""
     before = dict(config.derived)
@@ -222,10 +222,10 @@ def _prepare_model_and_data(
     if not transforms(config) and all(os.path.isabs(source.path) for source in sources):
         hide_torch()
     with redirect_stdout(sys.stderr):  # a transform's prints
-        model = known or locate_model(config.model.path)
-        tokenizer, facts = prepare(config, model, target, is_whole_run=not known)
+        model = run.model if run else locate_model(config.model.path)
+        tokenizer, facts = prepare(config, model, target, run.data if run else None)
     derived = {key: value for key, value in config.derived.items() if value != before.get(key)}
-    return model, facts, "" if known else _shown(tokenizer, Rows(target, "train")[0]), derived
+    return model, facts, "" if run else _shown(tokenizer, Rows(target, "train")[0]), derived
 
 
 def _shown(tokenizer: Any, row: Row) -> str:
