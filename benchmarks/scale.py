@@ -30,6 +30,7 @@ from slurmrl.data.group import Group, Sample
 from slurmrl.protocol import heartbeats, node_cache
 from slurmrl.protocol.attempt import AttemptRecord
 from slurmrl.protocol.manifest import read_manifest
+from slurmrl.protocol.memory import MemoryPlan, TrainerPlan, WorkerPlan
 from slurmrl.protocol.node import Process
 from slurmrl.protocol.run import Facts, Run
 from slurmrl.protocol.submission import Origin
@@ -65,6 +66,8 @@ class Clock:
 
 class FakeEngine:
     """Also the worker's tasks. A request takes from 40% to 90% of a step."""
+
+    outage = None
 
     def __init__(self, step_seconds: float) -> None:
         self.step_seconds, self.due, self.version, self.staged = step_seconds, {}, 0, None
@@ -118,14 +121,16 @@ class Cluster:
         run.create()
         run.seal(Facts("x", 1, "float32", [], None, 1, {"train": 9}))
         run.new_submission().freeze(config, Origin("host", 0, 0, "", {}), None)
-        self.attempt = run.new_attempt(AttemptRecord(1, "launch", 0))
+        memory = MemoryPlan(None, TrainerPlan(), WorkerPlan())
+        self.attempt = run.new_attempt(AttemptRecord(1, "launch", 0, memory=memory))
         meter.root, self.workers, self.agents, self.due = str(run.root), [], [], {}
-        with patch("slurmrl.protocol.submission.load_config", lambda path: config):
+        with patch("slurmrl.protocol.submission.load_saved", lambda path: config):
             for index in range(1, nodes + 1):
                 (scratch := folder / f"node{index}").mkdir()
                 arguments = [str(run.root), "--submission=1", "--launch=launch", f"--node={index}"]
                 self.agents.append(own := agent.Agent(scratch, arguments))
-                own.environment = SimpleNamespace(for_worker=lambda index: {}, on_gpu=False)
+                own.environment = SimpleNamespace(for_worker=lambda *_: {}, on_gpu=False)
+                own.memory = SimpleNamespace(for_workers=lambda _: memory)
                 self.due[own] = random.uniform(0, own.plan.poll_seconds)
                 with patch.object(child.Child, "start", lambda *given: self.start_worker(*given)):
                     own.tick()
@@ -153,9 +158,9 @@ class Cluster:
             self.training.waiter._pause()
         self.team.learner.trained = [self.training.step]
         return dict.fromkeys(
-            ["loss", "tokens", "logprob_gap", "capped_share", "grad_norm", "flops", "peak_bytes"],
+            ["loss", "tokens", "capped_share", "grad_norm", "flops", "peak_bytes"],
             1.0,
-        ) | {"skipped": 0}
+        ) | {"skipped": 0, "logprob_gap": 0.0}
 
     def pass_time(self, seconds: float) -> None:
         """All other nodes act while the trainer sleeps."""

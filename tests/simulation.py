@@ -14,7 +14,7 @@ from unittest.mock import patch
 import torch
 
 from slurmrl.config.schema import Config, Data, Model, Reward, Source
-from slurmrl.data.group import Group, Sample
+from slurmrl.data.group import Failures, Group, Sample
 from slurmrl.protocol import files, outcomes
 from slurmrl.protocol.attempt import AttemptRecord
 from slurmrl.protocol.checkpoints import find_lineage, step_of
@@ -125,8 +125,8 @@ class FakeLearner:
 
     def update(self, batches, *_):
         self.trained += sorted(int(tree.prompt_ids[0]) for batch in batches for tree in batch)
-        names = ["loss", "tokens", "logprob_gap", "capped_share", "grad_norm", "flops"]
-        return dict.fromkeys(names, 1.0) | {"skipped": 0, "peak_bytes": 0}
+        names = ["loss", "tokens", "capped_share", "grad_norm", "flops"]
+        return dict.fromkeys(names, 1.0) | {"logprob_gap": 0.0, "skipped": 0, "peak_bytes": 0}
 
     def weights(self):
         slots = torch.full([_SLOTS], -1)
@@ -177,7 +177,7 @@ class World:
             on_gpu=False, ranks=1, workers=2, worker_nodes=["node0"], poll_seconds=0,
             job_end=None, memory=MemoryPlan(None, TrainerPlan(), WorkerPlan()),
         )  # fmt: skip
-        with patch("slurmrl.protocol.submission.load_config", lambda path: self.config):
+        with patch("slurmrl.protocol.submission.load_saved", lambda path: self.config):
             process = Process(assignment)
         process.report = lambda **changes: None
         training = loop.Training(process, FakeTeam())
@@ -197,9 +197,10 @@ class World:
                 continue
             version = len(trained) // PROMPTS
             assert version == (block.version if block.pinned else pointer.version)
-            rewards, error = ([None, None], "no reward") if drop else ([0.0, 1.0], None)
+            rewards = [None, None] if drop else [0.0, 1.0]
+            failures = Failures(errors={"math": "no reward"} if drop else {})
             samples = [Sample([1], [0.0], [version], "", False, reward, {}) for reward in rewards]
-            results = [Group(0, [t], samples, error).to_outcome(t) for t in block.tickets]
+            results = [Group(0, [t], samples, failures).to_outcome(t) for t in block.tickets]
             outcomes.publish(attempt, block, results)
 
     def try_step(self, training):

@@ -29,7 +29,7 @@ from slurmrl.config.errors import BadInput, Fatal
 from slurmrl.protocol import checkpoints, files, manifest, outcomes, weights
 from slurmrl.protocol.board import MAX_TRIES, Board
 from slurmrl.protocol.heartbeats import Heartbeat, beat
-from slurmrl.protocol.run import Run
+from slurmrl.protocol.run import FORMAT, Run
 from slurmrl.tracking import history
 from slurmrl.tracking.verify import find_problems
 from slurmrl.trainers import saver
@@ -247,7 +247,7 @@ def test_a_passing_read_error_does_not_cost_a_checkpoint(world, monkeypatch):
 
 def test_a_newer_format_is_refused(world):
     path = world.run.root / "run.json"
-    path.write_text(path.read_text().replace('"format": 1', '"format": 2'))
+    path.write_text(path.read_text().replace(f'"format": {FORMAT}', f'"format": {FORMAT + 1}'))
     with pytest.raises(BadInput, match="newer slurmrl"):
         Run.open(world.run.root)
 
