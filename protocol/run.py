@@ -2,6 +2,7 @@
 
 import copy
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -149,9 +150,10 @@ class Run:
 
     def memory_plan(self, submission: Submission) -> MemoryPlan | None:
         """That of the submission's newest attempt, or else the one that it was submitted with."""
-        record = self.attempt(self.highest_attempt()).record()
-        if record and record.submission == submission.number and record.memory:
-            return record.memory
+        with suppress(files.Damaged):  # it is for the agent to end the run, and to say why
+            record = self.attempt(self.highest_attempt()).record()
+            if record and record.submission == submission.number and record.memory:
+                return record.memory
         return submission.memory_plan()
 
     def is_superseded(self, attempt: Attempt) -> bool:

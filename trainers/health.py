@@ -110,8 +110,8 @@ class Health:
         if steps and row["staleness_max"] == 0:
             cause = (
                 "with the very same weights. They do not compute the same model: the engine may "
-                "not support this family, its images or its dtype. To tell, try "
-                "rollout.engine=transformers or trainer.dtype=float32."
+                "not support this family, its images or its dtype (to tell, try "
+                "rollout.engine=transformers), or an agent asks for large penalties."
             )
         elif steps >= _STEPS_WITH_GAP:
             cause = (
