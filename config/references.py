@@ -100,6 +100,12 @@ def other_models(config: Config) -> dict[str, str]:
     } | {f"distill.teachers.{i}.path": t.path for i, t in enumerate(config.distill.teachers)}
 
 
+def frozen_references(config: Config) -> dict[str, str]:
+    """By key, the functions, scripts and models of which a job uses a copy."""
+    in_files = {key: fn for key, fn in node_functions(config).items() if user_file(fn)}
+    return in_files | other_models(config) | command_scripts(config)
+
+
 def replace_value(config: Config, key: str, value: Any) -> None:
     *parents, name = key.split(".")
     section: Any = config

@@ -1,8 +1,10 @@
 """Which checkpoint to continue, how a new one is committed, and which ones are kept."""
 
+import re
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from ..config.errors import Fatal
@@ -13,9 +15,15 @@ from .manifest import is_sealed, link_folder
 from .run import Run
 from .weights import remove_unneeded, show_latest
 
+_NAME = re.compile(r"\d+-step-\d+")
+
 
 def step_of(name: str) -> int:
     return int(name.rpartition("-")[2])
+
+
+def _attempt_of(name: str) -> int:
+    return int(name.partition("-")[0])
 
 
 @dataclass(frozen=True)
@@ -56,6 +64,28 @@ def saved_step(run: Run) -> int:
     return step_of(lineage.checkpoints[-1]) if lineage and lineage.checkpoints else 0
 
 
+def sealed_checkpoints(run: Run) -> list[str]:
+    """All that are on disk, also those of steps that the run has gone back from."""
+    names = [name for name in files.list_names(run.checkpoints) if _NAME.fullmatch(name)]
+    return [name for name in names if is_sealed(run.checkpoints / name)]
+
+
+def checkpoints_by_step(run: Run) -> dict[int, str]:
+    """For a step that was trained more than once, that of the run's present history, or else the
+    newest."""
+    lineage, sealed = find_lineage(run), sorted(sealed_checkpoints(run), key=_attempt_of)
+    present = [name for name in lineage.checkpoints if name in sealed] if lineage else []
+    return dict(sorted({step_of(name): name for name in (*sealed, *present)}.items()))
+
+
+def lineage_of(run: Run, name: str) -> Lineage:
+    """The history that led to a checkpoint, which may be one that the run has gone back from."""
+    for before in (None, _attempt_of(name) + 1):
+        if (lineage := find_lineage(run, before)) and name in lineage.checkpoints:
+            return lineage
+    raise Fatal(f"{run.checkpoints / name} has lost the record of its attempt")
+
+
 def newest_whole(
     run: Run, lineage: Lineage, find_damage: Callable[[Path], str | None]
 ) -> tuple[str, list[str]]:
@@ -87,12 +117,31 @@ class Checkpoints:
         step = step_of(name)
         spares = [older for older in lineage.checkpoints if step_of(older) < step]
         spares = [older for older in spares if is_sealed(self.run.checkpoints / older)]
-        self.kept = [self._adopt(each) for each in (*spares, name)]
+        inherited, awaiting = [*spares, name], self.awaiting_hook()
+        self.kept = [self._adopt(each) for each in inherited]
+        moved = {old: new for old, new in zip(inherited, self.kept, strict=True) if old != new}
+        for old in moved.keys() & awaiting:
+            self.await_hook(moved[old])
         history = [*lineage.history, [lineage.attempt.number, step]]
         capped = [[number, min(last, step)] for number, last in history]
         self.attempt.record_start(Start(step, self.kept, capped))
         self._point()
+        for old in moved.keys() & awaiting:
+            self.release_from_hook(old)
         return self.run.checkpoints / self.kept[-1]
+
+    def await_hook(self, name: str) -> None:
+        """No attempt prunes it until `checkpoint.hook` has succeeded on it."""
+        files.create_folder(self.run.awaiting_hook)
+        files.write_atomic(self.run.awaiting_hook / name, b"")
+
+    def release_from_hook(self, name: str) -> None:
+        files.remove(self.run.awaiting_hook / name)
+
+    def awaiting_hook(self) -> list[str]:
+        """Oldest first."""
+        marked = files.list_names(self.run.awaiting_hook)
+        return sorted((n for n in marked if is_sealed(self.run.checkpoints / n)), key=step_of)
 
     def commit(self, step: int, protected_steps: Collection[int]) -> None:
         """Call this once the folder of `step` is sealed."""
@@ -100,29 +149,43 @@ class Checkpoints:
         self.prune(protected_steps)
 
     def prune(self, protected_steps: Collection[int]) -> None:
-        """Point at what is kept, and only then delete the rest."""
-        names = self.kept
+        """Point at what is kept, and only then delete the rest.
+
+        What is kept for good or for the hook stays even if the run has gone back to before it.
+        """
+        names, on_disk = self.kept, sealed_checkpoints(self.run)
+        lasting = {*self.awaiting_hook(), *filter(self._is_for_good, on_disk)}
         self.kept = [
             name
             for name in names
             if name in names[-self.policy.keep :]
             or step_of(name) in protected_steps
-            or self._is_for_good(name)
+            or name in lasting
         ]
         self._point()
-        remove_unneeded(self.run, self.attempt, self.run.checkpoints, self.kept)
+        remove_unneeded(self.run, self.attempt, self.run.checkpoints, {*self.kept, *lasting})
 
     def remove_unfinished(self) -> None:
         """Free what earlier attempts left half written."""
         with suppress(OSError):
-            names = files.list_names(self.run.checkpoints)
-            folders = [name for name in names if "-step-" in name]
-            whole = [name for name in folders if is_sealed(self.run.checkpoints / name)]
+            whole = sealed_checkpoints(self.run)
             remove_unneeded(self.run, self.attempt, self.run.checkpoints, [*whole, *self.kept])
 
     def _is_for_good(self, name: str) -> bool:
-        every = self.policy.keep_every_steps
-        return every is not None and step_of(name) % every == 0
+        """By the settings that it was saved with, or any since: a resume takes back no promise."""
+        earlier = [every for attempt, every in self._intervals if attempt >= _attempt_of(name)]
+        intervals = {self.policy.keep_every_steps, *earlier}
+        return any(every and step_of(name) % every == 0 for every in intervals)
+
+    @cached_property
+    def _intervals(self) -> list[tuple[int, int | None]]:
+        """Each earlier attempt's number, and its `checkpoint.keep_every_steps`."""
+        submissions, intervals = {each.number: each for each in self.run.submissions()}, []
+        for attempt in map(self.run.attempt, range(1, self.attempt.number)):
+            with suppress(files.Damaged):
+                if (record := attempt.record()) and (own := submissions.get(record.submission)):
+                    intervals.append((attempt.number, own.config.checkpoint.keep_every_steps))
+        return intervals
 
     def _adopt(self, name: str) -> str:
         """Link it under our own number, where no older attempt can delete it."""

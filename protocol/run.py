@@ -7,15 +7,10 @@ from functools import cached_property
 from pathlib import Path
 
 from ..config.errors import BadInput
-from ..config.references import (
-    command_scripts,
-    node_functions,
-    other_models,
-    replace_value,
-    user_file,
-)
+from ..config.references import frozen_references, replace_value, user_file
 from ..config.schema import Config
 from . import files
+from .access import as_private_as
 from .attempt import Attempt, AttemptRecord
 from .memory import MemoryPlan
 from .submission import Submission
@@ -47,6 +42,7 @@ class Run:
         self.data = self.root / "data"
         self.weights = self.root / "weights"
         self.checkpoints = self.root / "checkpoints"
+        self.awaiting_hook = self.root / "awaiting-hook"
         self.requests = self.root / "requests"
         self.export = self.root / "export"
         self.images = self.root / "images"
@@ -101,12 +97,14 @@ class Run:
     def with_frozen_code(self, submission: Submission) -> Config:
         """The submission's config, with the user's code and models taken from the run's copies."""
         config, copies = copy.deepcopy(submission.config), submission.origin.code
-        for key, reference in node_functions(config).items():
-            if file := user_file(reference):
-                replace_value(config, key, f"{self.root / copies[file]}{reference[len(file) :]}")
-        for key, path in (other_models(config) | command_scripts(config)).items():
-            replace_value(config, key, str(self.root / copies[path]))
+        for key, reference in frozen_references(config).items():
+            replace_value(config, key, self.frozen(reference, copies))
         return config
+
+    def frozen(self, reference: str, copies: dict[str, str]) -> str:
+        """A path or a `file.py:function`, with its copy in place of the original."""
+        original = user_file(reference) or reference
+        return f"{self.root / copies[original]}{reference.removeprefix(original)}"
 
     def submission(self, number: int) -> Submission:
         return Submission(self.root / "submissions" / str(number), number, self.requests)
@@ -125,7 +123,8 @@ class Run:
         """Copy the newest config and script to the top, for people."""
         for path in (submission.config_path, submission.script_path):
             if (content := files.read_bytes(path)) is not None:
-                files.write_atomic(self.root / path.name, content)
+                with as_private_as(self.root):
+                    files.write_atomic(self.root / path.name, content)
 
     def attempt(self, number: int) -> Attempt:
         return Attempt(self.root / "attempts" / str(number), number)

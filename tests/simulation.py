@@ -156,16 +156,18 @@ def served_in(run, name):
 
 
 class World:
-    def __init__(self, folder: Path, steps: int, keep=1):
+    def __init__(self, folder: Path, steps: int, keep=1, **policy):
         self.folder, self.run = folder, Run(folder / "run")
         config = Config("x", "x", 0, Model("x"), Data([Source("x")]), [Reward("math")])
         config.trainer.steps, config.trainer.prompts_per_step = steps, PROMPTS
         config.checkpoint.keep, config.eval.every_steps = keep, 3
         config.trainer.full_weights_every = 3
+        vars(config.checkpoint).update(policy)
         with killed_at(None):
             self.run.create()
             self.run.seal(Facts("x", 1, "float32", [], None, 1, {"train": 9, "eval": 1}))
-            self.run.new_submission().freeze(config, Origin("host", 0, 0, "", {}), None)
+            code = {file: file for file in map(str, folder.glob("*.py"))}
+            self.run.new_submission().freeze(config, Origin("host", 0, 0, "", code), None)
         self.run.release_space()
         self.config = self.run.submission(1).config
 

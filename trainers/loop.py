@@ -70,9 +70,10 @@ class Training:
                     self.start_saving()
                 if hook.advance() > 1:  # or checkpoints would pile up behind it
                     self.waiter.until("checkpoint.hook", lambda: hook.advance() <= 1)
+                hook.check()
                 self.watch.lap("checkpoint")
             self.save()
-            self.waiter.until("checkpoint.hook", lambda: hook.advance() == 0)
+            self.waiter.until("checkpoint.hook", hook.is_idle)
             self.waiter.until("the last evaluation", self.evaluations.is_idle)
             self.export()
             return "completed"

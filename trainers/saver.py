@@ -30,7 +30,7 @@ class Saver:
         self._saved_at = time.monotonic()
         self._save_seconds: float | None = None
         self._writing: dict[str, Any] | None = None
-        self.hook = Hook(process.config, recorder.warn)
+        self.hook = Hook(process.config, self.checkpoints, recorder.warn)
 
     def restore(self) -> dict[str, Any]:
         """Load the newest whole checkpoint, and return its state. Empty if there never was one."""
@@ -47,7 +47,7 @@ class Saver:
             state = manifest.read_manifest(folder).state
             self._saved_step = state["step"]
             log.info("continuing from step %d", self._saved_step)
-            self.hook.add(folder)  # the last job may have ended before the hook did
+            self.hook.continue_from(folder.name)
         else:
             self.checkpoints.start_afresh()
         self.checkpoints.remove_unfinished()
@@ -75,6 +75,7 @@ class Saver:
         self._saved_step, self._saved_at = step, time.monotonic()
         self.recorder.flush()
         self.checkpoints.folder(step).mkdir()
+        self.hook.announce(self.checkpoints.folder(step).name)
         self.team.all(_write, self.checkpoints.folder(step))
         steps = self.team.learner.optimizer_steps()
         self._writing = {**state, "step": step, "optimizer_steps": steps}
@@ -83,11 +84,11 @@ class Saver:
         folder = self.checkpoints.folder(self._saved_step)
         if self._writing and seal_if_written(self.team, folder, "checkpoint", None, self._writing):
             self._writing = None
-            self.checkpoints.commit(self._saved_step, [*protected(), *self.hook.steps])
+            self.checkpoints.commit(self._saved_step, protected())
             self._save_seconds = time.monotonic() - self._saved_at
             self._saved_at += self._save_seconds
             log.info("saved %s in %.1f s", folder.name, self._save_seconds)
-            self.hook.add(folder)
+            self.hook.add(folder.name)
 
     def export(self, name: str, protected: Collection[int]) -> None:
         if damage := self._find_damage(self.run.weights / name):
