@@ -29,7 +29,7 @@ def dashboard(
         bool, typer.Option("--push", help="Serve nothing: bring tracking.uri up to date, once.")
     ] = False,
 ) -> None:
-    """Compare runs in MLflow's UI, served on loopback until Ctrl-C."""
+    """Compare runs in MLflow's UI, served on loopback behind a token, until Ctrl-C."""
     runs = list({run.id: run for run in map(Run.open, run_dirs)}.values())
     if push and port is not None:
         raise BadInput("--push starts no server, so it takes no --port")
@@ -47,18 +47,19 @@ def _serve(runs: list[Run], port: int | None) -> None:
         signal.signal(ending, signal.default_int_handler)
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         store = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurmrl-")))
-        address = stack.enter_context(mlflow_server(store, port))
-        mirrors = {run: Mirror(run, address, _label(run, runs)) for run in runs}
+        server = stack.enter_context(mlflow_server(store, port))
+        mirrors = {run: Mirror(run, server.uri, _label(run, runs), is_own=True) for run in runs}
         link, is_first, told = None, True, list[str]()
         while True:
+            server.check()
             problems = _sync(mirrors)
             for problem in problems:
                 if problem not in told:
                     print(f"warning: {problem}", file=sys.stderr)
             if is_first:
-                print(f"MLflow is at {address}\nFrom your own machine: {_tunnel(address)}")
+                print(f"MLflow is at {server.page}\nFrom your own machine: {_tunnel(server.port)}")
             # It changes with the first checkpoint, and with a rewind.
-            if (newest := chart_link(address, list(mirrors.values()))) not in (link, None):
+            if (newest := chart_link(server.page, list(mirrors.values()))) not in (link, None):
                 print(f"Rewards: {newest}")
             sys.stdout.flush()
             link, is_first, told = newest or link, False, problems
@@ -74,7 +75,7 @@ def _push(runs: list[Run]) -> None:
         if found := _sync({run: (mirror := Mirror(run, uri))}):
             problems += found
         else:
-            print(f"{run.root} is up to date: {chart_link(uri, [mirror])}")
+            print(f"{run.root} is up to date: {chart_link(uri.rstrip('/') + '/', [mirror])}")
     if problems:
         raise Fatal("\n".join(problems))
 
@@ -85,7 +86,7 @@ def _sync(mirrors: dict[Run, Mirror]) -> list[str]:
         try:
             mirror.sync(job_state(last_submission(run), queue).state)
         except Exception as error:  # one run's trouble must not hide the others
-            problems.append(f"cannot sync {run.root}: {hide(str(error))}")
+            problems.append(f"cannot sync {run.root}: {hide(str(error), mirror.secrets)}")
     return problems
 
 
@@ -96,7 +97,7 @@ def _label(run: Run, runs: list[Run]) -> str | None:
     return os.path.relpath(run.root, os.path.commonpath([each.root.parent for each in runs]))
 
 
-def _tunnel(address: str) -> str:
-    port, host, full = address.rpartition(":")[2], socket.gethostname(), socket.getfqdn()
+def _tunnel(port: int) -> str:
+    host, full = socket.gethostname(), socket.getfqdn()
     host = full if full.startswith(f"{host}.") else host
     return f"ssh -N -L {port}:127.0.0.1:{port} {getpass.getuser()}@{host}"

@@ -45,16 +45,18 @@ from .local import fit_to_machine
 from .plan.placement import Plan, make_plan
 
 
-def settle(config: Config) -> Plan:
+def settle(config: Config, saved: Config | None = None) -> Plan:
     """Fill in what depends on this machine, so that the nodes need not guess."""
-    settle_site(config)
+    settle_site(config, saved)
     if config.cluster.backend == "local":
         fit_to_machine(config)
     return make_plan(config)
 
 
-def settle_site(config: Config) -> None:
-    refuse_secrets(flatten(config))
+def settle_site(config: Config, saved: Config | None = None) -> None:
+    """For a later job of a run, `saved` is the config that the run holds already."""
+    known = flatten(saved) if saved else {}
+    refuse_secrets(config, {k: v for k, v in flatten(config).items() if v != known.get(k)})
     cluster = config.cluster
     if cluster.backend == "auto":
         cluster.backend = "slurm" if shutil.which("sbatch") else "local"

@@ -10,6 +10,7 @@ import jinja2
 from ..config.errors import BadInput, suggest
 from ..config.references import node_functions, user_file
 from ..config.schema import Config
+from ..config.secrets import refuse_in_script
 from ..config.text import read_lines
 from ..protocol.node import python_command
 from ..protocol.run import Run
@@ -78,6 +79,7 @@ def shared_folders(config: Config, run: Run) -> list[Path]:
 
 def _render_own(templates: jinja2.Environment, path: Path, values: dict[str, Any]) -> str:
     text = "".join(read_lines(path))
+    refuse_in_script(str(path), text)
     try:
         template = templates.from_string(text)
         # Jinja would silently drop a misspelt block, and any text outside a block.

@@ -6,7 +6,6 @@ from dataclasses import asdict
 from .errors import BadInput, suggest
 from .references import EPISODE_REWARDS, is_function
 from .schema import POLICY_LOSSES, Algorithm, Config, Critic, Distill, Environment, Lora
-from .secrets import refuse_arguments
 
 _OFFLINE_KEYS = {
     "sft": ("aggregation",),
@@ -61,7 +60,6 @@ def _unused(config: Config, key: str, usual: object, is_off: bool, switch: str) 
 def _check_environment(config: Config) -> None:
     own, algorithm = config.environment, config.algorithm
     _unused(config, "environment", Environment(), not own.is_on, "environment.fn, tools or agent")
-    refuse_arguments("environment.args", own.args)
     refusals = {
         f"an environment needs rollouts, and {algorithm.name} has none": algorithm.is_offline,
         "an agent brings its own loop and tools. Keep one of environment.agent, "

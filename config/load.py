@@ -14,7 +14,7 @@ from omegaconf import errors as omega
 from .errors import BadInput, suggest
 from .limits import DEPTH, TOO_DEEP, check_interpolations
 from .presets import PRESETS
-from .profiles import SECTIONS
+from .profiles import SECTIONS, is_own_profile
 from .references import is_hub_name, other_models, replace_value, user_file, user_functions
 from .schema import Config, ExtraLoss, Reward, Source, Teacher
 from .validate import validate
@@ -85,6 +85,8 @@ class _Builder:
         self.base_of: dict[str, Path] = {}
         self.adds = True
         """A file's set-up lines and mounts add to a profile's. An override replaces them."""
+        self.has_sites_server = False
+        """Whether `tracking.uri` is one that the user did not choose."""
         for profile in profiles:
             self.merge_profile(profile)
 
@@ -103,6 +105,10 @@ class _Builder:
             self.merge(content, path)
             for name in content.keys() - set(SECTIONS):
                 raise BadInput(f"{name} belongs in a config. A profile has {', '.join(SECTIONS)}.")
+            if not is_own_profile(path):
+                self.has_sites_server = "tracking.uri" in self.base_of
+                if self.root.tracking.send_samples:
+                    raise BadInput("tracking.send_samples belongs in a config or your own profile")
         except BadInput as error:
             raise BadInput(f"the profile {path}: {error}") from None
 
@@ -162,6 +168,8 @@ class _Builder:
         except omega.ValidationError:
             raise wrong from None
         self.base_of[key] = self.base
+        if key == "tracking.uri":
+            self.has_sites_server = False
 
     def override(self, override: str) -> None:
         key, equals, text = override.partition("=")
@@ -206,6 +214,8 @@ class _Builder:
             cause = str(error).splitlines()[0]
             raise BadInput(f"{error.full_key}: {cause}. {_INTERPOLATION_HINT}") from None
 
+        if self.has_sites_server and config.tracking.send_samples is None:
+            config.tracking.send_samples = False
         self.apply_preset(config)
         for key, reference in user_functions(config).items():
             replace_value(config, key, self.function(key, reference))

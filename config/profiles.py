@@ -14,6 +14,11 @@ def user_profile(name: str = "profile") -> Path:
     return Path(home, "slurmrl", f"{name}.yaml")
 
 
+def is_own_profile(path: Path) -> bool:
+    """Any other may be the site's, as when a module sets SLURMRL_PROFILE."""
+    return path.resolve().parent == user_profile().parent.resolve()
+
+
 def find_profiles(choice: str | None) -> list[Path]:
     """The lowest first. `choice` is a name, a file or `none`, and replaces the user's usual one."""
     source, choice = ("--profile", choice) if choice else ("SLURMRL_PROFILE", None)

@@ -113,6 +113,9 @@ class Environment:
     """For the `python` tool: `seconds`, `memory_mb` and `isolate`, as in the `code` reward."""
     scorer: str | None = None
     """A `file.py:function` that gives each turn [a reward of its own](agents.md#rewards)."""
+    secrets: list[str] = field(default_factory=list)
+    """The [secret variables](sites.md#environment-and-secrets) of your shell that episodes get, as
+    names or globs. They get all that are not secret."""
     discount: float = 1.0
     """Per turn."""
     penalty: float = 0.1
@@ -480,6 +483,9 @@ class Cluster:
 class Tracking:
     uri: str | None = None
     """An MLflow server that the nodes can reach. Without one, use `dispatch_job dashboard`."""
+    send_samples: bool | None = None
+    """Whether that server gets prompts, completions, images and the config's texts. Default: yes,
+    unless it comes from a site's profile or the data is [private](sites.md#private-files)."""
     experiment: str | None = None
     """MLflow's experiment. Default: `name`."""
     samples: str = "8"

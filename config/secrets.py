@@ -1,41 +1,129 @@
-"""Keeping secrets out of a config, which is saved with the run and sent to MLflow."""
+"""Telling secrets, and keeping them out of a config, which is saved with the run."""
 
 import os
 import re
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from .errors import BadInput
+from .schema import Config
 
-_SECRET_NAME = re.compile(r"(^|_)(TOKEN|PASSWORD|PASSWD|SECRET|(API|ACCESS)_?KEY)($|_)", re.I)
-_SECRET_ARGUMENT = re.compile(
-    r"(^|(hf|hub|auth|access|api)_)token$|(password|secret|api[_-]?key|authorization)$", re.I
+SHORTEST = 8
+"""A shorter value would turn up in other text by chance."""
+_ADVICE = "it would be saved with the run. Export it in your shell instead: the job inherits it."
+
+# These four are for names, once they are in capitals with underscores between the words.
+_MAYBE = re.compile(
+    r"PASS(WORD|WD|PHRASE)|(^|_)(SECRETS?|CREDENTIALS?|AUTHORIZATION|TOKEN|(API|ACCESS)_?KEY)($|_)"
+    r"|(^|_)(KEYS?|PAT|PASS|PW|AUTH|JWT|CREDS|COOKIE|DSN|WEBHOOK(_URL)?)(_?\d+)?$|_PWD$"
 )
-ADVICE = "the config is saved with the run. Export it in your shell instead: the job inherits it."
-_LITERAL = re.compile(r"""(\w+)=(?!["']?[$`]|["']{2}|\s|$)""")
-_SHORTEST = 8  # a shorter value would match by chance
+_SURELY = re.compile(
+    r"(PASSWORD|SECRET|API_?KEY|AUTHORIZATION|(^|(HF|HUB|AUTH|ACCESS|API)_)TOKEN)$"
+)
+_SURELY_AS_VARIABLE = re.compile(
+    r"(PASSWD|PASSPHRASE|CREDENTIALS|TOKEN|(JUDGE|GRADER|SERVICE|SECRET|PRIVATE|ACCESS|API|AUTH"
+    r"|MASTER|ADMIN|LICEN[CS]E|SIGNING|ENCRYPTION|OPENAI|ANTHROPIC|WANDB|HF)_?KEYS?)(_?\d+)?$"
+)
+# The name of a column, of a model's token, or of a setting about a secret.
+_NEVER = re.compile(
+    r"(^|_)((ANSWER|PROMPT|SORT|CACHE|PRIMARY|PARTITION|OBJECT|PUBLIC|GPG)_KEYS?"
+    r"|(EOS|BOS|PAD|UNK|SEP|STOP|PER|MAX|MAX_NEW)_TOKEN)$|_(PATH|FILE|DIR|ENV|NAME)$"
+)
+
+# A switch, vLLM's word for no key, a special token, or a path.
+_SETTING = re.compile(
+    r"(?i:|[01]|true|false|yes|no|on|off|none|empty)|<.*>|~?/[a-z_.][a-z0-9_.-]*(/[\w.-]+)*/?"
+)
+_WORDS = re.compile(r"\d+|[a-z]+\d{0,2}([_./-][a-z]+\d{0,2}){0,2}")
+_RANDOM = re.compile(
+    r"sk-.*|(?=[\w+/=.:~-]{12,512}$)(?=.*[A-Za-z\d]{10}).*\d[A-Za-z].*\d[A-Za-z].*"
+)
+_CREDENTIAL = re.compile(
+    r"(?<![\w/.-])(sk-[\w-]{20,}|hf_[A-Za-z0-9]{30,}|gh[pousr]_\w{30,}|github_pat_\w{30,}"
+    r"|AKIA[A-Z0-9]{16}|AIza[\w-]{35}|xox[abp]-[\w-]{20,})|-----BEGIN [A-Z ]*PRIVATE KEY"
+    r"|https?://[^/\s$]+@|://[^/\s:]*:[^/\s$]+@"
+)
+_ASSIGNMENT = re.compile(r"""\b(\w[\w-]*)=["']?([^\s"';,{]*)""")
+_SCRIPTS = ("cluster.setup", "cluster.container.options", "cluster.sbatch.export")
 
 
-def looks_secret(name: str) -> bool:
-    return bool(_SECRET_NAME.search(name)) and not name.upper().endswith(("_PATH", "_FILE"))
+def looks_secret(name: str, value: str) -> bool:
+    """Errs towards yes, for where a mistake only withholds or hides a value."""
+    if _CREDENTIAL.search(value):
+        return True
+    name = _in_capitals(name)
+    if _NEVER.search(name) or _SETTING.fullmatch(value):
+        return False
+    return bool(_SURELY.search(name) or _SURELY_AS_VARIABLE.search(name) or _MAYBE.search(name))
 
 
-def refuse_arguments(key: str, arguments: dict[str, Any]) -> None:
-    """`eos_token` and the like are no secrets."""
-    for name, value in arguments.items():
-        if isinstance(value, dict):
-            refuse_arguments(f"{key}.{name}", value)
-        is_text = isinstance(value, str) and value not in ("", "EMPTY")  # vLLM's word for no key
-        if is_text and (_SECRET_ARGUMENT.search(name) or re.match(r"\w+://[^/\s]*@", value)):
-            raise BadInput(f"{key}.{name} looks like a secret, and {ADVICE}")
+def is_secret(name: str, value: str) -> bool:
+    """Errs towards no, for where a mistake refuses a config. If the name leaves a doubt, the value
+    decides: TASK_KEY=algebra is no secret, nor is the argument `judge_key: Verdict`."""
+    if not looks_secret(name, value):
+        return False
+    if _CREDENTIAL.search(value) or _SURELY.search(_in_capitals(name)) or _RANDOM.fullmatch(value):
+        return True
+    is_opaque = len(value) >= SHORTEST and not _WORDS.fullmatch(value)
+    return name.isupper() and bool(_SURELY_AS_VARIABLE.search(name) or is_opaque)
 
 
-def refuse_secrets(values: dict[str, Any]) -> None:
-    """Wherever one was typed, or came in through `${oc.env:...}`."""
-    secrets = {n: v for n, v in os.environ.items() if looks_secret(n) and len(v) >= _SHORTEST}
+def secret_variables(config: Config, variables: Mapping[str, str]) -> dict[str, str]:
+    """Those that look secret or hold the keys of rewards, and any that repeat one of these."""
+    keys = _key_variables(config)
+    found = {n: v for n, v in variables.items() if n in keys or looks_secret(n, v)}
+    values = [value for value in found.values() if len(value) >= 2 * SHORTEST]
+    return found | {n: v for n, v in variables.items() if any(value in v for value in values)}
+
+
+def refuse_secrets(config: Config, values: Mapping[str, Any]) -> None:
+    """Refuses any in `values`, a config's settings by dotted key: typed there, or come in through
+    `${oc.env:...}`."""
+    keys = _key_variables(config)
+    in_shell = {
+        name: value
+        for name, value in os.environ.items()
+        if name in keys or is_secret(name, value)
+        # A password such as `postgres` may be in a path by chance.
+        if len(value) >= (2 * SHORTEST if value.isalpha() and value.islower() else SHORTEST)
+    }
     for key, value in values.items():
-        for text in map(str, value if isinstance(value, list) else [value]):
-            found = [name for name, secret in secrets.items() if secret in text]
-            if key in ("cluster.setup", "cluster.container.options", "cluster.sbatch.export"):
-                found += filter(looks_secret, _LITERAL.findall(text))
-            if found:
-                raise BadInput(f"{key} holds the value of {found[0]}, and {ADVICE}")
+        for name, text in _texts(key.rpartition(".")[2], value):
+            for variable in (each for each, secret in in_shell.items() if secret in text):
+                raise BadInput(f"{key} holds the value of {variable}, and {_ADVICE}")
+            if key in (*_SCRIPTS, "environment.command"):
+                refuse_in_script(key, text)
+            is_variable = key.startswith("cluster.env.")
+            is_key = is_variable and name in keys and not _SETTING.fullmatch(text)
+            if is_key or ((is_variable or ".args." in key) and is_secret(name, text)):
+                raise BadInput(f"{key} looks like a secret, and {_ADVICE}")
+
+
+def refuse_in_script(where: str, script: str) -> None:
+    """A value that the shell or Jinja fills in later, as in `KEY=$(cat file)`, is not saved."""
+    for name, value in _ASSIGNMENT.findall(script):
+        if not re.search(r"[$`]", value) and is_secret(name, value):
+            raise BadInput(f"{where} holds the value of {name}, and {_ADVICE}")
+    if _CREDENTIAL.search(script):
+        raise BadInput(f"{where} holds what looks like a secret, and {_ADVICE}")
+
+
+def _key_variables(config: Config) -> set[str]:
+    """Whatever their names, these hold the keys of `judge` and `remote`."""
+    return {str(each.args["api_key_env"]) for each in config.rewards if "api_key_env" in each.args}
+
+
+def _texts(name: str, value: Any) -> Iterator[tuple[str, str]]:
+    """Each text in a value, with the name that it stands under."""
+    if isinstance(value, str):
+        yield name, value
+    elif isinstance(value, dict):
+        for inner, item in value.items():
+            yield from _texts(inner, item)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _texts(name, item)
+
+
+def _in_capitals(name: str) -> str:
+    return re.sub(r"\W|(?<=[a-z])(?=[A-Z])", "_", name).upper()

@@ -5,7 +5,6 @@ import re
 from operator import attrgetter
 from urllib.parse import urlsplit
 
-from . import secrets
 from .combinations import check_method
 from .durations import parse_duration
 from .errors import BadInput, suggest
@@ -110,7 +109,6 @@ def _validate_data(config: Config) -> None:
                 raise BadInput(f"{key}.weight: an evaluation answers every prompt once")
             if source.weight is not None and not 0 < source.weight < math.inf:
                 raise BadInput(f"{key}.weight must be more than 0")
-            secrets.refuse_arguments(f"{key}.args", source.args)
     if len({source.weight is None for source in data.train}) > 1:
         raise BadInput("data.train: give a weight to every data set, or to none")
 
@@ -128,7 +126,6 @@ def _validate_rewards(config: Config) -> None:
         for name in ("timeout_seconds", "processes"):
             if (value := getattr(reward, name)) is not None and not 0 < value < 1e9:
                 raise BadInput(f"{key}.{name} must be more than 0, and less than 1e9")
-        secrets.refuse_arguments(f"{key}.args", reward.args)
 
 
 def _refuse_repeats(key: str, names: list[str | None]) -> None:
@@ -163,8 +160,6 @@ def _validate_cluster(config: Config) -> None:
     for name, value in config.cluster.env.items():
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name) or "\0" in value:
             raise BadInput(f"cluster.env.{name} cannot be an environment variable")
-        if secrets.looks_secret(name):
-            raise BadInput(f"cluster.env.{name} looks like a secret, and {secrets.ADVICE}")
     for index, mount in enumerate(config.cluster.container.mounts):
         if not re.fullmatch(r"/[^:,]*:/[^:,]*(:r[ow])?", mount):
             raise BadInput(

@@ -8,25 +8,30 @@ import subprocess
 import time
 from contextlib import suppress
 from dataclasses import asdict
+from fnmatch import fnmatchcase
 from itertools import count
 from typing import Any
 
 from ..config.errors import BadInput
 from ..config.limits import REQUEST_BYTES
 from ..config.schema import Config
+from ..config.secrets import secret_variables
 from ..protocol.node import python_command
 from ..rewards.process import user_environment
 from ..rewards.reaper import END
+from ..tracking.secrets import hide, known_secrets
 
 _IMPORT_SECONDS = 600.0
+_SHORTEST_HIDDEN = 16  # a password such as `postgres` must not garble what the model reads
 Message = dict[str, Any]
 
 
 class Player:
     """One episode's process. Its clock stands still while it waits for the model."""
 
-    def __init__(self, number: int, channel: socket.socket) -> None:
-        self.number, self.channel = number, channel
+    def __init__(self, number: int, channel: socket.socket, secrets: list[str]) -> None:
+        """`secrets`, as JSON spells them, are hidden in all that the episode says."""
+        self.number, self.channel, self._secrets = number, channel, secrets
         self.unsent, self.unread = bytearray(), bytearray()
         self.open_calls, self.seconds, self.since = 0, 0.0, time.monotonic()
 
@@ -60,7 +65,7 @@ class Player:
         self.seconds += self.silence()
         self.open_calls += len(lines)
         try:
-            return [json.loads(line) for line in lines]
+            return [json.loads(hide(line.decode(), self._secrets)) for line in lines]
         except ValueError:
             return [_failure("it wrote into the socket to its worker")]
 
@@ -73,6 +78,9 @@ class Host:
         """Raises BadInput if the user's code does not load."""
         self._config, self._numbers = config, count()
         self._selector, self._players = selectors.DefaultSelector(), set[Player]()
+        # A command may still find one, as in a file of the user's, and print it.
+        secrets = [each for each in known_secrets(config) if len(each) >= _SHORTEST_HIDDEN]
+        self._secrets = [json.dumps(secret, ensure_ascii=False)[1:-1] for secret in secrets]
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         with suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
@@ -81,7 +89,7 @@ class Host:
     def start(self, task: Message) -> Player:
         ours, theirs = socket.socketpair()
         ours.setblocking(False)
-        player = Player(next(self._numbers), ours)
+        player = Player(next(self._numbers), ours, self._secrets)
         with theirs:
             try:
                 socket.send_fds(self._control, [b"%d" % player.number], [theirs.fileno()])
@@ -136,20 +144,33 @@ class Host:
 
     def _launch(self) -> None:
         self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        command, env = python_command("episodes.server"), user_environment(self._config)
+        command, (env, withheld) = python_command("episodes.server"), _split_variables(self._config)
+        settings = self._config.environment
+        for_scorer = withheld if settings.scorer else {}
         with theirs:
             self._process = subprocess.Popen(
                 command, stdin=theirs.fileno(), env=env, process_group=0
             )
         self._control.settimeout(_IMPORT_SECONDS)
         try:
-            self._control.send(json.dumps(asdict(self._config.environment)).encode())
+            self._control.send(json.dumps([asdict(settings), for_scorer]).encode())
             error = json.loads(self._control.recv(1 << 16))
         except (OSError, ValueError):
             error = "environment: its process died or hung while it loaded the code"
         if error:
             self.close()
             raise BadInput(error)
+
+
+def _split_variables(config: Config) -> tuple[dict[str, str], dict[str, str]]:
+    """Those that episodes get, and the secrets that they do not: the model may write commands."""
+    variables, named = user_environment(config), [*config.environment.secrets, *config.cluster.env]
+    withheld = {
+        name: value
+        for name, value in secret_variables(config, variables).items()
+        if not any(fnmatchcase(name, pattern) for pattern in named)
+    }
+    return {name: value for name, value in variables.items() if name not in withheld}, withheld
 
 
 def _failure(why: str) -> Message:

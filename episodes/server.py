@@ -23,11 +23,12 @@ Play = Callable[[Link, dict[str, Any]], None]
 
 def main() -> None:
     control = become_server()
-    settings = Environment(**json.loads(control.recv(1 << 20)))
+    fields, secrets = json.loads(control.recv(1 << 20))
+    settings = Environment(**fields)
     try:
         play = (Agent if settings.has_agent else Loop)(settings)
         with loading("environment.scorer", settings.scorer):
-            scorer = load_function(settings.scorer) if settings.scorer else None
+            scorer = _load_scorer(settings.scorer, secrets) if settings.scorer else None
     except BadInput as error:
         control.send(json.dumps(str(error)).encode())
         return
@@ -50,6 +51,21 @@ def main() -> None:
             elif pid := running.pop(number, 0):
                 os.kill(pid, END)
                 ending.add(pid)
+
+
+def _load_scorer(reference: str, secrets: dict[str, str]) -> Callable[..., Any]:
+    """A scorer is a reward, and may need a key. It has the secrets as it loads, and when it is
+    called, which is after the episode."""
+    os.environ.update(secrets)
+    function = load_function(reference)
+    for name in secrets:
+        os.environ.pop(name, None)
+
+    def scorer(*arguments: Any) -> Any:
+        os.environ.update(secrets)
+        return function(*arguments)
+
+    return scorer
 
 
 def _run_episode(play: Play, scorer: Callable[..., Any] | None, channel: int) -> NoReturn:

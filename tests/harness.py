@@ -44,6 +44,12 @@ def wait_for(what, condition, seconds=240):
     return value
 
 
+def abandon(submission):
+    """As if the command that created a local run had ended without starting it."""
+    origin = vars(submission.origin) | {"process_started": 0}
+    (submission.folder / "origin.json").write_text(json.dumps(origin))
+
+
 class Command(subprocess.Popen):
     def __exit__(self, error, *details):
         """A failed test must not wait for a run that will never end."""

@@ -84,7 +84,6 @@ def test_overrides_reach_into_untyped_values(load):
         ("size.edge.x=1", "size.edge has no keys"),
         ("rows.2=1", "rows has 2 entries"),
         ("a." * 999 + "a=1", "levels deep"),
-        ("size.api_key=abc", "secret"),
     ]:
         with pytest.raises(BadInput, match=message):
             load("", f"rewards.0.args.{change}", base=base)
@@ -132,7 +131,6 @@ def test_any_text_survives_freezing(load, text):
         ("", "cluster.env.A;rm=1", "cannot be an environment variable"),
         ("", "cluster.sbatch.--qos=low", "a long option of sbatch, without its --"),
         ("", "cluster.sbatch.nodes=9", "would break the plan"),
-        ("", "cluster.env.HF_TOKEN=x", "looks like a secret"),
         ("", "tracking.uri=https://me:pw@host", "holds credentials"),
         ("", "tracking.uri=sqlite:///a.db", "address of an MLflow server"),
         ("", "name=a\n#SBATCH --x", "name must be one line"),
@@ -166,10 +164,3 @@ def test_arguments_have_the_types_that_they_look_like_and_survive_freezing(load,
     assert config.rewards[0].args == expected | {"g": {"h": None}, "i": "4:00", "j": -2, "k": "2"}
     (tmp_path / "frozen.yaml").write_text(dump_config(config))
     assert load_config(tmp_path / "frozen.yaml") == config
-
-
-@pytest.mark.parametrize("argument", ["api_key=abc", "token=abc", "url=http://me:abc@127.0.0.1"])
-def test_a_secret_among_the_arguments_is_refused(load, argument):
-    assert load("", "rewards.0.args.eos_token=abc", "rewards.0.args.api_key_env=KEY")
-    with pytest.raises(BadInput, match="looks like a secret"):
-        load("", f"rewards.0.args.{argument}")

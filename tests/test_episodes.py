@@ -355,7 +355,6 @@ def test_what_is_no_call_stays_text(text):
         (["environment={fn: a.py:A, discount: 2}"], "must be from 0 to 1"),
         (["environment={fn: a.py:A, discount: 0.5}", "algorithm.name=ppo"], "with a critic"),
         (["environment={fn: a.py:A, max_tokens: 8}"], "must exceed rollout.max_new_tokens"),
-        (["environment={fn: a.py:A, args: {api_key: k}}"], "looks like a secret"),
     ],
 )
 def test_settings_that_cannot_work_are_refused(project, settings, message):

@@ -90,6 +90,28 @@ def test_the_order_is_site_user_config_override(script, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("where", "overrides", "sends"),
+    [
+        ("site.yaml", [], False),
+        ("module/lab.yaml", [], False),
+        ("site.yaml", ["tracking.send_samples=true"], True),
+        ("site.yaml", ["tracking.uri=http://127.0.0.1:2"], None),
+        ("slurmrl/profile.yaml", [], None),
+    ],
+)
+def test_only_a_server_of_the_users_choice_gets_samples(script, tmp_path, where, overrides, sends):
+    (profile := tmp_path / where).parent.mkdir(exist_ok=True)
+    profile.write_text("tracking: {uri: 'http://127.0.0.1:1'}")
+    assert load_config(Path("config.yaml"), overrides, [profile]).tracking.send_samples is sends
+
+
+def test_a_site_cannot_choose_for_the_user_to_send_samples(script):
+    profiles._SITE.write_text("tracking: {send_samples: true}")
+    with pytest.raises(BadInput, match="belongs in a config or your own profile"):
+        script()
+
+
+@pytest.mark.parametrize(
     ("content", "message"),
     [
         ("cluster: {partiton: a}", r"the profile .*profile.yaml: .*Did you mean 'partition'"),

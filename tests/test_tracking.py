@@ -3,19 +3,25 @@
 import base64
 import getpass
 import json
+import shutil
 import socket
 from urllib.parse import urlsplit
 
+import httpx
 import psutil
 import pytest
 from harness import Project
 from mlflow import MlflowClient
 from watching import Gateway, dashboard_of, only_run
 
+from slurmrl.cluster.submit import create_run
+from slurmrl.config import profiles
+from slurmrl.config.load import load_config
+from slurmrl.config.schema import Config
 from slurmrl.protocol.run import Run
 from slurmrl.tracking.log import Tail
 from slurmrl.tracking.mlflow_sync import Mirror
-from slurmrl.tracking.secrets import hide_in_script
+from slurmrl.tracking.secrets import hide_in_script, known_secrets
 
 SECRETS = {"HF_TOKEN": "hf_" + "k" * 20, "MLFLOW_TRACKING_PASSWORD": "correct-horse"}
 
@@ -55,6 +61,41 @@ def test_the_dashboard_listens_on_loopback_only(dashboard):
     servers = psutil.Process(dashboard.pid).children(recursive=True)
     listening = {c.laddr for p in servers for c in p.net_connections() if c.status == "LISTEN"}
     assert listening == {("127.0.0.1", urlsplit(dashboard.address).port)}
+
+
+@pytest.mark.slow
+def test_the_dashboard_answers_only_to_its_token(dashboard):
+    origin = f"http://127.0.0.1:{urlsplit(dashboard.address).port}"
+    search = "/ajax-api/2.0/mlflow/experiments/search?max_results=9"
+    with httpx.Client(base_url=origin, trust_env=False) as browser:
+        for path in ("/", search, "/?token=wrong", "/?token=", "/?token=é", "/get-artifact"):
+            assert browser.get(path).status_code == 403
+        assert browser.get(search, auth=("slurmrl", "wrong")).status_code == 403
+        created = browser.post("/api/2.0/mlflow/experiments/create", json={"name": "theirs"})
+        assert created.status_code == 403
+        first = browser.get(dashboard.page, follow_redirects=True)
+        assert (first.status_code, first.url.query) == (200, b"")
+        assert "tiny" in (listed := browser.get(search).text) and "theirs" not in listed
+    servers = psutil.Process(dashboard.pid).children(recursive=True)
+    assert len(dashboard.token) >= 32
+    assert not any(dashboard.token in word for each in servers for word in each.cmdline())
+
+
+@pytest.mark.slow
+def test_a_sites_server_gets_curves_but_no_text(trained, dashboard, project, tmp_path, monkeypatch):
+    monkeypatch.setattr(profiles, "_SITE", tmp_path / "site.yaml")
+    with Gateway(dashboard.address, None) as server:
+        profiles._SITE.write_text(f"tracking: {{uri: '{server.address}', experiment: site}}")
+        words = ["data.system_prompt=my own words"]
+        run, _ = create_run(load_config(project.folder / "config.yaml", words, [profiles._SITE]))
+        shutil.copytree(trained.run.root / "attempts", run.root / "attempts", dirs_exist_ok=True)
+        Mirror(run, server.address).sync("completed")
+    shown, curve = only_run(dashboard.address, "site")
+    assert curve("reward") == logged(trained, "reward")
+    assert shown.data.params["trainer.lr"] == "0.01"
+    assert MlflowClient(dashboard.address).list_artifacts(shown.info.run_id) == []
+    sent = "\n".join(server.passed)
+    assert "say " not in sent and "my own words" not in sent
 
 
 @pytest.mark.slow
@@ -136,7 +177,7 @@ def test_a_script_loses_its_secrets_on_the_way_to_mlflow(monkeypatch):
     monkeypatch.setenv("HF_TOKEN", SECRETS["HF_TOKEN"])
     script = f"login {SECRETS['HF_TOKEN']}\nexport A=1 WANDB_API_KEY='a b'; MAX_TOKENS=5\n"
     expected = "login [hidden]\nexport A=1 WANDB_API_KEY=[hidden]; MAX_TOKENS=5\n"
-    assert hide_in_script(script) == expected
+    assert hide_in_script(script, known_secrets(Config())) == expected
 
 
 def test_a_tail_waits_for_whole_lines(tmp_path):

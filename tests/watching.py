@@ -17,7 +17,9 @@ from mlflow import MlflowClient
 def dashboard_of(project, *runs):
     with project.start("dashboard", *runs, "--port", "0", stdout=subprocess.PIPE) as command:
         try:
-            command.address = command.stdout.readline().split()[-1]
+            command.page = command.stdout.readline().split()[-1]
+            origin, _, command.token = command.page.partition("/?token=")
+            command.address = origin.replace("//", f"//anyone:{command.token}@")
             command.tunnel = command.stdout.readline()
             yield command
             servers = psutil.Process(command.pid).children(recursive=True)
@@ -42,7 +44,7 @@ class Gateway(ThreadingHTTPServer):
 
     def __init__(self, behind, authorization):
         super().__init__(("127.0.0.1", 0), _Relay)
-        self.behind, self.authorization = urlsplit(behind).netloc, authorization
+        self.behind, self.authorization = urlsplit(behind), authorization
         self.address = f"http://127.0.0.1:{self.server_port}"
         self.is_open, self.held, self.passed = threading.Event(), 0, []
         self.is_open.set()
@@ -64,8 +66,9 @@ class _Relay(BaseHTTPRequestHandler):
         if self.headers["Authorization"] != gateway.authorization:
             return self.send_error(401)
         gateway.passed.append(self.path + body.decode())
-        connection = http.client.HTTPConnection(gateway.behind)
-        connection.request(self.command, self.path, body, dict(self.headers))
+        connection = http.client.HTTPConnection(gateway.behind.hostname, gateway.behind.port)
+        headers = dict(self.headers) | {"Authorization": f"Bearer {gateway.behind.password}"}
+        connection.request(self.command, self.path, body, headers)
         with suppress(ConnectionError), connection.getresponse() as reply:
             self.send_response(reply.status)
             self.send_header("Content-Type", reply.headers["Content-Type"])
@@ -89,7 +92,7 @@ def drawn_curves(link, picture):
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         page = browser.new_page(viewport={"width": 1280, "height": 640})
-        here = link.partition("#")[0]
+        here = link.partition("?")[0]
         page.route(lambda url: not url.startswith(here), lambda route: route.abort())
         page.goto(link, timeout=120_000)
         page.wait_for_selector(".js-plotly-plot .scatterlayer .js-line", timeout=120_000)

@@ -18,19 +18,21 @@ from ..protocol.run import Run
 from . import history
 from .log import Record
 from .sample_table import IMAGE_FOLDER, SampleTable
-from .secrets import hide, hide_in_script
+from .secrets import hide, hide_in_script, known_secrets
 
 _LIVE = ("reward", "eval_reward", "loss", "eval_loss", "tokens_per_second")
 _MARKERS = ("attempt", "eval_reward", "eval_loss")  # read back to learn what the server has
 _ENDINGS = {"completed": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
 _TABLE, _TABLE_SECONDS = "samples.json", 60.0
+_USERS_TEXT = re.compile(r"prompt_template|system_prompt|args\.|command|^cluster\.(setup|env)")
 SYNC_SECONDS = 10.0
 
 Point = tuple[str, int]
 
 
 class Mirror:
-    def __init__(self, run: Run, uri: str, name: str | None = None) -> None:
+    def __init__(self, run: Run, uri: str, name: str | None = None, is_own: bool = False) -> None:
+        """A server that `is_own` is for this user alone, and gets all that the run has."""
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
         # MLflow's own retries take minutes. The next sync is the retry.
@@ -39,6 +41,8 @@ class Mirror:
         from mlflow import MlflowClient
 
         self._run, self._name = run, name
+        self._is_own, self._sends_text = is_own, False
+        self.secrets: list[str] = []
         self._client = MlflowClient(uri)
         self._id: str | None = None
         self._sent: dict[Point, float] = {}
@@ -63,14 +67,18 @@ class Mirror:
         return config.has_rewards and not config.algorithm.is_offline
 
     def sync(self, state: str) -> None:
+        config = self._run.submissions()[-1].config
+        self._sends_text = self._is_own or config.tracking.send_samples is not False
+        self.secrets = known_secrets(config)
         try:
             self._send_curves(state)
         except Exception:
             self._id = None  # the server may have lost the run, or taken what seemed to fail
             raise
         # Last, so that the curves arrive even where the server's artifact store is out of reach.
-        self._send_files()
-        self._send_samples(state)
+        if self._sends_text:
+            self._send_files()
+            self._send_samples(state)
 
     def _send_curves(self, state: str) -> None:
         saved = saved_step(self._run)  # before the rows: they are logged before a checkpoint
@@ -130,7 +138,11 @@ class Mirror:
         self._shown = (submissions[-1].number, state)
 
     def _parameters(self, config: Config) -> dict[str, str]:
-        return {key: hide(str(value))[:6000] for key, value in flatten(config).items()}
+        return {
+            key: hide(str(value), self.secrets)[:6000]
+            for key, value in flatten(config).items()
+            if self._sends_text or isinstance(value, int | float) or not _USERS_TEXT.search(key)
+        }
 
     def _unsent(self, row: Record, saved: int) -> list[tuple[str, float, int, int]]:
         step, points = row["step"], []
@@ -165,7 +177,7 @@ class Mirror:
                 continue
             for path in (submission.config_path, submission.script_path):
                 if content := files.read_bytes(path):
-                    text = hide_in_script(content.decode(errors="replace"))
+                    text = hide_in_script(content.decode(errors="replace"), self.secrets)
                     name = f"submission-{submission.number}/{path.name}"
                     self._client.log_text(self._id, text, name)
             self._filed.add(submission.number)
@@ -179,14 +191,17 @@ class Mirror:
                 if (path := self._run.images / name).exists():  # or a crash has lost it
                     self._client.log_artifact(self._id, str(path), IMAGE_FOLDER)
                     self._images.add(name)
-            self._client.log_text(self._id, self._table.to_json(), _TABLE)
+            self._client.log_text(self._id, self._table.to_json(self.secrets), _TABLE)
             listed = json.dumps([{"path": _TABLE, "type": "table"}])
             self._client.set_tag(self._id, "mlflow.loggedArtifacts", listed)  # shown as a table
             self._table_is_stale, self._table_due = False, time.monotonic() + _TABLE_SECONDS
 
 
-def chart_link(address: str, mirrors: list[Mirror]) -> str | None:
-    """To MLflow's chart of these runs' rewards. None if none of them is there yet."""
+def chart_link(page: str, mirrors: list[Mirror]) -> str | None:
+    """To MLflow's chart of these runs' rewards. None if none of them is there yet.
+
+    `page` is the address of MLflow's first page.
+    """
     if not (present := [mirror for mirror in mirrors if mirror.ids]):
         return None
     experiments, runs = zip(*(mirror.ids for mirror in present if mirror.ids), strict=True)
@@ -199,4 +214,4 @@ def chart_link(address: str, mirrors: list[Mirror]) -> str | None:
         "plot_metric_keys": [metric],
     }
     encoded = {name: json.dumps(value, separators=(",", ":")) for name, value in query.items()}
-    return f"{address.rstrip('/')}/#/metric?{urlencode(encoded)}&x_axis=step"
+    return f"{page}#/metric?{urlencode(encoded)}&x_axis=step"

@@ -35,13 +35,13 @@ class SampleTable:
     def images(self) -> set[str]:
         return {name for sample in self._samples() for name in sample.get("images", ())}
 
-    def to_json(self) -> str:
+    def to_json(self, secrets: list[str]) -> str:
         """In the form of MLflow's `log_table`, which itself can only append."""
         rows, data, samples = Rows(self._run.data, "train"), [], self._samples()
         width = min(_IMAGES, max((len(each.get("images", ())) for each in samples), default=0))
         for sample in samples:
             row = rows[sample["row"]]
-            texts = map(hide, history.texts(sample | {"prompt": row.prompt}))
+            texts = [hide(text, secrets) for text in history.texts(sample | {"prompt": row.prompt})]
             cells = [*map(_image_cell, sample.get("images", ())), *[None] * width][:width]
             data.append([sample["step"], row.number, *texts, sample["reward"], *cells])
         columns = [*_COLUMNS, *(f"image {number + 1}" for number in range(width))]

@@ -44,16 +44,16 @@ def _keep_syncing(run: Run, submission: Submission, over: threading.Event) -> No
             is_behind = False
         except Exception as error:
             if last or not is_behind:
-                _warn(error)
+                _warn(hide(str(error), mirror.secrets))
             is_behind = True
         if last:
             return
         over.wait(SYNC_SECONDS)
 
 
-def _warn(cause: object) -> None:
+def _warn(cause: str) -> None:
     advice = "If it still is when the job has ended, use `dispatch_job dashboard RUN --push`"
-    log.warning("MLflow is behind. %s. The cause: %s", advice, hide(str(cause)))
+    log.warning("MLflow is behind. %s. The cause: %s", advice, cause)
 
 
 def _hangs(uri: str) -> bool:
