@@ -54,9 +54,9 @@ def run(
     if dry_run:
         sys.stdout.buffer.write("".join(map(submit.dry_run, configs)).encode())
     elif sweep:
-        _run_all(configs, wait)
+        _run_all(configs, Path(words[0]), wait)
     else:
-        _accompany(*submit.create_run(configs[0]), wait)
+        _accompany(*submit.create_run(configs[0], Path(words[0])), wait)
 
 
 def _moved(run_dir: str, root: Path) -> str:
@@ -65,11 +65,11 @@ def _moved(run_dir: str, root: Path) -> str:
     return os.path.abspath(root / Path(run_dir).relative_to(usual))
 
 
-def _run_all(configs: list[Config], wait: bool) -> None:
+def _run_all(configs: list[Config], file: Path, wait: bool) -> None:
     """Slurm's runs are all queued first. Local ones run in turn, until one is stopped."""
     for config in configs:
         submit.dry_run(config)  # so that a mistake in the last starts none
-    runs: Iterable[tuple[Run, Submission]] = (_shown(*submit.create_run(c)) for c in configs)
+    runs: Iterable[tuple[Run, Submission]] = (_shown(*submit.create_run(c, file)) for c in configs)
     if is_queued := all(config.cluster.backend == "slurm" for config in configs):
         runs = list(runs)
     failed = []

@@ -42,7 +42,8 @@ def freeze_package(folder: Path) -> None:
         source = Path(import_module(f"..{name}", __package__).__path__[0])
         ignore = shutil.ignore_patterns("__pycache__", ".*")
         shutil.copytree(source, target / name, ignore=ignore, copy_function=shutil.copyfile)
-        (target / name).chmod(target.stat().st_mode)  # the original may be read-only
+    for each in filter(Path.is_dir, target.rglob("*")):
+        each.chmod(target.stat().st_mode)  # the original may be read-only, or more open
     (target / "__init__.py").touch()  # or it would merge with an installed slurmrl
 
 

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from ..config.errors import BadInput, Fatal, suggest
+from ..protocol.access import find_barriers
 from .container import docker_name, enroot_name
 from .recipes import Recipe, Step
 
@@ -51,6 +52,11 @@ def make_image(
         else:
             image.fill(origin, recipe)
             image.pack(partial)
+        sources = [
+            *([origin] if isinstance(origin, Path) else []),
+            *(recipe.files() if recipe else []),
+        ]
+        partial.chmod(partial.stat().st_mode & ~sum(find_barriers(partial, sources)))
         partial.rename(out)
     return tool
 

@@ -5,6 +5,7 @@ import subprocess
 
 from ..config.errors import BadInput
 from ..config.schema import Config
+from ..protocol.access import as_private_as
 from ..protocol.run import Run
 from ..protocol.submission import Ending, Submission
 from .child import tail
@@ -53,7 +54,7 @@ class LocalJob:
         plan, self._launches = make_plan(config), self._launches + 1
         command = [*agent_command(self._run, self._submission), f"--launch=local-{self._launches}"]
         self._keepers = []
-        with self._log.open("ab") as log:
+        with as_private_as(self._run.root), self._log.open("ab") as log:
             for index in range(len(plan.nodes)):
                 own = ",".join(gpus[index * plan.gpus_per_node :][: plan.gpus_per_node])
                 keeper = subprocess.Popen(

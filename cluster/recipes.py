@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -64,6 +65,14 @@ class Recipe:
     @property
     def base(self) -> str:
         return next(word for word in self.start.text.split() if not word.startswith("--"))
+
+    def files(self) -> Iterator[Path]:
+        """Those of the user's that end up in the image."""
+        if self.path.parent == OURS:
+            return
+        for step in (each for each in self.steps if each.verb == "COPY" and each.is_plain()):
+            for source in (self.path.parent / name.lstrip("/") for name in step.words[:-1]):
+                yield from (source, *source.rglob("*"))
 
     def hard_step(self) -> Step | None:
         """The first that needs Podman or Docker."""

@@ -1,6 +1,7 @@
 """Continuing a run that has ended, perhaps with other settings or from an earlier step."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from ..config.errors import BadInput
 from ..config.load import flatten, load_config
@@ -8,8 +9,16 @@ from ..config.references import command_scripts, node_functions, other_models, u
 from ..config.schema import Config
 from ..data.store import Rows
 from ..protocol import files
+from ..protocol.access import as_private_as
 from ..protocol.attempt import AttemptRecord
-from ..protocol.checkpoints import Checkpoints, Lineage, find_lineage, saved_step, step_of
+from ..protocol.checkpoints import (
+    Checkpoints,
+    Lineage,
+    checkpoints_by_step,
+    lineage_of,
+    saved_step,
+    step_of,
+)
 from ..protocol.manifest import find_damage
 from ..protocol.run import Run
 from ..protocol.submission import Ending, Submission
@@ -17,8 +26,9 @@ from ..rewards.fit import Fit
 from . import preflight
 from .known_runs import remember
 from .plan.verdict import PLANNED_KEYS
+from .sources import Code, keep_private
 from .state import job_state
-from .submit import check_memory, enqueue, freeze, freeze_code
+from .submit import check_memory, enqueue, freeze
 
 _FIXED = (
     "name", "run_dir", "seed", "model.", "data.", "algorithm.name", "lora.", "trainer.freeze",
@@ -47,28 +57,32 @@ def resume(
         raise BadInput(f"trainer.steps={config.trainer.steps}, but the run is at step {step}")
     if state.state == "completed" and from_step is None and config.trainer.steps == step:
         raise BadInput(f"the run has completed its {step} steps. Raise trainer.steps to go on.")
-    plan = preflight.settle(config)
+    plan = preflight.settle(config, last.config)
     preflight.check_job(config, plan)
     _check_code(last, config, refresh_code)
+    code = Code.find(config, run) if refresh_code else None
+    template = [Path(config.cluster.template)] if config.cluster.template else []
+    keep_private(run.root, [*(code.sources() if code else ()), *template])
 
-    submission = run.new_submission()
-    try:
-        code = freeze_code(run, submission, config) if refresh_code else last.origin.code
-        freeze(run, submission, config, plan, code)
-        if state.state != "failed" and not _changes_memory(last.config, config):
-            for shortage in last.shortages():
-                submission.record_shortage(shortage)
-        check_memory(run, submission, plan)
-        if rewind is None:
-            enqueue(submission)
-    except BaseException:
-        files.remove(submission.folder)
-        files.remove(run.code(submission))
-        raise
-    run.show(submission)
+    with as_private_as(run.root):
+        submission = run.new_submission()
+        try:
+            copies = code.freeze(run.code(submission), run) if code else last.origin.code
+            freeze(run, submission, config, plan, copies)
+            if state.state != "failed" and not _changes_memory(last.config, config):
+                for shortage in last.shortages():
+                    submission.record_shortage(shortage)
+            check_memory(run, submission, plan)
+            if rewind is None:
+                enqueue(submission)
+        except BaseException:
+            files.remove(submission.folder)
+            files.remove(run.code(submission))
+            raise
+        run.show(submission)
+        if rewind:
+            _rewind(run, submission, *rewind)
     remember(run)
-    if rewind:
-        _rewind(run, submission, *rewind)
     return submission
 
 
@@ -121,19 +135,18 @@ def _check_code(last: Submission, config: Config, refresh_code: bool) -> None:
 
 
 def _find_checkpoint(run: Run, step: int) -> tuple[Lineage, str]:
-    lineage = find_lineage(run)
-    names = {step_of(name): name for name in lineage.checkpoints} if lineage else {}
-    if lineage is None or step not in names:
+    names = checkpoints_by_step(run)
+    if step not in names:
         kept = ", ".join(map(str, names)) or "none"
         raise BadInput(f"--from-step {step}: there is no such checkpoint. The run keeps: {kept}.")
     if damage := find_damage(run.checkpoints / names[step]):
         raise BadInput(f"--from-step {step}: {damage}")
-    return lineage, names[step]
+    return lineage_of(run, names[step]), names[step]
 
 
 def _rewind(run: Run, submission: Submission, lineage: Lineage, name: str) -> None:
     """An attempt without a trainer, which only says where the next one continues."""
-    note = f"rewound from step {step_of(lineage.checkpoints[-1])} to {step_of(name)}"
+    note = f"rewound from step {saved_step(run)} to {step_of(name)}"
     attempt = run.new_attempt(AttemptRecord(submission.number, "rewind", step_of(name), note=note))
     assert attempt is not None
     Checkpoints(run, attempt, submission.config.checkpoint).continue_from(lineage, name)

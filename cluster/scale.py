@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from ..config.errors import BadInput
 from ..protocol import files
+from ..protocol.access import as_private_as
 from ..protocol.run import Run
 from . import preflight
 from .plan.placement import make_extra_plan, make_plan
@@ -40,20 +41,21 @@ def scale(run: Run, nodes: int, overrides: Sequence[str]) -> list[str]:
     config.cluster.backend = "slurm"
     if config.cluster.gpus_per_node is None:
         config.cluster.gpus_per_node = make_plan(submission.config).gpus_per_node
-    preflight.settle_site(config)
+    preflight.settle_site(config, submission.config)
     plan = make_extra_plan(config)
     preflight.check_job(config, plan)
     added = []
     for _ in range(missing):
         index = max(submission.extras(), default=0) + 1
         extra = submission.extra(index)
-        extra.folder.mkdir(parents=True)
-        try:
-            freeze(run, submission, config, plan, submission.origin.code, index)
-            check_memory(run, extra, plan)
-            enqueue(extra)
-        except BaseException:
-            files.remove(extra.folder)
-            raise
+        with as_private_as(run.root):
+            extra.folder.mkdir(parents=True)
+            try:
+                freeze(run, submission, config, plan, submission.origin.code, index)
+                check_memory(run, extra, plan)
+                enqueue(extra)
+            except BaseException:
+                files.remove(extra.folder)
+                raise
         added += extra.job_ids()
     return added

@@ -3,25 +3,24 @@
 import copy
 import os
 import secrets
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from ..config.errors import BadInput, Fatal
 from ..config.load import load_config
-from ..config.references import command_scripts, episode_functions, replace_value, user_file
+from ..config.references import frozen_references, replace_value
 from ..config.schema import Algorithm, Config, Critic, Distill, Environment, Lora, Reward
-from ..data.model_files import freeze_model, locate_model
 from ..data.prepare import HELD_OUT
 from ..data.store import Rows, Summary
 from ..protocol import files
-from ..protocol.checkpoints import find_lineage, step_of
-from ..protocol.manifest import is_sealed
+from ..protocol.access import as_private_as
+from ..protocol.checkpoints import checkpoints_by_step, find_lineage, sealed_checkpoints, step_of
 from ..protocol.run import Facts, Run
 from ..protocol.side import Kind, Order, SideFolder
 from ..rewards.fit import Fit
-from ..rewards.user_code import freeze_file
 from . import preflight, side_jobs
 from .container import check_container, check_runtime
 from .environment import visible_gpus
@@ -32,6 +31,7 @@ from .plan.verdict import judge
 from .plan.workload import Workload
 from .resume import changed_keys
 from .script import shared_folders
+from .sources import Code, data_sources, keep_private
 
 _FREE: dict[Kind, tuple[str, ...]] = {
     "exports": ("cluster", "name"),
@@ -79,20 +79,22 @@ def start_evaluation(
     if samples == 1 and "rollout.temperature" in given:
         raise BadInput("a single sample is greedy. For rollout.temperature, add --samples N.")
     _choose(run, steps, "--steps")
-    known = _frozen_by_original(run)
+    known = set(map(_origin, run.submissions()[-1].config.rewards))
     new = copy.deepcopy(config)
     new.rewards = [reward for reward in config.rewards if _origin(reward) not in known]
-    if not any(key.startswith("environment") for key in given):
-        new.environment = Environment()  # the run's own is frozen with it
+    new.environment = Environment()  # the run's own is frozen with it
     preflight.check_function_files(new, with_transforms=False)
     preflight.warn(preflight.check_functions_load(new))
     preflight.warn(preflight.check_engine(config, make_extra_plan(config)))
-    with _new_folder(run, "evals") as side:
+    code = Code.find(new, run)
+    with _new_folder(run, "evals") as side, ExitStack() as stack:
+        keep_private(side.folder, code.sources())
         facts = run.facts
         if was_offline or any(key.startswith("data") for key in given):
             facts = _prepare(config, side, any(key.startswith("data.eval") for key in given))
         elif any(key.startswith("rewards") for key in given):
             Fit(config).check_prepared([Rows(run.data, "eval")], all_used=False)
+        stack.enter_context(as_private_as(side.folder))
         preflight.check_context(config, facts)
         temperature = config.rollout.temperature if samples > 1 else 0.0
         sizes = (facts.rows["eval"], facts.longest_prompt, samples)
@@ -100,8 +102,7 @@ def start_evaluation(
         data = ", ".join(paths + [HELD_OUT] * bool(config.data.eval_fraction))
         side.record_order(Order(data, *sizes, temperature, ks, threshold))
         shared = shared_folders(config, run)
-        _freeze_rewards(config, side)
-        _freeze_environment(config, side)
+        _use_copies(config, new, code.freeze(side.code, run), run)
         placement = make_extra_plan(config)
         work = Workload.read(config, facts, placement, run.model)
         judge(work, expected_hardware(config, placement), is_new_run=False).enforce()
@@ -128,7 +129,8 @@ def start_export(
     except OSError as error:
         raise BadInput(f"cannot write to {out}: {error.strerror}") from None
     try:
-        with _new_folder(run, "exports") as side:
+        keep_private(out, [run.root])
+        with _new_folder(run, "exports") as side, as_private_as(out):
             held, shared = _hold(side, step, "--step"), [run.root, out]
             _start(side, config, "export", held, [staging, merge], shared, announce)
     except BaseException:
@@ -162,7 +164,7 @@ def _configure(run: Run, kind: Kind, overrides: Sequence[str]) -> tuple[Config, 
             free = ", ".join(name + "*" * name.endswith((".", "_")) for name in _FREE[kind])
             raise BadInput(f"{key} has no meaning here. These do: {free}.")
     given = {*changed, *(override.partition("=")[0] for override in overrides)}
-    preflight.settle_site(config)
+    preflight.settle_site(config, last.config)
     cluster = config.cluster
     if "cluster.gpus_per_node" not in given:
         needs_gpus = kind == "evals" and make_plan(last.config).gpus_per_node > 0
@@ -204,21 +206,22 @@ def _gpus_of_a_worker(run: Run, config: Config) -> int:
 
 def _choose(run: Run, steps: str, flag: str) -> dict[int, str | None]:
     """Each step's checkpoint. Step 0 has none: it is the model that the run began with."""
-    lineage = find_lineage(run)
-    names = lineage.checkpoints if lineage else []
-    kept = {step_of(name): name for name in names if is_sealed(run.checkpoints / name)}
-    chosen: set[int] = set()
+    kept = checkpoints_by_step(run)
+    chosen: dict[int, str | None] = {}
     for word in map(str.strip, steps.split(",")):
         if word in ("all", "last"):
-            if not kept:
+            if not (lineage := find_lineage(run)) or not kept:
                 raise BadInput(f"the run has no checkpoint yet. {flag} 0 is its first model.")
-            chosen |= set(kept) if word == "all" else {max(kept)}
+            names = [name for name in lineage.checkpoints if name in kept.values()]
+            chosen |= {step_of(name): name for name in (names if word == "all" else names[-1:])}
         elif word.isdecimal() and int(word) in (0, *kept):
-            chosen.add(int(word))
+            chosen[int(word)] = kept.get(int(word))
+        elif word in sealed_checkpoints(run):
+            chosen[step_of(word)] = word
         else:
             listed = ", ".join(map(str, [0, *kept]))
             raise BadInput(f"{flag}: there is no checkpoint {word!r}. The run keeps: {listed}.")
-    return {step: kept.get(step) for step in sorted(chosen)}
+    return dict(sorted(chosen.items()))
 
 
 def _hold(side: SideFolder, steps: str, flag: str) -> int:
@@ -234,11 +237,13 @@ def _hold(side: SideFolder, steps: str, flag: str) -> int:
 def _new_folder(run: Run, kind: Kind) -> Iterator[SideFolder]:
     release_checkpoints(run)
     try:
-        side = SideFolder.create(run, kind)
+        with as_private_as(run.root):
+            side = SideFolder.create(run, kind)
     except OSError as error:
         raise BadInput(f"cannot write to {run.root}: {error.strerror}") from None
     try:
-        yield side
+        with as_private_as(run.root):
+            yield side
     except BaseException:
         if not side.job.launch():
             files.remove(side.folder)
@@ -276,38 +281,11 @@ def _origin(reward: Reward) -> str:
     return reward.args.get("path", "") if reward.fn == "reward_model" else reward.fn
 
 
-def _frozen_by_original(run: Run) -> dict[str, str]:
-    last = run.submissions()[-1]
-    pairs = zip(last.config.rewards, run.with_frozen_code(last).rewards, strict=True)
-    return {_origin(original): _origin(kept) for original, kept in pairs}
-
-
-def _freeze_rewards(config: Config, side: SideFolder) -> None:
-    """The run's own come from its frozen copies, and others are frozen now."""
-    frozen = _frozen_by_original(side.run)
-    for index, reward in enumerate(config.rewards):
-        origin, target = _origin(reward), side.code / str(index)
-        if reward.fn == "reward_model":
-            if origin not in frozen:
-                freeze_model(locate_model(origin, f"rewards.{index}.args.path"), target)
-            reward.args["path"] = frozen.get(origin, str(target))
-        elif origin in frozen:
-            reward.fn = frozen[origin]
-        elif file := user_file(origin):
-            reward.fn = f"{freeze_file(Path(file), target)}{origin.removeprefix(file)}"
-
-
-def _freeze_environment(config: Config, side: SideFolder) -> None:
-    copies = side.run.submissions()[-1].origin.code
-    for key, reference in (episode_functions(config) | command_scripts(config)).items():
-        if file := reference if reference.endswith(".py") else user_file(reference):
-            is_known = file in copies
-            kept = (
-                side.run.root / copies[file]
-                if is_known
-                else freeze_file(Path(file), side.code / key)
-            )
-            replace_value(config, key, f"{kept}{reference.removeprefix(file)}")
+def _use_copies(config: Config, new: Config, copies: dict[str, str], run: Run) -> None:
+    """Point `config` at frozen code: what `new` has at its `copies`, and the rest at the run's."""
+    fresh, kept = frozen_references(new).values(), run.submissions()[-1].origin.code
+    for key, reference in frozen_references(config).items():
+        replace_value(config, key, run.frozen(reference, copies if reference in fresh else kept))
 
 
 def _prepare(config: Config, side: SideFolder, has_own_sets: bool) -> Facts:
@@ -315,7 +293,10 @@ def _prepare(config: Config, side: SideFolder, has_own_sets: bool) -> Facts:
         config.data.eval_fraction = 0.0
     needed = copy.deepcopy(config)
     needed.data.train = needed.data.train if needed.data.eval_fraction else []
-    side.data.mkdir()
-    facts = preflight.prepare_model_and_data(needed, side.data, side.run.model)[1]
+    with tempfile.TemporaryDirectory() as prepared:
+        facts = preflight.prepare_model_and_data(needed, Path(prepared), side.run.model)[1]
+        keep_private(side.folder, data_sources(needed, Path(prepared), side.run))
+        with as_private_as(side.folder):
+            files.copy_contents(Path(prepared), side.data)
     preflight.warn(Summary.read(side.data).warnings)
     return facts

@@ -1,7 +1,6 @@
 """Creating a run: check, freeze, and hand it to a backend."""
 
 import os
-import shutil
 import socket
 import tempfile
 from pathlib import Path
@@ -9,15 +8,14 @@ from pathlib import Path
 import psutil
 
 from ..config.errors import BadInput
-from ..config.references import command_scripts, node_functions, other_models, user_file
 from ..config.schema import Config
 from ..data.model_checks import describe_as_scorer
-from ..data.model_files import freeze_model, locate_model
+from ..data.model_files import freeze_model
 from ..data.store import Summary
 from ..protocol import files
+from ..protocol.access import as_private_as, find_barriers
 from ..protocol.run import Run
 from ..protocol.submission import Origin, Submission
-from ..rewards.user_code import freeze_file
 from . import preflight, slurm
 from .entry import freeze_package
 from .known_runs import remember
@@ -26,6 +24,7 @@ from .plan.placement import Plan
 from .plan.verdict import judge
 from .plan.workload import Workload
 from .script import render
+from .sources import Code, data_sources, keep_private, model_sources
 
 
 def dry_run(config: Config) -> str:
@@ -35,7 +34,7 @@ def dry_run(config: Config) -> str:
     return render(config, plan, run, run.submission(1))
 
 
-def create_run(config: Config) -> tuple[Run, Submission]:
+def create_run(config: Config, config_file: Path | None = None) -> tuple[Run, Submission]:
     """A Slurm run is queued when this returns. A local one is left for the caller to run."""
     run, plan = Run(Path(config.run_dir or "")), preflight.settle(config)
     dry_run(config)
@@ -47,45 +46,38 @@ def create_run(config: Config) -> tuple[Run, Submission]:
         preflight.count_steps(config, facts)
         work = Workload.read(config, facts, plan, model)
         memory = judge(work, expected_hardware(config, plan)).enforce()
+        code = Code.find(config, run)
         created = [folder for folder in (run.root, *run.root.parents) if not folder.exists()]
         try:
-            run.create()
+            run.root.mkdir(parents=True, exist_ok=True)
+            data = list(data_sources(config, Path(prepared), run))
+            sources = [*data, *code.sources(), *model_sources(config.model.path, model)]
+            sources += map(Path, filter(None, [config_file, config.cluster.template]))
+            keep_private(run.root, sources)
+            with as_private_as(run.root):
+                run.create()
         except OSError as error:
             raise BadInput(f"run_dir: cannot create {run.root}: {error.strerror}") from None
+        if config.tracking.send_samples is None and find_barriers(run.root, data):
+            config.tracking.send_samples = False  # we cannot tell who reads the server
         try:
-            shutil.copytree(prepared, run.data, copy_function=shutil.copyfile)
-            shutil.copymode(run.model, run.data)
-            freeze_model(model, run.model)
-            if config.algorithm.name == "reward_model":
-                describe_as_scorer(run.model, facts.stop_token_ids)
-            run.seal(facts)
-            submission = run.new_submission()
-            freeze(run, submission, config, plan, freeze_code(run, submission, config))
-            if memory:
-                submission.record_memory_plan(memory)
-            enqueue(submission)
+            with as_private_as(run.root):
+                files.copy_contents(Path(prepared), run.data)
+                freeze_model(model, run.model)
+                if config.algorithm.name == "reward_model":
+                    describe_as_scorer(run.model, facts.stop_token_ids)
+                run.seal(facts)
+                submission = run.new_submission()
+                freeze(run, submission, config, plan, code.freeze(run.code(submission), run))
+                if memory:
+                    submission.record_memory_plan(memory)
+                enqueue(submission)
         except BaseException:
             _undo(run, created)
             raise
     run.show(submission)
     remember(run)
     return run, submission
-
-
-def freeze_code(run: Run, submission: Submission, config: Config) -> dict[str, str]:
-    paths = [Path(file) for fn in node_functions(config).values() if (file := user_file(fn))]
-    paths += map(Path, command_scripts(config).values())
-    folders = list(dict.fromkeys(path.parent for path in paths))
-    code = {}
-    for path in paths:
-        index = folders.index(path.parent)
-        target = run.code(submission) / (f"folder-{index + 1}" if index else "")
-        code[str(path)] = str(freeze_file(path, target).relative_to(run.root))
-    keys = {source: key for key, source in other_models(config).items()}
-    for index, (source, key) in enumerate(keys.items()):
-        freeze_model(locate_model(source, key), target := run.code(submission) / f"model-{index}")
-        code[source] = str(target.relative_to(run.root))
-    return code
 
 
 def freeze(

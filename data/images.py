@@ -5,7 +5,7 @@ import binascii
 import io
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,8 @@ _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 @dataclass(frozen=True)
 class Picture:
     content: bytes
+    file: Path | None = field(default=None, compare=False)
+    """Where it was read from, if it had a file of its own."""
 
     @cached_property
     def name(self) -> str:
@@ -69,6 +71,7 @@ class Picture:
 
 def as_picture(value: Any, folder: Path | None = None) -> Picture:
     """From PIL, NumPy, bytes, `datasets`' form or a data URL; with a `folder`, also from a path."""
+    file = None
     if isinstance(value, dict):
         value = value.get("bytes") or value.get("path") or value.get("url") or value.get("image")
     if hasattr(value, "__array_interface__"):
@@ -81,12 +84,12 @@ def as_picture(value: Any, folder: Path | None = None) -> Picture:
     elif isinstance(value, str) and (folder is None or "://" in value):
         raise BadInput(f"an image must be inline, and is never fetched: {value!r:.80}")
     elif isinstance(value, str | os.PathLike) and folder:
-        value = _read(folder / value)
+        value = _read(file := folder / value)
     if not isinstance(value, bytes):
         raise BadInput(f"this is no image: {value!r:.80}")
     if len(value) > ROW_BYTES:
         raise BadInput(f"an image is larger than {ROW_BYTES >> 20} MiB")
-    return Picture(value)
+    return Picture(value, file)
 
 
 def is_image(part: Any) -> bool:

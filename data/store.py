@@ -4,7 +4,7 @@ import json
 import os
 import struct
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
@@ -15,6 +15,7 @@ from .images import Picture
 
 Prompt = str | list[dict[str, Any]]
 _SPAN = struct.Struct("<QQ")
+_IMAGE_FILES = "image-files.jsonl"
 
 
 @dataclass
@@ -95,12 +96,22 @@ class Writer:
         for name in [name for name in row.pictures if name not in self._images]:
             with (self._folder / "images").open("ab") as file:
                 self._images[name] = [file.tell(), file.write(row.pictures[name].content)]
+            if source := row.pictures[name].file:
+                with (self._folder / _IMAGE_FILES).open("a") as listing:
+                    print(json.dumps(str(source)), file=listing)
         row.images, row.pictures = {name: self._images[name] for name in row.pictures}, {}
         self._ends.append(self._ends[-1] + self.file.write(json.dumps(vars(row)).encode() + b"\n"))
 
     def write_split(self, split: str, places: Iterable[int]) -> None:
         with (self._folder / f"{split}.index").open("wb") as file:
             file.writelines(_SPAN.pack(self._ends[i], self._ends[i + 1]) for i in places)
+
+
+def image_files(folder: Path) -> Iterator[Path]:
+    """The files from which the prepared rows' images were read."""
+    if (folder / _IMAGE_FILES).exists():
+        with (folder / _IMAGE_FILES).open() as listing:
+            yield from (Path(json.loads(line)) for line in listing)
 
 
 class Rows:

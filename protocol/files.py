@@ -137,6 +137,13 @@ def link_or_copy(source: Path, target: Path) -> None:
         sync(target)
 
 
+def copy_contents(source: Path, target: Path) -> None:
+    """A new folder with the files of `source`. Its modes are the umask's, not the original's."""
+    target.mkdir()
+    for path in source.iterdir():
+        shutil.copyfile(path, target / path.name)
+
+
 def remove(path: Path) -> None:
     """What cannot go now, because a reader on NFS holds it open, goes with a later sweep."""
     if path.is_dir():

@@ -1,9 +1,7 @@
-"""A user's `file.py:function`: freezing it at submission, and loading it on a node."""
+"""A user's `file.py:function`: loading it, and explaining its errors."""
 
-import ast
 import importlib.util
 import os
-import shutil
 import sys
 import traceback
 from collections.abc import Callable
@@ -83,54 +81,3 @@ def _forget_others_helpers(folder: Path) -> None:
         is_theirs = file.startswith(tuple(other + top for other in others))
         if is_theirs and ((folder / f"{top}.py").exists() or (folder / top).is_dir()):
             del sys.modules[name]
-
-
-def freeze_file(path: Path, target: Path) -> Path:
-    """Copy a file, and the modules beside it that it imports, into `target`.
-
-    Other files beside it that the code names are linked, not copied: they may be large, or secret.
-    """
-    source = path.parent
-    target.mkdir(parents=True, exist_ok=True)
-    waiting, seen = [path], set()
-    while waiting:
-        if (file := waiting.pop()) in seen:
-            continue
-        seen.add(file)
-        copy = target / file.relative_to(source)
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        if copy.is_symlink():
-            copy.unlink()
-        shutil.copyfile(file, copy)
-        for module in _imports(file):
-            waiting += [*source.glob(f"{module}.py"), *source.glob(f"{module}/**/*.py")]
-    for file in seen:
-        for name in _strings(file) & set(os.listdir(file.parent)):
-            link, original = target / file.parent.relative_to(source) / name, file.parent / name
-            if not os.path.lexists(link) and not target.is_relative_to(original):
-                link.symlink_to(original)
-    return target / path.name
-
-
-def _nodes(file: Path) -> list[ast.AST]:
-    try:
-        return list(ast.walk(ast.parse(file.read_bytes())))
-    except (SyntaxError, ValueError):
-        return []  # importing it gives the better message
-
-
-def _imports(file: Path) -> set[str]:
-    names = []
-    for node in _nodes(file):
-        if isinstance(node, ast.Import):
-            names += [alias.name for alias in node.names]
-        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-            names.append(node.module)
-    return {name.partition(".")[0] for name in names}
-
-
-def _strings(file: Path) -> set[str]:
-    values = [node.value for node in _nodes(file) if isinstance(node, ast.Constant)]
-    return {
-        value.removeprefix("./").partition("/")[0] for value in values if isinstance(value, str)
-    }

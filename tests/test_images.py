@@ -45,11 +45,13 @@ def user(tmp_path, require):
 
 
 def test_a_built_image_and_its_import_keep_files_and_variables(user):
+    (user.folder / "tools/show").chmod(0o700)
     user.call("image", "build", "Dockerfile", "my.sqsh", "--base", "base.sqsh", "--tool=apptainer")
     user.call("image", "import", "my.sqsh", "my.sif")
     for image in ("my.sqsh", "my.sif"):
         command = ["apptainer", "exec", "--no-privs", "--no-eval", user.folder / image, "show"]
         assert subprocess.check_output(command, text=True) == "two words, a $b\n"
+        assert not (user.folder / image).stat().st_mode & 0o077  # as private as what is in it
     assert list(user.folder.glob(".slurmrl-*")) == []
 
 

@@ -6,7 +6,6 @@ import pytest
 from slurmrl.config.errors import Fatal
 from slurmrl.config.schema import Config, Reward
 from slurmrl.protocol.tickets import Outcome
-from slurmrl.rewards.user_code import freeze_file
 from slurmrl.trainers.reward_watch import RewardWatch
 
 FUNCTIONS = """
@@ -189,22 +188,3 @@ def test_flat_rewards_and_cut_completions_are_warned_of():
     for _ in range(3):
         watch.look_at({"no_variance_share": 0.6, "truncated_share": 0})
     assert topics == ["truncated_share", "no_variance_share"]
-
-
-def test_freezing_copies_what_is_imported_and_links_what_is_named(tmp_path):
-    sources = {
-        "r.py": "import helper\nfrom lib.deep import x\nopen('key.txt'), 'runs'",
-        "helper.py": "import second",
-        "second.py": "",
-        "lib/deep.py": "x = 1",
-        "unrelated.py": "",
-        "key.txt": "secret",
-    }
-    for name, text in sources.items():
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text(text)
-    frozen = freeze_file(tmp_path / "r.py", tmp_path / "runs/code").parent
-    found = {str(p.relative_to(frozen)): p.is_symlink() for p in frozen.rglob("*") if p.is_file()}
-    assert found == dict.fromkeys(["r.py", "helper.py", "second.py", "lib/deep.py"], False) | {
-        "key.txt": True
-    }
