@@ -16,7 +16,7 @@ from ..protocol import files
 from ..protocol.access import as_private_as, find_barriers
 from ..protocol.run import Run
 from ..protocol.submission import Origin, Submission
-from . import preflight, slurm
+from . import preflight, slurm, trials
 from .entry import freeze_package
 from .known_runs import remember
 from .plan.hardware import expected_hardware
@@ -39,13 +39,16 @@ def create_run(config: Config, config_file: Path | None = None) -> tuple[Run, Su
     run, plan = Run(Path(config.run_dir or "")), preflight.settle(config)
     dry_run(config)
     preflight.check_job(config, plan)
-    preflight.warn(preflight.check_functions_load(config))
+    preflight.warn(unloaded := preflight.check_functions_load(config))
     with tempfile.TemporaryDirectory() as prepared:
         model, facts, _ = preflight.prepare_model_and_data(config, Path(prepared))
         preflight.warn(Summary.read(Path(prepared)).warnings)
         preflight.count_steps(config, facts)
         work = Workload.read(config, facts, plan, model)
         memory = judge(work, expected_hardware(config, plan)).enforce()
+        preflight.warn(trials.weigh_disk(work, trials.bytes_in(Path(prepared)), run.root))
+        if not unloaded:
+            preflight.warn(trials.try_rewards(config, Path(prepared)))
         code = Code.find(config, run)
         created = [folder for folder in (run.root, *run.root.parents) if not folder.exists()]
         try:
