@@ -49,18 +49,10 @@ def create_run(config: Config, config_file: Path | None = None) -> tuple[Run, Su
         preflight.warn(trials.weigh_disk(work, trials.bytes_in(Path(prepared)), run.root))
         if not unloaded:
             preflight.warn(trials.try_rewards(config, Path(prepared)))
-        code = Code.find(config, run)
-        created = [folder for folder in (run.root, *run.root.parents) if not folder.exists()]
-        try:
-            run.root.mkdir(parents=True, exist_ok=True)
-            data = list(data_sources(config, Path(prepared), run))
-            sources = [*data, *code.sources(), *model_sources(config.model.path, model)]
-            sources += map(Path, filter(None, [config_file, config.cluster.template]))
-            keep_private(run.root, sources)
-            with as_private_as(run.root):
-                run.create()
-        except OSError as error:
-            raise BadInput(f"run_dir: cannot create {run.root}: {error.strerror}") from None
+        code, data = Code.find(config, run), list(data_sources(config, Path(prepared), run))
+        sources = [*data, *code.sources(), *model_sources(config.model.path, model)]
+        sources += map(Path, filter(None, [config_file, config.cluster.template]))
+        created = _create_folder(run, sources)
         if config.tracking.send_samples is None and find_barriers(run.root, data):
             config.tracking.send_samples = False  # we cannot tell who reads the server
         try:
@@ -112,6 +104,19 @@ def check_memory(run: Run, job: Submission, plan: Plan) -> None:
 def enqueue(job: Submission) -> None:
     if job.config.cluster.backend == "slurm":
         job.mark("job", slurm.submit(job.script_path))
+
+
+def _create_folder(run: Run, sources: list[Path]) -> list[Path]:
+    """It is closed before anything is in it. Returns the folders that are new."""
+    created = [folder for folder in (run.root, *run.root.parents) if not folder.exists()]
+    try:
+        run.root.mkdir(parents=True, exist_ok=True)
+        keep_private(run.root, sources)
+        with as_private_as(run.root):
+            run.create()
+    except OSError as error:
+        raise BadInput(f"run_dir: cannot create {run.root}: {error.strerror}") from None
+    return created
 
 
 def _undo(run: Run, created: list[Path]) -> None:

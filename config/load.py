@@ -39,7 +39,11 @@ def load_config(path: Path, overrides: Sequence[str] = (), profiles: Sequence[Pa
 
 def load_saved(path: Path, overrides: Sequence[str] = ()) -> Config:
     """A run's own config, with the defaults that it began with."""
-    return _load(path, _read_config(path), overrides, ())
+    content = _read_config(path)
+    environment = content.get("environment") or {}
+    if any(map(environment.get, ("fn", "tools", "agent", "command"))):
+        environment.setdefault("secrets", ["*"])  # in format 1, episodes got every variable
+    return _load(path, content, overrides, ())
 
 
 def _read_config(path: Path) -> dict[str, Any]:

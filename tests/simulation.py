@@ -179,7 +179,7 @@ class World:
             on_gpu=False, ranks=1, workers=2, worker_nodes=["node0"], poll_seconds=0,
             job_end=None, memory=MemoryPlan(None, TrainerPlan(), WorkerPlan()),
         )  # fmt: skip
-        with patch("slurmrl.protocol.submission.load_config", lambda path: self.config):
+        with patch("slurmrl.protocol.submission.load_saved", lambda path: self.config):
             process = Process(assignment)
         process.report = lambda **changes: None
         training = loop.Training(process, FakeTeam())

@@ -9,7 +9,7 @@ from harness import abandon, wait_for
 from slurmrl.cluster.resume import resume
 from slurmrl.cluster.submit import create_run, dry_run
 from slurmrl.config.errors import BadInput
-from slurmrl.config.load import load_config
+from slurmrl.config.load import dump_config, load_config, load_saved
 from slurmrl.config.schema import Reward
 from slurmrl.episodes.host import Host
 
@@ -123,6 +123,13 @@ def test_a_run_that_saved_a_secret_before_still_resumes(load):
     with pytest.raises(BadInput, match="looks like a secret"):
         resume(run, ["cluster.env.JUDGE_KEY=new"], None, False)
     assert resume(run, [], None, False).config.cluster.env["JUDGE_KEY"] == "abc"
+
+
+def test_a_run_that_began_with_all_secrets_keeps_them(load):
+    saved = dump_config(load("environment.agent=rewards.py:vowels"))
+    for text, expected in ((saved, []), (saved.replace("  secrets: []\n", ""), ["*"])):
+        Path("saved.yaml").write_text(text)
+        assert load_saved(Path("saved.yaml")).environment.secrets == expected
 
 
 def play(config):
