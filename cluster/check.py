@@ -9,6 +9,7 @@ from ..config.errors import BadInput
 from ..config.schema import Config
 from ..data.store import Summary
 from ..protocol.run import Run
+from ..rewards.fit import Fit
 from . import preflight, site, slurm, trials
 from .container import check_runtime
 from .plan.disk import peak_disk_bytes
@@ -17,6 +18,8 @@ from .plan.report import memory_report
 from .plan.verdict import judge
 from .plan.workload import Workload
 from .script import render
+
+_ANSWERS_SHOWN = 3
 
 
 def check(config: Config) -> dict[str, Any]:
@@ -44,6 +47,7 @@ def check(config: Config) -> dict[str, Any]:
         model, facts, first_prompt = preflight.prepare_model_and_data(config, Path(prepared))
         data_bytes = trials.bytes_in(Path(prepared))
         summary = Summary.read(Path(prepared))
+        answers = Fit(config).readings(trials.first_rows(Path(prepared), _ANSWERS_SHOWN))
         preflight.count_steps(config, facts)
         warnings += summary.warnings
         if not unloaded:
@@ -62,6 +66,7 @@ def check(config: Config) -> dict[str, Any]:
         "lr": config.trainer.lr,
         "max_new_tokens": None if config.algorithm.is_offline else config.rollout.max_new_tokens,
         "first_prompt": first_prompt,
+        "first_answers": answers,
         "longest_prompt": facts.longest_prompt,
         "parameters": facts.parameters,
         "backend": config.cluster.backend,

@@ -13,7 +13,7 @@ from ..config.errors import BadInput, Fatal
 from ..config.load import load_saved
 from ..config.references import frozen_references, replace_value
 from ..config.schema import Algorithm, Config, Critic, Distill, Environment, Lora, Reward
-from ..data.prepare import HELD_OUT
+from ..data.splits import HELD_OUT
 from ..data.store import Rows, Summary
 from ..protocol import files
 from ..protocol.access import as_private_as
@@ -297,7 +297,7 @@ def _prepare(config: Config, side: SideFolder, has_own_sets: bool) -> Facts:
     needed = copy.deepcopy(config)
     needed.data.train = needed.data.train if needed.data.eval_fraction else []
     with tempfile.TemporaryDirectory() as prepared:
-        facts = preflight.prepare_model_and_data(needed, Path(prepared), side.run.model)[1]
+        facts = preflight.prepare_model_and_data(needed, Path(prepared), side.run)[1]
         keep_private(side.folder, data_sources(needed, Path(prepared), side.run))
         with as_private_as(side.folder):
             files.copy_contents(Path(prepared), side.data)

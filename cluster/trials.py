@@ -34,7 +34,7 @@ def try_rewards(config: Config, prepared: Path) -> list[str]:
         reward.timeout_seconds = min(reward.timeout_seconds, _TRIAL_SECONDS)
     pool, size, warnings = RewardPool(quick, 1), config.rollout.group_size, []
     try:
-        for row in _first_rows(prepared):
+        for row in first_rows(prepared, 1):
             batch = Batch(row, [MADE_UP_COMPLETION] * size, [row.token_ids[-1:]] * size)
             scores = pool.submit(batch).result()
             for reward, name in zip(quick.rewards, scores.parts, strict=True):
@@ -53,13 +53,14 @@ def _refuse_if_certain(problem: str, reward: Reward, row: Row) -> str:
     return problem
 
 
-def _first_rows(prepared: Path) -> Iterator[Row]:
+def first_rows(prepared: Path, count: int) -> Iterator[Row]:
+    """Of each data set."""
     data_sets = Summary.read(prepared).data_sets
     for split in ("train", "eval"):
         rows, first = Rows(prepared, split), 0
         for each in data_sets:
             if each["split"] == split:
-                yield rows[first]
+                yield from (rows[first + i] for i in range(min(count, each["rows"])))
                 first += each["rows"]
 
 
