@@ -120,7 +120,7 @@ class Cluster:
         run.new_submission().freeze(config, Origin("host", 0, 0, "", {}), None)
         self.attempt = run.new_attempt(AttemptRecord(1, "launch", 0))
         meter.root, self.workers, self.agents, self.due = str(run.root), [], [], {}
-        with patch("slurmrl.protocol.submission.load_config", lambda path: config):
+        with patch("slurmrl.protocol.submission.load_saved", lambda path: config):
             for index in range(1, nodes + 1):
                 (scratch := folder / f"node{index}").mkdir()
                 arguments = [str(run.root), "--submission=1", "--launch=launch", f"--node={index}"]

@@ -61,7 +61,8 @@ def data_sources(config: Config, prepared: Path, run: Run) -> Iterator[Path]:
     for split, sources in (("train", config.data.train), ("eval", config.data.eval)):
         for source in sources:
             if os.path.isabs(source.path):
-                yield from (f.path for f in find_files(source, f"data.{split}", split == "train"))
+                selection = find_files(source, f"data.{split}", split == "train")
+                yield from (file.path for file in selection.files)
             else:
                 yield from _hub_cache()
     for file in _files(transforms(config)):

@@ -14,7 +14,7 @@ from unittest.mock import patch
 import torch
 
 from slurmrl.config.schema import Config, Data, Model, Reward, Source
-from slurmrl.data.group import Group, Sample
+from slurmrl.data.group import Failures, Group, Sample
 from slurmrl.protocol import files, outcomes
 from slurmrl.protocol.attempt import AttemptRecord
 from slurmrl.protocol.checkpoints import find_lineage, step_of
@@ -199,9 +199,10 @@ class World:
                 continue
             version = len(trained) // PROMPTS
             assert version == (block.version if block.pinned else pointer.version)
-            rewards, error = ([None, None], "no reward") if drop else ([0.0, 1.0], None)
+            rewards = [None, None] if drop else [0.0, 1.0]
+            failures = Failures(errors={"math": "no reward"} if drop else {})
             samples = [Sample([1], [0.0], [version], "", False, reward, {}) for reward in rewards]
-            results = [Group(0, [t], samples, error).to_outcome(t) for t in block.tickets]
+            results = [Group(0, [t], samples, failures).to_outcome(t) for t in block.tickets]
             outcomes.publish(attempt, block, results)
 
     def try_step(self, training):
