@@ -125,8 +125,8 @@ class FakeLearner:
 
     def update(self, batches, *_):
         self.trained += sorted(int(tree.prompt_ids[0]) for batch in batches for tree in batch)
-        names = ["loss", "tokens", "logprob_gap", "capped_share", "grad_norm", "flops"]
-        return dict.fromkeys(names, 1.0) | {"skipped": 0, "peak_bytes": 0}
+        names = ["loss", "tokens", "capped_share", "grad_norm", "flops"]
+        return dict.fromkeys(names, 1.0) | {"logprob_gap": 0.0, "skipped": 0, "peak_bytes": 0}
 
     def weights(self):
         slots = torch.full([_SLOTS], -1)
