@@ -179,8 +179,8 @@ class Checkpoints:
 
     @cached_property
     def _intervals(self) -> list[tuple[int, int | None]]:
-        """Each earlier attempt's number, and its `checkpoint.keep_every_steps`."""
-        submissions, intervals = {each.number: each for each in self.run.submissions()}, []
+        """The number and the `checkpoint.keep_every_steps` of earlier submissions' attempts."""
+        submissions, intervals = {each.number: each for each in self.run.submissions()[:-1]}, []
         for attempt in map(self.run.attempt, range(1, self.attempt.number)):
             with suppress(files.Damaged):
                 if (record := attempt.record()) and (own := submissions.get(record.submission)):

@@ -68,6 +68,7 @@ def test_a_resume_with_another_interval_takes_back_no_promise(tmp_path):
     world = World(tmp_path, steps=4, keep_every_steps=2)
     world.finish(world.start_trainer())
     world.config.checkpoint.keep_every_steps, world.config.trainer.steps = None, 7
+    world.run.new_submission().freeze(world.config, world.run.submission(1).origin, None)
     world.finish(world.start_trainer())
     assert sorted(map(step_of, on_disk(world))) == [2, 4, 7]
 
