@@ -14,7 +14,7 @@ from omegaconf import errors as omega
 from .errors import BadInput, suggest
 from .limits import DEPTH, TOO_DEEP, check_interpolations
 from .presets import apply_defaults, drop_derived
-from .profiles import SECTIONS
+from .profiles import SECTIONS, is_own_profile
 from .references import is_hub_name, other_models, replace_value, user_file, user_functions
 from .schema import Config, ExtraLoss, Reward, Source, Teacher
 from .validate import validate
@@ -39,7 +39,11 @@ def load_config(path: Path, overrides: Sequence[str] = (), profiles: Sequence[Pa
 
 def load_saved(path: Path, overrides: Sequence[str] = ()) -> Config:
     """A run's own config, with the defaults that it began with."""
-    return _load(path, _read_config(path), overrides, ())
+    content = _read_config(path)
+    environment = content.get("environment") or {}
+    if any(map(environment.get, ("fn", "tools", "agent", "command"))):
+        environment.setdefault("secrets", ["*"])  # in format 1, episodes got every variable
+    return _load(path, content, overrides, ())
 
 
 def _read_config(path: Path) -> dict[str, Any]:
@@ -101,6 +105,8 @@ class _Builder:
         self.base_of: dict[str, Path] = {}
         self.adds = True
         """A file's set-up lines and mounts add to a profile's. An override replaces them."""
+        self.has_sites_server = False
+        """Whether `tracking.uri` is one that the user did not choose."""
         for profile in profiles:
             self.merge_profile(profile)
 
@@ -119,6 +125,10 @@ class _Builder:
             self.merge(content, path)
             for name in content.keys() - set(SECTIONS):
                 raise BadInput(f"{name} belongs in a config. A profile has {', '.join(SECTIONS)}.")
+            if not is_own_profile(path):
+                self.has_sites_server = "tracking.uri" in self.base_of
+                if self.root.tracking.send_samples:
+                    raise BadInput("tracking.send_samples belongs in a config or your own profile")
         except BadInput as error:
             raise BadInput(f"the profile {path}: {error}") from None
 
@@ -178,6 +188,8 @@ class _Builder:
         except omega.ValidationError:
             raise wrong from None
         self.base_of[key] = self.base
+        if key == "tracking.uri":
+            self.has_sites_server = False
 
     def override(self, override: str) -> None:
         key, equals, text = override.partition("=")
@@ -222,6 +234,8 @@ class _Builder:
             cause = str(error).splitlines()[0]
             raise BadInput(f"{error.full_key}: {cause}. {_INTERPOLATION_HINT}") from None
 
+        if self.has_sites_server and config.tracking.send_samples is None:
+            config.tracking.send_samples = False
         apply_defaults(config, set(self.base_of))
         for key, reference in user_functions(config).items():
             replace_value(config, key, self.function(key, reference))

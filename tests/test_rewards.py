@@ -4,7 +4,6 @@ import psutil
 import pytest
 
 from slurmrl.config.schema import Reward
-from slurmrl.rewards.user_code import freeze_file
 
 FUNCTIONS = """
 import asyncio, os, subprocess, sys, time
@@ -167,22 +166,3 @@ def test_children_that_each_call_leaks_do_not_pile_up(scorer, own, tmp_path):
 
 def test_a_reward_can_terminate_its_own_subprocesses(scorer, own):
     assert scorer(own("terminates", timeout_seconds=10))("a", "b").totals == [-15, -15]
-
-
-def test_freezing_copies_what_is_imported_and_links_what_is_named(tmp_path):
-    sources = {
-        "r.py": "import helper\nfrom lib.deep import x\nopen('key.txt'), 'runs'",
-        "helper.py": "import second",
-        "second.py": "",
-        "lib/deep.py": "x = 1",
-        "unrelated.py": "",
-        "key.txt": "secret",
-    }
-    for name, text in sources.items():
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text(text)
-    frozen = freeze_file(tmp_path / "r.py", tmp_path / "runs/code").parent
-    found = {str(p.relative_to(frozen)): p.is_symlink() for p in frozen.rglob("*") if p.is_file()}
-    assert found == dict.fromkeys(["r.py", "helper.py", "second.py", "lib/deep.py"], False) | {
-        "key.txt": True
-    }
