@@ -114,10 +114,8 @@ class Project:
         """From now on the run goes only as far as `allow` says, so that faults hit where meant."""
         rows = 4 * steps
         due = {row_of(ticket, rows, 0): ticket // 4 + 1 for ticket in range(rows)}
-        for name, count in (("train", rows), ("eval", 4)):
-            lines = [
-                {"prompt": f"say {i}", "due": due[i] * (name == "train")} for i in range(count)
-            ]
+        for name, numbers in (("train", range(rows)), ("eval", range(rows, rows + 4))):
+            lines = [{"prompt": f"say {i}", "due": due.get(i, 0)} for i in numbers]
             (self.folder / f"{name}.jsonl").write_text("\n".join(map(json.dumps, lines)))
         (self.folder / "rewards.py").write_text(GATED_REWARDS)
         self.allow(0, wait=False)

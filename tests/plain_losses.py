@@ -11,9 +11,10 @@ def advantages(groups, algorithm):
 
     def baseline(group, index):
         others = group[:index] + group[index + 1 :]
-        peers = {"group": group, "batch": everything, "none": []}.get(algorithm.baseline, others)
-        is_lone = len(peers) < (1 if algorithm.baseline == "leave_one_out" else 2)
-        return 0 if is_lone else math.fsum(peers) / len(peers)
+        peers = {"group": group, "batch": everything}.get(algorithm.baseline, others)
+        if algorithm.baseline == "none":
+            return 0
+        return math.fsum(peers) / len(peers) if peers else group[index]
 
     def scale(group):
         peers = {"group": group, "batch": everything, "none": []}[algorithm.scale]

@@ -147,7 +147,7 @@ def test_sampler_and_trainer_agree_after_updates(project, request, engine, keeps
     if keeps_old_weights:
         project.inject(KEEP_OLD_WEIGHTS)
     options = ["rollout.max_staleness=0", "rollout.temperature=0.7", "data.eval=null"]
-    options += [] if keeps_old_weights else DELTAS
+    options += ["trainer.max_logprob_gap=null"] if keeps_old_weights else DELTAS
     project.call("config.yaml", f"rollout.engine={engine}", *options, "tracking.profile_steps=2")
     assert (project.run.attempt(1).traces / "rollout-step-2.json.gz").exists()
     gaps = [row["logprob_gap"] for row in project.steps()]

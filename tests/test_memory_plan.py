@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -164,7 +165,7 @@ def test_each_plan_fits_keeps_what_was_set_and_is_leaner_than_all_that_failed(wo
         ("Qwen3-32B", f"{NODE} trainer.nodes=2 rollout.nodes=1 trainer.zero_stage=2",
          "trainer.zero_stage=null"),
         ("Qwen3-4B", "", "cluster.memory_gb_per_gpu=112"),
-        ("Qwen3-32B", "", "cluster.gpus_per_node=8 trainer.nodes=3"),
+        ("Qwen3-32B", "", "cluster.gpus_per_node=8 trainer.nodes=2"),
         ("Qwen3-4B", f"{NODE} rollout.gpu_memory=0.05", "rollout.gpu_memory=null"),
     ],
 )  # fmt: skip
@@ -207,7 +208,9 @@ def test_each_recipe_passes_check_without_slurm(project, models, vllm, recipe):
     assert not report["memory"]["settings"]["trainer.offload_optimizer"]
 
 
-def test_check_shows_the_budget_of_what_cannot_fit_and_submission_refuses_it(project, models, vllm):
+def test_check_shows_the_budget_of_what_cannot_fit_and_submission_refuses_it(
+    project, models, vllm, require
+):
     job = ["config.yaml", f"model.path={models / 'Qwen3-32B'}", NODE, "cluster.backend=slurm"]
     job += ["trainer.dtype=auto", "trainer.zero_stage=2", "cluster.gpu_memory_gb=79"]
     project.env["PATH"] = "/nonexistent"
@@ -215,6 +218,8 @@ def test_check_shows_the_budget_of_what_cannot_fit_and_submission_refuses_it(pro
     assert "fits        no: " in shown.stdout and "  optimizer" not in shown.stderr
     assert all(f"  {part} " in shown.stdout for part in ("weights", "activations", "KV cache"))
     assert json.loads(project.call("check", *job, "--json", expect=2).stdout)["fits"] is False
+    require(None if shutil.which("sbatch") else "needs sbatch")
+    del project.env["PATH"]
     refusal = project.call(*job, expect=2).stderr
     assert "the job does not fit" in refusal and refusal in shown.stderr
     assert not project.run.root.exists()

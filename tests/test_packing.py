@@ -97,7 +97,7 @@ def test_the_gradient_does_not_depend_on_how_a_batch_is_packed(llama, seed, coun
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 @pytest.mark.parametrize("recomputes", [False, True])
 def test_logits_in_chunks_give_the_same(tmp_path, monkeypatch, family, recomputes):
-    monkeypatch.setattr(head, "_FRUGAL_CHUNK_ELEMENTS", 200)
+    monkeypatch.setattr(head, "FRUGAL_LOGITS_CHUNK", 200)
     pair = make_pair(tmp_path, family, activation_checkpointing=recomputes)
     assert_same_loss_and_gradients(*pair, make_trees(2, 4))
 

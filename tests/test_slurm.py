@@ -23,6 +23,8 @@ from helper import count
 NAMES = "CUDA_VISIBLE_DEVICES TEXT RANK APPTAINER_CONTAINER PYTHONPATH FROM_SETUP"
 
 def vowels(completions, **columns):
+    if completions == ["1"] * len(completions):  # submission's trial, on the login node
+        return [0.0] * len(completions)
     seen = {name: os.environ.get(name) for name in NAMES.split()}
     seen |= {"python": sys.executable, "slurmrl": slurmrl.rewards.__file__}
     for name in ("HF_TOKEN", "MLFLOW_TRACKING_PASSWORD"):
@@ -157,6 +159,6 @@ def test_a_job_that_slurm_refuses_leaves_nothing(project, slurm):
 def test_gpus_that_torch_cannot_use_fail_the_job_instead_of_idling(project, slurm):
     options = ["cluster.gpus_per_node=1", "rollout.engine=transformers"]
     error = project.call("config.yaml", *options, "--wait", expect=1).stderr
-    assert "cannot use them" in error
+    assert "Install a build of torch" in error
     assert "JobState=FAILED" in slurm.call(f"scontrol show job {project.status()['job_id']}")
     assert project.processes() == []

@@ -152,7 +152,8 @@ def test_a_job_reports_to_a_server_through_an_outage_a_resume_and_a_rewind(
     assert (run.data.params["trainer.lr"], run.data.tags["resumed.trainer.lr"]) == ("0.01", "0.001")
     assert curve("reward") == logged(project, "reward") and len(curve("reward")) == 4
 
-    (project.folder / "rewards.py").write_text("def vowels(completions): return [9, 8, 7, 6]")
+    other = "def vowels(completions): return [9, 8, 7, 6][: len(completions)]"
+    (project.folder / "rewards.py").write_text(other)
     gateway.authorization, right = "another password", gateway.authorization
     project.call("resume", "run", "--from-step", "2", "--refresh-code", "trainer.steps=3")
     assert project.status()["notes"] == [
