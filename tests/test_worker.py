@@ -17,6 +17,8 @@ from slurmrl.rollout.worker import Worker
 
 
 class Rig:
+    outage = None
+
     def __init__(self, folder):
         self.bench = Bench(folder)
         self.names = [self.bench.publish() for _ in range(3)]
