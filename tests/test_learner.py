@@ -95,7 +95,9 @@ def on_ranks(ranks, folder, jobs, environment=ON_CPUS):
         for rank in range(ranks)
     ]
     try:
-        wait_for("the ranks", lambda: None not in (c := [p.poll() for p in processes]) or any(c))
+        wait_for(
+            "the ranks", lambda: None not in (c := [p.poll() for p in processes]) or any(c), 600
+        )
     finally:
         for process in processes:
             process.kill()

@@ -1,5 +1,6 @@
 """The protocol's invariants, under kills, stale reads, zombie trainers and damage."""
 
+import copy
 import errno
 import itertools
 import os
@@ -26,6 +27,7 @@ from hypothesis.stateful import (
 from simulation import FrozenView, World, killed_at, served_in, trained_in
 
 from slurmrl.config.errors import BadInput, Fatal
+from slurmrl.config.load import load_saved
 from slurmrl.protocol import checkpoints, files, manifest, outcomes, weights
 from slurmrl.protocol.board import MAX_TRIES, Board
 from slurmrl.protocol.heartbeats import Heartbeat, beat
@@ -36,6 +38,19 @@ from slurmrl.trainers import saver
 
 KILL_POINTS = st.sampled_from([None] * 80 + list(range(40)))
 REACHED = Counter()
+
+
+@pytest.fixture(autouse=True)
+def parse_each_config_once(monkeypatch):
+    """These tests open hundreds of equal runs, and parsing would be most of their time."""
+    parsed = {}
+
+    def load(path):
+        if (text := path.read_text()) not in parsed:
+            parsed[text] = load_saved(path)
+        return copy.deepcopy(parsed[text])
+
+    monkeypatch.setattr("slurmrl.protocol.submission.load_saved", load)
 
 
 class Cluster(RuleBasedStateMachine):
