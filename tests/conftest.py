@@ -22,7 +22,8 @@ settings.load_profile("seeded")
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Two halves of about equal length, for `--dist=loadgroup`. One has all use of Slurm."""
-    first = ("slurm", "tracking", "install", "resume", "methods", "agent_runs", "running_out")
+    first = ("slurm", "tracking", "install", "protocol", "resume", "methods")
+    first += ("agent_runs", "running_out")
     for item in items:
         group = "cluster" if item.path.name.startswith(first, len("test_")) else "local"
         item.add_marker(pytest.mark.xdist_group(group))

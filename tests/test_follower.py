@@ -35,6 +35,7 @@ def test_a_request_may_end_early_be_cancelled_or_have_penalties(bench):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_vllm_does_the_same_and_its_tensor_parallel_shards_get_their_exact_bits(vllm, tmp_path):
     subprocess.run([sys.executable, Path(on_engine.__file__), tmp_path], check=True)
 

@@ -189,6 +189,7 @@ def test_without_rollouts_there_is_no_worker_and_status_and_verify_work(runs):
     assert "#SBATCH --nodes=2\n" in project.call("config.yaml", *options, "--dry-run").stdout
 
 
+@pytest.mark.full
 def test_vllm_serves_an_adapter_and_its_likeliest_tokens(project, vllm):
     options = ["lora.rank=4", "rollout.engine=vllm", "algorithm.score_centering=3"]
     project.call("config.yaml", *options, "rollout.max_staleness=0", "trainer.steps=8")

@@ -1,6 +1,7 @@
 """Real local runs in which a role runs out of memory. On CPUs that takes an injected fault."""
 
 import pytest
+import tiny
 
 pytestmark = pytest.mark.slow
 
@@ -45,7 +46,9 @@ def test_ranks_save_go_leaner_and_stop_with_their_checkpoint_when_no_plan_is_lef
     leave(project, "room", 10**9)
     arguments = [*project.add_gate(4), *PLANNED, "trainer.cpu_ranks=2", "trainer.zero_stage=2"]
     arguments += ["trainer.offload_optimizer=false", "trainer.activation_checkpointing=false"]
-    arguments += ["rollout.sleep=false"]
+    # Sequences may be so long that there is just one leaner plan, since each costs a restart.
+    model = tiny.make_model(project.folder / "long", max_position_embeddings=8192)
+    arguments += ["rollout.sleep=false", f"model.path={model}", "rollout.max_new_tokens=7400"]
     with project.start(*arguments) as command:
         project.allow(1)
         leave(project, "room", 8191)

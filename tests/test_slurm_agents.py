@@ -7,7 +7,7 @@ import tiny_chat
 from mlflow import MlflowClient
 from watching import dashboard_of, only_run
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.full]
 
 AGENT = """
 from openai import OpenAI
@@ -20,12 +20,9 @@ def agent(row):
         reply = client.chat.completions.create(model="m", messages=messages).choices[0].message
         messages = [*messages, reply, {"role": "user", "content": "and?"}]
 """
-LONG = pytest.mark.full
 
 
-@pytest.mark.parametrize(
-    "kind", ["agent images", pytest.param("agent", marks=LONG), pytest.param("images", marks=LONG)]
-)
+@pytest.mark.parametrize("kind", ["agent images", "agent", "images"])
 def test_a_run_survives_a_requeue(project, slurm, kind, tmp_path):
     folder, options = project.folder, project.add_gate(3)
     make = tiny_chat.make_seeing_model if "images" in kind else tiny_chat.make_model

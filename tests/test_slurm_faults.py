@@ -253,6 +253,7 @@ def test_a_job_whose_agents_cannot_start_is_not_requeued_for_ever(project, slurm
     assert status["state"] == "failed" and "no Python on this node" in status["error"]
 
 
+@pytest.mark.full
 def test_extra_nodes_supply_rollouts_through_preemption_and_the_trainers_requeue(project, slurm):
     def generated():
         logs = project.run.root.glob("attempts/*/logs/rollout-extra*")

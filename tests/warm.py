@@ -53,7 +53,7 @@ def main(path):
         "cli.control",
     ):
         import_module(f"slurmrl.{name}")
-    for name in ("peft", "transformers.models.llama.modeling_llama"):
+    for name in ("peft", "transformers.models.llama.modeling_llama", "torch._inductor.compile_fx"):
         import_module(name)
     subprocess.Popen = Forked
     for arguments in json.loads(Path(path).read_text()):
