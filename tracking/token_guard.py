@@ -14,6 +14,7 @@ TOKEN_VARIABLE = "SLURMRL_DASHBOARD_TOKEN"
 READY = "ready"
 """This file appears in the server's folder once it holds its port, and the check is in place."""
 _REFUSAL = "Open the address that `dispatch_job dashboard` printed, with its token.\n"
+_REFUSED_BODY_BYTES = 2**20
 
 
 def post_worker_init(worker: Any) -> None:
@@ -43,6 +44,9 @@ def guarded(application: "WSGIApplication", token: str) -> "WSGIApplication":
         in_header = (login.token or login.password) if login else None
         if any(map(is_right, (in_address, in_header, request.cookies.get(cookie)))):
             return application(environ, start)
+        # gunicorn discards an unread body after the reply, and may lose the connection's next
+        # request with it.
+        environ["wsgi.input"].read(_REFUSED_BODY_BYTES)
         return Response(_REFUSAL, 403)(environ, start)
 
     return answer
