@@ -159,7 +159,8 @@ class Waiter:
 
     def _check_interruptions(self) -> None:
         submission, job_end = self.process.submission, self.assignment.job_end
-        if submission.stop_request():
+        # On an abort the node's agent ends this process, so no save must begin.
+        if submission.stop_request() == "stop":
             raise Interrupted("stopped", "a stop was requested")
         if self.assignment.launch in submission.marked("leave"):
             raise Interrupted("left", "the job was told to end")
