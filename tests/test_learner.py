@@ -94,10 +94,13 @@ def on_ranks(ranks, folder, jobs, environment=ON_CPUS):
         )
         for rank in range(ranks)
     ]
+
+    def all_ended_or_one_failed():
+        codes = [process.poll() for process in processes]
+        return None not in codes or any(codes)
+
     try:
-        wait_for(
-            "the ranks", lambda: None not in (c := [p.poll() for p in processes]) or any(c), 600
-        )
+        wait_for("the ranks", all_ended_or_one_failed, seconds=600)
     finally:
         for process in processes:
             process.kill()

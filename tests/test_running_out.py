@@ -46,7 +46,8 @@ def test_ranks_save_go_leaner_and_stop_with_their_checkpoint_when_no_plan_is_lef
     leave(project, "room", 10**9)
     arguments = [*project.add_gate(4), *PLANNED, "trainer.cpu_ranks=2", "trainer.zero_stage=2"]
     arguments += ["trainer.offload_optimizer=false", "trainer.activation_checkpointing=false"]
-    # Sequences may be so long that there is just one leaner plan, since each costs a restart.
+    # Each leaner plan costs a restart. A micro-batch must hold a whole sequence, so a limit this
+    # high leaves room for only one plan below the first.
     model = tiny.make_model(project.folder / "long", max_position_embeddings=8192)
     arguments += ["rollout.sleep=false", f"model.path={model}", "rollout.max_new_tokens=7400"]
     with project.start(*arguments) as command:

@@ -44,8 +44,8 @@ def guarded(application: "WSGIApplication", token: str) -> "WSGIApplication":
         in_header = (login.token or login.password) if login else None
         if any(map(is_right, (in_address, in_header, request.cookies.get(cookie)))):
             return application(environ, start)
-        # gunicorn discards an unread body after the reply, and may lose the connection's next
-        # request with it.
+        # Read the body before refusing. Otherwise gunicorn drains it after the reply, and may
+        # swallow the connection's next request along with it.
         environ["wsgi.input"].read(_REFUSED_BODY_BYTES)
         return Response(_REFUSAL, 403)(environ, start)
 

@@ -159,7 +159,7 @@ class Waiter:
 
     def _check_interruptions(self) -> None:
         submission, job_end = self.process.submission, self.assignment.job_end
-        # On an abort the node's agent ends this process, so no save must begin.
+        # `stop --now` ("abort") must not begin a save. The node's agent ends this process instead.
         if submission.stop_request() == "stop":
             raise Interrupted("stopped", "a stop was requested")
         if self.assignment.launch in submission.marked("leave"):
