@@ -25,8 +25,9 @@ def dashboard_of(project, *runs):
             servers = psutil.Process(command.pid).children(recursive=True)
         finally:
             command.send_signal(signal.SIGINT)
-    assert command.returncode == 0
-    assert all(server.status() == "zombie" for server in psutil.wait_procs(servers, 5)[1])
+    assert command.returncode == 0, f"the dashboard ended with {command.returncode}"
+    left = psutil.wait_procs(servers, 5)[1]
+    assert all(server.status() == "zombie" for server in left), f"it left {left}"
 
 
 def only_run(address, experiment):
