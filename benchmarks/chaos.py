@@ -13,19 +13,19 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
 
 import tiny
 from harness import DELTAS, Project
 
-from slurmrl.protocol.checkpoints import saved_step
+from slurmrl.protocol.weights.checkpoints import saved_step
 
 # A module, and a word of the command line that tells its processes apart.
 VICTIMS = {
     "worker": ("rollout", ""),
     "trainer rank": ("trainers", ""),
-    "rollout node's agent": ("cluster.agent", "--node=1"),
-    "trainer node's agent": ("cluster.agent", "--node=0"),
+    "rollout node's agent": ("cluster.node.agent", "--node=1"),
+    "trainer node's agent": ("cluster.node.agent", "--node=0"),
 }
 SAVE_EVERY = 5
 # There is one worker, so that the time to recover is that of its restart.

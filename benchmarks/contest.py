@@ -15,9 +15,9 @@ from statistics import fmean, median
 
 import psutil
 
-from slurmrl.cluster.child import tail
-from slurmrl.protocol.node import kill_descendants
-from slurmrl.protocol.run import Run
+from slurmrl.cluster.node.child import tail
+from slurmrl.protocol.run.directory import Run
+from slurmrl.runtime.children import kill_descendants
 from slurmrl.tracking.log import Tail
 
 DISPATCH_JOB = [sys.executable, "-P", "-c", "from slurmrl.cli.main import main; main()"]

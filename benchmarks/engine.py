@@ -16,9 +16,9 @@ from contest import workspace
 from synthetic import GROUP, NEW_TOKENS, PROMPT_TOKENS
 
 from slurmrl.config.schema import Config
-from slurmrl.protocol.memory import WorkerPlan
-from slurmrl.protocol.run import Facts
-from slurmrl.rollout.engine import Engine, Request
+from slurmrl.protocol.run.directory import Facts
+from slurmrl.protocol.run.memory import WorkerPlan
+from slurmrl.rollout.engines.base import Engine, Request
 
 ON_GPU = torch.cuda.is_available()
 STEPS = 20
@@ -56,7 +56,7 @@ def main() -> None:
     os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", GLOO_SOCKET_IFNAME="lo")
     os.environ.update({} if ON_GPU else {"VLLM_TARGET_DEVICE": "cpu"}, VLLM_LOGGING_LEVEL="ERROR")
     with workspace(None) as root:
-        from slurmrl.rollout import vllm_engine
+        from slurmrl.rollout.engines.vllm import engine as vllm_engine
 
         synthetic.make_config(options.shape).save_pretrained(root)
         facts = Facts("", 0, "bfloat16", [], None, PROMPT_TOKENS, {})

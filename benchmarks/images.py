@@ -39,21 +39,21 @@ def learn(root: Path, overrides: list[str]) -> None:
 
 def agree(root: Path, overrides: list[str]) -> None:
     os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", GLOO_SOCKET_IFNAME="lo")
-    sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+    sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
     import numpy as np
     import torch
     from safetensors.torch import load_file
     from versions import Publisher
 
-    from slurmrl.config.device import compute_dtype, gpu_bytes, select_device
-    from slurmrl.data.model_files import locate_model
-    from slurmrl.data.prepare import prepare
+    from slurmrl.data.preparation.prepare import prepare
     from slurmrl.data.store import Rows
-    from slurmrl.protocol.memory import WorkerPlan
-    from slurmrl.rollout.engine import Request
+    from slurmrl.models.files import locate_model
+    from slurmrl.protocol.run.memory import WorkerPlan
+    from slurmrl.rollout.engines.base import Request
     from slurmrl.rollout.main import start_engine
-    from slurmrl.trainers.batching import Completion, Tree
-    from slurmrl.trainers.policy import Policy, load_model
+    from slurmrl.runtime.device import compute_dtype, gpu_bytes, select_device
+    from slurmrl.trainers.text.batching import Completion, Tree
+    from slurmrl.trainers.text.policy import Policy, load_model
 
     config = load_config(EXAMPLE / "config.yaml", [*overrides, "trainer.compile=false"])
     (data := root / "agree").mkdir()

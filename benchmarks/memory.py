@@ -48,7 +48,10 @@ def ranks_of(name: str) -> int:
 
 def start(name: str, root: Path) -> subprocess.Popen:
     """Returns the first rank, which has the most to publish. All ranks use the first GPU."""
-    path = [str(Path(__file__).parents[1] / "tests/many_gpus"), os.environ.get("PYTHONPATH")]
+    path = [
+        str(Path(__file__).parents[1] / "tests/support/many_gpus"),
+        os.environ.get("PYTHONPATH"),
+    ]
     environment = os.environ | {
         "WORLD_SIZE": str(ranks_of(name)),
         "GLOO_SOCKET_IFNAME": "lo",
@@ -76,10 +79,10 @@ def measure(name: str, root: Path) -> dict[str, int]:
     import numpy as np
     import torch
 
-    from slurmrl.trainers import storage
-    from slurmrl.trainers.batching import Completion, Tree
-    from slurmrl.trainers.learner import Learner
-    from slurmrl.trainers.writer import Writer
+    from slurmrl.trainers.parallel import storage
+    from slurmrl.trainers.parallel.learner import Learner
+    from slurmrl.trainers.state.writer import Writer
+    from slurmrl.trainers.text.batching import Completion, Tree
 
     (plan, config), device = plan_of(name, root), torch.device("cuda:0")
     torch.cuda.set_device(device)

@@ -12,7 +12,7 @@ from pathlib import Path
 import synthetic
 from contest import run_slurmrl, steps, workspace
 
-from slurmrl.protocol.run import Run
+from slurmrl.protocol.run.directory import Run
 
 JOB = ["trainer.prompts_per_step=16", "rollout.max_new_tokens=8192"]
 MEAN_LENGTH = 2500

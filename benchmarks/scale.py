@@ -20,21 +20,22 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
 
 from simulation import FakeTeam
 
-from slurmrl.cluster import agent, child
+from slurmrl.cluster.node import agent, child
 from slurmrl.config.schema import Config, Data, Model, Reward, Source
 from slurmrl.data.group import Group, Sample
-from slurmrl.protocol import heartbeats, node_cache
-from slurmrl.protocol.attempt import AttemptRecord
-from slurmrl.protocol.manifest import read_manifest
-from slurmrl.protocol.memory import MemoryPlan, TrainerPlan, WorkerPlan
-from slurmrl.protocol.node import Process
-from slurmrl.protocol.run import Facts, Run
-from slurmrl.protocol.submission import Origin
+from slurmrl.protocol.exchange import heartbeats
+from slurmrl.protocol.run.attempt import AttemptRecord
+from slurmrl.protocol.run.directory import Facts, Run
+from slurmrl.protocol.run.memory import MemoryPlan, TrainerPlan, WorkerPlan
+from slurmrl.protocol.run.submission import Origin
+from slurmrl.protocol.weights import node_cache
+from slurmrl.protocol.weights.manifest import read_manifest
 from slurmrl.rollout import jobs, worker
+from slurmrl.runtime.process import Process
 from slurmrl.trainers import loop
 
 GPUS, PROMPTS_PER_WORKER, TICK_SECONDS = 8, 2, 0.1
@@ -124,7 +125,7 @@ class Cluster:
         memory = MemoryPlan(None, TrainerPlan(), WorkerPlan())
         self.attempt = run.new_attempt(AttemptRecord(1, "launch", 0, memory=memory))
         meter.root, self.workers, self.agents, self.due = str(run.root), [], [], {}
-        with patch("slurmrl.protocol.submission.load_saved", lambda path: config):
+        with patch("slurmrl.protocol.run.submission.load_saved", lambda path: config):
             for index in range(1, nodes + 1):
                 (scratch := folder / f"node{index}").mkdir()
                 arguments = [str(run.root), "--submission=1", "--launch=launch", f"--node={index}"]
@@ -192,7 +193,7 @@ def measure(nodes: int, step_seconds: float, meter: Meter) -> None:
             patch.object(heartbeats.Roll.__init__, "__defaults__", (clock,)),
             patch.object(loop.Board.__init__, "__defaults__", (clock,)),
             patch.object(jobs.Job, "outcomes", lambda j: [g.outcome for g in j.generated.values()]),
-            patch("slurmrl.rollout.follower._agree", lambda sums, expected: True),
+            patch("slurmrl.rollout.weights.follower._agree", lambda sums, expected: True),
         ):
             stack.enter_context(change)
         cluster = Cluster(Path(folder), nodes, step_seconds, meter)

@@ -11,7 +11,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
 
 import psutil
 import tiny
@@ -23,7 +23,7 @@ WINDOW = 50  # steps over which the highest reading is taken, so that it include
 
 
 def read(project: Project) -> dict[str, float]:
-    sizes, memory = [], dict.fromkeys(["trainers", "rollout", "cluster.agent"], 0)
+    sizes, memory = [], dict.fromkeys(["trainers", "rollout", "cluster.node.agent"], 0)
     walk = os.walk(project.run.root)  # unlike rglob, it passes over a folder that has just gone
     for path in [Path(folder, name) for folder, _, names in walk for name in names]:
         is_log = path.suffix == ".log" or path.name in ("metrics.jsonl", "samples.jsonl")

@@ -16,7 +16,7 @@ from pathlib import Path
 from statistics import median
 from types import SimpleNamespace
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
 
 import synthetic
 import torch
@@ -24,10 +24,10 @@ from contest import workspace
 
 from slurmrl.config.schema import Config
 from slurmrl.protocol import files
-from slurmrl.protocol.manifest import read_manifest
-from slurmrl.protocol.memory import WorkerPlan
-from slurmrl.protocol.run import Facts
-from slurmrl.rollout.engine import Engine, Request
+from slurmrl.protocol.run.directory import Facts
+from slurmrl.protocol.run.memory import WorkerPlan
+from slurmrl.protocol.weights.manifest import read_manifest
+from slurmrl.rollout.engines.base import Engine, Request
 
 VERSIONS, POLL_SECONDS = 7, 0.05
 ON_GPU = torch.cuda.is_available()
@@ -36,9 +36,9 @@ ON_GPU = torch.cuda.is_available()
 def serve(folder: Path, reports: multiprocessing.Queue) -> None:
     os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", GLOO_SOCKET_IFNAME="lo")
     os.environ.update({} if ON_GPU else {"VLLM_TARGET_DEVICE": "cpu"}, VLLM_LOGGING_LEVEL="ERROR")
-    from slurmrl.rollout.follower import Follower
+    from slurmrl.rollout.engines.vllm.engine import VllmEngine
     from slurmrl.rollout.usage import Usage
-    from slurmrl.rollout.vllm_engine import VllmEngine
+    from slurmrl.rollout.weights.follower import Follower
 
     sys.setswitchinterval(0.0005)  # as in a worker
     config, usage, loads = Config(), Usage(), []
@@ -94,7 +94,7 @@ def main() -> None:
 def measure(folder: Path, shape: str, changed: float, reports: multiprocessing.Queue) -> None:
     from versions import Publisher, nudge
 
-    from slurmrl.trainers.storage import plan_shards
+    from slurmrl.trainers.parallel.storage import plan_shards
 
     weights = {name: p.data for name, p in synthetic.make_model(shape).named_parameters()}
     shards = [{name: weights[name] for name in names} for names in plan_shards(weights, 2)]

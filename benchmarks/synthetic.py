@@ -86,7 +86,7 @@ def workload(model: Path, config, gpus: int = 1):
     """For a memory plan of the trainer alone, on a node of its own."""
     from slurmrl.cluster.plan.placement import NodePlan, Plan
     from slurmrl.cluster.plan.workload import Workload
-    from slurmrl.protocol.run import Facts
+    from slurmrl.protocol.run.directory import Facts
 
     facts = Facts(str(model), 0, "bfloat16", [], None, PROMPT_TOKENS, {})
     placement = Plan("separate", gpus, (NodePlan(max(1, gpus), tuple(range(gpus))),))

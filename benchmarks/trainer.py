@@ -19,11 +19,11 @@ from contest import workspace
 from synthetic import GROUP, NEW_TOKENS, PROMPT_TOKENS, PROMPTS
 
 from slurmrl.cluster.plan.memory import Hardware, plans
-from slurmrl.config.device import gpu_bytes
 from slurmrl.config.schema import Config
-from slurmrl.trainers.batching import Completion, Tree, deal
-from slurmrl.trainers.flops import peak_flops
-from slurmrl.trainers.learner import Learner
+from slurmrl.runtime.device import gpu_bytes
+from slurmrl.trainers.metrics.flops import peak_flops
+from slurmrl.trainers.parallel.learner import Learner
+from slurmrl.trainers.text.batching import Completion, Tree, deal
 
 RANDOM = np.random.default_rng(0)
 

@@ -16,8 +16,8 @@ from transformers import AutoTokenizer, GenerationConfig, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from slurmrl.config.load import load_config
-from slurmrl.rewards.math_answer import is_right
-from slurmrl.rewards.user_code import load_function
+from slurmrl.rewards.math.answer import is_right
+from slurmrl.runtime.user_code import load_function
 
 
 class Log(TrainerCallback):

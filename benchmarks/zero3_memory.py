@@ -19,7 +19,7 @@ from types import SimpleNamespace
 
 import psutil
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
 
 RANKS = 4
 
@@ -48,10 +48,11 @@ def run_rank(folder: Path) -> None:
     import torch
     from transformers import LlamaForCausalLM  # noqa: F401  (or its import would be measured)
 
-    from slurmrl.config import memory
+    from slurmrl.config import buffers
     from slurmrl.config.schema import Config, Trainer
-    from slurmrl.trainers import policy, storage, zero
-    from slurmrl.trainers.writer import Writer
+    from slurmrl.trainers.parallel import storage, zero
+    from slurmrl.trainers.state.writer import Writer
+    from slurmrl.trainers.text import policy
 
     rank = int(os.environ["RANK"])
     torch.distributed.init_process_group("gloo", f"file://{folder}/meet", None, RANKS, rank)
@@ -60,7 +61,7 @@ def run_rank(folder: Path) -> None:
     settings = zero.training_settings(Config(trainer=Trainer(zero_stage=3)), "bfloat16", False)
     with peak_growth("loading", size):
         model = policy.load_model(folder / "model", "bfloat16", settings)
-    memory.SHARD_BYTES = size // 15  # as 4 GiB is to a 32B model
+    buffers.SHARD_BYTES = size // 15  # as 4 GiB is to a 32B model
     holder = SimpleNamespace(model=model, stored_dtype=torch.bfloat16, tick=lambda: None)
     with peak_growth("publishing", size):
         writer = Writer(torch.device("cpu"), 0)

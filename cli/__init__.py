@@ -1,1 +1,1 @@
-"""The commands of dispatch_job. They parse, call and print, and never import torch."""
+"""The commands of dispatch_job. They parse, call `api` and print, and never import torch."""

@@ -7,11 +7,11 @@ from typing import Annotated, Any
 
 import typer
 
-from ..cluster import check as checking
+from ..api import check as checking
 from ..config.errors import BadInput
 from ..config.load import load_config
 from ..config.profiles import find_profiles
-from ..protocol.memory import gibibytes
+from ..protocol.run.memory import gibibytes
 from .flags import with_slurm_flags
 from .options import Json, Overrides, Profile
 from .watch import printable

@@ -9,17 +9,17 @@ from typing import Annotated
 
 import typer
 
-from ..cluster import resume as resuming
-from ..cluster import scale as scaling
-from ..cluster import submit
+from ..api import resume as resuming
+from ..api import scale as scaling
+from ..api import submit
 from ..cluster.nodes import describe_memory, placement
 from ..cluster.state import job_state, request_stop
 from ..config.errors import BadInput, Fatal
 from ..config.profiles import find_profiles
 from ..config.schema import Config
 from ..config.sweep import load_sweep
-from ..protocol.run import Run
-from ..protocol.submission import Submission
+from ..protocol.run.directory import Run
+from ..protocol.run.submission import Submission
 from .flags import with_slurm_flags
 from .options import Overrides, Profile, RunDir
 from .progress import follow

@@ -15,8 +15,8 @@ import typer
 
 from ..cluster.state import Queue, job_state, last_submission
 from ..config.errors import BadInput, Fatal
-from ..protocol.run import Run
-from ..tracking.mlflow_sync import SYNC_SECONDS, Mirror, chart_link
+from ..protocol.run.directory import Run
+from ..tracking.mlflow.sync import SYNC_SECONDS, Mirror, chart_link
 from ..tracking.secrets import hide
 
 
@@ -40,7 +40,7 @@ def dashboard(
 
 
 def _serve(runs: list[Run], port: int | None) -> None:
-    from ..tracking.dashboard import keep_to_loopback, mlflow_server
+    from ..tracking.mlflow.dashboard import keep_to_loopback, mlflow_server
 
     keep_to_loopback()
     for ending in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):

@@ -14,8 +14,8 @@ from .flags import with_slurm_flags
 from .options import Overrides, Profile
 
 if TYPE_CHECKING:
-    from ..cluster.probe import Findings
-    from ..cluster.side_jobs import Task
+    from ..cluster.side_jobs.launch import Task
+    from ..cluster.side_jobs.probe import Findings
 
 
 @with_slurm_flags
@@ -29,7 +29,7 @@ def doctor(
     profile: Profile = None,
 ) -> None:
     """Read the cluster, propose a profile, and try it with a small job."""
-    from ..cluster.doctor import propose, try_nodes, with_gpu_memory
+    from ..api.doctor import propose, try_nodes, with_gpu_memory
 
     if write and os.path.lexists(user_profile()):
         raise BadInput(f"--write: {user_profile()} exists already. Edit it, or move it away.")

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from ..cluster.images import TOOLS, make_image
-from ..cluster.recipes import read_recipe
+from ..cluster.containers.images import TOOLS, make_image
+from ..cluster.containers.recipes import read_recipe
 
 app = typer.Typer(help="Build or import a container image.", no_args_is_help=True)
 Out = Annotated[Path, typer.Argument(metavar="OUT", help="The new .sqsh or .sif file.")]

@@ -13,9 +13,9 @@ import typer
 from ..cluster.plan.placement import make_plan
 from ..cluster.state import job_state, last_submission
 from ..config.errors import BadInput
+from ..protocol.exchange.heartbeats import hosts, node_name
 from ..protocol.files import list_names
-from ..protocol.heartbeats import hosts, node_name
-from ..protocol.run import Run
+from ..protocol.run.directory import Run
 from ..tracking.log import Tail
 from .options import RunDir
 

@@ -9,14 +9,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from statistics import median
 
-from ..cluster.local import LocalJob
+from ..cluster.backends.local import LocalJob
 from ..cluster.state import job_state
 from ..config.durations import format_duration
 from ..config.errors import Fatal
-from ..protocol.attempt import Attempt
 from ..protocol.files import Damaged
-from ..protocol.run import Run
-from ..protocol.submission import Submission
+from ..protocol.run.attempt import Attempt
+from ..protocol.run.directory import Run
+from ..protocol.run.submission import Submission
 from ..tracking.log import Record, Tail
 
 _POLL_SECONDS = 0.3

@@ -19,7 +19,7 @@ def score(
     overrides: Overrides = None,
 ) -> None:
     """Run the rewards on saved completions, and print one JSON object for each."""
-    from ..cluster.score import score_file
+    from ..api.score import score_file
 
     rewards, errors, count = [], [], 0
     for scored in score_file(load_config(config, overrides or []), file):

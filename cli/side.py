@@ -11,11 +11,11 @@ from typing import Annotated, Any
 
 import typer
 
-from ..cluster import side_submit
-from ..cluster.side_jobs import SideJob, Task
+from ..api import side_jobs as side_submit
+from ..cluster.side_jobs.launch import SideJob, Task
 from ..config.errors import BadInput, Fatal
-from ..protocol.run import Run
-from ..protocol.side import SideFolder
+from ..protocol.run.directory import Run
+from ..protocol.run.side import SideFolder
 from .flags import with_slurm_flags
 from .options import Overrides, RunDir
 

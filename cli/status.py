@@ -13,16 +13,16 @@ from typing import Annotated, Any
 import typer
 import yaml
 
-from ..cluster.known_runs import known_runs
+from ..api.known_runs import known_runs
 from ..cluster.nodes import describe_memory, describe_nodes, extra_placement, placement
 from ..cluster.plan.placement import Plan, make_plan
 from ..cluster.state import Queue, extra_states, job_state, last_submission
 from ..config.durations import format_duration
 from ..config.errors import Fatal
-from ..protocol.checkpoints import saved_step
 from ..protocol.files import Damaged
-from ..protocol.run import Run
-from ..protocol.submission import Submission
+from ..protocol.run.directory import Run
+from ..protocol.run.submission import Submission
+from ..protocol.weights.checkpoints import saved_step
 from ..tracking import history
 from ..tracking.balance import balance
 from ..tracking.log import Record

@@ -9,7 +9,7 @@ import typer
 
 from ..config.errors import BadInput, Fatal, suggest
 from ..config.references import EPISODE_REWARDS, reward_names
-from ..protocol.run import Run
+from ..protocol.run.directory import Run
 from ..tracking import history
 from ..tracking.log import Record
 from ..tracking.verify import find_problems

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from ..protocol.heartbeats import Heartbeat, Roll, node_name
-from ..protocol.run import Run
-from ..protocol.submission import Submission
+from ..protocol.exchange.heartbeats import Heartbeat, Roll, node_name
+from ..protocol.run.directory import Run
+from ..protocol.run.submission import Submission
 from .plan.placement import NodePlan, Plan, make_extra_plan, make_plan
 from .state import JobState
 

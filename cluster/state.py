@@ -10,10 +10,10 @@ from pathlib import Path
 import psutil
 
 from ..protocol.files import Damaged
-from ..protocol.run import Run
-from ..protocol.submission import Ending, Origin, Submission
-from . import slurm
-from .child import tail
+from ..protocol.run.directory import Run
+from ..protocol.run.submission import Ending, Origin, Submission
+from .backends.slurm import commands as slurm
+from .node.child import tail
 
 _CAUSES = {
     "CANCELLED": "was cancelled",

@@ -11,13 +11,13 @@ from typing import Any, Literal, cast, get_args, get_origin, get_type_hints
 from omegaconf import OmegaConf
 from omegaconf import errors as omega
 
+from .checks.values import validate
 from .errors import BadInput, suggest
 from .limits import DEPTH, TOO_DEEP, check_interpolations
 from .presets import apply_defaults, drop_derived
 from .profiles import SECTIONS, is_own_profile
 from .references import is_hub_name, other_models, replace_value, user_file, user_functions
 from .schema import Config, ExtraLoss, Reward, Source, Teacher
-from .validate import validate
 from .yaml_text import NULLS, Unquoted, dump_yaml, parse_yaml, read_yaml, typed
 
 _INTERPOLATION_HINT = (

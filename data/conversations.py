@@ -6,12 +6,12 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 from ..config.errors import BadInput
-from .images import image_names
+from ..models.images import image_names
 from .prompts import Encoder
 from .store import Prompt, Row
 
 if TYPE_CHECKING:
-    from .vision import Vision
+    from ..models.vision import Vision
 
 Sequence = dict[str, list]
 """Its `token_ids`, and the `spans` of those that count."""

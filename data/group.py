@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ..protocol.tickets import Outcome
-from .images import Picture
+from ..models.images import Picture
+from ..protocol.exchange.tickets import Outcome
 
 _PER_TOKEN = {"token_ids": np.int32, "logprobs": np.float32, "versions": np.int32}
 EXTRA = "extra/"

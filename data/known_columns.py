@@ -5,7 +5,7 @@ from typing import Any
 
 from ..config.errors import BadInput
 from .columns import fold, is_empty, optional, spelling
-from .reading import parsed_cell
+from .readers.reading import parsed_cell
 from .store import Prompt
 
 _VERL_ANSWER = "reward_model.ground_truth"

@@ -9,10 +9,10 @@ from typing import Any, Literal
 
 from ..config.errors import BadInput
 from ..config.schema import Data
-from .exporting import original_template
-from .images import image_names
+from ..models.chat.tool_text import as_parts, as_plain_turns, knows_tools, with_parsed_arguments
+from ..models.exporting import original_template
+from ..models.images import image_names
 from .store import Prompt
-from .tool_text import as_parts, as_plain_turns, knows_tools, with_parsed_arguments
 
 _MOST_CHARACTERS_A_TOKEN = 64  # so that a text far past the limit is never tokenized
 BLIND = "there is an image, and only the families Idefics3, SmolVLM and LLaVA can be shown one"

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from ..config.errors import BadInput
+from ..models.chat.tool_text import as_parts
+from ..models.images import Picture, as_picture, image_names, image_of, map_images, stored_part
 from .columns import is_empty, spelling
-from .images import Picture, as_picture, image_names, image_of, map_images, stored_part
 from .prompts import BLIND
 from .store import Prompt, Row
-from .tool_text import as_parts
 
 _MARK = "<image>"
 _USUAL_COLUMNS = ("image", "images")

@@ -9,19 +9,19 @@ from typing import Any
 
 from ..config.errors import BadInput, suggest
 from ..config.schema import Data, Source
-from ..rewards.user_code import explain, load_function
+from ..models.chat.tool_text import as_parts
+from ..models.images import image_names, is_image
+from ..runtime.user_code import explain, load_function
 from . import known_columns
 from .columns import Columns, fold, is_empty, look_up, optional, spelling
 from .conversations import without_repeats
-from .files import uncompressed
-from .images import image_names, is_image
-from .json_rows import FIELD_ADVICE
-from .reading import parsed_cell, plain_row, read_rows
+from .readers.files import uncompressed
+from .readers.json_rows import FIELD_ADVICE
+from .readers.reading import parsed_cell, plain_row, read_rows
+from .readers.sheets import Doubtful
 from .row_images import RowImages, refuse_images, without_images
-from .sheet_rows import Doubtful
 from .store import Prompt, Row
 from .template import fields, fill
-from .tool_text import as_parts
 
 _PAIR = ["chosen", "rejected"]
 _REPLIES = {"sft": ["completion", "messages", "text"], "dpo": _PAIR, "reward_model": _PAIR}

@@ -11,7 +11,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import IO, Any
 
-from .images import Picture
+from ..models.images import Picture
 
 Prompt = str | list[dict[str, Any]]
 _SPAN = struct.Struct("<QQ")

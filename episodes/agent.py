@@ -15,7 +15,7 @@ from typing import Any
 from ..config.errors import BadInput
 from ..config.references import user_file
 from ..config.schema import Environment
-from ..rewards.user_code import forget_folder, load_function
+from ..runtime.user_code import forget_folder, load_function
 from .chat_server import ChatServer
 from .link import Link, as_reward, awaited, loading
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from ..config.errors import BadInput
 from ..config.schema import Environment
-from ..data.images import Message, as_picture, image_of, inline_part, map_images
-from ..data.tool_text import as_parts, has_broken_call, joined
-from ..rewards.user_code import load_function
+from ..models.chat.tool_text import as_parts, has_broken_call, joined
+from ..models.images import Message, as_picture, image_of, inline_part, map_images
+from ..runtime.user_code import load_function
 from .gym import Gymnasium
 from .link import Link, Refused, as_reward, awaited, loading
 from .python_tool import python_tool

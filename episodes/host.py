@@ -16,9 +16,9 @@ from ..config.errors import BadInput
 from ..config.limits import REQUEST_BYTES
 from ..config.schema import Config
 from ..config.secrets import secret_variables
-from ..protocol.node import python_command
 from ..rewards.process import user_environment
-from ..rewards.reaper import END
+from ..runtime.children import python_command
+from ..runtime.reaper import END
 from ..tracking.secrets import hide, known_secrets
 
 _IMPORT_SECONDS = 600.0

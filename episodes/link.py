@@ -14,8 +14,8 @@ from typing import Any
 
 from ..config.errors import BadInput
 from ..config.limits import REQUEST_BYTES
-from ..data.images import Message
-from ..rewards.user_code import explain
+from ..models.images import Message
+from ..runtime.user_code import explain
 
 
 class Refused(BadInput):

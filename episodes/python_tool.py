@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from ..config.errors import BadInput
-from ..rewards.sandbox import Limits, Sandbox
+from ..runtime.sandbox.launch import Limits, Sandbox
 from .tools import Mistake
 
 _OUTPUT_BYTES, _SHOWN_CHARACTERS = 16 << 20, 2000

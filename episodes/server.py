@@ -11,8 +11,8 @@ from typing import Any, NoReturn
 
 from ..config.errors import BadInput
 from ..config.schema import Environment
-from ..rewards.reaper import END, become_server, continue_under_reaper
-from ..rewards.user_code import explain, load_function
+from ..runtime.reaper import END, become_server, continue_under_reaper
+from ..runtime.user_code import explain, load_function
 from .agent import Agent
 from .environment import Loop
 from .link import Link, loading

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import ConfigDict, Field, ValidationError, create_model
 
-from ..rewards.user_code import explain
+from ..runtime.user_code import explain
 from .link import awaited
 
 _OF_ARGUMENTS = (ValueError, LookupError, ArithmeticError)

@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 
 from ..config.errors import BadInput
 from ..data.store import Row
+from ..runtime.user_code import explain
 from .outage import looks_like_outage
-from .user_code import explain
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from ..config.errors import BadInput
 from ..data.store import Row
+from ..runtime.sandbox.launch import Limits, Sandbox
 from .batch import Builtin, after_thinking
 from .code_cases import cases_of, code_prompt
-from .sandbox import Limits, Sandbox
 
 
 @dataclass

@@ -14,7 +14,7 @@ from typing import Any
 from ..config.errors import BadInput, suggest
 from ..data.columns import is_empty, look_up
 from ..data.store import Row
-from .sandbox import Tests
+from ..runtime.sandbox.launch import Tests
 
 _FORMS = (
     "the tests must be Python, a list of Python statements, a list of {input, output}, or "

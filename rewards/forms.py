@@ -11,8 +11,8 @@ from typing import Any
 from ..config.errors import BadInput, suggest
 from ..config.schema import Reward
 from ..data.columns import fold, spelling
+from ..runtime.user_code import load_function
 from .batch import Batch, Result
-from .user_code import load_function
 
 _VERL_BATCH = {
     "data_sources": "data_source",

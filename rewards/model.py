@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from ..config.errors import BadInput
-from ..data.images import text_only
-from ..data.model_files import locate_model, weight_files
 from ..data.store import Row, prompt_text
+from ..models.files import locate_model, weight_files
+from ..models.images import text_only
 from .batch import Batch, Builtin, Result
 
 _TOKENS_A_PASS = 16384

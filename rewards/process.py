@@ -10,9 +10,9 @@ from typing import Any
 import psutil
 
 from ..config.schema import Config
-from ..protocol.node import python_command
+from ..runtime.children import python_command
+from ..runtime.reaper import END
 from .batch import Batch, Result
-from .reaper import END
 
 _IMPORT_SECONDS = 600.0
 _CALLS_BETWEEN_COUNTS, _MOST_DESCENDANTS = 16, 128

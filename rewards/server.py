@@ -7,12 +7,12 @@ from typing import Any
 
 from ..config.schema import Reward
 from ..data.store import Row
+from ..runtime.reaper import become_server
+from ..runtime.user_code import explain, load_function
 from .batch import Batch, Result
 from .builtin import BUILTINS, make_builtin
 from .forms import UserReward, plain_detail
 from .outage import looks_like_outage
-from .reaper import become_server
-from .user_code import explain, load_function
 
 
 def load(reward: Reward, max_new_tokens: int, steps: int) -> Callable[[Batch], Result]:

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from ..config.errors import BadInput
 from ..data.store import Row, prompt_text
 from .batch import Batch, Builtin, Result, after_thinking
-from .boxes import final_boxes, find_boxes
-from .math_answer import check_answer, expected_answer, is_right
-from .math_equality import SYMPY_SECONDS
+from .math.answer import check_answer, expected_answer, is_right
+from .math.boxes import final_boxes, find_boxes
+from .math.equality import SYMPY_SECONDS
 
 _MARKUP = r"""(?:[\s*_$"'`(\[]|\\[(\[]|\\(?:text|textbf|mathrm|mathbf)\{|(?i:option|choice)\b)*"""
 _LETTER = rf"""{_MARKUP}([A-Za-z])(?!\w|'\w)(?:[*_$"'`)\]}}]|\\[)\]])*"""

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 from ..config.errors import Fatal
 from ..data.group import Group
-from ..protocol.tickets import Block
-from .engine import Engine
+from ..protocol.exchange.tickets import Block
+from .engines.base import Engine
 from .jobs import Job, Tasks
 
 _BLOCK_SEQUENCES = 64

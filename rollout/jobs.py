@@ -14,15 +14,15 @@ from transformers import AutoTokenizer
 
 from ..config.schema import Config
 from ..data.group import FLAT, Group, Sample
-from ..data.images import Picture
 from ..data.order import derive_seed, row_in_mixture
 from ..data.prompts import Decoder
 from ..data.store import Row, Rows
-from ..protocol.run import Run
-from ..protocol.tickets import Block, Outcome
+from ..models.images import Picture
+from ..protocol.exchange.tickets import Block, Outcome
+from ..protocol.run.directory import Run
 from ..rewards.batch import Batch
 from ..rewards.pool import RewardPool, Scoring
-from .engine import Completion, Engine, Request
+from .engines.base import Completion, Engine, Request
 
 log = logging.getLogger("slurmrl")
 _NEVER_REPLACED_EVERY = 16  # or a task that is learnt, or too hard, would never fill a batch

@@ -5,13 +5,13 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..config.device import compute_dtype, engine_name, gpu_bytes, select_device, vllm_missing
 from ..config.errors import Fatal
 from ..config.schema import Config
-from ..protocol.memory import WorkerPlan
-from ..protocol.node import Process, serve
-from ..protocol.run import Facts, Run
-from .engine import Engine
+from ..protocol.run.directory import Facts, Run
+from ..protocol.run.memory import WorkerPlan
+from ..runtime.device import compute_dtype, engine_name, gpu_bytes, select_device, vllm_missing
+from ..runtime.process import Process, serve
+from .engines.base import Engine
 from .headroom import Headroom
 
 if TYPE_CHECKING:  # its imports are slow, and the agent waits for the first report
@@ -45,7 +45,7 @@ def main(process: Process) -> None:
 
 
 def make_tasks(config: Config, run: Run, data: Path, eval_samples: int = 1) -> "Tasks":
-    from .episode_tasks import EpisodeTasks
+    from .episodes.tasks import EpisodeTasks
     from .jobs import Tasks
 
     return (EpisodeTasks if config.environment.is_on else Tasks)(config, run, data, eval_samples)
@@ -57,13 +57,13 @@ def start_engine(
     """It holds no weights yet."""
     device = select_device(on_gpu)
     if engine_name(config, on_gpu) == "transformers":
-        from .transformers_engine import TransformersEngine
+        from .engines.transformers_engine import TransformersEngine
 
         dtype = compute_dtype(config, on_gpu)
         return TransformersEngine(model, config, dtype, device, facts.stop_token_ids)
     if advice := vllm_missing():
         raise Fatal(advice)
-    from .vllm_engine import VllmEngine
+    from .engines.vllm.engine import VllmEngine
 
     return VllmEngine(model, config, facts, seed, gpu_bytes(device), plan)
 

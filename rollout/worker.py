@@ -3,18 +3,19 @@
 import logging
 import time
 
-from ..protocol import files, outcomes
+from ..protocol import files
+from ..protocol.exchange import outcomes
+from ..protocol.exchange.tickets import Block, Pointer
 from ..protocol.files import Damaged
-from ..protocol.node import Process
-from ..protocol.tickets import Block, Pointer
-from ..protocol.weights import parse_name
+from ..protocol.weights.versions import parse_name
+from ..runtime.process import Process
 from ..tracking.trace import traced
-from .adapter_follower import AdapterFollower
-from .engine import Engine
-from .follower import Follower
+from .engines.base import Engine
 from .headroom import Headroom
 from .jobs import Job, Tasks
 from .usage import Usage
+from .weights.adapter_follower import AdapterFollower
+from .weights.follower import Follower
 
 log = logging.getLogger("slurmrl")
 _LOOK_SECONDS = 0.02

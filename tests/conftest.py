@@ -26,6 +26,7 @@ def pytest_collection_modifyitems(items):
     first += ("agent_runs", "running_out")
     for item in items:
         group = "cluster" if item.path.name.startswith(first, len("test_")) else "local"
+        group = "cluster" if item.path.parent.name == "slurm" else group
         item.add_marker(pytest.mark.xdist_group(group))
 
 

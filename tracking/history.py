@@ -6,8 +6,8 @@ from itertools import islice
 from typing import Literal
 
 from ..data.store import Rows, prompt_text
-from ..protocol.attempt import Attempt
-from ..protocol.run import Run
+from ..protocol.run.attempt import Attempt
+from ..protocol.run.directory import Run
 from .log import Record, Tail, backwards
 
 

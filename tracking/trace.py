@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ..protocol.attempt import Attempt
+from ..protocol.run.attempt import Attempt
 
 
 @contextmanager

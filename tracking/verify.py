@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from ..config.errors import Fatal
 from ..protocol import files
-from ..protocol.checkpoints import find_lineage, step_of
-from ..protocol.manifest import find_damage, is_sealed, read_manifest
-from ..protocol.run import Run
-from ..protocol.weights import Catalog
+from ..protocol.run.directory import Run
+from ..protocol.weights.checkpoints import find_lineage, step_of
+from ..protocol.weights.manifest import find_damage, is_sealed, read_manifest
+from ..protocol.weights.versions import Catalog
 from . import history
 
 

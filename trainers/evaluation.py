@@ -4,11 +4,11 @@ import math
 from typing import Any
 
 from ..data.group import Group
-from ..protocol.board import Board
-from ..protocol.node import Process
-from ..protocol.weights import Catalog
+from ..protocol.exchange.board import Board
+from ..protocol.weights.versions import Catalog
+from ..runtime.process import Process
 from ..tracking import history
-from .recorder import Recorder
+from .metrics.recorder import Recorder
 
 
 class Evaluations:

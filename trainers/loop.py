@@ -12,21 +12,21 @@ import torch
 
 from ..config.errors import Fatal, OutOfMemory, WorkersNeedRoom
 from ..data.group import Group
-from ..protocol.board import Board
-from ..protocol.node import Process
-from ..protocol.outcomes import WeightsRejected
+from ..protocol.exchange.board import Board
+from ..protocol.exchange.outcomes import WeightsRejected
+from ..runtime.process import Process
 from ..tracking.log import Record
 from ..tracking.trace import traced
-from .batching import MicroBatch, Tree, annotate, deal
+from .algorithms.schedule import learning_rate
+from .algorithms.updates import Planner, Update
 from .evaluation import Evaluations
-from .publisher import Publisher, Version
-from .recorder import Recorder
-from .saver import Saver
-from .schedule import learning_rate
-from .speed import Stopwatch, speed_metrics
-from .sums import Sums, merge
-from .team import Team
-from .updates import Planner, Update
+from .metrics.recorder import Recorder
+from .metrics.speed import Stopwatch, speed_metrics
+from .metrics.sums import Sums, merge
+from .parallel.team import Team
+from .state.publisher import Publisher, Version
+from .state.saver import Saver
+from .text.batching import MicroBatch, Tree, annotate, deal
 from .waiting import Interrupted, Waiter
 
 log = logging.getLogger("slurmrl")

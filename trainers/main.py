@@ -6,9 +6,9 @@ import os
 
 import psutil
 
-from ..config.device import gpu_bytes, select_device
 from ..config.schema import Config
-from ..protocol.node import Process, serve
+from ..runtime.device import gpu_bytes, select_device
+from ..runtime.process import Process, serve
 
 log = logging.getLogger("slurmrl")
 
@@ -19,11 +19,11 @@ def main(process: Process) -> None:
     import torch
     from transformers.utils.logging import disable_progress_bar
 
-    from .learner import Learner
     from .loop import Training
     from .offline import OfflineTraining
-    from .team import Team, connect, make_lane
-    from .writer import Writer
+    from .parallel.learner import Learner
+    from .parallel.team import Team, connect, make_lane
+    from .state.writer import Writer
 
     gc.set_threshold(700)  # Python's own again, since a cycle here may hold tensors
     disable_progress_bar()

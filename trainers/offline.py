@@ -10,15 +10,15 @@ from ..config.schema import Config
 from ..data.group import Strand
 from ..data.order import row_in_mixture
 from ..data.store import Row, Rows
-from ..protocol.node import Process
+from ..runtime.process import Process
 from ..tracking.trace import traced
-from .batching import Completion, MicroBatch, Tree, deal
+from .algorithms.schedule import learning_rate
+from .algorithms.updates import Annotate, Update, weigh
 from .loop import Training
-from .schedule import learning_rate
-from .speed import compute_metrics
-from .sums import merge
-from .team import Team
-from .updates import Annotate, Update, weigh
+from .metrics.speed import compute_metrics
+from .metrics.sums import merge
+from .parallel.team import Team
+from .text.batching import Completion, MicroBatch, Tree, deal
 
 _EVAL_ROWS = 1024
 

@@ -2,11 +2,11 @@
 
 import time
 
-from ..config.device import compute_dtype, select_device
-from ..config.memory import USUAL_TOKENS
-from ..protocol import teaching
-from ..protocol.node import Process, serve
-from ..protocol.tickets import Outcome
+from ..config.buffers import USUAL_TOKENS
+from ..protocol.exchange import teaching
+from ..protocol.exchange.tickets import Outcome
+from ..runtime.device import compute_dtype, select_device
+from ..runtime.process import Process, serve
 
 
 def main(process: Process) -> None:
@@ -18,8 +18,8 @@ def main(process: Process) -> None:
     from transformers.utils.logging import disable_progress_bar
 
     from ..data.group import EXTRA, Group
-    from .batching import annotate, split_rows, to_tree
-    from .networks import Teachers
+    from .text.batching import annotate, split_rows, to_tree
+    from .text.networks import Teachers
 
     disable_progress_bar()
     vocabulary = AutoConfig.from_pretrained(process.run.model).get_text_config().vocab_size

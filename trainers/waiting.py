@@ -11,14 +11,14 @@ import torch
 
 from ..config.errors import Fatal, WorkersNeedRoom
 from ..data.group import FLAT
-from ..protocol.board import ROLL_CALL_SECONDS, Board, Consumed
-from ..protocol.node import Process
-from ..protocol.outcomes import WeightsRejected
-from ..protocol.teaching import Requests
+from ..protocol.exchange.board import ROLL_CALL_SECONDS, Board, Consumed
+from ..protocol.exchange.outcomes import WeightsRejected
+from ..protocol.exchange.teaching import Requests
+from ..runtime.process import Process
 from .evaluation import Evaluations
-from .publisher import Publisher
-from .saver import Saver
-from .team import Team
+from .parallel.team import Team
+from .state.publisher import Publisher
+from .state.saver import Saver
 
 log = logging.getLogger("slurmrl")
 _EXIT_SECONDS = 10.0

@@ -10,7 +10,7 @@ import psutil
 
 from ...config.errors import Fatal
 from ...config.schema import Config
-from ..environment import computes_on_gpu, visible_gpus
+from ..node.environment import computes_on_gpu, visible_gpus
 from .memory import Hardware
 from .placement import Plan
 

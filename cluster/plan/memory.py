@@ -10,8 +10,8 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ...config.memory import USUAL_TOKENS
-from ...protocol.memory import MemoryPlan, Role, Shortage, TrainerPlan, WorkerPlan
+from ...config.buffers import USUAL_TOKENS
+from ...protocol.run.memory import MemoryPlan, Role, Shortage, TrainerPlan, WorkerPlan
 from . import worker_needs
 from .trainer_needs import teacher_node_bytes, trainer_plan
 from .workload import Workload

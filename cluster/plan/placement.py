@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass, replace
 
-from ...config.device import engine_name
 from ...config.errors import BadInput
 from ...config.schema import Config
+from ...runtime.device import engine_name
 
 
 @dataclass(frozen=True)

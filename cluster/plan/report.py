@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ...protocol.memory import MemoryPlan
+from ...protocol.run.memory import MemoryPlan
 from .memory import Hardware, host_bytes_per_gpu, leanest, roles_of
 from .verdict import Verdict
 from .worker_needs import full_cache, one_sequence

@@ -6,9 +6,9 @@ them with the peaks on a GPU; run it after a change to the trainer, or to those 
 
 import math
 
-from ...config import memory
-from ...data.model_shape import Shape
-from ...protocol.memory import TrainerPlan
+from ...config import buffers
+from ...models.shape import Shape
+from ...protocol.run.memory import TrainerPlan
 from .workload import Workload
 
 CONTEXT_BYTES = 3 << 29
@@ -64,7 +64,7 @@ def compiles(work: Workload, stage: int) -> bool:
 def teacher_node_bytes(work: Workload) -> int:
     """On each GPU of a teacher's node, over which the teachers' layers are spread."""
     weights = sum(each.parameters for each in work.teachers) * work.itemsize
-    budget = work.config.trainer.micro_batch_tokens or memory.USUAL_TOKENS
+    budget = work.config.trainer.micro_batch_tokens or buffers.USUAL_TOKENS
     tokens = max(work.smallest_micro_batch, budget)
     logits = tokens * work.model.vocabulary * work.itemsize
     return math.ceil(weights / max(1, work.placement.gpus_per_node)) + 2 * logits + CONTEXT_BYTES
@@ -104,8 +104,8 @@ def _published(work: Workload) -> float:
     whole = work.trained * work.stored_itemsize
     # A file ends between two layers, so it may be short of its size by nearly one.
     layer = work.model.layer_parameters * work.stored_itemsize
-    files = math.ceil(whole / max(layer, memory.SHARD_BYTES - layer))
-    own = min(whole, math.ceil(files / work.placement.ranks) * max(layer, memory.SHARD_BYTES))
+    files = math.ceil(whole / max(layer, buffers.SHARD_BYTES - layer))
+    own = min(whole, math.ceil(files / work.placement.ranks) * max(layer, buffers.SHARD_BYTES))
     return 0 if work.config.algorithm.is_offline else 2 * own
 
 
@@ -150,14 +150,14 @@ def _logits(work: Workload, stage: int, recomputes: bool, tokens: int) -> float:
         return 0
     elements, itemsize = tokens * work.model.vocabulary, work.itemsize
     itemsize = 4 if config.trainer.fp32_head else itemsize
-    frugal_chunk = min(elements, memory.FRUGAL_LOGITS_CHUNK)
+    frugal_chunk = min(elements, buffers.FRUGAL_LOGITS_CHUNK)
     compares = bool(config.distill.teachers) and config.distill.loss == "jsd"
     if algorithm.entropy or algorithm.score_centering or compares or not work.model.packs:
         # All logits at once, then their gradient in chunks, and those chunks joined.
         return 2 * elements * itemsize + max(elements * itemsize, 16 * frugal_chunk)
     # A chunk's gradient is made beside its logits. Uncompiled, so are two copies in float32.
     is_compiled = compiles(work, stage)
-    chunk = min(elements, memory.LOGITS_CHUNK) if is_compiled and not recomputes else frugal_chunk
+    chunk = min(elements, buffers.LOGITS_CHUNK) if is_compiled and not recomputes else frugal_chunk
     working = itemsize * (2 if recomputes else 1) + (0 if is_compiled else 8)
     return (0 if recomputes else elements * itemsize) + working * chunk
 
@@ -171,13 +171,13 @@ def _gathered(work: Workload, stage: int) -> float:
     if stage < 3 or work.placement.ranks == 1:
         return 0
     shape = work.model
-    live = memory.LIVE_ELEMENTS + shape.largest_tensor + shape.layer_parameters
+    live = buffers.LIVE_ELEMENTS + shape.largest_tensor + shape.layer_parameters
     return min(shape.parameters, live) * work.itemsize
 
 
 def _bucket(work: Workload) -> float:
     """The gradients on their way to be summed, and the copy of them that is sent."""
-    return min(memory.BUCKET_ELEMENTS, _networks(work) * work.trained) * 2 * work.itemsize
+    return min(buffers.BUCKET_ELEMENTS, _networks(work) * work.trained) * 2 * work.itemsize
 
 
 def _in_backward(work: Workload, stage: int, recomputes: bool, tokens: int) -> float:
@@ -196,7 +196,7 @@ def _at_end_of_update(work: Workload, stage: int, offloads: bool) -> float:
     so do the other stages in float32, all at once."""
     largest = _largest_trained(work)
     if stage == 3:
-        copied = 0 if offloads else min(_own_share(work), memory.SUB_GROUP_ELEMENTS + largest)
+        copied = 0 if offloads else min(_own_share(work), buffers.SUB_GROUP_ELEMENTS + largest)
     else:
         copied = _own_share(work) if work.itemsize == 4 else 0
     return max(8 * largest, 4 * copied) + _bucket(work) + _gathered(work, stage)
@@ -204,7 +204,7 @@ def _at_end_of_update(work: Workload, stage: int, offloads: bool) -> float:
 
 def _while_publishing(work: Workload, stage: int) -> float:
     """A file's new snapshot, under ZeRO-3 its gathered tensors too, and the search for changes."""
-    file = min(work.trained * work.stored_itemsize, memory.SHARD_BYTES)
+    file = min(work.trained * work.stored_itemsize, buffers.SHARD_BYTES)
     search = _COMPARISON_BYTES * min(work.trained, _SPAN_ELEMENTS)
     return (2 if stage == 3 else 1) * file + search
 
@@ -213,7 +213,7 @@ def _host_bytes(work: Workload, stage: int, offloads: bool) -> float:
     shapes = (work.model, *(() if work.config.distill.nodes else work.teachers))
     # ZeRO-3 loads a tensor at a time, but transformers first merges all experts' tensors.
     loaded = max(each.expert_parameters if stage == 3 else each.parameters for each in shapes)
-    checkpoint = 2 * min(12 * _own_share(work), memory.SHARD_BYTES)
+    checkpoint = 2 * min(12 * _own_share(work), buffers.SHARD_BYTES)
     # Master weights, gradients and the new weights are pinned, which rounds each buffer up to a
     # power of two. Then there are the two moments.
     pinned = (8 + work.itemsize) * 2 ** math.ceil(math.log2(max(1, _own_share(work))))

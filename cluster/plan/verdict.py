@@ -8,7 +8,7 @@ from typing import Any
 
 from ...config.errors import BadInput
 from ...config.references import replace_value
-from ...protocol.memory import MemoryPlan, Shortage, gibibytes
+from ...protocol.run.memory import MemoryPlan, Shortage, gibibytes
 from .memory import USABLE, Hardware, host_bytes_per_gpu, leanest, plans, roles_of
 from .placement import make_extra_plan, make_plan
 from .trainer_needs import teacher_node_bytes

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterator
 
-from ...config import memory
-from ...config.device import engine_name
-from ...protocol.memory import WorkerPlan
+from ...config import buffers
+from ...protocol.run.memory import WorkerPlan
+from ...runtime.device import engine_name
 from .trainer_needs import CONTEXT_BYTES, PROCESS_BYTES
 from .workload import Workload
 
@@ -98,7 +98,7 @@ def _plan(
     # Each version of the staleness window has an adapter, and so has an evaluation.
     adapters = (config.rollout.max_staleness + 2) * work.trained if config.lora.rank else 0
     weights = (shape.parameters + adapters) * work.itemsize / size
-    prefill = min(memory.PREFILL_TOKENS, sequences * work.longest)
+    prefill = min(buffers.PREFILL_TOKENS, sequences * work.longest)
     widths = (shape.mlp_width + shape.attention_width) / size
     widths += (4 + shape.experts_per_token) * shape.hidden
     sampler = sequences * shape.vocabulary * _SAMPLER_BYTES
@@ -120,7 +120,7 @@ def _plan(
         parts["second worker"] = sum(parts.values())
     parks = sleeps and _parks_weights(work, engines * weights)
     # It reads a file of weights at a time. Pinned buffers are rounded up to a power of two.
-    host = PROCESS_BYTES + min(weights * size, memory.SHARD_BYTES) + (2 * weights if parks else 0)
+    host = PROCESS_BYTES + min(weights * size, buffers.SHARD_BYTES) + (2 * weights if parks else 0)
     is_counted = work.on_gpu and work.facts.cached_per_token and _is_vllm(work)
     return WorkerPlan(
         cache_bytes=cache,

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from ...config.device import compute_dtype
-from ...config.memory import FEATURE_TOKENS
+from ...config.buffers import FEATURE_TOKENS
 from ...config.schema import Config
-from ...data.model_files import locate_model
-from ...data.model_shape import Shape, read_shape
-from ...protocol.run import Facts
+from ...models.files import locate_model
+from ...models.shape import Shape, read_shape
+from ...protocol.run.directory import Facts
+from ...runtime.device import compute_dtype
 from .placement import Plan
 
 

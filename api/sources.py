@@ -1,0 +1,97 @@
+"""The user's files that a run is made from: freezing them, and keeping the run as private."""
+
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..config.references import command_scripts, node_functions, other_models, transforms, user_file
+from ..config.schema import Config
+from ..data.readers.files import find_files
+from ..data.store import image_files
+from ..models.files import freeze_model, locate_model, small_files, weight_files
+from ..protocol.run.access import restrict
+from ..protocol.run.directory import Run
+from ..runtime.freezing import Snapshot
+from .preflight import warn
+
+
+@dataclass(frozen=True)
+class Code:
+    """The Python files and the further models that a job needs, as they are on the login node."""
+
+    files: list[Path]
+    snapshots: dict[Path, Snapshot]
+    """By folder."""
+    models: dict[str, Path]
+    """The folders of reward models and teachers, by their path in the config."""
+
+    @classmethod
+    def find(cls, config: Config, run: Run) -> "Code":
+        files = [*_files(node_functions(config)), *map(Path, command_scripts(config).values())]
+        snapshots = {
+            folder: Snapshot([file for file in files if file.parent == folder], run.root)
+            for folder in dict.fromkeys(file.parent for file in files)
+        }
+        keys = {name: key for key, name in other_models(config).items()}
+        return cls(files, snapshots, {name: locate_model(name, key) for name, key in keys.items()})
+
+    def sources(self) -> Iterator[Path]:
+        for snapshot in self.snapshots.values():
+            yield from snapshot.sources
+        for name, folder in self.models.items():
+            yield from model_sources(name, folder)
+
+    def freeze(self, target: Path, run: Run) -> dict[str, str]:
+        """Returns where the copy of each file and model is, relative to the run directory."""
+        copies: dict[str, Path] = {}
+        for index, (folder, snapshot) in enumerate(self.snapshots.items()):
+            snapshot.write(own := target / (f"folder-{index + 1}" if index else ""))
+            copies |= {str(file): own / file.name for file in self.files if file.parent == folder}
+            _warn_of_links(snapshot.too_large, "it is too large")
+            _warn_of_links(snapshot.credentials, "it seems to hold credentials")
+        for index, (name, folder) in enumerate(self.models.items()):
+            copies[name] = target / f"model-{index}"
+            freeze_model(folder, copies[name])
+        return {name: str(copy.relative_to(run.root)) for name, copy in copies.items()}
+
+
+def data_sources(config: Config, prepared: Path, run: Run) -> Iterator[Path]:
+    """What the rows in the folder `prepared` were made from."""
+    for split, sources in (("train", config.data.train), ("eval", config.data.eval)):
+        for source in sources:
+            if os.path.isabs(source.path):
+                selection = find_files(source, f"data.{split}", split == "train")
+                yield from (file.path for file in selection.files)
+            else:
+                yield from _hub_cache()
+    for file in _files(transforms(config)):
+        yield from Snapshot([file], run.root).sources
+    yield from image_files(prepared)
+
+
+def model_sources(name: str, folder: Path) -> list[Path]:
+    return [*small_files(folder), *weight_files(folder)] if os.path.isabs(name) else _hub_cache()
+
+
+def keep_private(folder: Path, sources: Iterable[Path]) -> None:
+    if reason := restrict(folder, sources):
+        warn([f"not everyone can read {reason}, so {folder} is closed to them too"])
+
+
+def _warn_of_links(paths: list[Path], why: str) -> None:
+    if paths:
+        more = f" The same goes for {len(paths) - 1:,} more." if paths[1:] else ""
+        warn([f"{paths[0]} is linked and not frozen, as {why}. Leave it as it is.{more}"])
+
+
+def _hub_cache() -> list[Path]:
+    """What was downloaded without a login is public, even in a private home folder. With a login
+    it may be gated or private, so it is taken to be as private as the cache."""
+    from huggingface_hub import constants, get_token
+
+    return [Path(constants.HF_HUB_CACHE)] if get_token() else []
+
+
+def _files(functions: dict[str, str]) -> list[Path]:
+    return [Path(file) for reference in functions.values() if (file := user_file(reference))]

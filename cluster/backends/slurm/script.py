@@ -1,0 +1,102 @@
+"""Rendering a plan as a batch script."""
+
+import re
+import shlex
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from ....config.errors import BadInput, suggest
+from ....config.references import node_functions, user_file
+from ....config.schema import Config
+from ....config.secrets import refuse_in_script
+from ....config.text import read_lines
+from ....protocol.run.directory import Run
+from ....protocol.run.submission import Submission
+from ....runtime.children import python_command
+from ...containers.entry import make_entry
+from ...plan.placement import Plan
+from .directives import quote_directive, run_directives
+
+MAX_STILLBORN = 3
+"""How many jobs may fail to start their agents at all."""
+_OURS = "job.sbatch.j2"
+_OPEN_BLOCKS = ("directives", "prologue", "epilogue")
+
+
+def agent_command(run: Run, submission: Submission, extra: int | None = None) -> list[str]:
+    command = python_command("cluster.node.keeper", run.root, "--submission", submission.number)
+    return command if extra is None else [*command, "--extra", str(extra)]
+
+
+def render(
+    config: Config, plan: Plan, run: Run, submission: Submission, extra: int | None = None
+) -> str:
+    folder = (submission if extra is None else submission.extra(extra)).folder
+    directives = run_directives(config, plan, folder)
+    cpus = directives.get("cpus-per-task")
+    # Some versions of srun do not inherit the job's --cpus-per-task.
+    srun_options = [f"--cpus-per-task={cpus}"] if cpus else []
+    values = {
+        "config": config,
+        "plan": plan,
+        "run_dir": run.root,
+        "folder": folder,
+        "directives": [
+            f"--{name}" if value == "true" else f"--{name}={quote_directive(value)}"
+            for name, value in directives.items()
+        ],
+        "asks_by_gres": "gres" in directives,
+        "entry": make_entry(config, folder, shared_folders(config, run), plan.gpus_per_node),
+        "srun_options": srun_options + ["--no-kill"] * ("no-kill" in directives),
+        "agent": agent_command(run, submission, extra)[1:],
+        "max_stillborn": MAX_STILLBORN,
+    }
+    placed = jinja2.DictLoader({_OURS: f'{{% extends "{plan.placement}.sbatch.j2" %}}'})
+    templates = jinja2.Environment(
+        loader=jinja2.ChoiceLoader([placed, jinja2.PackageLoader("slurmrl.templates", "")]),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    templates.filters |= {"quote": lambda value: shlex.quote(str(value)), "quote_all": shlex.join}
+    if config.cluster.template:
+        return _render_own(templates, Path(config.cluster.template), values)
+    return templates.get_template(_OURS).render(values)
+
+
+def shared_folders(config: Config, run: Run) -> list[Path]:
+    """The run, and wherever else the user's code may look for files."""
+    sources = [*config.data.train, *config.data.eval]
+    files = [re.sub(r"[*?].*", "*", source.path) for source in sources]
+    files += [user_file(fn) or "" for fn in node_functions(config).values()]
+    earlier = run.submissions()
+    cwd = Path(earlier[-1].origin.cwd) if earlier else Path.cwd()
+    folders = [run.root, cwd, Path.cwd(), Path(config.model.path)]
+    return [p for p in (*folders, *(Path(f).parent for f in files if f)) if p.is_absolute()]
+
+
+def _render_own(templates: jinja2.Environment, path: Path, values: dict[str, Any]) -> str:
+    text = "".join(read_lines(path))
+    refuse_in_script(str(path), text)
+    try:
+        template = templates.from_string(text)
+        # Jinja would silently drop a misspelt block, and any text outside a block.
+        for name in template.blocks.keys() - set(_OPEN_BLOCKS):
+            raise BadInput(f"{path}: there is no block {name!r}. {suggest(name, _OPEN_BLOCKS)}")
+        body = templates.parse(text).body
+        if not any(isinstance(node, jinja2.nodes.Extends) for node in body):
+            raise BadInput(f'{path} must begin with {{% extends "{_OURS}" %}}')
+        for node in body:
+            if isinstance(node, jinja2.nodes.Output) and not _is_blank(node):
+                raise BadInput(f"{path}, line {node.lineno}: this text is in no block")
+        return template.render(values)
+    except jinja2.TemplateSyntaxError as error:
+        raise BadInput(f"{path}, line {error.lineno}: {error.message}") from None
+    except jinja2.TemplateError as error:
+        raise BadInput(f"{path}: {type(error).__name__}: {error}") from None
+
+
+def _is_blank(output: jinja2.nodes.Output) -> bool:
+    return all(not getattr(part, "data", "a value").strip() for part in output.nodes)

@@ -1,0 +1,105 @@
+"""Asking Slurm what the cluster has, and whether it would take a job."""
+
+import getpass
+import re
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ....config.durations import parse_duration
+from ....config.errors import BadInput
+from ...containers.runtimes import installed_runtimes
+from . import commands as slurm
+
+_KEPT_FOR_THE_SYSTEM = 0.05
+
+
+@dataclass(frozen=True)
+class NodeGroup:
+    """Those nodes of a partition that are alike."""
+
+    partition: str
+    is_default: bool
+    time: str
+    count: int
+    cpus: int
+    memory_mb: int
+    gpus: int
+    gpu_type: str | None
+
+    def describe(self) -> str:
+        gpus = " ".join(filter(None, [str(self.gpus), self.gpu_type, "GPUs"]))
+        return (
+            f"{self.partition}{' (default)' * self.is_default}: {self.count} nodes with {gpus}, "
+            f"{self.cpus} CPUs and {self.memory_mb >> 10} GB; time limit {self.time}"
+        )
+
+
+def node_groups() -> list[NodeGroup]:
+    """None at all if Slurm does not answer."""
+    return parse_sinfo(slurm.ask("sinfo", "-h", "--exact", "-o", "%P|%a|%l|%D|%c|%m|%G"))
+
+
+def parse_sinfo(text: str) -> list[NodeGroup]:
+    groups = []
+    for line in text.splitlines():
+        name, state, time, *numbers, gres = line.split("|")
+        count, cpus, memory = (int(number.rstrip("+")) for number in numbers)
+        # As in gpu:4, gpu:h100:8(S:0-1) or gpu:a100:2,gpu:1g.10gb:7,scratch:100
+        kinds = re.findall(r"(?:^|,)gpu:(?:([^:,]+):)?(\d+)(?=$|,)", re.sub(r"\(.*?\)", "", gres))
+        kind, gpus = kinds[0] if kinds else ("", 0)
+        if state == "up" and count:
+            sizes = (count, cpus, memory, int(gpus), kind or None)
+            groups.append(NodeGroup(name.rstrip("*"), name.endswith("*"), time, *sizes))
+    return groups
+
+
+def propose(groups: list[NodeGroup], partition: str | None, gpu_type: str | None) -> dict[str, Any]:
+    """A profile's `cluster` section, by which a job gets a GPU's fair share of a node."""
+    wanted = [g for g in groups if not partition or g.partition in partition.split(",")]
+    if not wanted:
+        raise BadInput(f"cluster.partition: there is no partition {partition!r}.{overview(groups)}")
+    best = max(
+        wanted,
+        key=lambda g: (g.gpus > 0, g.gpu_type == gpu_type, g.is_default, g.count * g.gpus, g.count),
+    )
+    is_mixed = len({g.gpu_type for g in groups if g.partition == best.partition and g.gpus}) > 1
+    cluster: dict[str, Any] = {
+        "partition": best.partition,
+        "account": _default_account(),
+        "time": best.time if best.time[0].isdigit() and parse_duration(best.time) else None,
+        "gpu_type": best.gpu_type if is_mixed else None,
+        "gpus_per_node": best.gpus,
+        "container": next(({"runtime": name} for name in installed_runtimes()), None),
+    }
+    memory = int((1 - _KEPT_FOR_THE_SYSTEM) * best.memory_mb) // max(1, best.gpus) >> 10
+    return {key: value for key, value in cluster.items() if value is not None} | {
+        "cpus_per_gpu": max(1, best.cpus // max(1, best.gpus)),
+        "memory_gb_per_gpu": memory or None,  # sites that do not count memory say 1 MB
+    }
+
+
+def overview(groups: list[NodeGroup]) -> str:
+    return "\nThe cluster has:" * bool(groups) + "".join(f"\n  {g.describe()}" for g in groups)
+
+
+def try_script(script: str) -> str:
+    """Returns what Slurm says of when the job would start."""
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "job.sbatch")).write_text(script, "utf-8")
+        try:
+            answer = slurm.try_out(path)
+        except slurm.NoAnswer:
+            raise
+        except BadInput as refusal:
+            asked = re.findall(r"^#SBATCH (.*)", script, re.MULTILINE)
+            asked = [each for each in asked if not each.startswith(("--output", "--open-mode"))]
+            details = f"\nThe job asks for: {' '.join(asked)}{overview(node_groups())}"
+            raise BadInput(f"{refusal}{details}") from None
+    return re.sub(r"^sbatch: Job \d+ to", "it would", answer.strip().rpartition("\n")[2])
+
+
+def _default_account() -> str | None:
+    query = ("show", "user", getpass.getuser(), "format=DefaultAccount")
+    return next(iter(slurm.ask("sacctmgr", "-nP", *query).split()), None)

@@ -1,0 +1,1 @@
+"""Container images: making one, and entering it in a job."""

@@ -1,0 +1,116 @@
+"""How a Slurm task reaches the job's Python: through the set-up lines, and into the container."""
+
+import re
+import shlex
+import shutil
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+
+from ...config.errors import BadInput
+from ...config.schema import Config
+from .runtimes import choose_runtime, docker_name, enroot_name, is_remote
+
+_PACKAGES = (
+    "api", "cli", "cluster", "config", "data", "episodes", "models", "protocol", "rewards",
+    "rollout", "runtime", "templates", "tracking", "trainers",
+)  # fmt: skip
+# These describe the host's software, and would mislead the image's.
+_HOST_ONLY = "PYTHONPATH PYTHONHOME VIRTUAL_ENV CONDA_PREFIX CC CXX CUDA_HOME"
+# The job's value of these beats the image's. No secret may be among them: pyxis would have
+# enroot write it to a file. It needs no naming, unless the image sets it too.
+_JOB_WINS = "CUDA_VISIBLE_DEVICES,ROCR_VISIBLE_DEVICES"
+# Commas and colons separate mounts. enroot reads them as fstab lines, which pyxis writes by bash.
+_UNMOUNTABLE = {"apptainer": r'[,:"\\]', "enroot": r"[,:#\\]", "pyxis": r'[,:#\\"$`]'}
+_SYSTEM = re.compile(r"/((bin|dev|etc|lib\w*|proc|sbin|sys|usr)(/.*)?|opt|root|var)?")
+
+
+@dataclass(frozen=True)
+class Entry:
+    setup: list[str]
+    """Lines of bash to run before srun."""
+    python: str
+    """Shell text to follow srun's own options. It ends in the interpreter."""
+
+
+def freeze_package(folder: Path) -> None:
+    """So that an upgrade cannot reach a queued job, and an image needs only the dependencies."""
+    target = folder / "src" / "slurmrl"
+    for name in _PACKAGES:
+        source = Path(import_module(f"...{name}", __package__).__path__[0])
+        ignore = shutil.ignore_patterns("__pycache__", ".*")
+        shutil.copytree(source, target / name, ignore=ignore, copy_function=shutil.copyfile)
+    for each in filter(Path.is_dir, target.rglob("*")):
+        each.chmod(target.stat().st_mode)  # the original may be read-only, or more open
+    (target / "__init__.py").touch()  # or it would merge with an installed slurmrl
+
+
+def make_entry(config: Config, folder: Path, shared: Sequence[Path], gpus: int) -> Entry:
+    """`folder` holds the frozen package. A container sees those of `shared` that exist when it
+    starts, and works in the first."""
+    cluster, source = config.cluster, folder / "src"
+    if ":" in str(source):
+        raise BadInput(f"run_dir: Python cannot import from a path with a colon, as in {folder}")
+    setup = [
+        f"{{ {line.strip()}\n}} || {{ echo 'cluster.setup.{index} failed' >&2; exit 1; }}"
+        for index, line in enumerate(cluster.setup)
+        if any(each.strip()[:1] not in ("", "#") for each in line.splitlines())
+    ]
+    frozen = ["sh", "-c", 'PYTHONPATH=$0${PYTHONPATH:+:$PYTHONPATH} exec "$@"', str(source)]
+    if not cluster.container.image:
+        setup += [f"export {name}={shlex.quote(value)}" for name, value in cluster.env.items()]
+        return Entry(setup, shlex.join([*frozen, sys.executable]))
+    runtime = choose_runtime(cluster.container)
+    setup += [f"unset {_HOST_ONLY}", *_mount_lines(config, runtime, shared)]
+    # As arguments, which every runtime passes on untouched. Their own options for it do not.
+    variables = [f"{name}={value}" for name, value in cluster.env.items()]
+    inside = ["env", "PYTHONNOUSERSITE=1", *variables, *frozen, cluster.container.python]
+    return Entry(
+        setup, f"{_runtime(config, runtime, source, shared[0], gpus)} {shlex.join(inside)}"
+    )
+
+
+def _runtime(config: Config, runtime: str, source: Path, workdir: Path, gpus: int) -> str:
+    image, options = config.cluster.container.image or "", config.cluster.container.options
+    if runtime == "pyxis":
+        words = [
+            f"--container-image={enroot_name(image) if is_remote(image) else image}",
+            f"--container-workdir={workdir}",
+            f"--container-env={_JOB_WINS}",
+            "--container-writable",  # libraries keep caches in the home folder
+            "--no-container-mount-home",
+            "--no-container-entrypoint",
+        ]
+        return f'--container-mounts="$mounts" {shlex.join([*words, *options])}'
+    if runtime == "enroot":
+        script = source / "slurmrl/templates/enroot.sh"
+        words = [image, _JOB_WINS, str(workdir), *options, "--"]
+        return f'bash {shlex.quote(str(script))} "$mounts" {shlex.join(words)}'
+    if is_remote(image) and "#" in image:
+        image = f"docker://{docker_name(image)}"
+    devices = ["--nv"] if gpus and not {"--rocm", "--nvccli"} & set(options) else []
+    words = ["--no-eval", f"--pwd={workdir}", *devices, *options, image]
+    return f'apptainer exec --bind "$mounts" {shlex.join(words)}'
+
+
+def _mount_lines(config: Config, runtime: str, shared: Sequence[Path]) -> list[str]:
+    own = [mount.split(":") for mount in config.cluster.container.mounts]
+    named = [(f"cluster.container.mounts.{i}", path) for i, each in enumerate(own) for path in each]
+    given = [Path(source) for source, inside, *mode in own if source == inside and not mode]
+    wanted = [p for p in dict.fromkeys(shared) if p == shared[0] or not _SYSTEM.fullmatch(str(p))]
+    outer = [p for p in wanted if not any(o in p.parents for o in wanted)]
+    outer = [p for p in outer if not any(p.is_relative_to(each) for each in given)]
+    named += [("run_dir", str(shared[0])), *(("a folder of the run", str(p)) for p in outer)]
+    for key, path in named:
+        if found := re.search(rf"{_UNMOUNTABLE[runtime]}|[\x00-\x1f]", path):
+            raise BadInput(f"{key}: {runtime} cannot mount {path}, because of the {found[0]!r}")
+    # Outer folders first, or they would hide what is mounted within them.
+    mounts = sorted([*own, *([str(p), str(p)] for p in outer)], key=lambda each: len(each[1]))
+    lines = ["mounts="]
+    for mount in mounts:
+        # The run has copies of what it needs from the others, and must outlive their removal.
+        test = "" if mount in own else f"[[ -d {shlex.quote(mount[0])} ]] && "
+        lines.append(f"{test}mounts+={shlex.quote(',' + ':'.join(mount))}")
+    return [*lines, "mounts=${mounts#,}"]

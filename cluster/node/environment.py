@@ -1,0 +1,121 @@
+"""The environment of each rank and worker."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from ...config.errors import Fatal
+from ..plan.placement import Plan
+
+DEVICE_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+_INHERITED_RANK = re.compile(
+    r"(LOCAL_|GROUP_)?(RANK|WORLD_SIZE)|LOCAL_SIZE|MASTER_.*|TORCHELASTIC_.*"
+)
+_DEFAULTS = {
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "PYTHONUNBUFFERED": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    # Threads spin briefly. For long, they would starve the node's other role; not at all, and
+    # each small operation would wait for them to wake.
+    "GOMP_SPINCOUNT": "20000",
+    "KMP_BLOCKTIME": "1",
+    "THP_MEM_ALLOC_ENABLE": "1",  # huge pages for torch's large buffers, which fault in faster
+}
+_CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "VLLM_CACHE_ROOT")
+
+
+def visible_gpus(environ: Mapping[str, str] = os.environ) -> list[str]:
+    """As strings, because entries may be UUIDs."""
+    for name in DEVICE_VARIABLES:
+        if name in environ:
+            return [gpu for gpu in environ[name].split(",") if gpu not in ("", "-1", "NoDevFiles")]
+    if not shutil.which("nvidia-smi"):
+        return []
+    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
+    return re.findall(r"^GPU (\d+):", listing, re.MULTILINE)
+
+
+def computes_on_gpu(plan: Plan, environ: Mapping[str, str]) -> bool:
+    # DeepSpeed's own switch. With it, a test cluster's pretend GPUs are dealt out but not used.
+    return plan.gpus_per_node > 0 and environ.get("DS_ACCELERATOR") != "cpu"
+
+
+class NodeEnvironment:
+    def __init__(self, plan: Plan, index: int, scratch: Path, inherited: Mapping[str, str]) -> None:
+        self._plan, self._index, self._node = plan, index, plan.nodes[index]
+        self._gpus = visible_gpus(inherited) if plan.gpus_per_node else []
+        if len(self._gpus) < plan.gpus_per_node:
+            raise Fatal(
+                f"cluster.gpus_per_node is {plan.gpus_per_node}, "
+                f"but {os.uname().nodename} shows {len(self._gpus)} GPUs"
+            )
+        self.on_gpu = computes_on_gpu(plan, inherited)
+        cpus = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        # On CPUs the roles mostly wait for each other, so each may use all cores.
+        per_role = (self._node.ranks, len(self._node.workers))
+        threads = max(1, cpus // max(1, sum(per_role) if self.on_gpu else max(per_role)))
+        self._common = {
+            **_DEFAULTS,
+            "OMP_NUM_THREADS": str(threads),
+            **{name: str(scratch / name.lower()) for name in _CACHES},
+            **{
+                name: value
+                for name, value in inherited.items()
+                if name not in DEVICE_VARIABLES and not _INHERITED_RANK.fullmatch(name)
+            },
+            "TMPDIR": str(scratch),
+            # Libraries call tools, such as ninja, that are installed beside the interpreter.
+            "PATH": f"{inherited.get('PATH', os.defpath)}:{os.path.dirname(sys.executable)}",
+        }
+        if not self.on_gpu:
+            self._common |= {"DS_ACCELERATOR": "cpu", "VLLM_TARGET_DEVICE": "cpu"}
+
+    def for_rank(self, local_rank: int, spans_hosts: bool) -> dict[str, str]:
+        first = sum(node.ranks for node in self._plan.nodes[: self._index])
+        numbers = {
+            "RANK": first + local_rank,
+            "LOCAL_RANK": local_rank,
+            "WORLD_SIZE": self._plan.ranks,
+            "LOCAL_WORLD_SIZE": self._node.ranks,
+            "LOCAL_SIZE": self._node.ranks,
+        }
+        own = {name: str(number) for name, number in numbers.items()}
+        if not any(name.endswith("_ALLOC_CONF") for name in self._common):
+            # Packed micro-batches differ in size, and would fragment fixed segments.
+            own["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+        return self._with_gpus(self._node.trainer_gpus, loopback=not spans_hosts) | own
+
+    def for_worker(self, index: int, tensor_parallel: int) -> dict[str, str]:
+        """Beyond the plan's workers, the count goes round the same GPUs again."""
+        workers = self._plan.with_tensor_parallel(tensor_parallel).nodes[self._index].workers
+        inherited = self._with_gpus(workers[index % len(workers)], loopback=True)
+        # Expandable segments cannot be shared between processes, as vLLM's all-reduce must.
+        for name in (name for name in inherited if name.endswith("_ALLOC_CONF")):
+            options = inherited[name].split(",")
+            inherited[name] = ",".join(
+                each for each in options if "expandable_segments" not in each
+            )
+        # Ten ports of its own, below the range from which the system hands them out.
+        port = 10000 + (os.getpid() * 32 + index) % 2000 * 10
+        return {
+            "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+            "VLLM_PORT": str(port),
+            **inherited,
+            "VLLM_HOST_IP": "127.0.0.1",
+            "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+            "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+        }
+
+    def for_teacher(self) -> dict[str, str]:
+        return self._with_gpus(range(self._plan.gpus_per_node), loopback=True)
+
+    def _with_gpus(self, positions: Sequence[int], loopback: bool) -> dict[str, str]:
+        own = {"CUDA_VISIBLE_DEVICES": ",".join(self._gpus[position] for position in positions)}
+        if loopback and sys.platform == "linux":
+            own |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+        return self._common | own

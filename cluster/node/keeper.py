@@ -1,0 +1,74 @@
+"""The task that srun, or the local backend, starts on each node.
+
+It does so little that it does not fail: it starts the agent, again if that dies, and at the
+end kills every process that is left, since children can outlive a Slurm step.
+"""
+
+import argparse
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+from ...runtime import children
+
+_LONGEST_TMPDIR = 40  # vLLM makes sockets in it, and their paths hold 107 bytes
+_MAX_ERRORS, _ERROR_WINDOW_SECONDS = 3, 600
+
+
+def parse_arguments(arguments: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("run", type=Path)
+    parser.add_argument("--submission", type=int, required=True)
+    parser.add_argument("--launch", required=True)
+    parser.add_argument("--node", type=int, default=int(os.environ.get("SLURM_NODEID", 0)))
+    parser.add_argument("--extra", type=int)
+    parser.add_argument("--job-end", type=lambda text: int(text) if text.isdecimal() else None)
+    return parser.parse_args(arguments)
+
+
+def make_scratch() -> str:
+    parent = tempfile.gettempdir()
+    return tempfile.mkdtemp("", "slurmrl-", parent if len(parent) <= _LONGEST_TMPDIR else "/tmp")
+
+
+def main() -> int:
+    children.adopt_orphans()
+    children.allow_many_files()
+    children.on_parent_death(signal.SIGTERM)
+    scratch = make_scratch()
+    try:
+        errors: list[float] = []
+        while code := _run_agent(scratch):
+            if code > 0:  # its own error; being killed does not count
+                now = time.monotonic()
+                errors = [*(each for each in errors if now - each < _ERROR_WINDOW_SECONDS), now]
+                if len(errors) >= _MAX_ERRORS:
+                    return code
+            print(f"the agent ended with status {code}; starting it again", flush=True)
+            time.sleep(0.5)
+        return 0
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _run_agent(scratch: str) -> int:
+    agent = subprocess.Popen(children.python_command("cluster.node.agent", scratch, *sys.argv[1:]))
+    signal.signal(signal.SIGTERM, lambda *_: os.kill(agent.pid, signal.SIGTERM))
+    while (ended := os.wait())[0] != agent.pid:
+        pass  # an orphan that we adopted
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    agent.returncode = os.waitstatus_to_exitcode(ended[1])
+    for _ in range(5):  # again, for what was forked meanwhile
+        psutil.wait_procs(children.kill_descendants(os.getpid()), timeout=5)
+    return agent.returncode
+
+
+if __name__ == "__main__":
+    sys.exit(main())

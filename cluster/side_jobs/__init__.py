@@ -1,0 +1,1 @@
+"""Jobs beside a run: evaluation, export, and the probe of `doctor`."""

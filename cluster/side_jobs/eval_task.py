@@ -1,0 +1,121 @@
+"""One task of `eval`: a rollout worker's engine and rewards, on the weights of one checkpoint."""
+
+import json
+import logging
+import os
+import tempfile
+import time
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+from typing import TYPE_CHECKING
+
+from ...config.errors import Fatal
+from ...data.store import Rows
+from ...protocol import files
+from ...protocol.run.side import SideFolder
+from ..node.environment import NodeEnvironment
+from ..plan.hardware import found_hardware
+from ..plan.placement import Plan, make_extra_plan
+from ..plan.verdict import judge
+from ..plan.workload import Workload
+from .task import serve_side
+
+if TYPE_CHECKING:  # numpy reads the number of threads as it is imported
+    from ...data.group import Group
+
+log = logging.getLogger("slurmrl")
+_LOG_SECONDS = 30
+
+
+def main(side: SideFolder, index: int) -> None:
+    step = side.steps[index]
+    if side.scores(step):
+        return  # it was requeued just as it had finished
+    config, order, run = side.config, side.order(), side.run
+    checkpoint, placement = side.checkpoint(index), make_extra_plan(config)
+    facts = replace(run.facts, longest_prompt=order.longest_prompt)
+    work = Workload.read(config, facts, placement, run.model)
+    plan = judge(work, found_hardware(config, placement), is_new_run=False).enforce()
+    assert plan and plan.worker
+    on_gpu = _become_worker(placement, plan.tensor_parallel)
+
+    from ...data.order import derive_seed
+    from ...rollout.evaluation import evaluate
+    from ...rollout.main import make_tasks, start_engine
+
+    seed = derive_seed(config.seed, "eval")
+    engine = start_engine(run.model, config, facts, seed, on_gpu, plan.worker)
+    engine.on_replicas("load_checkpoint", str(run.root), checkpoint and str(checkpoint))
+    engine.set_version(f"step-{step}", step)
+    log.info("evaluating step %d on %d prompts", step, order.prompts)
+    tasks = make_tasks(config, run, side.prepared_data(), order.samples)
+    patience = config.cluster.patience_seconds
+    _record(side, step, evaluate(tasks.wrap(engine), tasks, order.prompts, order.samples, patience))
+
+
+def _become_worker(placement: Plan, tensor_parallel: int) -> bool:
+    """Takes a worker's environment, before torch reads it. Returns whether it has GPUs."""
+    node = NodeEnvironment(placement, 0, Path(tempfile.gettempdir()), os.environ)
+    environment = node.for_worker(0, tensor_parallel)
+    os.environ.clear()
+    os.environ.update(environment)
+    return node.on_gpu
+
+
+def _record(side: SideFolder, step: int, groups: Iterable["Group"]) -> None:
+    from ...tracking.failures import FailureWatch
+    from ...tracking.passing import passes, reaches
+    from ...tracking.scores import summarize
+
+    order, error, logged = side.order(), None, time.monotonic()
+    rewards: list[list[float | None]] = []
+    watch, passed = FailureWatch(side.config, order.samples), []
+    parts: dict[str, list[float]] = {}
+    curves: dict[str, list[float]] = {}
+    rows, lengths, truncated = Rows(side.prepared_data(), "eval"), [], []
+    with side.samples(step).open("w") as file:
+        for group in groups:
+            error = error or group.error
+            rewards.append([sample.reward for sample in group.samples])
+            watch.add(group.failures)
+            if order.pass_by is None:
+                passed.append(sum(reaches(s.reward, order.threshold) for s in group.scored))
+            else:
+                passed.append(
+                    sum(passes(order.pass_by, s.rewards, s.details) for s in group.scored)
+                )
+            place = {"row": (row := rows[group.row]).number, "data_set": row.data_set}
+            for sample in group.samples:
+                fields = {"completion": sample.text, "reward": sample.reward, **sample.episode}
+                fields |= {"truncated": True} if sample.truncated else {}
+                print(json.dumps({**place, **fields, "rewards": sample.rewards}), file=file)
+                lengths.append(len(sample.token_ids))
+                truncated.append(sample.truncated)
+            for sample in group.scored:
+                for name in group.curves:
+                    curves.setdefault(name, []).append(sample.reward or 0.0)
+                for name, value in sample.rewards.items():
+                    if value is not None:
+                        parts.setdefault(name, []).append(value)
+            if time.monotonic() - logged > _LOG_SECONDS:
+                logged = time.monotonic()
+                log.info("%d of %d prompts", len(rewards), order.prompts)
+    if not parts:
+        raise Fatal(f"no sample got a reward: {error}")
+    if verdict := watch.verdict():
+        raise Fatal(verdict)
+    files.sync(side.samples(step))
+    scores = {
+        **summarize(rewards, passed, order.ks),
+        "rewards": {name: fmean(values) for name, values in parts.items()},
+        "reward_on": {name: fmean(values) for name, values in curves.items()},
+        "completion_length": fmean(lengths),
+        "truncated_share": fmean(truncated),
+    }
+    side.record_scores(step, scores)
+
+
+if __name__ == "__main__":
+    serve_side(main)

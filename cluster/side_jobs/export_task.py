@@ -1,0 +1,39 @@
+"""The task of `export`: a checkpoint as a folder in Hugging Face format."""
+
+import signal
+import sys
+from pathlib import Path
+
+from ...config.errors import Fatal
+from ...protocol import files
+from ...protocol.run.side import SideFolder
+from .task import serve_side
+
+_CONFIGS = ("config.json", "adapter_config.json")
+
+
+def main(side: SideFolder, index: int, staging: str, merge: str) -> None:
+    """`staging` is a hidden folder within the one that the user asked for."""
+    folder, out = Path(staging), Path(staging).parent
+    if not folder.is_dir():
+        raise Fatal(f"{out} is not shared with this node, or was removed or exported to since")
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        from ...models.trained_weights import write_model
+
+        for name in files.list_names(folder):  # of a try that was killed
+            files.remove(folder / name)
+        write_model(side.run, side.checkpoint(index), folder, merge == "True")
+        # Without its config no library takes the folder for a model.
+        for path in sorted(folder.iterdir(), key=lambda path: path.name in _CONFIGS):
+            path.rename(out / path.name)
+        files.sync(out)
+    except BaseException:
+        for name in files.list_names(folder):
+            files.remove(folder / name)
+        raise
+    folder.rmdir()
+
+
+if __name__ == "__main__":
+    serve_side(main)

@@ -1,0 +1,151 @@
+"""`doctor`'s task on one node. It records what it has found as it goes, in case it hangs."""
+
+import json
+import os
+import platform
+import socket
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from datetime import timedelta
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from ...protocol import files
+from ..node.environment import visible_gpus
+
+_PACKAGES = (
+    "torch", "deepspeed", "transformers", "safetensors", "omegaconf", "psutil", "xxhash",
+    "zstandard", "math_verify", "mlflow",
+)  # fmt: skip
+_MEETING_SECONDS = 180
+_REPEATS = 5
+
+
+@dataclass
+class Findings:
+    host: str
+    system: str
+    """Within a container, the image's."""
+    versions: dict[str, str] = field(default_factory=dict)
+    gpus: list[str] = field(default_factory=list)
+    gpu_bytes: int | None = None
+    """Of the smallest."""
+    all_reduce: dict[str, Any] | None = None
+    file_lag_seconds: float | None = None
+    problems: list[str] = field(default_factory=list)
+
+
+def findings_path(folder: Path, index: int) -> Path:
+    return folder / f"findings-{index}.json"
+
+
+class Probe:
+    def __init__(self, folder: Path, index: int, nodes: int, gpus: int) -> None:
+        self.folder, self.index, self.nodes, self.gpus = folder, index, nodes, gpus
+        self.on_gpu = gpus > 0 and os.environ.get("DS_ACCELERATOR") != "cpu"
+        self.found = Findings(socket.gethostname(), _system())
+
+    def run(self) -> None:
+        if not self.on_gpu:
+            os.environ["DS_ACCELERATOR"] = "cpu"
+        for name in (*_PACKAGES, *["vllm"] * self.on_gpu):
+            self.attempt(f"import {name}", self.load, name)
+        self.attempt("GPUs", self.try_gpus)
+        if self.nodes > 1:
+            self.attempt("all-reduce", self.meet)
+
+    def attempt(self, what: str, step: Callable[..., None], *arguments: Any) -> None:
+        self.found.problems.append(f"{what} did not finish")
+        files.write_json(findings_path(self.folder, self.index), self.found)
+        try:
+            step(*arguments)
+            self.found.problems.pop()
+        except Exception as error:
+            self.found.problems[-1] = f"{what}: {type(error).__name__}: {str(error)[:500]}"
+        files.write_json(findings_path(self.folder, self.index), self.found)
+
+    def load(self, name: str) -> None:
+        self.found.versions[name] = str(getattr(import_module(name), "__version__", ""))
+
+    def try_gpus(self) -> None:
+        if len(listed := visible_gpus()) < self.gpus:
+            raise RuntimeError(f"the job asked for {self.gpus}, and sees {len(listed)}")
+        if not self.on_gpu:
+            self.found.gpus = ["unused (DS_ACCELERATOR=cpu)"] * self.gpus
+            return
+        import torch
+
+        for index in range(self.gpus):
+            # A build for another architecture lists the GPU, and fails only at a kernel.
+            ones = torch.ones(256, 256, dtype=torch.bfloat16, device=f"cuda:{index}")
+            if not (ones @ ones).eq(256).all():
+                raise RuntimeError(f"GPU {index} multiplies wrongly")
+            card = torch.cuda.get_device_properties(index)
+            self.found.gpus.append(f"{card.name} ({card.total_memory >> 30} GiB)")
+            self.found.gpu_bytes = min(card.total_memory, self.found.gpu_bytes or card.total_memory)
+
+    def meet(self) -> None:
+        import torch.distributed as dist
+
+        timeout, path = timedelta(seconds=_MEETING_SECONDS), self.folder / "address.json"
+        if self.index == 0:
+            store = dist.TCPStore(self.found.host, 0, None, True, timeout, wait_for_workers=False)
+            files.write_json(path, [self.found.host, store.port])
+        else:
+            host, port = json.loads(_wait_for(path))
+            store = dist.TCPStore(host, port, None, False, timeout)
+        backend = "nccl" if self.on_gpu else "gloo"
+        dist.init_process_group(
+            backend, None, timeout, world_size=self.nodes, rank=self.index, store=store
+        )
+        self.found.all_reduce = {"backend": backend, **self.time_all_reduce()}
+        if self.index == 0:
+            files.write_json(self.folder / "lag.json", None)
+            store.set("written", "")
+        store.wait(["written"])
+        started = time.monotonic()
+        _wait_for(self.folder / "lag.json")
+        self.found.file_lag_seconds = time.monotonic() - started
+        dist.barrier()  # the store must outlive the others' use of it
+        dist.destroy_process_group()
+
+    def time_all_reduce(self) -> dict[str, float]:
+        import torch
+        import torch.distributed as dist
+
+        files.list_names(self.folder)  # so that a cache holds the listing, as a poller's would
+        device, count = ("cuda", 1 << 26) if self.on_gpu else ("cpu", 1 << 22)
+        numbers, seconds = torch.empty(count, device=device), []
+        for _ in range(1 + _REPEATS):
+            numbers.fill_(1)[0].item()
+            started = time.monotonic()
+            dist.all_reduce(numbers)
+            numbers[0].item()  # waits for the GPU
+            seconds.append(time.monotonic() - started)
+        if not numbers.eq(self.nodes).all():
+            raise RuntimeError("the sum is wrong")
+        return {"bytes": numbers.nbytes, "seconds": sorted(seconds[1:])[_REPEATS // 2]}
+
+
+def _wait_for(path: Path) -> bytes:
+    deadline = time.monotonic() + _MEETING_SECONDS
+    while (content := files.read_bytes(path)) is None:
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"the first node's {path} did not show in {_MEETING_SECONDS} s")
+        time.sleep(0.05)
+    return content
+
+
+def _system() -> str:
+    try:
+        name = platform.freedesktop_os_release()["PRETTY_NAME"]
+    except OSError:
+        name = platform.system()
+    return f"{name}, Python {platform.python_version()} at {sys.executable}"
+
+
+if __name__ == "__main__":
+    Probe(Path(sys.argv[1]), *map(int, sys.argv[2:])).run()

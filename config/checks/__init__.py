@@ -1,0 +1,1 @@
+"""Checks of a config that need neither files nor a cluster."""

@@ -1,0 +1,181 @@
+"""Settings of a method that cannot work together, or that would do nothing."""
+
+import math
+from dataclasses import asdict
+
+from ..errors import BadInput, suggest
+from ..references import EPISODE_REWARDS, is_function
+from ..schema import POLICY_LOSSES, Algorithm, Config, Critic, Distill, Environment, Lora
+
+_OFFLINE_KEYS = {
+    "sft": ("aggregation",),
+    "dpo": ("beta", "preference_loss"),
+    "reward_model": (),
+}
+
+
+def check_method(config: Config) -> None:
+    algorithm = config.algorithm
+    for section in ("algorithm", "critic", "distill", "lora"):
+        for name, value in vars(getattr(config, section)).items():
+            if isinstance(value, int | float) and not 0 <= value < math.inf:
+                raise BadInput(f"{section}.{name} must be at least 0, not {value}")
+    for key, value in _shares(config).items():
+        if value > 1:
+            raise BadInput(f"{key} must be from 0 to 1, not {value}")
+    for pattern, scale in config.trainer.lr_scales.items():
+        if not 0 <= scale < math.inf:
+            raise BadInput(f"trainer.lr_scales: the scale of {pattern} must be at least 0")
+    if algorithm.beta == 0 or config.lora.alpha == 0:
+        raise BadInput(f"{'lora.alpha' if algorithm.beta else 'algorithm.beta'} must be above 0")
+    _unused(config, "critic", Critic(), not algorithm.has_critic, "algorithm.baseline=critic")
+    _unused(config, "distill", Distill(), not config.distill.teachers, "distill.teachers")
+    _unused(config, "lora", Lora(), not config.lora.rank, "lora.rank")
+    if (config.lora.rank or 0) > 512:
+        raise BadInput("lora.rank: vLLM serves no rank above 512")
+    _check_environment(config)
+    (_check_offline if algorithm.is_offline else _check_online)(config)
+
+
+def _shares(config: Config) -> dict[str, float]:
+    names = {"algorithm": ("clip_low", "overlong_buffer", "min_importance_weight")}
+    listed = names | {
+        "critic": ("gamma", "lam"),
+        "distill": ("beta",),
+        "environment": ("discount",),
+    }
+    return {f"{s}.{n}": getattr(getattr(config, s), n) for s, own in listed.items() for n in own}
+
+
+def _changed(section: object, usual: object) -> list[str]:
+    given, defaults = asdict(section), asdict(usual)  # type: ignore[call-overload]
+    return [name for name in given if given[name] != defaults[name] and name != "name"]
+
+
+def _unused(config: Config, key: str, usual: object, is_off: bool, switch: str) -> None:
+    for name in _changed(getattr(config, key), usual) if is_off else ():
+        raise BadInput(f"{key}.{name} does nothing without {switch}")
+
+
+def _check_environment(config: Config) -> None:
+    own, algorithm = config.environment, config.algorithm
+    _unused(config, "environment", Environment(), not own.is_on, "environment.fn, tools or agent")
+    refusals = {
+        f"an environment needs rollouts, and {algorithm.name} has none": algorithm.is_offline,
+        "an agent brings its own loop and tools. Keep one of environment.agent, "
+        "environment.command, and environment.fn or tools.": (
+            bool(own.agent) + bool(own.command) + bool(own.fn or own.tools) > 1
+        ),
+        "environment.args does nothing without environment.fn or environment.agent": (
+            own.args and not (own.fn or own.agent)
+        ),
+        "environment.policy_names does nothing without environment.agent or command": (
+            own.policy_names and not own.has_agent
+        ),
+        "environment.python does nothing without `python` in environment.tools": (
+            own.python and "python" not in own.tools
+        ),
+        "environment.python.seconds must be under half of environment.step_timeout_seconds": (
+            "python" in own.tools
+            and isinstance(seconds := own.python.get("seconds", 10), int | float)
+            and 2 * seconds >= own.step_timeout_seconds
+        ),
+        "environment.tools alone give no reward. Add rewards, such as `[{fn: math}]`.": (
+            not (own.scores_itself or config.rewards or config.distill.teachers)
+        ),
+        "environment.discount does nothing with a critic or algorithm.advantage": (
+            own.discount != 1 and (algorithm.has_critic or algorithm.advantage)
+        ),
+        "environment.on_failure must be finite": not math.isfinite(own.on_failure or 0),
+        "environment.max_tokens must exceed rollout.max_new_tokens": (
+            (own.max_tokens or math.inf) <= config.rollout.max_new_tokens
+        ),
+        f"rewards: the names {' and '.join(EPISODE_REWARDS)} are the episode's own": (
+            any(reward.name in EPISODE_REWARDS for reward in config.rewards)
+        ),
+    }
+    for message, applies in refusals.items():
+        if applies and own.is_on:
+            raise BadInput(message)
+
+
+def _check_offline(config: Config) -> None:
+    name = config.algorithm.name
+    for key in _changed(config.algorithm, Algorithm()):
+        if key not in _OFFLINE_KEYS[name]:
+            raise BadInput(f"algorithm.{key} does nothing in {name}, which has no rollouts")
+    if config.algorithm.aggregation == "constant":
+        raise BadInput("algorithm.aggregation=constant needs rollouts, for their max_new_tokens")
+    if config.distill.teachers:
+        raise BadInput(f"distill.teachers need rollouts, and {name} has none")
+
+
+def _check_online(config: Config) -> None:
+    algorithm, distill, size = config.algorithm, config.distill, config.rollout.group_size
+    has_own_advantage, has_critic = bool(algorithm.advantage), algorithm.has_critic
+    centres = bool(algorithm.score_centering)
+    if algorithm.loss not in POLICY_LOSSES and not is_function(algorithm.loss):
+        advice = suggest(algorithm.loss, [*POLICY_LOSSES, "file.py:function"])
+        raise BadInput(f"algorithm.loss: unknown loss {algorithm.loss!r}. {advice}")
+    by_group = algorithm.baseline in ("group", "leave_one_out") or algorithm.scale == "group"
+    names = [loss.label for loss in algorithm.extra_losses]
+    refusals = {
+        "rewards is required, such as `rewards: [{fn: math}]`": (
+            not config.has_rewards and not distill.teachers and algorithm.name != "distill"
+        ),
+        "algorithm.name=distill needs distill.teachers": (
+            algorithm.name == "distill" and not distill.teachers
+        ),
+        "data.eval needs rewards. One with weight 0 is only watched.": (
+            not config.has_rewards and config.data.evaluates
+        ),
+        "algorithm.baseline=critic and algorithm.replace_flat need rewards": (
+            not config.has_rewards and (has_critic or algorithm.replace_flat)
+        ),
+        "rollout.group_size must be at least 2, since completions are compared within a group": (
+            size < 2
+            and config.has_rewards
+            and (algorithm.replace_flat or (by_group and not has_own_advantage))
+        ),
+        "algorithm.minibatches must not exceed trainer.prompts_per_step": (
+            algorithm.minibatches > config.trainer.prompts_per_step
+        ),
+        "algorithm.advantage takes the place of algorithm.baseline=critic. Keep one.": (
+            has_own_advantage and has_critic
+        ),
+        "algorithm.baseline=critic needs algorithm.scale=batch or none": (
+            has_critic and algorithm.scale == "group"
+        ),
+        "critic.warmup_steps leaves the policy no step to train in": (
+            config.critic.warmup_steps >= config.trainer.steps and not config.trainer.epochs
+        ),
+        "algorithm.score_centering needs one update per batch: minibatches=1 and epochs=1": (
+            centres and algorithm.updates > 1
+        ),
+        "algorithm.score_centering needs algorithm.correction=cap, band or none": (
+            centres and algorithm.correction in ("sequence", "m2po")
+        ),
+        "algorithm.score_centering needs algorithm.loss=ppo, cispo or sapo": (
+            centres and algorithm.loss not in ("ppo", "cispo", "sapo")
+        ),
+        "algorithm.dual_clip must be above 1, and needs algorithm.loss=ppo or gspo": (
+            algorithm.dual_clip is not None
+            and (algorithm.dual_clip <= 1 or algorithm.loss not in ("ppo", "gspo"))
+        ),
+        "algorithm.sapo_temperatures must be two numbers above 0": (
+            len(temperatures := algorithm.sapo_temperatures) != 2 or not min(temperatures) > 0
+        ),
+        "algorithm.beta and algorithm.preference_loss are for dpo. A KL term is algorithm.kl.": (
+            bool({"beta", "preference_loss"} & set(_changed(algorithm, Algorithm())))
+        ),
+        "algorithm.extra_losses: each needs a finite weight, and a name of its own": (
+            len({"policy", "kl", "entropy", "value", "distill", *names}) < 5 + len(names)
+            or not all(math.isfinite(loss.weight) for loss in algorithm.extra_losses)
+        ),
+        "distill.teachers: each weight must be above 0": (
+            not all(0 < teacher.weight < math.inf for teacher in distill.teachers)
+        ),
+    }
+    for message, applies in refusals.items():
+        if applies:
+            raise BadInput(message)

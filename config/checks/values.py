@@ -1,0 +1,197 @@
+"""Checks of values that need neither files nor a cluster."""
+
+import math
+import re
+from operator import attrgetter
+from urllib.parse import urlsplit
+
+from ..durations import parse_duration
+from ..errors import BadInput, suggest
+from ..references import EPISODE_REWARDS, is_function, reward_names, user_functions
+from ..schema import BUILTIN_REWARDS, Config
+from .combinations import check_method
+
+_LEAST = {
+    "seed": 0,
+    "data.max_prompt_tokens": 1,
+    "trainer.nodes": 1,
+    "trainer.epochs": 1e-9,
+    "trainer.cpu_ranks": 1,
+    "trainer.steps": 1,
+    "trainer.prompts_per_step": 1,
+    "trainer.micro_batch_tokens": 1,
+    "trainer.full_weights_every": 1,
+    "trainer.lr": 0,
+    "trainer.warmup_steps": 0,
+    "trainer.weight_decay": 0,
+    "trainer.max_grad_norm": 0,
+    "trainer.router_balance": 0,
+    "trainer.max_logprob_gap": 1e-9,
+    "trainer.max_flat_steps": 1,
+    "environment.discount": 0,
+    "environment.penalty": 0,
+    "environment.max_turns": 1,
+    "environment.max_tokens": 2,
+    "environment.timeout_seconds": 0.01,
+    "environment.step_timeout_seconds": 0.01,
+    "environment.concurrency": 1,
+    "algorithm.max_importance_weight": 1,
+    "algorithm.minibatches": 1,
+    "algorithm.epochs": 1,
+    "critic.length_alpha": 1e-9,
+    "distill.top_k": 1,
+    "lora.rank": 1,
+    "rollout.nodes": 1,
+    "rollout.cpu_workers": 1,
+    "rollout.tensor_parallel": 1,
+    "rollout.workers_per_gpu": 1,
+    "rollout.group_size": 1,
+    "rollout.max_new_tokens": 1,
+    "rollout.temperature": 0.01,  # vLLM raises anything lower to this
+    "rollout.max_staleness": 0,
+    "eval.every_steps": 1,
+    "checkpoint.every_steps": 1,
+    "checkpoint.every_minutes": 0.001,
+    "checkpoint.keep": 1,
+    "checkpoint.keep_every_steps": 1,
+    "cluster.gpus_per_node": 0,
+    "cluster.rollout_gpus": 1,
+    "cluster.gpu_memory_gb": 1,
+    "cluster.cpus_per_gpu": 1,
+    "cluster.memory_gb_per_gpu": 1,
+    "cluster.max_restarts": 0,
+    "cluster.hang_timeout_seconds": 1,
+    "cluster.node_timeout_seconds": 1,
+    "cluster.extra_idle_minutes": 0.01,
+}
+_CONTROL = r"[\x00-\x1f\x7f]"
+_OUR_DIRECTIVES = ("nodes", "ntasks", "ntasks-per-node", "array", "wrap")
+_ONE_LINE = (
+    "partition", "account", "qos", "reservation", "constraint", "gpu_type", "mail_user",
+    "mail_type", "container.image", "container.python",
+)  # fmt: skip
+
+
+def validate(config: Config) -> None:
+    for key, least in _LEAST.items():
+        value = attrgetter(key)(config)
+        if value is not None and not least <= value < math.inf:
+            raise BadInput(f"{key} must be at least {least}, not {value}")
+    if config.trainer.zero_stage not in (None, 1, 2, 3):
+        raise BadInput(f"trainer.zero_stage must be 1, 2 or 3, not {config.trainer.zero_stage}")
+    if config.rollout.gpu_memory is not None and not 0 < config.rollout.gpu_memory < 1:
+        raise BadInput("rollout.gpu_memory is a share of the GPU, between 0 and 1")
+    if (config.cluster.gpu_memory_gb or 0) > 4096:
+        raise BadInput("cluster.gpu_memory_gb is one GPU's memory in GiB, such as 79")
+    if config.trainer.compile and config.trainer.zero_stage == 3:
+        raise BadInput("trainer.compile cannot trace the sharded weights of trainer.zero_stage=3")
+    _validate_data(config)
+    _validate_rewards(config)
+    check_method(config)
+    _validate_functions(config)
+    _validate_cluster(config)
+    _validate_tracking(config)
+
+
+def _validate_data(config: Config) -> None:
+    data = config.data
+    if not data.train:
+        raise BadInput("data.train is required")
+    if not 0 <= data.eval_fraction < 1:
+        raise BadInput("data.eval_fraction is a share of data.train, from 0 to below 1")
+    if config.checkpoint.keep_best and not data.evaluates:
+        raise BadInput("checkpoint.keep_best needs data.eval")
+    for split, sources in (("train", data.train), ("eval", data.eval)):
+        _refuse_repeats(f"data.{split}", [source.name for source in sources])
+        for index, source in enumerate(sources):
+            key = f"data.{split}.{index}"
+            if not source.path or "\0" in source.path:
+                raise BadInput(f"{key}.path must be a path")
+            if source.weight is not None and split == "eval":
+                raise BadInput(f"{key}.weight: an evaluation answers every prompt once")
+            if source.weight is not None and not 0 < source.weight < math.inf:
+                raise BadInput(f"{key}.weight must be more than 0")
+    if len({source.weight is None for source in data.train}) > 1:
+        raise BadInput("data.train: give a weight to every data set, or to none")
+
+
+def _validate_rewards(config: Config) -> None:
+    _refuse_repeats("rewards", [reward.name for reward in config.rewards])
+    names = [*reward_names(config), *(EPISODE_REWARDS if config.environment.is_on else ())]
+    for name in config.eval.pass_by:
+        if name not in names:
+            raise BadInput(f"eval.pass_by: there is no reward {name!r}. {suggest(name, names)}")
+    for index, reward in enumerate(config.rewards):
+        key = f"rewards.{index}"
+        if reward.fn not in BUILTIN_REWARDS and not is_function(reward.fn):
+            advice = suggest(reward.fn, [*BUILTIN_REWARDS, "file.py:function"])
+            raise BadInput(f"{key}.fn: unknown reward {reward.fn!r}. {advice}")
+        for name in ("weight", "on_failure"):
+            if not math.isfinite(getattr(reward, name) or 0):
+                raise BadInput(f"{key}.{name} must be finite")
+        for name in ("timeout_seconds", "processes"):
+            if (value := getattr(reward, name)) is not None and not 0 < value < 1e9:
+                raise BadInput(f"{key}.{name} must be more than 0, and less than 1e9")
+
+
+def _refuse_repeats(key: str, names: list[str | None]) -> None:
+    for name in names:
+        if name and names.count(name) > 1:
+            raise BadInput(f"{key}: two entries have the name {name!r}")
+
+
+def _validate_functions(config: Config) -> None:
+    for key, reference in user_functions(config).items():
+        if not is_function(reference):
+            raise BadInput(f"{key} must have the form file.py:function")
+
+
+def _validate_cluster(config: Config) -> None:
+    if config.cluster.time is not None:
+        try:
+            parse_duration(config.cluster.time)
+        except ValueError:
+            raise BadInput(
+                f"cluster.time: cannot read {config.cluster.time!r}. "
+                "Write 90m, 4h, 4:00:00 or 2-0 (two days)."
+            ) from None
+    for key in ("name", "run_dir", *(f"cluster.{name}" for name in _ONE_LINE)):
+        if re.search(_CONTROL, attrgetter(key)(config) or ""):
+            raise BadInput(f"{key} must be one line, without control characters")
+    for name, setting in config.cluster.sbatch.items():
+        if not re.fullmatch(r"[a-z][a-z-]+", name) or re.search(_CONTROL, setting or ""):
+            raise BadInput(f"cluster.sbatch.{name} must be a long option of sbatch, without its --")
+        if name in _OUR_DIRECTIVES:
+            raise BadInput(f"cluster.sbatch.{name} would break the plan of one task on each node")
+    for name, value in config.cluster.env.items():
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name) or "\0" in value:
+            raise BadInput(f"cluster.env.{name} cannot be an environment variable")
+    for index, mount in enumerate(config.cluster.container.mounts):
+        if not re.fullmatch(r"/[^:,]*:/[^:,]*(:r[ow])?", mount):
+            raise BadInput(
+                f"cluster.container.mounts.{index} must be one PATH, PATH:INSIDE or "
+                f"PATH:INSIDE:ro, with no other colon and no comma, not {mount!r}"
+            )
+
+
+def _validate_tracking(config: Config) -> None:
+    if not re.fullmatch(r"all|[0-9]+", config.tracking.samples):
+        raise BadInput(f"tracking.samples must be a count or all, not {config.tracking.samples!r}")
+    if min(config.tracking.profile_steps, default=1) < 1:
+        raise BadInput("tracking.profile_steps counts steps from 1")
+    if config.tracking.uri is None:
+        return
+    try:
+        uri = urlsplit(config.tracking.uri)
+    except ValueError as error:
+        raise BadInput(f"tracking.uri: {error}") from None
+    if uri.username or uri.password:
+        raise BadInput(
+            "tracking.uri holds credentials, and the config is saved with the run. "
+            "Export MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD instead."
+        )
+    if uri.scheme not in ("http", "https") or not uri.hostname:
+        raise BadInput(
+            "tracking.uri must be the http or https address of an MLflow server. "
+            "Without a server, leave it out and use `dispatch_job dashboard`."
+        )

@@ -1,0 +1,1 @@
+"""Checking and tokenizing every row, once, on the login node."""

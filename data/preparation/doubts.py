@@ -1,0 +1,92 @@
+"""Signs that the model would not be shown what a data set's rows mean to show it."""
+
+from collections import Counter
+
+from ...config.errors import BadInput
+from ...config.schema import Config
+from ..columns import optional
+from ..prompts import Encoder
+from ..row_images import unshown_image_column
+from ..sets import DataSet
+from ..store import Row, prompt_text
+
+_PARTS_OF_A_QUESTION = ("input", "context", "choices", "options")
+_CLOSING = " \n.$*}"
+
+
+class Doubts:
+    """Of one data set. What most rows get wrong is refused, and the rest is warned of."""
+
+    def __init__(self, config: Config, data_set: DataSet, encoder: Encoder) -> None:
+        self._config, self._data_set, self._encoder = config, data_set, encoder
+        self._rows, self._prefilled, self._solved = 0, 0, 0
+        self._has_images = False
+        self._unshown_images, self._unshown_texts = Counter[str](), Counter[str]()
+
+    def add(self, where: str, row: Row) -> None:
+        self._rows += 1
+        self._has_images |= bool(row.pictures)
+        has_system = row.system or self._config.data.system_prompt
+        if row.prompt and not isinstance(row.prompt, str):
+            has_system = has_system or row.prompt[0]["role"] == "system"
+            self._check_last_turn(row)
+        if has_system and not self._encoder.is_bare(row.prompt) and self._encoder.drops_system_turn:
+            raise BadInput(
+                f"{where}: the model's chat template leaves out a system turn. "
+                "Put its text in the user's turn, with data.prompt_template or a transform."
+            )
+        environment = self._config.environment
+        if environment.fn or environment.has_agent:  # the user's code shows what it likes
+            return
+        if name := unshown_image_column(row):
+            self._unshown_images[name] += 1
+        if row.prompt and not self._data_set.template and not self._data_set.transform:
+            self._unshown_texts.update(n for n in _PARTS_OF_A_QUESTION if _is_unshown(row, n))
+
+    def conclude(self) -> list[str]:
+        """Returns warnings."""
+        key, path = self._data_set.key, self._data_set.source.path
+        if 2 * self._solved > self._rows:
+            raise BadInput(
+                f"{key}: {self._solved:,} prompts of {path} end in an assistant's turn that gives "
+                "their answer, so nothing is left to solve. Have a transform remove that turn."
+            )
+        could_show = self._data_set.sees and not self._config.data.image_key
+        if self._unshown_images and could_show and not self._has_images:
+            name = next(iter(self._unshown_images))
+            raise BadInput(
+                f"{key}: column {name!r} holds images that the model would not be shown. Set "
+                f"data.image_key={name}, or have a transform set the column to None."
+            )
+        warnings = [
+            f"{count:,} prompts of {path} do not show what their column {name!r} holds"
+            for name, count in (self._unshown_images + self._unshown_texts).items()
+        ]
+        if self._prefilled:
+            warnings.append(
+                f"{self._prefilled:,} prompts of {path} end in the assistant's turn, which the "
+                "model will continue"
+            )
+        return warnings
+
+    def _check_last_turn(self, row: Row) -> None:
+        last = row.prompt[-1]
+        if (
+            self._config.algorithm.is_offline
+            or isinstance(last, str)
+            or last["role"] != "assistant"
+        ):
+            return
+        self._prefilled += 1
+        answer = "" if row.answer is None else str(row.answer).strip(_CLOSING)
+        self._solved += bool(answer) and prompt_text([last]).rstrip(_CLOSING).endswith(answer)
+
+
+def _is_unshown(row: Row, name: str) -> bool:
+    value = optional(row.columns, name)
+    texts = [
+        each.strip()
+        for each in (value if isinstance(value, list) else [value])
+        if isinstance(each, str)
+    ]
+    return any(text not in prompt_text(row.prompt) for text in texts)

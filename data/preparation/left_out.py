@@ -1,0 +1,55 @@
+"""Making sure that no file of a folder is left out, or joined with others, in silence."""
+
+import os
+from contextlib import suppress
+
+from ...config.errors import BadInput
+from ..columns import fold
+from ..readers.files import DataFile, find_files
+from ..readers.layout import listed
+from ..readers.reading import read_file
+from ..sets import DataSet
+
+_MOST_OPENED = 32
+
+
+def check_selections(data_sets: list[DataSet]) -> list[str]:
+    """Refuses a training set if rows like its own lie beside it, in a file that no set reads.
+
+    Returns warnings about the other files.
+    """
+    local = [each for each in data_sets if os.path.isabs(each.source.path)]
+    selections = [find_files(each.source, each.key, each.split == "train") for each in local]
+    read = {file for each in selections for file in each.files}
+    warnings = []
+    for data_set, selection in zip(local, selections, strict=True):
+        key, first = data_set.key, selection.files[0]
+        unplaced = [file for file in selection.unplaced if file not in read]
+        beside = [file for file in unplaced if first.path.is_relative_to(file.path.parent)]
+        if data_set.split == "train" and (alike := _alike(data_set, first, beside[:_MOST_OPENED])):
+            raise BadInput(
+                f"{key}: {listed(alike)} has rows like those of {first}, but its name gives no "
+                f"split. To train on it, put `train` in its name or add it to data.train. To leave "
+                f"it out, set {key}.split."
+            )
+        if unread := unplaced + [file for file in selection.passed_over if file not in read]:
+            warnings.append(f"{key} does not read {listed(unread)}")
+        if selection.is_mixed:
+            warnings.append(f"{key} joins {listed(selection.files)}")
+    return warnings
+
+
+def _alike(data_set: DataSet, model: DataFile, others: list[DataFile]) -> list[DataFile]:
+    """Those whose first row has the columns that matter, unlike a file of statistics, say."""
+    if not others:
+        return []
+    own = _first_columns(data_set, model)
+    needed = own & data_set.header_names() or own
+    return [file for file in others if needed and needed <= _first_columns(data_set, file)]
+
+
+def _first_columns(data_set: DataSet, file: DataFile) -> set[str]:
+    with suppress(BadInput):
+        for _, row in read_file(file, data_set.source, data_set.key, data_set.header_names()):
+            return set(map(fold, row))
+    return set()

@@ -1,0 +1,57 @@
+"""How long a completion may be where the user has not said: from the model's context, and from
+whether its chat template has it think first."""
+
+import re
+from typing import Any
+
+from ...config.presets import derive
+from ...config.schema import Config
+from ...models.files import load_tokenizer_and_config, locate_model
+from ..prompts import Encoder
+
+_KEY = "rollout.max_new_tokens"
+_UNKNOWN_CONTEXT = 8192
+_LONGEST_ANSWER, _LONGEST_THOUGHT = 4096, 32768
+_LEAST_ROOM_TO_THINK = 4096
+_KNOWS_THOUGHTS = re.compile(r"think|thought|reasoning|<\|channel\|?>", re.IGNORECASE)
+_CLOSED_THOUGHT = re.compile(r"(</think>|<channel\|>)\s*\Z")
+
+
+class Lengths:
+    """Prompts must leave a least room, and completions then get what the longest prompt leaves."""
+
+    def __init__(self, config: Config, encoder: Encoder, template: Any, context: int | None):
+        self._config, self._wanted = config, 0
+        if _KEY not in config.derived:
+            return
+        self._context = min([context or _UNKNOWN_CONTEXT, *_teachers_contexts(config)])
+        thinks, environment = _thinks(config, encoder, str(template)), config.environment
+        if thinks and environment.is_on and environment.max_tokens is None:
+            derive(config, "environment.max_tokens", min(self._context, _LONGEST_THOUGHT))
+        half = min(self._context, environment.max_tokens or self._context) // 2
+        least = max(config.rollout.max_new_tokens, _LEAST_ROOM_TO_THINK if thinks else 0)
+        derive(config, _KEY, min(least, half))
+        plain = min(self._context // 8, _LONGEST_ANSWER)
+        self._wanted = min(half, _LONGEST_THOUGHT if thinks else plain)
+
+    def settle(self, longest_prompt: int, episode_limit: int | None) -> None:
+        if self._wanted:
+            room = min(self._context, episode_limit or self._context) - longest_prompt
+            least = self._config.rollout.max_new_tokens
+            derive(self._config, _KEY, max(least, min(self._wanted, room)))
+
+
+def _thinks(config: Config, encoder: Encoder, template: str) -> bool:
+    """A template that has been told not to think answers with an empty thought, closed already."""
+    if not (config.data.chat_template and _KNOWS_THOUGHTS.search(template)):
+        return False
+    try:
+        return not _CLOSED_THOUGHT.search(encoder.render("?"))
+    except Exception:  # the first row will report what the template raises
+        return True
+
+
+def _teachers_contexts(config: Config) -> list[int]:
+    folders = (locate_model(teacher.path) for teacher in config.distill.teachers)
+    settings = (load_tokenizer_and_config(folder)[1] for folder in folders)
+    return [size for each in settings if (size := getattr(each, "max_position_embeddings", None))]

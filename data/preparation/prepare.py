@@ -1,0 +1,269 @@
+"""Checking, tokenizing and storing every row, once, on the login node."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ...config.errors import BadInput
+from ...config.limits import COLUMNS
+from ...config.schema import Config
+from ...models import files as model_files
+from ...models.checks import check_method_fits, check_teachers, episode_limit
+from ...models.files import has_vision
+from ...models.images import image_names
+from ...protocol.run.directory import Facts
+from ...rewards.fit import Fit
+from ..conversations import Conversations, cut
+from ..prompts import Encoder, ends_in_thought
+from ..sets import DataSet, data_sets
+from ..store import Row, Rows, Summary, Writer
+from .doubts import Doubts
+from .left_out import check_selections
+from .lengths import Lengths
+from .splits import HELD_OUT, Part, divide, identity
+
+if TYPE_CHECKING:  # numpy would slow every --dry-run
+    from ...models.vision import Vision
+
+_BATCH_ROWS, _BATCH_CHARACTERS = 512, 1 << 20
+_GLANCE_ROWS = 200
+_MOST_CURVES = 64
+
+
+def glance(config: Config) -> None:
+    """The first rows of each local data set, without the tokenizer or the user's code."""
+    fit, model = Fit(config), Path(config.model.path)
+    # Without the hub, we cannot tell whether a model sees, and so what its rows may hold.
+    sees = has_vision(model) if model.is_absolute() else None
+    sets = data_sets(config.data, config.algorithm.name, bool(sees))
+    check_selections(sets)
+    for data_set in sets:
+        if not os.path.isabs(data_set.source.path):
+            continue
+        data_set.skips_images = sees is None
+        if not data_set.transform and not list(islice(_checked(data_set, fit), _GLANCE_ROWS)):
+            raise BadInput(f"{data_set.key}: {data_set.source.path} has no rows")
+
+
+def prepare(
+    config: Config, model: Path, target: Path, of_run: Path | None = None
+) -> tuple[Any, Facts]:
+    """Write the tokenized rows into `target`. Also returns the tokenizer.
+
+    For a later evaluation of a run, `of_run` is the folder with the run's own prepared rows.
+    """
+    from ...models.vision import load_vision
+
+    tokenizer, model_config = model_files.load_tokenizer_and_config(model)
+    parameters, dtype = model_files.describe_weights(model)
+    context = getattr(model_config, "max_position_embeddings", None)
+    stops = model_files.stop_token_ids(model, tokenizer, model_config)
+    check_method_fits(config, model, model_config)
+    vision = load_vision(model, config.data.image_args)
+    tokenizer = vision.tokenizer if vision else tokenizer
+    encoder = Encoder(tokenizer, config.data, bool(vision))
+    lengths = None if of_run else Lengths(config, encoder, tokenizer.chat_template, context)
+    limit = episode_limit(config, context)
+    if limit and not encoder.has_template:
+        raise BadInput("an environment needs a model with a chat template")
+    preparation = _Preparation(config, encoder, vision, limit or context, Writer(target))
+    if config.algorithm.is_offline:
+        method = config.algorithm.name
+        preparation.conversations = Conversations(preparation.encoder, tokenizer, stops, method)
+    sets = data_sets(config.data, config.algorithm.name, bool(vision))
+    warnings = check_selections([each for each in sets if each.split == "eval" or not of_run])
+    with preparation.writer.file:
+        parts = [*map(preparation.add, sets)]
+    if config.data.image_key and not preparation.has_images:
+        raise BadInput(f"data.image_key: no row has an image in {config.data.image_key!r}")
+    if not of_run:
+        preparation.fit.check_all_used()
+    divide(config, parts, Rows(of_run, "eval") if of_run else None)
+    rows = _write_splits(parts, preparation, target, warnings)
+    longest = max(max(part.lengths) for part in parts)
+    if lengths:
+        lengths.settle(longest, limit)
+    longest = limit - config.rollout.max_new_tokens if limit else longest
+    cached = model_files.cached_per_token(model_config)
+    whole = longest + config.rollout.max_new_tokens
+    sizes = (context, longest, rows, cached, check_teachers(config, tokenizer, model_config, whole))
+    return tokenizer, Facts(config.model.path, parameters, dtype, stops, *sizes)
+
+
+class _Preparation:
+    def __init__(
+        self,
+        config: Config,
+        encoder: Encoder,
+        vision: "Vision | None",
+        context: int | None,
+        writer: Writer,
+    ) -> None:
+        self.config, self.encoder, self.vision, self.writer = config, encoder, vision, writer
+        self.has_images = False
+        self.fit, self.columns, self.read = Fit(config), dict[str, None](), Counter[str]()
+        self.sources: set[str] = set()
+        self.doubts: list[str] = []
+        self.limit, new = config.data.max_prompt_tokens, config.rollout.max_new_tokens
+        self.conversations: Conversations | None = None
+        new *= not config.algorithm.is_offline
+        self.why = f"exceed data.max_prompt_tokens={self.limit}"
+        if context and (self.limit is None or context - new < self.limit):
+            self.limit = context - new
+            self.why = f"and rollout.max_new_tokens={new} " * bool(new)
+            whose = "an episode's" if config.environment.is_on else "the model's"
+            self.why += f"exceed {whose} {context} positions"
+            if self.limit < 1:
+                raise BadInput(f"any prompt {self.why}")
+
+    def add(self, data_set: DataSet) -> Part:
+        part, batch, size = Part(data_set, len(self.writer)), [], 0
+        doubts = Doubts(self.config, data_set, self.encoder)
+        for where, row in _checked(data_set, self.fit):
+            self.read[data_set.split] += 1
+            if row is None:
+                part.counts["filtered"] += 1
+                continue
+            row.number = self.read[data_set.split] - 1
+            if self.config.environment.is_on:  # it offers the tools itself, and has the column
+                row.template_args.pop("tools", None)
+            doubts.add(where, row)
+            try:
+                if self.conversations:
+                    row.sequences = self.conversations.sequences(row, self.vision)
+                text = "" if self.conversations else self.encoder_of(row).render(row.prompt)
+                batch.append((where, row, text))
+            except Exception as error:  # a chat template can raise anything
+                raise BadInput(f"{where}: cannot use this prompt: {error}") from None
+            size += len(text) + len(str(row.columns))
+            size += sum(len(picture.content) for picture in row.pictures.values())
+            if len(batch) == _BATCH_ROWS or size > _BATCH_CHARACTERS:
+                self.store(part, batch)
+                batch, size = [], 0
+        self.store(part, batch)
+        if not part.lengths:
+            lost = "".join(
+                f"; {count:,} were {what}" for what, count in part.counts.items() if count
+            )
+            raise BadInput(f"{data_set.key}: {data_set.source.path} has no rows{lost}")
+        self.doubts += doubts.conclude()
+        return part
+
+    def encoder_of(self, row: Row) -> Encoder:
+        return self.encoder.with_defaults(row.system, row.template_args)
+
+    def store(self, part: Part, batch: list[tuple[str, Row, str]]) -> None:
+        if self.conversations:
+            for where, row, _ in batch:
+                self.store_example(part, where, row)
+            return
+        prompts, texts = [row.prompt for _, row, _ in batch], [text for _, _, text in batch]
+        encoded = self.encoder.encode(prompts, texts, self.limit)
+        for (where, row, text), ids in zip(batch, encoded, strict=True):
+            if self.vision and ids:
+                shown = [row.pictures[name] for name in image_names(row.prompt)]
+                try:
+                    ids = self.vision.expand(ids, shown, row.pictures)
+                except BadInput as error:
+                    raise BadInput(f"{where}: {error}") from None
+            if self.limit and (ids is None or len(ids) > self.limit):
+                if self.config.data.overlong == "drop":
+                    part.counts["dropped"] += 1
+                    continue
+                row.prompt, ids = self.cut(where, row, ids, self.limit)
+                part.counts["cut"] += 1
+            if not ids:
+                raise BadInput(f"{where}: the prompt has no tokens. Is the tokenizer complete?")
+            row.token_ids, row.is_thinking = ids, ends_in_thought(row.prompt, text)
+            self.write(part, where, row, len(ids), identity(row))
+
+    def store_example(self, part: Part, where: str, row: Row) -> None:
+        length = max(len(each["token_ids"]) for each in row.sequences)
+        scores = self.config.algorithm.name == "reward_model"
+        if scores and self.conversations and self.encoder.has_template:
+            is_bare = self.conversations.is_bare(row.prompt, row.answer[0])
+            part.counts["unlike"] += bool(is_bare or row.system or row.template_args)
+        if self.limit and length > self.limit:
+            if (overlong := self.config.data.overlong) == "refuse":
+                advice = "Set data.overlong to drop or cut."
+                raise BadInput(f"{where}: its {length} tokens {self.why}. {advice}")
+            kept = [shorter for each in row.sequences if (shorter := cut(each, self.limit, scores))]
+            if (
+                overlong == "drop"
+                or (scores and kept[0] == kept[1])
+                or len(kept) < (1 if self.config.algorithm.name == "sft" else 2)
+            ):
+                part.counts["dropped"] += 1
+                return
+            row.sequences, length = kept, self.limit
+            part.counts["cut"] += 1
+        hashes, row.answer, row.columns, row.template_args = identity(row), None, {}, {}
+        self.write(part, where, row, length, hashes)
+
+    def write(self, part: Part, where: str, row: Row, length: int, hashes: tuple[int, int]) -> None:
+        self.columns |= dict.fromkeys(row.columns)
+        if len(self.columns) > COLUMNS:
+            raise BadInput(f"{where}: the rows have more than {COLUMNS:,} different columns")
+        if row.columns.get("data_source") and len(self.sources) <= _MOST_CURVES:
+            self.sources.add(row.data_source)
+        self.has_images |= bool(row.pictures)
+        self.writer.add(row)
+        part.add(hashes, length)
+
+    def cut(self, where: str, row: Row, ids: list[int] | None, limit: int) -> tuple[Any, list[int]]:
+        if self.config.data.overlong == "refuse":
+            advice = "Set data.overlong to drop or cut."
+        elif shorter := self.encoder_of(row).cut(row.prompt, limit):
+            return shorter
+        else:
+            advice = "Cutting its longest message is not enough."
+            advice = "A prompt with images cannot be cut." if row.pictures else advice
+        count = f"{len(ids)} " if ids else ""
+        raise BadInput(f"{where}: the prompt's {count}tokens {self.why}. {advice}")
+
+
+def _checked(data_set: DataSet, fit: Fit) -> Iterator[tuple[str, Row | None]]:
+    for where, row in data_set.rows():
+        if row is not None:
+            fit.check(row, where, data_set.why_no_answer)
+        yield where, row
+
+
+def _write_splits(
+    parts: list[Part], preparation: _Preparation, target: Path, warnings: list[str]
+) -> dict[str, int]:
+    train = [part for part in parts if part.data_set.split == "train"]
+    evals = parts[len(train) :]
+    sets = [(part.data_set.name, part.rows) for part in evals]
+    if held_out := sum(len(part.held_out) for part in train):
+        sets.append((HELD_OUT, held_out))
+    preparation.writer.write_split("train", chain(*(part.places() for part in train)))
+    held = [*(part.places() for part in evals), *(sorted(part.held_out) for part in train)]
+    preparation.writer.write_split("eval", chain(*held))
+    rows = {"train": sum(part.rows for part in train), "eval": sum(count for _, count in sets)}
+    mixture = [(part.rows, weight) for part in train if (weight := part.data_set.source.weight)]
+    notes = {
+        "dropped": "are dropped as too long",
+        "cut": "are cut as too long",
+        "unlike": "are not in the plain chat template, which the reward_model reward will use",
+        "leaked": "are also evaluated on, and so are left out of training",
+        "shared": "are both trained and evaluated on",
+    }
+    counted = [
+        f"{part.counts[what]:,} prompts of {part.data_set.source.path} {note}"
+        for part in parts
+        for what, note in notes.items()
+        if part.counts[what]
+    ]
+    Summary(
+        list(preparation.columns),
+        mixture or [(rows["train"], 1)],
+        sets,
+        sorted(preparation.sources) if 1 < len(preparation.sources) <= _MOST_CURVES else [],
+        [part.report() for part in parts],
+        warnings + counted + preparation.doubts + preparation.fit.warnings(),
+    ).write(target)
+    return {split: count for split, count in rows.items() if count}

@@ -1,0 +1,151 @@
+"""Which prepared rows are trained on and which are evaluated on, so that none is both."""
+
+import json
+from array import array
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any
+
+import xxhash
+
+from ...config.errors import BadInput
+from ...config.schema import Config
+from ..columns import fold
+from ..sets import DataSet
+from ..store import Prompt, Row, Rows
+
+HELD_OUT = "held_out"
+
+
+def identity(row: Row) -> tuple[int, int]:
+    """The hash of what the row asks, and that of all its columns and images."""
+    asked = row.prompt or row.answer[0]
+    if not row.prompt and not isinstance(asked, str):  # a whole conversation, to learn from
+        asked = asked[:-1]
+    columns = {fold(name): value for name, value in row.columns.items() if value is not None}
+    whole = json.dumps([columns, list(row.pictures or row.images)], sort_keys=True)
+    return _hash(str(_plainest(asked))), _hash(whole)
+
+
+@dataclass
+class Part:
+    """One data set's stored rows, which have the places from `first` on."""
+
+    data_set: DataSet
+    first: int
+    prompts: array = field(default_factory=lambda: array("Q"))
+    wholes: array = field(default_factory=lambda: array("Q"))
+    """With `prompts`, each row's `identity`."""
+    lengths: Counter[int] = field(default_factory=Counter)
+    counts: Counter[str] = field(default_factory=Counter)
+    held_out: set[int] = field(default_factory=set)
+    leaked: set[int] = field(default_factory=set)
+    """The places of rows that are in neither split, because the evaluation has copies of them."""
+
+    def add(self, hashes: tuple[int, int], length: int) -> None:
+        self.prompts.append(hashes[0])
+        self.wholes.append(hashes[1])
+        self.lengths[length] += 1
+
+    def hold_out(self, fraction: float) -> None:
+        """By the prompt's hash: its copies stay together, and no seed changes the choice.
+
+        Where all rows have the same prompt, their other columns tell them apart.
+        """
+        for hashes in (self.prompts, self.wholes):
+            highest = sorted(hashes)[max(1, round(fraction * len(hashes))) - 1]
+            self.held_out = {p for p, key in enumerate(hashes, self.first) if key <= highest}
+            if self.rows:
+                return
+        raise BadInput(f"data.eval_fraction leaves nothing of {self.data_set.source.path}")
+
+    def leave_out(self, prompts: set[int], wholes: set[int]) -> None:
+        """Takes the rows that are evaluated on out of training, unless they are most of the set.
+
+        Then either the prompts do not tell the tasks apart, and whole rows are compared, or the
+        user evaluates on the training set.
+        """
+        copies = self._copies(self.prompts, prompts) if prompts else None
+        if copies is None or 2 * len(copies) > self.rows:
+            self.counts["shared"] = len(copies or ())
+            copies = self._copies(self.wholes, wholes)
+        if 2 * len(copies) > self.rows:
+            self.counts["shared"] = max(self.counts["shared"], len(copies))
+        else:
+            self.leaked, self.counts["leaked"] = set(copies), len(copies)
+
+    def _copies(self, hashes: array, evaluated: set[int]) -> array:
+        return array("Q", (p for p in self.places() if hashes[p - self.first] in evaluated))
+
+    def places(self) -> Iterator[int]:
+        """Of the rows that are in the data set's own split."""
+        stored = range(self.first, self.first + len(self.prompts))
+        return (
+            place for place in stored if place not in self.held_out and place not in self.leaked
+        )
+
+    def evaluated(self, hashes: array) -> Iterator[int]:
+        if self.data_set.split == "eval":
+            return iter(hashes)
+        return (hashes[place - self.first] for place in self.held_out)
+
+    @property
+    def rows(self) -> int:
+        return len(self.prompts) - len(self.held_out) - len(self.leaked)
+
+    def report(self) -> dict[str, Any]:
+        ordered = array("I", chain(*([n] * self.lengths[n] for n in sorted(self.lengths))))
+        marks = {"median": 0.5, "p95": 0.95, "max": 1}
+        return {
+            "name": self.data_set.name,
+            "split": self.data_set.split,
+            "rows": self.rows,
+            "held_out": len(self.held_out),
+            **{name: self.counts[name] for name in ("filtered", "dropped", "cut")},
+            "prompt_tokens": {
+                k: ordered[round(at * (len(ordered) - 1))] for k, at in marks.items()
+            },
+        }
+
+
+def divide(config: Config, parts: list[Part], of_run: Rows | None) -> None:
+    """For a later evaluation of a run, `of_run` are the rows that the run itself evaluated on."""
+    train = [part for part in parts if part.data_set.split == "train"]
+    if of_run is not None:
+        return _hold_out_again(train, of_run)
+    for part in train if config.data.eval_fraction else ():
+        part.hold_out(config.data.eval_fraction)
+    prompts = {key for part in parts for key in part.evaluated(part.prompts)}
+    wholes = {key for part in parts for key in part.evaluated(part.wholes)}
+    if config.environment.fn or config.environment.has_agent:
+        prompts.clear()  # the user's code may make any task of the other columns
+    for part in train if wholes else ():
+        part.leave_out(prompts, wholes)
+
+
+def _hold_out_again(train: list[Part], of_run: Rows) -> None:
+    """The very rows that the run held out. With another template, hashes would choose others."""
+    if not train:
+        return
+    count = dict(of_run.summary.eval_sets).get(HELD_OUT, 0)
+    held = {identity(of_run[index])[1] for index in range(len(of_run) - count, len(of_run))}
+    for part in train:
+        part.held_out = {p for p, key in enumerate(part.wholes, part.first) if key in held}
+    if not any(part.held_out for part in train):
+        raise BadInput(
+            "data.train no longer gives the rows that the run held out, and it has trained on the "
+            "others. Keep its transform and its files, or name other prompts: data.eval=FILE"
+        )
+
+
+def _plainest(prompt: Prompt) -> Prompt:
+    """A lone user turn is the same prompt as its text."""
+    if isinstance(prompt, str) or len(prompt) != 1 or prompt[0]["role"] != "user":
+        return prompt
+    return prompt[0]["content"]
+
+
+def _hash(text: str) -> int:
+    return xxhash.xxh3_64_intdigest(text.encode())

@@ -1,0 +1,1 @@
+"""Finding a data set's files, and reading their rows in each format."""

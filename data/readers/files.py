@@ -1,0 +1,171 @@
+"""From a path, folder or glob to data files, and opening them through any compression."""
+
+import bz2
+import glob
+import gzip
+import lzma
+import os
+import re
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path, PurePath
+from typing import IO, Any
+
+from ...config.errors import BadInput
+from ...config.references import COMPRESSIONS, FORMATS
+from ...config.schema import Source
+from .card import CARD, Subset, read_card
+from .layout import Layout
+from .split_names import is_for_training, splits_by_name
+
+_DATASET_DICT = "dataset_dict.json"
+_NOT_DATA = (
+    CARD, _DATASET_DICT, "config.json", "dataset_info.json", "dataset_infos.json", "state.json",
+)  # fmt: skip
+_UNREADABLE_TABLES = (".xls", ".ods", ".avro", ".orc")
+
+
+@dataclass(frozen=True)
+class DataFile:
+    path: Path
+    member: str | None = None
+    """Within a zip archive."""
+
+    def __str__(self) -> str:
+        return f"{self.path}/{self.member}" if self.member else str(self.path)
+
+    @property
+    def format(self) -> str | None:
+        return FORMATS.get(uncompressed(str(self)).suffix.lower())
+
+    @contextmanager
+    def open(self, seekable: bool = False) -> Iterator[IO[bytes]]:
+        with ExitStack() as stack:
+            raw = stack.enter_context(self.path.open("rb"))
+            file: IO[bytes] = raw
+            if self.member:
+                file = stack.enter_context(zipfile.ZipFile(raw).open(self.member))
+            if decompress := _DECOMPRESSORS.get(PurePath(str(self)).suffix.lower()):
+                file = stack.enter_context(decompress(file))
+            if seekable and file is not raw:
+                shutil.copyfileobj(file, file := stack.enter_context(tempfile.TemporaryFile()))
+                file.seek(0)
+            yield file
+
+
+def uncompressed(name: str) -> PurePath:
+    path = PurePath(name)
+    return path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The files that a data set reads. The other fields are as in a `layout.Choice`."""
+
+    files: list[DataFile]
+    unplaced: list[DataFile] = field(default_factory=list)
+    passed_over: list[DataFile] = field(default_factory=list)
+    is_mixed: bool = False
+
+
+def find_files(source: Source, key: str, for_training: bool) -> Selection:
+    path = Path(source.path)
+    if path.is_dir() or (path.is_file() and path.suffix.lower() == ".zip"):
+        return _in_folder(path, source, key, for_training)
+    if source.split or source.subset:
+        raise BadInput(f"{key}: only a folder or a hub data set has a split or a subset")
+    if path.exists():
+        return Selection([DataFile(path)])
+    root = next(parent for parent in path.parents if parent.exists())  # its name may hold a [
+    names = glob.glob(str(path.relative_to(root)), root_dir=root, recursive=True)
+    found = _by_name(root, [root / name for name in names])
+    data, skipped = _data_among(found, source)
+    if not data:
+        raise BadInput(f"{key}: there is no {'data file' if names else 'file'} {path}")
+    kinds = set(map(is_for_training, splits_by_name(data, ()).values()))
+    return Selection([found[n] for n in data], [], [found[n] for n in skipped], len(kinds) > 1)
+
+
+def _in_folder(path: Path, source: Source, key: str, for_training: bool) -> Selection:
+    walked = [
+        Path(top, name) for top, _, names in os.walk(path, followlinks=True) for name in names
+    ]
+    found = _by_name(path, walked or [path])
+    data, skipped = _data_among(found, source)
+    if not data:
+        raise BadInput(f"{key}: there is no data file in {path}")
+    saved = [name.parent for name in found if name.name == _DATASET_DICT]
+    choice = Layout(source, key, for_training, saved).choose(data, _card(found, data))
+    stems: dict[PurePath, DataFile] = {}
+    for name in choice.names:
+        file = found[name]
+        if (twin := stems.setdefault(uncompressed(str(name)).with_suffix(""), file)) != file:
+            raise BadInput(f"{key}: {twin} and {file} may hold the same rows. Choose with a glob.")
+    files, unplaced, passed_over = (
+        [found[name] for name in names]
+        for names in (choice.names, choice.unplaced, choice.passed_over + skipped)
+    )
+    return Selection(files, unplaced, passed_over, choice.is_mixed)
+
+
+def _by_name(root: Path, paths: list[Path]) -> dict[PurePath, DataFile]:
+    """Each file and each member of an archive, by its path from `root`."""
+    files = (file for path in sorted(paths) for file in _unzipped(path))
+    return {PurePath(str(file)).relative_to(root): file for file in files}
+
+
+def _card(found: dict[PurePath, DataFile], data: list[PurePath]) -> list[Subset]:
+    """The outermost above all the data, since an archive often wraps a folder of its own."""
+    for folder in reversed(PurePath(os.path.commonpath([n.parent for n in data]), CARD).parents):
+        if card := found.get(folder / CARD):
+            with suppress(OSError), card.open() as file:
+                return read_card(file.read(), folder, str(card))
+    return []
+
+
+def _data_among(
+    found: dict[PurePath, DataFile], source: Source
+) -> tuple[list[PurePath], list[PurePath]]:
+    """The data files, and those that are skipped though they may hold rows."""
+    data, skipped = list[PurePath](), list[PurePath]()
+    for name, file in found.items():
+        is_readable = file.format or "format" in source.args
+        if not (is_readable or name.suffix.lower() in _UNREADABLE_TABLES) or _is_litter(name):
+            continue
+        # Spark and Delta begin the names of their own records with `_`.
+        is_private = any(part.startswith("_") for part in name.parts)
+        (data if is_readable and not is_private else skipped).append(name)
+    return data, skipped
+
+
+def _is_litter(name: PurePath) -> bool:
+    """`~$` is Excel's lock, and `cache-` what the datasets library leaves beside its files."""
+    is_hidden = any(part.startswith((".", "__", "~$")) for part in name.parts)
+    return is_hidden or name.name in _NOT_DATA or bool(re.match(r"cache-\w+\.arrow", name.name))
+
+
+def _unzipped(path: Path) -> list[DataFile]:
+    if path.is_dir():
+        return []
+    if path.suffix.lower() != ".zip":
+        return [DataFile(path)]
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return [DataFile(path, name) for name in sorted(archive.namelist()) if name[-1] != "/"]
+    except (OSError, zipfile.BadZipFile) as error:
+        raise BadInput(f"cannot read {path}: {error}") from None
+
+
+def _zstd(file: IO[bytes]) -> Any:
+    import pyarrow  # unlike zstandard's reader, it notices a file that is cut short
+
+    return pyarrow.CompressedInputStream(file, "zstd")
+
+
+_DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
+    ".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zst": _zstd, ".zstd": _zstd,
+}  # fmt: skip

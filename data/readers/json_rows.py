@@ -1,0 +1,122 @@
+"""Rows from JSON: one object after another, or arrays of them, without holding the whole file."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import IO, Any
+
+from ...config.errors import BadInput
+from ...config.limits import ROW_BYTES, ROW_TOO_LARGE, TOO_DEEP
+from ...config.text import decode
+
+_CHUNK = 1 << 16
+_NOT_SPACE = re.compile(r"[^\s\ufeff]")
+FIELD_ADVICE = "If the rows are a list inside one object, name its key: args: {field: KEY}"
+
+
+def read_json(
+    file: IO[bytes], name: str, field: str | None = None, encoding: str | None = None
+) -> Iterator[tuple[str, Any]]:
+    reader = _Reader(decode(file, name, encoding, lambda text: text.read(_CHUNK)), name)
+    if field is not None:
+        yield from reader.within(field)
+    while start := reader.peek():
+        yield from reader.items() if start == "[" else [reader.value()]
+
+
+class _Reader:
+    def __init__(self, pieces: Iterator[str], name: str) -> None:
+        self._pieces, self._name = pieces, name
+        self._text, self._at, self._line = "", 0, 1
+        self._decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
+
+    def peek(self) -> str:
+        """The next character that is no white space, or nothing at the end."""
+        while not (found := _NOT_SPACE.search(self._text, self._at)):
+            self._move(len(self._text))
+            if not self._read_more():
+                return ""
+        self._move(found.start())
+        return found[0]
+
+    def value(self) -> tuple[str, Any]:
+        self.peek()
+        where = self._where()
+        while True:
+            try:
+                value, end = self._decoder.raw_decode(self._text, self._at)
+                if end < len(self._text) or not self._read_more():  # a number may go on
+                    self._move(end)
+                    return where, value
+            except json.JSONDecodeError as error:
+                may_go_on = error.pos > len(self._text) - 12 or "Unterminated" in error.msg
+                if may_go_on and len(self._text) - self._at > ROW_BYTES:
+                    raise BadInput(f"{where}: {ROW_TOO_LARGE}. {FIELD_ADVICE}") from None
+                line = self._line + self._text.count("\n", self._at, error.pos)
+                if not (may_go_on and self._read_more()):
+                    place = f" on line {line}" * (line != self._line)
+                    problem = error.msg.removesuffix(" at").removesuffix(" starting")
+                    raise BadInput(f"{where}: not valid JSON ({problem}{place})") from None
+            except RecursionError:
+                raise BadInput(f"{where}: {TOO_DEEP}") from None
+            except ValueError as error:
+                raise BadInput(f"{where}: {error}") from None
+
+    def items(self) -> Iterator[tuple[str, Any]]:
+        self._expect("[")
+        while self.peek() != "]":
+            yield self.value()
+            if self.peek() != "]":
+                self._expect(",")
+        self._expect("]")
+
+    def within(self, field: str) -> Iterator[tuple[str, Any]]:
+        self._expect("{")
+        names = []
+        while self.peek() != "}":
+            names.append(self.value()[1])
+            self._expect(":")
+            if names[-1] == field:
+                yield from self.items()
+            else:
+                for _ in self.items() if self.peek() == "[" else [self.value()]:
+                    pass
+            if self.peek() != "}":
+                self._expect(",")
+        self._expect("}")
+        if field not in names:
+            raise BadInput(f"{self._name}: no key {field!r}, which args.field asks for, in {names}")
+
+    def _expect(self, character: str) -> None:
+        if (found := self.peek()) != character:
+            instead = repr(found) if found else "the end"
+            raise BadInput(f"{self._where()}: not valid JSON ({instead} in place of {character!r})")
+        self._at += 1
+
+    def _where(self) -> str:
+        return f"{self._name}, line {self._line}"
+
+    def _move(self, to: int) -> None:
+        self._line += self._text.count("\n", self._at, to)
+        self._at = to
+
+    def _read_more(self) -> bool:
+        """Doubles what is held, so that a long row is parsed only a few times."""
+        held, more, size = len(self._text) - self._at, [], 0
+        for piece in self._pieces:
+            more.append(piece)
+            if (size := size + len(piece)) >= max(_CHUNK, min(held, ROW_BYTES - held)):
+                break
+        if size:
+            self._text, self._at = "".join([self._text[self._at :], *more]), 0
+        return bool(size)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(row := dict(pairs)) < len(pairs):
+        seen: set[str] = set()
+        for name, _ in pairs:
+            if name in seen:
+                raise ValueError(f"{name!r} is given twice")
+            seen.add(name)
+    return row

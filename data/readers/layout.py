@@ -1,0 +1,135 @@
+"""Which of a folder's data files make up one split of one subset. Paths start from the folder."""
+
+import re
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from itertools import takewhile
+from pathlib import PurePath
+
+from ...config.errors import BadInput, suggest
+from ...config.schema import Source
+from .card import Subset
+from .split_names import (
+    TRAIN,
+    default_split,
+    is_for_training,
+    keywords,
+    named_split,
+    no_such_split,
+    splits_by_name,
+    words,
+)
+
+# Folders that only divide the rows up: 2026-01, shard_3, lang=en.
+_PARTITION = re.compile(r"(shard|part|chunk|batch|rank)?[\W\d_]+|\w+=.*", re.I)
+_MOST_LISTED = 4
+
+
+@dataclass
+class Choice:
+    names: list[PurePath]
+    unplaced: list[PurePath] = field(default_factory=list)
+    """Files that name no split while others do, so that nobody can tell where they belong."""
+    passed_over: list[PurePath] = field(default_factory=list)
+    """Files that the folder's layout leaves out, though the user may expect them to be read."""
+    is_mixed: bool = False
+    """The files are taken for one split, but their names say that they are of several kinds."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    source: Source
+    key: str
+    for_training: bool
+    saved: Collection[PurePath]
+    """The folders that hold a `DatasetDict`."""
+
+    def choose(self, names: list[PurePath], card: list[Subset]) -> Choice:
+        # A download may hold only some of the subsets that its card declares, or none.
+        present = {each.name: each for each in card if each.files(names)}
+        wanted = self.source.subset
+        if not present or (wanted and wanted not in present):
+            root = PurePath(wanted or "")
+            if inside := [name for name in names if name.is_relative_to(root)]:
+                return self._by_names(inside, root)
+            known = present or {name.parts[0] for name in names if len(name.parts) > 1}
+            advice = suggest(str(wanted), sorted(known)) if known else "The folder has none."
+            raise BadInput(f"{self.key}.subset: there is no subset {wanted!r}. {advice}")
+        subset = present[wanted] if wanted else self._default(present)
+        if subset.patterns is None:
+            choice = self._by_names(sorted(subset.files(names)), subset.folder)
+        else:
+            choice = self._as_declared(subset.splits(names))
+        declared = set().union(*(each.files(names) for each in card))
+        choice.passed_over += [name for name in names if name not in declared]
+        return choice
+
+    def _default(self, subsets: dict[str, Subset]) -> Subset:
+        defaults = [each for each in subsets.values() if each.is_default or len(subsets) == 1]
+        if len(defaults) != 1:
+            raise self._several_subsets(subsets)
+        return defaults[0]
+
+    def _as_declared(self, splits: dict[str, list[PurePath]]) -> Choice:
+        if not (given := self.source.split):
+            return Choice(splits[default_split(splits, self.key, self.for_training)])
+        if len(meant := named_split(given, splits)) != 1:
+            raise no_such_split(given, splits, self.key)
+        return Choice(splits[meant[0]])
+
+    def _by_names(self, names: list[PurePath], root: PurePath) -> Choice:
+        short = [name.relative_to(root) for name in names]
+        saved = [each.relative_to(root) for each in self.saved if each.is_relative_to(root)]
+        splits, unplaced, passed_over = splits_by_name(short, saved), [], []
+        if not splits and (self.source.split or TRAIN) == TRAIN:
+            return Choice(names, is_mixed=len({_kind(name.parent) for name in short}) > 1)
+        if self.source.split:
+            chosen = self._named(self.source.split, short, splits)
+        else:
+            split = default_split(set(splits.values()), self.key, self.for_training)
+            chosen = [name for name in splits if splits[name] == split]
+            unplaced = [name for name in short if name not in splits]
+            if self.for_training:
+                passed_over = [n for n, s in splits.items() if s != split and is_for_training(s)]
+        subsets = {_subset_of(name, splits[name], saved) for name in chosen if name in splits}
+        if len(subsets) > 1:
+            raise self._several_subsets(str(root / each) for each in subsets if each.parts)
+        whole = [[root / name for name in each] for each in (chosen, unplaced, passed_over)]
+        return Choice(whole[0], whole[1], whole[2], len(set(map(_kind, chosen))) > 1)
+
+    def _named(
+        self, given: str, names: list[PurePath], splits: dict[PurePath, str]
+    ) -> list[PurePath]:
+        """A split, or else the files of one split that have these words in their paths."""
+        if meant := named_split(given, set(splits.values())):
+            return [name for name in splits if splits[name] in meant]
+        phrase = f" {' '.join(words(given))} "
+        found = [name for name in names if phrase in f" {' '.join(words(name))} "]
+        if len({splits.get(name) for name in found}) != 1 or "[" in given:
+            raise no_such_split(given, set(splits.values()), self.key)
+        return found
+
+    def _several_subsets(self, subsets: Iterable[str]) -> BadInput:
+        choices = listed(sorted(subsets), " or ", most=20)
+        return BadInput(
+            f"{self.key}: {self.source.path} holds several subsets. Choose one with "
+            f"{self.key}.subset={choices}, or name the files with a glob."
+        )
+
+
+def listed(names: Collection[object], between: str = ", ", most: int = _MOST_LISTED) -> str:
+    shown = between.join(str(name) for name in list(names)[:most])
+    return f"{shown} (and {len(names) - most:,} more)" if len(names) > most else shown
+
+
+def _subset_of(name: PurePath, split: str, saved: Collection[PurePath]) -> PurePath:
+    """The folders above the one that names the file's split."""
+    folders = name.parent.parent if name.parent.parent in saved else name.parent
+    above = takewhile(lambda part: not set(keywords(part)) & set(keywords(split)), folders.parts)
+    return PurePath(*(part for part in above if not _PARTITION.fullmatch(part)))
+
+
+def _kind(name: PurePath) -> tuple[str, ...]:
+    """A path without what tells the shards of one table apart: numbers, hashes and partitions."""
+    parts = (part for part in name.parts if not _PARTITION.fullmatch(part))
+    return tuple(re.sub(r"[\da-f-]{16,}|\d+|\..*", "", part) for part in parts)

@@ -1,0 +1,1 @@
+"""All that knows a model: its family, its chat format, its files and its adapters."""

@@ -1,0 +1,107 @@
+"""Whether a method fits the model, from its small files and its tensors' names."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from ..config.errors import BadInput, suggest
+from ..config.references import matches
+from ..config.schema import Config
+from ..data.prompts import BLIND
+from ..protocol.weights.manifest import read_header
+from .files import (
+    describe_weights,
+    has_vision,
+    load_tokenizer_and_config,
+    locate_model,
+    weight_files,
+)
+
+_EPISODE_TOKENS = 8192
+
+
+def check_method_fits(config: Config, model: Path, model_config: Any) -> None:
+    from transformers.models.auto import modeling_auto
+
+    algorithm, kind = config.algorithm, model_config.model_type
+    scores = algorithm.has_critic or algorithm.name == "reward_model"
+    if scores and kind not in modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES:
+        raise BadInput(f"algorithm.name={algorithm.name} needs a scoring head, and {kind} has none")
+    sees = has_vision(model)
+    if sees and (scores or config.distill.teachers):
+        raise BadInput("a vision-language model can have no critic, scoring head or teacher")
+    if not sees and (config.data.image_key or config.data.image_args):
+        raise BadInput(f"data.image_key or data.image_args is set: {BLIND}")
+    if config.trainer.router_balance and not getattr(model_config, "num_experts_per_tok", None):
+        raise BadInput(f"trainer.router_balance: a {kind} has no experts")
+    if algorithm.score_centering > model_config.vocab_size:
+        raise BadInput("algorithm.score_centering exceeds the model's vocabulary")
+    names: list[str] = []
+    for path in weight_files(model):
+        with path.open("rb") as file:
+            names += read_header(file)
+    modules = [name.removesuffix(".weight") for name in names]
+    for target in config.lora.targets:
+        found = [name for name in modules if f".{name}".endswith(f".{target}")]
+        if not found or any(
+            word in found[0] for word in ("embed", "lm_head", "norm", "wte", "wpe")
+        ):
+            advice = suggest(target, {name.rpartition(".")[2] for name in modules} - {target})
+            raise BadInput(f"lora.targets: {target!r} is no linear module of a layer. {advice}")
+    if config.lora.rank and config.trainer.freeze:
+        raise BadInput("trainer.freeze: under lora all else is frozen. Choose with lora.targets.")
+    names += (
+        [f"{m}.lora_{part}.weight" for m in modules for part in "AB"] if config.lora.rank else []
+    )
+    names += ["score.weight"] * (algorithm.name == "reward_model")
+    trainer = config.trainer
+    for key, patterns in (("freeze", trainer.freeze), ("lr_scales", trainer.lr_scales)):
+        for pattern in patterns:
+            if not any(matches(pattern, name) for name in names):
+                advice = suggest(pattern, sorted({p for n in names for p in n.split(".")}))
+                raise BadInput(f"trainer.{key}: {pattern!r} matches no parameter. {advice}")
+    if all(any(matches(pattern, name) for pattern in trainer.freeze) for name in names):
+        raise BadInput("trainer.freeze leaves nothing to train")
+
+
+def episode_limit(config: Config, context: int | None) -> int | None:
+    """The most tokens in one conversation. None without episodes."""
+    if not config.environment.is_on:
+        return None
+    limit = config.environment.max_tokens or min(context or _EPISODE_TOKENS, _EPISODE_TOKENS)
+    if context and limit > context:
+        raise BadInput(f"environment.max_tokens={limit} exceeds the model's {context} positions")
+    return limit
+
+
+def check_teachers(config: Config, tokenizer: Any, model_config: Any, longest: int) -> int:
+    """Returns their parameters."""
+    parameters = 0
+    for index, teacher in enumerate(config.distill.teachers):
+        key = f"distill.teachers.{index}.path"
+        try:
+            own, settings = load_tokenizer_and_config(folder := locate_model(teacher.path))
+            parameters += describe_weights(folder)[0]
+        except BadInput as error:
+            raise BadInput(str(error).replace("model.path", key)) from None
+        if differing := own.get_vocab().items() ^ tokenizer.get_vocab().items():
+            raise BadInput(
+                f"{key}: its tokenizer differs from that of model.path, as in the token "
+                f"{min(differing)[0]!r}. A teacher must read the very tokens that were sampled."
+            )
+        if settings.vocab_size < model_config.vocab_size:
+            raise BadInput(f"{key}: its vocabulary is smaller than that of model.path")
+        if longest > (getattr(settings, "max_position_embeddings", None) or longest):
+            raise BadInput(f"{key}: its context is shorter than a prompt and its completion")
+    return parameters
+
+
+def describe_as_scorer(model: Path, stops: list[int]) -> None:
+    """Makes the run's copy of the config that of a reward model, which its export then inherits."""
+    settings = json.loads((model / "config.json").read_bytes())
+    names = [name.removesuffix("LMHeadModel") for name in settings.get("architectures") or [""]]
+    settings["architectures"] = [n.partition("For")[0] + "ForSequenceClassification" for n in names]
+    settings |= {"id2label": {"0": "reward"}, "label2id": {"reward": 0}}
+    if settings.get("pad_token_id") in stops:  # transformers would score the token before it
+        settings["pad_token_id"] = None
+    (model / "config.json").write_text(json.dumps(settings, indent=2))

@@ -1,0 +1,96 @@
+"""Giving an export the settings that shaped its training, so that it is used as it was trained.
+
+They go into the model's own files, in place, where transformers and vLLM find them unasked.
+"""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from ..config.schema import Data
+from ..protocol import files
+from ..protocol.run.directory import Run
+
+_END_OF_DEFAULTS = "{#- The model's own template follows. #}"
+_HOLDERS_OF_TEMPLATES = ("tokenizer_config.json", "processor_config.json", "chat_template.json")
+
+
+def add_training_settings(run: Run, folder: Path) -> None:
+    config = run.submissions()[0].config
+    apply_data_settings(config.data, folder)
+    add_stop_tokens(run.facts.stop_token_ids, folder)
+    for path in [*folder.glob("*.json"), *folder.glob("*.jinja")]:
+        files.sync(path)
+
+
+def apply_data_settings(data: Data, folder: Path) -> None:
+    """The image processor's settings, and the chat template's defaults."""
+    if data.image_args:
+        with _editing(folder / "preprocessor_config.json") as settings:
+            settings |= data.image_args
+        with _editing(folder / "processor_config.json") as settings:
+            settings.get("image_processor", {}).update(data.image_args)
+    if not (defaults := _template_defaults(data)):
+        return
+    if (template := folder / "chat_template.jinja").exists():
+        template.write_text(defaults + template.read_text("utf-8"), "utf-8")
+    for name in _HOLDERS_OF_TEMPLATES:
+        with _editing(folder / name) as settings:
+            if settings.get("chat_template"):
+                settings["chat_template"] = _prefixed(settings["chat_template"], defaults)
+
+
+def add_stop_tokens(stops: list[int], folder: Path) -> None:
+    """Training also stops at the tokenizer's EOS, and `generate` only at those named here."""
+    with _editing(folder / "generation_config.json") as settings:
+        named = settings.get("eos_token_id")
+        named = [] if named is None else named if isinstance(named, list) else [named]
+        if missing := [token for token in stops if token not in named]:
+            settings["eos_token_id"] = named + missing
+
+
+def original_template(template: str | dict[str, str] | None) -> str:
+    """A tokenizer's templates without an export's defaults, whose text may hold any word."""
+    texts = template.values() if isinstance(template, dict) else [template or ""]
+    return "\n".join(text.rpartition(_END_OF_DEFAULTS)[2] for text in texts)
+
+
+def _template_defaults(data: Data) -> str:
+    """Jinja that sets what a caller leaves unset. Jinja reads Python's literals as data."""
+    lines = [
+        f"{{%- if {name} is not defined or {name} is none %}}"
+        f"{{%- set {name} = {value!r} %}}{{%- endif %}}"
+        for name, value in data.chat_template_args.items()
+        if name.isidentifier()
+    ]
+    if data.system_prompt:
+        # A vision model's template may take only a list of parts, which its caller then gives.
+        parts = [{"type": "text", "text": data.system_prompt}]
+        content = f"{data.system_prompt!r} if messages[0]['content'] is string else {parts!r}"
+        turn = f"{{'role': 'system', 'content': {content}}}"
+        lines.append(
+            "{%- if messages and messages[0]['role'] != 'system' %}"
+            f"{{%- set messages = [{turn}] + messages | list %}}{{%- endif %}}"
+        )
+    # Jinja trims one line end after the comment, so the template's own first character stays.
+    return "\n".join([*lines, _END_OF_DEFAULTS, ""]) if lines else ""
+
+
+def _prefixed(template: Any, start: str) -> Any:
+    """A tokenizer keeps named templates as a list, and a processor as a dict."""
+    if isinstance(template, dict):
+        return {name: start + text for name, text in template.items()}
+    if isinstance(template, list):
+        return [each | {"template": start + each["template"]} for each in template]
+    return start + template
+
+
+@contextmanager
+def _editing(path: Path) -> Iterator[dict[str, Any]]:
+    """A file of JSON is written only if it exists and has changed."""
+    stored = path.read_bytes() if path.exists() else b"{}"
+    yield (settings := json.loads(stored))
+    if path.exists() and settings != json.loads(stored):
+        path.write_text(json.dumps(settings, indent=2))

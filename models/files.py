@@ -1,0 +1,156 @@
+"""Finding the model on the login node, and what its files say about it."""
+
+import json
+import math
+import os
+import shutil
+import sys
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ..config.errors import BadInput
+from ..protocol import files
+from ..protocol.weights.manifest import read_header
+from .hub import SMALL_FILES, TEMPLATES, fetch_model, weight_names
+
+_FLOATS = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+# Their images become features in the place of tokens, with plain positions and attention.
+VISION_FAMILIES = {"idefics3": "Idefics3", "smolvlm": "Idefics3", "llava": "Llava"}
+"""With the processor that each takes."""
+
+
+def check_model_path(path: str, key: str = "model.path") -> None:
+    """What can be told without the hub."""
+    if os.path.isabs(path):
+        if not os.path.isdir(path):
+            raise BadInput(f"{key}: there is no folder {path}")
+        if os.path.isfile(os.path.join(path, "adapter_config.json")):
+            raise BadInput(f"{key}: {path} is an adapter. Use `dispatch_job export --merge` first.")
+        if not os.path.isfile(os.path.join(path, "config.json")):
+            raise BadInput(f"{key}: {path} has no config.json")
+        weight_files(Path(path), key)
+
+
+def locate_model(path: str, key: str = "model.path", weights: bool = True) -> Path:
+    """The folder of a model that is given by path or by name, downloaded if need be."""
+    return Path(path) if os.path.isabs(path) else fetch_model(path, key, weights)
+
+
+def has_vision(folder: Path) -> bool:
+    """False for a damaged config, of which transformers will say what is wrong."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        return json.loads((folder / "config.json").read_bytes())["model_type"] in VISION_FAMILIES
+    return False
+
+
+def small_files(folder: Path) -> list[Path]:
+    """The config and the tokenizer."""
+    return sorted({path for pattern in SMALL_FILES for path in folder.glob(pattern)})
+
+
+def weight_files(folder: Path, key: str = "model.path") -> list[Path]:
+    if not (names := weight_names(folder)):
+        raise BadInput(
+            f"{key}: {folder} has no weights in safetensors. "
+            "transformers' from_pretrained and save_pretrained convert other formats."
+        )
+    for name in names:
+        if not (folder / name).exists():
+            raise BadInput(f"{key}: {folder} lacks {name}, which its index names")
+    return [folder / name for name in names]
+
+
+def freeze_model(source: Path, target: Path) -> None:
+    """Nodes are offline, and may not see the hub's cache. The large files are hard links."""
+    target.mkdir(parents=True, exist_ok=True)
+    for path in small_files(source):
+        shutil.copyfile(path, target / path.name)
+    for path in weight_files(source):
+        files.link_or_copy(path, target / path.name)
+    if additional := sorted((source / TEMPLATES).glob("*.jinja")):
+        _inline_templates(additional, target)
+
+
+def _inline_templates(additional: list[Path], model: Path) -> None:
+    """A run's copies of a model have no subfolders, so its tokenizer's config takes the templates.
+
+    The default template moves too, because transformers ignores the config's if there is a file.
+    """
+    templates = {path.stem: path.read_text("utf-8") for path in additional}
+    if (default := model / "chat_template.jinja").exists():
+        templates["default"] = default.read_text("utf-8")
+        default.unlink()
+    listed = [{"name": name, "template": text} for name, text in templates.items()]
+    _set_template(model / "tokenizer_config.json", listed)
+    if any(model.glob("*processor_config.json")):  # a processor never reads the tokenizer's
+        _set_template(model / "processor_config.json", templates)
+
+
+def _set_template(config: Path, value: Any) -> None:
+    settings = json.loads(config.read_bytes()) if config.exists() else {}
+    config.write_text(json.dumps(settings | {"chat_template": value}, indent=2))
+
+
+def describe_weights(folder: Path) -> tuple[int, str]:
+    """The number of parameters, and the dtype in which most are stored."""
+    counts: Counter[str] = Counter()
+    for path in weight_files(folder):
+        try:
+            with path.open("rb") as file:
+                entries = list(read_header(file).values())
+                if file.tell() + entries[-1]["data_offsets"][1] != path.stat().st_size:
+                    raise ValueError("it is cut short")
+        except (OSError, ValueError, LookupError) as error:
+            raise BadInput(f"model.path: cannot read {path}: {error}") from None
+        for entry in entries:
+            counts[entry["dtype"]] += math.prod(entry["shape"])
+    dtype = counts.most_common(1)[0][0]
+    if dtype not in _FLOATS:
+        raise BadInput(f"model.path: the weights are quantized ({dtype}), and cannot be trained")
+    return counts.total(), _FLOATS[dtype]
+
+
+def cached_per_token(model_config: Any) -> int | None:
+    try:
+        heads = model_config.num_attention_heads
+        width = getattr(model_config, "head_dim", None) or model_config.hidden_size // heads
+        heads = getattr(model_config, "num_key_value_heads", None) or heads
+        return int(2 * model_config.num_hidden_layers * heads * width)
+    except (AttributeError, TypeError):  # it has no attention, or another kind in each layer
+        return None
+
+
+def hide_torch() -> None:
+    """Tokenizers need no torch, and importing it from a shared filesystem can take a minute."""
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+
+
+def load_tokenizer_and_config(model: Path) -> tuple[Any, Any]:
+    from transformers import AutoConfig, AutoTokenizer
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    try:
+        model_config = AutoConfig.from_pretrained(model, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+    except Exception as error:
+        raise BadInput(f"model.path: transformers cannot read {model}: {error}") from None
+    if model_config.model_type not in (*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *VISION_FAMILIES):
+        raise BadInput(
+            f"model.path: a {model_config.model_type} is not a causal language model, nor one of "
+            f"the vision-language families {', '.join(VISION_FAMILIES)}"
+        )
+    if getattr(model_config, "quantization_config", None):
+        raise BadInput("model.path: the weights are quantized, and cannot be trained")
+    return tokenizer, model_config.get_text_config()
+
+
+def stop_token_ids(model: Path, tokenizer: Any, model_config: Any) -> list[int]:
+    """Chat models often name their end-of-turn token in only one of these places."""
+    found = [tokenizer.eos_token_id, getattr(model_config, "eos_token_id", None)]
+    if (generation := model / "generation_config.json").exists():
+        found.append(json.loads(generation.read_bytes()).get("eos_token_id"))
+    listed = [ids if isinstance(ids, list) else [ids] for ids in found if ids is not None]
+    return sorted({token for ids in listed for token in ids})

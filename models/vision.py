@@ -1,0 +1,125 @@
+"""The one preprocessing of images, for both engines and the trainer.
+
+In a sequence, a negative id stands for one feature of one image. So two sequences are equal only
+if their images are, and a sequence can be cut or packed anywhere.
+"""
+
+import json
+from functools import lru_cache
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..config.errors import BadInput, suggest
+from .files import VISION_FAMILIES, has_vision
+from .images import Picture
+
+_MOST_FEATURES = 1 << 16
+_CACHED_IMAGES = 16
+
+
+def load_vision(model: Path, arguments: dict[str, Any]) -> "Vision | None":
+    return Vision(model, arguments) if has_vision(model) else None
+
+
+def feature_ids(image: int, count: int) -> range:
+    first = -1 - image * _MOST_FEATURES
+    return range(first, first - count, -1)
+
+
+def decode_features(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Of negative ids: which image, and which of its features."""
+    return np.divmod(-1 - ids, _MOST_FEATURES)
+
+
+class Vision:
+    def __init__(self, model: Path, arguments: dict[str, Any]) -> None:
+        self._processor = _load_processor(model, arguments)
+        self.tokenizer, self.token_id = self._processor.tokenizer, self._processor.image_token_id
+        self._layouts: dict[tuple[int, int], list[int]] = {}
+        self._layout = lru_cache(4096)(self._find_layout)
+        self.pixels = lru_cache(_CACHED_IMAGES)(self._pixels)
+
+    def expand(self, ids: list[int], shown: list[Picture], known: dict[str, Picture]) -> list[int]:
+        """Each placeholder becomes its image's tokens. New images join the `known`, whose order
+        numbers them."""
+        if ids.count(self.token_id) != len(shown):
+            raise BadInput(
+                f"the text has {ids.count(self.token_id)} places for an image, and there are "
+                f"{len(shown)} images. {self._processor.image_token} may not stand in plain text."
+            )
+        expanded, pictures = [], iter(shown)
+        for token in ids:
+            if token != self.token_id:
+                expanded.append(token)
+                continue
+            layout = self._layout(picture := next(pictures))
+            known.setdefault(picture.name, picture)
+            own = iter(feature_ids(list(known).index(picture.name), len(layout)))
+            expanded += [next(own) if each == self.token_id else each for each in layout]
+        return expanded
+
+    def placeholders(self, ids: list[int]) -> list[int]:
+        return [self.token_id if each < 0 else each for each in ids]
+
+    def blank(self) -> dict[str, np.ndarray]:
+        """One tile, for a rank that must run the tower and has no image."""
+        from PIL import Image
+
+        return {n: a[:1] for n, a in self._process(Image.new("RGB", (64, 64), "white"))[1].items()}
+
+    def _find_layout(self, picture: Picture) -> list[int]:
+        image = picture.open()
+        if image.size not in self._layouts:
+            self._layouts[image.size] = self._process(image)[0]
+        return self._layouts[image.size]
+
+    def _pixels(self, picture: Picture) -> dict[str, np.ndarray]:
+        """With a row for each tile."""
+        return self._process(picture.open())[1]
+
+    def _process(self, image: Any) -> tuple[list[int], dict[str, np.ndarray]]:
+        options = {"add_special_tokens": False, "return_tensors": "np"}
+        try:
+            made = self._processor(text=self._processor.image_token, images=[image], **options)
+        except Exception as error:
+            raise BadInput(f"cannot process an image of {image.size}: {error}") from None
+        has_tiles = made["pixel_values"].ndim == 5
+        arrays = {n: a[0] if has_tiles else a for n, a in made.items() if n.startswith("pixel")}
+        return made["input_ids"][0].tolist(), arrays
+
+
+def _load_processor(model: Path, arguments: dict[str, Any]) -> Any:
+    """Always with Pillow's resizing: torchvision's differs, and not every node has it."""
+    from transformers import AutoTokenizer
+    from transformers.image_processing_base import ImageProcessingMixin
+
+    family = VISION_FAMILIES[json.loads((model / "config.json").read_bytes())["model_type"]]
+    try:
+        settings = ImageProcessingMixin.get_image_processor_dict(model)[0]
+        kind = settings["image_processor_type"].partition("ImageProcessor")[0]
+        of_images = _class(kind, "image_processing_pil", "ImageProcessorPil")
+        whole = _class(family, "processing", "Processor")
+        own = whole.get_processor_dict(model)[0]
+    except Exception as error:
+        raise BadInput(f"model.path: cannot read its image processor: {error!r}") from None
+    known = [name for name in of_images.valid_kwargs.__annotations__ if name != "return_tensors"]
+    for name in arguments.keys() - set(known):
+        raise BadInput(f"data.image_args: the processor has no {name!r}. {suggest(name, known)}")
+    try:
+        images = of_images.from_dict(settings | arguments)
+    except Exception as error:
+        raise BadInput(f"data.image_args: {error}") from None
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    own = {n: v for n, v in own.items() if not n.endswith(("_processor", "_class"))}
+    processor = whole(image_processor=images, tokenizer=tokenizer, **own)
+    tokenizer.chat_template = processor.chat_template or tokenizer.chat_template
+    return processor
+
+
+def _class(name: str, module: str, ending: str) -> Any:
+    """From its own module, since transformers' index asks some for torchvision without need."""
+    folder = name.lower()
+    return getattr(import_module(f"transformers.models.{folder}.{module}_{folder}"), name + ending)

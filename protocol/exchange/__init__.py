@@ -1,0 +1,1 @@
+"""What the roles tell each other: tickets, their outcomes, and heartbeats."""

@@ -1,0 +1,86 @@
+"""Between an agent and its processes: small files on the node's own disk.
+
+The agent alone polls the shared pointer and writes the heartbeat, however many workers it has.
+"""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from .. import files
+from ..run.memory import MemoryPlan
+from .tickets import Pointer
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """All that an agent tells a process at its start."""
+
+    name: str
+    scratch: str
+    run_dir: str
+    submission: int
+    extra: int | None
+    launch: str
+    attempt: int
+    starts: int
+    """How often its agent has started it before."""
+    rendezvous: str | None
+    on_gpu: bool
+    memory: MemoryPlan
+    ranks: int
+    workers: int
+    worker_nodes: list[str]
+    poll_seconds: float
+    job_end: float | None
+    """By this node's clock."""
+    teacher_nodes: list[str] = field(default_factory=list)
+
+    @classmethod
+    def from_fields(cls, memory: Any, **fields: Any) -> "Assignment":
+        return cls(memory=MemoryPlan.from_fields(**memory), **fields)
+
+
+@dataclass(frozen=True)
+class Status:
+    beat: int = 0
+    is_loading: bool = True
+    """Starting, or reading weights: it may rightly be still for a while."""
+    is_ready: bool = False
+    workers_per_gpu: int = 1
+    """How many a worker wants on its GPU. The agent starts the others."""
+    step: int | None = None
+    delivered: int = 0
+    holding: list[str] = field(default_factory=list)
+    asleep: str | None = None
+    outage: str | None = None
+    result: str | None = None
+    failure: dict[str, Any] | None = None
+
+
+class Mailbox:
+    """One process's files."""
+
+    def __init__(self, scratch: Path, name: str) -> None:
+        self.assignment_path = scratch / f"{name}.assignment"
+        self._status_path = scratch / f"{name}.status"
+
+    def assign(self, assignment: Assignment) -> None:
+        files.remove(self._status_path)
+        files.write_json(self.assignment_path, assignment, durable=False)
+
+    def assignment(self) -> Assignment | None:
+        return files.read_record(self.assignment_path, Assignment.from_fields)
+
+    def report(self, status: Status) -> None:
+        files.write_json(self._status_path, status, durable=False)
+
+    def status(self) -> Status:
+        return files.read_record(self._status_path, Status) or Status()
+
+
+def mirror_pointer(scratch: Path, pointer: Pointer | None) -> None:
+    if pointer is None:
+        files.remove(scratch / "LATEST")
+    else:
+        files.write_json(scratch / "LATEST", pointer, durable=False)

@@ -1,0 +1,136 @@
+"""The worker's side of the exchange, and the file that carries a block's outcomes."""
+
+import json
+import random
+import time
+from contextlib import suppress
+from dataclasses import replace
+from itertools import groupby
+from typing import TYPE_CHECKING
+
+import xxhash
+
+from .. import files
+from ..run.attempt import Attempt
+from .tickets import Block, Outcome, Pointer
+
+if TYPE_CHECKING:
+    import numpy as np
+
+_SCORED, _FAILED = "safetensors", "failed"
+REJECTION = "weights"
+"""Takes the place of a block's name where a worker reports damaged weights."""
+
+
+class BlockFailed(Exception):
+    """The block must be tried again."""
+
+
+class WeightsRejected(Exception):
+    """A worker found that the published weights are not what the trainer wrote."""
+
+
+class Claimer:
+    """Takes blocks for one worker. It lists nothing, and pauses after each race that it loses."""
+
+    def __init__(self, worker: str, pause_seconds: float) -> None:
+        self._worker, self._pause_seconds = worker, pause_seconds
+        self._tried: set[str] = set()
+        self._next_race = 0.0
+
+    def claim(self, attempt: Attempt, pointer: Pointer, has_room: bool) -> list[Block]:
+        """The most urgent block, if there is room. Its own evaluation in any case, because it
+        would otherwise move on to newer weights, and have to come back."""
+        allowed = [b for b in pointer.blocks if b.meant_for in (None, self._worker)]
+        self._tried &= {block.name for block in allowed}
+        free = [block for block in allowed if block.name not in self._tried]
+        if wanted := [block for block in free if block.meant_for and block.pinned]:
+            return [block for block in wanted if self._take(attempt, block)]
+        for _, group in groupby(free if has_room else [], lambda b: (b.kind, b.version)):
+            blocks = list(group)
+            own = [block for block in blocks if block.meant_for]
+            if own or time.monotonic() >= self._next_race:
+                # Among many workers, starting at different places saves most of the lost races.
+                block = own[0] if own else random.choice(blocks if blocks[32:] else blocks[:1])
+                if self._take(attempt, block):
+                    return [block]
+                self._next_race = time.monotonic() + self._pause_seconds
+                break
+        return []
+
+    def _take(self, attempt: Attempt, block: Block) -> bool:
+        self._tried.add(block.name)
+        try:
+            return files.create_marker(attempt.claims / block.name)
+        except FileNotFoundError:  # a later attempt has swept this one away
+            return False
+
+
+def publish(attempt: Attempt, block: Block, outcomes: list[Outcome]) -> None:
+    _deliver(attempt, f"{block.name}.{_SCORED}", encode(outcomes))
+
+
+def encode(outcomes: list[Outcome]) -> bytes:
+    import numpy as np
+    from safetensors.numpy import save
+
+    arrays = {f"{o.ticket}/{name}": array for o in outcomes for name, array in o.arrays.items()}
+    fields = json.dumps([vars(replace(outcome, arrays={})) for outcome in outcomes])
+    arrays["outcomes"] = np.frombuffer(fields.encode(), np.uint8)
+    arrays["hash"] = np.frombuffer(_digest(arrays), np.uint8)
+    return save(arrays)
+
+
+def publish_failure(attempt: Attempt, block_name: str, reason: str) -> None:
+    _deliver(attempt, f"{block_name}.{_FAILED}", reason.encode())
+
+
+def reject_weights(attempt: Attempt, reason: str) -> None:
+    _deliver(attempt, f"{REJECTION}.{_FAILED}", reason.encode())
+
+
+def delivered(attempt: Attempt) -> dict[str, str]:
+    """File names by block name. Where there is both, a result beats a failure."""
+    names = sorted(files.list_names(attempt.rollouts), key=lambda name: name.endswith(_SCORED))
+    return {name.rpartition(".")[0]: name for name in names}
+
+
+def read(attempt: Attempt, file_name: str) -> list[Outcome] | None:
+    content = files.read_listed(attempt.rollouts / file_name)
+    if content is None:
+        return None
+    if not file_name.endswith(_SCORED):
+        error = WeightsRejected if file_name.startswith(REJECTION) else BlockFailed
+        raise error(content.decode(errors="replace"))
+    return decode(content, file_name)
+
+
+def decode(content: bytes, file_name: str) -> list[Outcome]:
+    from safetensors import SafetensorError
+    from safetensors.numpy import load
+
+    try:
+        arrays = load(content)
+        whole = arrays.pop("hash").tobytes() == _digest(arrays)
+    except (SafetensorError, KeyError):
+        whole = False
+    if not whole:
+        raise BlockFailed(f"{file_name} is damaged")
+    outcomes = {o["ticket"]: Outcome(**o) for o in json.loads(arrays.pop("outcomes").tobytes())}
+    for key, array in arrays.items():
+        ticket, _, name = key.partition("/")
+        outcomes[int(ticket)].arrays[name] = array
+    return list(outcomes.values())
+
+
+def _digest(arrays: "dict[str, np.ndarray]") -> bytes:
+    digest = xxhash.xxh3_64()
+    for name, array in sorted(arrays.items()):
+        digest.update(f"{name} {array.dtype} {array.shape}".encode())
+        digest.update(array.tobytes())
+    return digest.digest()
+
+
+def _deliver(attempt: Attempt, name: str, content: bytes) -> None:
+    with suppress(FileNotFoundError):  # a later attempt has swept this one away
+        files.write_atomic(attempt.rollouts / name, content, durable=False)

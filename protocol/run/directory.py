@@ -1,0 +1,163 @@
+"""A run directory: what was frozen at submission, and the way to everything else in it."""
+
+import copy
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from ...config.errors import BadInput
+from ...config.references import frozen_references, replace_value, user_file
+from ...config.schema import Config
+from .. import files
+from .access import as_private_as
+from .attempt import Attempt, AttemptRecord
+from .memory import MemoryPlan
+from .submission import Submission
+
+FORMAT = 2
+_RESERVE_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What the login node found out about the model and the data."""
+
+    model_source: str
+    parameters: int
+    stored_dtype: str
+    stop_token_ids: list[int]
+    context_length: int | None
+    longest_prompt: int
+    rows: dict[str, int]
+    cached_per_token: int | None = None
+    """The keys' and values' elements, over all layers."""
+    teacher_parameters: int = 0
+
+
+class Run:
+    def __init__(self, root: Path) -> None:
+        self.root = Path(os.path.abspath(root))
+        self.model = self.root / "model"
+        self.data = self.root / "data"
+        self.weights = self.root / "weights"
+        self.checkpoints = self.root / "checkpoints"
+        self.awaiting_hook = self.root / "awaiting-hook"
+        self.requests = self.root / "requests"
+        self.export = self.root / "export"
+        self.images = self.root / "images"
+
+    @classmethod
+    def open(cls, root: Path) -> "Run":
+        run = cls(root)
+        if not run.root.is_dir() or not run.exists():
+            raise BadInput(f"{root} is not a run directory")
+        if run._identity["format"] > FORMAT:
+            raise BadInput(f"{root} was written by a newer slurmrl. Upgrade to open it.")
+        return run
+
+    def exists(self) -> bool:
+        return "run.json" in files.list_names(self.root)
+
+    def create(self) -> None:
+        self.root.mkdir(parents=True, exist_ok=True)
+        if not files.create_folder(self.root / "attempts"):
+            raise BadInput(f"run_dir {self.root} already holds another run")
+        for name in ("submissions", "code", "model", "weights", "checkpoints", "requests"):
+            (self.root / name).mkdir()
+        self.reserve_space()
+
+    def seal(self, facts: Facts) -> None:
+        """The last step of freezing: from here on the folder is a run."""
+        identity = {"format": FORMAT, "id": os.urandom(16).hex(), "facts": facts}
+        files.write_json(self.root / "run.json", identity)
+
+    @cached_property
+    def _identity(self) -> dict:
+        return files.read_record(self.root / "run.json", dict) or {}
+
+    @property
+    def id(self) -> str:
+        return self._identity["id"]
+
+    @property
+    def facts(self) -> Facts:
+        return Facts(**self._identity["facts"])
+
+    def reserve_space(self) -> None:
+        """Hold back enough to record why the run stopped, should the disk fill up."""
+        files.write_atomic(self.root / ".reserve", os.urandom(_RESERVE_BYTES))
+
+    def release_space(self) -> None:
+        files.remove(self.root / ".reserve")
+
+    def code(self, submission: Submission) -> Path:
+        return self.root / "code" / str(submission.number)
+
+    def with_frozen_code(self, submission: Submission) -> Config:
+        """The submission's config, with the user's code and models taken from the run's copies."""
+        config, copies = copy.deepcopy(submission.config), submission.origin.code
+        for key, reference in frozen_references(config).items():
+            replace_value(config, key, self.frozen(reference, copies))
+        return config
+
+    def frozen(self, reference: str, copies: dict[str, str]) -> str:
+        """A path or a `file.py:function`, with its copy in place of the original."""
+        original = user_file(reference) or reference
+        return f"{self.root / copies[original]}{reference.removeprefix(original)}"
+
+    def submission(self, number: int) -> Submission:
+        return Submission(self.root / "submissions" / str(number), number, self.requests)
+
+    def submissions(self) -> list[Submission]:
+        found = map(self.submission, files.list_numbers(self.root / "submissions"))
+        return [submission for submission in found if submission.is_frozen()]
+
+    def new_submission(self) -> Submission:
+        submission = self.submission(_highest(self.root / "submissions") + 1)
+        if not files.create_folder(submission.folder):
+            raise BadInput(f"{self.root} is being resumed by another command")
+        return submission
+
+    def show(self, submission: Submission) -> None:
+        """Copy the newest config and script to the top, for people."""
+        for path in (submission.config_path, submission.script_path):
+            if (content := files.read_bytes(path)) is not None:
+                with as_private_as(self.root):
+                    files.write_atomic(self.root / path.name, content)
+
+    def attempt(self, number: int) -> Attempt:
+        return Attempt(self.root / "attempts" / str(number), number)
+
+    def attempts(self) -> list[Attempt]:
+        return [self.attempt(number) for number in files.list_numbers(self.root / "attempts")]
+
+    def highest_attempt(self) -> int:
+        return _highest(self.root / "attempts")
+
+    def new_attempt(self, record: AttemptRecord, after: Attempt | None = None) -> Attempt | None:
+        """Take the next number. None if someone else has already followed `after`."""
+        number = (after.number if after else self.highest_attempt()) + 1
+        while not files.create_folder(self.attempt(number).folder):
+            if after:
+                return None
+            number += 1  # the listing was out of date
+        attempt = self.attempt(number)
+        attempt.begin(record)
+        return attempt
+
+    def memory_plan(self, submission: Submission) -> MemoryPlan | None:
+        """That of the submission's newest attempt, or else the one that it was submitted with."""
+        with suppress(files.Damaged):  # it is for the agent to end the run, and to say why
+            record = self.attempt(self.highest_attempt()).record()
+            if record and record.submission == submission.number and record.memory:
+                return record.memory
+        return submission.memory_plan()
+
+    def is_superseded(self, attempt: Attempt) -> bool:
+        return self.highest_attempt() > attempt.number
+
+
+def _highest(folder: Path) -> int:
+    return max(files.list_numbers(folder), default=0)

@@ -1,0 +1,153 @@
+"""How each role uses a GPU's memory, and the record of a plan that ran out of it.
+
+`cluster/plan` makes the plans. A rank or a worker gets its own from its agent.
+"""
+
+import copy
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from ...config.buffers import USUAL_TOKENS
+from ...config.schema import Config
+
+Role = Literal["trainer", "rollout"]
+
+
+@dataclass(frozen=True)
+class TrainerPlan:
+    zero_stage: int = 2
+    activation_checkpointing: bool = False
+    offload_optimizer: bool = False
+    micro_batch_tokens: int = USUAL_TOKENS
+    parts: dict[str, int] = field(default_factory=dict)
+    """The bytes that one rank holds on its GPU at its peak, by what they are for."""
+    resting_bytes: int = 0
+    """What it still holds between two updates."""
+    host_bytes: int = 0
+
+    @property
+    def gpu_bytes(self) -> int:
+        return sum(self.parts.values())
+
+    def settings(self) -> dict[str, Any]:
+        """By their names in the config's `trainer` section."""
+        return {
+            "zero_stage": self.zero_stage,
+            "activation_checkpointing": self.activation_checkpointing,
+            "offload_optimizer": self.offload_optimizer,
+            "micro_batch_tokens": self.micro_batch_tokens,
+        }
+
+    def applied_to(self, config: Config) -> Config:
+        settled = copy.deepcopy(config)
+        vars(settled.trainer).update(self.settings())
+        return settled
+
+    def describe(self) -> str:
+        words = [f"ZeRO-{self.zero_stage}", f"micro-batches of {self.micro_batch_tokens:,} tokens"]
+        if self.activation_checkpointing:
+            words.append("activation checkpointing")
+        if self.offload_optimizer:
+            words.append("the optimizer in host memory")
+        return ", ".join(words)
+
+
+@dataclass(frozen=True)
+class WorkerPlan:
+    cache_bytes: int = 0
+    """One worker's KV cache, on each of its GPUs."""
+    cache_tokens: int | None = None
+    sequences: int = 256
+    """How many one worker generates at a time, at most."""
+    tensor_parallel: int = 1
+    sleeps: bool = False
+    """It frees its GPUs for each update, so the roles take turns."""
+    parks_weights: bool = False
+    """Asleep, it keeps its weights in host memory, where they wait for the next delta. If not, it
+    reads the last full copy and each delta since whenever it wakes."""
+    workers_per_gpu: int = 1
+    has_room_for_second: bool = False
+    parts: dict[str, int] = field(default_factory=dict)
+    """The bytes that all workers hold on one GPU, with the room that is kept for a second."""
+    resting_bytes: int = 0
+    """What they still hold there during an update."""
+    host_bytes: int = 0
+    """For each GPU."""
+
+    @property
+    def gpu_bytes(self) -> int:
+        return sum(self.parts.values())
+
+    def describe(self) -> str:
+        words = [f"{self.tensor_parallel} GPUs each"] if self.tensor_parallel > 1 else []
+        words.append(f"up to {self.sequences:,} sequences")
+        if self.cache_tokens:
+            words.append(f"a KV cache of {self.cache_tokens:,} tokens")
+        if self.sleeps:
+            words.append("asleep during updates")
+        return ", ".join(words)
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    gpu_bytes: int | None
+    """Of the GPU that it was made for. None stands for CPUs."""
+    trainer: TrainerPlan | None
+    worker: WorkerPlan | None
+    shares_gpus: bool = False
+
+    @classmethod
+    def from_fields(cls, trainer: Any, worker: Any, **fields: Any) -> "MemoryPlan":
+        return cls(
+            trainer=trainer and TrainerPlan(**trainer),
+            worker=worker and WorkerPlan(**worker),
+            **fields,
+        )
+
+    @property
+    def takes_turns(self) -> bool:
+        return self.worker is not None and self.worker.sleeps
+
+    @property
+    def tensor_parallel(self) -> int:
+        return self.worker.tensor_parallel if self.worker else 1
+
+    def of(self, role: Role) -> TrainerPlan | WorkerPlan:
+        plan = self.trainer if role == "trainer" else self.worker
+        assert plan is not None
+        return plan
+
+    def beside(self, role: Role) -> int:
+        """What the other role holds of the same GPU while this one is at its peak."""
+        if not (self.shares_gpus and self.trainer and self.worker):
+            return 0
+        other = self.worker if role == "trainer" else self.trainer
+        return other.resting_bytes if self.takes_turns else other.gpu_bytes
+
+    def peak(self, role: Role) -> int:
+        return self.of(role).gpu_bytes + self.beside(role)
+
+
+@dataclass(frozen=True)
+class Shortage:
+    """A role ran out of memory. Every later plan gives it, and its GPU, less to hold."""
+
+    role: Role
+    node: str
+    attempt: int
+    own_bytes: int
+    peak_bytes: int
+    """With what the other role held of the same GPU."""
+    plan: str
+    """In words, for `status`."""
+    next_plan: str | None = None
+    """The one that the role went on with, if one was left."""
+
+    def describe(self) -> str:
+        who = "the trainer" if self.role == "trainer" else f"a worker on {self.node}"
+        then = f"It went on with {self.next_plan}" if self.next_plan else "It had no leaner plan"
+        return f"attempt {self.attempt}: {who} ran out of GPU memory with {self.plan}. {then}."
+
+
+def gibibytes(size: float) -> str:
+    return f"{size / 2**30:,.1f} GiB"

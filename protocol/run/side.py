@@ -1,0 +1,181 @@
+"""The folders of side jobs, and what an evaluation keeps in its own."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from ...config.errors import Fatal
+from ...config.load import dump_config, load_saved
+from ...config.schema import Config
+from .. import files
+from ..weights.checkpoints import step_of
+from ..weights.manifest import is_sealed, link_folder, remove_sealed
+from .directory import Run
+
+T = TypeVar("T")
+Kind = Literal["evals", "exports"]
+
+
+@dataclass(frozen=True)
+class Launch:
+    tasks: int
+    job_ids: list[str]
+    """Slurm's id for each task. Without any, the command that is named below runs the tasks."""
+    host: str
+    pid: int
+    process_started: float
+
+
+@dataclass(frozen=True)
+class Exit:
+    code: int
+    """Negative for a signal."""
+    was_told: bool
+    """It was told to end, so that Slurm may yet start it again."""
+
+
+class JobFolder:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.submitit = folder / "submitit"
+
+    def log(self, task: int | str) -> Path:
+        return self.folder / f"task-{task}.log"
+
+    def slurm_log(self, task: int | str) -> Path:
+        return self.folder / f"slurm-{task}.log"
+
+    def held(self, task: int) -> Path:
+        """Hard links to what the task will read, kept until it is over."""
+        return self.folder / f"held-{task}"
+
+    def is_holding(self) -> bool:
+        return any(name.startswith("held-") for name in files.list_names(self.folder))
+
+    def release(self, task: int) -> None:
+        if self.held(task).name in files.list_names(self.folder):
+            remove_sealed(self.held(task))
+
+    def record_launch(self, launch: Launch) -> None:
+        files.write_json(self.folder / "launch.json", launch)
+
+    def launch(self) -> Launch | None:
+        return files.read_record(self.folder / "launch.json", Launch)
+
+    def record_exit(self, task: int, ended: Exit | None) -> None:
+        if ended is None:
+            files.remove(self.folder / f"exit-{task}.json")
+        else:
+            files.write_json(self.folder / f"exit-{task}.json", ended)
+            if not (ended.code and ended.was_told):
+                self.release(task)
+
+    def exit(self, task: int) -> Exit | None:
+        return files.read_record(self.folder / f"exit-{task}.json", Exit)
+
+
+@dataclass(frozen=True)
+class Order:
+    """What an evaluation was asked for."""
+
+    data: str
+    prompts: int
+    longest_prompt: int
+    samples: int
+    temperature: float
+    ks: list[int]
+    threshold: float
+    pass_by: list[str] | None = None
+    """The rewards that say right or wrong. With None, the sum is compared with the threshold."""
+
+
+class SideFolder:
+    """One `eval` or `export` command, with a task for each checkpoint."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.number, self.job = folder, int(folder.name), JobFolder(folder)
+        self.run = Run(folder.parents[1])
+        self.code, self.data = folder / "code", folder / "data"
+
+    @classmethod
+    def create(cls, run: Run, kind: Kind) -> "SideFolder":
+        files.create_folder(parent := run.root / kind)
+        number = max(files.list_numbers(parent), default=0) + 1
+        while not files.create_folder(parent / str(number)):
+            number += 1
+        return cls(parent / str(number))
+
+    @classmethod
+    def all(cls, run: Run, kind: Kind) -> list["SideFolder"]:
+        """Those that were launched, oldest first."""
+        numbers = files.list_numbers(run.root / kind) if kind in files.list_names(run.root) else []
+        found = [cls(run.root / kind / str(number)) for number in numbers]
+        return [each for each in found if each.job.launch()]
+
+    def freeze(self, config: Config) -> None:
+        files.write_atomic(self.folder / "config.yaml", dump_config(config).encode())
+
+    @cached_property
+    def config(self) -> Config:
+        return load_saved(self.folder / "config.yaml")
+
+    def hold(self, names: list[str | None]) -> bool:
+        """Link each task's checkpoint, where pruning does not reach. False if one is gone.
+
+        None stands for the model that the run began with.
+        """
+        for task, name in enumerate(names):
+            self.job.release(task)
+            if name:
+                source, held = self.run.checkpoints / name, self.job.held(task)
+                link_folder(source, held)
+                if not is_sealed(held) and not is_sealed(source):
+                    for each in range(task + 1):
+                        self.job.release(each)
+                    return False
+        files.write_json(self.folder / "checkpoints.json", {"names": names})
+        return True
+
+    @cached_property
+    def _names(self) -> list[str | None]:
+        return self._read("checkpoints.json", lambda names: names)
+
+    @property
+    def steps(self) -> list[int]:
+        return [step_of(name) if name else 0 for name in self._names]
+
+    def checkpoint(self, task: int) -> Path | None:
+        if (name := self._names[task]) is None:
+            return None
+        for folder in (self.job.held(task), self.run.checkpoints / name):
+            if is_sealed(folder):
+                return folder
+        raise Fatal(
+            f"the run has pruned {name}, which no hard link held. "
+            "checkpoint.keep_every_steps keeps checkpoints for good."
+        )
+
+    def prepared_data(self) -> Path:
+        return self.data if self.data.name in files.list_names(self.folder) else self.run.data
+
+    def record_order(self, order: Order) -> None:
+        files.write_json(self.folder / "order.json", order)
+
+    def order(self) -> Order:
+        return self._read("order.json", Order)
+
+    def samples(self, step: int) -> Path:
+        return self.folder / f"samples-{step:06}.jsonl"
+
+    def record_scores(self, step: int, scores: dict[str, Any]) -> None:
+        files.write_json(self.folder / f"scores-{step:06}.json", scores)
+
+    def scores(self, step: int) -> dict[str, Any] | None:
+        return files.read_record(self.folder / f"scores-{step:06}.json", dict)
+
+    def _read(self, name: str, build: Callable[..., T]) -> T:
+        if (record := files.read_record(self.folder / name, build)) is None:
+            raise files.Damaged(f"{self.folder / name} is missing")
+        return record

@@ -1,0 +1,123 @@
+"""One `run` or `resume` command: its frozen config, its jobs and how it ended.
+
+A *launch* is one start of the agents. A requeue is a new launch of the same submission.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+from ...config.load import dump_config, load_saved
+from ...config.schema import Config
+from .. import files
+from .memory import MemoryPlan, Shortage
+
+# Empty files named `<marker>-<launch or job id>`. The batch script knows these names too.
+Marker = Literal["job", "began", "leave", "over", "stillborn"]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where the command was typed. On the local backend, that process is the job."""
+
+    host: str
+    pid: int
+    process_started: float
+    cwd: str
+    code: dict[str, str]
+    """For each of the user's files, its frozen copy, relative to the run directory."""
+
+
+@dataclass(frozen=True)
+class Ending:
+    state: Literal["completed", "stopped", "failed"]
+    error: str | None = None
+
+
+class Submission:
+    def __init__(self, folder: Path, number: int, requests: Path) -> None:
+        self.folder = folder
+        self.number = number
+        self.config_path = folder / "config.yaml"
+        self.script_path = folder / "job.sbatch"
+        self._requests = requests
+
+    def freeze(self, config: Config, origin: Origin, script: str | None) -> None:
+        files.write_atomic(self.config_path, dump_config(config).encode())
+        if script is not None:
+            files.write_atomic(self.script_path, script.encode())
+        files.write_json(self.folder / "origin.json", origin)
+
+    def is_frozen(self) -> bool:
+        return "origin.json" in files.list_names(self.folder)
+
+    @cached_property
+    def config(self) -> Config:
+        return load_saved(self.config_path)
+
+    @cached_property
+    def origin(self) -> Origin:
+        origin = files.read_record(self.folder / "origin.json", Origin)
+        if origin is None:
+            raise files.Damaged(f"{self.folder / 'origin.json'} is missing")
+        return origin
+
+    def mark(self, marker: Marker, name: str) -> None:
+        files.create_marker(self.folder / f"{marker}-{name}")
+
+    def marked(self, marker: Marker) -> list[str]:
+        names, prefix = files.list_names(self.folder), f"{marker}-"
+        return [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
+
+    def job_ids(self) -> list[str]:
+        """Oldest first. There are several where the site forbids requeue."""
+        return sorted(self.marked("job"), key=lambda job: (len(job), job))
+
+    def job_logs(self) -> list[Path]:
+        names = files.list_names(self.folder)
+        return [self.folder / name for name in names if name.endswith(".log")]
+
+    def end(self, ending: Ending) -> None:
+        files.write_json(self.folder / "end.json", ending)
+
+    def ending(self) -> Ending | None:
+        return files.read_record(self.folder / "end.json", Ending)
+
+    def record_memory_plan(self, plan: MemoryPlan) -> None:
+        files.write_json(self.folder / "memory.json", plan)
+
+    def memory_plan(self) -> MemoryPlan | None:
+        """What the login node expected, if it knew the GPUs. Each attempt records its own."""
+        return files.read_record(self.folder / "memory.json", MemoryPlan.from_fields)
+
+    def record_shortage(self, shortage: Shortage) -> None:
+        files.create_folder(folder := self.folder / "shortages")
+        name = f"{shortage.attempt}-{shortage.role}-{shortage.node}-{shortage.peak_bytes}.json"
+        files.write_json(folder / name, shortage)
+
+    def shortages(self) -> list[Shortage]:
+        """Oldest first: within an attempt, each plan is leaner than the one before."""
+        if "shortages" not in files.list_names(self.folder):
+            return []
+        folder = self.folder / "shortages"
+        found = (files.read_record(folder / name, Shortage) for name in files.list_names(folder))
+        return sorted(filter(None, found), key=lambda each: (each.attempt, -each.peak_bytes))
+
+    def request_stop(self, now: bool) -> None:
+        files.create_marker(self._requests / f"{'abort' if now else 'stop'}-{self.number}")
+
+    def stop_request(self) -> Literal["abort", "stop"] | None:
+        names = files.list_names(self._requests)
+        if f"abort-{self.number}" in names:
+            return "abort"
+        return "stop" if f"stop-{self.number}" in names else None
+
+    def extra(self, index: int) -> "Submission":
+        """The job of one extra rollout node. It has a config and markers of its own."""
+        return Submission(self.folder / "extra" / str(index), self.number, self._requests)
+
+    def extras(self) -> dict[int, "Submission"]:
+        if "extra" not in files.list_names(self.folder):
+            return {}
+        return {index: self.extra(index) for index in files.list_numbers(self.folder / "extra")}

@@ -1,0 +1,1 @@
+"""Weights on disk: manifests, published versions, deltas and checkpoints."""

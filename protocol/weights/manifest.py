@@ -1,0 +1,141 @@
+"""Folders of safetensors files, sealed by a manifest: weights and checkpoints. Needs no torch."""
+
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import xxhash
+
+from .. import files
+
+MANIFEST = "manifest.json"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    kind: str
+    """`full` or `delta` for weights, or `checkpoint`."""
+    base: str | None
+    """The version that these weights build on. Full weights have none."""
+    shards: dict[str, dict[str, Any]]
+    """By file name: its `size`, and its `tensors` as a hash by name. Weights also have the
+    `checksums` of what a worker must then hold, and a delta has its `spans`."""
+    state: dict[str, Any]
+
+    @property
+    def size(self) -> int:
+        return sum(shard["size"] for shard in self.shards.values())
+
+
+@dataclass(frozen=True)
+class RawTensor:
+    name: str
+    dtype: str
+    shape: list[int]
+    data: bytearray
+
+
+def hash_tensor(dtype: str, shape: list[int], data: Any) -> str:
+    digest = xxhash.xxh3_64(f"{dtype}{shape}".encode())
+    digest.update(data)
+    return digest.hexdigest()
+
+
+def seal(folder: Path, manifest: Manifest) -> None:
+    """Call this once every shard is on disk."""
+    files.write_json(folder / MANIFEST, {**vars(manifest), "hash": _hash_fields(vars(manifest))})
+    files.sync(folder.parent)
+
+
+def is_sealed(folder: Path) -> bool:
+    return MANIFEST in files.list_names(folder)
+
+
+def remove_sealed(folder: Path) -> None:
+    """The manifest goes first, so that a half-deleted folder is never taken for a whole one."""
+    files.remove(folder / MANIFEST)
+    files.remove(folder)
+
+
+def read_manifest(folder: Path) -> Manifest:
+    fields: dict[str, Any] | None = files.read_record(folder / MANIFEST, dict)
+    if fields is None:
+        raise FileNotFoundError(f"{folder} has no manifest")
+    if fields.pop("hash", None) != _hash_fields(fields):
+        raise files.Damaged(f"{folder / MANIFEST} is damaged: its hash does not match")
+    return Manifest(**fields)
+
+
+def read_header(file: BinaryIO) -> dict[str, dict[str, Any]]:
+    """A safetensors file's entries, in the order of their data, which follows."""
+    length = int.from_bytes(file.read(8), "little")
+    if length > 100_000_000:  # the format's own limit
+        raise ValueError("not a safetensors file")
+    header = json.loads(file.read(length))
+    header.pop("__metadata__", None)
+    return dict(sorted(header.items(), key=lambda item: item[1]["data_offsets"]))
+
+
+def read_shard(path: Path, shard: dict[str, Any], prefix: str = "") -> Iterator[RawTensor]:
+    """One checked tensor at a time. Plain reads, since mmap is slow on Lustre and NFS."""
+    with path.open("rb") as file:
+        size = file.seek(0, 2)
+        file.seek(0)
+        try:
+            if size != shard["size"]:
+                raise ValueError(f"it has {size} bytes, not {shard['size']}")
+            header = read_header(file)
+            if header.keys() != shard["tensors"].keys():
+                raise ValueError("it holds other tensors than the manifest says")
+            position = 0
+            for name, entry in header.items():
+                start, end = entry["data_offsets"]
+                if not position == start <= end <= size:
+                    raise ValueError(f"{name} is out of place")
+                position = end
+                if not name.startswith(prefix):
+                    file.seek(end - start, 1)
+                    continue
+                data = bytearray(end - start)
+                file.readinto(data)
+                if hash_tensor(entry["dtype"], entry["shape"], data) != shard["tensors"][name]:
+                    raise ValueError(f"the hash of {name} does not match")
+                yield RawTensor(name, entry["dtype"], entry["shape"], data)
+        except (ValueError, KeyError, TypeError) as error:
+            raise files.Damaged(f"{path} is damaged: {error}") from None
+
+
+def find_damage(
+    folder: Path, part: int = 0, parts: int = 1, tick: Callable[[], None] = lambda: None
+) -> str | None:
+    """Check every `parts`-th shard, so that ranks can share the work.
+
+    An I/O error is raised instead: it may pass, and must not cost a good checkpoint.
+    """
+    try:
+        for name, shard in list(read_manifest(folder).shards.items())[part::parts]:
+            for _ in read_shard(folder / name, shard):
+                tick()
+    except (files.Damaged, FileNotFoundError) as error:
+        return str(error)
+    return None
+
+
+def link_folder(source: Path, target: Path) -> bool:
+    """A second name for a sealed folder. False where the filesystem has no hard links."""
+    target.mkdir()
+    try:
+        for name in sorted(files.list_names(source), key=lambda name: name == MANIFEST):
+            (target / name).hardlink_to(source / name)
+    except OSError:
+        remove_sealed(target)
+        return False
+    files.sync(target)
+    files.sync(target.parent)
+    return True
+
+
+def _hash_fields(fields: dict[str, Any]) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(fields, sort_keys=True).encode())

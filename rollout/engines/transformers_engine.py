@@ -1,0 +1,221 @@
+"""Generation with transformers: slow, but it runs anywhere and gives the same bytes every time."""
+
+import inspect
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+)
+from transformers.core_model_loading import revert_weight_conversion
+
+from ...config.schema import Config
+from ...models import adapters
+from ...models.embedding import embed
+from ...models.vision import load_vision
+from ...protocol.weights.pieces import Piece
+from ...runtime.device import keep_logits_in_fp32
+from ..weights.placement import held_by
+from ..weights.replica import Replica
+from .base import Completion, Finished, Request
+
+_GREEDY_BATCH = 32
+
+
+class TransformersEngine:
+    def __init__(
+        self, model: Path, config: Config, dtype: str, device: torch.device, stops: list[int]
+    ) -> None:
+        self._config = AutoConfig.from_pretrained(model)
+        self._vision = load_vision(model, config.data.image_args)
+        classes = (
+            MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING if self._vision else MODEL_FOR_CAUSAL_LM_MAPPING
+        )
+        self._class = classes[type(self._config)]
+        if self._class.config_class is not type(self._config):
+            self._config = self._config.get_text_config()
+        self._dtype, self._device, self._fp32_head = dtype, device, config.trainer.fp32_head
+        self._stops, self._max_new_tokens = set(stops), config.rollout.max_new_tokens
+        self._replica = Replica(self._load, device)
+        self._model: Any = None
+        self._folder, self._lora = model, config.lora
+        self._version = 0
+        self._queue: deque[Request] = deque()
+        self._decoding: Iterator[Finished] | None = None
+        self._wanted: list[Any] = []
+        """The keys of the batch that is being decoded."""
+
+    def add(self, request: Request) -> None:
+        self._queue.append(request)
+
+    @torch.no_grad()
+    def step(self) -> Finished:
+        if self._decoding is None:
+            batch = self._next_batch()
+            self._decoding, self._wanted = self._decode(batch), [each.key for each in batch]
+        if finished := next(self._decoding):
+            self._decoding = None
+        return [each for each in finished if each[0] in self._wanted]
+
+    def has_room(self) -> bool:
+        return not self._queue
+
+    def is_busy(self) -> bool:
+        return bool(self._queue or self._decoding)
+
+    def cancel(self, key: Any) -> None:
+        self._queue = deque(each for each in self._queue if each.key != key)
+        self._wanted = [each for each in self._wanted if each != key]
+        self._decoding = self._decoding if self._wanted else None
+
+    def abort(self) -> None:
+        self._queue.clear()
+        self._decoding = None
+
+    def on_replicas(self, method: str, *arguments: Any) -> list[Any]:
+        return [getattr(self._replica, method)(*arguments)]
+
+    def use_adapter(self, folder: Path) -> None:
+        if self._model is None:
+            model = self._class.from_pretrained(
+                self._folder, config=self._config, dtype=self._dtype
+            )
+            self._model = adapters.add_adapter(model, self._lora).to(self._device).eval()
+            if self._fp32_head:
+                keep_logits_in_fp32(model)
+        adapters.set_adapter(self._model, load_file(folder / adapters.WEIGHTS))
+
+    def set_version(self, name: str, version: int) -> None:
+        self._version = version
+
+    def sleep(self) -> bool:
+        if self._device.type == "cuda" and self._model is not None:
+            self._model = None
+            self._replica.forget()
+            torch.cuda.empty_cache()
+        return self._model is not None
+
+    def wake(self) -> None:
+        pass  # on a GPU the weights are loaded afresh
+
+    def _load(self, tensors: Iterator[tuple[str, torch.Tensor]]) -> list[Piece]:
+        self._model, published = None, dict(tensors)
+        dtypes = {name: tensor.dtype for name, tensor in published.items()}
+        # Through from_pretrained, because it knows how each family's files map to its modules.
+        model, report = self._class.from_pretrained(
+            None,
+            config=self._config,
+            state_dict=published,
+            dtype=self._dtype,
+            output_loading_info=True,
+        )
+        if report["missing_keys"]:
+            raise RuntimeError(f"the published weights lack {sorted(report['missing_keys'])}")
+        self._model = model.to(self._device)
+        if self._fp32_head:
+            keep_logits_in_fp32(model)
+        held = revert_weight_conversion(model, model.state_dict()).items()
+        return held_by(model, (Piece.whole(n, t, dtypes[n]) for n, t in held if n in dtypes))
+
+    def _next_batch(self) -> list[Request]:
+        """A sampled prompt is a batch of its own, so that its bits depend on no other prompt."""
+        pads_safely = "position_ids" in inspect.signature(self._model.forward).parameters
+        batch = [self._queue.popleft()]
+        while pads_safely and self._queue and len(batch) < _GREEDY_BATCH:
+            if batch[0].temperature or self._queue[0].temperature:
+                break
+            batch.append(self._queue.popleft())
+        return batch
+
+    def _decode(self, requests: list[Request]) -> Iterator[Finished]:
+        """Yields nothing after each token but the last."""
+        temperature = requests[0].temperature
+        width = max(len(request.prompt_ids) for request in requests)
+        gaps = [width - len(request.prompt_ids) for request in requests]
+        padded = [[0] * gap + r.prompt_ids for gap, r in zip(gaps, requests, strict=True)]
+        ids = torch.tensor(padded, device=self._device)
+        mask = torch.tensor([[0] * gap + [1] * (width - gap) for gap in gaps], device=self._device)
+        generators = [torch.Generator().manual_seed(s) for r in requests for s in r.seeds]
+        made = [Completion() for _ in generators]
+        active = list(range(len(generators)))
+        # For each active sample, its row in the batch. At first a group shares one row.
+        rows = [row for row, request in enumerate(requests) for _ in request.seeds]
+        asked = [request for request in requests for _ in request.seeds]
+        cache = None
+        while True:
+            logits, cache = self._forward(ids, mask, cache, requests)
+            batch_BV = (logits.float() / (temperature or 1.0)).log_softmax(-1).cpu()
+            for sample, row in zip(active, rows, strict=True):
+                scores = _penalised(batch_BV[row], made[sample].token_ids, asked[sample])
+                token = _draw(scores, generators[sample] if temperature else None)
+                made[sample].token_ids.append(token)
+                made[sample].logprobs.append(scores[token].item())
+                made[sample].versions.append(self._version)
+                if requests[0].top:
+                    top = scores.topk(requests[0].top)
+                    made[sample].top.append((top.indices.tolist(), top.values.tolist()))
+            going = [
+                i for i, s in enumerate(active) if not self._has_ended(asked[s], made[s].token_ids)
+            ]
+            if not going:
+                break
+            active, kept = [active[i] for i in going], [rows[i] for i in going]
+            if kept != list(range(len(ids))):
+                index = torch.tensor(kept, device=self._device)
+                ids, mask = ids[index], mask[index]
+                if cache is not None:
+                    cache.reorder_cache(index)
+            new = torch.tensor([made[s].token_ids[-1:] for s in active], device=self._device)
+            ids, mask = torch.cat([ids, new], 1), torch.cat([mask, torch.ones_like(new)], 1)
+            rows = list(range(len(active)))
+            yield []
+        in_order = iter(made)
+        yield [(request.key, [next(in_order) for _ in request.seeds]) for request in requests]
+
+    def _has_ended(self, request: Request, ids: list[int]) -> bool:
+        is_full = len(ids) == (request.max_tokens or self._max_new_tokens)
+        return is_full or ids[-1] in self._stops or bool(request.is_done and request.is_done(ids))
+
+    def _forward(
+        self, ids: torch.Tensor, mask: torch.Tensor, cache: Any, requests: list[Request]
+    ) -> tuple[Any, Any]:
+        new = slice(None) if cache is None else slice(-1, None)
+        inputs = {"input_ids": ids[:, new], "attention_mask": mask}
+        if self._vision and cache is None and ids.min() < 0:
+            shown = [(own, r.pictures) for own, r in zip(ids.cpu().numpy(), requests, strict=True)]
+            inputs["inputs_embeds"] = embed(self._model, self._vision, shown).unflatten(
+                0, ids.shape
+            )
+            del inputs["input_ids"]
+        if not mask.all():
+            inputs["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)[:, new]
+        if cache is not None:
+            inputs["past_key_values"] = cache
+        output = self._model(**inputs, use_cache=True, logits_to_keep=1)
+        return output.logits[:, -1], output.get("past_key_values")
+
+
+def _penalised(logprobs_V: torch.Tensor, ids: list[int], request: Request) -> torch.Tensor:
+    """As if the penalties came before the temperature, as they do in vLLM."""
+    if not ids or not any(request.penalties):
+        return logprobs_V
+    counts_V = torch.bincount(torch.tensor(ids), minlength=len(logprobs_V))
+    penalties_V = request.penalties[0] * (counts_V > 0) + request.penalties[1] * counts_V
+    return (logprobs_V - penalties_V / (request.temperature or 1.0)).log_softmax(-1)
+
+
+def _draw(logprobs: torch.Tensor, generator: torch.Generator | None) -> int:
+    if generator is None:
+        return int(logprobs.argmax())
+    # torch.multinomial would draw a random number for every token of the vocabulary.
+    cumulative = logprobs.exp().cumsum(0, dtype=torch.float64)
+    point = (1 - torch.rand((), generator=generator, dtype=torch.float64)) * cumulative[-1]
+    if point.isnan():
+        raise FloatingPointError("the model's logits are not finite")
+    return int(torch.searchsorted(cumulative, point))

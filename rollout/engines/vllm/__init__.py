@@ -1,0 +1,1 @@
+"""Generation with vLLM. Only this folder touches its private parts."""

@@ -1,0 +1,303 @@
+"""Generation with vLLM, in this process.
+
+Requests go straight to vLLM's core. Its front end would spend as long again on each token, on
+text and objects that are of no use here, and could not say which weights made a token.
+"""
+
+import copy
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig
+from vllm import EngineArgs, LLMEngine, SamplingParams
+from vllm.lora.request import LoRARequest
+
+from ....config.buffers import PREFILL_TOKENS
+from ....config.errors import Fatal
+from ....config.schema import Config
+from ....models.checks import episode_limit
+from ....models.vision import load_vision
+from ....protocol.files import Damaged
+from ....protocol.run.directory import Facts
+from ....protocol.run.memory import WorkerPlan
+from ....protocol.weights.pieces import Piece
+from ....runtime.children import become_child
+from ....runtime.device import compute_dtype
+from ...weights.adapter_follower import adapters_in_use
+from ...weights.placement import CopyWatcher, held_by
+from ...weights.replica import Replica
+from ..base import Completion, Finished, Request
+from . import images as vllm_images
+from . import lora as vllm_lora
+from .scheduler import skip_needless_bookkeeping
+
+_CPU_CACHE_BYTES = 1 << 29
+_GRAPH_SIZES = (1, 4, 8, 16, 32, 48, 64, 96, *range(128, 512, 64), *range(512, 1024, 128))
+
+# At import, since under tensor parallelism that is all we run in vLLM's children before they
+# record their CUDA graphs.
+vllm_lora.round_once()
+
+
+@dataclass(frozen=True)
+class _Raised:
+    """An error on its way from a replica. vLLM would turn a bare one into a RuntimeError."""
+
+    error: Exception
+
+
+def load_into(model: Any, tensors: Iterator[tuple[str, torch.Tensor]]) -> list[Piece]:
+    with CopyWatcher() as watcher:
+        loaded = model.load_weights(watcher.watch(tensors))
+    # Experts are reported under other names than their own.
+    names = {name for name, each in model.named_parameters() if not watcher.has_filled(each)}
+    if loaded is not None and (missing := sorted(names - loaded)):
+        raise Fatal(f"vLLM did not load {missing}")
+    return held_by(model, watcher.pieces)
+
+
+class ReplicaHost:
+    """vLLM mixes this into each of its workers: one per GPU under tensor parallelism."""
+
+    model_runner: Any
+    _replica: Replica | None = None
+
+    def call_replica(self, method: str, arguments: list[Any]) -> Any:
+        """Errors come back as values, since raising one would end vLLM's worker."""
+        if self._replica is None:
+            model = self.model_runner.get_model()
+            device = next(model.parameters()).device
+            if device.type == "cuda":
+                from .logprobs import replace_kernel
+
+                replace_kernel(device)
+            self._replica = Replica(lambda tensors: load_into(model, tensors), device)
+        try:
+            return getattr(self._replica, method)(*arguments)
+        except (Damaged, Fatal, OSError) as error:
+            return _Raised(error)
+
+    def leave_signals_to_agent(self) -> None:
+        """vLLM's children end at TERM, which Slurm sends to all processes when it preempts."""
+        become_child()
+
+
+class VllmEngine:
+    def __init__(
+        self,
+        model: Path,
+        config: Config,
+        facts: Facts,
+        seed: int,
+        gpu_bytes: int | None,
+        plan: WorkerPlan,
+    ) -> None:
+        self._capacity = plan.sequences
+        length = episode_limit(config, facts.context_length)
+        length = length or facts.longest_prompt + config.rollout.max_new_tokens
+        self._vision = load_vision(model, config.data.image_args)
+        self._dtype = compute_dtype(config, bool(gpu_bytes))
+        own = _model_settings(model, bool(self._vision), bool(gpu_bytes))
+        arguments = EngineArgs(
+            model=str(model),
+            load_format="auto" if config.lora.rank else "dummy",  # else they come as a version
+            max_logprobs=max(1, config.algorithm.score_centering),
+            **_adapter_settings(config),
+            dtype=self._dtype,
+            hf_overrides={"head_dtype": "float32"} if config.trainer.fp32_head else {},
+            seed=seed % 2**31,
+            tensor_parallel_size=plan.tensor_parallel,
+            max_model_len=length,
+            max_num_seqs=self._capacity,
+            max_num_batched_tokens=min(PREFILL_TOKENS, self._capacity * length),
+            **own,
+            generation_config="vllm",  # or the model's own file would set sampling parameters
+            logprobs_mode="processed_logprobs",
+            disable_log_stats=True,
+            worker_extension_cls=f"{__name__}.{ReplicaHost.__name__}",
+            **_device_settings(gpu_bytes, plan),
+        )
+        self._engine = LLMEngine.from_engine_args(arguments)
+        if plan.tensor_parallel > 1:
+            self._engine.collective_rpc("leave_signals_to_agent")
+        self._core = self._engine.engine_core
+        skip_needless_bookkeeping(self._core.engine_core.scheduler)
+        self._stops, self._max_new_tokens = facts.stop_token_ids, config.rollout.max_new_tokens
+        self._frees_memory = plan.sleeps and gpu_bytes is not None
+        self._sleep_level = 1 if plan.parks_weights else 2
+        self._asleep = False
+        self._adapter: LoRARequest | None = None
+        self._ids = map(str, itertools.count())
+        self._running: dict[str, Completion] = {}
+        self._groups: dict[str, tuple[Request, list[Completion], set[str]]] = {}
+        self._newest = Completion([0])
+        self._weights, self._version = "", 0
+        self._versions_in_flight: list[int] = []
+
+    def add(self, request: Request) -> None:
+        # No seed per request: it slows sampling, and results would still depend on the batch.
+        parameters = SamplingParams(
+            temperature=request.temperature,
+            max_tokens=request.max_tokens or self._max_new_tokens,
+            presence_penalty=request.penalties[0],
+            frequency_penalty=request.penalties[1],
+            stop_token_ids=self._stops,
+            logprobs=request.top,
+            detokenize=False,
+        )
+        # The salt keeps a prompt from reusing what older weights computed.
+        prompt = {"type": "token", "prompt_token_ids": request.prompt_ids}
+        if self._vision and min(request.prompt_ids) < 0:
+            prompt = vllm_images.prompt_with_images(
+                request, self._vision, self._dtype, self._weights
+            )
+        template = self._engine.input_processor.process_inputs(
+            "",
+            prompt | {"cache_salt": self._weights},
+            parameters,
+            supported_tasks=self._engine.get_supported_tasks(),
+            lora_request=self._adapter,
+        )
+        completions = {next(self._ids): Completion() for _ in request.seeds}
+        group = (request, list(completions.values()), set(completions))
+        for name, self._newest in completions.items():
+            self._running[name], self._groups[name] = self._newest, group
+            if self._adapter:  # it keeps that one to its end
+                self._newest.versions.append(self._version)
+            own = copy.copy(template)
+            own.request_id = own.external_req_id = name
+            self._core.add_request(own)
+
+    def step(self) -> Finished:
+        version = self._versions_in_flight.pop(0) if self._versions_in_flight else self._version
+        finished: Finished = []
+        for output in self._core.get_output().outputs:
+            if (completion := self._running.get(output.request_id)) is None:
+                continue  # aborted
+            if len(output.new_token_ids) != 1:
+                raise RuntimeError(f"vLLM ended a request early: {output.finish_reason}")
+            completion.token_ids += output.new_token_ids
+            completion.logprobs.append(output.new_logprobs.logprobs.item(0))
+            if not self._adapter:
+                completion.versions.append(version)
+            request, completions, unfinished = self._groups[output.request_id]
+            if request.top:  # the sampled token comes first
+                scores, top = output.new_logprobs, slice(1, 1 + request.top)
+                completion.top.append((scores.logprob_token_ids[0, top], scores.logprobs[0, top]))
+            is_done = request.is_done
+            if is_cut := is_done and output.finish_reason is None and is_done(completion.token_ids):
+                self._core.abort_requests([output.request_id])
+            if is_cut or output.finish_reason is not None:
+                del self._running[output.request_id], self._groups[output.request_id]
+                completion.versions *= len(completion.token_ids) if self._adapter else 1
+                unfinished.remove(output.request_id)
+                if not unfinished:
+                    finished.append((request.key, completions))
+        if not self._running:
+            self._drain()
+        return finished
+
+    def has_room(self) -> bool:
+        has_queue = self._running and not self._newest.token_ids
+        return len(self._running) < self._capacity and not has_queue
+
+    def is_busy(self) -> bool:
+        return bool(self._running)
+
+    def cancel(self, key: Any) -> None:
+        names = [name for name, group in self._groups.items() if group[0].key == key]
+        self._core.abort_requests(names)
+        for name in names:
+            del self._running[name], self._groups[name]
+        if not self._running:
+            self._drain()
+        else:
+            self._newest = next(reversed(self._running.values()))
+
+    def abort(self) -> None:
+        self._core.abort_requests(list(self._running))
+        self._running, self._groups = {}, {}
+        self._drain()
+
+    def on_replicas(self, method: str, *arguments: Any) -> list[Any]:
+        results = self._engine.collective_rpc("call_replica", args=(method, list(arguments)))
+        for result in results:
+            if isinstance(result, _Raised):
+                raise result.error
+        return results
+
+    def use_adapter(self, folder: Path) -> None:
+        """Under a new name and id, since vLLM would take an old one from its cache."""
+        number = self._adapter.lora_int_id + 1 if self._adapter else 1
+        self._adapter = LoRARequest(str(number), number, str(folder))
+        self._engine.add_lora(self._adapter)
+
+    def set_version(self, name: str, version: int) -> None:
+        """vLLM launches a step before it hands out the last, which so still has the old weights."""
+        missing = self._steps_in_flight() - len(self._versions_in_flight)
+        self._versions_in_flight += [self._version] * missing
+        self._weights, self._version = name, version
+
+    def sleep(self) -> bool:
+        if self._frees_memory and not self._asleep:
+            self._engine.sleep(self._sleep_level)
+            self._asleep = True
+        return not self._frees_memory or self._sleep_level == 1
+
+    def wake(self) -> None:
+        if self._asleep:
+            self._engine.wake_up()
+            self._asleep = False
+
+    def _steps_in_flight(self) -> int:
+        return len(self._core.engine_core.batch_queue or ())
+
+    def _drain(self) -> None:
+        while self._steps_in_flight():
+            self._core.get_output()
+        self._versions_in_flight = []
+
+
+def _model_settings(model: Path, sees: bool, on_gpu: bool) -> dict[str, Any]:
+    settings: dict[str, Any] = dict(vllm_images.SETTINGS) if sees else {"skip_tokenizer_init": True}
+    text_config = AutoConfig.from_pretrained(model).get_text_config()
+    if getattr(text_config, "num_experts_per_tok", None):
+        if not on_gpu:
+            raise Fatal("on CPUs, vLLM cannot take experts' new weights. Use rollout.engine=auto.")
+        settings["moe_backend"] = "triton"  # others rearrange the weights once they are loaded
+    return settings
+
+
+def _adapter_settings(config: Config) -> dict[str, Any]:
+    if not (rank := config.lora.rank):
+        return {}
+    fitting = next(each for each in (8, 16, 32, 64, 128, 256, 320, 512) if each >= rank)
+    return {"enable_lora": True, "max_lora_rank": fitting, "max_loras": adapters_in_use(config)}
+
+
+def _device_settings(gpu_bytes: int | None, plan: WorkerPlan) -> dict[str, Any]:
+    if gpu_bytes is None:
+        return {
+            "enforce_eager": True,
+            "block_size": 32,
+            "kv_cache_memory_bytes": _CPU_CACHE_BYTES,
+            "gpu_memory_utilization": 0.05,
+        }
+    sizes = [*(size for size in _GRAPH_SIZES if size < plan.sequences), plan.sequences]
+    return {
+        # Sized by us, because vLLM's own profiling would count a trainer on the same GPU.
+        "kv_cache_memory_bytes": plan.cache_bytes,
+        # All that is left for this to do is vLLM's check that as much is free at its start.
+        "gpu_memory_utilization": plan.cache_bytes / gpu_bytes,
+        "enable_sleep_mode": plan.sleeps,
+        # CUDA graphs without torch.compile, which would cost minutes at every requeue.
+        "compilation_config": {
+            "mode": 0,
+            "cudagraph_mode": "FULL_DECODE_ONLY",
+            "cudagraph_capture_sizes": sizes,
+        },
+    }

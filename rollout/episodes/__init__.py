@@ -1,0 +1,1 @@
+"""A worker's side of episodes: serving their turns, and making samples of them."""

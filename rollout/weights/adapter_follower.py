@@ -1,0 +1,38 @@
+"""Keeping an engine's adapter at the version that is wanted."""
+
+import time
+
+from ...config.schema import Config
+from ...models import adapters
+from ...protocol import files
+from ...protocol.weights.manifest import read_manifest
+from ...protocol.weights.tensors import read_file
+from ...runtime.process import Process
+from ..engines.base import Engine
+from ..usage import Usage
+from .follower import Follower
+
+
+def adapters_in_use(config: Config) -> int:
+    """Each version of the window, and an evaluation's."""
+    return config.rollout.max_staleness + 2
+
+
+class AdapterFollower(Follower):
+    def __init__(self, process: Process, engine: Engine, usage: Usage) -> None:
+        super().__init__(process, engine, usage)
+        self._can_patch, self._loads = False, 0
+        self._copies = process.scratch / f"adapters-{process.assignment.name}"
+        files.remove(self._copies)
+
+    def _rebuild(self, name: str) -> None:
+        """Through a checked copy on the node, which vLLM may read again while requests run."""
+        config, source, started = self._process.config, self._parent / name, time.monotonic()
+        shards = read_manifest(source).shards.items()
+        tensors = {n: t for file, shard in shards for n, t in read_file(source / file, shard)}
+        self._loads += 1
+        (copy := self._copies / str(self._loads)).mkdir(parents=True)
+        adapters.write_adapter(copy, tensors, config)
+        self._engine.use_adapter(copy)
+        files.remove(self._copies / str(self._loads - 2 * adapters_in_use(config)))
+        self._hold(name, started)

@@ -1,0 +1,1 @@
+"""A process's life, its device, users' code, and the sandbox for generated programs."""

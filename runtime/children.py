@@ -1,0 +1,70 @@
+"""Starting child processes, and making sure that none outlives its parent."""
+
+import ctypes
+import logging
+import os
+import resource
+import signal
+import sys
+from contextlib import suppress
+
+import psutil
+
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_OPEN_FILES = 1 << 17
+
+
+def become_child(runs_user_code: bool = False) -> None:
+    """Die with the parent, and leave signals to it: Slurm sends TERM to every process at once."""
+    # An ignored signal would stay so in the user's subprocesses, which they could not terminate.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, (lambda *_: None) if runs_user_code else signal.SIG_IGN)
+    if runs_user_code:
+        os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+    on_parent_death(signal.SIGKILL)
+    start_logging()
+
+
+def allow_many_files() -> None:
+    """Slurm passes on the login shell's limit, often 1,024, and each Gloo group costs a rank an
+    open file for each of its peers. Children inherit the new limit."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    if 0 <= soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def start_logging() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+    logger = logging.getLogger("slurmrl")
+    logger.handlers, logger.propagate = [handler], False
+    logger.setLevel(logging.INFO)
+
+
+def on_parent_death(send: signal.Signals) -> None:
+    _prctl(_PR_SET_PDEATHSIG, send)
+
+
+def adopt_orphans() -> None:
+    """Descendants whose parents die become our children, so that we can still find them."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def kill_descendants(pid: int) -> list[psutil.Process]:
+    descendants = []
+    with suppress(psutil.NoSuchProcess):
+        descendants = psutil.Process(pid).children(recursive=True)
+    for descendant in descendants:
+        with suppress(psutil.Error):
+            descendant.kill()
+    return descendants
+
+
+def python_command(module: str, *arguments: object) -> list[str]:
+    # -P keeps the working directory, with the user's own modules, off the import path.
+    return [sys.executable, "-P", "-m", f"slurmrl.{module}", *map(str, arguments)]
+
+
+def _prctl(option: int, value: int) -> None:
+    ctypes.CDLL(None).prctl(option, int(value), 0, 0, 0)

@@ -1,0 +1,92 @@
+"""The life of a rank or a worker: its start, its reports to the node's agent, and its end."""
+
+import faulthandler
+import gc
+import os
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NoReturn
+
+from ..config.errors import BadInput, Fatal, OutOfMemory, WorkersNeedRoom
+from ..protocol import files
+from ..protocol.exchange.mailbox import Assignment, Mailbox, Status
+from ..protocol.exchange.tickets import Pointer
+from ..protocol.run.attempt import Failure
+from ..protocol.run.directory import Run
+from .children import become_child
+
+_LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "NCCL")
+
+
+class Process:
+    """A rank or a worker, seen from the inside."""
+
+    def __init__(self, assignment: Assignment) -> None:
+        self.assignment = assignment
+        self.run = Run(Path(assignment.run_dir))
+        self.submission = self.run.submission(assignment.submission)
+        extra = assignment.extra
+        job = self.submission if extra is None else self.submission.extra(extra)
+        self.config = self.run.with_frozen_code(job)
+        self.scratch = Path(assignment.scratch)
+        self.status = Status()
+        self._mailbox = Mailbox(self.scratch, assignment.name)
+        self._reported = 0.0
+        self._pointer: tuple[bytes | None, Pointer | None] = (None, None)
+
+    def report(self, **changes: Any) -> None:
+        """Show the agent that the main thread is moving, and tell it what has changed."""
+        status = replace(self.status, **changes)
+        if status != self.status or time.monotonic() - self._reported > 0.5:
+            self.status, self._reported = replace(status, beat=status.beat + 1), time.monotonic()
+            self._mailbox.report(self.status)
+
+    def pointer(self) -> Pointer | None:
+        path = self.scratch / "LATEST"
+        if (content := files.read_listed(path)) != self._pointer[0]:
+            parsed = files.parse_record(content, Pointer.from_fields, path) if content else None
+            self._pointer = (content, parsed)
+        return self._pointer[1]
+
+
+def serve(main: Callable[[Process], None]) -> NoReturn:
+    """The entry point of every rank and worker. Call it before any slow import."""
+    become_child()
+    faulthandler.enable()
+    sys.setswitchinterval(0.0005)  # threads that move weights must not queue for the interpreter
+    faulthandler.register(signal.SIGUSR2)
+    # Imports are most of a restart. Other libraries import these two if they can, to no purpose.
+    sys.modules.update(dict.fromkeys(("mlflow", "sklearn")))  # type: ignore[arg-type]
+    gc.set_threshold(50_000)  # imports, like decoding steps, make objects by the thousand
+    assignment = files.read_record(Path(sys.argv[1]), Assignment.from_fields)
+    assert assignment is not None
+    process = Process(assignment)
+    process.report()
+    try:
+        main(process)
+    except BaseException as error:
+        process.report(failure=vars(describe(error, process.status.step)))
+        try:
+            traceback.print_exc()
+        finally:
+            os._exit(1)  # a clean exit could wait for ever on the other ranks
+    os._exit(0)
+
+
+def describe(error: BaseException, step: int | None = None) -> Failure:
+    if files.is_disk_full(error):
+        return Failure(
+            f"the disk or quota is full: {error}. Free some space, then resume.", "fatal"
+        )
+    if isinstance(error, Fatal | BadInput):
+        return Failure(str(error), "fatal", step)
+    if isinstance(error, OutOfMemory | WorkersNeedRoom):
+        return Failure(str(error), "memory" if isinstance(error, OutOfMemory) else "room", step)
+    lost_peer = type(error).__name__.startswith("Dist") or any(t in str(error) for t in _LOST_PEER)
+    trace = "".join(traceback.format_exception(error, limit=-6)).rstrip()
+    return Failure(trace, "peer" if lost_peer else "raised", step)

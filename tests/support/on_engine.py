@@ -1,0 +1,255 @@
+"""An engine with a follower and made-up versions. As a script, it checks vLLM."""
+
+import os
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import tiny
+import torch
+from plain import plain_logprobs, share_kept
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+from transformers.core_model_loading import revert_weight_conversion
+from versions import Publisher, nudge
+
+from slurmrl.config.schema import Config, Lora, Rollout, Trainer
+from slurmrl.models import adapters
+from slurmrl.protocol.run.directory import Facts
+from slurmrl.protocol.run.memory import WorkerPlan
+from slurmrl.protocol.weights.deltas import expected_checksums
+from slurmrl.protocol.weights.manifest import read_manifest
+from slurmrl.protocol.weights.pieces import checksums
+from slurmrl.rollout.engines.base import Request
+from slurmrl.rollout.engines.transformers_engine import TransformersEngine
+from slurmrl.rollout.usage import Usage
+from slurmrl.rollout.weights.follower import Follower
+from slurmrl.rollout.weights.replica import Replica
+from slurmrl.trainers.text.batching import Tree
+
+ON_GPU = torch.cuda.is_available()
+TOLERANCE = 0.1 if ON_GPU else 1e-3
+CONFIG = Config(
+    trainer=Trainer(dtype="auto" if ON_GPU else "float32"), rollout=Rollout(max_new_tokens=12)
+)
+
+
+def transformers_engine(model):
+    return TransformersEngine(model, CONFIG, "float32", torch.device("cpu"), [])
+
+
+def vllm_engine(model, config=CONFIG):
+    from slurmrl.rollout.engines.vllm.engine import VllmEngine
+
+    memory = torch.cuda.mem_get_info()[1] if ON_GPU else None
+    facts = Facts("", 0, "bfloat16", [], None, 100, {})
+    return VllmEngine(model, config, facts, 0, memory, WorkerPlan(1 << 26, sleeps=ON_GPU))
+
+
+class Bench:
+    def __init__(self, folder, family="llama", make_engine=transformers_engine, **settings):
+        torch.manual_seed(0)
+        self.model = tiny.make_model(folder / "model", family, eos_token_id=None, **settings)
+        self.weights = {
+            n: t.clone() for n, t in load_file(self.model / "model.safetensors").items()
+        }
+        self.publisher, self.versions, self.loads = Publisher(folder / "weights"), {}, 0
+        self.process = SimpleNamespace(
+            run=SimpleNamespace(weights=folder / "weights"),
+            scratch=folder,
+            config=CONFIG,
+            assignment=SimpleNamespace(poll_seconds=0),
+            report=self._count_loads,
+        )
+        if make_engine:
+            self.engine = make_engine(self.model)
+            self.follower = Follower(self.process, self.engine, Usage())
+
+    def publish(self, share=0.05):
+        name = self.publisher.publish(nudge(self.weights, share)).name
+        self.versions[name] = {key: tensor.clone() for key, tensor in self.weights.items()}
+        return name
+
+    def reach(self, name):
+        deadline = time.monotonic() + 30
+        while self.follower.held != name:
+            assert time.monotonic() < deadline
+            self.follower.approach(name)
+
+    def assert_holds(self, name):
+        held = revert_weight_conversion(self.engine._model, self.engine._model.state_dict())
+        for key, tensor in self.versions[name].items():
+            assert torch.equal(held[key], tensor.float()), key
+
+    def _count_loads(self, is_loading=False):
+        self.loads += is_loading
+
+
+def logprobs_under(bench, name, prompt, made):
+    model = AutoModelForCausalLM.from_pretrained(bench.model, dtype="float32")
+    model.load_state_dict(bench.versions[name], strict=False)
+    return plain_logprobs(model, [Tree(prompt, [made])], temperature=1)
+
+
+def check_tokens_in_flight(bench):
+    """Only the final norm changes, so the KV cache stays valid, and each token can be checked."""
+    first = bench.publish()
+    bench.weights["model.norm.weight"] *= -4
+    second = bench.publish(share=0)
+    bench.reach(first)
+    prompt = [1, *range(3, 40), *range(3, 23)]  # its completion runs into a new block of the cache
+    bench.engine.add(Request("early", prompt, [1, 2, 3], 1.0))
+    for _ in range(5):
+        assert bench.engine.step() == []
+    bench.reach(second)
+    assert bench.loads == 1
+    bench.engine.add(Request("late", prompt, [4], 1.0))
+    finished = {}
+    while len(finished) < 2:
+        finished.update(bench.engine.step())
+    assert [each.versions for each in finished["early"]] == [[0] * 5 + [1] * 7] * 3
+    assert finished["late"][0].versions == [1] * 12
+    for made in (*finished["early"], *finished["late"]):
+        by_version = [logprobs_under(bench, name, prompt, made) for name in (first, second)]
+        expected = torch.stack(by_version)[made.versions, range(12)]
+        error = (expected - torch.tensor(made.logprobs)).abs().max()
+        assert error < TOLERANCE < (by_version[0] - by_version[1]).abs().mean()
+
+
+def check_abort_and_sleep(bench, level):
+    """Only on a GPU does vLLM give up its memory, and at level 2 its weights with it."""
+    bench.engine._sleep_level, loads = level, bench.loads
+    bench.engine.add(Request("abandoned", [1, 5], [1, 2], 1.0))
+    bench.engine.step()
+    bench.engine.abort()
+    if not bench.engine.sleep():
+        bench.follower.forget()
+    bench.engine.wake()
+    bench.reach(name := bench.publish())
+    assert (bench.loads > loads) == (ON_GPU and level == 2)
+    bench.engine.add(Request("next", prompt := [1, 5], [1], 1.0))
+    while not (finished := bench.engine.step()):
+        pass
+    ((key, (made,)),) = finished
+    error = (logprobs_under(bench, name, prompt, made) - torch.tensor(made.logprobs)).abs().max()
+    assert key == "next" and error < TOLERANCE
+
+
+def check_early_ends_and_penalties(bench):
+    engine, prompt, finished = bench.engine, [1, 5, 6], {}
+    bench.reach(name := bench.publish())
+    engine.add(Request("cancelled", prompt, [1], 1.0))
+    engine.add(Request("short", prompt, [2], 1.0, max_tokens=3))
+    engine.add(Request("stopped", prompt, [3], 1.0, is_done=lambda ids: len(ids) == 5))
+    engine.add(Request("penalised", prompt, [4], 1.0, penalties=(-1.0, -2.0)))
+    engine.step()
+    engine.cancel("cancelled")
+    while engine.is_busy():
+        finished |= {key: made for key, (made,) in engine.step()}
+    lengths = {key: len(made.token_ids) for key, made in finished.items()}
+    assert lengths == {"short": 3, "stopped": 5, "penalised": 12} and engine.has_room()
+    model = AutoModelForCausalLM.from_pretrained(bench.model, dtype="float32")
+    model.load_state_dict(bench.versions[name], strict=False)
+    ids = torch.tensor((made := finished["penalised"]).token_ids)
+    logits = model(torch.tensor([[*prompt, *ids]])).logits[0, len(prompt) - 1 : -1]
+    counts = (seen := torch.nn.functional.one_hot(ids, logits.shape[1])).cumsum(0) - seen
+    expected = (logits + (counts > 0) + 2 * counts).log_softmax(1)[range(12), ids]
+    assert (expected - torch.tensor(made.logprobs)).abs().max() < TOLERANCE
+
+
+def check_small_adapter(folder):
+    """In bfloat16, an adapter that changes each output by less than half a step still counts."""
+    config = Config(trainer=Trainer(dtype="bfloat16"), rollout=Rollout(max_new_tokens=2))
+    config.lora = Lora(rank=8)
+    engine = vllm_engine(model := tiny.make_model(folder / "model", eos_token_id=None), config)
+    trained = adapters.add_adapter(AutoModelForCausalLM.from_pretrained(model), config.lora)
+    tensors = {
+        adapters.file_name(name): each.data if "lora_A" in name else 1e-4 * torch.randn_like(each)
+        for name, each in trained.named_parameters()
+        if adapters.is_of_adapter(name)
+    }
+    adapters.write_adapter(folder, tensors, config)
+    engine.use_adapter(folder)
+    (served,) = engine._engine.apply_model(lambda model: model.model.layers[0].mlp.down_proj)
+    calls = []
+    served.register_forward_hook(lambda _, given, made: calls.append((given[0], made[0].clone())))
+    engine.add(Request("prompt", [1, *range(3, 40), *range(3, 40)], [1], 1.0))
+    while engine.is_busy():
+        engine.step()
+    adapters.set_adapter(trained, tensors)
+    inputs, outputs = (each.cpu() for each in calls[0])
+    assert 0.8 < share_kept(trained.model.layers[0].mlp.down_proj, inputs, outputs) < 1.2
+
+
+def check_shards(folder, family, ranks, **settings):
+    """vLLM's own model is built once for each rank of a tensor-parallel group, and one twin takes
+    deltas where the other loads the result whole. Nothing is computed, so no rank needs another."""
+    from vllm import EngineArgs
+    from vllm.config import set_current_vllm_config
+    from vllm.distributed import get_dp_group, get_tp_group
+    from vllm.model_executor.model_loader.utils import initialize_model
+
+    from slurmrl.rollout.engines.vllm.engine import load_into
+
+    bench, sums = Bench(folder, family, None, **settings), []
+    bench.publish()
+    last = bench.publish(), bench.publish()
+    config = EngineArgs(
+        str(bench.model), dtype="bfloat16", skip_tokenizer_init=True, enforce_eager=True
+    ).create_engine_config()
+
+    def build():
+        config.compilation_config.static_forward_context.clear()
+        with set_current_vllm_config(config):
+            return initialize_model(config).bfloat16()
+
+    for rank in range(ranks):
+        with ExitStack() as stack:
+            stack.enter_context(
+                patch.multiple(get_tp_group(), world_size=ranks, rank_in_group=rank)
+            )
+            # Only an engine of a model with experts makes this group, which its layers look at.
+            stack.enter_context(patch("vllm.distributed.parallel_state._EP", get_dp_group()))
+            patched, whole = build(), build()
+            replica = Replica(lambda tensors, m=patched: load_into(m, tensors), torch.device("cpu"))
+            replica.load([str(bench.publisher.folders[0])])
+            for delta in bench.publisher.folders[1:]:
+                replica.stage(str(delta), None)
+                own = replica.apply()
+            sums += own
+            whole.load_weights(bench.versions[last[1]].items())
+        torch.testing.assert_close(patched.state_dict(), whole.state_dict(), rtol=0, atol=0)
+        held = sum(piece.matrix.numel() for piece in replica._pieces)
+        assert held < 0.7 * sum(tensor.numel() for tensor in bench.weights.values())
+    assert checksums(sums) == expected_checksums(read_manifest(bench.publisher.folders[-1]))
+
+
+if __name__ == "__main__":
+    os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_HOST_IP="127.0.0.1")
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", **{} if ON_GPU else {"VLLM_TARGET_DEVICE": "cpu"})
+    root = Path(tempfile.mkdtemp(dir=sys.argv[1]))
+    if sys.argv[2:] == ["adapter"]:
+        check_small_adapter(root)
+        print("vLLM passed", flush=True)
+        os._exit(0)
+    running = Bench(root / "running", make_engine=vllm_engine)
+    check_tokens_in_flight(running)
+    manager = running.engine._core.engine_core.scheduler.kv_cache_manager
+    assert manager.allocate_slots.__module__ == "slurmrl.rollout.engines.vllm.scheduler"
+    if ON_GPU:
+        kernel = sys.modules["vllm.v1.worker.gpu.sample.logprob"].compute_token_logprobs
+        assert kernel.__module__ == "slurmrl.rollout.engines.vllm.logprobs"
+    check_abort_and_sleep(running, level=1)
+    check_abort_and_sleep(running, level=2)
+    check_early_ends_and_penalties(running)
+    sizes = {"hidden_size": 128, "num_attention_heads": 4, "vocab_size": 200}
+    check_shards(root / "llama", "llama", 2, **sizes, tie_word_embeddings=False)
+    check_shards(root / "qwen2", "qwen2", 4, **sizes)  # biases, and key heads that ranks share
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+    check_shards(root / "moe", "qwen3_moe", 2, **sizes, **experts)
+    print("vLLM passed", flush=True)
+    os._exit(0)

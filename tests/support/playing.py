@@ -1,0 +1,113 @@
+"""A worker's side of episodes in this process: the real engine, processes, rewards and groups."""
+
+import json
+from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import psutil
+import torch
+from safetensors.torch import load_file
+
+from slurmrl.config.load import load_config
+from slurmrl.data.group import Group
+from slurmrl.data.preparation.prepare import prepare
+from slurmrl.protocol.exchange import outcomes
+from slurmrl.rollout.engines import transformers_engine
+from slurmrl.rollout.evaluation import evaluate
+from slurmrl.rollout.main import make_tasks
+from slurmrl.trainers.text.batching import to_tree
+from slurmrl.trainers.text.policy import Policy, load_model
+
+CPU = torch.device("cpu")
+
+
+class Stage:
+    def __init__(self, folder, model, rows, *overrides, code=""):
+        (folder / "own.py").write_text(code)
+        (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        base = {
+            "model": {"path": str(model)},
+            "data": {"train": "rows.jsonl", "eval": "rows.jsonl"},
+        }
+        base |= {"trainer": {"dtype": "float32"}, "rollout": {"max_new_tokens": 120}}
+        (folder / "config.yaml").write_text(json.dumps(base))
+        settings = [each.replace("own.py", f"{folder}/own.py") for each in overrides]
+        self.config, self.model, self.rows = (
+            load_config(folder / "config.yaml", settings),
+            model,
+            rows,
+        )
+        (data := folder / "data").mkdir(exist_ok=True)
+        self.tokenizer, facts = prepare(self.config, model, data)
+        with patch.dict("os.environ", OMP_NUM_THREADS="1"):
+            run = SimpleNamespace(model=model, facts=facts)
+            self.tasks = make_tasks(self.config, run, data, eval_samples=2)
+        self.inner = transformers_engine.TransformersEngine(model, self.config, "float32", CPU, [2])
+        self.inner._load(load_file(model / "model.safetensors").items())
+        self.engine, self.prompts, self.sampled = self.tasks.wrap(self.inner), [], []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.tasks._rewards.close()
+        if self.config.environment.is_on:
+            self.engine._host.close()
+
+    def play(self, script=None):
+        """Two episodes of each row, as the trainer would receive them."""
+        with self.scripted(script):
+            groups = list(evaluate(self.engine, self.tasks, len(self.rows), 2))
+        sent = outcomes.encode([each.to_outcome(ticket) for ticket, each in enumerate(groups)])
+        received = zip(outcomes.decode(sent, "file"), groups, strict=True)
+        return [group if each.dropped else Group.from_outcome(each) for each, group in received]
+
+    @contextmanager
+    def scripted(self, script):
+        """The model's choices are forced, a character at a time. Its log-probs are its own."""
+        next_batch, draw, ahead = self.inner._next_batch, transformers_engine._draw, []
+
+        def begin():
+            batch = next_batch()
+            self.prompts.append(self.text(batch[0].prompt_ids))
+            self.sampled.append([])
+            said = script(self.prompts[-1]) if script else ""
+            ahead[:] = [*self.tokenizer.convert_tokens_to_ids(list(said)), 2]
+            return batch
+
+        def forced(*arguments):
+            self.sampled[-1].append(ahead.pop(0) if script else draw(*arguments))
+            return self.sampled[-1][-1]
+
+        with (
+            patch.object(self.inner, "_next_batch", begin),
+            patch.object(transformers_engine, "_draw", forced),
+            patch("slurmrl.rollout.jobs.Job.keeps_pictures", True),
+        ):
+            yield
+
+    def text(self, ids):
+        return self.tokenizer.decode([3 if each < 0 else int(each) for each in ids])
+
+    def policy(self, packs=True):
+        with patch("slurmrl.trainers.text.policy.can_pack", lambda _: packs):
+            return Policy(load_model(self.model, "float32", {}), self.config, CPU)
+
+    def gap(self, groups, packs=True):
+        """The largest, between what the sampler recorded and what the trainer computes."""
+        trees = [to_tree(each, each.scored, [0] * len(each.scored)) for each in groups]
+        recorded = [p for tree in trees for each in tree.completions for p in each.sampler_logprobs]
+        return (self.policy(packs)(trees) - torch.tensor(recorded)).abs().max().item()
+
+    def episode_processes(self):
+        (server,) = psutil.Process(self.engine._host._process.pid).children()
+        return server.children(recursive=True)
+
+
+def call(name, **arguments):
+    return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
+
+
+def in_turn(*replies):
+    return lambda prompt: replies[prompt.count("assistant:") - 1]

@@ -1,0 +1,273 @@
+"""The real training loop and protocol, in one process, with kills and stale reads injected.
+
+Only the model is fake: its "weights" are the list of tickets that it was trained on.
+"""
+
+import os
+from collections import deque
+from concurrent.futures import Future
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import torch
+
+from slurmrl.config.schema import Config, Data, Model, Reward, Source
+from slurmrl.data.group import Failures, Group, Sample
+from slurmrl.protocol import files
+from slurmrl.protocol.exchange import outcomes
+from slurmrl.protocol.exchange.mailbox import Assignment
+from slurmrl.protocol.run.attempt import AttemptRecord
+from slurmrl.protocol.run.directory import Facts, Run
+from slurmrl.protocol.run.memory import MemoryPlan, TrainerPlan, WorkerPlan
+from slurmrl.protocol.run.submission import Origin
+from slurmrl.protocol.weights.checkpoints import find_lineage, step_of
+from slurmrl.protocol.weights.deltas import read_version
+from slurmrl.protocol.weights.versions import Catalog
+from slurmrl.runtime.process import Process
+from slurmrl.tracking import history
+from slurmrl.tracking.verify import find_problems
+from slurmrl.trainers import loop
+from slurmrl.trainers.metrics import recorder
+from slurmrl.trainers.parallel import storage
+from slurmrl.trainers.state.writer import Lane, Writer
+
+PROMPTS = 2
+_SLOTS = 256
+WRITES = [(os, name) for name in ("replace", "rename", "link", "mkdir", "unlink", "rmdir")]
+WRITES += [(files, "sync"), (files, "create_marker"), (recorder, "append")]
+
+
+class Killed(BaseException):
+    pass
+
+
+@contextmanager
+def killed_at(point):
+    """The write with this number never happens, nor does any after it: no handler tidies up."""
+    state = SimpleNamespace(writes=0, was_killed=False)
+
+    def guard(real):
+        def write(*arguments, **options):
+            if point is not None and state.writes >= point:
+                state.was_killed = True
+                raise Killed
+            state.writes += 1
+            return real(*arguments, **options)
+
+        return write
+
+    patches = [patch.object(owner, name, guard(getattr(owner, name))) for owner, name in WRITES]
+    patches.append(patch.object(os, "fsync", lambda descriptor: None))
+    for each in patches:
+        each.start()
+    try:
+        with suppress(Killed):
+            yield state
+    finally:
+        for each in patches:
+            each.stop()
+
+
+class Deferred:
+    """In place of a writer's thread and its event: work is done only when somebody waits."""
+
+    def __init__(self):
+        self.queue = deque()
+
+    def submit(self, function, *arguments):
+        self.queue.append((future := Future(), function, arguments))
+        return future
+
+    def run_one(self):
+        future, function, arguments = self.queue.popleft()
+        try:
+            future.set_result(function(*arguments))
+        except Exception as error:
+            future.set_exception(error)
+
+
+class FakeTeam:
+    rank, size = 0, 1
+
+    def __init__(self):
+        self.learner = FakeLearner()
+        self.urgent, self.bulk = Deferred(), Deferred()
+        lanes = (Lane(thread=self.urgent), Lane(thread=self.bulk))
+        self.writer = Writer(self.learner.device, 1 << 40, lanes=lanes)
+        self.writer.has_finished = SimpleNamespace(
+            wait=lambda seconds: self.write_a_little(), set=lambda: None, clear=lambda: None
+        )
+
+    def write_a_little(self):
+        for lane in (self.urgent, self.bulk):
+            if lane.queue:
+                return lane.run_one()
+
+    def all(self, function, *arguments):
+        with patch.multiple(
+            storage,
+            own_weights=FakeLearner.weights,
+            own_state=FakeLearner.state,
+            read_checkpoint=FakeLearner.restore,
+        ):
+            return [function(self, *arguments)]
+
+    def each(self, function, arguments):
+        return self.all(function, *arguments[0])
+
+    def keep_alive(self):
+        pass
+
+
+class FakeLearner:
+    device, packs, token_budget = torch.device("cpu"), True, 1 << 20
+
+    def __init__(self):
+        self.trained = []
+
+    def update(self, batches, *_):
+        self.trained += sorted(int(tree.prompt_ids[0]) for batch in batches for tree in batch)
+        names = ["loss", "tokens", "capped_share", "grad_norm", "flops"]
+        return dict.fromkeys(names, 1.0) | {"logprob_gap": 0.0, "skipped": 0, "peak_bytes": 0}
+
+    def weights(self):
+        slots = torch.full([_SLOTS], -1)
+        slots[: len(self.trained)] = torch.tensor(self.trained[:_SLOTS])
+        return [(f"-{name}", {name: slots}) for name in "ab"]
+
+    def state(self):
+        return [(f"-{name}", {name: torch.tensor([-1, *self.trained])}) for name in "ab"]
+
+    def restore(self, folder):
+        self.trained = trained_in(folder)
+
+    def optimizer_steps(self):
+        return 0
+
+    def tick(self):
+        pass
+
+
+def trained_in(checkpoint):
+    return dict(read_version([checkpoint]))["a"].tolist()[1:]
+
+
+def served_in(run, name):
+    slots = dict(read_version(Catalog(run.weights).route(name)))["a"]
+    return slots[slots >= 0].tolist()
+
+
+class World:
+    def __init__(self, folder: Path, steps: int, keep=1, **policy):
+        self.folder, self.run = folder, Run(folder / "run")
+        config = Config("x", "x", 0, Model("x"), Data([Source("x")]), [Reward("math")])
+        config.trainer.steps, config.trainer.prompts_per_step = steps, PROMPTS
+        config.checkpoint.keep, config.eval.every_steps = keep, 3
+        config.trainer.full_weights_every = 3
+        vars(config.checkpoint).update(policy)
+        with killed_at(None):
+            self.run.create()
+            self.run.seal(Facts("x", 1, "float32", [], None, 1, {"train": 9, "eval": 1}))
+            code = {file: file for file in map(str, folder.glob("*.py"))}
+            self.run.new_submission().freeze(config, Origin("host", 0, 0, "", code), None)
+        self.run.release_space()
+        self.config = self.run.submission(1).config
+
+    def start_trainer(self):
+        attempt = self.run.new_attempt(AttemptRecord(1, "launch", 0))
+        assignment = Assignment(
+            name="trainer", scratch=str(self.folder), run_dir=str(self.run.root), submission=1,
+            extra=None, launch="launch", attempt=attempt.number, starts=0, rendezvous=None,
+            on_gpu=False, ranks=1, workers=2, worker_nodes=["node0"], poll_seconds=0,
+            job_end=None, memory=MemoryPlan(None, TrainerPlan(), WorkerPlan()),
+        )  # fmt: skip
+        with patch("slurmrl.protocol.run.submission.load_saved", lambda path: self.config):
+            process = Process(assignment)
+        process.report = lambda **changes: None
+        training = loop.Training(process, FakeTeam())
+        training.waiter.tending = nullcontext  # a thread would make the order of writes vary
+        training.publish_first()
+        return training
+
+    def work(self, pointer, drop=False):
+        """What a worker does with a pointer, however old that is. It takes one block."""
+        attempt, claimer = self.run.attempt(pointer.attempt), outcomes.Claimer("worker", 0)
+        claims = (claimer.claim(attempt, pointer, has_room=True) for _ in pointer.blocks)
+        for block in next(filter(None, claims), []):
+            try:
+                trained = served_in(self.run, block.pinned or pointer.weights)
+            except FileNotFoundError:
+                outcomes.publish_failure(attempt, block.name, "its weights had gone")
+                continue
+            version = len(trained) // PROMPTS
+            assert version == (block.version if block.pinned else pointer.version)
+            rewards = [None, None] if drop else [0.0, 1.0]
+            failures = Failures(errors={"math": "no reward"} if drop else {})
+            samples = [Sample([1], [0.0], [version], "", False, reward, {}) for reward in rewards]
+            results = [Group(0, [t], samples, failures).to_outcome(t) for t in block.tickets]
+            outcomes.publish(attempt, block, results)
+
+    def try_step(self, training):
+        """Its weights are left unwritten, for `settle` or for the trainer's next wait."""
+        training.board.collect()
+        training.evaluations.collect()
+        is_ready = training.board.next_batch(PROMPTS) and len(training.evaluations.pending) < 2
+        if is_ready and training.step < self.config.trainer.steps:
+            training.train_step()
+
+    def settle(self, training):
+        while training.team.urgent.queue or training.team.bulk.queue:
+            training.team.write_a_little()
+        training.waiter._advance_writes()
+
+    def finish(self, training, save_every=2):
+        for _ in range(100):
+            self.settle(training)
+            if training.step == self.config.trainer.steps and training.evaluations.is_idle():
+                training.save()
+                return training.export()
+            self.work(training.attempt.pointer())
+            self.try_step(training)
+            if training.step % save_every == 0:
+                training.start_saving()
+        raise AssertionError("the run is stuck")
+
+    def check(self):
+        """The invariants that must hold at every instant. Returns the step that is saved."""
+        assert list(find_problems(self.run)) == []
+        if (lineage := find_lineage(self.run)) is None:
+            return 0
+        rows = [row for row in history.metrics(self.run) if "tickets" in row]
+        for name in lineage.checkpoints:
+            expected = [
+                ticket
+                for row in rows[: step_of(name)]
+                for ticket in range(*row["tickets"])
+                if str(ticket) not in row["dropped"]
+            ]
+            assert trained_in(self.run.checkpoints / name) == expected
+            assert len(expected) == PROMPTS * step_of(name)
+        assert all(row["staleness_max"] <= self.config.rollout.max_staleness for row in rows)
+        return step_of(lineage.checkpoints[-1])
+
+
+class FrozenView:
+    """One host's cache of which attempts exist: it has not yet seen the one that replaced it."""
+
+    def __init__(self, run):
+        self._folder = run.root / "attempts"
+        self._names = files.list_names(self._folder)
+
+    def __enter__(self):
+        real = files.list_names
+        self._patch = patch.object(
+            files,
+            "list_names",
+            lambda folder: self._names if folder == self._folder else real(folder),
+        )
+        self._patch.start()
+
+    def __exit__(self, *error):
+        self._patch.stop()

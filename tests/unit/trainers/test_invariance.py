@@ -1,0 +1,63 @@
+"""Through real networks, no gradient depends on how a batch is laid out or divided."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from plain import Solo, make_trees, value_and_gradient
+
+from slurmrl.config.schema import Algorithm, Config, Lora
+from slurmrl.data.group import Group, Sample
+from slurmrl.data.store import Row
+from slurmrl.trainers import offline
+from slurmrl.trainers.algorithms.updates import Planner
+
+CONFIGS = {
+    "gspo": Config(algorithm=Algorithm(loss="gspo", aggregation="sequence", kl=0.1, entropy=0.1)),
+    "ppo": Config(algorithm=Algorithm(baseline="critic", scale="batch", aggregation="prompt")),
+    "lora": Config(algorithm=Algorithm(kl=0.1, correction="m2po"), lora=Lora(rank=2)),
+    **{name: Config(algorithm=Algorithm(name)) for name in ("sft", "dpo", "reward_model")},
+}
+
+
+@cache
+def solo(name, model, packs):
+    return Solo(CONFIGS[name], model, packs=packs)
+
+
+def result(own, seed):
+    trees = make_trees(seed, 4)
+    if own.config.algorithm.is_offline:
+        rows = [Row("", sequences=[]) for _ in trees]
+        for row, tree in zip(rows, trees, strict=True):
+            for ids in (tree.completions[0].token_ids, [3, 4]):
+                whole = [*tree.prompt_ids, *ids]
+                row.sequences.append(
+                    {"token_ids": whole, "spans": [[len(tree.prompt_ids), len(whole)]]}
+                )
+        update = offline.plan(rows, own.config, own.annotate)
+    else:
+        groups = [
+            Group(0, tree.prompt_ids, list(map(as_sample, tree.completions))) for tree in trees
+        ]
+        (update,) = Planner(own.config, own.annotate).plan(groups, 1)
+    return value_and_gradient(own.loss(update), own.networks.named().values())
+
+
+def as_sample(each):
+    return Sample(each.token_ids, each.sampler_logprobs, np.zeros(1), "", False, each.advantage, {})
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+@settings(max_examples=8)
+@given(st.integers(0, 99), st.booleans(), st.integers(1, 3), st.integers(1, 60))
+def test_padding_packing_budget_and_ranks_change_nothing(model, name, seed, packs, ranks, budget):
+    solo(name, model, True).dealing = (1, 999, True)
+    loss, gradient = result(solo(name, model, True), seed)
+    solo(name, model, packs).dealing = (ranks, budget, packs)
+    other_loss, other = result(solo(name, model, packs), seed)
+    assert other_loss == pytest.approx(loss, abs=1e-4) and gradient.any()
+    assert torch.dist(other, gradient) < 1e-3 * gradient.norm()

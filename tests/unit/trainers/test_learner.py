@@ -1,0 +1,295 @@
+"""DeepSpeed on real ranks, against plain PyTorch."""
+
+from dataclasses import replace
+from itertools import product
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from plain import per_token, plain_logprobs
+from ranks import TOKENS, TREES, UNEVEN, on_ranks, results, tensors
+from safetensors.torch import load_file
+from tiny_chat import make_seeing_model, noise
+from transformers import AutoModelForCausalLM
+from transformers.core_model_loading import revert_weight_conversion
+
+from slurmrl.config.schema import Config, Rollout
+from slurmrl.models.images import as_picture
+from slurmrl.protocol.weights.deltas import read_version
+from slurmrl.protocol.weights.manifest import read_manifest
+from slurmrl.rollout.engines.base import Request
+from slurmrl.rollout.engines.transformers_engine import TransformersEngine
+from slurmrl.trainers.text.batching import Tree, deal
+from slurmrl.trainers.text.policy import Policy, load_model
+
+pytestmark = pytest.mark.slow
+
+LR, TEMPERATURE = 0.5, 0.7
+PARITY = {
+    **{f"zero{n}": {"zero_stage": n, "max_grad_norm": 0} for n in (1, 2, 3)},
+    **{f"zero{n}-clipped": {"zero_stage": n, "max_grad_norm": 0.1} for n in (1, 2, 3)},
+    **{
+        f"zero{n}-one-compiles": {"zero_stage": n, "max_grad_norm": 0, "compile": [True, False]}
+        for n in (1, 2)
+    },
+    **{
+        f"zero{n}-frugal": {
+            "zero_stage": n,
+            "max_grad_norm": 0,
+            "offload_optimizer": True,
+            "activation_checkpointing": True,
+        }
+        for n in (1, 2, 3)
+    },
+}
+PRECISIONS = {f"zero{n}-{d}": (n, d) for n in (1, 2, 3) for d in ("float32", "bfloat16")}
+FAMILIES = {
+    "gpt2": {},  # dropout, and learnt positions
+    "gpt_neox": {"tie_word_embeddings": False},
+    "gemma2": {"head_dim": 32, "sliding_window": 4},  # capped logits, and so not packed
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+}
+# More experts than a micro-batch has tokens.
+SPARSE = {"num_experts": 64, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+BALANCE = 0.5
+UNUSUAL = {
+    "zero2": {"zero_stage": 2},
+    "zero3": {"zero_stage": 3},
+    "zero3-frugal": {"zero_stage": 3, "activation_checkpointing": True},
+}
+
+
+# Of these, only the first micro-batch of the first rank has an image.
+SHOWN = replace(
+    TREES[0], prompt_ids=np.array([1, -1, -2, -3, -4, 9]), pictures=[as_picture(noise(0))]
+)
+MIXED = [[[SHOWN], TREES[1:3]], UNEVEN[1]]
+
+
+def update(ranks, lr=1e-2, trees=TREES):
+    return ("update", deal(trees, ranks, 40, packs=True), TOKENS, lr)
+
+
+@pytest.fixture(scope="module")
+def out(tmp_path_factory, model):
+    """Starting ranks takes longer than all their work, so three starts serve every test."""
+    folder = tmp_path_factory.mktemp("ranks")
+    # Odd sizes, which two ranks cannot divide evenly.
+    fp32 = tiny.make_model(folder / "fp32", dtype="float32", hidden_size=66, head_dim=32)
+    odd = tiny.make_model(folder / "odd", hidden_size=33, num_attention_heads=1, head_dim=32,
+                          num_key_value_heads=1, intermediate_size=301)  # fmt: skip
+    two, one, back = [], [], []
+    for name, trainer in PARITY.items():
+        actions = [("update", UNEVEN, TOKENS, LR)] * 2 + [("weights",)]
+        two.append(
+            {"name": name, "model": fp32, "trainer": trainer, "actions": actions, "sgd": True}
+        )
+    poisoned = [replace(TREES[0].completions[0], advantage=float("nan"))]
+    poison = [replace(TREES[0], completions=poisoned), *TREES[1:]]
+    for name, (stage, dtype) in PRECISIONS.items():
+        job = {"model": odd, "stored_dtype": "bfloat16"}
+        job["trainer"] = {"zero_stage": stage, "dtype": dtype}
+        after = [update(2, trees=poison), ("state-skipped",), update(2), ("state-next",)]
+        after += [("weights-next",), update(2, 1e-5), ("delta-1", "weights-next")]
+        after += [update(2, 1e-5), ("delta-2", "delta-1"), ("weights-last",)]
+        actions = [update(2), update(2), ("state",), ("weights",), *after]
+        two.append(job | {"name": name, "actions": actions})
+        actions = [("load", f"{name}.state"), ("state",), ("weights",)]
+        one.append(job | {"name": f"{name}-one", "actions": actions})
+        actions = [("load", f"{name}-one.state"), ("state",), update(2), ("state-next",)]
+        back.append(job | {"name": f"{name}-back", "actions": actions})
+    for family, settings in FAMILIES.items():
+        source = tiny.make_model(folder / family, family, "float32", **settings)
+        for stage in (2, 3):
+            actions = [("weights-before",), update(2), ("weights",), update(2, lr=0)]
+            job = {"model": source, "trainer": {"zero_stage": stage}, "actions": actions}
+            two.append(job | {"name": f"{family}{stage}"})
+    sparse = tiny.make_model(folder / "sparse", "qwen3_moe", "float32", **SPARSE)
+    seeing = make_seeing_model(folder / "seeing")
+    for name, trainer in UNUSUAL.items():
+        for source, batches, own in (
+            (sparse, UNEVEN, {"router_balance": BALANCE}),
+            (seeing, MIXED, {}),
+        ):
+            job = {"model": source, "trainer": trainer | own | {"max_grad_norm": 0}, "sgd": True}
+            actions = [("update", batches, TOKENS, LR), ("weights",)]
+            two.append(job | {"name": f"{source.name}-{name}", "actions": actions})
+    for stage, dtype in product((2, 3), ("float32", "bfloat16")):
+        job = {"model": odd, "stored_dtype": "bfloat16", "kl": 0.1, "teachers": [model]}
+        judge = ("annotate", [TREES[:2], []], ["reference", "teacher"])
+        job |= {"trainer": {"zero_stage": stage, "dtype": dtype}, "name": f"frozen{stage}-{dtype}"}
+        two.append(job | {"actions": [("inspect",), judge, judge]})
+    on_ranks(2, folder, two)
+    on_ranks(1, folder, one)
+    on_ranks(2, folder, back)
+    return folder
+
+
+@pytest.mark.parametrize("name", PARITY)
+def test_two_ranks_with_uneven_micro_batches_equal_plain_pytorch(out, name):
+    model = AutoModelForCausalLM.from_pretrained(out / "fp32")
+    optimizer = torch.optim.SGD(model.parameters(), LR)
+    for _ in range(2):
+        own = plain_logprobs(model, TREES, TEMPERATURE)
+        weights = (own.detach() - per_token(TREES, "sampler_logprobs")).exp().clamp(max=2)
+        (-(weights * per_token(TREES, "advantage") * own).sum() / TOKENS).backward()
+        norm = torch.nn.utils.clip_grad_norm_(
+            model.parameters(), PARITY[name]["max_grad_norm"] or 1e9
+        )
+        optimizer.step()
+        optimizer.zero_grad()
+    before, after = load_file(out / "fp32/model.safetensors"), tensors(out / f"{name}.weights")
+    assert norm > 0.1
+    assert results(out, name)[0][-1]["grad_norm"] == pytest.approx(norm.item(), rel=1e-3)
+    assert after.keys() == before.keys()
+    for key, parameter in model.named_parameters():
+        expected, actual = parameter.detach() - before[key], after[key] - before[key]
+        assert (actual - expected).norm() < 1e-3 * expected.norm(), key
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_zero3_shards_the_reference_and_teachers_and_they_say_the_same(out, dtype):
+    (whole, *expected), _ = results(out, f"frozen2-{dtype}")
+    (sharded, *found), (other, *nothing) = results(out, f"frozen3-{dtype}")
+    assert found == expected and set(found[0][0]) == {"reference", "teacher"}
+    assert nothing == [[], []] and len(whole["frozen_elements"]) == 2
+    for rank in (sharded, other):
+        halves = [elements / 2 for elements in whole["frozen_elements"]]
+        assert rank["frozen_elements"] == pytest.approx(halves, rel=0.01)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_zeros_group_has_the_timeout_that_the_ranks_met_with(out, stage):
+    assert [rank[0]["timeout"] for rank in results(out, f"frozen{stage}-float32")] == [4321] * 2
+
+
+def assert_one_step_on(loss, model, before, after):
+    loss.backward()
+    steps = {name: -LR * each.grad for name, each in model.named_parameters()}
+    for key, expected in revert_weight_conversion(model, steps).items():
+        assert (after[key] - before[key] - expected).norm() < 1e-3 * expected.norm() + 1e-6, key
+
+
+def policy_loss(logprobs, trees):
+    weights = (logprobs.detach() - per_token(trees, "sampler_logprobs")).exp().clamp(max=2)
+    return -(weights * per_token(trees, "advantage") * logprobs).sum() / TOKENS
+
+
+@pytest.mark.parametrize("name", UNUSUAL)
+def test_two_ranks_train_experts_of_which_some_get_no_token(out, name):
+    model, balance, counts = AutoModelForCausalLM.from_pretrained(out / "sparse"), 0, 0
+    for tree in TREES:
+        for ids in (each.token_ids for each in tree.completions):
+            whole = torch.tensor([[*tree.prompt_ids, *ids[:-1]]])
+            logits = torch.stack(model(whole, output_router_logits=True).router_logits)[
+                :, -len(ids) :
+            ]
+            picks = torch.nn.functional.one_hot(logits.topk(2).indices, 64).sum((1, 2))
+            by_layer = (picks * 64 / (2 * len(ids)) * logits.softmax(2).mean(1)).sum(1)
+            balance, counts = balance + by_layer.mean() * len(ids) / TOKENS, counts + picks
+    loss = policy_loss(plain_logprobs(model, TREES, TEMPERATURE), TREES) + BALANCE * balance
+    before, after = (
+        load_file(out / "sparse/model.safetensors"),
+        tensors(out / f"sparse-{name}.weights"),
+    )
+    assert_one_step_on(loss, model, before, after)
+    assert any(torch.equal(before[key], after[key]) for key in before if ".experts." in key)
+    for (metrics,) in results(out, f"sparse-{name}"):
+        assert metrics["router_balance"] == pytest.approx(balance.item(), rel=1e-4)
+        assert metrics["expert_idle_share"] == (counts == 0).float().mean() > 0
+        busiest = (counts.amax(1) / counts.float().mean(1)).mean().item()
+        assert metrics["expert_load_max"] == pytest.approx(busiest)
+
+
+@pytest.mark.parametrize("name", UNUSUAL)
+def test_two_ranks_train_on_images_that_only_one_of_them_has(out, name):
+    model = load_model(out / "seeing", "float32", {})
+    config, trees = Config(rollout=Rollout(temperature=TEMPERATURE)), [SHOWN, *TREES[1:]]
+    loss = policy_loss(Policy(model, config, torch.device("cpu"))(trees), trees)
+    before, after = (
+        load_file(out / "seeing/model.safetensors"),
+        tensors(out / f"seeing-{name}.weights"),
+    )
+    assert_one_step_on(loss, model, before, after)
+    tower = "model.vision_model.embeddings.patch_embedding.weight"
+    assert not torch.equal(before[tower], after[tower])
+
+
+@pytest.mark.parametrize("name", PRECISIONS)
+def test_a_checkpoint_moves_from_two_ranks_to_one_and_back(out, name):
+    saved = read_manifest(out / f"{name}.state")
+    assert len(saved.shards) > 1
+    assert saved.state == {"optimizer_steps": 2}
+    assert all(tensor.any() for tensor in tensors(out / f"{name}.state").values())
+    assert read_manifest(out / f"{name}-one.state") == saved
+    assert read_manifest(out / f"{name}-back.state") == saved
+    assert read_manifest(out / f"{name}-one.weights") == read_manifest(out / f"{name}.weights")
+    following = read_manifest(out / f"{name}.state-next")
+    assert read_manifest(out / f"{name}-back.state-next") == following != saved
+
+
+@pytest.mark.parametrize("name", PRECISIONS)
+def test_published_weights_are_the_master_weights_in_the_stored_dtype(out, name):
+    state = tensors(out / f"{name}.state")
+    for key, published in tensors(out / f"{name}.weights").items():
+        master = state[f"weight/{key}"]
+        assert torch.equal(published, master.bfloat16())
+        assert not torch.equal(published.float(), master)
+
+
+@pytest.mark.parametrize("name", PRECISIONS)
+def test_a_gradient_that_is_not_finite_on_one_rank_changes_nothing(out, name):
+    for rank in results(out, name):
+        assert [step["skipped"] for step in rank] == [False, False, True, False, False, False]
+    assert read_manifest(out / f"{name}.state-skipped") == read_manifest(out / f"{name}.state")
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_other_families_publish_under_their_files_names_and_agree_with_the_sampler(
+    out, family, stage
+):
+    original = load_file(out / family / "model.safetensors")
+    torch.testing.assert_close(tensors(out / f"{family}{stage}.weights-before"), original)
+
+    config = Config(rollout=Rollout(max_new_tokens=6))
+    engine = TransformersEngine(out / family, config, "float32", torch.device("cpu"), [2])
+    engine.on_replicas("load", [out / f"{family}{stage}.weights"])
+    model = engine._model
+    gap = (plain_logprobs(model, TREES, TEMPERATURE) - per_token(TREES, "sampler_logprobs")).abs()
+    seen_by_trainer = sum(rank[1]["logprob_gap"] for rank in results(out, f"{family}{stage}"))
+    assert seen_by_trainer == pytest.approx(gap.sum().item(), rel=1e-4)
+
+    requests = [
+        Request(0, [1, 5, 6, 7, 8, 9], [1, 2, 3], TEMPERATURE),
+        Request(1, [1, 9], [4], TEMPERATURE),
+    ]
+    for request, group in zip(requests, generate(engine, requests), strict=True):
+        for made in group:
+            tree = Tree(request.prompt_ids, [made])
+            expected = plain_logprobs(model, [tree], TEMPERATURE)
+            assert made.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+    greedy = [replace(request, temperature=0) for request in requests]
+    for request, group in zip(greedy, generate(engine, greedy), strict=True):
+        alone = generate(engine, [request])[0][0]
+        assert group[0].logprobs == pytest.approx(alone.logprobs, abs=1e-4)
+
+
+def generate(engine, requests):
+    finished = {}
+    for request in requests:
+        engine.add(request)
+    while len(finished) < len(requests):
+        finished.update(engine.step())
+    return [finished[request.key] for request in requests]
+
+
+@pytest.mark.parametrize("name", PRECISIONS)
+def test_two_ranks_deltas_add_up_to_their_full_weights(out, name):
+    route = [out / f"{name}.{each}" for each in ("weights-next", "delta-1", "delta-2")]
+    full = out / f"{name}.weights-last"
+    assert len(read_manifest(route[-1]).shards) > 1
+    assert read_manifest(route[-1]).size < read_manifest(full).size / 5
+    torch.testing.assert_close(dict(read_version(route)), tensors(full), rtol=0, atol=0)
+    assert read_manifest(full) != read_manifest(route[0])

@@ -1,0 +1,1 @@
+"""A run's copy in MLflow, and the dashboard that shows it."""

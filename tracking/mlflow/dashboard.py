@@ -1,0 +1,101 @@
+"""MLflow's UI on loopback, behind a token, over a store on this machine's own disk."""
+
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...config.errors import BadInput, Fatal
+from ...config.secrets import looks_secret
+from ...runtime.children import on_parent_death
+from . import token_guard
+
+_USUAL_PORT = 5000
+_START_SECONDS = 180
+
+
+@dataclass(frozen=True)
+class Server:
+    port: int
+    token: str
+    process: subprocess.Popen[bytes]
+    log: Path
+
+    @property
+    def page(self) -> str:
+        """For a browser."""
+        return f"http://127.0.0.1:{self.port}/?token={self.token}"
+
+    @property
+    def uri(self) -> str:
+        """For MLflow's client. A login in it beats any that the user has for another server."""
+        return f"http://slurmrl:{self.token}@127.0.0.1:{self.port}"
+
+    def check(self) -> None:
+        """Once it has ended, its port may be another user's, who must be sent nothing."""
+        if self.process.poll() is not None:
+            raise Fatal(f"MLflow's server has ended:\n{self.log.read_text()[-2000:]}")
+
+
+def keep_to_loopback() -> None:
+    """Neither the site's proxy nor the user's settings for another server apply to ours."""
+    os.environ.update(no_proxy="*", NETRC=os.devnull)
+    for name, value in list(os.environ.items()):
+        # Secrets stay, so that they are still known and hidden.
+        if name.startswith("MLFLOW_") and not looks_secret(name, value):
+            del os.environ[name]
+
+
+@contextmanager
+def mlflow_server(store: Path, port: int | None) -> Iterator[Server]:
+    """`store` is an empty folder that only this user can enter."""
+    port, token, log_path = _free_port(port), secrets.token_hex(24), store / "server.log"
+    command = [sys.executable, "-P", "-m", "mlflow", "server", "--host", "127.0.0.1"]
+    command += ["--port", str(port), "--workers", "1", "--backend-store-uri", "sqlite:///mlflow.db"]
+    # Not uvicorn, under which MLflow adds an assistant that runs shell commands.
+    command += ["--gunicorn-opts", f"--threads 4 --config python:{token_guard.__name__}"]
+    quiet = {
+        "MLFLOW_DISABLE_TELEMETRY": "true",
+        "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+        "MLFLOW_ENABLE_AI_GATEWAY": "false",
+    }
+    with log_path.open("wb") as log:
+        process = subprocess.Popen(
+            command,
+            cwd=store,
+            # Every user can read a process's arguments, but not its environment.
+            env=os.environ | quiet | {token_guard.TOKEN_VARIABLE: token},
+            stdout=log,
+            stderr=log,
+            process_group=0,
+            preexec_fn=lambda: on_parent_death(signal.SIGTERM),
+        )
+    try:
+        server, deadline = Server(port, token, process, log_path), time.monotonic() + _START_SECONDS
+        # An answer on the port would prove nothing: another user may have taken it meanwhile.
+        while not (store / token_guard.READY).exists():
+            server.check()
+            if time.monotonic() > deadline:
+                raise Fatal(f"MLflow's server did not start:\n{log_path.read_text()[-2000:]}")
+            time.sleep(0.3)
+        yield server
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def _free_port(wanted: int | None) -> int:
+    for port in (_USUAL_PORT, 0) if wanted is None else (wanted,):
+        with socket.socket() as probe, suppress(OSError):
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind(("127.0.0.1", port))
+            return int(probe.getsockname()[1])
+    raise BadInput(f"--port {wanted} is taken")

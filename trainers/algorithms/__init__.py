@@ -1,0 +1,1 @@
+"""The mathematics of each method: advantages, losses and the learning rate."""

@@ -1,0 +1,129 @@
+"""From a batch's rewards to each sample's advantage."""
+
+import inspect
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ...config.errors import Fatal
+from ...config.schema import Algorithm, Critic
+from ...data.group import TURN, Sample
+from ...runtime.user_code import explain
+
+_EPSILON = 1e-6
+
+
+def overlong_penalty(length: int, max_new_tokens: int, buffer_share: float) -> float:
+    buffer = buffer_share * max_new_tokens
+    return max(-1.0, min(0.0, (max_new_tokens - buffer - length) / buffer)) if buffer else 0.0
+
+
+def normalised(groups: list[list[float]], algorithm: Algorithm) -> list[list[float]]:
+    """A lone sample has nothing to be compared with: it is its own baseline, and learns nothing."""
+    batch = [reward for group in groups for reward in group]
+    of_batch, advantages = (_mean(batch), _deviation(batch)), []
+    for group in groups:
+        mean = {"batch": of_batch[0], "none": 0.0}.get(algorithm.baseline, _mean(group))
+        scale = {"batch": of_batch[1], "none": 1.0}.get(algorithm.scale) or _deviation(group)
+        if algorithm.baseline == "leave_one_out" and len(group) > 1:
+            scale *= (len(group) - 1) / len(group)
+        advantages.append([(reward - mean) / scale for reward in group])
+    return advantages
+
+
+def by_turn(
+    groups: list[list[Sample]], rewards: list[list[float]], algorithm: Algorithm, discount: float
+) -> list[list[np.ndarray]]:
+    """A turn's return is compared with those of the same turn in the other episodes. One that has
+    ended by then stands in with its outcome, so that outcomes alone give what `normalised` does."""
+    returns = [
+        [
+            _returns(sample.episode["turn_rewards"], total, discount)
+            for sample, total in zip(*pair, strict=True)
+        ]
+        for pair in zip(groups, rewards, strict=True)
+    ]
+    turns = max((len(own) - 1 for group in returns for own in group), default=0)
+    columns = [
+        normalised(
+            [[own[min(turn, len(own) - 1)] for own in group] for group in returns], algorithm
+        )
+        for turn in range(turns)
+    ]
+    return [
+        [
+            np.array([each[g][s] for each in columns])[sample.extras[TURN]]
+            for s, sample in enumerate(group)
+        ]
+        for g, group in enumerate(groups)
+    ]
+
+
+def _returns(turn_rewards: list[float], total: float, discount: float) -> list[float]:
+    """From each turn on, and then the outcome alone. Rounded, so that equal ones stay equal."""
+    backwards = [total - sum(turn_rewards)]
+    for place, reward in enumerate(reversed(turn_rewards)):
+        backwards.append(reward + (discount if place else 1) * backwards[-1])
+    return [round(each, 12) for each in reversed(backwards)]
+
+
+def at_turns_ends(sample: Sample, total: float) -> np.ndarray:
+    """A reward for each token: each turn's on its last, and the rest on the very last."""
+    rewards = np.zeros(len(sample.token_ids))
+    for turn, reward in enumerate(sample.episode.get("turn_rewards", ())):
+        rewards[np.flatnonzero(sample.extras[TURN] == turn)[-1]] = reward
+    rewards[-1] += total - rewards.sum()
+    return rewards
+
+
+def generalised(
+    rewards: np.ndarray, values: np.ndarray, last_value: float, critic: Critic
+) -> tuple[np.ndarray, np.ndarray]:
+    """GAE, from each token's reward: the advantages, and the returns."""
+    alpha = critic.length_alpha
+    decay = critic.gamma * (max(0.0, 1 - 1 / (alpha * len(values))) if alpha else critic.lam)
+    errors = critic.gamma * np.append(values[1:], last_value) - values + rewards
+    backwards, running = [], 0.0
+    for error in errors[::-1].tolist():
+        backwards.append(running := error + decay * running)
+    advantages = np.array(backwards[::-1])
+    return advantages, advantages + values
+
+
+def whitened(arrays: list[np.ndarray]) -> list[np.ndarray]:
+    joined = np.concatenate(arrays)
+    if len(joined) < 2:
+        return arrays
+    mean, deviation = joined.mean(), joined.std(ddof=1) + _EPSILON
+    return [(array - mean) / deviation for array in arrays]
+
+
+def by_own_function(
+    function: Callable[..., Any], rewards: list[list[float]], lengths: list[list[int]]
+) -> list[list[Any]]:
+    try:
+        wants_lengths = "lengths" in inspect.signature(function).parameters
+        groups = function(rewards, lengths=lengths) if wants_lengths else function(rewards)
+    except Exception as error:
+        raise Fatal(f"algorithm.advantage failed:\n{explain(error)}") from None
+    try:
+        return [
+            [np.broadcast_to(np.asarray(v, float), n) for v, n in zip(group, own, strict=True)]
+            for group, own in zip(groups, lengths, strict=True)
+        ]
+    except (TypeError, ValueError) as error:
+        raise Fatal(
+            "algorithm.advantage must return a list for each group, with a number or an array "
+            f"of one per token for each sample: {error}"
+        ) from None
+
+
+def _mean(rewards: list[float]) -> float:
+    return statistics.mean(rewards) if rewards else 0.0  # exact for equal ones
+
+
+def _deviation(rewards: list[float]) -> float:
+    """1 where all are equal, or a baseline from elsewhere would be blown up a million times."""
+    return statistics.stdev(rewards) + _EPSILON if len(set(rewards)) > 1 else 1.0

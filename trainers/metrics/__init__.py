@@ -1,0 +1,1 @@
+"""What a step reports, and whether the run is still healthy."""

@@ -1,0 +1,162 @@
+"""Noticing a run that goes on without learning, or that learns the wrong thing."""
+
+from collections import Counter, deque
+from collections.abc import Callable
+
+from ...config.schema import POLICY_LOSSES, Config
+from ...data.group import FLAT, Failures, ToolUse
+from ...protocol.exchange.tickets import Outcome
+from ...tracking.failures import RARE_SHARE, FailureWatch
+from ...tracking.log import Record
+from ...tracking.passing import has_checker
+
+_STEPS_TO_WARN, _STEPS_WITH_GAP = 10, 10
+_MOST_SKIPS, _RECENT_STEPS = 10, 100
+_SOLVED_SHARE = 0.9
+_CALLS_OF_UNPROVEN_TOOL, _CALLS_OF_PROVEN_TOOL = 32, 1024
+_WARNINGS = {
+    "no_variance_share": "most prompts' completions all got the same reward, which teaches "
+    "nothing. The task is learnt, too hard, or wrongly scored.",
+    "truncated_share": "most completions were cut off. Raise rollout.max_new_tokens.",
+}
+
+
+class Health:
+    """It only gives a verdict, since it may be called in the middle of an update. The training loop
+    acts on that where it can save a checkpoint."""
+
+    def __init__(
+        self, config: Config, warn: Callable[[str, str], None], past: list[Record]
+    ) -> None:
+        """`past` has the metrics of the run's earlier steps."""
+        self.verdict: str | None = None
+        self._config, self._warn = config, warn
+        self._failures = FailureWatch(config, config.rollout.group_size)
+        self._steps_to_warn = min(_STEPS_TO_WARN, config.trainer.steps)
+        self._compares = config.rollout.group_size > 1 and not config.distill.teachers
+        self._rewards = [row["reward"] for row in past if row.get("reward") is not None]
+        self._in_a_row, self._raised_in_a_row = Counter[str](), Counter[str]()
+        self._proven_tools: set[str] = set()
+        self._skips = deque[int](maxlen=_RECENT_STEPS)
+
+    def check_batch(self, step: int, outcomes: list[Outcome]) -> None:
+        for outcome in outcomes:
+            failures = Failures.of(outcome)
+            for name, error in failures.errors.items():
+                self._warn(f"step {step}: {error}", f"samples {name}")
+            if outcome.dropped not in (None, FLAT) and not failures.errors:
+                self._warn(f"step {step}: {outcome.dropped}", "dropped")
+            self._failures.add(failures)
+        self._conclude(self._failures.verdict())
+        self._check_tools(ToolUse.total(ToolUse.of(outcome) for outcome in outcomes))
+
+    def check_evaluation(self, step: int, outcomes: list[Outcome]) -> bool:
+        """Returns whether its mean can be trusted."""
+        watch = FailureWatch(self._config, samples=1)
+        watch.declines_completions = self._failures.declines_completions
+        for outcome in outcomes:
+            watch.add(Failures.of(outcome))
+        # A mean over other prompts than before could not be compared with the earlier ones.
+        lost = [each.dropped for each in outcomes if each.dropped and not each.info]
+        verdict = watch.verdict()
+        if len(lost) > RARE_SHARE * len(outcomes):
+            verdict = f"the workers could not answer {len(lost)} prompts: {lost[0]}"
+        if verdict:
+            self._conclude(f"in the evaluation of step {step}, {verdict}")
+        return not verdict
+
+    def check_step(self, row: Record) -> None:
+        self._rewards.append(row["reward"])
+        for metric, text in _WARNINGS.items():
+            is_bad = row[metric] > 0.5 and (self._compares or metric != "no_variance_share")
+            if self._streak(metric, is_bad) == self._steps_to_warn:
+                self._warn(f"for {self._steps_to_warn} steps, {text}", metric)
+        self._check_gap(row)
+        self._check_gradient(row)
+
+    def check_skips(self, row: Record) -> None:
+        self._skips.append(row["skipped"])
+        if row["skipped"]:
+            self._warn(f"step {row['step']} was skipped: its gradient is not finite", "skipped")
+        if sum(self._skips) >= _MOST_SKIPS:
+            steps = f"{_MOST_SKIPS} of the last {len(self._skips)} steps"
+            self._conclude(f"the gradient was not finite in {steps}")
+
+    def _check_tools(self, uses: dict[str, ToolUse]) -> None:
+        """A tool's KeyError counts as the model's mistake, which is wrong if it never works."""
+        for name, use in uses.items():
+            if use.returned:
+                self._proven_tools.add(name)
+                self._raised_in_a_row[name] = 0
+            if use.returned or not use.raised:
+                continue
+            self._raised_in_a_row[name] += use.raised
+            count, is_proven = self._raised_in_a_row[name], name in self._proven_tools
+            problem = (
+                f"the tool {name} raised in each of its last {count} calls, and the model was "
+                "penalised for it. Mend the tool. If the arguments are at fault, have it "
+                f"`raise ValueError` itself. At last, {use.error}"
+            )
+            if count >= (_CALLS_OF_PROVEN_TOOL if is_proven else _CALLS_OF_UNPROVEN_TOOL):
+                self._conclude(problem)
+            elif not is_proven:
+                self._warn(problem, f"tool {name}")
+
+    def _check_gap(self, row: Record) -> None:
+        limit, gap = self._config.trainer.max_logprob_gap, row["logprob_gap"]
+        if limit is None or gap is None:
+            return
+        steps = self._streak("logprob_gap", gap > limit)
+        if steps and row["staleness_max"] == 0:
+            cause = (
+                "with the very same weights. They do not compute the same model: the engine may "
+                "not support this family, its images or its dtype (to tell, try "
+                "rollout.engine=transformers), or an agent asks for large penalties."
+            )
+        elif steps >= _STEPS_WITH_GAP:
+            cause = (
+                f"for {steps} steps. The policy probably moves too far while its samples are made: "
+                "lower trainer.lr or rollout.max_staleness."
+            )
+        else:
+            return
+        self._conclude(
+            f"at step {row['step']}, the sampler's and the trainer's log-probs differ by {gap:.2f} "
+            f"a token (logprob_gap, above trainer.max_logprob_gap={limit:g}), {cause}"
+        )
+
+    def _check_gradient(self, row: Record) -> None:
+        algorithm, limit = self._config.algorithm, self._config.trainer.max_flat_steps
+        by_group = algorithm.baseline in ("group", "leave_one_out") and not algorithm.advantage
+        # A KL term or an entropy bonus still has a gradient then, but the task has none.
+        is_flat = row["no_variance_share"] == 1 and self._compares and by_group
+        is_flat &= algorithm.loss in POLICY_LOSSES and not algorithm.extra_losses
+        is_stuck = (is_flat or row["grad_norm"] == 0) and not self._is_solved(row)
+        if limit is None or self._streak("gradient", is_stuck) < limit:
+            return
+        if row["truncated_share"] > 0.9:
+            cause = "Nearly all completions were cut off: raise rollout.max_new_tokens."
+        elif row["no_variance_share"] < 1:
+            cause = "The rewards differ, so the loss, its correction or a mask drops every token."
+        elif row["entropy"] < 0.01:
+            cause = "A prompt's completions are all alike: go back with `resume --from-step`."
+        else:
+            cause = "The reward may be wrong (try `dispatch_job score`), or the task too hard."
+        self._conclude(
+            f"{limit} steps in a row had no gradient from the rewards (trainer.max_flat_steps), "
+            f"though the task is unsolved: the reward is {row['reward']:.3g}. {cause}"
+        )
+
+    def _is_solved(self, row: Record) -> bool:
+        """A user's reward may have any scale, so it is enough to have risen to its best."""
+        if row["pass_at_1"] >= _SOLVED_SHARE:
+            return True
+        has_risen = self._rewards[0] < row["reward"] >= max(self._rewards)
+        return has_risen and not has_checker(self._config)
+
+    def _streak(self, name: str, holds: bool) -> int:
+        self._in_a_row[name] = self._in_a_row[name] + 1 if holds else 0
+        return self._in_a_row[name]
+
+    def _conclude(self, verdict: str | None) -> None:
+        self.verdict = self.verdict or verdict

@@ -1,0 +1,1 @@
+"""The ranks and their shards. Only this folder knows DeepSpeed."""

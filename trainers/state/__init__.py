@@ -1,0 +1,1 @@
+"""Publishing weights for the workers, and saving checkpoints."""

@@ -1,0 +1,151 @@
+"""All networks of a rank: those that train, as one module, and those that only judge."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import deepspeed
+import torch
+
+from ...config.errors import Fatal
+from ...config.references import matches
+from ...config.schema import Config
+from ...models import adapters
+from ...models.trained_weights import CRITIC
+from ..parallel import zero
+from .batching import MicroBatch
+from .head import read_logits
+from .policy import Policy, Scorer, load_model
+
+Outputs = dict[str, torch.Tensor]
+
+
+class Trained(torch.nn.Module):
+    def __init__(
+        self,
+        config: Config,
+        folder: Path,
+        dtype: str,
+        settings: dict[str, Any],
+        device: torch.device,
+    ) -> None:
+        super().__init__()
+        self._config = config
+
+        def load(scores: bool) -> Any:
+            model = load_model(folder, dtype, settings, scores)
+            return adapters.add_adapter(model, config.lora) if config.lora.rank else model
+
+        scores = config.algorithm.name == "reward_model"
+        self.main: Any = (Scorer if scores else Policy)(load(scores), config, device)
+        self.critic = Scorer(load(True), config, device) if config.algorithm.has_critic else None
+        self._freeze()
+
+    def named(self) -> Outputs:
+        """What trains, and so what a checkpoint holds."""
+        named = dict(self.main.model.named_parameters())
+        critic = self.critic.model.named_parameters() if self.critic else ()
+        named |= {CRITIC + name: parameter for name, parameter in critic}
+        return {name: parameter for name, parameter in named.items() if parameter.requires_grad}
+
+    def in_backward_order(self) -> list[torch.Tensor]:
+        """What trains, from the last layer to the first. The critic runs first, so it is last."""
+        networks = [self.main, *filter(None, [self.critic])]
+        parameters = (p for network in networks for p in reversed([*network.parameters()]))
+        return [parameter for parameter in parameters if parameter.requires_grad]
+
+    def lr_scale(self, name: str) -> float:
+        if name.startswith(CRITIC):
+            return self._config.critic.lr_scale
+        scales = self._config.trainer.lr_scales.items()
+        return next((scale for pattern, scale in scales if matches(pattern, name)), 1.0)
+
+    def forward(
+        self, batch: MicroBatch, ids: Outputs, entropy: bool = False, only: str | None = None
+    ) -> Outputs:
+        outputs: Outputs = {}
+        scorer = self.main if isinstance(self.main, Scorer) else self.critic
+        if scorer is not None and only != "logprobs":
+            outputs["values"] = scorer(batch)
+        if only == "values" or scorer is self.main:
+            return outputs
+        if ids or entropy:
+            return outputs | self.main.read(batch, ids, entropy)
+        return outputs | {"logprobs": self.main(batch)}
+
+    @contextmanager
+    def without_adapter(self) -> Iterator[None]:
+        """Scaled by 0 instead of skipped, so that ZeRO-3 sees the modules in their usual order."""
+        layers = adapters.layers(self.main.model)
+        for layer in layers:
+            layer.set_scale("default", 0.0)
+        yield
+        for layer in layers:
+            layer.set_scale("default", 1.0)
+
+    def _freeze(self) -> None:
+        trainer, named = self._config.trainer, dict(self.main.model.named_parameters())
+        for key, patterns in (("freeze", trainer.freeze), ("lr_scales", trainer.lr_scales)):
+            for pattern in patterns:
+                if not any(matches(pattern, name) for name in named):
+                    raise Fatal(
+                        f"trainer.{key}: {pattern} matches no parameter, such as {min(named)}"
+                    )
+        for name, parameter in named.items():
+            if any(matches(pattern, name) for pattern in trainer.freeze):
+                parameter.requires_grad_(False)
+        if not any(parameter.requires_grad for parameter in named.values()):
+            raise Fatal("trainer.freeze leaves nothing to train")
+
+
+class Frozen(torch.nn.Module):
+    """A reference or a teacher. Under ZeRO-3 it is sharded like the policy, and so all ranks must
+    call it together. On a teacher's node its layers are spread over all the GPUs."""
+
+    def __init__(self, config: Config, folder: Path, dtype: str, device: torch.device) -> None:
+        super().__init__()
+        plain = copy.deepcopy(config)
+        plain.trainer.router_balance = 0.0
+        plain.trainer.compile, plain.trainer.activation_checkpointing = False, False
+        is_rank = torch.distributed.is_initialized()
+        spreads = not is_rank and device.type == "cuda" and torch.cuda.device_count() > 1
+        settings = zero.frozen_settings(dtype) if is_rank and plain.trainer.zero_stage == 3 else {}
+        model = load_model(folder, dtype, settings, spreads=spreads).requires_grad_(False)
+        self.policy = Policy(model if spreads else model.to(device), plain, device)
+        # Without an optimizer, an engine only adds the hooks that gather each layer. It is kept
+        # alive in a list, where torch does not take it for one of our own modules.
+        self._engines = [deepspeed.initialize(model=self, config=settings)[0]] if settings else []
+        self.eval()
+
+    @torch.no_grad()
+    def forward(self, batch: MicroBatch, as_logits: bool = False) -> torch.Tensor:
+        return self.policy.logits(batch) if as_logits else self.policy(batch)
+
+
+class Teachers:
+    def __init__(self, config: Config, dtype: str, device: torch.device, vocabulary: int) -> None:
+        self._distill, self._vocabulary = config.distill, vocabulary
+        paths = [Path(teacher.path) for teacher in config.distill.teachers]
+        self._models = [Frozen(config, path, dtype, device) for path in paths]
+        self.packs = all(model.policy.packs for model in self._models)
+
+    @torch.no_grad()
+    def __call__(self, batch: MicroBatch) -> Outputs:
+        """The weighted mean of their log-probs; for `jsd`, also each one's likeliest tokens."""
+        own: list[Outputs] = []
+        for model in self._models:
+            if self._distill.loss == "jsd":
+                # Models that share a tokenizer may still pad their vocabularies differently.
+                logits_TV = model(batch, as_logits=True)[:, : self._vocabulary]
+                targets_T, temperature = model.policy.targets(batch), model.policy.temperature
+                top_TK = logits_TV.topk(min(self._distill.top_k, logits_TV.shape[1])).indices
+                read = read_logits(logits_TV, targets_T, temperature, {"top": top_TK})
+                own.append(read | {"ids": top_TK.int()})
+            else:
+                own.append({"logprobs": model(batch)})
+        stacked = {name: torch.stack([each[name] for each in own], 1) for name in own[0]}
+        shares = stacked["logprobs"].new_tensor(self._distill.shares)
+        mean_T = (stacked.pop("logprobs") * shares).sum(1)
+        return {"teacher": mean_T} | {f"teacher_{name}": each for name, each in stacked.items()}

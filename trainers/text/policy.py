@@ -1,0 +1,185 @@
+"""A model of transformers, as a function from a micro-batch to its completions' log-probs."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoConfig
+from transformers.integrations import HfDeepSpeedConfig
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from ...config.errors import Fatal
+from ...config.schema import Config
+from ...models.embedding import auto_class, embed, text_part
+from ...models.files import VISION_FAMILIES
+from ...models.shape import can_pack
+from ...models.vision import load_vision
+from ...runtime.device import keep_logits_in_fp32
+from . import packing
+from .batching import MicroBatch
+from .head import Head, read_logits
+from .routing import Routing
+
+log = logging.getLogger("slurmrl")
+# Or that fusion would compile again for each range of token counts.
+_OPTIONS = {"triton.mix_order_reduction_non_strict_mode": True}
+
+
+class _Network(torch.nn.Module):
+    def __init__(self, model: Any, config: Config, device: torch.device) -> None:
+        super().__init__()
+        self.model, self.device, trainer = model, device, config.trainer
+        self.packs = text_part(model).config._attn_implementation == packing.ATTENTION
+        self.vision = load_vision(Path(model.name_or_path), config.data.image_args)
+        self.routing = Routing(model, trainer.router_balance, device)
+        if trainer.activation_checkpointing:
+            reentrant = trainer.zero_stage == 3  # the other kind rejects sharded weights
+            model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        if trainer.zero_stage == 3 and (trainer.activation_checkpointing or self.routing.layers):
+            # Behind frozen embeddings, layers would be skipped, and experts released too early.
+            model.enable_input_require_grads()
+        by_default = device.type == "cuda" and trainer.zero_stage != 3 and not self.routing.layers
+        is_wanted = self.packs and (by_default if trainer.compile is None else trainer.compile)
+        self.compiles = is_wanted and _compiler_works(device)
+        if self.compiles:
+            _compile_layers(text_part(model))
+
+    def targets(self, batch: MicroBatch) -> torch.Tensor:
+        token_ids = [each.token_ids for tree in batch for each in tree.completions]
+        return packing.upload(token_ids, np.int64, self.device)
+
+    def _hidden(self, batch: MicroBatch) -> torch.Tensor:
+        """At the token before each completion token."""
+        layers = text_part(self.model)
+        if not self.packs:
+            inputs, wanted_BK = self._padded(batch)
+            hidden_BLD = layers(**inputs, use_cache=False).last_hidden_state
+            return hidden_BLD[:, -wanted_BK.shape[1] :][wanted_BK]
+        row = packing.pack(batch, self.device, self.model.dtype)
+        inputs, self.routing.places_T = {"input_ids": row.token_ids_N[None]}, row.predictors_T
+        if self.vision:
+            joined = [
+                (
+                    np.concatenate([t.prompt_ids[:-1], *(each.inputs for each in t.branches())]),
+                    t.pictures,
+                )
+                for t in batch
+            ]
+            inputs = {"inputs_embeds": embed(self.model, self.vision, joined)[None]}
+        hidden_1ND = layers(
+            **inputs, position_ids=row.positions_N[None], segments=row.segments, use_cache=False
+        ).last_hidden_state
+        return hidden_1ND.squeeze(0).index_select(0, row.predictors_T)
+
+    def _padded(self, batch: MicroBatch) -> tuple[dict[str, torch.Tensor], torch.Tensor]:
+        """Padding is on the right, where causal attention never looks: no mask is needed."""
+        pairs = [(tree, branch) for tree in batch for branch in tree.branches()]
+        rows = [torch.from_numpy(np.append(t.prompt_ids[:-1], b.inputs)).long() for t, b in pairs]
+        ids_BL = pad_sequence(rows, batch_first=True)
+        wanted_BL = torch.zeros(ids_BL.shape, dtype=torch.bool)
+        for index, (tree, branch) in enumerate(pairs):
+            wanted_BL[index, len(tree.prompt_ids) - 1 + branch.predictors] = True
+        self.routing.places_T = wanted_BL.flatten().nonzero().squeeze(1).to(self.device)
+        inputs = {"input_ids": ids_BL.to(self.device)}
+        if self.vision:
+            shown = [(ids, t.pictures) for ids, (t, _) in zip(ids_BL.numpy(), pairs, strict=True)]
+            inputs = {
+                "inputs_embeds": embed(self.model, self.vision, shown).unflatten(0, ids_BL.shape)
+            }
+        # Only the last K positions predict a completion token in any row.
+        skipped = min(len(tree.prompt_ids) for tree in batch) - 1
+        return inputs, wanted_BL[:, skipped:].to(self.device)
+
+
+class Policy(_Network):
+    def __init__(self, model: Any, config: Config, device: torch.device) -> None:
+        super().__init__(model, config, device)
+        self.temperature = 1.0 if config.algorithm.is_offline else config.rollout.temperature
+        trainer = config.trainer
+        if self.packs:
+            # Inside the module's own call, which is when ZeRO-3 gathers its weight.
+            frugal = bool(trainer.activation_checkpointing)
+            head = Head(self.temperature, trainer.fp32_head, frugal, self.compiles)
+            output = model.get_output_embeddings()
+            output.forward = lambda hidden, targets: head(output.weight, hidden, targets)
+        elif trainer.fp32_head:
+            keep_logits_in_fp32(model)
+
+    def forward(self, batch: MicroBatch) -> torch.Tensor:
+        if not self.packs:
+            return self.read(batch, {}, entropy=False)["logprobs"]
+        targets_T = self.targets(batch)
+        return self.model.get_output_embeddings()(self._hidden(batch), targets_T)
+
+    def read(
+        self, batch: MicroBatch, ids: dict[str, torch.Tensor], entropy: bool
+    ) -> dict[str, torch.Tensor]:
+        return read_logits(self.logits(batch), self.targets(batch), self.temperature, ids, entropy)
+
+    def logits(self, batch: MicroBatch) -> torch.Tensor:
+        if self.packs:
+            return self.model.get_output_embeddings()(self._hidden(batch), None)
+        inputs, wanted_BK = self._padded(batch)
+        kept = wanted_BK.shape[1]
+        logits_BKV = self.model(**inputs, use_cache=False, logits_to_keep=kept).logits
+        return logits_BKV[:, -kept:][wanted_BK]
+
+
+class Scorer(_Network):
+    """A number for the text before each completion token: a critic, or a reward model."""
+
+    def forward(self, batch: MicroBatch) -> torch.Tensor:
+        return self.model.score(self._hidden(batch)).squeeze(1).float()
+
+
+def load_model(
+    folder: Path, dtype: str, settings: dict[str, Any], scores: bool = False, spreads: bool = False
+) -> Any:
+    """Under ZeRO-3 the model is born sharded, and filled a module at a time from mapped files."""
+    sharding = HfDeepSpeedConfig(settings)  # transformers looks for it while it loads
+    config = AutoConfig.from_pretrained(folder, **{"num_labels": 1} if scores else {})
+    for section in (config, config.get_text_config(), getattr(config, "vision_config", config)):
+        for name, value in list(vars(section).items()):
+            if isinstance(value, float) and ("drop" in name or "jitter" in name):
+                setattr(section, name, 0.0)  # noise would set trainer and sampler apart
+    sees = config.model_type in VISION_FAMILIES
+    attention = {"text_config": packing.ATTENTION} if sees else packing.ATTENTION
+    packs = can_pack((config.get_text_config() if sees else config).to_dict())
+    options = {"attn_implementation": attention} if packs else {}
+    model, report = auto_class(config, scores).from_pretrained(
+        folder,
+        config=config,
+        dtype=dtype,
+        output_loading_info=True,
+        **{"device_map": "auto"} if spreads else options,
+    )
+    del sharding
+    missing = sorted(report["missing_keys"])  # transformers has filled them with noise
+    if "score.weight" in missing:
+        missing.remove("score.weight")
+        getattr(model.score.weight, "ds_tensor", model.score.weight).data.zero_()
+    if missing:
+        raise Fatal(f"{folder}: the weights lack {len(missing)} tensors, such as {missing[0]}")
+    return model
+
+
+def _compiler_works(device: torch.device) -> bool:
+    try:
+        torch.compile(lambda tensor: tensor + 1)(torch.ones(2, device=device))
+    except Exception as error:  # many compute nodes have no C compiler
+        log.warning("training without torch.compile, which fails here: %s", error)
+        return False
+    return True
+
+
+def _compile_layers(model: Any) -> None:
+    """All layers share the same compiled code, for any number of tokens."""
+    torch._dynamo.config.suppress_errors = True  # a layer that cannot be traced warns, and runs
+    known = torch._inductor.list_options()
+    options: dict[str, Any] = {name: value for name, value in _OPTIONS.items() if name in known}
+    for module in model.modules():
+        if isinstance(module, GradientCheckpointingLayer):
+            module.forward = torch.compile(module.forward, dynamic=True, options=options)

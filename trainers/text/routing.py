@@ -1,0 +1,97 @@
+"""A mixture of experts' routers: how evenly they deal out tokens, and a loss that evens it out.
+
+Only the places that predict a trained token count, and the loss is each sample's own. So neither
+depends on how a batch is packed or split.
+"""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from ...config.errors import Fatal
+from .batching import MicroBatch
+from .packing import upload
+
+
+class Routing:
+    def __init__(self, model: Any, weight: float, device: torch.device) -> None:
+        self._weight, self._device = weight, device
+        routers = [m for m in model.modules() if type(m).__name__.endswith("TopKRouter")]
+        for layer, router in enumerate(routers):
+            router.register_forward_hook(partial(self._watch, layer))
+        self.layers = len(routers)
+        if weight and not routers:
+            raise Fatal(
+                f"trainer.router_balance: the routers of {type(model).__name__} are unknown"
+            )
+        self.places_T = self._samples_T = torch.empty(0)
+        """In the model's flattened input. The network sets them for each micro-batch."""
+        self._samples, self._tokens, self._is_real = 0, 0, False
+        self._found: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._counts_LE: Any = 0
+        self._balance: Any = 0
+
+    def begin_update(self, batches: list[MicroBatch]) -> None:
+        if self.layers:
+            own = sum(len(c.token_ids) for b in batches for t in b for c in t.completions)
+            dist.all_reduce(tokens := torch.tensor(own, device=self._device))
+            self._tokens, self._counts_LE, self._balance = max(1, int(tokens)), 0, 0
+
+    def begin_batch(self, batch: MicroBatch, is_real: bool) -> None:
+        if self._tokens:
+            lengths = [len(each.token_ids) for tree in batch for each in tree.completions]
+            samples = np.repeat(np.arange(len(lengths)), lengths)
+            self._samples_T = upload([samples], np.int64, self._device)
+            self._samples, self._is_real = len(lengths), is_real
+
+    def end_batch(self) -> None:
+        if self._tokens:
+            counts, balances = map(torch.stack, zip(*self._found.values(), strict=True))
+            self._counts_LE += counts * self._is_real
+            self._balance += balances.mean() * self._is_real
+
+    def end_update(self) -> dict[str, float]:
+        """The same on every rank."""
+        if not self.layers:
+            return {}
+        self._tokens = 0
+        for each in (self._counts_LE, self._balance):
+            dist.all_reduce(each)
+        fair_L = self._counts_LE.mean(1).clamp(min=1e-9)
+        return {
+            "expert_load_max": float((self._counts_LE.amax(1) / fair_L).mean()),
+            "expert_idle_share": float((self._counts_LE == 0).float().mean()),
+            "router_balance": float(self._balance),
+        }
+
+    def _watch(self, layer: int, router: Any, inputs: Any, outputs: Any) -> Any:
+        if not self._tokens:
+            return None
+        logits_NE, scores_NK, chosen_NK = outputs
+        shares_TE = logits_NE[self.places_T].float().softmax(1)
+        picks_TE = torch.zeros_like(shares_TE).scatter_(1, chosen_NK[self.places_T], 1.0)
+        load_SE = picks_TE.new_zeros(self._samples, picks_TE.shape[1])
+        load_SE = load_SE.index_add_(0, self._samples_T, picks_TE)
+        load_SE = load_SE / load_SE.mean(1, keepdim=True)
+        balance = (load_SE[self._samples_T] * shares_TE).sum() / self._tokens
+        self._found[layer] = picks_TE.sum(0), balance.detach()
+        if not self._weight:
+            return None
+        # DeepSpeed averages gradients over ranks.
+        scale = self._weight * self._is_real * dist.get_world_size() / self.layers
+        return logits_NE, _WithLoss.apply(scores_NK, scale * balance), chosen_NK
+
+
+class _WithLoss(torch.autograd.Function):
+    """Adds a loss inside a layer, where it survives activation checkpointing."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, loss: torch.Tensor) -> torch.Tensor:
+        return tensor.view_as(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return upstream, upstream.new_ones((), dtype=torch.float32)
