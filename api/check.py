@@ -18,7 +18,7 @@ from ..config.errors import BadInput
 from ..config.schema import Config
 from ..data.store import Summary
 from ..protocol.run.directory import Run
-from ..rewards.fit import Fit
+from ..rewards.row_check import RewardCheck
 from . import preflight, trials
 
 _ANSWERS_SHOWN = 3
@@ -49,7 +49,7 @@ def check(config: Config) -> dict[str, Any]:
         model, facts, first_prompt = preflight.prepare_model_and_data(config, Path(prepared))
         data_bytes = trials.bytes_in(Path(prepared))
         summary = Summary.read(Path(prepared))
-        answers = Fit(config).readings(trials.first_rows(Path(prepared), _ANSWERS_SHOWN))
+        answers = RewardCheck(config).readings(trials.first_rows(Path(prepared), _ANSWERS_SHOWN))
         preflight.count_steps(config, facts)
         warnings += summary.warnings
         if not unloaded:

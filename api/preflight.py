@@ -38,7 +38,7 @@ from ..config.references import (
 )
 from ..config.schema import Config
 from ..config.secrets import refuse_secrets
-from ..data.preparation.prepare import glance, prepare
+from ..data.preparation.prepare import check_first_rows, prepare
 from ..data.store import Row, Rows
 from ..episodes.host import Host
 from ..models.files import check_model_path, hide_torch, locate_model
@@ -47,6 +47,7 @@ from ..rewards.batch import Builtin
 from ..rewards.builtin import builtins_of
 from ..rewards.model import RewardModel
 from ..rewards.process import RewardFailed, RewardProcess
+from ..rewards.row_check import RewardCheck
 from ..runtime.device import engine_name, vllm_missing
 from ..runtime.sandbox.launch import NO_ISOLATION
 
@@ -100,7 +101,7 @@ def check_files(config: Config) -> None:
         check_container(config.cluster.container)
     check_model_path(config.model.path)
     check_function_files(config)
-    glance(config)
+    check_first_rows(config, RewardCheck)
 
 
 def check_function_files(config: Config, with_transforms: bool = True) -> None:
@@ -230,7 +231,7 @@ def _prepare_model_and_data(
         hide_torch()
     with redirect_stdout(sys.stderr):  # a transform's prints
         model = run.model if run else locate_model(config.model.path)
-        tokenizer, facts = prepare(config, model, target, run.data if run else None)
+        tokenizer, facts = prepare(config, model, target, RewardCheck, run.data if run else None)
     derived = {key: value for key, value in config.derived.items() if value != before.get(key)}
     return model, facts, "" if run else _shown(tokenizer, Rows(target, "train")[0]), derived
 

@@ -24,7 +24,7 @@ from ..protocol.weights.checkpoints import (
     step_of,
 )
 from ..protocol.weights.manifest import find_damage
-from ..rewards.fit import Fit
+from ..rewards.row_check import RewardCheck
 from . import preflight, trials
 from .known_runs import remember
 from .sources import Code, keep_private
@@ -116,7 +116,7 @@ def _check_changes(run: Run, old: Config, new: Config) -> None:
             "an environment cannot come or go in a resume. Start a new run from RUN/export."
         )
     if new.rewards != old.rewards:
-        Fit(new).check_prepared(Rows(run.data, split) for split in run.facts.rows)
+        RewardCheck(new).check_prepared(Rows(run.data, split) for split in run.facts.rows)
     preflight.check_context(new, run.facts)
 
 

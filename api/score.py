@@ -21,8 +21,8 @@ from ..data.store import Row
 from ..models import files as model_files
 from ..models.images import text_only
 from ..rewards.batch import Batch
-from ..rewards.fit import Fit
 from ..rewards.pool import RewardPool, Scoring
+from ..rewards.row_check import RewardCheck
 from . import preflight
 
 _OF_A_SAMPLE = ("step", "row", "data_set", "reward", "rewards")
@@ -79,7 +79,7 @@ def _batches(config: Config, path: Path) -> Iterator[Batch]:
 
 def _completions(config: Config, path: Path) -> Iterator[tuple[Row, str, bool]]:
     """Each with its row, and whether a limit cut it off."""
-    sets, fit = data_sets(config.data), Fit(config)
+    sets, fit = data_sets(config.data), RewardCheck(config)
     for each in sets:
         each.skips_images = True
     named = {each.name: each for each in reversed(sets)}

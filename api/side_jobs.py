@@ -34,7 +34,7 @@ from ..protocol.weights.checkpoints import (
     sealed_checkpoints,
     step_of,
 )
-from ..rewards.fit import Fit
+from ..rewards.row_check import RewardCheck
 from ..tracking.passing import deciding_rewards
 from . import preflight
 from .resume import changed_keys
@@ -101,7 +101,7 @@ def start_evaluation(
         if was_offline or any(key.startswith("data") for key in given):
             facts = _prepare(config, side, any(key.startswith("data.eval") for key in given))
         elif any(key.startswith("rewards") for key in given):
-            Fit(config).check_prepared([Rows(run.data, "eval")], all_used=False)
+            RewardCheck(config).check_prepared([Rows(run.data, "eval")], all_used=False)
         stack.enter_context(as_private_as(side.folder))
         preflight.check_context(config, facts)
         temperature = config.rollout.temperature if samples > 1 else 0.0

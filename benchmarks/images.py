@@ -49,6 +49,7 @@ def agree(root: Path, overrides: list[str]) -> None:
     from slurmrl.data.store import Rows
     from slurmrl.models.files import locate_model
     from slurmrl.protocol.run.memory import WorkerPlan
+    from slurmrl.rewards.row_check import RewardCheck
     from slurmrl.rollout.engines.base import Request
     from slurmrl.rollout.main import start_engine
     from slurmrl.runtime.device import compute_dtype, gpu_bytes, select_device
@@ -58,7 +59,7 @@ def agree(root: Path, overrides: list[str]) -> None:
     config = load_config(EXAMPLE / "config.yaml", [*overrides, "trainer.compile=false"])
     (data := root / "agree").mkdir()
     model, device = locate_model(config.model.path), select_device(torch.cuda.is_available())
-    facts, rows = prepare(config, model, data)[1], Rows(data, "eval")
+    facts, rows = prepare(config, model, data, RewardCheck)[1], Rows(data, "eval")
     engine = start_engine(model, config, facts, 0, gpu_bytes(device), WorkerPlan(1 << 30))
     engine.on_replicas(
         "load", [str(Publisher(root).publish(load_file(model / "model.safetensors")))]

@@ -11,8 +11,8 @@ from ..config.schema import Config
 from ..data.group import DECLINED, Failures
 from .batch import Batch, Result
 from .builtin import builtins_of
-from .fit import applies
 from .process import RewardFailed, RewardProcess
+from .row_check import applies
 
 MOST_SHARED_PROCESSES = 8
 MADE_UP_COMPLETION = "1"

@@ -2,10 +2,10 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from ...config.errors import BadInput
 from ...config.limits import COLUMNS
@@ -15,7 +15,6 @@ from ...models.checks import check_method_fits, check_teachers, episode_limit
 from ...models.files import has_vision
 from ...models.images import image_names
 from ...protocol.run.directory import Facts
-from ...rewards.fit import Fit
 from ..conversations import Conversations, cut
 from ..prompts import Encoder, ends_in_thought
 from ..sets import DataSet, data_sets
@@ -33,9 +32,22 @@ _GLANCE_ROWS = 200
 _MOST_CURVES = 64
 
 
-def glance(config: Config) -> None:
+class RowCheck(Protocol):
+    """What the caller requires of the rows, such as that its rewards can score them."""
+
+    def check(self, row: Row, where: str, why_no_answer: Callable[[Row], str]) -> None:
+        """Raise BadInput if the row, which `where` locates, cannot be used."""
+
+    def check_all_used(self) -> None:
+        """After the last row, raise BadInput if the config names a source that no row has."""
+
+    def warnings(self) -> list[str]:
+        """Return what is doubtful about the rows so far."""
+
+
+def check_first_rows(config: Config, make_check: Callable[[Config], RowCheck]) -> None:
     """The first rows of each local data set, without the tokenizer or the user's code."""
-    fit, model = Fit(config), Path(config.model.path)
+    fit, model = make_check(config), Path(config.model.path)
     # Without the hub, we cannot tell whether a model sees, and so what its rows may hold.
     sees = has_vision(model) if model.is_absolute() else None
     sets = data_sets(config.data, config.algorithm.name, bool(sees))
@@ -49,7 +61,11 @@ def glance(config: Config) -> None:
 
 
 def prepare(
-    config: Config, model: Path, target: Path, of_run: Path | None = None
+    config: Config,
+    model: Path,
+    target: Path,
+    make_check: Callable[[Config], RowCheck],
+    of_run: Path | None = None,
 ) -> tuple[Any, Facts]:
     """Write the tokenized rows into `target`. Also returns the tokenizer.
 
@@ -69,7 +85,9 @@ def prepare(
     limit = episode_limit(config, context)
     if limit and not encoder.has_template:
         raise BadInput("an environment needs a model with a chat template")
-    preparation = _Preparation(config, encoder, vision, limit or context, Writer(target))
+    preparation = _Preparation(
+        config, encoder, vision, limit or context, Writer(target), make_check(config)
+    )
     if config.algorithm.is_offline:
         method = config.algorithm.name
         preparation.conversations = Conversations(preparation.encoder, tokenizer, stops, method)
@@ -101,10 +119,11 @@ class _Preparation:
         vision: "Vision | None",
         context: int | None,
         writer: Writer,
+        fit: RowCheck,
     ) -> None:
         self.config, self.encoder, self.vision, self.writer = config, encoder, vision, writer
         self.has_images = False
-        self.fit, self.columns, self.read = Fit(config), dict[str, None](), Counter[str]()
+        self.fit, self.columns, self.read = fit, dict[str, None](), Counter[str]()
         self.sources: set[str] = set()
         self.doubts: list[str] = []
         self.limit, new = config.data.max_prompt_tokens, config.rollout.max_new_tokens
@@ -225,7 +244,7 @@ class _Preparation:
         raise BadInput(f"{where}: the prompt's {count}tokens {self.why}. {advice}")
 
 
-def _checked(data_set: DataSet, fit: Fit) -> Iterator[tuple[str, Row | None]]:
+def _checked(data_set: DataSet, fit: RowCheck) -> Iterator[tuple[str, Row | None]]:
     for where, row in data_set.rows():
         if row is not None:
             fit.check(row, where, data_set.why_no_answer)

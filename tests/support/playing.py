@@ -13,6 +13,7 @@ from slurmrl.config.load import load_config
 from slurmrl.data.group import Group
 from slurmrl.data.preparation.prepare import prepare
 from slurmrl.protocol.exchange import outcomes
+from slurmrl.rewards.row_check import RewardCheck
 from slurmrl.rollout.engines import transformers_engine
 from slurmrl.rollout.evaluation import evaluate
 from slurmrl.rollout.main import make_tasks
@@ -39,7 +40,7 @@ class Stage:
             rows,
         )
         (data := folder / "data").mkdir(exist_ok=True)
-        self.tokenizer, facts = prepare(self.config, model, data)
+        self.tokenizer, facts = prepare(self.config, model, data, RewardCheck)
         with patch.dict("os.environ", OMP_NUM_THREADS="1"):
             run = SimpleNamespace(model=model, facts=facts)
             self.tasks = make_tasks(self.config, run, data, eval_samples=2)

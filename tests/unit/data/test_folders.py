@@ -11,9 +11,10 @@ from pyarrow import parquet
 
 from slurmrl.config.errors import BadInput
 from slurmrl.config.schema import Config, Data, Model, Source
-from slurmrl.data.preparation.prepare import glance, prepare
+from slurmrl.data.preparation.prepare import check_first_rows, prepare
 from slurmrl.data.sets import data_sets
 from slurmrl.data.store import Summary
+from slurmrl.rewards.row_check import RewardCheck
 
 ONE = "-00000-of-00001.jsonl"
 GSM8K = [f"{subset}/{split}{ONE}" for subset in ("main", "socratic") for split in ("train", "test")]
@@ -64,7 +65,9 @@ def config_of(train=(), evaluate=()):
 
 def read(path, use="train", **source):
     sources = [Source(str(path), **source)]
-    glance(config := config_of(sources) if use == "train" else config_of((), sources))
+    check_first_rows(
+        config := config_of(sources) if use == "train" else config_of((), sources), RewardCheck
+    )
     return [row.prompt for _, row in data_sets(config.data)[0].rows()]
 
 
@@ -176,7 +179,7 @@ def test_files_that_are_left_out_or_joined_are_named(tmp_path, model):
     folder = make(tmp_path / "set", names)
     (folder / "statistics.json").write_text('{"rows": 2}')
     config = config_of([Source(str(folder))], [Source(str(folder / "aime.jsonl"))])
-    assert prepare(config, model, tmp_path)[1].rows == {"train": 2, "eval": 1}
+    assert prepare(config, model, tmp_path, RewardCheck)[1].rows == {"train": 2, "eval": 1}
     assert [each.replace(f"{folder}/", "") for each in Summary.read(tmp_path).warnings] == [
         "data.train does not read raw/all.jsonl, statistics.json, _old.jsonl",
         "data.train joins train_a.jsonl, train_b.jsonl",

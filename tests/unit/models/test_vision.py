@@ -21,11 +21,12 @@ from transformers import AutoModelForImageTextToText
 
 from slurmrl.config.errors import BadInput
 from slurmrl.config.schema import Config, Data, Model, Reward, Source
-from slurmrl.data.preparation.prepare import glance, prepare
+from slurmrl.data.preparation.prepare import check_first_rows, prepare
 from slurmrl.data.store import Rows, prompt_text
 from slurmrl.models.files import VISION_FAMILIES
 from slurmrl.models.images import Picture, as_picture
 from slurmrl.models.vision import Vision
+from slurmrl.rewards.row_check import RewardCheck
 from slurmrl.trainers import offline
 from slurmrl.trainers.text.batching import to_tree
 from slurmrl.trainers.text.policy import Policy, load_model
@@ -119,8 +120,8 @@ def prepared(folder, model, path, **data):
     config.rewards, config.rollout.max_new_tokens = [Reward("length")], 4
     if path.stem in ("sft", "dpo"):
         config.algorithm.name, config.rewards = path.stem, []
-    glance(config)
-    prepare(config, model, folder)
+    check_first_rows(config, RewardCheck)
+    prepare(config, model, folder, RewardCheck)
     return Rows(folder, "train"), config
 
 

@@ -12,6 +12,7 @@ from slurmrl.config.load import load_config
 from slurmrl.data.group import Group, Sample
 from slurmrl.data.preparation.prepare import prepare
 from slurmrl.data.store import Rows
+from slurmrl.rewards.row_check import RewardCheck
 from slurmrl.trainers import offline
 from slurmrl.trainers.algorithms import losses
 from slurmrl.trainers.algorithms.updates import Planner
@@ -47,7 +48,7 @@ def both(project, tmp_path):
         config = load_config(
             project.folder / "config.yaml", [f"algorithm={ours}", "data.eval=null"]
         )
-        prepare(config, model, tmp_path)
+        prepare(config, model, tmp_path, RewardCheck)
         solo = Solo(config, model)
         own = solo.networks.main.model
         peer = type(own).from_pretrained(model, num_labels=own.config.num_labels)

@@ -17,7 +17,7 @@ def applies(reward: Reward, row: Row) -> bool:
     return not reward.sources or row.data_set in reward.sources or row.data_source in reward.sources
 
 
-class Fit:
+class RewardCheck:
     def __init__(self, config: Config) -> None:
         rewards = zip(config.rewards, builtins_of(config), strict=True)
         self._rewards = [] if config.algorithm.is_offline else list(rewards)
