@@ -190,7 +190,7 @@ def measure(nodes: int, step_seconds: float, meter: Meter) -> None:
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         for change in (
             patch.object(time, "monotonic", clock),
-            patch.object(heartbeats.Roll.__init__, "__defaults__", (clock,)),
+            patch.object(heartbeats.HeartbeatMonitor.__init__, "__defaults__", (clock,)),
             patch.object(loop.Board.__init__, "__defaults__", (clock,)),
             patch.object(jobs.Job, "outcomes", lambda j: [g.outcome for g in j.generated.values()]),
             patch("slurmrl.rollout.weights.follower._agree", lambda sums, expected: True),

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..protocol.exchange.heartbeats import Heartbeat, Roll, node_name
+from ..protocol.exchange.heartbeats import Heartbeat, HeartbeatMonitor, node_name
 from ..protocol.run.directory import Run
 from ..protocol.run.submission import Submission
 from .plan.placement import NodePlan, Plan, make_extra_plan, make_plan
@@ -65,12 +65,12 @@ def describe_memory(run: Run, submission: Submission) -> dict[str, str]:
 
 def _heartbeats(run: Run, submission: Submission, state: JobState) -> dict[str, Heartbeat]:
     """Those of the newest attempt, unless the job has been queued or started again since."""
-    attempt, roll = run.attempt(run.highest_attempt()), Roll(0)
+    attempt, roll = run.attempt(run.highest_attempt()), HeartbeatMonitor(0)
     record, restarts = attempt.record(), state.job and state.job.restarts
     if record is None or record.submission != submission.number or state.state == "pending":
         return {}
     if restarts is None or record.launch == f"{state.job_id}-{restarts}":
-        roll.call(attempt)
+        roll.poll(attempt)
     return roll.latest
 
 

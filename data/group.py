@@ -1,7 +1,11 @@
-"""One prompt's scored completions, as they travel from a worker to the trainer."""
+"""One prompt's scored completions, as they travel from a worker to the trainer.
+
+`Group.to_outcome` and `Group.from_outcome` define the form that docs/protocol.md describes.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any
 
 import numpy as np
@@ -10,40 +14,83 @@ from ..models.images import Picture
 from ..protocol.exchange.tickets import Outcome
 
 _PER_TOKEN = {"token_ids": np.int32, "logprobs": np.float32, "versions": np.int32}
+_JSON_FIELDS = ("text", "truncated", "reward", "rewards", "details")
 EXTRA = "extra/"
+"""In an outcome, the names of the arrays that hold `Sample.extras` begin with this."""
 FLAT = "its completions all got the same reward"
+"""The reason for which `algorithm.replace_flat` drops a group."""
 DECLINED = "no_value"
-"""Among the failures: every reward gave None, and none has an `on_failure`."""
+"""The name in `Failures` for samples where every reward gave None and none has an `on_failure`."""
 TURN = "turn_ids"
-"""Among an episode's extras: which of its turns each token is from."""
+"""The name in an episode's `Sample.extras` of the array that gives each token's turn."""
+
+
+class SampleStatus(Enum):
+    """How a sample ended, which decides how it may be trained on."""
+
+    FINISHED = auto()
+    TRUNCATED = auto()
+    """A limit on its tokens or turns cut it off. It has a reward all the same."""
+    UNSCORED = auto()
+    """It has no reward, so it is left out of the loss and of its group's baseline."""
 
 
 @dataclass(frozen=True)
-class Strand:
-    """One sequence of an episode, in which other tokens stand between the sampled ones."""
+class Branch:
+    """A token sequence that continues the prompt. In an episode, tokens that the model did not
+    sample, such as a tool's output, stand between the sampled ones."""
 
     inputs: np.ndarray
-    """From the place of the prompt's last token on, and less its own last."""
+    """The model's inputs: from the prompt's last position up to the last sampled token, which
+    predicts nothing and is left out."""
     predictors: np.ndarray
-    """The places in `inputs` that a sampled token follows."""
+    """The positions in `inputs` that a sampled token follows."""
+
+
+@dataclass(frozen=True)
+class EpisodeRecord:
+    """What happened in a sample of several turns. The samples log has these fields too."""
+
+    turn_rewards: list[float]
+    mistakes: int = 0
+    conversation: list[dict[str, Any]] = field(default_factory=list)
+    side_conversations: list[list[dict[str, Any]]] = field(default_factory=list)
+    """The conversations that an agent held apart from its last one."""
 
 
 @dataclass(frozen=True)
 class Sample:
+    """One completion or episode. Its arrays have a row for each token that the model sampled."""
+
     token_ids: np.ndarray
-    """Only those that the model sampled."""
     logprobs: np.ndarray
     versions: np.ndarray
+    """The version of the weights that sampled each token."""
     text: str
     truncated: bool
     reward: float | None
     rewards: dict[str, float | None]
+    """Each reward function's value, by its name."""
     details: dict[str, Any] = field(default_factory=dict)
     extras: dict[str, np.ndarray] = field(default_factory=dict)
-    """More arrays with a row per token."""
-    strands: list[Strand] = field(default_factory=list)
-    episode: dict[str, Any] = field(default_factory=dict)
-    """Its `turn_rewards`, `mistakes`, `conversation` and `side_conversations`."""
+    branches: list[Branch] = field(default_factory=list)
+    """Empty where the tokens simply follow the prompt."""
+    episode: EpisodeRecord | None = None
+
+    @property
+    def status(self) -> SampleStatus:
+        if self.reward is None:
+            return SampleStatus.UNSCORED
+        return SampleStatus.TRUNCATED if self.truncated else SampleStatus.FINISHED
+
+    @property
+    def turn_rewards(self) -> list[float]:
+        return self.episode.turn_rewards if self.episode else []
+
+    @property
+    def episode_fields(self) -> dict[str, Any]:
+        """The episode as JSON, which is empty for a plain completion."""
+        return vars(self.episode) if self.episode else {}
 
     @property
     def longest_turn(self) -> int:
@@ -52,12 +99,12 @@ class Sample:
 
 @dataclass(frozen=True)
 class Failures:
-    """Of one prompt's rewards, by name. `environment` and `DECLINED` count as rewards here."""
+    """How one prompt's rewards failed, by name. `environment` and `DECLINED` count as rewards."""
 
     counts: dict[str, int] = field(default_factory=dict)
-    """For each that was called, the samples on which it failed."""
+    """For each reward that was called, the number of samples on which it failed."""
     errors: dict[str, str] = field(default_factory=dict)
-    """For each that failed, one such sample and the cause."""
+    """For each reward that failed, one such sample and the cause."""
 
     @classmethod
     def of(cls, outcome: Outcome) -> "Failures":
@@ -78,6 +125,7 @@ class ToolUse:
 
     @classmethod
     def total(cls, many: Iterable[dict[str, "ToolUse"]]) -> dict[str, "ToolUse"]:
+        """Add up the counts of each tool, and keep its last error."""
         total: dict[str, ToolUse] = {}
         for name, use in (item for uses in many for item in uses.items()):
             before = total.get(name, cls())
@@ -88,14 +136,16 @@ class ToolUse:
 
 @dataclass(frozen=True)
 class Group:
+    """All samples of one prompt, which is the row of the data at the index `row`."""
+
     row: int
     prompt_ids: np.ndarray
     samples: list[Sample]
     failures: Failures = field(default_factory=Failures)
     curves: list[str] = field(default_factory=list)
-    """The parts of the data that the row is in."""
+    """The parts of the data that the row is in, each of which has a reward curve."""
     pictures: list[Picture] = field(default_factory=list)
-    """In the order by which negative ids number them."""
+    """Negative token ids refer to these by their index."""
     tools: dict[str, ToolUse] = field(default_factory=dict)
 
     @property
@@ -104,14 +154,16 @@ class Group:
 
     @property
     def scored(self) -> list[Sample]:
-        return [sample for sample in self.samples if sample.reward is not None]
+        return [sample for sample in self.samples if sample.status is not SampleStatus.UNSCORED]
 
     @property
     def is_flat(self) -> bool:
-        turns = [tuple(np.trim_zeros(s.episode.get("turn_rewards", []), "b")) for s in self.scored]
-        return len({s.reward for s in self.scored}) == len(set(turns)) == 1
+        """Whether all samples got the same rewards, so that none has an advantage over another."""
+        turns = [tuple(np.trim_zeros(sample.turn_rewards, "b")) for sample in self.scored]
+        return len({sample.reward for sample in self.scored}) == len(set(turns)) == 1
 
     def to_outcome(self, ticket: int) -> Outcome:
+        """Join the samples' arrays end to end. A group without any reward is dropped."""
         tools = {name: vars(use) for name, use in self.tools.items()}
         info: dict[str, Any] = {"failures": vars(self.failures), "tools": tools}
         if not self.scored:
@@ -119,20 +171,19 @@ class Group:
         arrays = {"prompt_ids": np.array(self.prompt_ids, np.int32)}
         for name, dtype in _PER_TOKEN.items():
             arrays[name] = np.concatenate([getattr(s, name) for s in self.samples]).astype(dtype)
-        spoken = [sample for sample in self.samples if len(sample.token_ids)]
-        for name in spoken[0].extras:
-            arrays[EXTRA + name] = np.concatenate([s.extras[name] for s in spoken])
+        with_tokens = [sample for sample in self.samples if len(sample.token_ids)]
+        for name in with_tokens[0].extras:
+            arrays[EXTRA + name] = np.concatenate([s.extras[name] for s in with_tokens])
         arrays["ends"] = np.cumsum([len(sample.token_ids) for sample in self.samples])
-        if parts := [
-            part for s in spoken for strand in s.strands for part in vars(strand).values()
-        ]:
+        if parts := [p for s in with_tokens for b in s.branches for p in (b.inputs, b.predictors)]:
             arrays["strands"] = np.concatenate(parts).astype(np.int32)
         for number, picture in enumerate(self.pictures):
             arrays[f"image/{number}"] = np.frombuffer(picture.content, np.uint8)
         samples = [
-            {k: v for k, v in vars(s).items() if k not in (*_PER_TOKEN, "extras")}
-            | {"strands": [[len(each.inputs), len(each.predictors)] for each in s.strands]}
-            for s in self.samples
+            {name: getattr(sample, name) for name in _JSON_FIELDS}
+            | {"strands": [[len(b.inputs), len(b.predictors)] for b in sample.branches]}
+            | {"episode": sample.episode_fields}
+            for sample in self.samples
         ]
         info |= {"row": self.row, "curves": self.curves}
         info |= {"samples": samples, "pictures": len(self.pictures)}
@@ -140,17 +191,19 @@ class Group:
 
     @classmethod
     def from_outcome(cls, outcome: Outcome) -> "Group":
+        """The samples' arrays are views of the outcome's."""
         arrays, info = outcome.arrays, outcome.info
         ends = arrays["ends"].tolist()
         extras = {n.removeprefix(EXTRA): a for n, a in arrays.items() if n.startswith(EXTRA)}
-        sizes = [size for each in info["samples"] for strand in each["strands"] for size in strand]
+        sizes = [size for fields in info["samples"] for pair in fields["strands"] for size in pair]
         parts = iter(np.split(arrays["strands"], np.cumsum(sizes)) if sizes else ())
         samples = [
             Sample(
                 **{name: arrays[name][start:end] for name in _PER_TOKEN},
-                **fields
-                | {"strands": [Strand(next(parts), next(parts)) for _ in fields["strands"]]},
+                **{name: fields[name] for name in _JSON_FIELDS},
                 extras={name: array[start:end] for name, array in extras.items()},
+                branches=[Branch(next(parts), next(parts)) for _ in fields["strands"]],
+                episode=EpisodeRecord(**fields["episode"]) if fields["episode"] else None,
             )
             for start, end, fields in zip([0, *ends], ends, info["samples"], strict=False)
         ]

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..config.schema import Config
-from ..data.group import Strand
+from ..data.group import Branch
 from ..data.order import row_in_mixture
 from ..data.store import Row, Rows
 from ..runtime.process import Process
@@ -112,8 +112,8 @@ def to_tree(sequences: list[dict[str, list]], scores: bool = False) -> Tree:
     completions = []
     for own, rest, mask in zip(ids, rests, masks, strict=True):
         counted = np.flatnonzero(mask[shared:])
-        strand = Strand(np.append(own[shared - 1], rest[:-1]), counted)
-        completions.append(Completion(rest[counted], np.zeros(0), 1.0, strands=[strand]))
+        strand = Branch(np.append(own[shared - 1], rest[:-1]), counted)
+        completions.append(Completion(rest[counted], np.zeros(0), 1.0, branches=[strand]))
     return Tree(ids[0][:shared], completions, is_whole=len(completions) > 1)
 
 

@@ -11,7 +11,7 @@ import torch
 
 from ..config.errors import Fatal, WorkersNeedRoom
 from ..data.group import FLAT
-from ..protocol.exchange.board import ROLL_CALL_SECONDS, Board, Consumed
+from ..protocol.exchange.board import HEARTBEAT_POLL_SECONDS, Board, Consumed
 from ..protocol.exchange.outcomes import WeightsRejected
 from ..protocol.exchange.teaching import Requests
 from ..runtime.process import Process
@@ -135,7 +135,7 @@ class Waiter:
         """Returns whether the roll was called."""
         self._advance_writes()
         if calls_roll := time.monotonic() >= self._next_roll_call:
-            self._next_roll_call = time.monotonic() + ROLL_CALL_SECONDS
+            self._next_roll_call = time.monotonic() + HEARTBEAT_POLL_SECONDS
             self.board.reopen_abandoned()
         self.board.collect()
         self.teaching.advance(self.board.unconsumed)

@@ -12,7 +12,13 @@ from pathlib import Path
 
 from ...protocol import files
 from ...protocol.exchange import mailbox
-from ...protocol.exchange.heartbeats import Heartbeat, Roll, beat, node_name, record_host
+from ...protocol.exchange.heartbeats import (
+    Heartbeat,
+    HeartbeatMonitor,
+    beat,
+    node_name,
+    record_host,
+)
 from ...protocol.exchange.tickets import Pointer
 from ...protocol.run.attempt import Attempt, AttemptRecord, Failure
 from ...protocol.run.directory import Run
@@ -60,7 +66,7 @@ class Agent:
             self.lead = Lead(self.run, self.submission, self.launch, self.plan, self.memory)
         self.following: tuple[Attempt, AttemptRecord] | None = None
         self.pointer: Pointer | None = None
-        self.roll = Roll(
+        self.roll = HeartbeatMonitor(
             self.cluster.extra_idle_minutes * 60
             if self.is_extra
             else self.cluster.node_timeout_seconds
@@ -134,7 +140,7 @@ class Agent:
                 raise Over(Ending("failed", self.workers.failure.message))
         if not self.lead:
             if self.following:
-                self.roll.call(self.following[0], [node_name(0)])
+                self.roll.poll(self.following[0], [node_name(0)])
             if self.roll.is_lost(
                 node_name(0), 0 if self.is_extra else self.cluster.start_timeout_seconds
             ):

@@ -5,7 +5,7 @@ import socket
 import subprocess
 import time
 
-from ...protocol.exchange.heartbeats import Roll, node_name
+from ...protocol.exchange.heartbeats import HeartbeatMonitor, node_name
 from ...protocol.run.attempt import Attempt, AttemptRecord, Failure
 from ...protocol.run.directory import Run
 from ...protocol.run.memory import MemoryPlan
@@ -38,9 +38,9 @@ class Lead:
         self.cluster = submission.config.cluster
         self.attempt: Attempt | None = None
         self._others = [node_name(index) for index in range(1, plan.trainer_nodes)]
-        self._roll = Roll(self.cluster.node_timeout_seconds)
+        self._roll = HeartbeatMonitor(self.cluster.node_timeout_seconds)
         self._next_roll_call = 0.0
-        self._everyone = Roll(self.cluster.node_timeout_seconds)
+        self._everyone = HeartbeatMonitor(self.cluster.node_timeout_seconds)
         self._next_census = 0.0
         self._failing_since: float | None = None
         self._tracker: subprocess.Popen[bytes] | None = None
@@ -87,7 +87,7 @@ class Lead:
         """Only for `status`, so it seldom looks."""
         if self.attempt and time.monotonic() > self._next_census:
             self._next_census = time.monotonic() + self.cluster.node_timeout_seconds / 4
-            self._everyone.call(self.attempt)
+            self._everyone.poll(self.attempt)
         return sorted(self._everyone.latest.keys() - self._everyone.live().keys() - {node_name(0)})
 
     def _is_leaving(self) -> bool:
@@ -96,7 +96,7 @@ class Lead:
     def _failure(self, attempt: Attempt, own: Failure | None) -> Failure | None:
         if self._others and time.monotonic() > self._next_roll_call:
             self._next_roll_call = time.monotonic() + 0.5
-            self._roll.call(attempt, self._others)
+            self._roll.poll(attempt, self._others)
         for node in self._others:
             if self._roll.is_lost(node, self.cluster.start_timeout_seconds):
                 attempt.record_failure(Failure(f"the trainer's {node} went silent", "killed"))

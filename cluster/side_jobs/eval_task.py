@@ -88,7 +88,11 @@ def _record(side: SideFolder, step: int, groups: Iterable["Group"]) -> None:
                 )
             place = {"row": (row := rows[group.row]).number, "data_set": row.data_set}
             for sample in group.samples:
-                fields = {"completion": sample.text, "reward": sample.reward, **sample.episode}
+                fields = {
+                    "completion": sample.text,
+                    "reward": sample.reward,
+                    **sample.episode_fields,
+                }
                 fields |= {"truncated": True} if sample.truncated else {}
                 print(json.dumps({**place, **fields, "rewards": sample.rewards}), file=file)
                 lengths.append(len(sample.token_ids))

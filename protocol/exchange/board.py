@@ -13,11 +13,11 @@ from typing import Literal
 from .. import files
 from ..run.attempt import Attempt
 from . import outcomes
-from .heartbeats import Roll
-from .tickets import Block, Kind, Outcome, Pointer
+from .heartbeats import HeartbeatMonitor
+from .tickets import Block, BlockKind, Outcome, Pointer
 
 MAX_TRIES = 6
-ROLL_CALL_SECONDS = 1.0
+HEARTBEAT_POLL_SECONDS = 1.0
 _REPEAT_SECONDS = 10.0
 
 
@@ -41,10 +41,10 @@ class Board:
     ) -> None:
         self.attempt = attempt
         self.next_ticket = next_ticket
-        self.roll = Roll(timeout, clock)
+        self.roll = HeartbeatMonitor(timeout, clock)
         self.last_delivery = clock()
         self._timeout = timeout
-        self._first_call_seconds = ROLL_CALL_SECONDS / 2 + 3 * poll_seconds
+        self._first_call_seconds = HEARTBEAT_POLL_SECONDS / 2 + 3 * poll_seconds
         self._clock = clock
         self._issued = next_ticket
         self._window = 0
@@ -58,7 +58,7 @@ class Board:
         self._vouched: dict[str, float] = {}
         """When each claimed block was last heard of."""
         self._recently_open: set[str] = set()
-        self._done: dict[Kind, dict[int, Outcome]] = {"train": {}, "evaluate": {}}
+        self._done: dict[BlockKind, dict[int, Outcome]] = {"train": {}, "evaluate": {}}
 
     def serve(self, version: int, weights: str, tickets: int, share: int) -> None:
         """Offer new weights, and widen the window of unconsumed tickets by `tickets`."""
@@ -101,7 +101,7 @@ class Board:
     def reopen_abandoned(self) -> None:
         """Reopen claimed blocks that no live node has vouched for within the timeout."""
         now = self._clock()
-        held = {name for heartbeat in self.roll.call(self.attempt) for name in heartbeat.holding}
+        held = {name for heartbeat in self.roll.poll(self.attempt) for name in heartbeat.holding}
         self.collect()
         claimed = [name for name in files.list_names(self.attempt.claims) if name in self._open]
         self._vouched = {n: now if n in held else self._vouched.get(n, now) for n in claimed}

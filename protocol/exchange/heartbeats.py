@@ -59,7 +59,7 @@ def hosts(attempt: Attempt) -> dict[str, str]:
     return {node: host for node, _, host in names if host}
 
 
-class Roll:
+class HeartbeatMonitor:
     def __init__(self, timeout: float, clock: Callable[[], float] = time.monotonic) -> None:
         self.latest: dict[str, Heartbeat] = {}
         self._timeout = timeout
@@ -67,7 +67,7 @@ class Roll:
         self._created = clock()
         self._heard: dict[str, float] = {}
 
-    def call(self, attempt: Attempt, only: Collection[str] | None = None) -> list[Heartbeat]:
+    def poll(self, attempt: Attempt, only: Collection[str] | None = None) -> list[Heartbeat]:
         """Read the heartbeats, and return those that are new."""
         new = []
         for node in files.list_names(attempt.heartbeats):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-Kind = Literal["train", "evaluate"]
+BlockKind = Literal["train", "evaluate"]
 
 
 @dataclass(frozen=True)
@@ -11,7 +11,7 @@ class Block:
     """Consecutive tickets that one worker claims together."""
 
     attempt: int
-    kind: Kind
+    kind: BlockKind
     first: int
     count: int
     version: int

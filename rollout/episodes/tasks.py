@@ -9,7 +9,7 @@ import numpy as np
 
 from ...config.references import EPISODE_REWARDS
 from ...config.schema import Config
-from ...data.group import TURN, Failures, Group, Sample, Strand, ToolUse
+from ...data.group import TURN, Branch, EpisodeRecord, Failures, Group, Sample, ToolUse
 from ...data.order import derive_seed
 from ...data.prompts import Encoder
 from ...data.store import Row
@@ -115,7 +115,7 @@ def _blame(row: Row, played: Played, why: str) -> str:
 
 
 def _shared_start(sequences: list[list[Call]]) -> np.ndarray:
-    """One token at least. Each strand has the last one itself, so that one need not be shared."""
+    """One token at least. Each branch has the last one itself, so that one need not be shared."""
     prompts = [own[0].prompt_ids for own in sequences]
     return np.array(os.path.commonprefix(prompts) or [0])  # noqa: RUF071
 
@@ -123,13 +123,13 @@ def _shared_start(sequences: list[list[Call]]) -> np.ndarray:
 def _sample(
     played: Played, sequences: list[list[Call]], trunk: int, scored: dict[str, Any]
 ) -> Sample:
-    whole, turns, strands = Completion(), [], []
+    whole, turns, branches = Completion(), [], []
     for sequence in sequences:
         for call in sequence:
             whole.extend(call.completion)
             turns += [played.calls.index(call)] * len(call.places)
         predictors = np.concatenate([call.places for call in sequence]) - 1 - trunk
-        strands.append(Strand(np.array(sequence[-1].token_ids[trunk:-1]), predictors))
+        branches.append(Branch(np.array(sequence[-1].token_ids[trunk:-1]), predictors))
     parts = dict(zip(EPISODE_REWARDS, (played.reward, sum(played.turn_rewards)), strict=True))
     reward = scored["reward"]
     continued = {call.parent for call in played.calls}
@@ -144,11 +144,6 @@ def _sample(
         rewards=scored["rewards"] | parts,
         details=scored["details"],
         extras=likeliest(whole) | {TURN: np.array(turns, np.int32)},
-        strands=strands,
-        episode={
-            "turn_rewards": played.turn_rewards,
-            "mistakes": played.mistakes,
-            "conversation": last,
-            "side_conversations": others,
-        },
+        branches=branches,
+        episode=EpisodeRecord(played.turn_rewards, played.mistakes, last, others),
     )

@@ -40,7 +40,7 @@ def by_turn(
     ended by then stands in with its outcome, so that outcomes alone give what `normalised` does."""
     returns = [
         [
-            _returns(sample.episode["turn_rewards"], total, discount)
+            _returns(sample.turn_rewards, total, discount)
             for sample, total in zip(*pair, strict=True)
         ]
         for pair in zip(groups, rewards, strict=True)
@@ -72,7 +72,7 @@ def _returns(turn_rewards: list[float], total: float, discount: float) -> list[f
 def at_turns_ends(sample: Sample, total: float) -> np.ndarray:
     """A reward for each token: each turn's on its last, and the rest on the very last."""
     rewards = np.zeros(len(sample.token_ids))
-    for turn, reward in enumerate(sample.episode.get("turn_rewards", ())):
+    for turn, reward in enumerate(sample.turn_rewards):
         rewards[np.flatnonzero(sample.extras[TURN] == turn)[-1]] = reward
     rewards[-1] += total - rewards.sum()
     return rewards

@@ -109,13 +109,13 @@ class Recorder:
                 fields: dict[str, Any] = {"reward": sample.reward, "rewards": sample.rewards}
                 fields |= {"details": sample.details} if sample.details else {}
                 fields |= {"truncated": True} if sample.truncated else {}
-                fields |= sample.episode | self._keep_images(group, sample)
+                fields |= sample.episode_fields | self._keep_images(group, sample)
                 yield {"step": step, "row": group.row, "completion": sample.text, **fields}
 
     def _keep_images(self, group: Group, sample: Sample) -> dict[str, list[str]]:
         names = [picture.name for picture in group.pictures]
         if episode := sample.episode:
-            talks = [episode["conversation"], *episode["side_conversations"]]
+            talks = [episode.conversation, *episode.side_conversations]
             names = list(dict.fromkeys(name for each in talks for name in image_names(each)))
         for picture in group.pictures:
             if picture.name in names and not (self._images / picture.name).exists():
@@ -172,9 +172,9 @@ def _mean(values: Iterable[float | None]) -> float | None:
 def _episodes(samples: list[Sample]) -> dict[str, float]:
     if not (episodes := [sample.episode for sample in samples if sample.episode]):
         return {}
-    messages = [message for each in episodes for message in each["conversation"]]
+    messages = [message for each in episodes for message in each.conversation]
     return {
-        "turns": fmean(len(each["turn_rewards"]) for each in episodes),
+        "turns": fmean(len(each.turn_rewards) for each in episodes),
         "tool_calls": sum(len(each.get("tool_calls", ())) for each in messages) / len(episodes),
-        "mistakes": fmean(each["mistakes"] for each in episodes),
+        "mistakes": fmean(each.mistakes for each in episodes),
     }

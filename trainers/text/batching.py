@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ...config.buffers import FEATURE_TOKENS
-from ...data.group import Group, Sample, Strand
+from ...data.group import Branch, Group, Sample
 from ...models.images import Picture
 
 
@@ -23,21 +23,21 @@ class Completion:
     """More arrays with a row per token."""
     weights: dict[str, float] = field(default_factory=dict)
     """Of each token in each term of the loss, where that is not 1."""
-    strands: list[Strand] = field(default_factory=list)
+    branches: list[Branch] = field(default_factory=list)
     """Where its tokens stand, unless they follow the prompt in a row."""
 
     @property
     def lengths(self) -> list[int]:
         """Of its branches."""
-        return [len(each.inputs) for each in self.strands] or [len(self.token_ids)]
+        return [len(each.inputs) for each in self.branches] or [len(self.token_ids)]
 
     def with_last_state(self) -> "Completion":
         """One more token, whose place has the value of the last state. They share `extras`."""
-        strands = self.strands[:-1]
-        for last in self.strands[-1:]:
+        branches = self.branches[:-1]
+        for last in self.branches[-1:]:
             inputs = np.append(last.inputs, self.token_ids[-1])
-            strands.append(Strand(inputs, np.append(last.predictors, len(last.inputs))))
-        return replace(self, token_ids=np.append(self.token_ids, 0), strands=strands)
+            branches.append(Branch(inputs, np.append(last.predictors, len(last.inputs))))
+        return replace(self, token_ids=np.append(self.token_ids, 0), branches=branches)
 
 
 @dataclass(frozen=True)
@@ -50,14 +50,14 @@ class Tree:
     """Its loss compares its completions, so they stay in one micro-batch."""
     pictures: list[Picture] = field(default_factory=list)
 
-    def branches(self) -> list[Strand]:
+    def branches(self) -> list[Branch]:
         """The prompt's last token starts each, and a completion's last predicts nothing."""
         last = self.prompt_ids[-1:]
         return [
             strand
             for each in self.completions
-            for strand in each.strands
-            or [Strand(np.concatenate([last, each.token_ids[:-1]]), np.arange(len(each.token_ids)))]
+            for strand in each.branches
+            or [Branch(np.concatenate([last, each.token_ids[:-1]]), np.arange(len(each.token_ids)))]
         ]
 
     @property
@@ -78,7 +78,7 @@ class Tree:
         what a token keeps for the backward pass."""
         lengths, towers = (
             completion.lengths,
-            (self.tower_size(s.inputs) for s in completion.strands),
+            (self.tower_size(s.inputs) for s in completion.branches),
         )
         return sum(lengths) + len(lengths) * (len(self.prompt_ids) // 8) + sum(towers)
 
@@ -91,7 +91,7 @@ MicroBatch = list[Tree]
 
 def to_tree(group: Group, samples: list[Sample], advantages: list[Any]) -> Tree:
     completions = [
-        Completion(each.token_ids, each.logprobs, value, dict(each.extras), strands=each.strands)
+        Completion(each.token_ids, each.logprobs, value, dict(each.extras), branches=each.branches)
         for each, value in zip(samples, advantages, strict=True)
     ]
     return Tree(group.prompt_ids, completions, pictures=group.pictures)

@@ -2,7 +2,7 @@
 
 The row is made of segments. A trunk is a prompt less its last token. A branch is that token and a
 completion less its last, and so predicts the whole completion. It sees its trunk and itself.
-An episode has a branch for each of its strands.
+An episode has a branch for each of its branches.
 """
 
 import inspect

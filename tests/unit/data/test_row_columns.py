@@ -76,7 +76,7 @@ def test_each_turn_of_an_episode_has_its_rows_system_prompt(tmp_path):
     rows, model = [{"prompt": "a", "system": "s"}], tiny_chat.make_model(tmp_path / "chat")
     with Stage(tmp_path, model, rows, *settings, code=code) as stage:
         (group,) = stage.play(in_turn("x", "y"))
-    for strand in group.samples[0].strands:
+    for strand in group.samples[0].branches:
         text = stage.tokenizer.decode([*group.prompt_ids[:-1], *strand.inputs])
         assert text.startswith("<s>system:s</s>\nuser:a</s>")
 

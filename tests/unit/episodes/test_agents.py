@@ -173,11 +173,11 @@ def play(stage, case, script):
 def test_calls_with_tools_are_joined_into_one_sequence(stage, case):
     group = play(stage, case, TWO_CALLS)
     for sample in group.samples:
-        assert (sample.reward, len(sample.strands)) == (1, 1)
+        assert (sample.reward, len(sample.branches)) == (1, 1)
         assert sample.token_ids.tolist() == max(stage.sampled, key=len) + min(
             stage.sampled, key=len
         )
-        _, asked, *results, _ = sample.episode["conversation"]
+        _, asked, *results, _ = sample.episode.conversation
         assert [each["id"] for each in asked["tool_calls"]] == [r["tool_call_id"] for r in results]
     assert stage.gap([group]) < 1e-4
 
@@ -207,7 +207,7 @@ def test_what_two_conversations_share_is_trained_on_once(stage):
     group = play(stage, "branches", lambda prompt: prompt.rpartition("user:")[2][0])
     for sample in group.samples:
         assert sorted(stage.text(sample.token_ids).split("</s>")) == ["", "h", "l", "r", "s"]
-        assert (len(sample.strands), len(sample.episode["side_conversations"])) == (3, 2)
+        assert (len(sample.branches), len(sample.episode.side_conversations)) == (3, 2)
     assert stage.gap([group]) < 1e-4 > stage.gap([group], packs=False)
 
 
@@ -232,7 +232,7 @@ def test_penalties_change_the_samplers_logprobs(stage):
 def test_an_agent_that_dies_of_a_limit_scores_low_and_is_not_masked(stage, case, said, turns):
     sample = play(stage, case, lambda _: said).samples[0]
     assert (sample.truncated, sample.reward) == (True, -0.1)
-    assert len(sample.episode["turn_rewards"]) == turns
+    assert len(sample.episode.turn_rewards) == turns
 
 
 def test_odd_messages_cost_no_worker_and_a_tools_output_stays_text(stage):
@@ -286,7 +286,7 @@ def run():
         own.play(lambda _: "ok")
     assert not any("judge" in prompt for prompt in own.prompts)
     with Stage(*settings, "environment.policy_names=[qwen, gpt-judge]", code=code) as own:
-        assert len(own.play(lambda _: "ok")[0].samples[0].strands) == 2
+        assert len(own.play(lambda _: "ok")[0].samples[0].branches) == 2
 
 
 def test_what_cannot_be_honoured_is_refused_by_name(stage):

@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 from slurmrl.config.errors import BadInput
 from slurmrl.config.load import load_config
 from slurmrl.config.schema import Algorithm, Data
-from slurmrl.data.group import TURN, Sample
+from slurmrl.data.group import TURN, EpisodeRecord, Sample
 from slurmrl.data.prompts import Encoder
 from slurmrl.episodes.tools import tool_schema
 from slurmrl.models.chat.tool_text import read_reply
@@ -94,7 +94,7 @@ def test_the_tokens_trained_on_are_those_sampled_though_the_template_rewrites_hi
         sampled = max(stage.sampled, key=len) + min(stage.sampled, key=len)
         assert sample.token_ids.tolist() == sampled
         assert stage.tokenizer.encode(stage.text(sampled), add_special_tokens=False) != sampled
-        assert len(sample.strands) == 1
+        assert len(sample.branches) == 1
         assert sample.rewards == {"exact": 1, "whole": 4, "environment": None, "turns": 0}
     assert stage.gap([group]) < 1e-4 > stage.gap([group], packs=False)
 
@@ -108,7 +108,7 @@ def test_a_tools_output_has_no_loss(stage, packs):
     model, expected = AutoModelForCausalLM.from_pretrained(stage.model), 0
     model.load_state_dict(solo.networks.main.model.state_dict())
     for sign, sample in zip((1, -1), group.samples, strict=True):
-        ids = torch.tensor([*group.prompt_ids[:-1], *sample.strands[0].inputs, 2])
+        ids = torch.tensor([*group.prompt_ids[:-1], *sample.branches[0].inputs, 2])
         labels = [c for piece in stage.text(ids).split("assistant:")[1:] for c in piece.split("\n")]
         own = [stage.text(sample.token_ids[sample.extras[TURN] == turn]) for turn in (0, 1)]
         assert [labels[0], labels[-1]] == own
@@ -132,7 +132,7 @@ def test_with_rerender_each_turn_sees_the_templates_history_and_is_trained_on_on
     with Stage(tmp_path, chat_model, ROW, *settings, code=TOOLS) as stage:
         (group,) = stage.play(THOUGHTFUL)
     assert not any("<think>" in each for each in stage.prompts)
-    assert [len(each.strands) for each in group.samples] == [2, 2]
+    assert [len(each.branches) for each in group.samples] == [2, 2]
     assert stage.gap([group]) < 1e-4 > stage.gap([group], packs=False)
     solo = Solo(stage.config, chat_model)
     (update,) = Planner(stage.config, solo.annotate).plan([group], 1)
@@ -151,8 +151,8 @@ def test_with_rerender_each_turn_sees_the_templates_history_and_is_trained_on_on
 )
 def test_a_mistake_of_the_model_is_told_to_it_and_scores_low(stage, said, told):
     sample = stage.play(in_turn(said, "3.5"))[0].samples[0]
-    assert told in sample.episode["conversation"][2]["content"]
-    assert (sample.episode["turn_rewards"], sample.episode["mistakes"]) == ([-0.1, 0], 1)
+    assert told in sample.episode.conversation[2]["content"]
+    assert (sample.episode.turn_rewards, sample.episode.mistakes) == ([-0.1, 0], 1)
     assert sample.reward == pytest.approx(1 + 4 - 0.1)
 
 
@@ -160,7 +160,7 @@ def test_a_mistake_of_the_model_is_told_to_it_and_scores_low(stage, said, told):
 def test_running_into_a_limit_scores_low(stage, said, turns):
     sample = stage.play(lambda _: said)[0].samples[0]
     assert sample.truncated
-    assert sample.episode["turn_rewards"] == [0] * (turns - 1) + [-0.1]
+    assert sample.episode.turn_rewards == [0] * (turns - 1) + [-0.1]
 
 
 def test_many_slow_calls_in_a_turn_are_no_way_to_have_an_episode_masked(tmp_path, chat_model):
@@ -170,7 +170,7 @@ def test_many_slow_calls_in_a_turn_are_no_way_to_have_an_episode_masked(tmp_path
         tmp_path, chat_model, ROW, *settings, "rollout.max_new_tokens=200", code=code
     ) as stage:
         sample = stage.play(in_turn(call("nap") * 3, "3.5"))[0].samples[0]
-    first, *late = (m["content"] for m in sample.episode["conversation"] if m["role"] == "tool")
+    first, *late = (m["content"] for m in sample.episode.conversation if m["role"] == "tool")
     assert (first, ["used up the turn's time" in each for each in late]) == ("rested", [True] * 2)
     assert sample.reward == pytest.approx(1 - 2 * 0.1)
 
@@ -247,8 +247,8 @@ def test_a_hung_or_crashed_environment_costs_its_episode_only_and_leaves_no_proc
         assert why in group.error
         assert (group.scored, group.failures.counts) == ([], {"environment": 2})
     for sample in (*first.samples, *last.samples):
-        assert (sample.reward, sample.episode["turn_rewards"]) == (1.5, [0.25, 0.25])
-        assert sample.episode["conversation"][0]["content"] == "play\n\ngo"
+        assert (sample.reward, sample.episode.turn_rewards) == (1.5, [0.25, 0.25])
+        assert sample.episode.conversation[0]["content"] == "play\n\ngo"
 
 
 def test_one_failed_episode_is_masked_beside_its_group_or_gets_the_value_chosen(
@@ -282,11 +282,11 @@ def test_the_python_tool_runs_in_the_sandbox_and_a_scorer_rewards_each_turn(tmp_
     ) as stage:
         (group,) = stage.play(in_turn(*(call("python", code=each) for each in programs), "done"))
     episode = group.samples[0].episode
-    results = [each["content"] for each in episode["conversation"] if each["role"] == "tool"]
+    results = [each["content"] for each in episode.conversation if each["role"] == "tool"]
     assert results[0] == "42"
     assert results[1].startswith("Error: FileNotFoundError")
     assert "too much time" in results[2]
-    assert episode["turn_rewards"] == pytest.approx([0, -0.1, -0.1, -0.04])
+    assert episode.turn_rewards == pytest.approx([0, -0.1, -0.1, -0.04])
 
 
 def test_gymnasium_is_played_in_words(tmp_path, chat_model):
@@ -294,8 +294,8 @@ def test_gymnasium_is_played_in_words(tmp_path, chat_model):
     settings = f"environment={{fn: gymnasium, args: {{{lake}, is_slippery: false}}}}"
     with Stage(tmp_path, chat_model, ROW, settings) as stage:
         sample = stage.play(in_turn("upset", "Not down. Right!"))[0].samples[0]
-    assert sample.episode["conversation"][0]["content"].endswith("[S]G\nFH")
-    assert sample.episode["turn_rewards"] == [-0.1, 1]
+    assert sample.episode.conversation[0]["content"].endswith("[S]G\nFH")
+    assert sample.episode.turn_rewards == [-0.1, 1]
 
 
 def test_the_simulated_user_of_the_example(tmp_path, chat_model):
@@ -304,14 +304,14 @@ def test_the_simulated_user_of_the_example(tmp_path, chat_model):
         tmp_path, chat_model, rows, f"environment.fn={ROOT}/examples/agents/guest.py:Guest"
     ) as stage:
         sample = stage.play(in_turn("What drink?", "Size?", "Order: small tea."))[0].samples[0]
-    assert sample.episode["conversation"][3]["content"] == "Tea, please."
+    assert sample.episode.conversation[3]["content"] == "Tea, please."
     assert sample.reward == pytest.approx(1.4)
 
 
 def episode(*turn_rewards):
     turns = {TURN: np.repeat(np.arange(len(turn_rewards)), 2)}
     ids = np.zeros(2 * len(turn_rewards))
-    return Sample(ids, ids, ids, "", False, 0, {}, {}, turns, [], {"turn_rewards": [*turn_rewards]})
+    return Sample(ids, ids, ids, "", False, 0, {}, {}, turns, [], EpisodeRecord([*turn_rewards]))
 
 
 def test_a_turn_is_credited_with_what_follows_it_discounted():

@@ -169,7 +169,7 @@ def test_sft_learns_the_reply_to_an_image(tmp_path, models):
     (tree,) = offline.plan([rows.with_pictures(0)], config, None).trees
     assert tiny_chat.make_tokenizer().decode(tree.completions[0].token_ids) == "fog</s>snow</s>"
     assert tree.pictures == [A, B]
-    assert (tree.prompt_ids < 0).sum() == (tree.completions[0].strands[0].inputs < 0).sum() == 20
+    assert (tree.prompt_ids < 0).sum() == (tree.completions[0].branches[0].inputs < 0).sum() == 20
 
 
 def test_both_replies_of_a_preference_see_its_images(tmp_path, models):
