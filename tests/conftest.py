@@ -13,21 +13,10 @@ from slurmrl.data.store import Row
 from slurmrl.rewards.batch import Batch
 from slurmrl.rewards.pool import RewardPool
 
-pytest.register_assert_rewrite("simulation")
+pytest.register_assert_rewrite("plain", "simulation")
 os.environ.update(QUIET)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """Two halves of about equal length, for `--dist=loadgroup`. One has all use of Slurm."""
-    first = ("slurm", "tracking", "install", "protocol", "resume", "methods")
-    first += ("agent_runs", "running_out")
-    for item in items:
-        group = "cluster" if item.path.name.startswith(first, len("test_")) else "local"
-        group = "cluster" if item.path.parent.name == "slurm" else group
-        item.add_marker(pytest.mark.xdist_group(group))
 
 
 @pytest.fixture(scope="session")

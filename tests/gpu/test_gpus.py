@@ -20,7 +20,6 @@ from slurmrl.config.schema import Lora
 from slurmrl.models.adapters import add_adapter
 from slurmrl.protocol.exchange.mailbox import Mailbox
 
-pytestmark = pytest.mark.gpu
 SIZES = {"hidden_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
 LEANEST = {"zero_stage": 3, "activation_checkpointing": True, "offload_optimizer": True}
 SETTINGS = {

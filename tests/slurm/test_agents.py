@@ -7,7 +7,7 @@ import tiny_chat
 from mlflow import MlflowClient
 from watching import dashboard_of, only_run
 
-pytestmark = [pytest.mark.slow, pytest.mark.full]
+pytestmark = pytest.mark.full
 
 AGENT = """
 from openai import OpenAI

@@ -47,7 +47,6 @@ def test_check_catches(project, slurm, override, rewards, messages):
     assert all(message in error for message in messages) and "Traceback" not in error
 
 
-@pytest.mark.slow
 def test_the_disk_estimate_covers_a_real_run(trained):
     run = trained.run
     parts = [run.model, run.data, run.weights, run.checkpoints]

@@ -6,7 +6,6 @@ import subprocess
 import pytest
 import yaml
 
-pytestmark = pytest.mark.slow
 LACKS_A_PACKAGE = """
 import sys
 if "slurmrl.cluster.side_jobs.probe" in sys.orig_argv:

@@ -12,8 +12,6 @@ from harness import DISPATCH_JOB, QUIET, wait_for
 from mlflow import MlflowClient
 from watching import dashboard_of, drawn_curves, missing_browser, only_run
 
-pytestmark = pytest.mark.slow
-
 # Even without grace, a tiny model is saved between TERM and KILL. A large one would not be.
 SLOW_SAVES = """
 import os, sys, time

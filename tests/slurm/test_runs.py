@@ -12,8 +12,6 @@ from harness import ROOT, wait_for
 
 from slurmrl.protocol.run.directory import Run
 
-pytestmark = pytest.mark.slow
-
 # Reports where it runs, and what it sees there.
 WITNESS = """
 import json, os, socket, sys, zlib

@@ -9,8 +9,6 @@ from statistics import fmean
 import pytest
 from harness import DISPATCH_JOB, ROOT, Project, wait_for
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.mark.parametrize("site", ["cluster", "accounting_slurm"])
 def test_each_task_of_an_array_ends_in_the_right_state(site, request, trained):

@@ -10,8 +10,6 @@ from harness import wait_for
 from slurmrl.api.submit import create_run
 from slurmrl.config.load import load_config
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.mark.parametrize("site", ["cluster", "accounting_slurm"])
 def test_status_ends_in_the_right_state_once_slurm_has_forgotten(

@@ -25,7 +25,7 @@ def on_ranks(ranks, folder, jobs, environment=ON_CPUS):
     common |= {"WORLD_SIZE": str(ranks), "LOCAL_SIZE": str(ranks), **os.environ, **environment}
     processes = [
         subprocess.Popen(
-            [sys.executable, SUPPORT / "on_ranks.py", jobs_file],
+            [sys.executable, SUPPORT / "scripts/on_ranks.py", jobs_file],
             env=common | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
         )
         for rank in range(ranks)

@@ -150,7 +150,6 @@ def test_later_commands_bring_sources_of_their_own(lab, monkeypatch):
     assert mode(out) == 0o700
 
 
-@pytest.mark.slow
 def test_all_that_a_job_makes_from_private_data_is_private(lab):
     os.chmod("train.jsonl", 0o600)
     lab.call("config.yaml", f"run_dir={lab.run.root}", "trainer.steps=1")

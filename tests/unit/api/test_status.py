@@ -1,9 +1,7 @@
 """`status` and `logs`, without a cluster."""
 
 import json
-import re
 import shutil
-import socket
 from pathlib import Path
 
 import pytest
@@ -29,29 +27,6 @@ def frozen_run(project, *options, name="run"):
     config = load_config(project.folder / "config.yaml", options)
     run.new_submission().freeze(config, Origin("elsewhere", 1, 0.0, "/", {}), None)
     return run
-
-
-@pytest.mark.slow
-def test_status_shows_progress_and_each_node(trained):
-    text = trained.call("status", "run").stdout
-    assert "12 of 12 (100%)" in text and "time_left" not in text
-    assert re.search(r"nodes +node0 +\S+ +trainer x1, rollout x1 +ended", text)
-    (node,) = trained.status()["nodes"]
-    assert (node["host"], node["roles"]) == (socket.gethostname(), ["trainer", "rollout"])
-
-
-@pytest.mark.slow
-def test_logs_are_chosen_by_role_and_node(trained):
-    def sources(*options):
-        lines = trained.call("logs", "run", *options).stdout.splitlines()
-        return {line.partition("]")[0][1:] for line in lines}
-
-    assert sources("--role", "trainer") == {"trainer-node0-0"}
-    assert sources("--role", "rollout", "--node", "0") == {"rollout-node0-0"}
-    assert sources("--node", socket.gethostname()) == {"trainer-node0-0", "rollout-node0-0"}
-    assert sources("--role", "job") == sources() - sources("--node", "node0") != set()
-    refusal = trained.call("logs", "run", "--node", "7", expect=2).stderr
-    assert "no log matches --node 7" in refusal and "--role trainer --node node0" in refusal
 
 
 def test_the_list_has_runs_from_anywhere_and_survives_a_damaged_one(project, monkeypatch, tmp_path):

@@ -116,7 +116,6 @@ def light_imports(profile):
     return imported
 
 
-@pytest.mark.slow
 def test_help_and_status_import_nothing_heavy(project, trained):
     project.env["PYTHONPROFILEIMPORTTIME"] = "1"
     for command in (["--help"], ["status"], ["status", trained.run.root]):
@@ -149,13 +148,6 @@ def test_bad_input_exits_2_before_anything_is_created(project, override, file, c
     assert message in result.stderr and "Traceback" not in result.stderr
     assert result.stdout == ""
     assert sorted(project.folder.rglob("*")) == before
-
-
-@pytest.mark.slow
-def test_a_run_directory_is_never_overwritten(trained):
-    assert "already holds a run" in trained.call("config.yaml", expect=2).stderr
-    assert "is not a run directory" in trained.call("status", ".", expect=2).stderr
-    assert "Did you mean 'status'?" in trained.call("stauts", expect=2).stderr
 
 
 def test_text_survives_an_ascii_locale(project):

@@ -9,8 +9,8 @@ import pytest
 import tiny
 from hypothesis import given
 from hypothesis import strategies as st
-from rows import learnt, turns
 from servers import hub_with
+from tiny import learnt, turns
 
 from slurmrl.config.errors import BadInput
 from slurmrl.config.schema import Data

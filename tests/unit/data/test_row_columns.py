@@ -7,7 +7,7 @@ import pytest
 import tiny
 import tiny_chat
 from playing import Stage, in_turn
-from rows import learnt, turns
+from tiny import learnt, turns
 
 from slurmrl.api import side_jobs as side_submit
 from slurmrl.config.errors import BadInput

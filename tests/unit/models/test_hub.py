@@ -186,7 +186,6 @@ def test_a_template_that_fails_to_come_is_not_taken_for_absent(hub):
     assert "chat_template.jinja" in contents(hub.locate(weights=False))
 
 
-@pytest.mark.slow
 def test_a_cache_that_transformers_filled_is_enough(hub, model):
     hub.files = contents(model) | {"notes.txt": b"for people"}
     load = f"""
@@ -222,7 +221,6 @@ ROLES = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("key", ROLES)
 def test_each_kind_of_model_comes_from_a_mirror_or_is_named_by_its_key(hub, project, model, key):
     if key.startswith("rewards"):

@@ -1,10 +1,7 @@
 """Real engines taking new weights: in place, with requests in flight, and on shards."""
 
-import subprocess
-import sys
 import threading
 import time
-from pathlib import Path
 from unittest.mock import patch
 
 import on_engine
@@ -34,17 +31,6 @@ def test_a_request_may_end_early_be_cancelled_or_have_penalties(bench):
     on_engine.check_early_ends_and_penalties(bench)
 
 
-@pytest.mark.slow
-@pytest.mark.full
-def test_vllm_does_the_same_and_its_tensor_parallel_shards_get_their_exact_bits(vllm, tmp_path):
-    subprocess.run([sys.executable, Path(on_engine.__file__), tmp_path], check=True)
-
-
-@pytest.mark.slow
-def test_vllm_keeps_an_adapter_that_is_below_bfloat16s_resolution(vllm, tmp_path):
-    subprocess.run([sys.executable, Path(on_engine.__file__), tmp_path, "adapter"], check=True)
-
-
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_the_adapters_layers_have_pefts_outputs_and_gradients(tmp_path, family):
     folder = tiny.make_model(tmp_path, family, "float32", attention_bias=True)
@@ -72,12 +58,6 @@ def test_the_trainer_keeps_an_adapter_that_is_below_bfloat16s_resolution(model):
         layer.lora_B["default"](layer.lora_A["default"](inputs)).T
     )
     assert share_kept(layer, inputs, plain_sum.T) < 0.5  # what peft and vLLM make of it
-
-
-@pytest.mark.full
-def test_vllm_sees_images_as_the_trainer_does_also_after_a_delta(vllm, tmp_path):
-    script = Path(on_engine.__file__).with_name("on_vllm_images.py")
-    subprocess.run([sys.executable, script, tmp_path, "idefics3"], check=True)
 
 
 def test_it_catches_up_by_deltas_and_goes_back_by_the_full_copy(bench):

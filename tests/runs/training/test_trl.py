@@ -18,7 +18,6 @@ from slurmrl.trainers.algorithms import losses
 from slurmrl.trainers.algorithms.updates import Planner
 from slurmrl.trainers.text.batching import Completion, Tree
 
-pytestmark = pytest.mark.slow
 
 
 def say(role, content):

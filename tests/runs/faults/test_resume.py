@@ -8,7 +8,6 @@ import pytest
 import tiny
 from harness import Project
 
-pytestmark = pytest.mark.slow
 
 TIMES = (
     "time",

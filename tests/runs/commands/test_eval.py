@@ -41,7 +41,6 @@ def test_a_sample_without_a_reward_does_not_pass_and_is_in_no_mean():
     assert means == pytest.approx([0.625, 1 / 6, 1 / 3]) and scores["unscored_samples"] == 3
 
 
-@pytest.mark.slow
 def test_eval_agrees_with_the_evaluations_during_training(trained):
     report = json.loads(trained.call("eval", "run", "--steps", "0,last", "--json").stdout)
     during = {
@@ -54,7 +53,6 @@ def test_eval_agrees_with_the_evaluations_during_training(trained):
     assert list(trained.run.root.glob("evals/*/held-*")) == []
 
 
-@pytest.mark.slow
 def test_the_export_of_the_last_checkpoint_is_the_runs_own(trained, tmp_path):
     trained.call("export", "run", out := tmp_path / "my model")
     assert {p.name for p in out.iterdir()} == {p.name for p in trained.run.export.iterdir()}
@@ -63,7 +61,6 @@ def test_the_export_of_the_last_checkpoint_is_the_runs_own(trained, tmp_path):
     assert "not an empty folder" in trained.call("export", "run", out, expect=2).stderr
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "arguments, cause",
     [

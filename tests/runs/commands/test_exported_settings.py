@@ -30,7 +30,6 @@ def exported(model, folder, **data):
     return folder
 
 
-@pytest.mark.slow
 def test_both_exports_give_the_tokens_and_pixels_that_were_trained_on(tmp_path):
     model = tiny_chat.make_seeing_model(tmp_path / "model", "llava")
     (model / "generation_config.json").write_text('{"eos_token_id": 5}')

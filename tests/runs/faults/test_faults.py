@@ -12,7 +12,6 @@ from slurmrl.data.order import row_of
 from slurmrl.protocol.exchange.mailbox import Mailbox
 from slurmrl.protocol.run.directory import Run
 
-pytestmark = pytest.mark.slow
 
 
 def attempts(project):

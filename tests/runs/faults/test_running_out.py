@@ -3,7 +3,6 @@
 import pytest
 import tiny
 
-pytestmark = pytest.mark.slow
 
 # The last rank, in its forward pass, whenever a micro-batch may be larger than the file says.
 TRAINER = """

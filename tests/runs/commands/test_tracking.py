@@ -46,7 +46,6 @@ def logged(project, name):
     return [(row["step"], row[name]) for row in project.lines("metrics") if name in row]
 
 
-@pytest.mark.slow
 def test_the_dashboard_has_the_parameters_and_curves_once(trained, dashboard):
     Mirror(Run(trained.run.root), dashboard.address).sync("completed")  # a second sync adds nothing
     run, curve = only_run(dashboard.address, "tiny")
@@ -56,14 +55,12 @@ def test_the_dashboard_has_the_parameters_and_curves_once(trained, dashboard):
     assert curve("eval_reward") == logged(trained, "eval_reward")
 
 
-@pytest.mark.slow
 def test_the_dashboard_listens_on_loopback_only(dashboard):
     servers = psutil.Process(dashboard.pid).children(recursive=True)
     listening = {c.laddr for p in servers for c in p.net_connections() if c.status == "LISTEN"}
     assert listening == {("127.0.0.1", urlsplit(dashboard.address).port)}
 
 
-@pytest.mark.slow
 def test_the_dashboard_answers_only_to_its_token(dashboard):
     origin = f"http://127.0.0.1:{urlsplit(dashboard.address).port}"
     search = "/ajax-api/2.0/mlflow/experiments/search?max_results=9"
@@ -81,7 +78,6 @@ def test_the_dashboard_answers_only_to_its_token(dashboard):
     assert not any(dashboard.token in word for each in servers for word in each.cmdline())
 
 
-@pytest.mark.slow
 def test_a_sites_server_gets_curves_but_no_text(trained, dashboard, project, tmp_path, monkeypatch):
     monkeypatch.setattr(profiles, "_SITE", tmp_path / "site.yaml")
     with Gateway(dashboard.address, None) as server:
@@ -98,7 +94,6 @@ def test_a_sites_server_gets_curves_but_no_text(trained, dashboard, project, tmp
     assert "say " not in sent and "my own words" not in sent
 
 
-@pytest.mark.slow
 def test_the_dashboard_has_the_config_and_a_table_of_samples(trained, dashboard, tmp_path):
     run, _ = only_run(dashboard.address, "tiny")
     config = artifact(dashboard.address, run, "submission-1/config.yaml", tmp_path)
@@ -108,7 +103,6 @@ def test_the_dashboard_has_the_config_and_a_table_of_samples(trained, dashboard,
     assert table["data"] == [sample for index, sample in enumerate(kept) if index % 16 < 8]
 
 
-@pytest.mark.slow
 def test_the_dashboard_prints_its_tunnel_and_refuses_bad_input(trained, dashboard):
     port = urlsplit(dashboard.address).port
     assert f"ssh -N -L {port}:127.0.0.1:{port} {getpass.getuser()}@" in dashboard.tunnel
@@ -127,7 +121,6 @@ def gateway(dashboard, project):
         yield server
 
 
-@pytest.mark.slow
 def test_a_job_reports_to_a_server_through_an_outage_a_resume_and_a_rewind(
     project, dashboard, gateway
 ):

@@ -44,7 +44,6 @@ def test_the_images_start_from_the_tested_versions():
         assert version in (ROOT / f"containers/{image}.Dockerfile").read_text()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_copy_trains(project, tmp_path, source):
     """Also beside a user's own `rewards.py`, `config.py` and `data.py`."""

@@ -9,7 +9,6 @@ import tiny
 from harness import Project
 from pyarrow import parquet
 
-pytestmark = pytest.mark.slow
 
 TRL_REWARDS = """
 def vowels(completions, task, **kwargs):

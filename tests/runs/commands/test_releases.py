@@ -15,7 +15,6 @@ from harness import Project
 ARCHIVES = sorted((SUPPORT / "releases").glob("*.tar.xz"))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("archive", ARCHIVES, ids=lambda path: path.name)
 def test_an_old_run_opens_and_goes_on_with_its_settings(tmp_path, archive):
     shutil.unpack_archive(archive, tmp_path, filter="data")

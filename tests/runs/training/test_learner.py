@@ -23,7 +23,6 @@ from slurmrl.rollout.engines.transformers_engine import TransformersEngine
 from slurmrl.trainers.text.batching import Tree, deal
 from slurmrl.trainers.text.policy import Policy, load_model
 
-pytestmark = pytest.mark.slow
 
 LR, TEMPERATURE = 0.5, 0.7
 PARITY = {
