@@ -48,7 +48,7 @@ from ..rewards.builtin import builtins_of
 from ..rewards.model import RewardModel
 from ..rewards.process import RewardFailed, RewardProcess
 from ..rewards.row_check import RewardCheck
-from ..runtime.device import engine_name, vllm_missing
+from ..rollout.engines.table import engine_spec
 from ..runtime.sandbox.launch import NO_ISOLATION
 
 
@@ -158,8 +158,9 @@ def _explain_load(config: Config, key: str, problem: str) -> list[str]:
 def check_engine(config: Config, plan: Plan) -> list[str]:
     """Returns warnings."""
     on_gpu = computes_on_gpu(plan, {**os.environ, **config.cluster.env})
-    if plan.workers and engine_name(config, on_gpu) == "vllm" and (advice := vllm_missing()):
-        return _unless_in_image(config, "vllm", "rollout.engine", advice)
+    engine = engine_spec(config, on_gpu)
+    if plan.workers and (advice := engine.advice_if_missing()):
+        return _unless_in_image(config, engine.package, "rollout.engine", advice)
     return []
 
 

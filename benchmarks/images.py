@@ -51,7 +51,7 @@ def agree(root: Path, overrides: list[str]) -> None:
     from slurmrl.protocol.run.memory import WorkerPlan
     from slurmrl.rewards.row_check import RewardCheck
     from slurmrl.rollout.engines.base import Request
-    from slurmrl.rollout.main import start_engine
+    from slurmrl.rollout.engines.table import start_engine
     from slurmrl.runtime.device import compute_dtype, gpu_bytes, select_device
     from slurmrl.trainers.text.batching import Completion, Tree
     from slurmrl.trainers.text.policy import Policy, load_model

@@ -15,9 +15,9 @@ import typer
 
 from ..cluster.state import Queue, job_state, last_submission
 from ..config.errors import BadInput, Fatal
+from ..config.secrets import hide
 from ..protocol.run.directory import Run
 from ..tracking.mlflow.sync import SYNC_SECONDS, Mirror, chart_link
-from ..tracking.secrets import hide
 
 
 def dashboard(

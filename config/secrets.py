@@ -2,12 +2,13 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from .errors import BadInput
 from .schema import Config
 
+HIDDEN = "[hidden]"
 SHORTEST = 8
 """A shorter value would turn up in other text by chance."""
 _ADVICE = "it would be saved with the run. Export it in your shell instead: the job inherits it."
@@ -74,6 +75,19 @@ def secret_variables(config: Config, variables: Mapping[str, str]) -> dict[str, 
     found = {n: v for n, v in variables.items() if n in keys or looks_secret(n, v)}
     values = [value for value in found.values() if len(value) >= 2 * SHORTEST]
     return found | {n: v for n, v in variables.items() if any(value in v for value in values)}
+
+
+def known_secrets(config: Config) -> list[str]:
+    """The values of the secrets that this process and a job of `config` have, the longest first."""
+    found = (secret_variables(config, each).values() for each in (os.environ, config.cluster.env))
+    values = {value.strip() for each in found for value in each}
+    return sorted((value for value in values if len(value) >= SHORTEST), key=len, reverse=True)
+
+
+def hide(text: str, secrets: Iterable[str]) -> str:
+    for secret in secrets:
+        text = text.replace(secret, HIDDEN)
+    return text
 
 
 def refuse_secrets(config: Config, values: Mapping[str, Any]) -> None:

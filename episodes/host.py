@@ -15,11 +15,9 @@ from typing import Any
 from ..config.errors import BadInput
 from ..config.limits import REQUEST_BYTES
 from ..config.schema import Config
-from ..config.secrets import secret_variables
-from ..rewards.process import user_environment
-from ..runtime.children import python_command
+from ..config.secrets import hide, known_secrets, secret_variables
+from ..runtime.children import python_command, user_environment
 from ..runtime.reaper import END
-from ..tracking.secrets import hide, known_secrets
 
 _IMPORT_SECONDS = 600.0
 _SHORTEST_HIDDEN = 16  # a password such as `postgres` must not garble what the model reads

@@ -1,7 +1,6 @@
 """One process that runs rewards, as its parent sees it."""
 
 import json
-import os
 import socket
 import subprocess
 from contextlib import suppress
@@ -10,7 +9,7 @@ from typing import Any
 import psutil
 
 from ..config.schema import Config
-from ..runtime.children import python_command
+from ..runtime.children import python_command, user_environment
 from ..runtime.reaper import END
 from .batch import Batch, Result
 
@@ -22,13 +21,6 @@ class RewardFailed(Exception):
     def __init__(self, message: str, is_unanswered: bool = False) -> None:
         super().__init__(message)
         self.is_unanswered = is_unanswered
-
-
-def user_environment(config: Config) -> dict[str, str]:
-    env = {**os.environ, **config.cluster.env, "PYTHONUNBUFFERED": "1"}
-    if (path := os.environ.get("PYTHONPATH")) and path.endswith(env["PYTHONPATH"]):
-        env["PYTHONPATH"] = path  # a job has put the frozen slurmrl in front
-    return env
 
 
 class RewardProcess:

@@ -5,13 +5,10 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..config.errors import Fatal
 from ..config.schema import Config
-from ..protocol.run.directory import Facts, Run
-from ..protocol.run.memory import WorkerPlan
-from ..runtime.device import compute_dtype, engine_name, gpu_bytes, select_device, vllm_missing
+from ..protocol.run.directory import Run
 from ..runtime.process import Process, serve
-from .engines.base import Engine
+from .engines.table import start_engine
 from .headroom import Headroom
 
 if TYPE_CHECKING:  # its imports are slow, and the agent waits for the first report
@@ -49,23 +46,6 @@ def make_tasks(config: Config, run: Run, data: Path, eval_samples: int = 1) -> "
     from .jobs import Tasks
 
     return (EpisodeTasks if config.environment.is_on else Tasks)(config, run, data, eval_samples)
-
-
-def start_engine(
-    model: Path, config: Config, facts: Facts, seed: int, on_gpu: bool, plan: WorkerPlan
-) -> Engine:
-    """It holds no weights yet."""
-    device = select_device(on_gpu)
-    if engine_name(config, on_gpu) == "transformers":
-        from .engines.transformers_engine import TransformersEngine
-
-        dtype = compute_dtype(config, on_gpu)
-        return TransformersEngine(model, config, dtype, device, facts.stop_token_ids)
-    if advice := vllm_missing():
-        raise Fatal(advice)
-    from .engines.vllm.engine import VllmEngine
-
-    return VllmEngine(model, config, facts, seed, gpu_bytes(device), plan)
 
 
 if __name__ == "__main__":

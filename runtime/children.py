@@ -10,6 +10,8 @@ from contextlib import suppress
 
 import psutil
 
+from ..config.schema import Config
+
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _OPEN_FILES = 1 << 17
 
@@ -64,6 +66,14 @@ def kill_descendants(pid: int) -> list[psutil.Process]:
 def python_command(module: str, *arguments: object) -> list[str]:
     # -P keeps the working directory, with the user's own modules, off the import path.
     return [sys.executable, "-P", "-m", f"slurmrl.{module}", *map(str, arguments)]
+
+
+def user_environment(config: Config) -> dict[str, str]:
+    """The environment variables of a child that runs the user's code."""
+    env = {**os.environ, **config.cluster.env, "PYTHONUNBUFFERED": "1"}
+    if (path := os.environ.get("PYTHONPATH")) and path.endswith(env["PYTHONPATH"]):
+        env["PYTHONPATH"] = path  # a job has put the frozen slurmrl in front
+    return env
 
 
 def _prctl(option: int, value: int) -> None:

@@ -60,21 +60,3 @@ def keep_logits_in_fp32(model: Any) -> None:
 
     head = model.get_output_embeddings()
     head.forward = forward
-
-
-def engine_name(config: Config, on_gpu: bool) -> str:
-    if config.rollout.engine != "auto":
-        return config.rollout.engine
-    return "vllm" if on_gpu else "transformers"
-
-
-def vllm_missing() -> str | None:
-    """What to tell the user if vLLM is missing."""
-    from importlib.util import find_spec
-
-    if find_spec("vllm"):
-        return None
-    return (
-        "vLLM is not installed. Run `pip install '.[vllm]'` in slurmrl's folder, "
-        "or set rollout.engine=transformers, which is much slower."
-    )

@@ -229,7 +229,9 @@ class Agent:
 
     def start_worker(self, child: Child, index: int) -> None:
         assert self.worker_plan
-        environment = self.environment.for_worker(index, self.worker_plan.tensor_parallel)
+        environment = self.environment.for_worker(
+            index, self.worker_plan.tensor_parallel, self.job.config
+        )
         self.start(child, environment, self.worker_plan)
 
     def start_teacher(self, child: Child, index: int) -> None:

@@ -9,6 +9,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ...config.errors import Fatal
+from ...config.schema import Config
+from ...rollout.engines.table import engine_spec
 from ..plan.placement import Plan
 
 DEVICE_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
@@ -17,7 +19,6 @@ _INHERITED_RANK = re.compile(
 )
 _DEFAULTS = {
     "HF_HUB_OFFLINE": "1",
-    "VLLM_NO_USAGE_STATS": "1",
     "PYTHONUNBUFFERED": "1",
     "TOKENIZERS_PARALLELISM": "false",
     # Threads spin briefly. For long, they would starve the node's other role; not at all, and
@@ -26,7 +27,7 @@ _DEFAULTS = {
     "KMP_BLOCKTIME": "1",
     "THP_MEM_ALLOC_ENABLE": "1",  # huge pages for torch's large buffers, which fault in faster
 }
-_CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "VLLM_CACHE_ROOT")
+_CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
 
 
 def visible_gpus(environ: Mapping[str, str] = os.environ) -> list[str]:
@@ -73,7 +74,7 @@ class NodeEnvironment:
             "PATH": f"{inherited.get('PATH', os.defpath)}:{os.path.dirname(sys.executable)}",
         }
         if not self.on_gpu:
-            self._common |= {"DS_ACCELERATOR": "cpu", "VLLM_TARGET_DEVICE": "cpu"}
+            self._common["DS_ACCELERATOR"] = "cpu"
 
     def for_rank(self, local_rank: int, spans_hosts: bool) -> dict[str, str]:
         first = sum(node.ranks for node in self._plan.nodes[: self._index])
@@ -90,26 +91,11 @@ class NodeEnvironment:
             own["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
         return self._with_gpus(self._node.trainer_gpus, loopback=not spans_hosts) | own
 
-    def for_worker(self, index: int, tensor_parallel: int) -> dict[str, str]:
+    def for_worker(self, index: int, tensor_parallel: int, config: Config) -> dict[str, str]:
         """Beyond the plan's workers, the count goes round the same GPUs again."""
         workers = self._plan.with_tensor_parallel(tensor_parallel).nodes[self._index].workers
-        inherited = self._with_gpus(workers[index % len(workers)], loopback=True)
-        # Expandable segments cannot be shared between processes, as vLLM's all-reduce must.
-        for name in (name for name in inherited if name.endswith("_ALLOC_CONF")):
-            options = inherited[name].split(",")
-            inherited[name] = ",".join(
-                each for each in options if "expandable_segments" not in each
-            )
-        # Ten ports of its own, below the range from which the system hands them out.
-        port = 10000 + (os.getpid() * 32 + index) % 2000 * 10
-        return {
-            "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-            "VLLM_PORT": str(port),
-            **inherited,
-            "VLLM_HOST_IP": "127.0.0.1",
-            "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-            "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
-        }
+        variables = self._with_gpus(workers[index % len(workers)], loopback=True)
+        return engine_spec(config, self.on_gpu).environment(variables, index, self.on_gpu)
 
     def for_teacher(self) -> dict[str, str]:
         return self._with_gpus(range(self._plan.gpus_per_node), loopback=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from ...config.errors import BadInput
 from ...config.schema import Config
-from ...runtime.device import engine_name
+from ...rollout.engines.table import engine_spec
 
 
 @dataclass(frozen=True)
@@ -143,7 +143,10 @@ def _node(
 
 def _workers(config: Config, gpus: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
     size = config.rollout.tensor_parallel or 1
-    if size > 1 and (not gpus or engine_name(config, on_gpu=True) != "vllm"):
+    engine = engine_spec(config, on_gpu=bool(gpus))
+    if (most := engine.max_lora_rank) and (config.lora.rank or 0) > most:
+        raise BadInput(f"lora.rank: {engine.title} serves no rank above {most}")
+    if size > 1 and not (gpus and engine.is_tensor_parallel):
         raise BadInput("rollout.tensor_parallel needs vLLM on GPUs")
     if len(gpus) % size:
         raise BadInput(

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 from ...config import buffers
 from ...protocol.run.memory import WorkerPlan
-from ...runtime.device import engine_name
 from .trainer_needs import CONTEXT_BYTES, PROCESS_BYTES
 from .workload import Workload
 
@@ -36,7 +35,7 @@ def sizes(work: Workload) -> Iterator[int]:
         return
     yield 1
     shape = work.model
-    for size in range(2, gpus + 1) if _is_vllm(work) else ():
+    for size in range(2, gpus + 1) if work.engine.is_tensor_parallel else ():
         splits_keys = shape.key_heads % size == 0 or size % shape.key_heads == 0
         if gpus % size == 0 and shape.heads % size == 0 and splits_keys and size.bit_count() == 1:
             yield size
@@ -45,14 +44,14 @@ def sizes(work: Workload) -> Iterator[int]:
 def one_sequence(work: Workload, size: int) -> int:
     """The least cache with which an engine can work."""
     # The transformers engine decodes a whole group at a time.
-    sequences = 1 if _is_vllm(work) else work.config.rollout.group_size
+    sequences = 1 if work.engine.batches_continuously else work.config.rollout.group_size
     return math.ceil(sequences * (work.longest + 2 * _BLOCK_TOKENS) * _token_bytes(work, size))
 
 
 def full_cache(work: Workload, plan: WorkerPlan) -> float:
     """What its sequences would fill if all were of the greatest length."""
     one = one_sequence(work, plan.tensor_parallel)
-    return plan.sequences * one if _is_vllm(work) else one
+    return plan.sequences * one if work.engine.batches_continuously else one
 
 
 def _fill(
@@ -86,7 +85,7 @@ def _may_want_second(work: Workload, bare: WorkerPlan, gpu_bytes: float) -> bool
     is_open = rollout.workers_per_gpu is None and rollout.gpu_memory is None and not bare.sleeps
     is_small = bare.tensor_parallel == 1 and bare.gpu_bytes <= gpu_bytes / 10 < math.inf
     is_busy = _in_flight(work, _workers(work, 1)) >= _FEWEST_SEQUENCES
-    return is_open and is_small and is_busy and _is_vllm(work)
+    return is_open and is_small and is_busy and work.engine.batches_continuously
 
 
 def _plan(
@@ -121,7 +120,7 @@ def _plan(
     parks = sleeps and _parks_weights(work, engines * weights)
     # It reads a file of weights at a time. Pinned buffers are rounded up to a power of two.
     host = PROCESS_BYTES + min(weights * size, buffers.SHARD_BYTES) + (2 * weights if parks else 0)
-    is_counted = work.on_gpu and work.facts.cached_per_token and _is_vllm(work)
+    is_counted = work.on_gpu and work.facts.cached_per_token and work.engine.batches_continuously
     return WorkerPlan(
         cache_bytes=cache,
         cache_tokens=int(cache / _token_bytes(work, size)) if is_counted else None,
@@ -161,7 +160,3 @@ def _in_flight(work: Workload, workers: int) -> int:
     config = work.config
     prompts = math.ceil(config.trainer.prompts_per_step / workers)
     return (config.rollout.max_staleness + 1) * prompts * config.rollout.group_size
-
-
-def _is_vllm(work: Workload) -> bool:
-    return engine_name(work.config, work.on_gpu) == "vllm"

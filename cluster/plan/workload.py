@@ -10,6 +10,7 @@ from ...config.schema import Config
 from ...models.files import locate_model
 from ...models.shape import Shape, read_shape
 from ...protocol.run.directory import Facts
+from ...rollout.engines.table import EngineSpec, engine_spec
 from ...runtime.device import compute_dtype
 from .placement import Plan
 
@@ -40,6 +41,10 @@ class Workload:
     @property
     def on_gpu(self) -> bool:
         return self.placement.gpus_per_node > 0
+
+    @property
+    def engine(self) -> EngineSpec:
+        return engine_spec(self.config, self.on_gpu)
 
     @property
     def shares_gpus(self) -> bool:

@@ -12,9 +12,11 @@ from statistics import fmean
 from typing import TYPE_CHECKING
 
 from ...config.errors import Fatal
+from ...config.schema import Config
 from ...data.store import Rows
 from ...protocol import files
 from ...protocol.run.side import SideFolder
+from ...rollout.engines.table import start_engine
 from ..node.environment import NodeEnvironment
 from ..plan.hardware import found_hardware
 from ..plan.placement import Plan, make_extra_plan
@@ -39,11 +41,11 @@ def main(side: SideFolder, index: int) -> None:
     work = Workload.read(config, facts, placement, run.model)
     plan = judge(work, found_hardware(config, placement), is_new_run=False).enforce()
     assert plan and plan.worker
-    on_gpu = _become_worker(placement, plan.tensor_parallel)
+    on_gpu = _become_worker(config, placement, plan.tensor_parallel)
 
     from ...data.order import derive_seed
     from ...rollout.evaluation import evaluate
-    from ...rollout.main import make_tasks, start_engine
+    from ...rollout.main import make_tasks
 
     seed = derive_seed(config.seed, "eval")
     engine = start_engine(run.model, config, facts, seed, on_gpu, plan.worker)
@@ -55,10 +57,10 @@ def main(side: SideFolder, index: int) -> None:
     _record(side, step, evaluate(tasks.wrap(engine), tasks, order.prompts, order.samples, patience))
 
 
-def _become_worker(placement: Plan, tensor_parallel: int) -> bool:
+def _become_worker(config: Config, placement: Plan, tensor_parallel: int) -> bool:
     """Takes a worker's environment, before torch reads it. Returns whether it has GPUs."""
     node = NodeEnvironment(placement, 0, Path(tempfile.gettempdir()), os.environ)
-    environment = node.for_worker(0, tensor_parallel)
+    environment = node.for_worker(0, tensor_parallel, config)
     os.environ.clear()
     os.environ.update(environment)
     return node.on_gpu

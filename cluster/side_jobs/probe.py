@@ -13,7 +13,9 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from ...config.schema import Config
 from ...protocol import files
+from ...rollout.engines.table import engine_spec
 from ..node.environment import visible_gpus
 
 _PACKAGES = (
@@ -51,7 +53,8 @@ class Probe:
     def run(self) -> None:
         if not self.on_gpu:
             os.environ["DS_ACCELERATOR"] = "cpu"
-        for name in (*_PACKAGES, *["vllm"] * self.on_gpu):
+        engine = engine_spec(Config(), self.on_gpu)
+        for name in dict.fromkeys((*_PACKAGES, engine.package)):
             self.attempt(f"import {name}", self.load, name)
         self.attempt("GPUs", self.try_gpus)
         if self.nodes > 1:

@@ -31,8 +31,6 @@ def check_method(config: Config) -> None:
     _unused(config, "critic", Critic(), not algorithm.has_critic, "algorithm.baseline=critic")
     _unused(config, "distill", Distill(), not config.distill.teachers, "distill.teachers")
     _unused(config, "lora", Lora(), not config.lora.rank, "lora.rank")
-    if (config.lora.rank or 0) > 512:
-        raise BadInput("lora.rank: vLLM serves no rank above 512")
     _check_environment(config)
     (_check_offline if algorithm.is_offline else _check_online)(config)
 

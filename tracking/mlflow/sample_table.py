@@ -2,11 +2,11 @@
 
 import json
 
+from ...config.secrets import hide
 from ...data.store import Rows
 from ...protocol.run.directory import Run
 from .. import history
 from ..log import Record, Tail
-from ..secrets import hide
 
 IMAGE_FOLDER = "images"
 _STEPS, _PER_STEP, _IMAGES = 50, 8, 8

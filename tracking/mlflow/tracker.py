@@ -8,10 +8,10 @@ import time
 import urllib.request
 from pathlib import Path
 
+from ...config.secrets import hide
 from ...protocol.run.directory import Run
 from ...protocol.run.submission import Submission
 from ...runtime.children import become_child
-from ..secrets import hide
 from .sync import SYNC_SECONDS, Mirror
 
 log = logging.getLogger("slurmrl")

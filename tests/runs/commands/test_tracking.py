@@ -21,7 +21,8 @@ from slurmrl.config.schema import Config
 from slurmrl.protocol.run.directory import Run
 from slurmrl.tracking.log import Tail
 from slurmrl.tracking.mlflow.sync import Mirror
-from slurmrl.tracking.secrets import hide_in_script, known_secrets
+from slurmrl.tracking.secrets import hide_in_script
+from slurmrl.config.secrets import known_secrets
 
 SECRETS = {"HF_TOKEN": "hf_" + "k" * 20, "MLFLOW_TRACKING_PASSWORD": "correct-horse"}
 

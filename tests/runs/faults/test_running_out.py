@@ -20,8 +20,8 @@ if "RANK" in os.environ and int(os.environ["RANK"]) + 1 == int(os.environ["WORLD
 """
 # As under tensor parallelism, only the log says why.
 WORKER = """
-import os, sys
-if "VLLM_PORT" in os.environ and "slurmrl.rollout.main" in sys.orig_argv:
+import sys
+if "slurmrl.rollout.main" in sys.orig_argv:
     from slurmrl.rollout.worker import Worker
 
     def generate(self, seconds, generate=Worker.generate):

@@ -16,7 +16,7 @@ from slurmrl.cluster.node.roles import Workers
 from slurmrl.cluster.plan.placement import NodePlan, make_extra_plan, make_plan
 from slurmrl.config.errors import BadInput
 from slurmrl.config.load import load_config
-from slurmrl.config.schema import Cluster
+from slurmrl.config.schema import Cluster, Config
 from slurmrl.protocol.exchange.mailbox import Status
 from slurmrl.protocol.run.attempt import Failure
 
@@ -71,7 +71,7 @@ def test_gpus_are_sliced_as_strings_and_a_surrounding_rank_is_dropped(configure)
     plan = make_plan(configure(f"{options} rollout.tensor_parallel=2"))
     inherited = {"CUDA_VISIBLE_DEVICES": "GPU-a,GPU-b,7,5", "ROCR_VISIBLE_DEVICES": "0,1,2,3"}
     node = NodeEnvironment(plan, 1, Path("/s"), inherited | {"RANK": "9", "MASTER_PORT": "1"})
-    rank, worker = node.for_rank(1, spans_hosts=True), node.for_worker(0, 2)
+    rank, worker = node.for_rank(1, spans_hosts=True), node.for_worker(0, 2, Config())
     assert (rank["CUDA_VISIBLE_DEVICES"], rank["RANK"], rank["WORLD_SIZE"]) == (
         "GPU-a,GPU-b",
         "3",
@@ -208,7 +208,14 @@ def test_a_worker_inherits_no_expandable_segments(configure):
     inherited = {"CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7"}
     inherited["PYTORCH_ALLOC_CONF"] = "expandable_segments:True,max_split_size_mb:64"
     node = NodeEnvironment(make_plan(configure("cluster.gpus_per_node=8")), 0, Path(), inherited)
-    worker = node.for_worker(1, tensor_parallel=4)
+    worker = node.for_worker(1, tensor_parallel=4, config=Config())
     assert worker["PYTORCH_ALLOC_CONF"] == "max_split_size_mb:64"
     assert worker["CUDA_VISIBLE_DEVICES"] == "4,5,6,7"
     assert node.for_rank(0, False)["PYTORCH_ALLOC_CONF"] == inherited["PYTORCH_ALLOC_CONF"]
+
+
+def test_only_an_engine_that_cannot_serve_an_adapters_rank_refuses_it(configure):
+    options = "cluster.gpus_per_node=8 lora.rank=1024"
+    with pytest.raises(BadInput, match="vLLM serves no rank above 512"):
+        make_plan(configure(options))
+    assert make_plan(configure(f"{options} rollout.engine=transformers")).workers

@@ -1,0 +1,126 @@
+"""The table of engines: what the planner and the launcher need to know about each.
+
+Login nodes import this module, so it imports an engine, and torch with it, only to start one.
+To add an engine, implement `base.Engine`, give it a row in `ENGINES`, and allow its name in the
+config's `rollout.engine`.
+"""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ...config.errors import Fatal
+from ...config.schema import Config
+from ...runtime.device import compute_dtype, gpu_bytes, select_device
+
+if TYPE_CHECKING:
+    from ...protocol.run.directory import Facts
+    from ...protocol.run.memory import WorkerPlan
+    from .base import Engine
+
+Variables = dict[str, str]
+
+
+@dataclass(frozen=True)
+class EngineSpec:
+    """One row of `ENGINES`."""
+
+    title: str
+    """Its name in messages."""
+    package: str
+    """What it imports."""
+    start: Callable[[Path, Config, "Facts", int, bool, "WorkerPlan"], "Engine"]
+    """Takes the arguments of `start_engine`."""
+    environment: Callable[[Variables, int, bool], Variables] = lambda variables, *_: variables
+    """Adds what it needs to a worker's environment variables. It is also given the worker's
+    index on its node, and whether the worker computes on GPUs."""
+    is_tensor_parallel: bool = False
+    """Whether one worker can span several GPUs."""
+    batches_continuously: bool = False
+    """Whether a scheduler moves single sequences through a KV cache whose size the memory plan
+    sets. Otherwise the engine decodes one whole group at a time, and needs the cache of that."""
+    max_lora_rank: int | None = None
+
+    def advice_if_missing(self) -> str | None:
+        """What to tell the user if the engine is not installed."""
+        if find_spec(self.package):
+            return None
+        return (
+            f"{self.title} is not installed. Run `pip install '.[{self.package}]'` in slurmrl's "
+            "folder, or set rollout.engine=transformers, which is much slower."
+        )
+
+
+def engine_spec(config: Config, on_gpu: bool) -> EngineSpec:
+    """The engine that the config's workers use."""
+    if config.rollout.engine == "auto":
+        return ENGINES["vllm" if on_gpu else "transformers"]
+    return ENGINES[config.rollout.engine]
+
+
+def start_engine(
+    model: Path, config: Config, facts: "Facts", seed: int, on_gpu: bool, plan: "WorkerPlan"
+) -> "Engine":
+    """Starts the config's engine in this process. It must be given weights before it generates."""
+    spec = engine_spec(config, on_gpu)
+    if advice := spec.advice_if_missing():
+        raise Fatal(advice)
+    return spec.start(model, config, facts, seed, on_gpu, plan)
+
+
+def _start_transformers(
+    model: Path, config: Config, facts: "Facts", seed: int, on_gpu: bool, plan: "WorkerPlan"
+) -> "Engine":
+    from .transformers_engine import TransformersEngine
+
+    dtype, device = compute_dtype(config, on_gpu), select_device(on_gpu)
+    return TransformersEngine(model, config, dtype, device, facts.stop_token_ids)
+
+
+def _start_vllm(
+    model: Path, config: Config, facts: "Facts", seed: int, on_gpu: bool, plan: "WorkerPlan"
+) -> "Engine":
+    device = select_device(on_gpu)  # first, to explain a torch that cannot use the GPUs
+    from .vllm.engine import VllmEngine
+
+    return VllmEngine(model, config, facts, seed, gpu_bytes(device), plan)
+
+
+def _vllm_environment(variables: Variables, index: int, on_gpu: bool) -> Variables:
+    defaults = {
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_CACHE_ROOT": os.path.join(variables["TMPDIR"], "vllm_cache_root"),
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        # Ten ports for each worker, below the range from which the system hands them out.
+        "VLLM_PORT": str(10000 + (os.getpid() * 32 + index) % 2000 * 10),
+    }
+    required = {
+        "VLLM_HOST_IP": "127.0.0.1",
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+        "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+    }
+    if not on_gpu:
+        required["VLLM_TARGET_DEVICE"] = "cpu"
+    # Expandable segments cannot be shared between processes, as vLLM's all-reduce must.
+    for name in variables:
+        if name.endswith("_ALLOC_CONF"):
+            options = variables[name].split(",")
+            required[name] = ",".join(o for o in options if "expandable_segments" not in o)
+    return defaults | variables | required
+
+
+ENGINES = {
+    "transformers": EngineSpec("transformers", "transformers", _start_transformers),
+    "vllm": EngineSpec(
+        "vLLM",
+        "vllm",
+        _start_vllm,
+        _vllm_environment,
+        is_tensor_parallel=True,
+        batches_continuously=True,
+        max_lora_rank=512,
+    ),
+}
