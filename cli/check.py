@@ -14,7 +14,7 @@ from ..config.profiles import find_profiles
 from ..protocol.run.memory import gibibytes
 from .flags import with_slurm_flags
 from .options import Json, Overrides, Profile
-from .watch import printable
+from .results import printable
 
 
 @with_slurm_flags

@@ -15,27 +15,30 @@ from ..config.load import escape, literal_override
 
 
 @dataclass(frozen=True)
-class Flag:
+class _Flag:
+    """A flag that sets one config key. `names` are its spellings, separated by spaces."""
+
     names: str
     key: str
     metavar: str = "NAME"
 
 
 _FLAGS = (
-    Flag("-p --partition --slurm-partition", "cluster.partition"),
-    Flag("-A --account --slurm-account", "cluster.account"),
-    Flag("-t --time --slurm-job-time", "cluster.time", "TIME"),
-    Flag("-q --qos", "cluster.qos"),
-    Flag("-J --job-name", "name"),
-    Flag("-d --dependency", "cluster.sbatch.dependency", "TYPE:JOB"),
-    Flag("-C --constraint", "cluster.constraint", "FEATURES"),
-    Flag("--reservation", "cluster.reservation"),
-    Flag("--gpus-per-node --ngpu-per-node", "cluster.gpus_per_node", "[TYPE:]N"),
-    Flag("--mail-user", "cluster.mail_user", "ADDRESS"),
-    Flag("--mail-type", "cluster.mail_type", "EVENTS"),
-    Flag("--container --cosmos-container", "cluster.container.image", "IMAGE"),
-    Flag("--retries", "cluster.max_restarts", "N"),
+    _Flag("-p --partition --slurm-partition", "cluster.partition"),
+    _Flag("-A --account --slurm-account", "cluster.account"),
+    _Flag("-t --time --slurm-job-time", "cluster.time", "TIME"),
+    _Flag("-q --qos", "cluster.qos"),
+    _Flag("-J --job-name", "name"),
+    _Flag("-d --dependency", "cluster.sbatch.dependency", "TYPE:JOB"),
+    _Flag("-C --constraint", "cluster.constraint", "FEATURES"),
+    _Flag("--reservation", "cluster.reservation"),
+    _Flag("--gpus-per-node --ngpu-per-node", "cluster.gpus_per_node", "[TYPE:]N"),
+    _Flag("--mail-user", "cluster.mail_user", "ADDRESS"),
+    _Flag("--mail-type", "cluster.mail_type", "EVENTS"),
+    _Flag("--container --cosmos-container", "cluster.container.image", "IMAGE"),
+    _Flag("--retries", "cluster.max_restarts", "N"),
 )
+# Flags that users bring from other launchers, each with what to do in its place.
 _REFUSED = {
     "--n-policy-replicas": "There is one policy. Give it nodes with trainer.nodes=N.",
     "--n-rollout-replicas": "Each node runs as many workers as it can. Set rollout.nodes=N.",
@@ -47,8 +50,11 @@ _REFUSED = {
 
 
 def with_slurm_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives a command the flags, which reach it at the end of its `overrides`."""
-    own = inspect.signature(command)
+    """Give a command the flags, which reach it at the end of its `overrides`.
+
+    Typer reads options from a function's signature, so the wrapper gets a parameter for each flag.
+    """
+    original = inspect.signature(command)
     options: dict[str, tuple[Any, Any]] = {
         flag.key: (str, typer.Option(*flag.names.split(), metavar=flag.metavar, help=flag.key))
         for flag in _FLAGS
@@ -64,10 +70,10 @@ def with_slurm_flags(command: Callable[..., None]) -> Callable[..., None]:
         ),
         "hours": (float, typer.Option("--duration", hidden=True)),
         "signal": (int, typer.Option("--pre-timeout-signal", hidden=True)),
-        "copycode": (bool, typer.Option("--copycode", hidden=True)),  # it always is
+        "copycode": (bool, typer.Option("--copycode", hidden=True)),  # the code is always copied
     }
     for name in _REFUSED:
-        if name[2:] not in own.parameters:
+        if name[2:] not in original.parameters:
             kind = bool if name.startswith("--no-") else str
             options[name] = (kind, typer.Option(name, hidden=True))
 
@@ -84,13 +90,14 @@ def with_slurm_flags(command: Callable[..., None]) -> Callable[..., None]:
         )
         for i, (kind, info) in enumerate(options.values())
     ]
-    signature = own.replace(parameters=[*own.parameters.values(), *added])
+    signature = original.replace(parameters=[*original.parameters.values(), *added])
     wrapped.__signature__ = signature  # type: ignore[attr-defined]
     wrapped.__annotations__ = {name: p.annotation for name, p in signature.parameters.items()}
     return wrapped
 
 
 def _overrides(given: dict[str, Any]) -> list[str]:
+    """Turn the flags that were given into `key=value` overrides."""
     for name in given.keys() & _REFUSED.keys():
         raise BadInput(f"{name} has no meaning here. {_REFUSED[name]}")
     values = {"cluster.time": f"{given['hours']:f}h"} if "hours" in given else {}
@@ -111,18 +118,19 @@ def _overrides(given: dict[str, Any]) -> list[str]:
 
 
 def _directives(texts: list[str]) -> dict[str, str]:
+    """Turn `--name=value`, `--name value` and `--name` into keys under `cluster.sbatch`."""
     try:
         words = [word for text in texts for word in shlex.split(text)]
     except ValueError as error:
         raise BadInput(f"--extra-sbatch-args: {error}") from None
-    values, bare = {}, None
+    values, open_key = {}, None  # the key of a `--name` whose value may be the next word
     for word in words:
         if word.startswith("--"):
             name, equals, value = word[2:].partition("=")
             values[key := f"cluster.sbatch.{name}"] = value if equals else "true"
-            bare = None if equals else key
-        elif bare and not word.startswith("-"):
-            values[bare], bare = word, None
+            open_key = None if equals else key
+        elif open_key and not word.startswith("-"):
+            values[open_key], open_key = word, None
         else:
             raise BadInput(f"--extra-sbatch-args takes long options, as in --nice=5, not {word!r}")
     return values

@@ -1,7 +1,8 @@
-"""The dispatch_job command."""
+"""The entry point of dispatch_job: it finds the command, and turns errors into exit statuses."""
 
 import gc
 import io
+import logging
 import os
 import sys
 from importlib import import_module
@@ -13,17 +14,18 @@ from typer.core import TyperGroup
 from ..config.errors import BadInput, Fatal, suggest
 from ..protocol.files import Damaged
 
-_OWN_FLAGS = ("-h", "--help", "--install-completion", "--show-completion")
+_TOP_LEVEL_FLAGS = ("-h", "--help", "--install-completion", "--show-completion")
+# Each command's module in this folder and its function there, in the order of --help.
 COMMANDS: dict[str, str] = {
     "run": "control.run",
     "check": "check.check",
     "score": "score.score",
     "status": "status.status",
-    "logs": "logs.logs",
-    "metrics": "watch.metrics",
-    "samples": "watch.samples",
+    "logs": "results.logs",
+    "metrics": "results.metrics",
+    "samples": "results.samples",
     "dashboard": "dashboard.dashboard",
-    "verify": "watch.verify",
+    "verify": "results.verify",
     "stop": "control.stop",
     "resume": "control.resume",
     "scale": "control.scale",
@@ -35,14 +37,14 @@ COMMANDS: dict[str, str] = {
 
 
 class _RunByDefault(TyperGroup):
-    """So that the shell also completes a line that leaves `run` out."""
+    """Lets the shell complete a line that leaves `run` out."""
 
     def resolve_command(self, ctx: Any, args: list[str]) -> Any:
         return super().resolve_command(ctx, args if args[0] in self.commands else ["run", *args])
 
 
 def make_app(only: str | None = None) -> typer.Typer:
-    """With `only`, the other commands are not imported."""
+    """Build the parser. If `only` names a command, the others are not imported, to save time."""
     app = typer.Typer(
         help="Post-train a language model with RL: dispatch_job CONFIG [key=value ...]",
         no_args_is_help=True,
@@ -63,8 +65,12 @@ def make_app(only: str | None = None) -> typer.Typer:
 
 
 def main() -> None:
+    """Exit with status 2 for bad input, and with 1 for a run that failed or is damaged."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a login node's locale may be plain ASCII
         sys.stdout.reconfigure(errors="backslashreplace")
+    warnings, api_log = logging.StreamHandler(), logging.getLogger("slurmrl.api")
+    warnings.setFormatter(logging.Formatter("warning: %(message)s"))
+    api_log.handlers, api_log.propagate = [warnings], False
     try:
         arguments = _with_command(sys.argv[1:])
         gc.disable()  # importing makes no garbage, and looking for some takes a tenth of the start
@@ -78,8 +84,8 @@ def main() -> None:
 
 
 def _with_command(arguments: list[str]) -> list[str]:
-    """`run` may be left out."""
-    if not arguments or arguments[0] in (*COMMANDS, *_OWN_FLAGS):
+    """Put `run` in front where it was left out, unless the first word is a misspelt command."""
+    if not arguments or arguments[0] in (*COMMANDS, *_TOP_LEVEL_FLAGS):
         return arguments
     if (word := arguments[0]).isalpha() and not os.path.exists(word):
         raise BadInput(

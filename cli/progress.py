@@ -18,6 +18,7 @@ from ..protocol.run.attempt import Attempt
 from ..protocol.run.directory import Run
 from ..protocol.run.submission import Submission
 from ..tracking.log import Record, Tail
+from .status import gist
 
 _POLL_SECONDS = 0.3
 _SQUEUE_SECONDS = 10.0
@@ -41,8 +42,7 @@ class Progress:
             return
         if not previous or previous.number < attempt.number:
             if previous and (failure := previous.failure()):
-                lines = failure.message.splitlines()
-                print(" ".join(dict.fromkeys([lines[0], lines[-1]])), file=sys.stderr)
+                print(gist(failure.message), file=sys.stderr)
             print(record.note or f"Attempt {attempt.number} starts from step {record.step}.")
             self._following = (attempt, Tail(attempt.metrics), Tail(attempt.warnings))
             self._show_new_lines()

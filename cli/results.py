@@ -1,0 +1,78 @@
+"""The commands that read what a run has recorded: `logs`, `metrics`, `samples` and `verify`."""
+
+import json
+import math
+import re
+from typing import Annotated
+
+import typer
+
+from ..api import results
+from ..api.logs import LogRole
+from ..api.logs import logs as read_logs
+from ..config.errors import BadInput, Fatal
+from ..protocol.run.directory import Run
+from ..tracking.history import texts
+from .options import Json, RunDir
+
+
+def logs(
+    run_dir: RunDir,
+    follow: Annotated[bool, typer.Option("-f", "--follow", help="Until the run ends.")] = False,
+    role: Annotated[LogRole | None, typer.Option(help="`job` is Slurm and the agents.")] = None,
+    node: Annotated[
+        str | None, typer.Option(metavar="N|HOST", help="A number, name or host, as in `status`.")
+    ] = None,
+) -> None:
+    """Print what the job, the ranks and the workers have logged."""
+    for name, line in read_logs(Run.open(run_dir), role, node, follow):
+        print(f"[{name}] {line}", flush=follow)
+
+
+def metrics(run_dir: RunDir) -> None:
+    """Print one JSON object per step."""
+    for row in results.metrics(Run.open(run_dir)):
+        print(json.dumps(row))
+
+
+def samples(
+    run_dir: RunDir,
+    as_json: Json = False,
+    step: Annotated[
+        str | None, typer.Option(metavar="N|A:B", help="One step, or from A to B.")
+    ] = None,
+    min_reward: Annotated[float | None, typer.Option(help="At least this.")] = None,
+    max_reward: Annotated[float | None, typer.Option(help="At most this.")] = None,
+    reward: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Bound this reward, in place of the sum.")
+    ] = None,
+) -> None:
+    """Print the training samples that were kept."""
+    run, steps = Run.open(run_dir), _parse_steps(step or ":")
+    for sample in results.samples(run, steps, min_reward, max_reward, reward):
+        if as_json:
+            print(json.dumps(sample))
+            continue
+        parts = ", ".join(f"{n} {v:.3g}" for n, v in sample["rewards"].items() if v is not None)
+        print("--- step {step}, row {row}, reward {reward:.3g}".format(**sample), f"({parts})")
+        before, rest = texts(sample)
+        images = "".join(f"\nimage: {path}" for path in sample.get("images", ()))
+        print(printable(f"{before}\n>>> {rest}{images}\n"))
+
+
+def verify(run_dir: RunDir) -> None:
+    """Check every pointer, manifest and hash, and that each prompt was trained on once."""
+    if problems := results.verify(Run.open(run_dir)):
+        raise Fatal("the run directory is damaged:\n" + "\n".join(problems))
+    print("The run directory is whole.")
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, since a completion may hold a terminal's escape codes."""
+    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
+
+
+def _parse_steps(text: str) -> tuple[float, float]:
+    if not (found := re.fullmatch(r"([0-9]*)([:-]([0-9]*))?", text)):
+        raise BadInput(f"--step takes N, A:B, A: or :B, not {text!r}")
+    return float(found[1] or 0), float(found[3] or math.inf) if found[2] else float(found[1])
