@@ -49,7 +49,7 @@ def apply_defaults(config: Config, given: set[str]) -> None:
     defaults["algorithm.minibatches"] = min(
         defaults["algorithm.minibatches"], trainer.prompts_per_step
     )
-    rate = _RATES.get(name, Trainer.lr) * (_ADAPTER_RATE_FACTOR if config.lora.rank else 1)
+    rate = _RATES.get(name, Trainer.lr) * (_ADAPTER_RATE_FACTOR if config.lora.is_on else 1)
     defaults["trainer.lr"] = float(f"{rate:g}")
     if trainer.epochs is None and "trainer.steps" not in given:
         defaults["trainer.steps"] = trainer.steps

@@ -307,6 +307,10 @@ class Lora:
     targets: list[str] = field(default_factory=list)
     """Ends of modules' names, such as `[q_proj, v_proj]`. Default: all linear ones but the head."""
 
+    @property
+    def is_on(self) -> bool:
+        return bool(self.rank)
+
 
 @dataclass
 class Trainer:

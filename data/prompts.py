@@ -10,7 +10,7 @@ from typing import Any, Literal
 from ..config.errors import BadInput
 from ..config.schema import Data
 from ..models.chat.tool_text import as_parts, as_plain_turns, knows_tools, with_parsed_arguments
-from ..models.exporting import original_template
+from ..models.export_settings import original_template
 from ..models.images import image_names
 from .store import Prompt
 

@@ -1,5 +1,6 @@
 """LoRA: putting an adapter into a model, and its files in peft's format."""
 
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ def add_adapter(model: Any, lora: Lora) -> Any:
         own = {id(module) for module in model.get_decoder().modules()}
         inside = [name for name in linear if id(model.get_submodule(name)) in own]
         targets = [name for name in inside if name.endswith(tuple(f".{t}" for t in targets))]
-    settings = LoraConfig(r=lora.rank or 0, lora_alpha=_alpha(lora), target_modules=targets)
+    settings = LoraConfig(r=lora.rank, lora_alpha=_alpha(lora), target_modules=targets)
     inject_adapter_in_model(settings, model)
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(is_of_adapter(name))
@@ -100,6 +101,26 @@ def set_adapter(model: Any, tensors: Tensors) -> None:
     for name, parameter in model.named_parameters():
         if file_name(name) in tensors:
             parameter.data.copy_(tensors[file_name(name)])
+
+
+def with_file_names(parts: Iterable[Tensors]) -> Tensors:
+    """An adapter's parameters in one dict, under the names that its file has."""
+    return {file_name(name): tensor for part in parts for name, tensor in part.items()}
+
+
+def merged(model: Any, adapter: Tensors) -> Iterator[Tensors]:
+    """Folds an adapter's file into a model that has one, and yields each weight that changes.
+
+    Each sum is made in float32, and rounded once.
+    """
+    dtype = model.dtype
+    set_adapter(model, adapter)
+    for name, module in model.named_modules():
+        if hasattr(module, "lora_A"):
+            module.float().merge()
+            yield {f"{name}.weight": module.to(dtype).get_base_layer().weight.detach()}
+        elif name == "score":
+            yield {"score.weight": module.weight.detach()}
 
 
 def layers(model: Any) -> list[Any]:

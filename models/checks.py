@@ -16,6 +16,7 @@ from .files import (
     locate_model,
     weight_files,
 )
+from .trained_weights import trained_weights
 
 _EPISODE_TOKENS = 8192
 
@@ -40,20 +41,9 @@ def check_method_fits(config: Config, model: Path, model_config: Any) -> None:
     for path in weight_files(model):
         with path.open("rb") as file:
             names += read_header(file)
-    modules = [name.removesuffix(".weight") for name in names]
-    for target in config.lora.targets:
-        found = [name for name in modules if f".{name}".endswith(f".{target}")]
-        if not found or any(
-            word in found[0] for word in ("embed", "lm_head", "norm", "wte", "wpe")
-        ):
-            advice = suggest(target, {name.rpartition(".")[2] for name in modules} - {target})
-            raise BadInput(f"lora.targets: {target!r} is no linear module of a layer. {advice}")
-    if config.lora.rank and config.trainer.freeze:
-        raise BadInput("trainer.freeze: under lora all else is frozen. Choose with lora.targets.")
-    names += (
-        [f"{m}.lora_{part}.weight" for m in modules for part in "AB"] if config.lora.rank else []
-    )
-    names += ["score.weight"] * (algorithm.name == "reward_model")
+    names = trained_weights(config).parameter_names(names)
+    if algorithm.name == "reward_model":
+        names.append("score.weight")
     trainer = config.trainer
     for key, patterns in (("freeze", trainer.freeze), ("lr_scales", trainer.lr_scales)):
         for pattern in patterns:

@@ -1,124 +1,189 @@
-"""The model that a checkpoint stands for, under the names and in the dtype of its own files."""
+"""The trained-weights seam: what trains, and so is published, saved and exported.
 
-import shutil
-from collections.abc import Iterator
+That is either all weights or a LoRA adapter, and `trained_weights` chooses. The login node and the
+memory plan use this module, so torch is imported only inside the methods that are given tensors.
+"""
+
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-import torch
-from safetensors import safe_open
-from transformers import AutoConfig
-from transformers.core_model_loading import revert_weight_conversion
-
-from ..config import buffers
+from ..config.errors import BadInput, suggest
 from ..config.schema import Config
-from ..protocol.files import Damaged
 from ..protocol.run.directory import Run
-from ..protocol.weights.manifest import read_manifest
-from ..protocol.weights.tensors import Tensors, read_file, write_shard
-from ..protocol.weights.versions import complete_model, link_model
-from . import adapters
-from .embedding import auto_class
-from .exporting import add_training_settings
-from .files import small_files, weight_files
+from .shape import Shape
 
 CRITIC = "critic."
-_WEIGHT = "weight/"
+"""In a checkpoint, the names of the critic's parameters begin with this."""
+_NOT_LINEAR = ("embed", "lm_head", "norm", "wte", "wpe")
+
+_Tensors = dict[str, Any]
 
 
-def read_weights(run: Run, checkpoint: Path | None) -> Iterator[tuple[str, torch.Tensor]]:
-    """A file at a time, with any adapter merged. What is not trained comes from the run's model,
-    as does all for None."""
-    config = run.submissions()[0].config
-    scores = config.algorithm.name == "reward_model"
-    kind = auto_class(AutoConfig.from_pretrained(run.model), scores)
-    # Only for its names: transformers knows how each family's files map to its modules.
-    outline = kind.from_pretrained(run.model, device_map="meta")
-    trained = _trained(run, checkpoint) if checkpoint else iter(())
-    if checkpoint and config.lora.rank:
-        trained = _merged(kind.from_pretrained(run.model), config, _adapter(run, checkpoint))
-    return _read(run, trained, outline)
+class TrainedWeights(Protocol):
+    """The part of a model that a run trains."""
+
+    trains_everything: bool
+    """No parameter is frozen."""
+    needs_reference_copy: bool
+    """The loss compares with the initial model, and only a second copy can stand for that."""
+    publishes_whole_model: bool
+    """A version is all that a worker needs. Otherwise the worker loads the run's model itself."""
+    publishes_deltas: bool
+    """A step changes few enough elements that a version is worth sending as a delta."""
+    adapter_rank: int
+    adapter_slots: int
+    """How many adapters an engine holds at once."""
+
+    def exports_last_version(self, stored_dtype: str) -> bool:
+        """Whether the last version's files are the finished model, which an export can link to."""
+
+    def parameters(self, shape: Shape) -> int:
+        """How many parameters of one network train, ignoring `trainer.freeze`."""
+
+    def added_parameters(self, shape: Shape) -> int:
+        """How many of those come on top of the model's."""
+
+    def largest_tensor(self, shape: Shape) -> int:
+        """The elements of the largest tensor that trains, or 0 if all are too small to count."""
+
+    def parameter_names(self, stored: list[str]) -> list[str]:
+        """The names that `trainer.lr_scales` may match, given those in the model's files.
+
+        Raises BadInput if the config asks to train something that this model lacks.
+        """
+
+    def prepare(self, model: Any) -> Any:
+        """Readies a loaded model for training, in place, and returns it."""
+
+    def is_published(self, name: str) -> bool:
+        """Whether this entry of a prepared model's state dict belongs in a version."""
+
+    def with_file_names(self, model: Any, tensors: _Tensors) -> _Tensors:
+        """A prepared model's tensors, under the names and in the layout of a version's files."""
+
+    def merged(self, saved: Iterator[_Tensors], load: Callable[[], Any]) -> Iterator[_Tensors]:
+        """The model's weights that a checkpoint's `saved` tensors replace, a few at a time.
+
+        `load` gives the initial model, for an implementation that needs it.
+        """
+
+    def export(self, run: Run, checkpoint: Path, folder: Path) -> None:
+        """Writes what a checkpoint has trained, in the format in which such weights are shared."""
 
 
-def write_model(run: Run, checkpoint: Path | None, folder: Path, merge: bool = False) -> None:
-    """In Hugging Face's format; that of a LoRA run in peft's, unless merged."""
-    config = run.submissions()[0].config
-    if checkpoint and config.lora.rank and not merge:
-        for path in small_files(run.model):
-            if path.name != "config.json" and not path.name.endswith(".index.json"):
-                shutil.copyfile(path, folder / path.name)
-        adapters.write_adapter(folder, _adapter(run, checkpoint), config)
-    else:
-        _write_whole(run, checkpoint, folder)
-    add_training_settings(run, folder)
+def trained_weights(config: Config) -> TrainedWeights:
+    return LoraAdapter(config) if config.lora.is_on else AllWeights(config)
 
 
-def write_version(run: Run, name: str, folder: Path) -> None:
-    """As `write_model`, from a full version of the weights, which needs only links."""
-    link_model(run, name, folder)
-    add_training_settings(run, folder)
+class AllWeights:
+    """The model's own weights train, apart from those that `trainer.freeze` names."""
+
+    publishes_whole_model = publishes_deltas = True
+    adapter_rank = adapter_slots = 0
+
+    def __init__(self, config: Config) -> None:
+        self.trains_everything = not config.trainer.freeze
+        self.needs_reference_copy = config.algorithm.needs_reference
+
+    def exports_last_version(self, stored_dtype: str) -> bool:
+        # A frozen weight must be exported as it came, and a version may hold it rounded.
+        return self.trains_everything or stored_dtype == "bfloat16"
+
+    def parameters(self, shape: Shape) -> int:
+        return shape.parameters
+
+    def added_parameters(self, shape: Shape) -> int:
+        return 0
+
+    def largest_tensor(self, shape: Shape) -> int:
+        return shape.largest_tensor
+
+    def parameter_names(self, stored: list[str]) -> list[str]:
+        return stored
+
+    def prepare(self, model: Any) -> Any:
+        return model
+
+    def is_published(self, name: str) -> bool:
+        return True
+
+    def with_file_names(self, model: Any, tensors: _Tensors) -> _Tensors:
+        from .loading import as_stored
+
+        return as_stored(model, tensors)
+
+    def merged(self, saved: Iterator[_Tensors], load: Callable[[], Any]) -> Iterator[_Tensors]:
+        return saved
+
+    def export(self, run: Run, checkpoint: Path, folder: Path) -> None:
+        from .export import write_whole_model
+
+        write_whole_model(run, checkpoint, folder)
 
 
-def _write_whole(run: Run, checkpoint: Path | None, folder: Path) -> None:
-    parts = enumerate(_in_files(read_weights(run, checkpoint)))
-    written = [write_shard(folder / str(number), tensors) for number, tensors in parts]
-    shards = {}
-    for number, shard in enumerate(written):
-        numbered = f"-{number + 1:05}-of-{len(written):05}" if written[1:] else ""
-        shards[name := f"model{numbered}.safetensors"] = shard
-        (folder / str(number)).rename(folder / name)
-    complete_model(run, folder, shards)
+class LoraAdapter:
+    """A LoRA adapter trains on the frozen model, which with the adapter off is the reference."""
 
+    trains_everything = needs_reference_copy = publishes_whole_model = False
+    publishes_deltas = False  # every element of an adapter changes in each step
 
-def _trained(run: Run, checkpoint: Path) -> Iterator[Tensors]:
-    dtype = getattr(torch, run.facts.stored_dtype)
-    for file, shard in read_manifest(checkpoint).shards.items():
-        masters = read_file(checkpoint / file, shard, _WEIGHT)
-        named = ((name.removeprefix(_WEIGHT), tensor) for name, tensor in masters)
-        yield {name: tensor.to(dtype) for name, tensor in named if not name.startswith(CRITIC)}
+    def __init__(self, config: Config) -> None:
+        self._lora, self._freeze = config.lora, config.trainer.freeze
+        self.adapter_rank = config.lora.rank or 0
+        # One for each version of the staleness window, and one for an evaluation.
+        self.adapter_slots = config.rollout.max_staleness + 2
 
+    def exports_last_version(self, stored_dtype: str) -> bool:
+        return False
 
-def _adapter(run: Run, checkpoint: Path) -> Tensors:
-    return {adapters.file_name(n): t for part in _trained(run, checkpoint) for n, t in part.items()}
+    def parameters(self, shape: Shape) -> int:
+        targets = tuple(f".{target}" for target in self._lora.targets) or ("",)
+        sides = shape.linear_sides
+        # A target that names single layers matches none of these, and then all are counted.
+        chosen = sum(size for name, size in sides.items() if f".{name}".endswith(targets))
+        return self.adapter_rank * (chosen or sum(sides.values()))
 
+    def added_parameters(self, shape: Shape) -> int:
+        return self.parameters(shape)
 
-def _merged(model: Any, config: Config, adapter: Tensors) -> Iterator[Tensors]:
-    """The weights that it changes. Each sum is made in float32, and rounded once."""
-    dtype = model.dtype
-    adapters.set_adapter(adapters.add_adapter(model, config.lora), adapter)
-    for name, module in model.named_modules():
-        if hasattr(module, "lora_A"):
-            module.float().merge()
-            yield {f"{name}.weight": module.to(dtype).get_base_layer().weight.detach()}
-        elif name == "score":
-            yield {"score.weight": module.weight.detach()}
+    def largest_tensor(self, shape: Shape) -> int:
+        return 0
 
+    def parameter_names(self, stored: list[str]) -> list[str]:
+        modules = [name.removesuffix(".weight") for name in stored]
+        for target in self._lora.targets:
+            found = [name for name in modules if f".{name}".endswith(f".{target}")]
+            if not found or any(word in found[0] for word in _NOT_LINEAR):
+                advice = suggest(target, {name.rpartition(".")[2] for name in modules} - {target})
+                raise BadInput(f"lora.targets: {target!r} is no linear module of a layer. {advice}")
+        if self._freeze:
+            raise BadInput(
+                "trainer.freeze: under lora all else is frozen. Choose with lora.targets."
+            )
+        return stored + [f"{module}.lora_{part}.weight" for module in modules for part in "AB"]
 
-def _read(run: Run, parts: Iterator[Tensors], outline: Any) -> Iterator[tuple[str, torch.Tensor]]:
-    tied = outline.all_tied_weights_keys
-    left: Tensors = {n: t for n, t in outline.state_dict().items() if n not in tied}
-    for trained in parts:
-        left = {name: tensor for name, tensor in left.items() if name not in trained}
-        yield from revert_weight_conversion(outline, trained).items()
-    wanted = set(revert_weight_conversion(outline, left))
-    for path in weight_files(run.model) if wanted else ():
-        with safe_open(path, "pt") as original:
-            for stored in sorted(original.keys()):
-                # GPT-2's files leave the prefix out.
-                for name in wanted & {stored, f"{outline.base_model_prefix}.{stored}"}:
-                    wanted.remove(name)
-                    yield name, original.get_tensor(stored)
-    if wanted:
-        raise Damaged(f"{run.model} lacks {len(wanted)} tensors, such as {min(wanted)}")
+    def prepare(self, model: Any) -> Any:
+        from .adapters import add_adapter
 
+        return add_adapter(model, self._lora)
 
-def _in_files(tensors: Iterator[tuple[str, Any]]) -> Iterator[dict[str, Any]]:
-    part: dict[str, Any] = {}
-    size = 0
-    for name, tensor in tensors:
-        if part and size + tensor.nbytes > buffers.SHARD_BYTES:
-            yield part
-            part.clear()
-            size = 0
-        part[name], size = tensor, size + tensor.nbytes
-    yield part
+    def is_published(self, name: str) -> bool:
+        from .adapters import is_of_adapter
+
+        return is_of_adapter(name)
+
+    def with_file_names(self, model: Any, tensors: _Tensors) -> _Tensors:
+        from .adapters import with_file_names
+
+        return with_file_names([tensors])
+
+    def merged(self, saved: Iterator[_Tensors], load: Callable[[], Any]) -> Iterator[_Tensors]:
+        from .adapters import merged, with_file_names
+
+        return merged(self.prepare(load()), with_file_names(saved))
+
+    def export(self, run: Run, checkpoint: Path, folder: Path) -> None:
+        from .export import write_peft_adapter
+
+        write_peft_adapter(run, checkpoint, folder)

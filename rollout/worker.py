@@ -3,6 +3,7 @@
 import logging
 import time
 
+from ..models.trained_weights import trained_weights
 from ..protocol import files
 from ..protocol.exchange import outcomes
 from ..protocol.exchange.tickets import Block, Pointer
@@ -36,7 +37,8 @@ class Worker:
         self.usage, self.headroom = Usage(), headroom
         is_first = process.assignment.name == f"rollout-{process.assignment.worker_nodes[0]}-0"
         self.steps_to_trace = set(process.config.tracking.profile_steps if is_first else ())
-        follower = AdapterFollower if process.config.lora.rank else Follower
+        is_whole = trained_weights(process.config).publishes_whole_model
+        follower = Follower if is_whole else AdapterFollower
         self.weights = follower(process, engine, self.usage)
         self.claimer = outcomes.Claimer(
             process.assignment.name, 2 * process.assignment.poll_seconds

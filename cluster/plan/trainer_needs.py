@@ -82,17 +82,15 @@ def _own_share(work: Workload) -> float:
 def _resting(work: Workload, stage: int, offloads: bool) -> dict[str, float]:
     config, ranks = work.config, work.placement.ranks
     each = work.itemsize / (ranks if stage == 3 else 1)
-    weights = (work.model.parameters + (work.trained if config.lora.rank else 0)) * each
+    weights = (work.model.parameters + work.weights.added_parameters(work.model)) * each
     # Offloaded, all that is left of it is a buffer through which gradients leave.
     optimizer = _largest_trained(work) * work.itemsize if offloads else 12 * work.trained / ranks
-    # Under an adapter, the model itself serves as the reference.
-    has_reference = config.algorithm.needs_reference and not config.lora.rank
     teachers = () if config.distill.nodes else work.teachers
     return {
         "weights": weights,
         "optimizer": optimizer,
         "critic": weights + optimizer if config.algorithm.has_critic else 0,
-        "reference": work.model.parameters * each if has_reference else 0,
+        "reference": work.model.parameters * each if work.weights.needs_reference_copy else 0,
         "teachers": sum(teacher.parameters for teacher in teachers) * each,
         "published": 0 if offloads else _published(work),
     }
@@ -163,7 +161,7 @@ def _logits(work: Workload, stage: int, recomputes: bool, tokens: int) -> float:
 
 
 def _largest_trained(work: Workload) -> int:
-    return 0 if work.config.lora.rank else work.model.largest_tensor
+    return work.weights.largest_tensor(work.model)
 
 
 def _gathered(work: Workload, stage: int) -> float:

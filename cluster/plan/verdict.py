@@ -133,7 +133,7 @@ def _changes(work: Workload, hardware: Hardware, is_new_run: bool) -> Iterator[l
         yield more + [most | dict.fromkeys(keys, n) for n in counts]
     if not config.algorithm.is_offline and (longest := config.rollout.max_new_tokens) >= 1024:
         yield [{"rollout.max_new_tokens": longest * eighths // 8} for eighths in (7, 6, 4, 2)]
-    if is_new_run and placement.ranks and not config.lora.rank and not config.trainer.freeze:
+    if is_new_run and placement.ranks and work.weights.trains_everything:
         yield [{"lora.rank": 32}]
     yield [{"cluster.gpu_memory_gb": n} for n in _GPU_SIZES if n << 30 > hardware.size]
 

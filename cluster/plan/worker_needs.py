@@ -91,11 +91,10 @@ def _may_want_second(work: Workload, bare: WorkerPlan, gpu_bytes: float) -> bool
 def _plan(
     work: Workload, size: int, cache: int, sleeps: bool, has_room_for_second: bool = False
 ) -> WorkerPlan:
-    config, shape, engines = work.config, work.model, work.config.rollout.workers_per_gpu or 1
+    shape, engines = work.model, work.config.rollout.workers_per_gpu or 1
     in_flight = _in_flight(work, _workers(work, size) * engines)
     sequences = min(max(in_flight, _FEWEST_SEQUENCES), _MOST_SEQUENCES)
-    # Each version of the staleness window has an adapter, and so has an evaluation.
-    adapters = (config.rollout.max_staleness + 2) * work.trained if config.lora.rank else 0
+    adapters = work.weights.adapter_slots * work.trained
     weights = (shape.parameters + adapters) * work.itemsize / size
     prefill = min(buffers.PREFILL_TOKENS, sequences * work.longest)
     widths = (shape.mlp_width + shape.attention_width) / size
@@ -137,7 +136,7 @@ def _plan(
 
 
 def _parks_weights(work: Workload, weights: float) -> bool:
-    if work.config.lora.rank:  # only vLLM itself can load the model under an adapter
+    if not work.weights.publishes_whole_model:  # no version could restore them
         return True
     granted = (work.config.cluster.memory_gb_per_gpu or 48) << 30
     return 2 * weights <= granted / 3 and work.config.trainer.full_weights_every > 1

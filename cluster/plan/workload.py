@@ -9,6 +9,7 @@ from ...config.buffers import FEATURE_TOKENS
 from ...config.schema import Config
 from ...models.files import locate_model
 from ...models.shape import Shape, read_shape
+from ...models.trained_weights import TrainedWeights, trained_weights
 from ...protocol.run.directory import Facts
 from ...rollout.engines.table import EngineSpec, engine_spec
 from ...runtime.device import compute_dtype
@@ -59,16 +60,13 @@ class Workload:
         return 4 if self.facts.stored_dtype == "float32" else 2
 
     @cached_property
+    def weights(self) -> TrainedWeights:
+        return trained_weights(self.config)
+
+    @cached_property
     def trained(self) -> int:
         """The parameters of one network that train. `trainer.freeze` is not taken into account."""
-        lora = self.config.lora
-        if not lora.rank:
-            return self.model.parameters
-        targets = tuple(f".{target}" for target in lora.targets) or ("",)
-        sides = self.model.linear_sides
-        # A target that names single layers matches none of these, and then all are counted.
-        chosen = sum(size for name, size in sides.items() if f".{name}".endswith(targets))
-        return lora.rank * (chosen or sum(sides.values()))
+        return self.weights.parameters(self.model)
 
     @property
     def longest(self) -> int:

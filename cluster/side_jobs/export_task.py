@@ -19,7 +19,7 @@ def main(side: SideFolder, index: int, staging: str, merge: str) -> None:
         raise Fatal(f"{out} is not shared with this node, or was removed or exported to since")
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        from ...models.trained_weights import write_model
+        from ...models.export import write_model
 
         for name in files.list_names(folder):  # of a try that was killed
             files.remove(folder / name)

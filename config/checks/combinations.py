@@ -30,7 +30,7 @@ def check_method(config: Config) -> None:
         raise BadInput(f"{'lora.alpha' if algorithm.beta else 'algorithm.beta'} must be above 0")
     _unused(config, "critic", Critic(), not algorithm.has_critic, "algorithm.baseline=critic")
     _unused(config, "distill", Distill(), not config.distill.teachers, "distill.teachers")
-    _unused(config, "lora", Lora(), not config.lora.rank, "lora.rank")
+    _unused(config, "lora", Lora(), not config.lora.is_on, "lora.rank")
     _check_environment(config)
     (_check_offline if algorithm.is_offline else _check_online)(config)
 

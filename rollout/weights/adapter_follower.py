@@ -2,8 +2,8 @@
 
 import time
 
-from ...config.schema import Config
 from ...models import adapters
+from ...models.trained_weights import trained_weights
 from ...protocol import files
 from ...protocol.weights.manifest import read_manifest
 from ...protocol.weights.tensors import read_file
@@ -11,11 +11,6 @@ from ...runtime.process import Process
 from ..engines.base import Engine
 from ..usage import Usage
 from .follower import Follower
-
-
-def adapters_in_use(config: Config) -> int:
-    """Each version of the window, and an evaluation's."""
-    return config.rollout.max_staleness + 2
 
 
 class AdapterFollower(Follower):
@@ -34,5 +29,5 @@ class AdapterFollower(Follower):
         (copy := self._copies / str(self._loads)).mkdir(parents=True)
         adapters.write_adapter(copy, tensors, config)
         self._engine.use_adapter(copy)
-        files.remove(self._copies / str(self._loads - 2 * adapters_in_use(config)))
+        files.remove(self._copies / str(self._loads - 2 * trained_weights(config).adapter_slots))
         self._hold(name, started)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from ...models.trained_weights import read_weights
+from ...models.export import read_weights
 from ...protocol.run.directory import Run
 from ...protocol.weights import deltas, node_cache
 from ...protocol.weights.manifest import read_manifest

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from ...config.buffers import USUAL_TOKENS
 from ...config.schema import Config
-from ...models.trained_weights import CRITIC
+from ...models.trained_weights import CRITIC, trained_weights
 from ...runtime.device import compute_dtype
 from ..algorithms.objective import make_objective
 from ..algorithms.tokens import Tokens
@@ -43,7 +43,7 @@ class Learner:
         self.networks = Trained(config, model, dtype, settings, device)
         self.model, self.packs = self.networks.main.model, self.networks.main.packs
         self.objective, self.flops = make_objective(config), Flops(self.model)
-        needs_copy = config.algorithm.needs_reference and not config.lora.rank
+        needs_copy = trained_weights(config).needs_reference_copy
         self._reference = Frozen(config, model, dtype, device) if needs_copy else None
         vocabulary = self.model.config.get_text_config().vocab_size
         is_taught = config.distill.teachers and not config.distill.nodes

@@ -16,10 +16,9 @@ import torch.distributed as dist
 from deepspeed import utils as fragments
 from deepspeed import zero
 from safetensors import safe_open
-from transformers.core_model_loading import revert_weight_conversion
 
 from ...config import buffers
-from ...models import adapters
+from ...models.trained_weights import trained_weights
 from ...protocol.weights.manifest import read_manifest
 from ...protocol.weights.tensors import Tensors
 from .learner import Learner
@@ -36,9 +35,9 @@ def own_weights(learner: Learner) -> Files:
     They may be the live parameters, so copy them before the next update.
     """
     tensors: Tensors = {}
-    seen, is_adapter = set(), bool(learner.config.lora.rank)
+    seen, trained = set(), trained_weights(learner.config)
     for name, tensor in learner.model.state_dict(keep_vars=True).items():
-        if id(tensor) not in seen and (not is_adapter or adapters.is_of_adapter(name)):
+        if id(tensor) not in seen and trained.is_published(name):
             seen.add(id(tensor))  # a tied weight is stored once
             tensors[name] = tensor
 
@@ -50,9 +49,7 @@ def own_weights(learner: Learner) -> Files:
             with zero.GatheredParameters([tensor]):
                 if mine:
                     shard[name] = tensor.detach().to(dtype, copy=hasattr(tensor, "ds_id"))
-        if is_adapter:
-            return {adapters.file_name(name): tensor for name, tensor in shard.items()}
-        return revert_weight_conversion(learner.model, shard) if mine else {}
+        return trained.with_file_names(learner.model, shard) if mine else {}
 
     return _in_turns(learner, plan_shards(tensors, learner.stored_dtype.itemsize), fetch)
 

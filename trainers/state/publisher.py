@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 
+from ...models.trained_weights import trained_weights
 from ...protocol.weights import versions
 from ...runtime.process import Process
 from ..parallel import storage
@@ -25,7 +26,7 @@ class Publisher:
     def __init__(self, process: Process, team: Team) -> None:
         self.run, self.team, self.trainer = process.run, team, process.config.trainer
         self.attempt = self.run.attempt(process.assignment.attempt)
-        self._is_adapter = bool(process.config.lora.rank)
+        self._has_deltas = trained_weights(process.config).publishes_deltas
         self.catalog = versions.Catalog(self.run.weights)
         self.served: list[str] = []
         """The newest two, since a worker may still be reading the one before."""
@@ -45,7 +46,7 @@ class Publisher:
         )
         # The last version is full, because the export is made of its files.
         wants_delta = bool(self.served) and every > 1 and step < self.trainer.steps
-        wants_delta = wants_delta and not self._is_adapter  # all of which changes in each step
+        wants_delta = wants_delta and self._has_deltas
         as_delta = all(self.team.all(_compare, wants_delta))
         is_long = len(self._chain) + 1 >= every or sum(v.size for v in self._chain) > self.full.size
         copy = None

@@ -7,7 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ...models.trained_weights import write_model, write_version
+from ...models.export import write_model, write_version
+from ...models.trained_weights import trained_weights
 from ...protocol import files
 from ...protocol.weights import manifest, versions
 from ...protocol.weights.checkpoints import Checkpoints, find_lineage, newest_whole, step_of
@@ -95,13 +96,10 @@ class Saver:
         if damage := self._find_damage(self.run.weights / name):
             raise files.Damaged(damage)
         config, last = self.process.config, self.run.checkpoints / self.checkpoints.kept[-1]
-        # What is frozen comes from the model's own files, which bfloat16 may have rounded.
-        if config.lora.rank or (
-            config.trainer.freeze and self.run.facts.stored_dtype != "bfloat16"
-        ):
-            versions.export(self.run, self.attempt, partial(write_model, self.run, last))
-        else:
+        if trained_weights(config).exports_last_version(self.run.facts.stored_dtype):
             versions.export(self.run, self.attempt, partial(write_version, self.run, name))
+        else:
+            versions.export(self.run, self.attempt, partial(write_model, self.run, last))
         self.checkpoints.prune(protected)
         self.recorder.flush()
 

@@ -13,7 +13,7 @@ from ...config.errors import Fatal
 from ...config.references import matches
 from ...config.schema import Config
 from ...models import adapters
-from ...models.trained_weights import CRITIC
+from ...models.trained_weights import CRITIC, trained_weights
 from ..parallel import zero
 from .batching import MicroBatch
 from .head import read_logits
@@ -35,8 +35,7 @@ class Trained(torch.nn.Module):
         self._config = config
 
         def load(scores: bool) -> Any:
-            model = load_model(folder, dtype, settings, scores)
-            return adapters.add_adapter(model, config.lora) if config.lora.rank else model
+            return trained_weights(config).prepare(load_model(folder, dtype, settings, scores))
 
         scores = config.algorithm.name == "reward_model"
         self.main: Any = (Scorer if scores else Policy)(load(scores), config, device)

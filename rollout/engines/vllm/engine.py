@@ -20,6 +20,7 @@ from ....config.buffers import PREFILL_TOKENS
 from ....config.errors import Fatal
 from ....config.schema import Config
 from ....models.checks import episode_limit
+from ....models.trained_weights import TrainedWeights, trained_weights
 from ....models.vision import load_vision
 from ....protocol.files import Damaged
 from ....protocol.run.directory import Facts
@@ -27,7 +28,6 @@ from ....protocol.run.memory import WorkerPlan
 from ....protocol.weights.pieces import Piece
 from ....runtime.children import become_child
 from ....runtime.device import compute_dtype
-from ...weights.adapter_follower import adapters_in_use
 from ...weights.placement import CopyWatcher, held_by
 from ...weights.replica import Replica
 from ..base import Completion, Finished, Request
@@ -104,9 +104,8 @@ class VllmEngine:
         own = _model_settings(model, bool(self._vision), bool(gpu_bytes))
         arguments = EngineArgs(
             model=str(model),
-            load_format="auto" if config.lora.rank else "dummy",  # else they come as a version
             max_logprobs=max(1, config.algorithm.score_centering),
-            **_adapter_settings(config),
+            **_weight_settings(trained_weights(config)),
             dtype=self._dtype,
             hf_overrides={"head_dtype": "float32"} if config.trainer.fp32_head else {},
             seed=seed % 2**31,
@@ -272,11 +271,11 @@ def _model_settings(model: Path, sees: bool, on_gpu: bool) -> dict[str, Any]:
     return settings
 
 
-def _adapter_settings(config: Config) -> dict[str, Any]:
-    if not (rank := config.lora.rank):
-        return {}
-    fitting = next(each for each in (8, 16, 32, 64, 128, 256, 320, 512) if each >= rank)
-    return {"enable_lora": True, "max_lora_rank": fitting, "max_loras": adapters_in_use(config)}
+def _weight_settings(trained: TrainedWeights) -> dict[str, Any]:
+    if trained.publishes_whole_model:
+        return {"load_format": "dummy"}  # the weights come as a version
+    rank = next(r for r in (8, 16, 32, 64, 128, 256, 320, 512) if r >= trained.adapter_rank)
+    return {"enable_lora": True, "max_lora_rank": rank, "max_loras": trained.adapter_slots}
 
 
 def _device_settings(gpu_bytes: int | None, plan: WorkerPlan) -> dict[str, Any]:

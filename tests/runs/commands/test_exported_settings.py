@@ -13,10 +13,10 @@ from transformers import AutoProcessor, AutoTokenizer, GenerationConfig
 from slurmrl.config.schema import Data
 from slurmrl.data.prompts import Encoder
 from slurmrl.data.store import Rows
-from slurmrl.models.exporting import apply_data_settings
+from slurmrl.models.export import write_model
+from slurmrl.models.export_settings import apply_data_settings
 from slurmrl.models.files import freeze_model
 from slurmrl.models.images import as_picture
-from slurmrl.models.trained_weights import write_model
 from slurmrl.models.vision import Vision
 
 IMAGE_ARGS = {"size": {"shortest_edge": 20}, "do_normalize": False}
