@@ -10,7 +10,7 @@ from ..protocol.run.directory import Run
 
 
 def remember(run: Run) -> None:
-    """Never raises: a run must start even where the home folder is read-only or full."""
+    """Add a run to the list, or do nothing: it must start even if the home folder is full."""
     with suppress(OSError, RuntimeError):
         path = os.fsencode(run.root)
         _index().mkdir(parents=True, exist_ok=True)
@@ -18,7 +18,7 @@ def remember(run: Run) -> None:
 
 
 def known_runs() -> list[Run]:
-    """Those remembered, and those in ./runs.
+    """Find the runs that were remembered, and those in ./runs.
 
     A run that is gone keeps its entry, since its filesystem may only be missing on this host.
     """
@@ -36,5 +36,6 @@ def known_runs() -> list[Run]:
 
 
 def _index() -> Path:
+    """Raises RuntimeError for a user who has no home folder."""
     state = os.environ.get("XDG_STATE_HOME", "")
     return (Path(state) if os.path.isabs(state) else Path.home() / ".local/state") / "slurmrl/runs"

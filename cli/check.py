@@ -42,14 +42,13 @@ def check(
 
 
 def _lines(report: dict[str, Any]) -> dict[str, str | None]:
+    """The report in words, by heading. A heading without text is not printed."""
     return {
         "profile": ", ".join(report["profiles"]),
         "model": f"{report['parameters']:,} parameters",
         "data": "{rows:,} rows to train on, {eval_rows:,} to evaluate".format(**report),
         **{
-            split: "\n".join(
-                _data_set(each) for each in report["data_sets"] if each["split"] == split
-            )
+            split: "\n".join(_data_set(d) for d in report["data_sets"] if d["split"] == split)
             for split in ("train", "eval")
         },
         "answers": "\n".join(map(_answer, report["first_answers"])),
@@ -57,7 +56,7 @@ def _lines(report: dict[str, Any]) -> dict[str, str | None]:
         "completions": report["max_new_tokens"] and f"up to {report['max_new_tokens']:,} tokens",
         "plan": "{backend}, {plan}".format(**report),
         **(_memory_lines(report["memory"], report["fits"]) if report["memory"] else {}),
-        "disk": f"up to {_gb(report['peak_disk_bytes'])}",
+        "disk": f"up to {_disk_size(report['peak_disk_bytes'])}",
         "queue": report["queue"],
     }
 
@@ -73,10 +72,10 @@ def _memory_lines(memory: dict[str, Any], fits: bool | None) -> dict[str, str | 
         verdict = "{}: {} at the peak, on GPUs of {}".format("yes" if fits else "no", *sizes)
     lines: dict[str, str | None] = {"fits": verdict}
     for role in ("trainer", "rollout"):
-        if own := memory[role]:
-            parts = own["parts"] | {"in all": sum(own["parts"].values())}
+        if needs := memory[role]:
+            parts = needs["parts"] | {"in all": sum(needs["parts"].values())}
             rows = [f"  {name:<14}{gibibytes(size):>12}" for name, size in parts.items()]
-            lines[role] = "\n".join([own["description"], *rows])
+            lines[role] = "\n".join([needs["description"], *rows])
     return lines | {"host memory": f"{gibibytes(memory['host_bytes'])} for each GPU"}
 
 
@@ -94,11 +93,11 @@ def _data_set(report: dict[str, Any]) -> str:
 
 
 def _answer(report: dict[str, Any]) -> str:
-    """A worked solution has its answer at the end."""
+    """A long answer is cut at the front, since a worked solution ends with the result."""
     given, read_as = " ".join(str(report["answer"]).split()), report["read_as"]
     given = given if len(given) <= 40 else f"...{given[-37:]}"
     return f'{report["data_set"]}: {report["reward"]} reads "{given}" as {read_as:.200}'
 
 
-def _gb(size: int) -> str:
+def _disk_size(size: int) -> str:
     return f"{size / 1e9:,.1f} GB" if size >= 1e8 else f"{size / 1e6:.1f} MB"

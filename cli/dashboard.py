@@ -13,9 +13,8 @@ from typing import Annotated
 
 import typer
 
-from ..cluster.state import Queue, job_state, last_submission
-from ..config.errors import BadInput, Fatal
-from ..config.secrets import hide
+from ..api import dashboard as api
+from ..config.errors import BadInput
 from ..protocol.run.directory import Run
 from ..tracking.mlflow.sync import SYNC_SECONDS, Mirror, chart_link
 
@@ -34,12 +33,14 @@ def dashboard(
     if push and port is not None:
         raise BadInput("--push starts no server, so it takes no --port")
     if push:
-        _push(runs)
+        for run, link in api.push(runs):
+            print(f"{run.root} is up to date: {link}")
     else:
         _serve(runs, port)
 
 
 def _serve(runs: list[Run], port: int | None) -> None:
+    """Keep a private server up to date until a signal comes. Its store is deleted then."""
     from ..tracking.mlflow.dashboard import keep_to_loopback, mlflow_server
 
     keep_to_loopback()
@@ -49,55 +50,32 @@ def _serve(runs: list[Run], port: int | None) -> None:
         store = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurmrl-")))
         server = stack.enter_context(mlflow_server(store, port))
         mirrors = {run: Mirror(run, server.uri, _label(run, runs), is_own=True) for run in runs}
-        link, is_first, told = None, True, list[str]()
+        link, is_first, reported = None, True, list[str]()
         while True:
             server.check()
-            problems = _sync(mirrors)
+            problems = api.sync(mirrors)
             for problem in problems:
-                if problem not in told:
+                if problem not in reported:
                     print(f"warning: {problem}", file=sys.stderr)
             if is_first:
                 print(f"MLflow is at {server.page}\nFrom your own machine: {_tunnel(server.port)}")
-            # It changes with the first checkpoint, and with a rewind.
+            # The link changes with the first checkpoint, and with a rewind.
             if (newest := chart_link(server.page, list(mirrors.values()))) not in (link, None):
                 print(f"Rewards: {newest}")
             sys.stdout.flush()
-            link, is_first, told = newest or link, False, problems
+            link, is_first, reported = newest or link, False, problems
             time.sleep(SYNC_SECONDS)
-
-
-def _push(runs: list[Run]) -> None:
-    uris = {run: last_submission(run).config.tracking.uri or "" for run in runs}
-    if lacking := [str(run.root) for run, uri in uris.items() if not uri]:
-        raise BadInput(f"--push: there is no tracking.uri in {', '.join(lacking)}")
-    problems = []
-    for run, uri in uris.items():
-        if found := _sync({run: (mirror := Mirror(run, uri))}):
-            problems += found
-        else:
-            print(f"{run.root} is up to date: {chart_link(uri.rstrip('/') + '/', [mirror])}")
-    if problems:
-        raise Fatal("\n".join(problems))
-
-
-def _sync(mirrors: dict[Run, Mirror]) -> list[str]:
-    queue, problems = Queue(last for run in mirrors for last in run.submissions()[-1:]), []
-    for run, mirror in mirrors.items():
-        try:
-            mirror.sync(job_state(last_submission(run), queue).state)
-        except Exception as error:  # one run's trouble must not hide the others
-            problems.append(f"cannot sync {run.root}: {hide(str(error), mirror.secrets)}")
-    return problems
 
 
 def _label(run: Run, runs: list[Run]) -> str | None:
     """Runs of one config share its name, so their folders tell them apart."""
     if len(runs) == 1:
         return None
-    return os.path.relpath(run.root, os.path.commonpath([each.root.parent for each in runs]))
+    return os.path.relpath(run.root, os.path.commonpath([other.root.parent for other in runs]))
 
 
 def _tunnel(port: int) -> str:
+    """The command by which a laptop reaches the port on this login node."""
     host, full = socket.gethostname(), socket.getfqdn()
     host = full if full.startswith(f"{host}.") else host
     return f"ssh -N -L {port}:127.0.0.1:{port} {getpass.getuser()}@{host}"

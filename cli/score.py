@@ -25,8 +25,10 @@ def score(
     for scored in score_file(load_config(config, overrides or []), file):
         print(json.dumps(scored))
         count += 1
-        rewards += [scored["reward"]] * (scored["reward"] is not None)
-        errors += [scored["error"]] * (scored["error"] is not None)
+        if scored["reward"] is not None:
+            rewards.append(scored["reward"])
+        if scored["error"] is not None:
+            errors.append(scored["error"])
     if errors:
         print(f"warning: for {len(errors):,} of {count:,} rows: {errors[0]}", file=sys.stderr)
     if not rewards:
