@@ -26,7 +26,8 @@ _ANSWERS_SHOWN = 3
 
 def check(config: Config) -> dict[str, Any]:
     """The quickest checks come first."""
-    run, plan, warnings = Run(Path(config.run_dir or "")), preflight.settle(config), []
+    config, plan = preflight.settle(config)
+    run, warnings = Run(Path(config.run_dir or "")), []
     try:
         preflight.check_run_dir(run)
     except BadInput as error:  # its config is still worth checking
@@ -46,11 +47,11 @@ def check(config: Config) -> dict[str, Any]:
     unloaded = preflight.check_functions_load(config)
     warnings += [*preflight.check_engine(config, plan), *unloaded]
     with tempfile.TemporaryDirectory() as prepared:
-        model, facts, first_prompt = preflight.prepare_model_and_data(config, Path(prepared))
+        model, facts, prompt, config = preflight.prepare_model_and_data(config, Path(prepared))
         data_bytes = trials.bytes_in(Path(prepared))
         summary = Summary.read(Path(prepared))
         answers = RewardCheck(config).readings(trials.first_rows(Path(prepared), _ANSWERS_SHOWN))
-        preflight.count_steps(config, facts)
+        config = preflight.count_steps(config, facts)
         warnings += summary.warnings
         if not unloaded:
             warnings += trials.try_rewards(config, Path(prepared))
@@ -67,7 +68,7 @@ def check(config: Config) -> dict[str, Any]:
         "steps": config.trainer.steps,
         "lr": config.trainer.lr,
         "max_new_tokens": None if config.algorithm.is_offline else config.rollout.max_new_tokens,
-        "first_prompt": first_prompt,
+        "first_prompt": prompt,
         "first_answers": answers,
         "longest_prompt": facts.longest_prompt,
         "parameters": facts.parameters,

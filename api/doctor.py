@@ -42,8 +42,7 @@ class Proposal:
 
 def propose(overrides: Sequence[str], profiles: Sequence[Path]) -> Proposal:
     """What the profiles and overrides say already beats what Slurm suggests."""
-    given = load_site(overrides, profiles)
-    preflight.settle_site(given)
+    given = preflight.settle_site(load_site(overrides, profiles))
     before, after = flatten(load_site([], profiles)), flatten(load_site(overrides, profiles))
     changed = [key for key in after if key not in before or before[key] != after[key]]
     for key in changed:
@@ -62,7 +61,7 @@ def propose(overrides: Sequence[str], profiles: Sequence[Path]) -> Proposal:
         values = flatten(load_site(overrides, layers))
         job = side_jobs.for_side_job([*overrides, f"cluster.time={_JOB_MINUTES}"])
         config = load_site(job, layers)
-    preflight.settle_site(config)
+    config = preflight.settle_site(config)
     own = [f"cluster.{name}{'.runtime' * (name == 'container')}" for name in suggested]
     profile = _nested({key: escape(values[key]) for key in [*own, *changed]})
     return Proposal(groups, yaml.safe_dump(profile, sort_keys=False, allow_unicode=True), config)

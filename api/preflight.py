@@ -27,7 +27,6 @@ from ..cluster.node.environment import computes_on_gpu, visible_gpus
 from ..cluster.plan.placement import Plan, make_plan, node_count
 from ..config.errors import BadInput
 from ..config.load import flatten
-from ..config.presets import derive
 from ..config.references import (
     command_scripts,
     episode_functions,
@@ -52,24 +51,25 @@ from ..rollout.engines.table import engine_spec
 from ..runtime.sandbox.launch import NO_ISOLATION
 
 
-def settle(config: Config, saved: Config | None = None) -> Plan:
+def settle(config: Config, saved: Config | None = None) -> tuple[Config, Plan]:
     """Fill in what depends on this machine, so that the nodes need not guess."""
-    settle_site(config, saved)
+    config = settle_site(config, saved)
     if config.cluster.backend == "local":
-        fit_to_machine(config)
-    return make_plan(config)
+        config = fit_to_machine(config)
+    return config, make_plan(config)
 
 
-def settle_site(config: Config, saved: Config | None = None) -> None:
+def settle_site(config: Config, saved: Config | None = None) -> Config:
     """For a later job of a run, `saved` is the config that the run holds already."""
     known = flatten(saved) if saved else {}
     refuse_secrets(config, {k: v for k, v in flatten(config).items() if v != known.get(k)})
-    cluster = config.cluster
-    if cluster.backend == "auto":
+    if config.cluster.backend == "auto":
         on_slurm = shutil.which("sbatch") or _needs_a_cluster(config)
-        derive(config, "cluster.backend", "slurm" if on_slurm else "local")
-    if cluster.backend == "slurm" and cluster.container.image:
-        cluster.container.runtime = choose_runtime(cluster.container)
+        config = config.with_derived({"cluster.backend": "slurm" if on_slurm else "local"})
+    if config.cluster.backend == "slurm" and config.cluster.container.image:
+        runtime = choose_runtime(config.cluster.container)
+        config = config.with_values({"cluster.container.runtime": runtime})
+    return config
 
 
 def _needs_a_cluster(config: Config) -> bool:
@@ -186,20 +186,17 @@ def warn(warnings: list[str]) -> None:
 
 def prepare_model_and_data(
     config: Config, target: Path, run: Run | None = None
-) -> tuple[Path, Facts, str]:
+) -> tuple[Path, Facts, str, Config]:
     """Download the model if need be, and tokenize into `target`. The text is the first prompt.
 
+    The config that it returns has the lengths that follow from the model.
     With a `run`, it is for a later evaluation of that run.
     """
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
         try:
-            preparing = process.submit(_prepare_model_and_data, config, target, run)
-            model, facts, first_prompt, derived = preparing.result()
+            return process.submit(_prepare_model_and_data, config, target, run).result()
         except BrokenProcessPool:
             raise BadInput("preparing the data was killed, or a transform ended it") from None
-    for key, value in derived.items():
-        derive(config, key, value)
-    return model, facts, first_prompt
 
 
 def check_context(config: Config, facts: Facts) -> None:
@@ -213,28 +210,28 @@ def check_context(config: Config, facts: Facts) -> None:
         )
 
 
-def count_steps(config: Config, facts: Facts) -> None:
+def count_steps(config: Config, facts: Facts) -> Config:
+    """The config with `trainer.epochs` turned into `trainer.steps`."""
     trainer = config.trainer
-    if trainer.epochs is not None:
-        prompts = Fraction(str(trainer.epochs)) * facts.rows["train"]
-        trainer.steps, trainer.epochs = math.ceil(prompts / trainer.prompts_per_step), None
-        if "trainer.steps" in config.derived:
-            derive(config, "trainer.steps", trainer.steps)
+    if trainer.epochs is None:
+        return config
+    prompts = Fraction(str(trainer.epochs)) * facts.rows["train"]
+    steps = {"trainer.steps": math.ceil(prompts / trainer.prompts_per_step)}
+    config = config.with_values(steps | {"trainer.epochs": None})
+    return config.with_derived(steps) if "trainer.steps" in config.derived else config
 
 
 def _prepare_model_and_data(
     config: Config, target: Path, run: Run | None
-) -> tuple[Path, Facts, str, dict[str, Any]]:
-    """It runs in a process of its own, so it also returns what it has derived from the model."""
-    before = dict(config.derived)
+) -> tuple[Path, Facts, str, Config]:
     sources = [*config.data.train, *config.data.eval]
     if not transforms(config) and all(os.path.isabs(source.path) for source in sources):
         hide_torch()
     with redirect_stdout(sys.stderr):  # a transform's prints
         model = run.model if run else locate_model(config.model.path)
-        tokenizer, facts = prepare(config, model, target, RewardCheck, run.data if run else None)
-    derived = {key: value for key, value in config.derived.items() if value != before.get(key)}
-    return model, facts, "" if run else _shown(tokenizer, Rows(target, "train")[0]), derived
+        of_run = run.data if run else None
+        tokenizer, facts, config = prepare(config, model, target, RewardCheck, of_run)
+    return model, facts, "" if run else _shown(tokenizer, Rows(target, "train")[0]), config
 
 
 def _shown(tokenizer: Any, row: Row) -> str:

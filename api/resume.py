@@ -50,14 +50,14 @@ def resume(
         raise BadInput(f"{run.root} is still {state.state}{doubt}. Stop it, or wait for it to end.")
     config = config_after(last, overrides)
     _check_changes(run, last.config, config)
-    preflight.count_steps(config, run.facts)
+    config = preflight.count_steps(config, run.facts)
     rewind = None if from_step is None else _find_checkpoint(run, from_step)
     step = saved_step(run) if from_step is None else from_step
     if config.trainer.steps < step:
         raise BadInput(f"trainer.steps={config.trainer.steps}, but the run is at step {step}")
     if state.state == "completed" and from_step is None and config.trainer.steps == step:
         raise BadInput(f"the run has completed its {step} steps. Raise trainer.steps to go on.")
-    plan = preflight.settle(config, last.config)
+    config, plan = preflight.settle(config, last.config)
     preflight.check_job(config, plan)
     _check_code(run, last, config, refresh_code)
     code = Code.find(config, run) if refresh_code else None

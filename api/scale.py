@@ -38,10 +38,11 @@ def scale(run: Run, nodes: int, overrides: Sequence[str]) -> list[str]:
         return []
     if (state := job_state(submission).state) not in ("pending", "running"):
         raise BadInput(f"the run is {state}. Resume it first.")
-    config.cluster.backend = "slurm"
+    config = config.with_values({"cluster.backend": "slurm"})
     if config.cluster.gpus_per_node is None:
-        config.cluster.gpus_per_node = make_plan(submission.config).gpus_per_node
-    preflight.settle_site(config, submission.config)
+        gpus = make_plan(submission.config).gpus_per_node
+        config = config.with_values({"cluster.gpus_per_node": gpus})
+    config = preflight.settle_site(config, submission.config)
     plan = make_extra_plan(config)
     preflight.check_job(config, plan)
     added = []

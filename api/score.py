@@ -5,6 +5,7 @@ import sys
 from collections import deque
 from collections.abc import Iterator
 from contextlib import redirect_stdout
+from dataclasses import replace
 from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
@@ -33,13 +34,14 @@ def score_file(config: Config, path: Path) -> Iterator[dict[str, Any]]:
     """In the file's order. Neighbours with the same row are one call, as a group is."""
     if not config.rewards:
         raise BadInput("the config has no rewards")
-    config.checkpoint.hook, config.cluster.backend = None, "local"
-    config.algorithm, config.distill, config.environment = Algorithm(), Distill(), Environment()
+    config = config.with_values({"checkpoint.hook": None, "cluster.backend": "local"})
+    config = replace(config, algorithm=Algorithm(), distill=Distill(), environment=Environment())
     preflight.check_function_files(config)
     preflight.check_functions_load(config)
+    tokenizer, config = _tokenizer_if_needed(config)
     pool, waiting = RewardPool(config, len(os.sched_getaffinity(0))), deque[Scoring]()
     try:
-        for batch in _batches(config, path):
+        for batch in _batches(config, path, tokenizer):
             waiting.append(pool.submit(batch))
             if len(waiting) > _BATCHES_AHEAD:
                 yield from _scored(waiting.popleft())
@@ -57,8 +59,8 @@ def _scored(scoring: Scoring) -> Iterator[dict[str, Any]]:
         yield scores.of(place) | {"error": scores.errors.get(place)}
 
 
-def _batches(config: Config, path: Path) -> Iterator[Batch]:
-    tokenizer, number = _tokenizer_if_needed(config), 0
+def _batches(config: Config, path: Path, tokenizer: Any) -> Iterator[Batch]:
+    number = 0
     encoder = tokenizer and Encoder(tokenizer, config.data)
     for row, same in groupby(_completions(config, path), lambda each: each[0]):
         while group := list(islice(same, config.rollout.group_size)):
@@ -135,7 +137,7 @@ def _shape(data_set: DataSet, stored: dict[str, Any], index: int) -> Row:
     return data_set.shape(rows[0])
 
 
-def _tokenizer_if_needed(config: Config) -> Any:
+def _tokenizer_if_needed(config: Config) -> tuple[Any, Config]:
     """It takes seconds to load, and only serves to count tokens and to find a prefilled <think>."""
     counts = any(each.fn == "length" or each.fn not in BUILTIN_REWARDS for each in config.rewards)
     try:
@@ -145,16 +147,14 @@ def _tokenizer_if_needed(config: Config) -> Any:
         if any(each.fn == "length" for each in config.rewards):
             raise
         preflight.warn([f"{error}\nScoring without its tokenizer and chat template."])
-        return None
+        return None, config
     templates = [*model.glob("*.jinja"), *model.glob("tokenizer_config.json")]
     if not counts and not any(b"<think>" in each.read_bytes() for each in templates):
-        return None
+        return None, config
     if not transforms(config):
         model_files.hide_torch()
     tokenizer, settings = model_files.load_tokenizer_and_config(model)
     context = getattr(settings, "max_position_embeddings", None)
     # The `length` reward's limit is that of a completion, as a run would derive it.
-    Lengths(config, Encoder(tokenizer, config.data), tokenizer.chat_template, context).settle(
-        0, None
-    )
-    return tokenizer
+    lengths = Lengths(config, Encoder(tokenizer, config.data), tokenizer.chat_template, context)
+    return tokenizer, lengths.settle(0, None)

@@ -1,11 +1,11 @@
 """Starting `eval` and `export`: check, freeze, hold the checkpoints, and hand over."""
 
-import copy
 import os
 import secrets
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from ..cluster.plan.workload import Workload
 from ..cluster.side_jobs import launch as side_jobs
 from ..config.errors import BadInput, Fatal
 from ..config.load import load_saved
-from ..config.references import frozen_references, replace_value
+from ..config.references import frozen_references
 from ..config.schema import Algorithm, Config, Critic, Distill, Environment, Lora, Reward
 from ..data.preparation.splits import HELD_OUT
 from ..data.store import Rows, Summary
@@ -77,20 +77,20 @@ def start_evaluation(
         raise BadInput("the run has no rewards. Name some, as in 'rewards=[math]'")
     was_offline = config.algorithm.is_offline
     if was_offline:  # as prompts, other rows would be held out than in its training
-        config.data.eval_fraction = 0.0
+        config = config.with_values({"data.eval_fraction": 0.0})
     # It only generates, and any adapter is merged as the weights are read.
-    config.algorithm, config.critic, config.distill = Algorithm(), Critic(), Distill()
-    config.lora, config.trainer.lr_scales = Lora(), {}
-    config.rollout.group_size = max(2, config.rollout.group_size)
+    config = replace(config, algorithm=Algorithm(), critic=Critic(), distill=Distill(), lora=Lora())
+    group_size = max(2, config.rollout.group_size)
+    config = config.with_values({"trainer.lr_scales": {}, "rollout.group_size": group_size})
     if not config.data.evaluates:
         raise BadInput("the run has no data.eval. Name the prompts: data.eval=FILE")
     if samples == 1 and "rollout.temperature" in given:
         raise BadInput("a single sample is greedy. For rollout.temperature, add --samples N.")
     _choose(run, steps, "--steps")
     known = set(map(_origin, run.submissions()[-1].config.rewards))
-    new = copy.deepcopy(config)
-    new.rewards = [reward for reward in config.rewards if _origin(reward) not in known]
-    new.environment = Environment()  # the run's own is frozen with it
+    new_rewards = [reward for reward in config.rewards if _origin(reward) not in known]
+    # The run's own environment is frozen with it.
+    new = replace(config, rewards=new_rewards, environment=Environment())
     preflight.check_function_files(new, with_transforms=False)
     preflight.warn(preflight.check_functions_load(new))
     preflight.warn(preflight.check_engine(config, make_extra_plan(config)))
@@ -99,7 +99,9 @@ def start_evaluation(
         keep_private(side.folder, code.sources())
         facts = run.facts
         if was_offline or any(key.startswith("data") for key in given):
-            facts = _prepare(config, side, any(key.startswith("data.eval") for key in given))
+            if config.data.eval and any(key.startswith("data.eval") for key in given):
+                config = config.with_values({"data.eval_fraction": 0.0})
+            facts = _prepare(config, side)
         elif any(key.startswith("rewards") for key in given):
             RewardCheck(config).check_prepared([Rows(run.data, "eval")], all_used=False)
         stack.enter_context(as_private_as(side.folder))
@@ -111,7 +113,7 @@ def start_evaluation(
         passing = (1.0, deciding_rewards(config)) if threshold is None else (threshold, None)
         side.record_order(Order(data, *sizes, temperature, ks, *passing))
         shared = shared_folders(config, run)
-        _use_copies(config, new, code.freeze(side.code, run), run)
+        config = _use_copies(config, new, code.freeze(side.code, run), run)
         placement = make_extra_plan(config)
         work = Workload.read(config, facts, placement, run.model)
         judge(work, expected_hardware(config, placement), is_new_run=False).enforce()
@@ -173,13 +175,14 @@ def _configure(run: Run, kind: Kind, overrides: Sequence[str]) -> tuple[Config, 
             free = ", ".join(name + "*" * name.endswith((".", "_")) for name in _FREE[kind])
             raise BadInput(f"{key} has no meaning here. These do: {free}.")
     given = {*changed, *(override.partition("=")[0] for override in overrides)}
-    preflight.settle_site(config, last.config)
-    cluster = config.cluster
+    config = preflight.settle_site(config, last.config)
     if "cluster.gpus_per_node" not in given:
         needs_gpus = kind == "evals" and make_plan(last.config).gpus_per_node > 0
-        cluster.gpus_per_node = _gpus_of_a_worker(run, config) if needs_gpus else 0
+        gpus = _gpus_of_a_worker(run, config) if needs_gpus else 0
+        config = config.with_values({"cluster.gpus_per_node": gpus})
+    cluster = config.cluster
     if not cluster.gpus_per_node and "rollout.tensor_parallel" not in given:
-        config.rollout.tensor_parallel = 1
+        config = config.with_values({"rollout.tensor_parallel": 1})
     if cluster.backend == "slurm":
         check_container(cluster.container)
         check_runtime(cluster.container)
@@ -200,12 +203,11 @@ def _gpus_of_a_worker(run: Run, config: Config) -> int:
     """The fewest on which the model fits. GPUs of unknown size are taken to be like the run's."""
     if config.rollout.tensor_parallel:
         return config.rollout.tensor_parallel
-    trial = copy.deepcopy(config)
-    trial.rewards, trial.distill, trial.lora = [], Distill(), Lora()
-    trial.algorithm, ran_with = Algorithm(), run.memory_plan(run.submissions()[-1])
+    trial = replace(config, rewards=[], distill=Distill(), lora=Lora(), algorithm=Algorithm())
+    ran_with = run.memory_plan(run.submissions()[-1])
     like_the_runs = Hardware(ran_with.gpu_bytes if ran_with else None)
     for gpus in (1, 2, 4, 8):
-        trial.cluster.gpus_per_node = gpus
+        trial = trial.with_values({"cluster.gpus_per_node": gpus})
         placement = make_extra_plan(trial)
         hardware = expected_hardware(trial, placement) or like_the_runs
         if plans(Workload.read(trial, run.facts, placement, run.model), hardware):
@@ -290,18 +292,17 @@ def _origin(reward: Reward) -> str:
     return reward.args.get("path", "") if reward.fn == "reward_model" else reward.fn
 
 
-def _use_copies(config: Config, new: Config, copies: dict[str, str], run: Run) -> None:
+def _use_copies(config: Config, new: Config, copies: dict[str, str], run: Run) -> Config:
     """Point `config` at frozen code: what `new` has at its `copies`, and the rest at the run's."""
     fresh, kept = frozen_references(new).values(), run.submissions()[-1].origin.code
     for key, reference in frozen_references(config).items():
-        replace_value(config, key, run.frozen(reference, copies if reference in fresh else kept))
+        copy = run.frozen(reference, copies if reference in fresh else kept)
+        config = config.with_values({key: copy})
+    return config
 
 
-def _prepare(config: Config, side: SideFolder, has_own_sets: bool) -> Facts:
-    if has_own_sets and config.data.eval:
-        config.data.eval_fraction = 0.0
-    needed = copy.deepcopy(config)
-    needed.data.train = needed.data.train if needed.data.eval_fraction else []
+def _prepare(config: Config, side: SideFolder) -> Facts:
+    needed = config if config.data.eval_fraction else config.with_values({"data.train": []})
     with tempfile.TemporaryDirectory() as prepared:
         facts = preflight.prepare_model_and_data(needed, Path(prepared), side.run)[1]
         keep_private(side.folder, data_sources(needed, Path(prepared), side.run))

@@ -29,7 +29,8 @@ from .sources import Code, data_sources, keep_private, model_sources
 
 
 def dry_run(config: Config) -> str:
-    run, plan = Run(Path(config.run_dir or "")), preflight.settle(config)
+    config, plan = preflight.settle(config)
+    run = Run(Path(config.run_dir or ""))
     preflight.check_run_dir(run)
     preflight.check_files(config)
     return render(config, plan, run, run.submission(1))
@@ -37,14 +38,15 @@ def dry_run(config: Config) -> str:
 
 def create_run(config: Config, config_file: Path | None = None) -> tuple[Run, Submission]:
     """A Slurm run is queued when this returns. A local one is left for the caller to run."""
-    run, plan = Run(Path(config.run_dir or "")), preflight.settle(config)
+    config, plan = preflight.settle(config)
+    run = Run(Path(config.run_dir or ""))
     dry_run(config)
     preflight.check_job(config, plan)
     preflight.warn(unloaded := preflight.check_functions_load(config))
     with tempfile.TemporaryDirectory() as prepared:
-        model, facts, _ = preflight.prepare_model_and_data(config, Path(prepared))
+        model, facts, _, config = preflight.prepare_model_and_data(config, Path(prepared))
         preflight.warn(Summary.read(Path(prepared)).warnings)
-        preflight.count_steps(config, facts)
+        config = preflight.count_steps(config, facts)
         work = Workload.read(config, facts, plan, model)
         memory = judge(work, expected_hardware(config, plan)).enforce()
         preflight.warn(trials.weigh_disk(work, trials.bytes_in(Path(prepared)), run.root))
@@ -55,7 +57,8 @@ def create_run(config: Config, config_file: Path | None = None) -> tuple[Run, Su
         sources += map(Path, filter(None, [config_file, config.cluster.template]))
         created = _create_folder(run, sources)
         if config.tracking.send_samples is None and find_barriers(run.root, data):
-            config.tracking.send_samples = False  # we cannot tell who reads the server
+            # We cannot tell who reads the server.
+            config = config.with_values({"tracking.send_samples": False})
         try:
             with as_private_as(run.root):
                 files.copy_contents(Path(prepared), run.data)

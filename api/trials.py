@@ -1,9 +1,9 @@
 """What `check` and submission try once the rows are prepared: the rewards, and the disk's room."""
 
-import copy
 import re
 import shutil
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from ..cluster.plan.disk import least_disk_bytes, peak_disk_bytes
@@ -28,10 +28,12 @@ def try_rewards(config: Config, prepared: Path) -> list[str]:
     """Call each of the user's rewards and servers once for each data set. Returns warnings."""
     if config.algorithm.is_offline:
         return []
-    quick = copy.deepcopy(config)
-    quick.rewards = [r for r in quick.rewards if r.fn in _SERVED or r.fn not in BUILTIN_REWARDS]
-    for reward in quick.rewards:  # a server may only be up once the job runs
-        reward.timeout_seconds = min(reward.timeout_seconds, _TRIAL_SECONDS)
+    rewards = [  # a server may only be up once the job runs
+        replace(reward, timeout_seconds=min(reward.timeout_seconds, _TRIAL_SECONDS))
+        for reward in config.rewards
+        if reward.fn in _SERVED or reward.fn not in BUILTIN_REWARDS
+    ]
+    quick = replace(config, rewards=rewards)
     pool, size, warnings = RewardPool(quick, 1), config.rollout.group_size, []
     try:
         for row in first_rows(prepared, 1):

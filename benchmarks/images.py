@@ -59,7 +59,8 @@ def agree(root: Path, overrides: list[str]) -> None:
     config = load_config(EXAMPLE / "config.yaml", [*overrides, "trainer.compile=false"])
     (data := root / "agree").mkdir()
     model, device = locate_model(config.model.path), select_device(torch.cuda.is_available())
-    facts, rows = prepare(config, model, data, RewardCheck)[1], Rows(data, "eval")
+    _, facts, config = prepare(config, model, data, RewardCheck)
+    rows = Rows(data, "eval")
     engine = start_engine(model, config, facts, 0, gpu_bytes(device), WorkerPlan(1 << 30))
     engine.on_replicas(
         "load", [str(Publisher(root).publish(load_file(model / "model.safetensors")))]

@@ -69,8 +69,8 @@ def start(name: str, root: Path) -> subprocess.Popen:
 def plan_of(name: str, root: Path):
     shape, method, settings = CASES[name]
     algorithm = Algorithm(kl=method.get("kl", 0), entropy=method.get("entropy", 0))
-    config = Config(algorithm=algorithm, rollout=Rollout(max_new_tokens=NEW_TOKENS))
-    config.lora = Lora(method.get("lora"))
+    rollout = Rollout(max_new_tokens=NEW_TOKENS)
+    config = Config(algorithm=algorithm, lora=Lora(method.get("lora")), rollout=rollout)
     plan = trainer_plan(synthetic.workload(root / shape, config, method.get("ranks", 1)), *settings)
     return plan, plan.applied_to(config)
 

@@ -116,8 +116,8 @@ class Cluster:
     def __init__(self, folder: Path, nodes: int, step_seconds: float, meter: Meter) -> None:
         self.meter, self.step_seconds, self.clock = meter, step_seconds, time.monotonic
         config = Config("x", "x", 0, Model("x"), Data([Source("x")]), [Reward("math")])
-        config.rollout.nodes, config.cluster.gpus_per_node = nodes, GPUS
-        config.trainer.prompts_per_step = nodes * GPUS * PROMPTS_PER_WORKER
+        config = config.with_values({"rollout.nodes": nodes, "cluster.gpus_per_node": GPUS})
+        config = config.with_values({"trainer.prompts_per_step": nodes * GPUS * PROMPTS_PER_WORKER})
         self.run = run = Run(folder / "run")
         run.create()
         run.seal(Facts("x", 1, "float32", [], None, 1, {"train": 9}))

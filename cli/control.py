@@ -4,14 +4,15 @@ import os
 import shlex
 import sys
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from ..api import preflight, submit
 from ..api import resume as resuming
 from ..api import scale as scaling
-from ..api import submit
 from ..cluster.nodes import describe_memory, placement
 from ..cluster.state import job_state, request_stop
 from ..config.errors import BadInput, Fatal
@@ -49,8 +50,8 @@ def run(
     if not config_path and not config:
         raise BadInput("which config? Write: dispatch_job CONFIG [key=value ...]")
     configs = load_sweep(Path(words[0]), words[1:], find_profiles(profile), sweep or [])
-    for each in configs if output_root_path else ():
-        each.run_dir = _moved(each.run_dir or "", output_root_path or Path())
+    if output_root_path:
+        configs = [replace(c, run_dir=_moved(c.run_dir or "", output_root_path)) for c in configs]
     if dry_run:
         sys.stdout.buffer.write("".join(map(submit.dry_run, configs)).encode())
     elif sweep:
@@ -67,6 +68,7 @@ def _moved(run_dir: str, root: Path) -> str:
 
 def _run_all(configs: list[Config], file: Path, wait: bool) -> None:
     """Slurm's runs are all queued first. Local ones run in turn, until one is stopped."""
+    configs = [preflight.settle(config)[0] for config in configs]
     for config in configs:
         submit.dry_run(config)  # so that a mistake in the last starts none
     runs: Iterable[tuple[Run, Submission]] = (_shown(*submit.create_run(c, file)) for c in configs)

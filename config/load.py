@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, is_dataclass
+from dataclasses import asdict, is_dataclass, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal, cast, get_args, get_origin, get_type_hints
@@ -14,9 +14,9 @@ from omegaconf import errors as omega
 from .checks.values import validate
 from .errors import BadInput, suggest
 from .limits import DEPTH, TOO_DEEP, check_interpolations
-from .presets import apply_defaults, drop_derived
+from .presets import drop_derived, with_defaults
 from .profiles import SECTIONS, is_own_profile
-from .references import is_hub_name, other_models, replace_value, user_file, user_functions
+from .references import is_hub_name, other_models, user_file, user_functions
 from .schema import Config, ExtraLoss, Reward, Source, Teacher
 from .yaml_text import NULLS, Unquoted, dump_yaml, parse_yaml, read_yaml, typed
 
@@ -58,8 +58,8 @@ def _load(
     builder = _Builder(profiles)
     builder.merge({"name": escape(path.stem)} | content, path)
     config = builder.finish(overrides)
-    config.name = config.name or path.stem
-    config.run_dir = config.run_dir or str(_new_run_dir(config.name))
+    name = config.name or path.stem
+    config = replace(config, name=name, run_dir=config.run_dir or str(_new_run_dir(name)))
     validate(config)
     return config
 
@@ -88,9 +88,8 @@ def flatten(config: Config) -> dict[str, Any]:
 
 
 def all_keys() -> list[str]:
-    config = Config(rewards=[Reward()])
-    config.data.train = config.data.eval = [Source()]
-    config.algorithm.extra_losses, config.distill.teachers = [ExtraLoss()], [Teacher()]
+    entries = [[Reward()], [Source()], [Source()], [ExtraLoss()], [Teacher()]]
+    config = Config().with_values(dict(zip(_LISTS, entries, strict=True)))
     free = ["data.chat_template_args", "data.image_args", "trainer.lr_scales"]
     free += ["environment.args", "environment.python", *(f"{k}.0.args" for k in _LISTS[:3])]
     return [*_LISTS, *flatten(config), *free]
@@ -137,6 +136,7 @@ class _Builder:
             self.assign(node, name, _hint_of(section, name, key), value, _join(key, name))
 
     def assign(self, node: Any, name: str | int, hint: Any, value: Any, key: str) -> None:
+        OmegaConf.set_readonly(node, False)
         if not _is_container(hint):
             self.assign_scalar(node, name, hint, value, key)
         elif hint in _BY_PATH:
@@ -214,6 +214,7 @@ class _Builder:
             else:
                 hint = _hint_of(hint, part, parents)
             node, parents = section, _join(parents, name)
+            OmegaConf.set_readonly(node, False)
             if hint is Any and depth < len(parts):
                 hint = _open_untyped(node, name)
             section = node[name] if _is_container(hint) else None
@@ -235,31 +236,34 @@ class _Builder:
             raise BadInput(f"{error.full_key}: {cause}. {_INTERPOLATION_HINT}") from None
 
         if self.has_sites_server and config.tracking.send_samples is None:
-            config.tracking.send_samples = False
-        apply_defaults(config, set(self.base_of))
-        for key, reference in user_functions(config).items():
-            replace_value(config, key, self.function(key, reference))
-        for key, path in other_models(config).items():
-            replace_value(config, key, self.model(key, path))
-        for index, word in enumerate(command := config.environment.command):
-            path = self.absolute(f"environment.command.{index}", word)
-            command[index] = path if re.search(r"[./]", word) and os.path.isfile(path) else word
-        for split in ("train", "eval"):
-            for index, source in enumerate(getattr(config.data, split)):
-                self.locate(f"data.{split}.{index}", source)
-        config.run_dir = config.run_dir and self.absolute("run_dir", config.run_dir)
-        config.model.path = self.model("model.path", config.model.path)
-        cluster, container = config.cluster, config.cluster.container
-        cluster.template = cluster.template and self.absolute("cluster.template", cluster.template)
-        if container.image and not re.match(r"\w[\w-]*://|\w[\w.:@-]*#", container.image):
-            container.image = self.absolute("cluster.container.image", container.image)
-        container.mounts = [self.mount(*each) for each in enumerate(container.mounts)]
-        return config
+            config = config.with_values({"tracking.send_samples": False})
+        config = with_defaults(config, set(self.base_of))
+        return config.with_values(dict(self.absolute_paths(config)))
 
-    def locate(self, key: str, source: Source) -> None:
-        base = self.base_of[f"{key}.path"]
-        if source.path and not is_hub_name(source.path, base):
-            source.path = self.absolute(f"{key}.path", source.path)
+    def absolute_paths(self, config: Config) -> Iterator[tuple[str, str]]:
+        for key, reference in user_functions(config).items():
+            yield key, self.function(key, reference)
+        for key, path in (other_models(config) | {"model.path": config.model.path}).items():
+            yield key, self.model(key, path)
+        for index, word in enumerate(config.environment.command):
+            path = self.absolute(key := f"environment.command.{index}", word)
+            if re.search(r"[./]", word) and os.path.isfile(path):
+                yield key, path
+        for split, sources in (("train", config.data.train), ("eval", config.data.eval)):
+            for index, source in enumerate(sources):
+                key = f"data.{split}.{index}.path"
+                if source.path and not is_hub_name(source.path, self.base_of[key]):
+                    yield key, self.absolute(key, source.path)
+        if config.run_dir:
+            yield "run_dir", self.absolute("run_dir", config.run_dir)
+        cluster, container = config.cluster, config.cluster.container
+        if cluster.template:
+            yield "cluster.template", self.absolute("cluster.template", cluster.template)
+        if container.image and not re.match(r"\w[\w-]*://|\w[\w.:@-]*#", container.image):
+            key = "cluster.container.image"
+            yield key, self.absolute(key, container.image)
+        for index, mount in enumerate(container.mounts):
+            yield f"cluster.container.mounts.{index}", self.mount(index, mount)
 
     def model(self, key: str, path: str) -> str:
         folder = self.absolute(key, path)

@@ -7,7 +7,6 @@ model or machine.
 
 from typing import Any
 
-from .references import replace_value
 from .schema import Algorithm, Config, Trainer
 from .yaml_text import typed
 
@@ -36,13 +35,7 @@ _ADAPTER_RATE_FACTOR = 10
 _LEAST_NEW_TOKENS = 256
 
 
-def derive(config: Config, key: str, value: Any) -> None:
-    """Set a key that the user left unset, and record that."""
-    replace_value(config, key, value)
-    config.derived[key] = value
-
-
-def apply_defaults(config: Config, given: set[str]) -> None:
+def with_defaults(config: Config, given: set[str]) -> Config:
     """`given` holds the keys that a profile, the file or an override has set."""
     name, trainer = config.algorithm.name, config.trainer
     defaults = _preset_values(name)
@@ -53,11 +46,10 @@ def apply_defaults(config: Config, given: set[str]) -> None:
     defaults["trainer.lr"] = float(f"{rate:g}")
     if trainer.epochs is None and "trainer.steps" not in given:
         defaults["trainer.steps"] = trainer.steps
-        trainer.epochs = _EPOCHS.get(name)  # submission turns them into steps
+        # Submission turns the epochs into steps.
+        config = config.with_values({"trainer.epochs": _EPOCHS.get(name)})
     defaults["rollout.max_new_tokens"] = _least_new_tokens(config)
-    for key, value in defaults.items():
-        if key not in given:
-            derive(config, key, value)
+    return config.with_derived({key: value for key, value in defaults.items() if key not in given})
 
 
 def drop_derived(content: dict[str, Any]) -> None:

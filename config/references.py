@@ -5,7 +5,6 @@ import re
 from collections import Counter
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
 
 from .schema import BUILTIN_REWARDS, Config
 
@@ -104,17 +103,6 @@ def frozen_references(config: Config) -> dict[str, str]:
     """By key, the functions, scripts and models of which a job uses a copy."""
     in_files = {key: fn for key, fn in node_functions(config).items() if user_file(fn)}
     return in_files | other_models(config) | command_scripts(config)
-
-
-def replace_value(config: Config, key: str, value: Any) -> None:
-    *parents, name = key.split(".")
-    section: Any = config
-    for part in parents:
-        section = section[int(part)] if part.isdecimal() else getattr(section, part)
-    if isinstance(section, list):
-        section[int(name)] = value
-    else:
-        (section if isinstance(section, dict) else vars(section))[name] = value
 
 
 def matches(pattern: str, name: str) -> bool:

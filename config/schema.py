@@ -1,18 +1,19 @@
 """Every config key, with its type, default and meaning. docs/config.md is made from this file."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from omegaconf import MISSING
 
 
-@dataclass
+@dataclass(frozen=True)
 class Model:
     path: str = MISSING
     """A folder in Hugging Face format, or a name on the hub. The weights must be safetensors."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class Source:
     path: str = MISSING
     """A file, a folder, a glob, or a data set on the hub."""
@@ -37,7 +38,7 @@ class Source:
     """In place of `data.prompt_template`."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class Data:
     train: list[Source] = field(default_factory=list)
     """What to train on: a path, a data set with the keys below, or a list of either."""
@@ -76,7 +77,7 @@ class Data:
         return bool(self.eval or self.eval_fraction)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Reward:
     fn: str = MISSING
     """A [built-in reward](rewards.md#built-in-rewards), `file.py:function` or `module:function`."""
@@ -98,7 +99,7 @@ class Reward:
     for `judge` and `remote`. The others share one for each of the worker's CPUs, up to 8."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class Environment:
     fn: str | None = None
     """A `file.py:Class` with [`reset`, `step` and `reward`](agents.md#environments), or
@@ -157,7 +158,7 @@ class Environment:
 Aggregation = Literal["token", "sequence", "prompt", "constant"]
 
 
-@dataclass
+@dataclass(frozen=True)
 class ExtraLoss:
     fn: str = MISSING
     """A `file.py:function` of [the same form](methods.md#your-own) as `algorithm.loss`."""
@@ -175,7 +176,7 @@ class ExtraLoss:
         return self.name or self.fn.rpartition(":")[2]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Algorithm:
     name: Literal[
         "grpo", "dapo", "dr_grpo", "rloo", "reinforce++", "gspo", "cispo", "sapo", "ppo",
@@ -252,7 +253,7 @@ class Algorithm:
         return self.kl > 0 or self.name == "dpo"
 
 
-@dataclass
+@dataclass(frozen=True)
 class Critic:
     lr_scale: float = 10.0
     """Its learning rate, as a multiple of `trainer.lr`."""
@@ -270,7 +271,7 @@ class Critic:
     """Steps at the start in which only the critic changes."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class Teacher:
     path: str = MISSING
     """A folder or a name on the hub, with the tokenizer of `model.path`."""
@@ -278,7 +279,7 @@ class Teacher:
     """Its share, against the other teachers' weights."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class Distill:
     teachers: list[Teacher] = field(default_factory=list)
     """Paths, or entries with the keys below. They may join any method with rollouts."""
@@ -298,7 +299,7 @@ class Distill:
         return [each.weight / sum(t.weight for t in self.teachers) for each in self.teachers]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Lora:
     rank: int | None = None
     """Train an adapter of this rank, and nothing else."""
@@ -312,7 +313,7 @@ class Lora:
         return bool(self.rank)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Trainer:
     nodes: int | None = None
     """Nodes that train. Default: 1, or `rollout.nodes` where both roles are on every node."""
@@ -367,7 +368,7 @@ class Trainer:
     """Versions between full copies of the weights. The others are deltas; with 1 there are none."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class Rollout:
     nodes: int | None = None
     """Nodes that generate. Default: 1 under `separate`, else `trainer.nodes`."""
@@ -395,7 +396,7 @@ class Rollout:
     """vLLM's share of a GPU. Default: [planned](memory.md)."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class Eval:
     every_steps: int = 50
     """Steps between evaluations. There is always one before the first update and at the end."""
@@ -404,7 +405,7 @@ class Eval:
     Default: [the likeliest](rewards.md#right-or-wrong)."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class Checkpoint:
     every_steps: int = 50
     """Steps between checkpoints. One is also saved at a stop and at the end."""
@@ -420,7 +421,7 @@ class Checkpoint:
     """A `file.py:function`, called with each new checkpoint's folder, beside training."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class Container:
     image: str | None = None
     """A `.sqsh` or `.sif` file. With nodes online, pyxis and Apptainer take `docker://...`."""
@@ -434,7 +435,7 @@ class Container:
     """More arguments for `srun`, `enroot start` or `apptainer exec`, such as `[--rocm]`."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class Cluster:
     backend: Literal["auto", "slurm", "local"] = "auto"
     """`auto` is Slurm where `sbatch` exists, or where the config asks for GPUs or a partition that
@@ -504,7 +505,7 @@ class Cluster:
         return 4 * self.start_timeout_seconds
 
 
-@dataclass
+@dataclass(frozen=True)
 class Tracking:
     uri: str | None = None
     """An MLflow server that the nodes can reach. Without one, use `dispatch_job dashboard`."""
@@ -519,7 +520,7 @@ class Tracking:
     """Steps of which the first rank and worker write a profiler's trace, such as `[3, 50]`."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class Config:
     name: str | None = None
     """Names the job and the MLflow run. Default: the config file's name."""
@@ -553,6 +554,33 @@ class Config:
     def depends_on_rewards(self) -> bool:
         """Then one must apply to each sample. Distillation and environments may do without."""
         return bool(self.rewards) and not self.environment.scores_itself
+
+    def with_values(self, values: Mapping[str, Any]) -> "Config":
+        """A copy with other values under some dotted keys, as in `{"rewards.0.weight": 2.0}`.
+
+        A key may name a whole section. The values are not validated.
+        """
+        config = self
+        for key, value in values.items():
+            config = _replaced(config, key.split("."), value)
+        return config
+
+    def with_derived(self, values: Mapping[str, Any]) -> "Config":
+        """Like `with_values`, for keys that the user left unset. `derived` records them."""
+        return replace(self.with_values(values), derived={**self.derived, **values})
+
+
+def _replaced(node: Any, path: list[str], value: Any) -> Any:
+    """A copy of a section, list or dict in which `path` leads to `value`."""
+    if not path:
+        return value
+    name, *rest = path
+    if isinstance(node, list):
+        index = int(name)
+        return [*node[:index], _replaced(node[index], rest, value), *node[index + 1 :]]
+    if isinstance(node, dict):
+        return node | {name: _replaced(node.get(name), rest, value)}
+    return replace(node, **{name: _replaced(getattr(node, name), rest, value)})
 
 
 POLICY_LOSSES = ("ppo", "gspo", "cispo", "sapo")

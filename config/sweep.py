@@ -28,11 +28,16 @@ def load_sweep(
     if len(set(labels)) < len(labels):
         labels = [f"{number}-{label}" for number, label in enumerate(labels, 1)]
     have_own_folders = len({config.run_dir for config in configs}) == len(configs)
-    for config, label in zip(configs, labels, strict=True):
-        config.tracking.experiment = config.tracking.experiment or config.name
-        config.name = f"{config.name}-{label}"
-        config.run_dir = config.run_dir if have_own_folders else f"{config.run_dir}/{label}"
-    return configs
+    return [
+        config.with_values(
+            {
+                "tracking.experiment": config.tracking.experiment or config.name,
+                "name": f"{config.name}-{label}",
+                "run_dir": config.run_dir if have_own_folders else f"{config.run_dir}/{label}",
+            }
+        )
+        for config, label in zip(configs, labels, strict=True)
+    ]
 
 
 def _axis(text: str) -> tuple[str, list[str]]:

@@ -4,7 +4,6 @@ import os
 import subprocess
 
 from ...config.errors import BadInput
-from ...config.presets import derive
 from ...config.schema import Config
 from ...protocol.run.access import as_private_as
 from ...protocol.run.directory import Run
@@ -15,16 +14,18 @@ from ..plan.placement import make_plan, node_count
 from .slurm.script import MAX_STILLBORN, agent_command
 
 
-def fit_to_machine(config: Config) -> None:
+def fit_to_machine(config: Config) -> Config:
     """Each of the plan's nodes becomes a slice of this machine."""
     available, nodes = len(visible_gpus()), node_count(config)
     if config.cluster.gpus_per_node is None:
-        derive(config, "cluster.gpus_per_node", max(1, available // nodes) if available else 0)
+        gpus = max(1, available // nodes) if available else 0
+        config = config.with_derived({"cluster.gpus_per_node": gpus})
     if (needed := nodes * (config.cluster.gpus_per_node or 0)) > available:
         raise BadInput(
             f"the plan needs {needed} GPUs ({nodes} x cluster.gpus_per_node), but this machine "
             f"shows {available}. Use cluster.backend=slurm, or cluster.gpus_per_node=0 for CPUs."
         )
+    return config
 
 
 class LocalJob:

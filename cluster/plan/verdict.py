@@ -1,13 +1,11 @@
 """Whether a job fits its GPUs, and if not, the smallest changes with which it would."""
 
-import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any
 
 from ...config.errors import BadInput
-from ...config.references import replace_value
 from ...protocol.run.memory import MemoryPlan, Shortage, gibibytes
 from .memory import USABLE, Hardware, host_bytes_per_gpu, leanest, plans, roles_of
 from .placement import make_extra_plan, make_plan
@@ -84,9 +82,7 @@ def _advice(
     """Of each kind of change the smallest that helps, and the mildest kinds first."""
 
     def helps(change: Change) -> bool:
-        config, changed = copy.deepcopy(work.config), hardware
-        for key, value in change.items():
-            replace_value(config, key, value)
+        config, changed = work.config.with_values(change), hardware
         if size := change.get("cluster.memory_gb_per_gpu"):
             changed = replace(changed, host_bytes=size << 30)
         if size := change.get("cluster.gpu_memory_gb"):

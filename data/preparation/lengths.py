@@ -4,7 +4,6 @@ whether its chat template has it think first."""
 import re
 from typing import Any
 
-from ...config.presets import derive
 from ...config.schema import Config
 from ...models.files import load_tokenizer_and_config, locate_model
 from ..prompts import Encoder
@@ -21,24 +20,28 @@ class Lengths:
     """Prompts must leave a least room, and completions then get what the longest prompt leaves."""
 
     def __init__(self, config: Config, encoder: Encoder, template: Any, context: int | None):
-        self._config, self._wanted = config, 0
+        self.config, self._wanted = config, 0
+        """The config to prepare the prompts with: it has that least room."""
         if _KEY not in config.derived:
             return
         self._context = min([context or _UNKNOWN_CONTEXT, *_teachers_contexts(config)])
         thinks, environment = _thinks(config, encoder, str(template)), config.environment
         if thinks and environment.is_on and environment.max_tokens is None:
-            derive(config, "environment.max_tokens", min(self._context, _LONGEST_THOUGHT))
-        half = min(self._context, environment.max_tokens or self._context) // 2
+            longest = min(self._context, _LONGEST_THOUGHT)
+            config = config.with_derived({"environment.max_tokens": longest})
+        half = min(self._context, config.environment.max_tokens or self._context) // 2
         least = max(config.rollout.max_new_tokens, _LEAST_ROOM_TO_THINK if thinks else 0)
-        derive(config, _KEY, min(least, half))
+        self.config = config.with_derived({_KEY: min(least, half)})
         plain = min(self._context // 8, _LONGEST_ANSWER)
         self._wanted = min(half, _LONGEST_THOUGHT if thinks else plain)
 
-    def settle(self, longest_prompt: int, episode_limit: int | None) -> None:
-        if self._wanted:
-            room = min(self._context, episode_limit or self._context) - longest_prompt
-            least = self._config.rollout.max_new_tokens
-            derive(self._config, _KEY, max(least, min(self._wanted, room)))
+    def settle(self, longest_prompt: int, episode_limit: int | None) -> Config:
+        """The config with the final `rollout.max_new_tokens`."""
+        if not self._wanted:
+            return self.config
+        room = min(self._context, episode_limit or self._context) - longest_prompt
+        least = self.config.rollout.max_new_tokens
+        return self.config.with_derived({_KEY: max(least, min(self._wanted, room))})
 
 
 def _thinks(config: Config, encoder: Encoder, template: str) -> bool:

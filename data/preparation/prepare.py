@@ -66,8 +66,9 @@ def prepare(
     target: Path,
     make_check: Callable[[Config], RowCheck],
     of_run: Path | None = None,
-) -> tuple[Any, Facts]:
-    """Write the tokenized rows into `target`. Also returns the tokenizer.
+) -> tuple[Any, Facts, Config]:
+    """Write the tokenized rows into `target`. Also returns the tokenizer, and the config with the
+    lengths that follow from the model.
 
     For a later evaluation of a run, `of_run` is the folder with the run's own prepared rows.
     """
@@ -82,6 +83,7 @@ def prepare(
     tokenizer = vision.tokenizer if vision else tokenizer
     encoder = Encoder(tokenizer, config.data, bool(vision))
     lengths = None if of_run else Lengths(config, encoder, tokenizer.chat_template, context)
+    config = lengths.config if lengths else config
     limit = episode_limit(config, context)
     if limit and not encoder.has_template:
         raise BadInput("an environment needs a model with a chat template")
@@ -103,12 +105,12 @@ def prepare(
     rows = _write_splits(parts, preparation, target, warnings)
     longest = max(max(part.lengths) for part in parts)
     if lengths:
-        lengths.settle(longest, limit)
+        config = lengths.settle(longest, limit)
     longest = limit - config.rollout.max_new_tokens if limit else longest
     cached = model_files.cached_per_token(model_config)
     whole = longest + config.rollout.max_new_tokens
     sizes = (context, longest, rows, cached, check_teachers(config, tokenizer, model_config, whole))
-    return tokenizer, Facts(config.model.path, parameters, dtype, stops, *sizes)
+    return tokenizer, Facts(config.model.path, parameters, dtype, stops, *sizes), config
 
 
 class _Preparation:

@@ -1,6 +1,5 @@
 """A run directory: what was frozen at submission, and the way to everything else in it."""
 
-import copy
 import os
 from contextlib import suppress
 from dataclasses import dataclass
@@ -8,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from ...config.errors import BadInput
-from ...config.references import frozen_references, replace_value, user_file
+from ...config.references import frozen_references, user_file
 from ...config.schema import Config
 from .. import files
 from .access import as_private_as
@@ -97,10 +96,9 @@ class Run:
 
     def with_frozen_code(self, submission: Submission) -> Config:
         """The submission's config, with the user's code and models taken from the run's copies."""
-        config, copies = copy.deepcopy(submission.config), submission.origin.code
-        for key, reference in frozen_references(config).items():
-            replace_value(config, key, self.frozen(reference, copies))
-        return config
+        config, copies = submission.config, submission.origin.code
+        references = frozen_references(config).items()
+        return config.with_values({key: self.frozen(path, copies) for key, path in references})
 
     def frozen(self, reference: str, copies: dict[str, str]) -> str:
         """A path or a `file.py:function`, with its copy in place of the original."""

@@ -3,8 +3,7 @@
 `cluster/plan` makes the plans. A rank or a worker gets its own from its agent.
 """
 
-import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from ...config.buffers import USUAL_TOKENS
@@ -39,9 +38,7 @@ class TrainerPlan:
         }
 
     def applied_to(self, config: Config) -> Config:
-        settled = copy.deepcopy(config)
-        vars(settled.trainer).update(self.settings())
-        return settled
+        return replace(config, trainer=replace(config.trainer, **self.settings()))
 
     def describe(self) -> str:
         words = [f"ZeRO-{self.zero_stage}", f"micro-batches of {self.micro_batch_tokens:,} tokens"]

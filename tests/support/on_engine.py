@@ -164,7 +164,7 @@ def check_early_ends_and_penalties(bench):
 def check_small_adapter(folder):
     """In bfloat16, an adapter that changes each output by less than half a step still counts."""
     config = Config(trainer=Trainer(dtype="bfloat16"), rollout=Rollout(max_new_tokens=2))
-    config.lora = Lora(rank=8)
+    config = config.with_values({"lora": Lora(rank=8)})
     engine = vllm_engine(model := tiny.make_model(folder / "model", eos_token_id=None), config)
     trained = adapters.add_adapter(AutoModelForCausalLM.from_pretrained(model), config.lora)
     tensors = {

@@ -40,7 +40,7 @@ class Stage:
             rows,
         )
         (data := folder / "data").mkdir(exist_ok=True)
-        self.tokenizer, facts = prepare(self.config, model, data, RewardCheck)
+        self.tokenizer, facts, self.config = prepare(self.config, model, data, RewardCheck)
         with patch.dict("os.environ", OMP_NUM_THREADS="1"):
             run = SimpleNamespace(model=model, facts=facts)
             self.tasks = make_tasks(self.config, run, data, eval_samples=2)

@@ -163,10 +163,10 @@ class World:
     def __init__(self, folder: Path, steps: int, keep=1, **policy):
         self.folder, self.run = folder, Run(folder / "run")
         config = Config("x", "x", 0, Model("x"), Data([Source("x")]), [Reward("math")])
-        config.trainer.steps, config.trainer.prompts_per_step = steps, PROMPTS
-        config.checkpoint.keep, config.eval.every_steps = keep, 3
-        config.trainer.full_weights_every = 3
-        vars(config.checkpoint).update(policy)
+        values = {"trainer.steps": steps, "trainer.prompts_per_step": PROMPTS}
+        values |= {"checkpoint.keep": keep, "eval.every_steps": 3, "trainer.full_weights_every": 3}
+        values |= {f"checkpoint.{name}": value for name, value in policy.items()}
+        config = config.with_values(values)
         with killed_at(None):
             self.run.create()
             self.run.seal(Facts("x", 1, "float32", [], None, 1, {"train": 9, "eval": 1}))

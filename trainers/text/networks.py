@@ -1,6 +1,5 @@
 """All networks of a rank: those that train, as one module, and those that only judge."""
 
-import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -105,9 +104,8 @@ class Frozen(torch.nn.Module):
 
     def __init__(self, config: Config, folder: Path, dtype: str, device: torch.device) -> None:
         super().__init__()
-        plain = copy.deepcopy(config)
-        plain.trainer.router_balance = 0.0
-        plain.trainer.compile, plain.trainer.activation_checkpointing = False, False
+        plain = config.with_values({"trainer.router_balance": 0.0, "trainer.compile": False})
+        plain = plain.with_values({"trainer.activation_checkpointing": False})
         is_rank = torch.distributed.is_initialized()
         spreads = not is_rank and device.type == "cuda" and torch.cuda.device_count() > 1
         settings = zero.frozen_settings(dtype) if is_rank and plain.trainer.zero_stage == 3 else {}

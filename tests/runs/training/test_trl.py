@@ -127,8 +127,8 @@ def test_rl_on_a_batch_that_trl_sampled(both, tmp_path, ours):
     ]
     rows = Rows(tmp_path, "train")
     groups = [Group(i, np.array(rows[i].token_ids), samples[4 * i :][:4]) for i in range(3)]
-    solo.config.algorithm.minibatches = 1
-    (update,) = Planner(solo.config, solo.annotate).plan(groups, 1)
+    config = solo.config.with_values({"algorithm.minibatches": 1})
+    (update,) = Planner(config, solo.annotate).plan(groups, 1)
     assert_same(solo, update, trainer, trainer.compute_loss(trainer.model, batch))
 
 

@@ -55,11 +55,13 @@ def perform(
 ):
     """A list among the `trainer`'s settings has a value for each rank."""
     own = {k: v[dist.get_rank()] if isinstance(v, list) else v for k, v in trainer.items()}
-    config = Config(trainer=Trainer(**{"dtype": "float32"} | own))
-    config.algorithm, config.lora = Algorithm(kl=method.get("kl", 0)), Lora(method.get("lora"))
-    config.distill = Distill([Teacher(str(path)) for path in method.get("teachers", [])])
+    config = Config(
+        trainer=Trainer(**{"dtype": "float32"} | own),
+        algorithm=Algorithm(kl=method.get("kl", 0)),
+        lora=Lora(method.get("lora")),
+        distill=Distill([Teacher(str(path)) for path in method.get("teachers", [])]),
+    ).with_values({"rollout.temperature": 0.7})
     torch.manual_seed(0)
-    config.rollout.temperature = 0.7
     optimizer = (lambda parameters: torch.optim.SGD(parameters)) if sgd else None
     learner = Learner(config, Path(model), stored_dtype, DEVICE, lambda: None, optimizer)
     results = []

@@ -153,7 +153,7 @@ def test_an_agent_gets_only_the_secrets_that_are_named(load, monkeypatch, named,
     Path("scorer.py").write_text(SCORER)
     Path("notes").write_text(f"postgres has {SHELL['HF_TOKEN']}")
     config = load("environment={agent: agent.py:agent, scorer: scorer.py:score}", *named)
-    config.rewards = [Reward("remote", args={"api_key_env": "ODD_NAME"})]
+    config = config.with_values({"rewards": [Reward("remote", args={"api_key_env": "ODD_NAME"})]})
     end = play(config)
     seen = set(json.loads(Path("agent.json").read_text()))
     assert seen & SHELL.keys() == {"ANSWER_KEY", "NCCL_IB_PKEY", *given}

@@ -85,7 +85,7 @@ def test_gpus_are_sliced_as_strings_and_a_surrounding_rank_is_dropped(configure)
 def test_shellcheck_passes(project, configure, require, placement):
     require(None if shutil.which("shellcheck") else "needs shellcheck")
     config = configure("cluster.time=4h cluster.env.A=$(x)'y")
-    config.cluster.placement = None if placement == "extra" else placement
+    config = config.with_values({"cluster.placement": None if placement == "extra" else placement})
     plan, extra = (
         (make_extra_plan(config), 1) if placement == "extra" else (make_plan(config), None)
     )

@@ -96,8 +96,7 @@ def test_a_file_saved_on_windows(load, encoding):
 
 @given(st.text(st.sampled_from("a $\\{}'\"#,=:%é\n~"), max_size=8))
 def test_any_text_survives_freezing(load, text):
-    config = load()
-    config.cluster.env["TEXT"] = text
+    config = load().with_values({"cluster.env.TEXT": text})
     assert load(dump_config(config), base="") == config
 
 

@@ -31,7 +31,7 @@ def prepared(project, model, monkeypatch):
         if rows:
             (project.folder / "train.jsonl").write_text("\n".join(map(json.dumps, rows)))
         config = load_config(project.folder / "config.yaml", overrides)
-        tokenizer, make.facts = prepare(config, model, project.folder, RewardCheck)
+        tokenizer, make.facts, _ = prepare(config, model, project.folder, RewardCheck)
         make.train, make.eval = (Rows(project.folder, split) for split in ("train", "eval"))
         return [tokenizer.decode(row.token_ids) for row in make.train]
 

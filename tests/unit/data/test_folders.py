@@ -59,8 +59,7 @@ def make(folder, names, card=None):
 
 def config_of(train=(), evaluate=()):
     config = Config(model=Model("lab/model"), data=Data([*train], [*evaluate]))
-    config.rollout.max_new_tokens = 4
-    return config
+    return config.with_values({"rollout.max_new_tokens": 4})
 
 
 def read(path, use="train", **source):

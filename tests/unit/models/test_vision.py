@@ -117,9 +117,9 @@ def test_images_of_observations_are_stored_and_processed_once_per_group(tmp_path
 
 def prepared(folder, model, path, **data):
     config = Config(model=Model(str(model)), data=Data([Source(str(path))], **data))
-    config.rewards, config.rollout.max_new_tokens = [Reward("length")], 4
+    config = config.with_values({"rewards": [Reward("length")], "rollout.max_new_tokens": 4})
     if path.stem in ("sft", "dpo"):
-        config.algorithm.name, config.rewards = path.stem, []
+        config = config.with_values({"algorithm.name": path.stem, "rewards": []})
     check_first_rows(config, RewardCheck)
     prepare(config, model, folder, RewardCheck)
     return Rows(folder, "train"), config

@@ -41,14 +41,14 @@ def test_a_rewind_keeps_the_later_checkpoints_that_were_for_good(tmp_path):
     world = World(tmp_path, steps=5, keep_every_steps=2)
     world.finish(world.start_trainer())
     rewind(world, 2)
-    world.config.trainer.steps = 3
+    world.config = world.config.with_values({"trainer.steps": 3})
     world.finish(world.start_trainer())
     assert on_disk(world) == ["1-step-000002", "1-step-000004", "3-step-000003"]
     assert world.check() == 3
     assert side_submit._choose(world.run, "4", "--step") == {4: "1-step-000004"}
     assert list(side_submit._choose(world.run, "all", "--steps")) == [2, 3]
 
-    world.config.trainer.steps = 4
+    world.config = world.config.with_values({"trainer.steps": 4})
     world.finish(world.start_trainer())
     assert side_submit._choose(world.run, "4", "--step") == {4: "4-step-000004"}
     assert side_submit._choose(world.run, "1-step-000004", "--step") == {4: "1-step-000004"}
@@ -58,7 +58,7 @@ def test_a_rewind_can_be_undone(tmp_path):
     world = World(tmp_path, steps=4, keep_every_steps=2)
     world.finish(world.start_trainer())
     rewind(world, 2)
-    world.config.trainer.steps = 3
+    world.config = world.config.with_values({"trainer.steps": 3})
     world.finish(world.start_trainer())
     rewind(world, 4)
     assert world.start_trainer().step == world.check() == 4
@@ -68,7 +68,8 @@ def test_a_rewind_can_be_undone(tmp_path):
 def test_a_resume_with_another_interval_takes_back_no_promise(tmp_path):
     world = World(tmp_path, steps=4, keep_every_steps=2)
     world.finish(world.start_trainer())
-    world.config.checkpoint.keep_every_steps, world.config.trainer.steps = None, 7
+    changes = {"checkpoint.keep_every_steps": None, "trainer.steps": 7}
+    world.config = world.config.with_values(changes)
     world.run.new_submission().freeze(world.config, world.run.submission(1).origin, None)
     world.finish(world.start_trainer())
     assert sorted(map(step_of, on_disk(world))) == [2, 4, 7]

@@ -132,7 +132,7 @@ def test_the_reward_that_says_right_or_wrong(rewards, decides):
     pairs = [each if isinstance(each, tuple) else (each, 1) for each in rewards]
     config = Config(rewards=[Reward(fn, weight=weight) for fn, weight in pairs])
     assert deciding_rewards(config)[0] == decides
-    config.eval = Eval(pass_by=["mine"])
+    config = config.with_values({"eval": Eval(pass_by=["mine"])})
     assert deciding_rewards(config) == ["mine"]
 
 

@@ -168,7 +168,8 @@ def test_value_and_gradient_are_the_formulas_however_the_batch_is_split(
     configure, case, rewards, seed, budget, ranks
 ):
     config = configure(case)
-    config.algorithm.epochs, config.algorithm.minibatches = config.algorithm.updates, 1
+    updates = config.algorithm.updates
+    config = config.with_values({"algorithm.epochs": updates, "algorithm.minibatches": 1})
     samples = make_samples(rewards, config, seed)
     ours = with_gradient(our_loss(samples, config, budget, ranks), samples)
     assert ours.isfinite().all() and (len(rewards) < 6 or ours[1:].any())
