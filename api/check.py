@@ -1,14 +1,10 @@
 """All that submission checks, and more, without creating a run."""
 
-import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
 
-from ..cluster.backends.slurm import commands as slurm
-from ..cluster.backends.slurm import site
-from ..cluster.backends.slurm.script import render
-from ..cluster.containers.runtimes import check_runtime
+from ..cluster.backends import backend_for
 from ..cluster.plan.disk import peak_disk_bytes
 from ..cluster.plan.hardware import expected_hardware
 from ..cluster.plan.report import memory_report
@@ -33,19 +29,9 @@ def check(config: Config) -> dict[str, Any]:
     except BadInput as error:  # its config is still worth checking
         warnings.append(str(error))
     preflight.check_files(config)
-    queue = None
-    if config.cluster.backend == "slurm":
-        script = render(config, plan, run, run.submission(1))
-        if shutil.which("sbatch"):
-            check_runtime(config.cluster.container)
-            try:
-                queue = site.try_script(script)
-            except slurm.NoAnswer as error:
-                warnings.append(str(error))
-        else:
-            warnings.append("there is no sbatch here, so Slurm was not asked")
+    queue, unasked = backend_for(config).rehearse(config, plan, run)
     unloaded = preflight.check_functions_load(config)
-    warnings += [*preflight.check_engine(config, plan), *unloaded]
+    warnings += [*unasked, *preflight.check_engine(config, plan), *unloaded]
     with tempfile.TemporaryDirectory() as prepared:
         model, facts, prompt, config = preflight.prepare_model_and_data(config, Path(prepared))
         data_bytes = trials.bytes_in(Path(prepared))

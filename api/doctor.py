@@ -9,10 +9,9 @@ from typing import Any
 
 import yaml
 
-from ..cluster.backends.slurm import site
-from ..cluster.containers.runtimes import check_container, check_runtime
-from ..cluster.node.environment import visible_gpus
-from ..cluster.side_jobs import launch as side_jobs
+from ..cluster.backends import backend_for
+from ..cluster.backends.base import JobStatus, NodeGroup, TaskSet
+from ..cluster.side_jobs.job import SideJob, for_side_job
 from ..cluster.side_jobs.probe import Findings, findings_path
 from ..config.errors import BadInput
 from ..config.load import escape, flatten, load_site
@@ -26,7 +25,7 @@ _JOB_MINUTES = 15
 
 @dataclass(frozen=True)
 class Proposal:
-    groups: list[site.NodeGroup]
+    groups: list[NodeGroup]
     """Empty without Slurm."""
     profile: str
     """As YAML."""
@@ -48,18 +47,13 @@ def propose(overrides: Sequence[str], profiles: Sequence[Path]) -> Proposal:
     for key in changed:
         if key.partition(".")[0] not in SECTIONS:
             raise BadInput(f"{key} belongs in a config. A profile has {', '.join(SECTIONS)}.")
-    if given.cluster.backend == "local":
-        groups, suggested = [], {"gpus_per_node": len(visible_gpus())}
-    elif groups := site.node_groups():
-        suggested = site.propose(groups, given.cluster.partition, given.cluster.gpu_type)
-    else:
-        raise BadInput("Slurm does not answer: `sinfo` lists no partition that is up")
+    groups, suggested = backend_for(given).survey(given)
     with tempfile.NamedTemporaryFile("w", suffix=".yaml", encoding="utf-8") as file:
         yaml.safe_dump({"cluster": escape(suggested)}, file)
         file.flush()
         layers = [Path(file.name), *profiles]
         values = flatten(load_site(overrides, layers))
-        job = side_jobs.for_side_job([*overrides, f"cluster.time={_JOB_MINUTES}"])
+        job = for_side_job([*overrides, f"cluster.time={_JOB_MINUTES}"])
         config = load_site(job, layers)
     config = preflight.settle_site(config)
     own = [f"cluster.{name}{'.runtime' * (name == 'container')}" for name in suggested]
@@ -78,13 +72,11 @@ def with_gpu_memory(proposal: Proposal, findings: list[Findings]) -> str:
 
 
 def try_nodes(
-    config: Config, nodes: int, parent: Path, show: Callable[[list[side_jobs.Task]], None]
+    config: Config, nodes: int, parent: Path, show: Callable[[list[JobStatus]], None]
 ) -> list[Findings]:
     """Works in a new folder under `parent`, which stays only if there is a problem."""
-    gpus = config.cluster.gpus_per_node or 0
-    if config.cluster.backend == "slurm":
-        check_container(config.cluster.container)
-        check_runtime(config.cluster.container)
+    backend, gpus = backend_for(config), config.cluster.gpus_per_node or 0
+    backend.check(config)
     try:
         folder = Path(tempfile.mkdtemp(prefix="doctor-", dir=parent))
     except OSError as error:
@@ -92,15 +84,11 @@ def try_nodes(
     arguments = [[folder, index, nodes, gpus] for index in range(nodes)]
     job = None
     try:
-        job = side_jobs.start(
-            config,
-            folder,
-            "cluster.side_jobs.probe",
-            arguments,
-            name="doctor",
-            gpus=gpus,
-            one_per_node=True,
+        probe = "cluster.side_jobs.probe"
+        backend.run_tasks(
+            config, TaskSet("doctor", folder, probe, arguments, Path.cwd(), together=True)
         )
+        job = SideJob(folder)
         tasks = job.wait(show=show)
     except BaseException:
         if job:
@@ -118,10 +106,10 @@ def try_nodes(
     return findings
 
 
-def _findings(folder: Path, index: int, task: side_jobs.Task) -> Findings:
+def _findings(folder: Path, index: int, task: JobStatus) -> Findings:
     found = files.read_record(findings_path(folder, index), Findings) or Findings(f"#{index}", "")
     if task.state == "failed":
-        found.problems.append(f"the task failed: {task.detail}")
+        found.problems.append(f"the task failed: {task.error}")
         if not any(name.endswith(".log") for name in files.list_names(folder)):
             found.problems.append(
                 f"the job wrote no log, so the nodes may not see {folder.parent}. "

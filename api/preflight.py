@@ -4,7 +4,6 @@ import math
 import multiprocessing
 import os
 import re
-import shutil
 import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -16,14 +15,13 @@ from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any
 
-from ..cluster.backends.local import fit_to_machine
+from ..cluster.backends import automatic_choice, backend_for
 from ..cluster.containers.runtimes import (
     check_container,
-    check_runtime,
     choose_runtime,
     image_has_module,
 )
-from ..cluster.node.environment import computes_on_gpu, visible_gpus
+from ..cluster.node.environment import computes_on_gpu
 from ..cluster.plan.placement import Plan, make_plan, node_count
 from ..config.errors import BadInput
 from ..config.load import flatten
@@ -54,8 +52,9 @@ from ..runtime.sandbox.launch import NO_ISOLATION
 def settle(config: Config, saved: Config | None = None) -> tuple[Config, Plan]:
     """Fill in what depends on this machine, so that the nodes need not guess."""
     config = settle_site(config, saved)
-    if config.cluster.backend == "local":
-        config = fit_to_machine(config)
+    gpus = backend_for(config).gpus_per_node(config, node_count(config))
+    if gpus != config.cluster.gpus_per_node:
+        config = config.with_derived({"cluster.gpus_per_node": gpus})
     return config, make_plan(config)
 
 
@@ -63,24 +62,11 @@ def settle_site(config: Config, saved: Config | None = None) -> Config:
     """For a later job of a run, `saved` is the config that the run holds already."""
     known = flatten(saved) if saved else {}
     refuse_secrets(config, {k: v for k, v in flatten(config).items() if v != known.get(k)})
-    if config.cluster.backend == "auto":
-        on_slurm = shutil.which("sbatch") or _needs_a_cluster(config)
-        config = config.with_derived({"cluster.backend": "slurm" if on_slurm else "local"})
-    if config.cluster.backend == "slurm" and config.cluster.container.image:
-        runtime = choose_runtime(config.cluster.container)
-        config = config.with_values({"cluster.container.runtime": runtime})
+    if name := automatic_choice(config):
+        config = config.with_derived({"cluster.backend": name})
+    if container := backend_for(config).container(config):
+        config = config.with_values({"cluster.container.runtime": choose_runtime(container)})
     return config
-
-
-def _needs_a_cluster(config: Config) -> bool:
-    """A job for GPUs must not train on a login node's CPUs because Slurm's module is not loaded."""
-    cluster, available = config.cluster, len(visible_gpus())
-    if cluster.gpus_per_node is not None:
-        return node_count(config) * cluster.gpus_per_node > available
-    if cluster.gpu_type or cluster.gpu_memory_gb:
-        return node_count(config) > available
-    of_slurm = (cluster.partition, cluster.account, cluster.qos, cluster.reservation)
-    return not available and any([*of_slurm, cluster.constraint, cluster.sbatch])
 
 
 def check_run_dir(run: Run) -> None:
@@ -97,8 +83,8 @@ def check_run_dir(run: Run) -> None:
 
 def check_files(config: Config) -> None:
     """The quick checks, which import none of the user's code and download nothing."""
-    if config.cluster.backend == "slurm":
-        check_container(config.cluster.container)
+    if container := backend_for(config).container(config):
+        check_container(container)
     check_model_path(config.model.path)
     check_function_files(config)
     check_first_rows(config, RewardCheck)
@@ -149,7 +135,7 @@ def check_functions_load(config: Config) -> list[str]:
 
 def _explain_load(config: Config, key: str, problem: str) -> list[str]:
     may_differ = f"\n{NO_ISOLATION}" in problem or key == "environment.command"
-    if may_differ and config.cluster.backend == "slurm":
+    if may_differ and not backend_for(config).runs_here:
         return [f"{problem}\nIf it is the same on the nodes, the run will stop."]
     missing = re.search(r"^ModuleNotFoundError: No module named '(.+?)'", problem, re.M)
     return _unless_in_image(config, missing and missing[1], key, problem)
@@ -166,16 +152,7 @@ def check_engine(config: Config, plan: Plan) -> list[str]:
 
 def check_job(config: Config, plan: Plan) -> None:
     """What every submission needs, whether of a run, a resume or more nodes."""
-    if config.cluster.backend == "slurm":
-        if not shutil.which("sbatch"):
-            raise BadInput(
-                "this job is for Slurm, but there is no sbatch here. Load Slurm's module, or run "
-                f"on this machine ({len(visible_gpus())} GPUs) with cluster.backend=local."
-            )
-        check_container(config.cluster.container)
-        check_runtime(config.cluster.container)
-    elif config.cluster.container.image or config.cluster.setup:
-        warn(["a local run uses neither cluster.container nor cluster.setup"])
+    warn(backend_for(config).check(config))
     warn(check_engine(config, plan))
 
 
@@ -252,8 +229,8 @@ def _shown(tokenizer: Any, row: Row) -> str:
 
 
 def _unless_in_image(config: Config, module: str | None, key: str, problem: str) -> list[str]:
-    container = config.cluster.container
-    if not (module and container.image and config.cluster.backend == "slurm"):
+    container = backend_for(config).container(config)
+    if not (module and container):
         raise BadInput(problem)
     # With a path of its own, the job may find what a bare look into the image would not.
     has_own_path = container.mounts or "PYTHONPATH" in config.cluster.env

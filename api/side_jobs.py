@@ -9,15 +9,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..cluster.backends.slurm.script import shared_folders
-from ..cluster.containers.runtimes import check_container, check_runtime
-from ..cluster.node.environment import visible_gpus
+from ..cluster.backends import backend_for
+from ..cluster.backends.base import TaskSet
+from ..cluster.containers.entry import shared_folders
 from ..cluster.plan.hardware import expected_hardware
 from ..cluster.plan.memory import Hardware, plans
 from ..cluster.plan.placement import make_extra_plan, make_plan
 from ..cluster.plan.verdict import judge
 from ..cluster.plan.workload import Workload
-from ..cluster.side_jobs import launch as side_jobs
+from ..cluster.side_jobs.job import SideJob, for_side_job
 from ..config.errors import BadInput, Fatal
 from ..config.load import load_saved
 from ..config.references import frozen_references
@@ -159,16 +159,16 @@ def release_checkpoints(run: Run) -> None:
     """Those of tasks that were cancelled or killed. The others release their own."""
     for side in (*SideFolder.all(run, "evals"), *SideFolder.all(run, "exports")):
         if side.job.is_holding():
-            for index, task in enumerate(side_jobs.SideJob(side.folder).tasks()):
-                if task.is_over:
+            for index, task in enumerate(SideJob(side.folder).tasks()):
+                if not task.is_alive:
                     side.job.release(index)
 
 
 def _configure(run: Run, kind: Kind, overrides: Sequence[str]) -> tuple[Config, set[str]]:
     """The job's config, and the keys that the user gave."""
     last = run.submissions()[-1]
-    usual = load_saved(last.config_path, side_jobs.for_side_job(_ALONE))
-    config = load_saved(last.config_path, side_jobs.for_side_job([*_ALONE, *overrides]))
+    usual = load_saved(last.config_path, for_side_job(_ALONE))
+    config = load_saved(last.config_path, for_side_job([*_ALONE, *overrides]))
     changed = changed_keys(usual, config)
     for key in changed:
         if not key.startswith(_FREE[kind]):
@@ -183,18 +183,11 @@ def _configure(run: Run, kind: Kind, overrides: Sequence[str]) -> tuple[Config, 
     cluster = config.cluster
     if not cluster.gpus_per_node and "rollout.tensor_parallel" not in given:
         config = config.with_values({"rollout.tensor_parallel": 1})
-    if cluster.backend == "slurm":
-        check_container(cluster.container)
-        check_runtime(cluster.container)
-        return config, given
-    if (cluster.gpus_per_node or 0) > (available := len(visible_gpus())):
-        raise BadInput(
-            f"this needs {cluster.gpus_per_node} GPUs, but this machine shows {available}. "
-            "Use cluster.backend=slurm, or cluster.gpus_per_node=0 for CPUs."
-        )
-    if cluster.container.image or cluster.setup:
-        preflight.warn(["a local job uses neither cluster.container nor cluster.setup"])
-    if unused := sorted(given & {"cluster.partition", "cluster.account", "cluster.time"}):
+    backend = backend_for(config)
+    backend.gpus_per_node(config, nodes=1)  # it refuses more than there are
+    preflight.warn(backend.check(config))
+    unused = sorted(given & {"cluster.partition", "cluster.account", "cluster.time"})
+    if unused and backend.runs_here:
         preflight.warn([f"a local job ignores {', '.join(unused)}. Add cluster.backend=slurm."])
     return config, given
 
@@ -276,15 +269,10 @@ def _start(
     side.freeze(config)
     announce(side)
     cwd = Path(side.run.submissions()[-1].origin.cwd)  # where the rewards are used to working
-    side_jobs.start(
-        config,
-        side.folder,
-        f"cluster.side_jobs.{command}_task",
-        [[side.folder, index, *more] for index in range(tasks)],
-        name=f"{config.name}-{command}",
-        gpus=config.cluster.gpus_per_node or 0,
-        shared=shared,
-        cwd=cwd,
+    name, module = f"{config.name}-{command}", f"cluster.side_jobs.{command}_task"
+    arguments = [[side.folder, index, *more] for index in range(tasks)]
+    backend_for(config).run_tasks(
+        config, TaskSet(name, side.folder, module, arguments, cwd, shared)
     )
 
 

@@ -95,16 +95,15 @@ def _report(run: Run, queue: Queue) -> dict[str, Any]:
     running = [submission.extra(i) for i, job in extras.items() if job.state == "running"]
     step, steps = rows[-1]["step"] if rows else 0, submission.config.trainer.steps
     pace = rows and state.is_alive and median(row["step_seconds"] for row in rows[-9:])
-    job = state.job
     return {
         "run_dir": str(run.root),
         "state": state.state,
         "reason": state.reason,
-        "expected_start": job.start if job and state.state == "pending" else None,
+        "expected_start": state.start if state.state == "pending" else None,
         "step": step,
         "steps": steps,
         "seconds_left": pace * max(0, steps - step) if pace else None,
-        "job_seconds_left": job.seconds_left if job and state.state == "running" else None,
+        "job_seconds_left": state.seconds_left if state.state == "running" else None,
         "checkpoint_step": checkpoint_step,
         "attempt": run.highest_attempt(),
         "job_id": state.job_id,

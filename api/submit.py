@@ -1,15 +1,11 @@
 """Creating a run: check, freeze, and hand it to a backend."""
 
 import os
-import socket
 import tempfile
 from pathlib import Path
 
-import psutil
-
-from ..cluster.backends.slurm import commands as slurm
+from ..cluster.backends import backend_for
 from ..cluster.backends.slurm.script import render
-from ..cluster.containers.entry import freeze_package
 from ..cluster.plan.hardware import expected_hardware
 from ..cluster.plan.placement import Plan
 from ..cluster.plan.verdict import judge
@@ -22,7 +18,7 @@ from ..models.files import freeze_model
 from ..protocol import files
 from ..protocol.run.access import as_private_as, find_barriers
 from ..protocol.run.directory import Run
-from ..protocol.run.submission import Origin, Submission
+from ..protocol.run.submission import Origin, Submission, this_process
 from . import preflight, trials
 from .known_runs import remember
 from .sources import Code, data_sources, keep_private, model_sources
@@ -87,14 +83,8 @@ def freeze(
     code: dict[str, str],
     extra: int | None = None,
 ) -> None:
-    on_slurm = config.cluster.backend == "slurm"
-    script = render(config, plan, run, submission, extra) if on_slurm else None
-    started = psutil.Process().create_time()
-    origin = Origin(socket.gethostname(), os.getpid(), started, os.getcwd(), code)
-    job = submission if extra is None else submission.extra(extra)
-    if on_slurm:
-        freeze_package(job.folder)
-    job.freeze(config, origin, script)
+    script = backend_for(config).stage(config, plan, run, submission, extra)
+    submission.job(extra).freeze(config, Origin(*this_process(), os.getcwd(), code), script)
 
 
 def check_memory(run: Run, job: Submission, plan: Plan) -> None:
@@ -106,8 +96,7 @@ def check_memory(run: Run, job: Submission, plan: Plan) -> None:
 
 
 def enqueue(job: Submission) -> None:
-    if job.config.cluster.backend == "slurm":
-        job.mark("job", slurm.submit(job.script_path))
+    backend_for(job.config).submit(job)
 
 
 def _create_folder(run: Run, sources: list[Path]) -> list[Path]:

@@ -13,6 +13,7 @@ import typer
 from ..api import preflight, submit
 from ..api import resume as resuming
 from ..api import scale as scaling
+from ..cluster.backends import backend_for
 from ..cluster.nodes import describe_memory, placement
 from ..cluster.state import job_state, request_stop
 from ..config.errors import BadInput, Fatal
@@ -72,7 +73,7 @@ def _run_all(configs: list[Config], file: Path, wait: bool) -> None:
     for config in configs:
         submit.dry_run(config)  # so that a mistake in the last starts none
     runs: Iterable[tuple[Run, Submission]] = (_shown(*submit.create_run(c, file)) for c in configs)
-    if is_queued := all(config.cluster.backend == "slurm" for config in configs):
+    if is_queued := not any(backend_for(config).runs_here for config in configs):
         runs = list(runs)
     failed = []
     for opened, submission in runs if wait or not is_queued else ():

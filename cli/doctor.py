@@ -14,7 +14,7 @@ from .flags import with_slurm_flags
 from .options import Overrides, Profile
 
 if TYPE_CHECKING:
-    from ..cluster.side_jobs.launch import Task
+    from ..cluster.backends.base import JobStatus
     from ..cluster.side_jobs.probe import Findings
 
 
@@ -64,9 +64,9 @@ def doctor(
         print(f"--write saves the profile as {user_profile()}")
 
 
-def _show_progress(tasks: list["Task"]) -> None:
+def _show_progress(tasks: list["JobStatus"]) -> None:
     if (first := tasks[0]).job_id and len({task.state for task in tasks}) == 1:
-        reason = f" ({first.detail})" * (first.state == "pending" and bool(first.detail))
+        reason = f" ({first.reason})" if first.state == "pending" and first.reason else ""
         print(f"Job {first.job_id}: {first.state}{reason}", file=sys.stderr)
 
 

@@ -12,7 +12,8 @@ from typing import Annotated, Any
 import typer
 
 from ..api import side_jobs as side_submit
-from ..cluster.side_jobs.launch import SideJob, Task
+from ..cluster.backends.base import JobStatus
+from ..cluster.side_jobs.job import SideJob
 from ..config.errors import BadInput, Fatal
 from ..protocol.run.directory import Run
 from ..protocol.run.side import SideFolder
@@ -92,7 +93,7 @@ def export(
         print(f"Submitted job {job.job_id}. {out} is whole once it has its config.", flush=True)
     (task,) = _follow(side, job, wait)
     if task.state == "failed":
-        raise Fatal(f"the export failed: {task.detail}")
+        raise Fatal(f"the export failed: {task.error}")
     if task.state == "completed":
         print(f"Step {side.steps[0]} is in {out}")
 
@@ -128,9 +129,9 @@ def _announce(side: SideFolder) -> None:
     _say(f"Step{'s' * (len(side.steps) > 1)} {steps}. Logs: {side.job.log('*')}")
 
 
-def _follow(side: SideFolder, job: SideJob, wait: bool) -> list[Task]:
-    def show(tasks: list[Task]) -> None:
-        counts = Counter(t.state if t.is_over or not t.detail else _why(t) for t in tasks)
+def _follow(side: SideFolder, job: SideJob, wait: bool) -> list[JobStatus]:
+    def show(tasks: list[JobStatus]) -> None:
+        counts = Counter(_why(t) if t.reason else t.state for t in tasks)
         _say(", ".join(f"{count} {state}" for state, count in counts.items()))
 
     try:
@@ -139,16 +140,16 @@ def _follow(side: SideFolder, job: SideJob, wait: bool) -> list[Task]:
         _say("\nThe job goes on." + f" `scancel {job.job_id}` ends it." * bool(job.job_id))
         raise
     for index, task in enumerate(tasks):
-        if task.is_over:
+        if not task.is_alive:
             side.job.release(index)
     return tasks
 
 
-def _why(task: Task) -> str:
-    return f"{task.state} ({task.detail})"
+def _why(task: JobStatus) -> str:
+    return f"{task.state} ({task.reason})"
 
 
-def _report(side: SideFolder, job: SideJob, tasks: list[Task]) -> dict[str, Any]:
+def _report(side: SideFolder, job: SideJob, tasks: list[JobStatus]) -> dict[str, Any]:
     checkpoints = []
     for step, task in zip(side.steps, tasks, strict=True):
         scores = side.scores(step)  # a task that is cancelled as it exits has done its work
@@ -158,8 +159,8 @@ def _report(side: SideFolder, job: SideJob, tasks: list[Task]) -> dict[str, Any]
                 "step": step,
                 "state": state,
                 "job_id": task.job_id,
-                "reason": task.detail or None if state in ("pending", "running") else None,
-                "error": task.detail if state == "failed" else None,
+                "reason": task.reason if state in ("pending", "running") else None,
+                "error": task.error if state == "failed" else None,
                 **(scores or {}),
             }
         )

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from ..protocol.exchange.heartbeats import Heartbeat, HeartbeatMonitor, node_name
 from ..protocol.run.directory import Run
 from ..protocol.run.submission import Submission
+from .backends.base import JobStatus
 from .plan.placement import NodePlan, Plan, make_extra_plan, make_plan
-from .state import JobState
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Node:
 
 
 def describe_nodes(
-    run: Run, submission: Submission, state: JobState, extras: dict[int, JobState]
+    run: Run, submission: Submission, state: JobStatus, extras: dict[int, JobStatus]
 ) -> list[Node]:
     beats = _heartbeats(run, submission, state)
     nodes = [
@@ -63,13 +63,13 @@ def describe_memory(run: Run, submission: Submission) -> dict[str, str]:
     return words
 
 
-def _heartbeats(run: Run, submission: Submission, state: JobState) -> dict[str, Heartbeat]:
+def _heartbeats(run: Run, submission: Submission, state: JobStatus) -> dict[str, Heartbeat]:
     """Those of the newest attempt, unless the job has been queued or started again since."""
     attempt, roll = run.attempt(run.highest_attempt()), HeartbeatMonitor(0)
-    record, restarts = attempt.record(), state.job and state.job.restarts
+    record = attempt.record()
     if record is None or record.submission != submission.number or state.state == "pending":
         return {}
-    if restarts is None or record.launch == f"{state.job_id}-{restarts}":
+    if state.launch in (None, record.launch):
         roll.poll(attempt)
     return roll.latest
 
@@ -77,7 +77,7 @@ def _heartbeats(run: Run, submission: Submission, state: JobState) -> dict[str, 
 def _node(
     name: str,
     plan: NodePlan,
-    job: JobState,
+    job: JobStatus,
     beats: dict[str, Heartbeat],
     error: str | None = None,
 ) -> Node:

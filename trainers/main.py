@@ -6,7 +6,6 @@ import os
 
 import psutil
 
-from ..config.schema import Config
 from ..runtime.device import gpu_bytes, select_device
 from ..runtime.process import Process, serve
 
@@ -42,7 +41,9 @@ def main(process: Process) -> None:
     layout = "packed" if learner.packs else "padded"
     log.info("micro-batches are %s, of up to %d tokens", layout, learner.token_budget)
     lanes = (make_lane(), make_lane())
-    writer = Writer(device, _buffer_bytes(config), offloads, lanes, patience)
+    writer = Writer(
+        device, _buffer_bytes(process.assignment.memory_limit), offloads, lanes, patience
+    )
     team = Team(learner, writer)
     if team.rank == 0:
         training = OfflineTraining if config.algorithm.is_offline else Training
@@ -52,12 +53,12 @@ def main(process: Process) -> None:
         team.follow()
 
 
-def _buffer_bytes(config: Config) -> int:
+def _buffer_bytes(memory_limit: int | None) -> int:
     """Host memory for a checkpoint on its way to disk: a third of what this rank has to spare,
     since a sleeping worker may take another."""
     spare = psutil.virtual_memory().available // int(os.environ["LOCAL_WORLD_SIZE"])
-    if config.cluster.backend == "slurm" and (granted := config.cluster.memory_gb_per_gpu):
-        spare = min(spare, (granted << 30) - psutil.Process().memory_info().rss)
+    if memory_limit:
+        spare = min(spare, memory_limit - psutil.Process().memory_info().rss)
     return spare // 3
 
 

@@ -10,7 +10,9 @@ from importlib import import_module
 from pathlib import Path
 
 from ...config.errors import BadInput
+from ...config.references import node_functions, user_file
 from ...config.schema import Config
+from ...protocol.run.directory import Run
 from .runtimes import choose_runtime, docker_name, enroot_name, is_remote
 
 _PACKAGES = (
@@ -45,6 +47,17 @@ def freeze_package(folder: Path) -> None:
     for each in filter(Path.is_dir, target.rglob("*")):
         each.chmod(target.stat().st_mode)  # the original may be read-only, or more open
     (target / "__init__.py").touch()  # or it would merge with an installed slurmrl
+
+
+def shared_folders(config: Config, run: Run) -> list[Path]:
+    """Return the run's folder, and every other one where the user's code may look for files."""
+    sources = [*config.data.train, *config.data.eval]
+    files = [re.sub(r"[*?].*", "*", source.path) for source in sources]
+    files += [user_file(fn) or "" for fn in node_functions(config).values()]
+    earlier = run.submissions()
+    cwd = Path(earlier[-1].origin.cwd) if earlier else Path.cwd()
+    folders = [run.root, cwd, Path.cwd(), Path(config.model.path)]
+    return [p for p in (*folders, *(Path(f).parent for f in files if f)) if p.is_absolute()]
 
 
 def make_entry(config: Config, folder: Path, shared: Sequence[Path], gpus: int) -> Entry:

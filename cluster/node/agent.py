@@ -26,6 +26,7 @@ from ...protocol.run.memory import MemoryPlan
 from ...protocol.run.submission import Ending
 from ...runtime.children import become_child
 from ...runtime.process import describe
+from ..backends import backend_for
 from ..plan.placement import make_extra_plan, make_plan
 from .child import Child, stop_all
 from .environment import NodeEnvironment
@@ -46,6 +47,7 @@ class Agent:
         self.is_extra = self.options.extra is not None
         self.job = self.submission.extra(self.options.extra) if self.is_extra else self.submission
         self.cluster = self.job.config.cluster
+        self.backend = backend_for(self.job.config)
         self.main_plan = make_plan(self.submission.config)
         self.plan = make_extra_plan(self.job.config) if self.is_extra else self.main_plan
         own, index = self.plan.nodes[self.options.node], self.options.node
@@ -224,7 +226,7 @@ class Agent:
             self.last_beat = (heartbeat, time.monotonic())
 
     def start_rank(self, child: Child, index: int) -> None:
-        spans_hosts = self.cluster.backend == "slurm" and self.plan.trainer_nodes > 1
+        spans_hosts = not self.backend.runs_here and self.plan.trainer_nodes > 1
         self.start(child, self.environment.for_rank(index, spans_hosts), self.attempt_plan)
 
     def start_worker(self, child: Child, index: int) -> None:
@@ -257,6 +259,7 @@ class Agent:
             worker_nodes=[node_name(i) for i, n in enumerate(self.main_plan.nodes) if n.workers],
             poll_seconds=self.plan.poll_seconds,
             job_end=self.options.job_end,
+            memory_limit=self.backend.memory_limit(self.job.config),
             teacher_nodes=[node_name(i) for i, n in enumerate(self.main_plan.nodes) if n.teaches],
         )
         child.start(assignment, environment, attempt.logs)

@@ -12,6 +12,7 @@ from ...protocol.run.memory import MemoryPlan
 from ...protocol.run.submission import Ending, Submission
 from ...protocol.weights.checkpoints import saved_step
 from ...runtime.children import python_command
+from ..backends import backend_for
 from ..plan.placement import Plan
 from .memory import NodeMemory
 from .restarts import most_telling, reason_to_give_up
@@ -133,5 +134,6 @@ class Lead:
             return None
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))  # only to be told a free port
-            host = "127.0.0.1" if self.cluster.backend == "local" else socket.gethostname()
+            runs_here = backend_for(self.submission.config).runs_here
+            host = "127.0.0.1" if runs_here else socket.gethostname()
             return f"{host}:{probe.getsockname()[1]}"

@@ -6,10 +6,9 @@ import subprocess
 import sys
 from contextlib import suppress
 
-import psutil
-
 from ...config.errors import Fatal
 from ...config.schema import Config
+from ..backends import backend_for
 from ..node.environment import computes_on_gpu, visible_gpus
 from .memory import Hardware
 from .placement import Plan
@@ -28,22 +27,22 @@ def expected_hardware(config: Config, placement: Plan) -> Hardware | None:
     cluster = config.cluster
     if not placement.gpus_per_node:
         return None
-    if cluster.backend == "local" and computes_on_gpu(placement, {**os.environ, **cluster.env}):
+    if backend_for(config).runs_here and computes_on_gpu(placement, {**os.environ, **cluster.env}):
         with suppress(Fatal):  # the job will say what is wrong with them
             return found_hardware(config, placement)
     size = cluster.gpu_memory_gb or gibibytes_of_type(cluster.gpu_type or "")
-    return Hardware(int(size * 2**30), _host_bytes(config, placement)) if size else None
+    return _hardware(config, placement, int(size * 2**30)) if size else None
 
 
 def found_hardware(config: Config, placement: Plan) -> Hardware:
     """On a node of the job. `cluster.gpu_memory_gb` can only make its GPUs smaller."""
     if not placement.gpus_per_node:
-        return Hardware(None)
+        return _hardware(config, placement, None)
     given = config.cluster.gpu_memory_gb
     sizes = [int(given * 2**30)] if given else []
     if computes_on_gpu(placement, {**os.environ, **config.cluster.env}):
         sizes.append(smallest_gpu_bytes())
-    return Hardware(min(sizes), _host_bytes(config, placement)) if sizes else Hardware(None)
+    return _hardware(config, placement, min(sizes, default=None))
 
 
 def gibibytes_of_type(gpu_type: str) -> float | None:
@@ -76,13 +75,10 @@ def smallest_gpu_bytes() -> int:
     )
 
 
-def _host_bytes(config: Config, placement: Plan) -> int | None:
-    cluster = config.cluster
-    if cluster.backend == "local":
-        return psutil.virtual_memory().total // (len(placement.nodes) * placement.gpus_per_node)
-    if cluster.memory_gb_per_gpu is None or any(name.startswith("mem") for name in cluster.sbatch):
-        return None
-    return cluster.memory_gb_per_gpu << 30
+def _hardware(config: Config, placement: Plan, gpu_bytes: int | None) -> Hardware:
+    backend = backend_for(config)
+    host_bytes = backend.host_bytes(config, placement) if gpu_bytes else None
+    return Hardware(gpu_bytes, host_bytes, can_grow=not backend.runs_here)
 
 
 def _output(*command: str) -> str:

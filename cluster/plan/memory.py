@@ -37,6 +37,8 @@ class Hardware:
     """None stands for CPUs, whose memory is not planned."""
     host_bytes: int | None = None
     """For each GPU of a node. None where there is no known limit."""
+    can_grow: bool = True
+    """Whether the job could ask for more GPUs, nodes or host memory."""
 
     @property
     def size(self) -> float:

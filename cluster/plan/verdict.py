@@ -115,7 +115,7 @@ def _changes(work: Workload, hardware: Hardware, is_new_run: bool) -> Iterator[l
     config, placement = work.config, work.placement
     given = [key for key in PLANNED_KEYS if attrgetter(key)(config) is not None]
     yield [*({key: None} for key in given), *([dict.fromkeys(given)] if given[1:] else [])]
-    if config.cluster.backend == "slurm":
+    if hardware.can_grow:
         if hardware.host_bytes:
             now = hardware.host_bytes >> 30
             yield [{"cluster.memory_gb_per_gpu": n} for n in range(now // 16 * 16 + 16, 257, 16)]

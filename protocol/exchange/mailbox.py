@@ -35,6 +35,8 @@ class Assignment:
     job_end: float | None
     """By this node's clock."""
     teacher_nodes: list[str] = field(default_factory=list)
+    memory_limit: int | None = None
+    """The bytes of host memory that the job has requested for each GPU, if it has."""
 
     @classmethod
     def from_fields(cls, memory: Any, **fields: Any) -> "Assignment":

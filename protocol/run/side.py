@@ -1,6 +1,6 @@
 """The folders of side jobs, and what an evaluation keeps in its own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +13,7 @@ from .. import files
 from ..weights.checkpoints import step_of
 from ..weights.manifest import is_sealed, link_folder, remove_sealed
 from .directory import Run
+from .submission import JobRef
 
 T = TypeVar("T")
 Kind = Literal["evals", "exports"]
@@ -26,6 +27,11 @@ class Launch:
     host: str
     pid: int
     process_started: float
+
+    def job_refs(self) -> list[JobRef]:
+        """Return the job that runs each task."""
+        job_ids: Sequence[str | None] = self.job_ids or [None for _ in range(self.tasks)]
+        return [JobRef(job_id, self.host, self.pid, self.process_started) for job_id in job_ids]
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,14 @@
 A *launch* is one start of the agents. A requeue is a new launch of the same submission.
 """
 
+import os
+import socket
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
+
+import psutil
 
 from ...config.load import dump_config, load_saved
 from ...config.schema import Config
@@ -15,6 +19,21 @@ from .memory import MemoryPlan, Shortage
 
 # Empty files named `<marker>-<launch or job id>`. The batch script knows these names too.
 Marker = Literal["job", "began", "leave", "over", "stillborn"]
+
+
+@dataclass(frozen=True)
+class JobRef:
+    """Names a job by the id that its queue gave it, or else by the command that started it."""
+
+    job_id: str | None
+    host: str
+    pid: int
+    process_started: float
+
+
+def this_process() -> tuple[str, int, float]:
+    """Return the host, id and start time by which a later command can recognize this one."""
+    return socket.gethostname(), os.getpid(), psutil.Process().create_time()
 
 
 @dataclass(frozen=True)
@@ -74,6 +93,11 @@ class Submission:
         """Oldest first. There are several where the site forbids requeue."""
         return sorted(self.marked("job"), key=lambda job: (len(job), job))
 
+    def job_ref(self) -> JobRef:
+        """Return the newest of the submission's jobs."""
+        job_id, origin = next(reversed(self.job_ids()), None), self.origin
+        return JobRef(job_id, origin.host, origin.pid, origin.process_started)
+
     def job_logs(self) -> list[Path]:
         names = files.list_names(self.folder)
         return [self.folder / name for name in names if name.endswith(".log")]
@@ -116,6 +140,10 @@ class Submission:
     def extra(self, index: int) -> "Submission":
         """The job of one extra rollout node. It has a config and markers of its own."""
         return Submission(self.folder / "extra" / str(index), self.number, self._requests)
+
+    def job(self, extra: int | None) -> "Submission":
+        """Return the job of the extra node with that number, or for None this main job."""
+        return self if extra is None else self.extra(extra)
 
     def extras(self) -> dict[int, "Submission"]:
         if "extra" not in files.list_names(self.folder):

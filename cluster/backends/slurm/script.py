@@ -1,6 +1,5 @@
-"""Rendering a plan as a batch script."""
+"""Renders a plan as a batch script, from our templates or the user's extension of them."""
 
-import re
 import shlex
 from pathlib import Path
 from typing import Any
@@ -8,36 +7,26 @@ from typing import Any
 import jinja2
 
 from ....config.errors import BadInput, suggest
-from ....config.references import node_functions, user_file
 from ....config.schema import Config
 from ....config.secrets import refuse_in_script
 from ....config.text import read_lines
 from ....protocol.run.directory import Run
 from ....protocol.run.submission import Submission
-from ....runtime.children import python_command
-from ...containers.entry import make_entry
+from ...containers.entry import make_entry, shared_folders
 from ...plan.placement import Plan
-from .directives import quote_directive, run_directives
+from ..base import MAX_FAILED_STARTS, keeper_command
+from .directives import quote_directive, run_directives, srun_command
 
-MAX_STILLBORN = 3
-"""How many jobs may fail to start their agents at all."""
 _OURS = "job.sbatch.j2"
 _OPEN_BLOCKS = ("directives", "prologue", "epilogue")
-
-
-def agent_command(run: Run, submission: Submission, extra: int | None = None) -> list[str]:
-    command = python_command("cluster.node.keeper", run.root, "--submission", submission.number)
-    return command if extra is None else [*command, "--extra", str(extra)]
 
 
 def render(
     config: Config, plan: Plan, run: Run, submission: Submission, extra: int | None = None
 ) -> str:
-    folder = (submission if extra is None else submission.extra(extra)).folder
+    """Return the script of the submission's job, or of its extra node with that number."""
+    folder = submission.job(extra).folder
     directives = run_directives(config, plan, folder)
-    cpus = directives.get("cpus-per-task")
-    # Some versions of srun do not inherit the job's --cpus-per-task.
-    srun_options = [f"--cpus-per-task={cpus}"] if cpus else []
     values = {
         "config": config,
         "plan": plan,
@@ -49,9 +38,9 @@ def render(
         ],
         "asks_by_gres": "gres" in directives,
         "entry": make_entry(config, folder, shared_folders(config, run), plan.gpus_per_node),
-        "srun_options": srun_options + ["--no-kill"] * ("no-kill" in directives),
-        "agent": agent_command(run, submission, extra)[1:],
-        "max_stillborn": MAX_STILLBORN,
+        "srun": srun_command(directives),
+        "keeper": keeper_command(run, submission, extra)[1:],
+        "max_failed_starts": MAX_FAILED_STARTS,
     }
     placed = jinja2.DictLoader({_OURS: f'{{% extends "{plan.placement}.sbatch.j2" %}}'})
     templates = jinja2.Environment(
@@ -62,22 +51,13 @@ def render(
     )
     templates.filters |= {"quote": lambda value: shlex.quote(str(value)), "quote_all": shlex.join}
     if config.cluster.template:
-        return _render_own(templates, Path(config.cluster.template), values)
+        return _render_users_template(templates, Path(config.cluster.template), values)
     return templates.get_template(_OURS).render(values)
 
 
-def shared_folders(config: Config, run: Run) -> list[Path]:
-    """The run, and wherever else the user's code may look for files."""
-    sources = [*config.data.train, *config.data.eval]
-    files = [re.sub(r"[*?].*", "*", source.path) for source in sources]
-    files += [user_file(fn) or "" for fn in node_functions(config).values()]
-    earlier = run.submissions()
-    cwd = Path(earlier[-1].origin.cwd) if earlier else Path.cwd()
-    folders = [run.root, cwd, Path.cwd(), Path(config.model.path)]
-    return [p for p in (*folders, *(Path(f).parent for f in files if f)) if p.is_absolute()]
-
-
-def _render_own(templates: jinja2.Environment, path: Path, values: dict[str, Any]) -> str:
+def _render_users_template(
+    templates: jinja2.Environment, path: Path, values: dict[str, Any]
+) -> str:
     text = "".join(read_lines(path))
     refuse_in_script(str(path), text)
     try:

@@ -1,44 +1,23 @@
-"""Asking Slurm what the cluster has, and whether it would take a job."""
+"""Asks Slurm what the cluster has, and whether it would take a job."""
 
 import getpass
 import re
 import tempfile
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ....config.durations import parse_duration
 from ....config.errors import BadInput
 from ...containers.runtimes import installed_runtimes
-from . import commands as slurm
+from ..base import NodeGroup
+from . import commands
 
 _KEPT_FOR_THE_SYSTEM = 0.05
 
 
-@dataclass(frozen=True)
-class NodeGroup:
-    """Those nodes of a partition that are alike."""
-
-    partition: str
-    is_default: bool
-    time: str
-    count: int
-    cpus: int
-    memory_mb: int
-    gpus: int
-    gpu_type: str | None
-
-    def describe(self) -> str:
-        gpus = " ".join(filter(None, [str(self.gpus), self.gpu_type, "GPUs"]))
-        return (
-            f"{self.partition}{' (default)' * self.is_default}: {self.count} nodes with {gpus}, "
-            f"{self.cpus} CPUs and {self.memory_mb >> 10} GB; time limit {self.time}"
-        )
-
-
 def node_groups() -> list[NodeGroup]:
-    """None at all if Slurm does not answer."""
-    return parse_sinfo(slurm.ask("sinfo", "-h", "--exact", "-o", "%P|%a|%l|%D|%c|%m|%G"))
+    """Return the nodes of the partitions that are up, or none if Slurm does not answer."""
+    return parse_sinfo(commands.ask("sinfo", "-h", "--exact", "-o", "%P|%a|%l|%D|%c|%m|%G"))
 
 
 def parse_sinfo(text: str) -> list[NodeGroup]:
@@ -56,10 +35,12 @@ def parse_sinfo(text: str) -> list[NodeGroup]:
 
 
 def propose(groups: list[NodeGroup], partition: str | None, gpu_type: str | None) -> dict[str, Any]:
-    """A profile's `cluster` section, by which a job gets a GPU's fair share of a node."""
+    """Return a profile's `cluster` section that gives each GPU its fair share of a node."""
     wanted = [g for g in groups if not partition or g.partition in partition.split(",")]
     if not wanted:
-        raise BadInput(f"cluster.partition: there is no partition {partition!r}.{overview(groups)}")
+        raise BadInput(
+            f"cluster.partition: there is no partition {partition!r}.{_overview(groups)}"
+        )
     best = max(
         wanted,
         key=lambda g: (g.gpus > 0, g.gpu_type == gpu_type, g.is_default, g.count * g.gpus, g.count),
@@ -80,26 +61,27 @@ def propose(groups: list[NodeGroup], partition: str | None, gpu_type: str | None
     }
 
 
-def overview(groups: list[NodeGroup]) -> str:
-    return "\nThe cluster has:" * bool(groups) + "".join(f"\n  {g.describe()}" for g in groups)
+def _overview(groups: list[NodeGroup]) -> str:
+    lines = "".join(f"\n  {group.describe()}" for group in groups)
+    return f"\nThe cluster has:{lines}" if groups else ""
 
 
 def try_script(script: str) -> str:
-    """Returns what Slurm says of when the job would start."""
+    """Return when Slurm would start the job. A refusal lists the request and the nodes."""
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "job.sbatch")).write_text(script, "utf-8")
         try:
-            answer = slurm.try_out(path)
-        except slurm.NoAnswer:
+            answer = commands.try_out(path)
+        except commands.NoAnswer:
             raise
         except BadInput as refusal:
             asked = re.findall(r"^#SBATCH (.*)", script, re.MULTILINE)
             asked = [each for each in asked if not each.startswith(("--output", "--open-mode"))]
-            details = f"\nThe job asks for: {' '.join(asked)}{overview(node_groups())}"
+            details = f"\nThe job asks for: {' '.join(asked)}{_overview(node_groups())}"
             raise BadInput(f"{refusal}{details}") from None
     return re.sub(r"^sbatch: Job \d+ to", "it would", answer.strip().rpartition("\n")[2])
 
 
 def _default_account() -> str | None:
     query = ("show", "user", getpass.getuser(), "format=DefaultAccount")
-    return next(iter(slurm.ask("sacctmgr", "-nP", *query).split()), None)
+    return next(iter(commands.ask("sacctmgr", "-nP", *query).split()), None)

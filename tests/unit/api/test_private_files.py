@@ -13,7 +13,7 @@ from harness import Project, abandon
 from slurmrl.api.resume import resume
 from slurmrl.api.side_jobs import start_evaluation, start_export
 from slurmrl.api.submit import create_run
-from slurmrl.cluster.side_jobs import launch as side_jobs
+from slurmrl.cluster.backends.local import LocalBackend
 from slurmrl.config.load import load_config
 
 BESIDE = """\
@@ -128,7 +128,7 @@ def test_a_private_cache_counts_only_with_a_login(lab, monkeypatch, token, expec
 
 
 def test_later_commands_bring_sources_of_their_own(lab, monkeypatch):
-    monkeypatch.setattr(side_jobs, "start", lambda *_, **__: None)
+    monkeypatch.setattr(LocalBackend, "run_tasks", lambda *_, **__: None)
     run = submit(lab)
 
     def evaluate(*overrides):

@@ -8,8 +8,9 @@ import pytest
 from harness import Project, wait_for
 
 from slurmrl.api.known_runs import remember
+from slurmrl.cluster.backends.base import JobStatus
 from slurmrl.cluster.nodes import describe_nodes
-from slurmrl.cluster.state import JobState, job_state
+from slurmrl.cluster.state import job_state
 from slurmrl.config.load import load_config
 from slurmrl.protocol.exchange.heartbeats import Heartbeat, beat
 from slurmrl.protocol.run.attempt import AttemptRecord, Failure
@@ -65,7 +66,7 @@ def test_a_node_that_is_not_well_stands_out(project):
         "node21 to node23 rollout x1 ready",
         "node24 - rollout x1 starting",
     ]
-    requeued = describe_nodes(run, run.submission(1), JobState("pending", True), {})
+    requeued = describe_nodes(run, run.submission(1), JobStatus("pending", True), {})
     assert {(node.state, node.host) for node in requeued} == {("pending", None)}
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from slurmrl.cluster.backends.slurm import commands as slurm
+from slurmrl.cluster.backends.slurm import commands, states
 from slurmrl.cluster.backends.slurm.script import render
 from slurmrl.cluster.node.environment import NodeEnvironment
 from slurmrl.cluster.node.restarts import reason_to_give_up
@@ -160,8 +160,9 @@ def test_a_failed_query_means_unknown_not_dead(monkeypatch, tmp_path):
     (tmp_path / "squeue").write_text("#!/bin/sh\necho 'Socket timed out' >&2; exit 1\n")
     (tmp_path / "squeue").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    assert slurm.query("1") is None
-    assert slurm.Job("SUSPENDED").is_alive and slurm.Job("CONFIGURING").is_waiting
+    assert (status := states.query(["1"])["1"]).is_alive and not status.is_known
+    assert states.translate("1", "SUSPENDED").is_alive
+    assert states.translate("1", "CONFIGURING").state == "pending"
 
 
 def test_the_batch_script_outlasts_an_outage_of_the_controller(project, configure, tmp_path):
@@ -184,7 +185,7 @@ def test_the_batch_script_outlasts_an_outage_of_the_controller(project, configur
 def test_a_configless_site_is_still_found_from_within_another_job(monkeypatch):
     monkeypatch.setenv("SLURM_CONF_SERVER", "controller:6817")
     monkeypatch.setenv("SLURM_MEM_PER_CPU", "1")
-    passed = slurm._call("env").stdout.splitlines()
+    passed = commands.call("env").stdout.splitlines()
     assert "SLURM_CONF_SERVER=controller:6817" in passed and "SLURM_MEM_PER_CPU=1" not in passed
 
 

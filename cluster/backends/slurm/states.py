@@ -1,0 +1,128 @@
+"""Finds out how Slurm's jobs stand, and translates Slurm's states into a `JobStatus`."""
+
+import re
+import subprocess
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import replace
+from datetime import datetime
+from pathlib import Path
+
+from ....config.durations import parse_duration
+from ....protocol.run.submission import Submission
+from ...node.child import tail
+from ..base import JobStatus
+from . import commands
+
+_WAITING = {"PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD"}
+_STOPPED = {
+    "CANCELLED": "was cancelled",
+    "PREEMPTED": "was preempted, and not requeued",
+    "REVOKED": "ended without a result",
+}
+_FAILED = {
+    "FAILED": "ended without a result",
+    "TIMEOUT": "reached its time limit, and was not requeued",
+    "OUT_OF_MEMORY": "ran out of host memory: raise cluster.memory_gb_per_gpu",
+    "NODE_FAIL": "lost a node, and was not requeued",
+    "BOOT_FAIL": "got a node that did not boot",
+    "DEADLINE": "could not finish before its deadline",
+}
+_FORGOTTEN = "the job was cancelled or killed, and Slurm no longer lists it"
+# JobArrayID is the plain id, or JOB_TASK for a task of an array.
+_FIELDS = "JobArrayID:40,State:40,StartTime:40,TimeLeft:40,RestartCnt:40,Reason:400"
+
+
+def query(job_ids: Collection[str]) -> dict[str, JobStatus]:
+    """Ask squeue about all jobs at once, and then sacct about those that squeue has forgotten."""
+    if (listed := _ask_squeue(job_ids)) is None:
+        return {
+            job_id: JobStatus("running", True, job_id, "cannot ask squeue", is_known=False)
+            for job_id in job_ids
+        }
+    if missing := set(job_ids) - listed.keys():
+        forgotten = {job_id: JobStatus("stopped", False, job_id, _FORGOTTEN) for job_id in missing}
+        listed |= forgotten | _ask_sacct(missing)
+    return listed
+
+
+def translate(job_id: str, state: str) -> JobStatus:
+    """Return the neutral status for one of Slurm's states."""
+    if state == "COMPLETED":
+        return JobStatus("completed", False, job_id, f"the job ended without a result ({state})")
+    if state in _STOPPED:
+        return JobStatus("stopped", False, job_id, f"the job {_STOPPED[state]} ({state})")
+    if state in _FAILED:
+        return JobStatus("failed", False, job_id, f"the job {_FAILED[state]} ({state})")
+    # Every other state, such as SUSPENDED or COMPLETING, can still lead to more work.
+    return JobStatus("pending" if state in _WAITING else "running", True, job_id)
+
+
+def explain_end(submission: Submission, status: JobStatus) -> JobStatus:
+    """Read the job's log for its state if Slurm has forgotten it, and for a failure's cause."""
+    assert status.job_id
+    logs = [log for log in submission.job_logs() if log.stem.endswith(f"-{status.job_id}")]
+    if status.reason == _FORGOTTEN:
+        status = translate(status.job_id, _state_by_log(submission, status.job_id, logs))
+    if status.state != "failed":
+        return status
+    end = "".join(f" The end of {log}:\n{tail(log)}" for log in logs)
+    return replace(status, reason=None, error=f"{status.reason}.{end}")
+
+
+def _ask_squeue(job_ids: Collection[str]) -> dict[str, JobStatus] | None:
+    """Return None if squeue gives no usable answer."""
+    options = ("-h", "--array", "-t", "all", "-j", ",".join(job_ids), "-O", _FIELDS)
+    try:
+        result = commands.call("squeue", *options, timeout=30)
+    except (FileNotFoundError, subprocess.TimeoutExpired):
+        return None
+    if result.returncode and "Invalid job id" not in result.stderr:
+        return None
+    rows = [line.split() for line in result.stdout.splitlines() if line.strip()]
+    if any(len(row) < 5 for row in rows):
+        return None
+    return {row[0]: _parse_row(*row) for row in rows}
+
+
+def _parse_row(
+    job_id: str, state: str, start: str, left: str, restarts: str, *reason: str
+) -> JobStatus:
+    if not (status := translate(job_id, state)).is_alive:
+        return status
+    starts_at = seconds_left = None
+    with suppress(ValueError):  # N/A
+        starts_at = datetime.fromisoformat(start).timestamp()
+    with suppress(ValueError):  # NOT_SET, or INVALID once it is overdue
+        seconds_left = 0 if left == "0:00" else parse_duration(left)
+    return replace(
+        status,
+        reason=None if reason in ((), ("None",)) else " ".join(reason),
+        start=starts_at,
+        seconds_left=seconds_left,
+        launch=f"{job_id}-{restarts}" if restarts.isdigit() else None,  # as in the batch script
+    )
+
+
+def _ask_sacct(job_ids: Collection[str]) -> dict[str, JobStatus]:
+    """Return how jobs ended. It is empty where the site keeps no accounts, or they are down."""
+    table = commands.ask("sacct", "-nPX", "-j", ",".join(job_ids), "-o", "JobID,State", timeout=5)
+    # An array's task that never started shows as JOB_[TASK].
+    rows = dict(re.findall(r"^([\d_]+)\|([A-Z_]+)", re.sub(r"[][]", "", table), re.MULTILINE))
+    found = {job_id: translate(job_id, state) for job_id, state in rows.items()}
+    # The accounts can lag, and still call a job running that squeue has forgotten.
+    return {job_id: status for job_id, status in found.items() if not status.is_alive}
+
+
+def _state_by_log(submission: Submission, job_id: str, logs: list[Path]) -> str:
+    """Return the job's last state, from the note that Slurm logs when it ends a job."""
+    if not logs:  # it never left the queue, or the user has its log written elsewhere
+        return "FAILED" if submission.marked("stillborn") else "CANCELLED"
+    # What ended an earlier launch of the same job says nothing of the last.
+    text = tail(logs[0], lines=200).rpartition(" begins from step ")[2]
+    notes = re.findall(rf"\*\*\* JOB {job_id} ON \S+ CANCELLED AT \S+ (?:DUE TO (\w+))?", text)
+    if not notes:
+        return "OUT_OF_MEMORY" if re.search("oom.kill", text) else "FAILED"
+    if notes[-1] == "JOB" and submission.marked("stillborn"):  # it requeued itself, and gave up
+        return "FAILED"
+    return {"TIME": "TIMEOUT", "NODE": "NODE_FAIL"}.get(notes[-1], "CANCELLED")
