@@ -1,8 +1,8 @@
-"""Opening a user's text file, however their editor saved it."""
+"""Reading a user's text file, however their editor saved it."""
 
 import codecs
 import io
-import re
+import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
@@ -10,11 +10,13 @@ from typing import IO
 from .errors import BadInput
 from .limits import ROW_BYTES
 
-_NO_TEXT = re.compile("[\0\udc80-\udcff]")  # the latter stand for bytes that did not decode
+# The codecs' own errors give an offset into some buffer. With this handler, bytes that do not
+# decode become NUL, which no text holds, so that we can name their line.
+codecs.register_error("slurmrl.nul", lambda error: ("\0", error.end))  # type: ignore[attr-defined]
 
 
 def read_lines(path: Path) -> Iterator[str]:
-    """The lines of a UTF-8 or UTF-16 file, with any kind of line end."""
+    """Yield the lines of a UTF-8 or UTF-16 file, with any kind of line end turned into `\\n`."""
     try:
         with path.open("rb") as file:
             yield from decode_lines(file, str(path))
@@ -23,6 +25,7 @@ def read_lines(path: Path) -> Iterator[str]:
 
 
 def decode_lines(file: IO[bytes], name: str, encoding: str | None = None) -> Iterator[str]:
+    """Yield the lines of an open file, and refuse one that is too long before it fills memory."""
     lines = decode(file, name, encoding, lambda text: text.readline(ROW_BYTES + 1))
     for number, line in enumerate(lines, 1):
         if len(line) > ROW_BYTES:
@@ -33,19 +36,16 @@ def decode_lines(file: IO[bytes], name: str, encoding: str | None = None) -> Ite
 def decode(
     file: IO[bytes], name: str, encoding: str | None, read: Callable[[IO[str]], str]
 ) -> Iterator[str]:
-    """The text, in the pieces that `read` takes."""
-    raw = io.BufferedReader(file)  # type: ignore[type-var]
-    if raw.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-        encoding = "utf-16"
-    encoding, number, advice = encoding or "UTF-8", 1, "Save the file as UTF-8."
-    try:
-        with io.TextIOWrapper(raw, encoding, "surrogateescape") as text:
-            while piece := read(text):
-                if ("\0" in piece or not piece.isascii()) and (bad := _NO_TEXT.search(piece)):
-                    line = number + piece.count("\n", 0, bad.start())
-                    kind = "text" if bad[0] == "\0" else encoding
-                    raise BadInput(f"{name}, line {line}: not {kind}. {advice}")
-                yield piece
-                number += piece.count("\n")
-    except UnicodeError:
-        raise BadInput(f"{name}: broken {encoding.upper()}. {advice}") from None
+    """Yield the file's text in the pieces that `read` takes. Messages call the file `name`.
+
+    Without an `encoding`, the standard library tells UTF-8 from UTF-16 by the first bytes.
+    """
+    raw, line = io.BufferedReader(file), 1  # type: ignore[type-var]
+    with io.TextIOWrapper(raw, encoding or json.detect_encoding(raw.peek()), "slurmrl.nul") as text:
+        while piece := read(text):
+            sound, nul, _ = piece.partition("\0")
+            line += sound.count("\n")
+            if nul:
+                expected = encoding or "UTF-8 or UTF-16"
+                raise BadInput(f"{name}, line {line}: not {expected} text. Save the file as UTF-8.")
+            yield piece

@@ -11,8 +11,11 @@ _NO_CONNECTION = {
 _LONGEST_CHAIN = 16
 
 
-class Unanswered(BadInput):
+class ServiceDown(BadInput):
     """A server could not be reached, or said that it is busy or broken."""
+
+    retry_after = 0.0
+    """The seconds for which the server asked to be left alone."""
 
 
 def looks_like_outage(error: BaseException) -> bool:
@@ -22,7 +25,7 @@ def looks_like_outage(error: BaseException) -> bool:
         if cause is None:
             break
         kinds = {kind.__name__ for kind in type(cause).__mro__}
-        if isinstance(cause, Unanswered) or kinds & _NO_CONNECTION or _has_busy_status(cause):
+        if isinstance(cause, ServiceDown) or kinds & _NO_CONNECTION or _has_busy_status(cause):
             return True
         cause = cause.__cause__ or cause.__context__
     return False

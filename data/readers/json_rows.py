@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
 from ...config.errors import BadInput
@@ -17,16 +18,21 @@ FIELD_ADVICE = "If the rows are a list inside one object, name its key: args: {f
 def read_json(
     file: IO[bytes], name: str, field: str | None = None, encoding: str | None = None
 ) -> Iterator[tuple[str, Any]]:
-    reader = _Reader(decode(file, name, encoding, lambda text: text.read(_CHUNK)), name)
+    reader = _JsonStream(file, name, encoding)
     if field is not None:
-        yield from reader.within(field)
-    while start := reader.peek():
-        yield from reader.items() if start == "[" else [reader.value()]
+        yield from reader.rows_under(field)
+    while reader.peek():
+        yield from reader.rows()
 
 
-class _Reader:
-    def __init__(self, pieces: Iterator[str], name: str) -> None:
-        self._pieces, self._name = pieces, name
+class _JsonStream:
+    """A window on the file's text, from which the standard decoder takes one value at a time.
+
+    Streaming parsers such as ijson refuse NaN, which pandas and Python write, and name no line.
+    """
+
+    def __init__(self, file: IO[bytes], name: str, encoding: str | None) -> None:
+        self._pieces, self._name = decode(file, name, encoding, self._next_piece), name
         self._text, self._at, self._line = "", 0, 1
         self._decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
 
@@ -49,18 +55,23 @@ class _Reader:
                     self._move(end)
                     return where, value
             except json.JSONDecodeError as error:
+                # An error near the end may be only a token that the window cuts in two.
                 may_go_on = error.pos > len(self._text) - 12 or "Unterminated" in error.msg
                 if may_go_on and len(self._text) - self._at > ROW_BYTES:
                     raise BadInput(f"{where}: {ROW_TOO_LARGE}. {FIELD_ADVICE}") from None
                 line = self._line + self._text.count("\n", self._at, error.pos)
                 if not (may_go_on and self._read_more()):
-                    place = f" on line {line}" * (line != self._line)
+                    place = "" if line == self._line else f" on line {line}"
                     problem = error.msg.removesuffix(" at").removesuffix(" starting")
                     raise BadInput(f"{where}: not valid JSON ({problem}{place})") from None
             except RecursionError:
                 raise BadInput(f"{where}: {TOO_DEEP}") from None
             except ValueError as error:
                 raise BadInput(f"{where}: {error}") from None
+
+    def rows(self) -> Iterable[tuple[str, Any]]:
+        """Take the items of the next value if it is an array, and else the value itself."""
+        return self.items() if self.peek() == "[" else [self.value()]
 
     def items(self) -> Iterator[tuple[str, Any]]:
         self._expect("[")
@@ -70,7 +81,7 @@ class _Reader:
                 self._expect(",")
         self._expect("]")
 
-    def within(self, field: str) -> Iterator[tuple[str, Any]]:
+    def rows_under(self, field: str) -> Iterator[tuple[str, Any]]:
         self._expect("{")
         names = []
         while self.peek() != "}":
@@ -79,8 +90,7 @@ class _Reader:
             if names[-1] == field:
                 yield from self.items()
             else:
-                for _ in self.items() if self.peek() == "[" else [self.value()]:
-                    pass
+                deque(self.rows(), maxlen=0)  # skips a long array without holding it
             if self.peek() != "}":
                 self._expect(",")
         self._expect("}")
@@ -100,23 +110,19 @@ class _Reader:
         self._line += self._text.count("\n", self._at, to)
         self._at = to
 
+    def _next_piece(self, text: IO[str]) -> str:
+        """Read enough to double the window, so that a long row is parsed only a few times."""
+        held = len(self._text) - self._at
+        return text.read(max(_CHUNK, min(held, ROW_BYTES - held)))
+
     def _read_more(self) -> bool:
-        """Doubles what is held, so that a long row is parsed only a few times."""
-        held, more, size = len(self._text) - self._at, [], 0
-        for piece in self._pieces:
-            more.append(piece)
-            if (size := size + len(piece)) >= max(_CHUNK, min(held, ROW_BYTES - held)):
-                break
-        if size:
-            self._text, self._at = "".join([self._text[self._at :], *more]), 0
-        return bool(size)
+        if more := next(self._pieces, ""):
+            self._text, self._at = self._text[self._at :] + more, 0
+        return bool(more)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(row := dict(pairs)) < len(pairs):
-        seen: set[str] = set()
-        for name, _ in pairs:
-            if name in seen:
-                raise ValueError(f"{name!r} is given twice")
-            seen.add(name)
+        repeated, _ = Counter(name for name, _ in pairs).most_common(1)[0]
+        raise ValueError(f"{repeated!r} is given twice")
     return row

@@ -73,6 +73,7 @@ SAME = {
     "a.jsonl": LINES,
     "bom.jsonl": "".join("\ufeff" + line + "\r\n\r\n" for line in LINES[:-1].split("\n")),
     "wide.jsonl": LINES.strip().encode("utf-16"),
+    "unmarked.jsonl": LINES.encode("utf-16-le"),
     "names.JSONL": LINES.replace('"prompt"', '" Prompt"'),
     "array.json": json.dumps(ROWS, indent=1),
     "lines.json": LINES,
@@ -118,6 +119,11 @@ def test_arguments_settle_what_a_file_does_not_say(tmp_path):
         read(tmp_path / "a.tsv", args={"delimeter": ";"})
 
 
+def test_json_as_python_writes_it_keeps_its_values(tmp_path):
+    text = f'{{"prompt": "a", "x": NaN}}{{"prompt": "b", "x": {10**30}}}'
+    assert [repr(row["x"]) for row in read(tmp_path / "a.json", text)] == ["nan", repr(10**30)]
+
+
 def test_a_spreadsheets_numbers_are_as_it_shows_them(tmp_path):
     table = [TABLE[0], *(["q", value] for value in (7, 42.0, 0.1 + 0.2, 1e-7, True))]
     rows = read(tmp_path / "a.xlsx", as_sheets(table, formats={"B2": "000"}))
@@ -154,6 +160,8 @@ BROKEN = [
     ("a.jsonl", LINES + '{"prompt": "a", "prompt": "b"}', "line 3: 'prompt' is given twice"),
     ("a.jsonl", LINES + '{"Prompt": "a", "PROMPT": "b"}', "line 3: both 'Prompt' and 'PROMPT'"),
     ("a.jsonl", LINES.encode() + b'{"prompt": "\xe9"}', "line 3: not UTF-8"),
+    ("a.csv", as_csv().encode("utf-16") + b"\0\xd8a\0", "line 5: not UTF-8 or UTF-16"),
+    ("a.csv", as_csv() + "a,\0\n", "line 5: not UTF-8 or UTF-16 text"),
     ("a.jsonl", LINES + '{"prompt": "\\ud800"}', "line 3: a \\u escape is only half"),
     ("a.json", '[\n{"prompt": "a"}\n{"prompt": "b"}]', "line 3: not valid JSON ('{' in place"),
     ("a.json", json.dumps({"data": ROWS}), "args: {field: KEY}"),
