@@ -12,7 +12,7 @@ from ..data.store import image_files
 from ..models.files import freeze_model, locate_model, small_files, weight_files
 from ..protocol.run.access import restrict
 from ..protocol.run.directory import Run
-from ..runtime.freezing import Snapshot
+from ..runtime.freezing import CodeSnapshot
 from .preflight import warn
 
 
@@ -21,7 +21,7 @@ class Code:
     """The Python files and the further models that a job needs, as they are on the login node."""
 
     files: list[Path]
-    snapshots: dict[Path, Snapshot]
+    snapshots: dict[Path, CodeSnapshot]
     """By folder."""
     models: dict[str, Path]
     """The folders of reward models and teachers, by their path in the config."""
@@ -30,7 +30,7 @@ class Code:
     def find(cls, config: Config, run: Run) -> "Code":
         files = [*_files(node_functions(config)), *map(Path, command_scripts(config).values())]
         snapshots = {
-            folder: Snapshot([file for file in files if file.parent == folder], run.root)
+            folder: CodeSnapshot([file for file in files if file.parent == folder], run.root)
             for folder in dict.fromkeys(file.parent for file in files)
         }
         keys = {name: key for key, name in other_models(config).items()}
@@ -66,7 +66,7 @@ def data_sources(config: Config, prepared: Path, run: Run) -> Iterator[Path]:
             else:
                 yield from _hub_cache()
     for file in _files(transforms(config)):
-        yield from Snapshot([file], run.root).sources
+        yield from CodeSnapshot([file], run.root).sources
     yield from image_files(prepared)
 
 

@@ -12,7 +12,7 @@ from .limits import ROW_BYTES
 
 # The codecs' own errors give an offset into some buffer. With this handler, bytes that do not
 # decode become NUL, which no text holds, so that we can name their line.
-codecs.register_error("slurmrl.nul", lambda error: ("\0", error.end))  # type: ignore[attr-defined]
+codecs.register_error("slurmrl.nul", lambda error: ("\0", error.end))
 
 
 def read_lines(path: Path) -> Iterator[str]:

@@ -49,8 +49,10 @@ class RowImages:
 
         def filled(part: dict[str, Any]) -> dict[str, Any]:
             nonlocal places
-            places += "image" not in part
-            return part if "image" in part or not waiting else waiting.pop(0)
+            if "image" in part:
+                return part
+            places += 1
+            return waiting.pop(0) if waiting else part
 
         texts = [map_images(each, filled) for each in texts]
         if places not in (0, len(self._unplaced)):

@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePath
 from typing import Any
@@ -18,23 +19,35 @@ from .conversations import without_repeats
 from .readers.files import uncompressed
 from .readers.json_rows import FIELD_ADVICE
 from .readers.reading import parsed_cell, plain_row, read_rows
-from .readers.sheets import Doubtful
+from .readers.sheets import AmbiguousCell
 from .row_images import RowImages, refuse_images, without_images
 from .store import Prompt, Row
 from .template import fields, fill
 
 _PAIR = ["chosen", "rejected"]
-_REPLIES = {"sft": ["completion", "messages", "text"], "dpo": _PAIR, "reward_model": _PAIR}
+_REPLY_COLUMNS = {"sft": ["completion", "messages", "text"], "dpo": _PAIR, "reward_model": _PAIR}
 _MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 
 
+@dataclass(eq=False)
 class DataSet:
-    def __init__(
-        self, data: Data, source: Source, split: str, key: str, name: str, method: str, sees: bool
-    ) -> None:
-        self.method, self.image_key, self.sees = method, data.image_key, sees
-        self.skips_images = False
-        self.source, self.split, self.key, self.name = source, split, key, name
+    """One entry of `data.train` or `data.eval`, which reads its source and yields `Row`s."""
+
+    data: Data
+    source: Source
+    split: str
+    """Either "train" or "eval"."""
+    key: str
+    """Where it is in the config, such as `data.train.1`, for messages."""
+    name: str
+    method: str
+    """The config's `algorithm.name`, which decides what columns a row needs."""
+    accepts_images: bool
+    skips_images: bool = False
+    """Whether images are neither read nor refused, for a caller that needs only the text."""
+
+    def __post_init__(self) -> None:
+        data, source = self.data, self.source
         self.prompt_key = source.prompt_key or data.prompt_key
         self.answer_key = source.answer_key or data.answer_key
         self.template = source.prompt_template or data.prompt_template
@@ -55,7 +68,7 @@ class DataSet:
     def header_names(self) -> set[str]:
         """What a transform reads, we cannot know."""
         names = [self.prompt_key, self.answer_key, *fields(self.template or "")]
-        names += _REPLIES.get(self.method, ())
+        names += _REPLY_COLUMNS.get(self.method, ())
         return set() if self.transform else set(map(fold, names))
 
     def transformed(self, columns: dict[str, Any], index: int) -> list[dict[str, Any]]:
@@ -79,16 +92,16 @@ class DataSet:
         return [known_columns.with_answer_of(each, row | each, stored) for each in results]
 
     def shape(self, stored: dict[str, Any], prompt: Prompt | None = None) -> Row:
-        if self.skips_images or self.sees:
+        if self.skips_images or self.accepts_images:
             stored = {name: _with_image_parts(value) for name, value in stored.items()}
         if self.skips_images:
-            return self._shape(without_images(stored, self.image_key), prompt)
-        if not self.sees:
+            return self._as_row(without_images(stored, self.data.image_key), prompt)
+        if not self.accepts_images:
             refuse_images(stored)
-            return self._shape(stored, prompt)
-        images = RowImages(self.image_key, self._folder)
-        row = self._shape(images.take_out(stored), prompt)
-        images.put_into(row, has_replies=self.method in _REPLIES)
+            return self._as_row(stored, prompt)
+        images = RowImages(self.data.image_key, self._folder)
+        row = self._as_row(images.take_out(stored), prompt)
+        images.put_into(row, has_replies=self.method in _REPLY_COLUMNS)
         return row
 
     @cached_property
@@ -97,16 +110,16 @@ class DataSet:
         path = Path(self.source.path)
         return next((each for each in (path, *path.parents) if each.is_dir()), path)
 
-    def _shape(self, stored: dict[str, Any], prompt: Prompt | None) -> Row:
+    def _as_row(self, stored: dict[str, Any], prompt: Prompt | None) -> Row:
         columns = plain_row(stored)
         for name in (self.prompt_key, self.answer_key):
-            if isinstance(value := optional(stored, name), Doubtful):
+            if isinstance(value := optional(stored, name), AmbiguousCell):
                 raise BadInput(value.explain(name))
         columns |= known_columns.parsed_verl_cells(columns)
         for name in (self.prompt_key, self.answer_key, "data_source"):
             if (found := spelling(columns, name)) not in (name, None):
                 columns = {name if old == found else old: v for old, v in columns.items()}
-        if self.method in _REPLIES:
+        if self.method in _REPLY_COLUMNS:
             row = Row(*self._example(columns), columns, self.name)
         else:
             answer = known_columns.answer(columns, self.answer_key)
@@ -114,7 +127,7 @@ class DataSet:
             row = Row(prompt, answer, columns, self.name)
         used = [self.prompt_key, self.answer_key, *fields(self.template or "")]
         row.system = known_columns.system_prompt(columns, used)
-        row.template_args = known_columns.template_args(columns, self.method in _REPLIES)
+        row.template_args = known_columns.template_args(columns, self.method in _REPLY_COLUMNS)
         return row
 
     def why_no_answer(self, row: Row) -> str:
@@ -129,10 +142,9 @@ class DataSet:
         has_prompt = self.template or not is_empty(optional(columns, self.prompt_key))
         names = _PAIR
         if self.method == "sft":
-            own = [self.answer_key] * (self.answer_key != "answer")
-            names = (
-                [*own, "completion", "messages", "answer"] if has_prompt else ["messages", "text"]
-            )
+            names = ["completion", "messages", "answer"] if has_prompt else ["messages", "text"]
+            if has_prompt and self.answer_key != "answer":
+                names.insert(0, self.answer_key)
             if not (names := [n for n in names if optional(columns, n) is not None][:1]):
                 raise BadInput(
                     f"sft needs `messages`, `text`, or {self.prompt_key!r} with `completion` or "
@@ -158,8 +170,8 @@ class DataSet:
             return known_columns.with_alpacas_input(prompt, self.prompt_key, columns)
 
         def filled(text: str) -> str:
-            own = {"prompt": text} | columns | {self.prompt_key: text}
-            return fill(self.template or "", own, key)
+            values = {"prompt": text} | columns | {self.prompt_key: text}
+            return fill(self.template or "", values, key)
 
         if isinstance(prompt, str):
             return filled(prompt)
@@ -181,20 +193,13 @@ class DataSet:
         return function if len(needed) > 1 else lambda row, _: function(row)
 
 
-def data_sets(data: Data, method: str = "grpo", sees: bool = False) -> list[DataSet]:
-    return [
-        DataSet(
-            data,
-            source,
-            split,
-            f"data.{split}" + f".{index}" * (len(sources) > 1),
-            name,
-            method,
-            sees,
-        )
-        for split, sources in (("train", data.train), ("eval", data.eval))
-        for index, (source, name) in enumerate(zip(sources, _names(sources), strict=True))
-    ]
+def data_sets(data: Data, method: str = "grpo", accepts_images: bool = False) -> list[DataSet]:
+    sets = []
+    for split, sources in (("train", data.train), ("eval", data.eval)):
+        for index, (source, name) in enumerate(zip(sources, _names(sources), strict=True)):
+            key = f"data.{split}.{index}" if len(sources) > 1 else f"data.{split}"
+            sets.append(DataSet(data, source, split, key, name, method, accepts_images))
+    return sets
 
 
 def as_prompt(value: Any) -> Prompt:
@@ -203,26 +208,28 @@ def as_prompt(value: Any) -> Prompt:
             return value
         value = parsed_cell(value)  # a table's cell can hold messages only as text
     if isinstance(value, list) and all(isinstance(message, dict) for message in value):
-        # Parquet gives every message the fields of all others.
-        messages = [{k: v for k, v in message.items() if v is not None} for message in value]
-        for message in messages:
-            content = message.get("content", "" if "tool_calls" in message else None)
-            if isinstance(content, list) and all(map(_is_text_part, content)):
-                content = "".join(part["text"] for part in content)
-            elif isinstance(content, list) and all(
-                is_image(p) or _is_text_part(p) for p in content
-            ):
-                kept = ("type", "text", "image")
-                content = [{k: p[k] for k in kept if p.get(k) is not None} for p in content]
-            elif not isinstance(content, str):
-                content = None
-            message["content"] = content
+        messages = list(map(_plain_message, value))
         if all(isinstance(m.get("role"), str) and m["content"] is not None for m in messages):
             return messages
     raise BadInput(
         "a prompt must be a string, or a list of messages such as "
         '[{"role": "user", "content": "..."}]'
     )
+
+
+def _plain_message(stored: dict[str, Any]) -> dict[str, Any]:
+    """Make the content text, or parts where it has images. Any other content becomes None."""
+    # Parquet gives every message the fields of all others.
+    message = {name: value for name, value in stored.items() if value is not None}
+    content = message.get("content", "" if "tool_calls" in message else None)
+    if isinstance(content, list) and all(map(_is_text_part, content)):
+        content = "".join(part["text"] for part in content)
+    elif isinstance(content, list) and all(is_image(p) or _is_text_part(p) for p in content):
+        kept = ("type", "text", "image")
+        content = [{k: part[k] for k in kept if part.get(k) is not None} for part in content]
+    elif not isinstance(content, str):
+        content = None
+    return message | {"content": content}
 
 
 def _with_image_parts(value: Any) -> Any:
@@ -239,15 +246,9 @@ def _required(columns: dict[str, Any], name: str, key: str) -> Any:
     try:
         value = look_up(columns, name)
     except KeyError:
-        advice = suggest(name, columns)
-        for inner in columns.values():
-            if (
-                isinstance(inner, list)
-                and inner
-                and isinstance(inner[0], dict)
-                and name in inner[0]
-            ):
-                advice = FIELD_ADVICE
+        firsts = (value[0] for value in columns.values() if isinstance(value, list) and value)
+        wraps_rows = any(isinstance(first, dict) and name in first for first in firsts)
+        advice = FIELD_ADVICE if wraps_rows else suggest(name, columns)
         raise BadInput(f"no column {name!r}, which {key} asks for. {advice}") from None
     if is_empty(value):
         raise BadInput(f"column {name!r} is empty")
@@ -267,6 +268,6 @@ def _names(sources: list[Source]) -> list[str]:
 
     listed = [choices(*each) for each in enumerate(sources)]
     return [
-        next((n for i, n in enumerate(own) if sum(o[i] == n for o in listed) == 1), own[-1])
-        for own in listed
+        next((n for i, n in enumerate(options) if sum(o[i] == n for o in listed) == 1), options[-1])
+        for options in listed
     ]

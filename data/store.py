@@ -4,6 +4,7 @@ import json
 import os
 import struct
 from array import array
+from bisect import bisect
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -158,7 +159,7 @@ class Rows:
         summary, names = self.summary, []
         if self._split == "eval" and len(summary.eval_sets) > 1:
             ends = accumulate(count for _, count in summary.eval_sets)
-            names.append(summary.eval_sets[sum(end <= index for end in ends)][0])
+            names.append(summary.eval_sets[bisect(list(ends), index)][0])
         elif self._split == "train" and sum(s["split"] == "train" for s in summary.data_sets) > 1:
             names.append(row.data_set)
         if row.data_source in summary.data_sources and row.data_source not in names:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from ..config.errors import BadInput
-from ..runtime.sandbox.launch import Limits, Sandbox
+from ..runtime.sandbox.launch import Sandbox
 from .tools import Mistake
 
 _OUTPUT_BYTES, _SHOWN_CHARACTERS = 16 << 20, 2000
@@ -17,7 +17,7 @@ def python_tool(
 ) -> Callable[[str], str]:
     if not 0 < seconds < math.inf or memory_mb < 64:
         raise BadInput("seconds must be more than 0, and memory_mb at least 64")
-    sandbox = Sandbox(Limits(memory_mb << 20, _OUTPUT_BYTES), isolate)
+    sandbox = Sandbox(memory_mb << 20, _OUTPUT_BYTES, isolate)
 
     def python(code: str) -> str:
         """Run a Python program, and return what it prints. Nothing is kept between calls."""

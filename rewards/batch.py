@@ -34,11 +34,11 @@ class Result:
     errors: dict[int, str] = field(default_factory=dict)
     details: dict[str, list[Any]] = field(default_factory=dict)
     """What else the function reports on each completion."""
-    is_unanswered: bool = False
+    is_outage: bool = False
     """An error looks like that of a service that is down."""
 
     @classmethod
-    def of_each(cls, count: int, score: Callable[[int], Any]) -> "Result":
+    def per_completion(cls, count: int, score: Callable[[int], Any]) -> "Result":
         """A failure costs only its own completion."""
         result = cls([math.nan] * count)
         for index in range(count):
@@ -46,7 +46,7 @@ class Result:
                 result.put(index, score(index))
             except (Exception, SystemExit) as error:
                 result.errors[index] = explain(error)
-                result.is_unanswered |= looks_like_outage(error)
+                result.is_outage |= looks_like_outage(error)
         return result
 
     def put(self, index: int, value: Any) -> None:
@@ -65,7 +65,7 @@ class Builtin:
     """A dataclass whose fields are the config's `args`. Making one is cheap."""
 
     needs_answer = False
-    own_processes: ClassVar[int | None] = None
+    dedicated_processes: ClassVar[int | None] = None
 
     def check(self, row: Row) -> str | None:
         """On the login node. Raises BadInput for a row that it cannot score, or gives a doubt."""
@@ -84,17 +84,13 @@ class Builtin:
 
     def __call__(self, batch: Batch) -> Result:
         def score(place: int) -> float | None:
-            is_cut_off = batch.truncated and batch.truncated[place]
-            return (self.score_cut_off if is_cut_off else self.score)(batch.texts[place], batch.row)
+            has_ended = not (batch.truncated and batch.truncated[place])
+            return self.score(batch.texts[place], batch.row, has_ended)
 
-        return Result.of_each(len(batch.texts), score)
+        return Result.per_completion(len(batch.texts), score)
 
-    def score(self, text: str, row: Row) -> float | None:
+    def score(self, text: str, row: Row, has_ended: bool = True) -> float | None:
         raise NotImplementedError
-
-    def score_cut_off(self, text: str, row: Row) -> float | None:
-        """For a text that a limit ended. A reward that picks an answer out of it overrides this."""
-        return self.score(text, row)
 
 
 def after_thinking(text: str, row: Row) -> str:

@@ -29,17 +29,17 @@ BUILTINS: dict[str, Any] = {
 def make_builtin(reward: Reward, max_new_tokens: int) -> Builtin:
     kind, hints = BUILTINS[reward.fn], get_type_hints(BUILTINS[reward.fn])
     arguments = ({"limit": max_new_tokens} if kind is text.Length else {}) | reward.args
-    known = {each.name: each for each in fields(kind)}
+    known = {field.name: field for field in fields(kind)}
     for name, value in arguments.items():
         if name not in known:
             advice = suggest(name, known) if known else "It takes none."
             raise BadInput(f"{reward.fn} has no argument {name!r}. {advice}")
-        if not _fits(value, hint := hints[name]):
+        if not _has_type(value, hint := hints[name]):
             wanted = hint.__name__ if isinstance(hint, type) else hint
-            advice = " Quote it." * _fits("", hint)
+            advice = " Quote it." if _has_type("", hint) else ""
             raise BadInput(f"{name} must be of type {wanted}, not {value!r}.{advice}")
-    for name, each in known.items():
-        if name not in arguments and each.default is each.default_factory is MISSING:
+    for name, field in known.items():
+        if name not in arguments and field.default is field.default_factory is MISSING:
             raise BadInput(f"{reward.fn} needs the argument {name!r}")
     return kind(**arguments)
 
@@ -49,16 +49,16 @@ def builtins_of(config: Config) -> list[Builtin | None]:
     made: list[Builtin | None] = []
     for index, reward in enumerate(config.rewards):
         try:
-            is_ours = reward.fn in BUILTINS
-            made.append(make_builtin(reward, config.rollout.max_new_tokens) if is_ours else None)
+            is_builtin = reward.fn in BUILTINS
+            made.append(make_builtin(reward, config.rollout.max_new_tokens) if is_builtin else None)
         except BadInput as error:
             raise BadInput(f"rewards.{index}.args: {error}") from None
     return made
 
 
-def _fits(value: Any, hint: Any) -> bool:
+def _has_type(value: Any, hint: Any) -> bool:
     if isinstance(hint, UnionType):
-        return any(_fits(value, each) for each in get_args(hint))
+        return any(_has_type(value, option) for option in get_args(hint))
     if get_origin(hint) is list:
-        return isinstance(value, list) and all(_fits(item, get_args(hint)[0]) for item in value)
+        return isinstance(value, list) and all(_has_type(item, get_args(hint)[0]) for item in value)
     return type(value) is (get_origin(hint) or hint) or (hint is float and type(value) is int)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from ..config.errors import BadInput
 from ..data.store import Row
-from ..runtime.sandbox.launch import Limits, Sandbox
+from ..runtime.sandbox.launch import Sandbox
 from .batch import Builtin, after_thinking
 from .code_cases import cases_of, code_prompt
 
@@ -32,28 +32,32 @@ class Code(Builtin):
         return None
 
     def start(self, deadline_seconds: float) -> None:
-        self._sandbox = Sandbox(Limits(self.memory_mb << 20, self.output_mb << 20), self.isolate)
+        self._sandbox = Sandbox(self.memory_mb << 20, self.output_mb << 20, self.isolate)
 
     def extra_seconds(self, count: int) -> float:
         return self.seconds * count
 
-    def score(self, text: str, row: Row) -> float:
+    def score(self, text: str, row: Row, has_ended: bool = True) -> float:
+        fences = after_thinking(text, row).count("```")
+        if not has_ended and (not fences or fences % 2):
+            return 0.0  # only a closed block is final, and one more that is begun takes it back
         cases, passed = cases_of(row, self.tests_key), 0
         program = _program(after_thinking(text, row), row, bool(cases[0].tests))
         deadline = time.monotonic() + self.seconds
         for case in cases if program.strip() else ():
             if (seconds := deadline - time.monotonic()) <= 0:
                 break
-            if case.accepts(self._sandbox.run(program, case.tests, case.stdin, seconds)):
+            run = self._sandbox.execute(program, case.tests, case.stdin, seconds)
+            if run.ended_well and (case.output is None or _same_lines(run.output, case.output)):
                 passed += 1
             elif not self.partial:
                 break
         return passed / len(cases) if self.partial else float(passed == len(cases))
 
-    def score_cut_off(self, text: str, row: Row) -> float:
-        """Only a block that is closed is final, and one more that is begun takes it back."""
-        fences = after_thinking(text, row).count("```")
-        return self.score(text, row) if fences and fences % 2 == 0 else 0.0
+
+def _same_lines(*outputs: str) -> bool:
+    given, expected = ([line.rstrip() for line in text.strip().splitlines()] for text in outputs)
+    return given == expected
 
 
 def _program(text: str, row: Row, has_tests: bool) -> str:

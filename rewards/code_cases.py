@@ -38,9 +38,6 @@ class Case:
     stdin: str = ""
     output: str | None = None
 
-    def accepts(self, output: str | None) -> bool:
-        return output is not None and (self.output is None or _lines(output) == _lines(self.output))
-
 
 def cases_of(row: Row, key: str) -> list[Case]:
     try:
@@ -174,7 +171,3 @@ def _text(value: Any) -> str:
     if value is None or isinstance(value, dict):
         raise BadInput("a test's input and output must be text, or lists of lines")
     return "\n".join(map(str, value)) if isinstance(value, list) else str(value)
-
-
-def _lines(text: str) -> list[str]:
-    return [line.rstrip() for line in text.strip().splitlines()]

@@ -4,7 +4,6 @@ import asyncio
 import copy
 import inspect
 import math
-from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -40,46 +39,45 @@ class UserReward:
             raise BadInput(f"it has no argument {name!r}. {suggest(name, self._names)}")
         is_nameless = reward.fn.endswith(":compute_score") and not self._names
         self._is_verl = "solution_str" in self._names or is_nameless
-        if not self._takes_all and not self._is_verl:
-            known = ("completions", "completion_ids", "solution_strs")
-            if not any(name in self._names for name in known):
-                raise BadInput(
-                    "it must take `completions`, as in TRL, or `solution_str`, as in verl. "
-                    f"It takes: {', '.join(self._names) or 'nothing'}."
-                )
+        takes_batch = {"completions", "completion_ids", "solution_strs"}.intersection(self._names)
+        if not (self._takes_all or self._is_verl or takes_batch):
+            raise BadInput(
+                "it must take `completions`, as in TRL, or `solution_str`, as in verl. "
+                f"It takes: {', '.join(self._names) or 'nothing'}."
+            )
 
     def __call__(self, batch: Batch) -> Result:
         count, details = len(batch.texts), dict[str, list[Any]]()
         if self._is_verl:
-            outcomes = self._all([_for_verl(batch, text) for text in batch.texts])
-            return Result.of_each(count, lambda index: outcomes[index]())
+            outcomes = self._call_all([_for_verl(batch, text) for text in batch.texts])
+            return Result.per_completion(count, lambda index: _unwrap(outcomes[index]))
         if "solution_strs" in self._names:
-            each = [_for_verl(batch, text) for text in batch.texts]
-            given = {many: [own[one] for own in each] for many, one in _VERL_BATCH.items()}
+            singles = [_for_verl(batch, text) for text in batch.texts]
+            given = {many: [call[one] for call in singles] for many, one in _VERL_BATCH.items()}
         else:
             given = _for_trl(batch, self._steps, details)
-        values = self._all([given])[0]()
+        values = _unwrap(self._call_all([given])[0])
         is_list = hasattr(values, "__len__") and not isinstance(values, str | dict | set)
         if not is_list or getattr(values, "ndim", 1) == 0 or len(values) != count:
             raise BadInput(f"it must return a list of {count} numbers, not {values!r:.200}")
-        result = Result.of_each(count, list(values).__getitem__)
-        result.details |= {name: own for name, own in details.items() if len(own) == count}
+        result = Result.per_completion(count, list(values).__getitem__)
+        result.details |= {name: column for name, column in details.items() if len(column) == count}
         return result
 
-    def _all(self, calls: list[dict[str, Any]]) -> list[Callable[[], Any]]:
+    def _call_all(self, calls: list[dict[str, Any]]) -> list[Any]:
         """For each call, what gives its value or raises its error. Async ones run together."""
         outcomes: list[Any] = []
         for given in calls:
             try:
-                outcomes.append(self._function(**self._fitted(given)))
+                outcomes.append(self._function(**self._keywords(given)))
             except (Exception, SystemExit) as error:
                 outcomes.append(error)
-        if waiting := {i: each for i, each in enumerate(outcomes) if inspect.isawaitable(each)}:
+        if waiting := {i: call for i, call in enumerate(outcomes) if inspect.isawaitable(call)}:
             for index, outcome in zip(waiting, self._loop.run(_gather(waiting)), strict=True):
                 outcomes[index] = outcome
-        return [_replay(outcome) for outcome in outcomes]
+        return outcomes
 
-    def _fitted(self, given: dict[str, Any]) -> dict[str, Any]:
+    def _keywords(self, given: dict[str, Any]) -> dict[str, Any]:
         named = {name: given[found] for name in self._names if (found := spelling(given, name))}
         return (given if self._takes_all else {}) | named | self._arguments
 
@@ -91,7 +89,9 @@ def _for_trl(batch: Batch, steps: int, details: dict[str, list[Any]]) -> dict[st
     episodes = {}
     if conversations := batch.conversations:
         episodes["conversation"] = conversations
-        as_messages = [own[start:] for own, start in zip(conversations, batch.starts, strict=True)]
+        as_messages = [
+            chat[start:] for chat, start in zip(conversations, batch.starts, strict=True)
+        ]
     return {name: [value] * count for name, value in columns.items()} | {
         **episodes,
         "prompts": [copy.deepcopy(row.prompt) for _ in range(count)],
@@ -104,8 +104,8 @@ def _for_trl(batch: Batch, steps: int, details: dict[str, list[Any]]) -> dict[st
 
 
 def _for_verl(batch: Batch, text: str) -> dict[str, Any]:
-    row = batch.row
-    if row.answer is None and "ground_truth" not in _as_dict(row.columns.get("reward_model")):
+    row, verl_column = batch.row, batch.row.columns.get("reward_model")
+    if row.answer is None and not (isinstance(verl_column, dict) and "ground_truth" in verl_column):
         raise BadInput("the row has no reward_model.ground_truth, nor data.answer_key's column")
     return {
         "data_source": row.data_source,
@@ -113,10 +113,6 @@ def _for_verl(batch: Batch, text: str) -> dict[str, Any]:
         "ground_truth": copy.deepcopy(row.answer),
         "extra_info": copy.deepcopy(row.columns.get("extra_info") or {}),
     }
-
-
-def _as_dict(value: Any) -> dict[str, Any]:
-    return value if isinstance(value, dict) else {}
 
 
 def plain_detail(value: Any) -> float | str | None:
@@ -132,10 +128,7 @@ async def _gather(waiting: dict[int, Any]) -> list[Any]:
     return await asyncio.gather(*waiting.values(), return_exceptions=True)
 
 
-def _replay(outcome: Any) -> Callable[[], Any]:
-    def replay() -> Any:
-        if isinstance(outcome, BaseException):
-            raise outcome
-        return outcome
-
-    return replay
+def _unwrap(outcome: Any) -> Any:
+    if isinstance(outcome, BaseException):
+        raise outcome
+    return outcome

@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 from ..config.errors import BadInput
 from ..data.store import Row, prompt_text
@@ -19,7 +19,7 @@ class RewardModel(Builtin):
     path: str
     label: str | int | None = None
     device: str | None = None
-    own_processes: ClassVar[int] = 1
+    dedicated_processes = 1
 
     def locate(self, key: str = "the reward model's path") -> tuple[Path, int]:
         """Its folder, downloaded if need be, and which of its outputs is the reward."""
@@ -78,7 +78,7 @@ class RewardModel(Builtin):
                 logits = self._model(**inputs.to(self._model.device)).logits.float()
             scores = logits.softmax(-1) if logits.shape[-1] > 1 else logits
             values += scores[:, self._output].tolist()
-        return Result.of_each(len(values), values.__getitem__)
+        return Result.per_completion(len(values), values.__getitem__)
 
     def _encode(self, text: str, row: Row) -> Any:
         tokenizer, options = self._tokenizer, {"truncation": True, "max_length": self._longest}

@@ -14,7 +14,7 @@ from .builtin import builtins_of
 from .process import RewardFailed, RewardProcess
 from .row_check import applies
 
-MOST_SHARED_PROCESSES = 8
+_MOST_SHARED_PROCESSES = 8
 MADE_UP_COMPLETION = "1"
 _TRIES_WHILE_UP = 3
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 30.0
@@ -59,36 +59,36 @@ class Scoring:
         scores, rewards = Scores(), self._config.rewards
         names, places = reward_names(self._config), range(len(self._batch.texts))
         scores.parts = {name: [None] * len(places) for name in names}
-        unvalued: set[int] = set()
+        unscored: set[int] = set()
         for index, call in self._calls.items():
-            name, result, stand_in = names[index], call.result(), rewards[index].on_failure
+            name, result, fallback = names[index], call.result(), rewards[index].on_failure
             scores.parts[name] = list(result.values)
-            scores.details |= {f"{name}/{key}": own for key, own in result.details.items()}
+            scores.details |= {f"{name}/{key}": column for key, column in result.details.items()}
             scores.failures.counts[name] = 0
             for place, why in result.errors.items():
-                scores.parts[name][place] = stand_in
-                self._note(scores, name, place, f"the reward {name} failed", f":\n{why}")
-            if stand_in is None:
-                unvalued.update(result.errors)
+                scores.parts[name][place] = fallback
+                self._add_failure(scores, name, place, f"the reward {name} failed", f":\n{why}")
+            if fallback is None:
+                unscored.update(result.errors)
         if self._config.depends_on_rewards:
             scores.failures.counts[DECLINED] = 0
         for place in places:
             is_declined = all(values[place] is None for values in scores.parts.values())
-            if is_declined and place not in unvalued and self._config.depends_on_rewards:
+            if is_declined and place not in unscored and self._config.depends_on_rewards:
                 for index in self._calls:
                     scores.parts[names[index]][place] = rewards[index].on_failure
                 if all(rewards[index].on_failure is None for index in self._calls):
-                    self._note(scores, DECLINED, place, "no reward gave a value")
-                    unvalued.add(place)
+                    self._add_failure(scores, DECLINED, place, "no reward gave a value")
+                    unscored.add(place)
             values = (scores.parts[name][place] or 0.0 for name in names)
             total = sum((r.weight * value for r, value in zip(rewards, values, strict=True)), 0.0)
-            if place not in unvalued and not math.isfinite(total):
-                self._note(scores, DECLINED, place, "the rewards' sum is not finite")
-                unvalued.add(place)
-            scores.totals.append(None if place in unvalued else total)
+            if place not in unscored and not math.isfinite(total):
+                self._add_failure(scores, DECLINED, place, "the rewards' sum is not finite")
+                unscored.add(place)
+            scores.totals.append(None if place in unscored else total)
         return scores
 
-    def _note(self, scores: Scores, name: str, place: int, what: str, why: str = "") -> None:
+    def _add_failure(self, scores: Scores, name: str, place: int, what: str, why: str = "") -> None:
         row, completion = self._batch.row, _brief(self._batch.texts[place])
         text = f"{what} on row {row.number}, prompt {_brief(row.prompt)}, completion {completion}"
         scores.failures.counts[name] = scores.failures.counts.get(name, 0) + 1
@@ -103,15 +103,15 @@ class RewardPool:
         self._config, self._builtins = config, builtins_of(config)
         self._outlasts_outages, self._is_closed = outlasts_outages, threading.Event()
         self._outages: dict[int, str] = {}
-        self._answered: dict[int, Batch] = {}
+        self._last_scored: dict[int, Batch] = {}
         """For each reward, the last batch that it scored."""
         # A process belongs to one thread, because it dies with the thread that started it.
-        self._own = threading.local()
+        self._thread_local = threading.local()
         self._processes: list[RewardProcess] = []
-        shared, self._threads = self._executor(min(size, MOST_SHARED_PROCESSES)), []
+        shared, self._threads = self._executor(min(size, _MOST_SHARED_PROCESSES)), []
         for reward, builtin in zip(config.rewards, self._builtins, strict=True):
-            own = reward.processes or (builtin.own_processes if builtin else None)
-            self._threads.append(self._executor(own) if own else shared)
+            count = reward.processes or (builtin.dedicated_processes if builtin else None)
+            self._threads.append(self._executor(count) if count else shared)
 
     @property
     def outage(self) -> str | None:
@@ -140,28 +140,28 @@ class RewardPool:
         return ThreadPoolExecutor(size, initializer=self._add_process)
 
     def _add_process(self) -> None:
-        self._own.process = RewardProcess(self._config)
-        self._processes.append(self._own.process)
+        self._thread_local.process = RewardProcess(self._config)
+        self._processes.append(self._thread_local.process)
 
     def _score(self, index: int, batch: Batch) -> Result:
         """A completion can make a sound service fail, too. So it is blamed only if it keeps
         failing while the service answers another."""
         result = self._call(index, batch)
         for _ in range(_TRIES_WHILE_UP if self._outlasts_outages else 0):
-            if not (result.is_unanswered and self._await_service(index, batch)):
+            if not (result.is_outage and self._await_service(index, batch)):
                 break
-            result = _mended(result, self._call(index, batch))
+            result = _merge_tries(result, self._call(index, batch))
         if not result.errors:
-            self._answered[index] = batch
+            self._last_scored[index] = batch
         return result
 
     def _await_service(self, index: int, failed: Batch) -> bool:
         """Returns False if the pool was closed first."""
         size, pause = len(failed.texts), _FIRST_PAUSE_SECONDS
-        probe = self._answered.get(index) or replace(failed, texts=[MADE_UP_COMPLETION] * size)
+        probe = self._last_scored.get(index) or replace(failed, texts=[MADE_UP_COMPLETION] * size)
         while not self._is_closed.is_set():
             result = self._call(index, probe)
-            if not result.is_unanswered or len(result.errors) < len(probe.texts):
+            if not result.is_outage or len(result.errors) < len(probe.texts):
                 self._outages.pop(index, None)
                 return True
             cause = result.errors[0].splitlines()[-1]
@@ -175,20 +175,20 @@ class RewardPool:
         timeout = self._config.rewards[index].timeout_seconds
         timeout += builtin.extra_seconds(count) if builtin else 0
         try:
-            return self._own.process.call(index, batch, timeout)
+            return self._thread_local.process.call(index, batch, timeout)
         except RewardFailed as failure:
             errors = dict.fromkeys(range(count), str(failure))
-            return Result([math.nan] * count, errors, is_unanswered=failure.is_unanswered)
+            return Result([math.nan] * count, errors, is_outage=failure.is_outage)
 
 
-def _mended(earlier: Result, later: Result) -> Result:
+def _merge_tries(earlier: Result, later: Result) -> Result:
     """The later try, except where only the earlier one scored a completion."""
     for place in later.errors.keys() - earlier.errors.keys():
         del later.errors[place]
         later.values[place] = earlier.values[place]
         for name, values in earlier.details.items():
             later.details.setdefault(name, [None] * len(values))[place] = values[place]
-    later.is_unanswered &= bool(later.errors)
+    later.is_outage &= bool(later.errors)
     return later
 
 

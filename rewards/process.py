@@ -18,9 +18,9 @@ _CALLS_BETWEEN_COUNTS, _MOST_DESCENDANTS = 16, 128
 
 
 class RewardFailed(Exception):
-    def __init__(self, message: str, is_unanswered: bool = False) -> None:
+    def __init__(self, message: str, is_outage: bool = False) -> None:
         super().__init__(message)
-        self.is_unanswered = is_unanswered
+        self.is_outage = is_outage
 
 
 class RewardProcess:
@@ -52,7 +52,7 @@ class RewardProcess:
             {"index": index, "batch": vars(batch) | {"row": vars(batch.row)}}, timeout
         )
         errors = {int(place): text for place, text in reply["errors"].items()}
-        return Result(reply["values"], errors, reply["details"], reply["is_unanswered"])
+        return Result(reply["values"], errors, reply["details"], reply["is_outage"])
 
     def interrupt(self) -> None:
         """From any thread."""
@@ -101,5 +101,5 @@ class RewardProcess:
         except (OSError, ValueError):
             raise RewardFailed(f"its process died with status {self.kill()}") from None
         if "error" in reply:
-            raise RewardFailed(reply["error"], reply["is_unanswered"])
+            raise RewardFailed(reply["error"], reply["is_outage"])
         return reply

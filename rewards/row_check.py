@@ -21,18 +21,18 @@ class RewardCheck:
     def __init__(self, config: Config) -> None:
         rewards = zip(config.rewards, builtins_of(config), strict=True)
         self._rewards = [] if config.algorithm.is_offline else list(rewards)
-        self._needs_one = self._rewards and config.depends_on_rewards
-        self._unmatched = {name for reward in config.rewards for name in reward.sources}
-        self._seen: dict[str, None] = {}
-        self._doubts: dict[int, str] = {}
-        self._doubted = Counter[int]()
+        self._needs_reward = self._rewards and config.depends_on_rewards
+        self._unseen_sources = {name for reward in config.rewards for name in reward.sources}
+        self._seen_sources: dict[str, None] = {}
+        self._warnings: dict[int, str] = {}
+        self._warned = Counter[int]()
 
     def check(self, row: Row, where: str, why_no_answer: Callable[[Row], str]) -> None:
         sources = dict.fromkeys([row.data_set, row.data_source])
-        self._unmatched -= sources.keys()
-        if len(self._seen) < _MOST_SOURCES:
-            self._seen |= sources
-        if self._needs_one and not any(applies(reward, row) for reward, _ in self._rewards):
+        self._unseen_sources -= sources.keys()
+        if len(self._seen_sources) < _MOST_SOURCES:
+            self._seen_sources |= sources
+        if self._needs_reward and not any(applies(reward, row) for reward, _ in self._rewards):
             named = " or ".join(map(repr, sources))
             raise BadInput(f"{where}: no reward applies. Add {named} to some reward's sources.")
         for index, (reward, builtin) in enumerate(self._rewards):
@@ -42,12 +42,12 @@ class RewardCheck:
             if builtin.needs_answer and (is_empty(row.answer) or not is_scalar):
                 raise BadInput(f"{where}: {why_no_answer(row)}")
             try:
-                doubt = builtin.check(row)
+                warning = builtin.check(row)
             except BadInput as error:
                 raise BadInput(f"{where}: {error}") from None
-            if doubt:
-                self._doubts.setdefault(index, f"{where}: {doubt}")
-                self._doubted[index] += 1
+            if warning:
+                self._warnings.setdefault(index, f"{where}: {warning}")
+                self._warned[index] += 1
 
     def check_prepared(self, splits: Iterable[Rows], all_used: bool = True) -> None:
         """For rewards that come after the rows were prepared."""
@@ -59,10 +59,10 @@ class RewardCheck:
 
     def check_all_used(self) -> None:
         for index, (reward, _) in enumerate(self._rewards):
-            for name in self._unmatched.intersection(reward.sources):
+            for name in self._unseen_sources.intersection(reward.sources):
                 raise BadInput(
                     f"rewards.{index}.sources: no data set or data_source is called {name!r}. "
-                    + suggest(name, self._seen)
+                    + suggest(name, self._seen_sources)
                 )
 
     def readings(self, rows: Iterable[Row]) -> list[dict[str, Any]]:
@@ -75,4 +75,4 @@ class RewardCheck:
         ]
 
     def warnings(self) -> list[str]:
-        return [f"{text} ({self._doubted[i]:,} such rows)" for i, text in self._doubts.items()]
+        return [f"{text} ({self._warned[i]:,} such rows)" for i, text in self._warnings.items()]

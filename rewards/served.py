@@ -34,7 +34,7 @@ class _Served(Builtin):
     url: str
     api_key_env: str | None = None
     request_seconds: float | None = None
-    own_processes = 8
+    dedicated_processes = 8
 
     def __post_init__(self) -> None:
         if not re.match(r"https?://[^/\s]", self.url):
@@ -56,6 +56,8 @@ class _Served(Builtin):
         """Post `body` and return what `read` makes of the reply, retrying until the deadline."""
         import tenacity
 
+        # A data set's NaN is not JSON, so it is sent as null.
+        body = json.loads(json.dumps(body), parse_constant=lambda _: None)
         backoff = tenacity.wait_random_exponential(0.1, min(_LONGEST_PAUSE, self._seconds / 8))
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception_type((ServiceDown, _Unreadable)),
@@ -76,7 +78,7 @@ class _Served(Builtin):
         seconds = min(self.request_seconds or self._seconds / 2, left)
         until, content = time.monotonic() + seconds, bytearray()
         try:
-            with self._client.stream("POST", url, json=_finite(body), timeout=seconds) as reply:
+            with self._client.stream("POST", url, json=body, timeout=seconds) as reply:
                 for chunk in reply.iter_bytes():
                     content += chunk
                     if time.monotonic() > until or len(content) > _LONGEST_REPLY:
@@ -108,10 +110,11 @@ class Remote(_Served):
             raise BadInput("batch_size must be at least 1")
 
     def __call__(self, batch: Batch) -> Result:
-        size, starts = self.batch_size, range(0, len(batch.texts), self.batch_size)
+        size, count = self.batch_size, len(batch.texts)
+        starts = range(0, count, size)
         with ThreadPoolExecutor(len(starts)) as threads:
             calls = [threads.submit(self._post, batch.texts[i:][:size], batch.row) for i in starts]
-        return Result.of_each(len(batch.texts), lambda i: calls[i // size].result()[i % size])
+        return Result.per_completion(count, lambda i: calls[i // size].result()[i % size])
 
     def _post(self, texts: list[str], row: Row) -> list[float | None]:
         def read(reply: Any) -> list[float | None]:
@@ -146,16 +149,16 @@ class Judge(_Served):
     def __call__(self, batch: Batch) -> Result:
         with ThreadPoolExecutor(min(len(batch.texts), 64)) as threads:
             calls = [threads.submit(self.score, text, batch.row) for text in batch.texts]
-        return Result.of_each(len(calls), lambda index: calls[index].result())
+        return Result.per_completion(len(calls), lambda index: calls[index].result())
 
-    def score(self, text: str, row: Row) -> float:
+    def score(self, text: str, row: Row, has_ended: bool = True) -> float:
         url = self.url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
         messages = [{"role": "user", "content": self._question(after_thinking(text, row), row)}]
         body = {"model": self.model, "messages": messages, "temperature": 0} | self.body
         return self.ask(url, {k: v for k, v in body.items() if v is not None}, self._read)
 
     def _question(self, text: str, row: Row) -> str:
-        template = self.template or _TASK + _REFERENCE * (row.answer is not None) + _RESPONSE
+        template = self.template or _TASK + ("" if row.answer is None else _REFERENCE) + _RESPONSE
         ours = {"prompt": prompt_text(row.prompt), "completion": text, "answer": row.answer}
         question = fill(template, row.columns | ours, "the judge's template")
         return f'{question}\n\nEnd with "Score: N", where N is from 0 to {self.max_score:g}.'
@@ -170,8 +173,3 @@ class Judge(_Served):
         if not is_on_scale or choice.get("finish_reason") == "length":
             raise ValueError
         return float(score) / self.max_score
-
-
-def _finite(body: Any) -> Any:
-    """A data set's NaN is not JSON."""
-    return json.loads(json.dumps(body), parse_constant=lambda _: None)

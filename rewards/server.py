@@ -32,14 +32,14 @@ def main() -> None:
         try:
             if batch := request.get("batch"):
                 result = loaded[request["index"]](Batch(**batch | {"row": Row(**batch["row"])}))
-                details = {name: [*map(plain_detail, own)] for name, own in result.details.items()}
+                details = {k: [*map(plain_detail, column)] for k, column in result.details.items()}
                 reply = vars(result) | {"details": details}
             elif "function" in request:
                 load_function(request["function"])
             else:
                 loaded[request["index"]] = load(Reward(**request["reward"]), *request["sizes"])
         except BaseException as error:
-            reply = {"error": explain(error), "is_unanswered": looks_like_outage(error)}
+            reply = {"error": explain(error), "is_outage": looks_like_outage(error)}
         if os.getpid() != pid:  # a fork of the function's has come back
             os._exit(0)
         channel.sendall(json.dumps(reply).encode() + b"\n")

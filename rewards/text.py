@@ -27,7 +27,7 @@ class Exact(Builtin):
     def reading(self, row: Row) -> str:
         return f"the text {_answer(row).strip()}"
 
-    def score(self, text: str, row: Row) -> float:
+    def score(self, text: str, row: Row, has_ended: bool = True) -> float:
         return _same(_final(text, row), _answer(row), self.ignore_case)
 
 
@@ -44,12 +44,9 @@ class Math(Builtin):
     def extra_seconds(self, count: int) -> float:
         return 2 * SYMPY_SECONDS * count  # a tower of powers is wrong, and no failure of ours
 
-    def score(self, text: str, row: Row) -> float:
-        return is_right(_final(text, row), _answer(row), prompt_text(row.prompt))
-
-    def score_cut_off(self, text: str, row: Row) -> float:
-        question = prompt_text(row.prompt)
-        return is_right(_final(text, row), _answer(row), question, _is_tagged(text, row))
+    def score(self, text: str, row: Row, has_ended: bool = True) -> float:
+        is_whole = has_ended or _is_tagged(text, row)
+        return is_right(_final(text, row), _answer(row), prompt_text(row.prompt), is_whole)
 
 
 @dataclass
@@ -65,20 +62,16 @@ class Regex(Builtin):
             raise BadInput(f"the pattern is no regular expression: {error}") from None
         self.needs_answer = "answer" in self._pattern.groupindex
 
-    def score(self, text: str, row: Row) -> float:
+    def score(self, text: str, row: Row, has_ended: bool = True) -> float:
         matches = list(self._pattern.finditer(text))
-        if matches and self.needs_answer:
-            return _same(matches[-1]["answer"] or "", _answer(row), self.ignore_case)
-        return bool(matches)
-
-    def score_cut_off(self, text: str, row: Row) -> float:
-        """The rest of the pattern is what marks an answer as final, so there must be some."""
-        if self.needs_answer and (matches := list(self._pattern.finditer(text))):
-            last = matches[-1]
-            is_marked = last[0].strip() != (last["answer"] or "").strip()
+        if not (matches and self.needs_answer):
+            return bool(matches)
+        last, given = matches[-1], matches[-1]["answer"] or ""
+        if not has_ended:  # the rest of the pattern is what marks an answer as final
+            is_marked = last[0].strip() != given.strip()
             if not is_marked or last.end("answer") == len(text) or not after_thinking(text, row):
                 return 0.0
-        return self.score(text, row)
+        return _same(given, _answer(row), self.ignore_case)
 
 
 @dataclass
@@ -92,11 +85,8 @@ class MultipleChoice(Builtin):
     def reading(self, row: Row) -> str:
         return f"the choice {self._expected(row)}"
 
-    def score(self, text: str, row: Row) -> float:
-        return _choice(_final(text, row), has_ended=True) == self._expected(row)
-
-    def score_cut_off(self, text: str, row: Row) -> float:
-        return _choice(_final(text, row), _is_tagged(text, row)) == self._expected(row)
+    def score(self, text: str, row: Row, has_ended: bool = True) -> float:
+        return _choice(_final(text, row), has_ended or _is_tagged(text, row)) == self._expected(row)
 
     def _expected(self, row: Row) -> str:
         answer = _answer(row).strip()
@@ -117,7 +107,7 @@ class Format(Builtin):
         if not self.tags or not all(re.fullmatch(r"[\w-]+", tag) for tag in self.tags):
             raise BadInput("tags must be names without brackets, such as [think, answer]")
 
-    def score(self, text: str, row: Row) -> float:
+    def score(self, text: str, row: Row, has_ended: bool = True) -> float:
         text = f"<think>{text}" if row.is_thinking else text
         before, *parts = re.split(f"(</?(?:{'|'.join(self.tags)})>)", text)
         marks, texts = parts[::2], [part.strip() for part in parts[1::2]]

@@ -31,9 +31,7 @@ def allow_many_files() -> None:
     """Slurm passes on the login shell's limit, often 1,024, and each Gloo group costs a rank an
     open file for each of its peers. Children inherit the new limit."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
-    if 0 <= soft < wanted:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
 
 
 def start_logging() -> None:

@@ -21,7 +21,7 @@ _ENTRY = re.compile(r"""\b([\w-]{1,64})["']?\s*[:=]\s*["']?([^\s"',]+)""")
 _CREDENTIAL_BYTES = 8192
 
 
-class Snapshot:
+class CodeSnapshot:
     """What is frozen for some Python files of one folder. Making it only reads.
 
     Of the other files there, those that a string in the code names are copied. What is too large,

@@ -4,7 +4,7 @@ import importlib.util
 import os
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -12,17 +12,13 @@ from typing import Any
 from ..config.errors import BadInput, suggest
 from ..config.references import user_file
 
+_HEADING = "Traceback (most recent call last):\n"
 _folders: set[Path] = set()
 
 
-def split_reference(reference: str) -> tuple[Path, str]:
-    file, _, name = reference.rpartition(":")
-    return Path(file), name
-
-
 def load_function(reference: str) -> Callable[..., Any]:
-    path, name = split_reference(reference)
-    module = _load_file(path) if user_file(reference) else importlib.import_module(str(path))
+    path, _, name = reference.rpartition(":")
+    module = _load_file(Path(path)) if user_file(reference) else importlib.import_module(path)
     if not callable(function := getattr(module, name, None)):
         defined = [n for n, value in vars(module).items() if callable(value) and n[0] != "_"]
         raise BadInput(f"{path} has no function {name!r}. {suggest(name, defined)}")
@@ -38,7 +34,7 @@ def explain(error: BaseException) -> str:
     folders = [f"{here.with_name(name)}/" for name in ("runtime", "rewards", "data", "episodes")]
     ours = (*folders, "<frozen", f"{Path(os.__file__).parent}/asyn")
     report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(ours)]
-    text = "".join(list(report.format())[bool(report.stack) :]).strip("\n")
+    text = "".join(report.format()).removeprefix(_HEADING).strip("\n")
     return text if len(text) < 4000 else f"{text[:2000]} [...] {text[-2000:]}"
 
 
@@ -50,7 +46,7 @@ def _load_file(path: Path) -> ModuleType:
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec and spec.loader
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
-        _forget_others_helpers(path.parent)
+        _forget_shadowing_modules(path.parent)
         sys.path.insert(0, str(path.parent))
         try:
             spec.loader.exec_module(module)
@@ -62,22 +58,23 @@ def _load_file(path: Path) -> ModuleType:
 
 def forget_folder(folder: str) -> None:
     """Its modules run again when next imported, but not those of a virtual environment in it."""
-    for name, module in list(sys.modules.items()):
-        file = str(getattr(module, "__dict__", {}).get("__file__"))
-        if (
-            file.startswith(f"{folder}/")
-            and (name.startswith("_user_") or file.startswith(f"{folder}/{name.partition('.')[0]}"))
-            and not name.startswith("slurmrl")
-        ):
+    for name, package, file in _loaded_modules():
+        start = f"{folder}/" if name.startswith("_user_") else f"{folder}/{package}"
+        if file.startswith(start) and not name.startswith("slurmrl"):
             del sys.modules[name]
 
 
-def _forget_others_helpers(folder: Path) -> None:
+def _forget_shadowing_modules(folder: Path) -> None:
     """Two folders may each have a `utils.py`. Who has imported one keeps it."""
     others = tuple(f"{other}/" for other in _folders - {folder})
     _folders.add(folder)
-    for name, module in list(sys.modules.items()) if others else ():
-        top, file = name.partition(".")[0], str(getattr(module, "__dict__", {}).get("__file__"))
-        is_theirs = file.startswith(tuple(other + top for other in others))
-        if is_theirs and ((folder / f"{top}.py").exists() or (folder / top).is_dir()):
+    for name, package, file in _loaded_modules() if others else ():
+        is_theirs = file.startswith(tuple(other + package for other in others))
+        if is_theirs and ((folder / f"{package}.py").exists() or (folder / package).is_dir()):
             del sys.modules[name]
+
+
+def _loaded_modules() -> Iterator[tuple[str, str, str]]:
+    """Yield each module's name, top-level package and file, without waking a lazy module."""
+    for name, module in list(sys.modules.items()):
+        yield name, name.partition(".")[0], str(getattr(module, "__dict__", {}).get("__file__"))

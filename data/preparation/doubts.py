@@ -1,6 +1,7 @@
 """Signs that the model would not be shown what a data set's rows mean to show it."""
 
 from collections import Counter
+from typing import Any
 
 from ...config.errors import BadInput
 from ...config.schema import Config
@@ -29,7 +30,8 @@ class Doubts:
         has_system = row.system or self._config.data.system_prompt
         if row.prompt and not isinstance(row.prompt, str):
             has_system = has_system or row.prompt[0]["role"] == "system"
-            self._check_last_turn(row)
+            if row.prompt[-1]["role"] == "assistant" and not self._config.algorithm.is_offline:
+                self._count_prefill(row.prompt[-1], row.answer)
         if has_system and not self._encoder.is_bare(row.prompt) and self._encoder.drops_system_turn:
             raise BadInput(
                 f"{where}: the model's chat template leaves out a system turn. "
@@ -51,7 +53,7 @@ class Doubts:
                 f"{key}: {self._solved:,} prompts of {path} end in an assistant's turn that gives "
                 "their answer, so nothing is left to solve. Have a transform remove that turn."
             )
-        could_show = self._data_set.sees and not self._config.data.image_key
+        could_show = self._data_set.accepts_images and not self._config.data.image_key
         if self._unshown_images and could_show and not self._has_images:
             name = next(iter(self._unshown_images))
             raise BadInput(
@@ -69,24 +71,15 @@ class Doubts:
             )
         return warnings
 
-    def _check_last_turn(self, row: Row) -> None:
-        last = row.prompt[-1]
-        if (
-            self._config.algorithm.is_offline
-            or isinstance(last, str)
-            or last["role"] != "assistant"
-        ):
-            return
+    def _count_prefill(self, turn: dict[str, Any], answer: Any) -> None:
         self._prefilled += 1
-        answer = "" if row.answer is None else str(row.answer).strip(_CLOSING)
-        self._solved += bool(answer) and prompt_text([last]).rstrip(_CLOSING).endswith(answer)
+        ending = "" if answer is None else str(answer).strip(_CLOSING)
+        if ending and prompt_text([turn]).rstrip(_CLOSING).endswith(ending):
+            self._solved += 1
 
 
 def _is_unshown(row: Row, name: str) -> bool:
     value = optional(row.columns, name)
-    texts = [
-        each.strip()
-        for each in (value if isinstance(value, list) else [value])
-        if isinstance(each, str)
-    ]
+    items = value if isinstance(value, list) else [value]
+    texts = (item.strip() for item in items if isinstance(item, str))
     return any(text not in prompt_text(row.prompt) for text in texts)

@@ -5,7 +5,6 @@ from array import array
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import chain
 from typing import Any
 
 import xxhash
@@ -82,9 +81,7 @@ class Part:
     def places(self) -> Iterator[int]:
         """Of the rows that are in the data set's own split."""
         stored = range(self.first, self.first + len(self.prompts))
-        return (
-            place for place in stored if place not in self.held_out and place not in self.leaked
-        )
+        return (p for p in stored if p not in self.held_out and p not in self.leaked)
 
     def evaluated(self, hashes: array) -> Iterator[int]:
         if self.data_set.split == "eval":
@@ -96,7 +93,7 @@ class Part:
         return len(self.prompts) - len(self.held_out) - len(self.leaked)
 
     def report(self) -> dict[str, Any]:
-        ordered = array("I", chain(*([n] * self.lengths[n] for n in sorted(self.lengths))))
+        lengths = sorted(self.lengths.elements())
         marks = {"median": 0.5, "p95": 0.95, "max": 1}
         return {
             "name": self.data_set.name,
@@ -104,9 +101,7 @@ class Part:
             "rows": self.rows,
             "held_out": len(self.held_out),
             **{name: self.counts[name] for name in ("filtered", "dropped", "cut")},
-            "prompt_tokens": {
-                k: ordered[round(at * (len(ordered) - 1))] for k, at in marks.items()
-            },
+            "prompt_tokens": {k: lengths[round(q * (len(lengths) - 1))] for k, q in marks.items()},
         }
 
 

@@ -59,43 +59,40 @@ def _rows(batches: Iterable[Any], name: str) -> Iterator[tuple[str, Any]]:
     for batch in batches:
         if len(set(names := batch.schema.names)) < len(names):
             raise BadInput(f"{name}: two columns are called {max(names, key=names.count)!r}")
-        decode = _decoder_of_fields(batch.schema) or dict
+        parse = _json_parser_of_fields(batch.schema) or dict
         size = 1 if batch.nbytes > ROW_BYTES * max(1, len(batch) // _BATCH) else _BATCH
         for start in range(0, len(batch), size):
             if (part := batch.slice(start, size)).nbytes > size * ROW_BYTES:
                 raise BadInput(f"{name}, row {number + 1}: {ROW_TOO_LARGE}")
             for row in part.to_pylist(maps_as_pydicts="strict"):
                 number += 1
-                yield f"{name}, row {number}", decode(row)
+                yield f"{name}, row {number}", parse(row)
 
 
-def _decoder(kind: Any) -> Callable[[Any], Any] | None:
+def _json_parser(kind: Any) -> Callable[[Any], Any] | None:
     """Parses what is of the type JSON, which Arrow gives as text. None for a type without any."""
     from pyarrow import types
 
     if getattr(kind, "extension_name", None) == "arrow.json":
-        return _parsed
+        return _parse_json
     if types.is_struct(kind):
-        return _decoder_of_fields(kind)
-    if types.is_map(kind) and (of_item := _decoder(kind.item_type)):
+        return _json_parser_of_fields(kind)
+    if types.is_map(kind) and (of_item := _json_parser(kind.item_type)):
         return lambda items: items and {key: of_item(item) for key, item in items.items()}
-    if (
-        types.is_nested(kind)
-        and hasattr(kind, "value_type")
-        and (inner := _decoder(kind.value_type))
-    ):
+    is_list = types.is_nested(kind) and hasattr(kind, "value_type")
+    if is_list and (inner := _json_parser(kind.value_type)):
         return lambda items: items and [inner(item) for item in items]
     return None
 
 
-def _decoder_of_fields(fields: Iterable[Any]) -> Callable[[Any], Any] | None:
-    found = {field.name: decode for field in fields if (decode := _decoder(field.type))}
+def _json_parser_of_fields(fields: Iterable[Any]) -> Callable[[Any], Any] | None:
+    found = {field.name: parse for field in fields if (parse := _json_parser(field.type))}
     if not found:
         return None
-    return lambda row: row and row | {name: decode(row[name]) for name, decode in found.items()}
+    return lambda row: row and row | {name: parse(row[name]) for name, parse in found.items()}
 
 
-def _parsed(text: str | None) -> Any:
+def _parse_json(text: str | None) -> Any:
     """`datasets` stores a text as it is if its lax parser takes that for JSON, as it does 007."""
     try:
         return text and json.loads(text)

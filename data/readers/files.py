@@ -11,7 +11,7 @@ import tempfile
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import IO, Any
 
@@ -19,7 +19,7 @@ from ...config.errors import BadInput
 from ...config.references import COMPRESSIONS, FORMATS
 from ...config.schema import Source
 from .card import CARD, Subset, read_card
-from .layout import Layout
+from .layout import FolderLayout, Selection
 from .split_names import is_for_training, splits_by_name
 
 _DATASET_DICT = "dataset_dict.json"
@@ -62,17 +62,7 @@ def uncompressed(name: str) -> PurePath:
     return path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path
 
 
-@dataclass(frozen=True)
-class Selection:
-    """The files that a data set reads. The other fields are as in a `layout.Choice`."""
-
-    files: list[DataFile]
-    unplaced: list[DataFile] = field(default_factory=list)
-    passed_over: list[DataFile] = field(default_factory=list)
-    is_mixed: bool = False
-
-
-def find_files(source: Source, key: str, for_training: bool) -> Selection:
+def find_files(source: Source, key: str, for_training: bool) -> Selection[DataFile]:
     path = Path(source.path)
     if path.is_dir() or (path.is_file() and path.suffix.lower() == ".zip"):
         return _in_folder(path, source, key, for_training)
@@ -87,29 +77,24 @@ def find_files(source: Source, key: str, for_training: bool) -> Selection:
     if not data:
         raise BadInput(f"{key}: there is no {'data file' if names else 'file'} {path}")
     kinds = set(map(is_for_training, splits_by_name(data, ()).values()))
-    return Selection([found[n] for n in data], [], [found[n] for n in skipped], len(kinds) > 1)
+    return Selection(data, passed_over=skipped, is_mixed=len(kinds) > 1).map(found.__getitem__)
 
 
-def _in_folder(path: Path, source: Source, key: str, for_training: bool) -> Selection:
-    walked = [
-        Path(top, name) for top, _, names in os.walk(path, followlinks=True) for name in names
-    ]
+def _in_folder(path: Path, source: Source, key: str, for_training: bool) -> Selection[DataFile]:
+    walked = [Path(top, n) for top, _, names in os.walk(path, followlinks=True) for n in names]
     found = _by_name(path, walked or [path])
     data, skipped = _data_among(found, source)
     if not data:
         raise BadInput(f"{key}: there is no data file in {path}")
     saved = [name.parent for name in found if name.name == _DATASET_DICT]
-    choice = Layout(source, key, for_training, saved).choose(data, _card(found, data))
+    selection = FolderLayout(source, key, for_training, saved).choose(data, _card(found, data))
+    selection.passed_over += skipped
     stems: dict[PurePath, DataFile] = {}
-    for name in choice.names:
+    for name in selection.files:
         file = found[name]
         if (twin := stems.setdefault(uncompressed(str(name)).with_suffix(""), file)) != file:
             raise BadInput(f"{key}: {twin} and {file} may hold the same rows. Choose with a glob.")
-    files, unplaced, passed_over = (
-        [found[name] for name in names]
-        for names in (choice.names, choice.unplaced, choice.passed_over + skipped)
-    )
-    return Selection(files, unplaced, passed_over, choice.is_mixed)
+    return selection.map(found.__getitem__)
 
 
 def _by_name(root: Path, paths: list[Path]) -> dict[PurePath, DataFile]:
@@ -161,7 +146,7 @@ def _unzipped(path: Path) -> list[DataFile]:
 
 
 def _zstd(file: IO[bytes]) -> Any:
-    import pyarrow  # unlike zstandard's reader, it notices a file that is cut short
+    import pyarrow  # zstandard's reader, and so fsspec's, takes a file that is cut short for whole
 
     return pyarrow.CompressedInputStream(file, "zstd")
 

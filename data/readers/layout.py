@@ -1,10 +1,11 @@
 """Which of a folder's data files make up one split of one subset. Paths start from the folder."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from itertools import takewhile
 from pathlib import PurePath
+from typing import Generic, TypeVar
 
 from ...config.errors import BadInput, suggest
 from ...config.schema import Source
@@ -23,28 +24,37 @@ from .split_names import (
 # Folders that only divide the rows up: 2026-01, shard_3, lang=en.
 _PARTITION = re.compile(r"(shard|part|chunk|batch|rank)?[\W\d_]+|\w+=.*", re.I)
 _MOST_LISTED = 4
+T = TypeVar("T")
+U = TypeVar("U")
 
 
 @dataclass
-class Choice:
-    names: list[PurePath]
-    unplaced: list[PurePath] = field(default_factory=list)
+class Selection(Generic[T]):
+    """The files that a data set reads, and those that a warning may have to name."""
+
+    files: list[T]
+    unplaced: list[T] = field(default_factory=list)
     """Files that name no split while others do, so that nobody can tell where they belong."""
-    passed_over: list[PurePath] = field(default_factory=list)
+    passed_over: list[T] = field(default_factory=list)
     """Files that the folder's layout leaves out, though the user may expect them to be read."""
     is_mixed: bool = False
     """The files are taken for one split, but their names say that they are of several kinds."""
 
+    def map(self, convert: Callable[[T], U]) -> "Selection[U]":
+        lists = (self.files, self.unplaced, self.passed_over)
+        files, unplaced, passed_over = ([convert(file) for file in files] for files in lists)
+        return Selection(files, unplaced, passed_over, self.is_mixed)
+
 
 @dataclass(frozen=True)
-class Layout:
+class FolderLayout:
     source: Source
     key: str
     for_training: bool
     saved: Collection[PurePath]
     """The folders that hold a `DatasetDict`."""
 
-    def choose(self, names: list[PurePath], card: list[Subset]) -> Choice:
+    def choose(self, names: list[PurePath], card: list[Subset]) -> Selection[PurePath]:
         # A download may hold only some of the subsets that its card declares, or none.
         present = {each.name: each for each in card if each.files(names)}
         wanted = self.source.subset
@@ -57,12 +67,12 @@ class Layout:
             raise BadInput(f"{self.key}.subset: there is no subset {wanted!r}. {advice}")
         subset = present[wanted] if wanted else self._default(present)
         if subset.patterns is None:
-            choice = self._by_names(sorted(subset.files(names)), subset.folder)
+            selection = self._by_names(sorted(subset.files(names)), subset.folder)
         else:
-            choice = self._as_declared(subset.splits(names))
+            selection = self._as_declared(subset.splits(names))
         declared = set().union(*(each.files(names) for each in card))
-        choice.passed_over += [name for name in names if name not in declared]
-        return choice
+        selection.passed_over += [name for name in names if name not in declared]
+        return selection
 
     def _default(self, subsets: dict[str, Subset]) -> Subset:
         defaults = [each for each in subsets.values() if each.is_default or len(subsets) == 1]
@@ -70,19 +80,19 @@ class Layout:
             raise self._several_subsets(subsets)
         return defaults[0]
 
-    def _as_declared(self, splits: dict[str, list[PurePath]]) -> Choice:
+    def _as_declared(self, splits: dict[str, list[PurePath]]) -> Selection[PurePath]:
         if not (given := self.source.split):
-            return Choice(splits[default_split(splits, self.key, self.for_training)])
+            return Selection(splits[default_split(splits, self.key, self.for_training)])
         if len(meant := named_split(given, splits)) != 1:
             raise no_such_split(given, splits, self.key)
-        return Choice(splits[meant[0]])
+        return Selection(splits[meant[0]])
 
-    def _by_names(self, names: list[PurePath], root: PurePath) -> Choice:
+    def _by_names(self, names: list[PurePath], root: PurePath) -> Selection[PurePath]:
         short = [name.relative_to(root) for name in names]
         saved = [each.relative_to(root) for each in self.saved if each.is_relative_to(root)]
         splits, unplaced, passed_over = splits_by_name(short, saved), [], []
         if not splits and (self.source.split or TRAIN) == TRAIN:
-            return Choice(names, is_mixed=len({_kind(name.parent) for name in short}) > 1)
+            return Selection(names, is_mixed=len({_table_of(name.parent) for name in short}) > 1)
         if self.source.split:
             chosen = self._named(self.source.split, short, splits)
         else:
@@ -94,8 +104,8 @@ class Layout:
         subsets = {_subset_of(name, splits[name], saved) for name in chosen if name in splits}
         if len(subsets) > 1:
             raise self._several_subsets(str(root / each) for each in subsets if each.parts)
-        whole = [[root / name for name in each] for each in (chosen, unplaced, passed_over)]
-        return Choice(whole[0], whole[1], whole[2], len(set(map(_kind, chosen))) > 1)
+        is_mixed = len(set(map(_table_of, chosen))) > 1
+        return Selection(chosen, unplaced, passed_over, is_mixed).map(root.joinpath)
 
     def _named(
         self, given: str, names: list[PurePath], splits: dict[PurePath, str]
@@ -129,7 +139,7 @@ def _subset_of(name: PurePath, split: str, saved: Collection[PurePath]) -> PureP
     return PurePath(*(part for part in above if not _PARTITION.fullmatch(part)))
 
 
-def _kind(name: PurePath) -> tuple[str, ...]:
+def _table_of(name: PurePath) -> tuple[str, ...]:
     """A path without what tells the shards of one table apart: numbers, hashes and partitions."""
     parts = (part for part in name.parts if not _PARTITION.fullmatch(part))
     return tuple(re.sub(r"[\da-f-]{16,}|\d+|\..*", "", part) for part in parts)

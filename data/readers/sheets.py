@@ -16,7 +16,7 @@ from .tables import LINES_FOR_HEADER, Record, find_header, table_rows
 _MOST_EXPANSION, _ANY_EXPANSION_BYTES = 100, 32 << 20
 
 
-class Doubtful(str):
+class AmbiguousCell(str):
     """What the spreadsheet made of the typing, which may have been `1/2` or `50%`."""
 
     def explain(self, column: str) -> str:
@@ -56,7 +56,7 @@ def read_sheet(
         place = f"{name}, sheet {title}, row"
         for where, row in table_rows(_records(sheets[title]), headers[title][1], place, True):
             for column, text in row.items():
-                if isinstance(text, Doubtful) and fold(column) in wanted:
+                if isinstance(text, AmbiguousCell) and fold(column) in wanted:
                     raise BadInput(f"{where}: {text.explain(column)}")
             yield where, row
 
@@ -74,7 +74,7 @@ def _text(cell: Any) -> str:
     if isinstance(value, datetime) and value.time() == time():
         value = value.date()
     if cell.data_type == "e" or isinstance(value, date | time | timedelta):
-        return Doubtful(value)
+        return AmbiguousCell(value)
     if isinstance(value, str):
         return unescape(value).replace("\r\n", "\n")
     if isinstance(value, bool):
@@ -82,4 +82,4 @@ def _text(cell: Any) -> str:
     digits = f"{Decimal(f'{value:.15g}'):f}" if isinstance(value, float) else str(value)
     if re.fullmatch(r"0+", cell.number_format):
         return digits.zfill(len(cell.number_format))
-    return Doubtful(digits) if "%" in cell.number_format else digits
+    return AmbiguousCell(digits) if "%" in cell.number_format else digits

@@ -21,7 +21,7 @@ from ..reaper import END, continue_under_reaper
 NO_ISOLATION = "generated code cannot be isolated here"
 _SYSTEM = ("/usr", "/bin", "/lib", "/lib64", "/etc/alternatives", "/etc/ld.so.cache")
 _MOST_PROCESSES = 32
-_LOOK_SECONDS = 0.1
+_POLL_SECONDS = 0.1
 _START_SECONDS = 60.0
 _FOR_TESTS = ("values", "proxies", "bridge", "unit_tests")
 # The sandbox cannot read our files, so its modules come as arguments, the runner last.
@@ -45,13 +45,6 @@ class NoIsolation(BadInput):
 
 
 @dataclass(frozen=True)
-class Limits:
-    memory_bytes: int
-    output_bytes: int
-    """Of each stream, and of the program's folder."""
-
-
-@dataclass(frozen=True)
 class Tests:
     source: str
     setup: str = ""
@@ -61,7 +54,7 @@ class Tests:
 
 
 @dataclass(frozen=True)
-class Ran:
+class Execution:
     output: str
     errors: str
     kept_limits: bool
@@ -69,39 +62,36 @@ class Ran:
 
 
 class Sandbox:
-    def __init__(self, limits: Limits, isolate: bool) -> None:
-        self._limits = limits
+    def __init__(self, memory_bytes: int, output_bytes: int, isolate: bool) -> None:
+        self._memory_bytes, self._output_bytes = memory_bytes, output_bytes
         self._sources = {
             name: Path(__file__).with_name(f"{name}.py").read_text()
             for name in (*_FOR_TESTS, "runner")
         }
         # The kernel limits the processes of every user but root.
-        self._leaves_root = isolate and _is_real_root()
+        self._drops_root = isolate and _is_real_root()
         self._wrapper = self._bubblewrap() if isolate else []
         try:
-            if self.run("print(1)", None, "", _START_SECONDS) != "1\n":
+            trial = self.execute("print(1)", None, "", _START_SECONDS)
+            if not trial.ended_well or trial.output != "1\n":
                 raise OSError("a plain program fails in it")
         except OSError as error:
             raise (NoIsolation if isolate else BadInput)(str(error)) from None
 
-    def run(self, program: str, tests: Tests | None, stdin: str, seconds: float) -> str | None:
-        """Its output, if it ended well and within the limits, and the tests ran to their end."""
-        ran = self.execute(program, tests, stdin, seconds)
-        return ran.output if ran.ended_well else None
-
-    def execute(self, program: str, tests: Tests | None, stdin: str, seconds: float) -> Ran:
-        user = (1 << 30) + os.getpid() if self._leaves_root else None
+    def execute(self, program: str, tests: Tests | None, stdin: str, seconds: float) -> Execution:
+        user = (1 << 30) + os.getpid() if self._drops_root else None
         job, mode = {"program": program, "proof": ""}, None
         if tests:
             job |= {"tests": tests.source, "setup": tests.setup, "proof": secrets.token_hex(16)}
             mode = "together" if tests.share_process else "apart"
+        most = {"memory_bytes": self._memory_bytes, "output_bytes": self._output_bytes}
         limits = {"processes": _MOST_PROCESSES if self._wrapper else None, "user": user}
-        settings = {"SETTINGS": json.dumps(limits | vars(self._limits) | {"tests": mode})}
+        settings = {"SETTINGS": json.dumps(most | limits | {"tests": mode})}
         names = [*(_FOR_TESTS if tests else ()), "runner"]
         modules = [each for name in names for each in (name, self._sources[name])]
         with ExitStack() as stack:
             contents = (json.dumps(job), stdin, "", "")
-            report, source, out, err = (_holding(text, stack) for text in contents)
+            report, source, out, err = (_unnamed_file(text, stack) for text in contents)
             folder = "/" if self._wrapper else stack.enter_context(tempfile.TemporaryDirectory())
             process = subprocess.Popen(
                 [*self._wrapper, sys.executable, "-I", "-B", "-Xutf8", "-c", _BOOT, *modules],
@@ -118,27 +108,26 @@ class Sandbox:
             finally:
                 process.send_signal(END)
                 process.wait()
-            said = os.pread(report.fileno(), 100, 0).decode(errors="replace")
-            if kept_limits and said.startswith('{"program"'):
+            reported = os.pread(report.fileno(), 100, 0).decode(errors="replace")
+            if kept_limits and reported.startswith('{"program"'):
                 raise OSError(os.pread(err.fileno(), 1000, 0).decode(errors="replace").strip())
-            sizes = [os.fstat(file.fileno()).st_size for file in (out, err)]
-            is_whole = kept_limits and max(sizes) < self._limits.output_bytes
-            pairs = zip((out, err), sizes, strict=True)
-            texts = [os.pread(f.fileno(), size, 0).decode(errors="replace") for f, size in pairs]
-            ended_well = is_whole and not process.returncode and said == job["proof"]
-            return Ran(texts[0], texts[1], is_whole, ended_well)
+            sizes = {file: os.fstat(file.fileno()).st_size for file in (out, err)}
+            kept_limits = kept_limits and max(sizes.values()) < self._output_bytes
+            texts = [os.pread(f.fileno(), sizes[f], 0).decode(errors="replace") for f in (out, err)]
+            ended_well = kept_limits and not process.returncode and reported == job["proof"]
+            return Execution(texts[0], texts[1], kept_limits, ended_well)
 
     def _watch(self, process: subprocess.Popen[bytes], deadline: float) -> bool:
         """The kernel limits each process's memory. This limits their sum."""
         while (left := deadline - time.monotonic()) > 0:
             with suppress(subprocess.TimeoutExpired):
-                process.wait(min(left, _LOOK_SECONDS))
+                process.wait(min(left, _POLL_SECONDS))
                 return True
-            resident, family = 0, psutil.Process(process.pid).children(recursive=True)
-            for member in family:
+            resident, descendants = 0, psutil.Process(process.pid).children(recursive=True)
+            for descendant in descendants:
                 with suppress(psutil.Error):
-                    resident += member.memory_info().rss
-            if resident > self._limits.memory_bytes or len(family) > 2 * _MOST_PROCESSES:
+                    resident += descendant.memory_info().rss
+            if resident > self._memory_bytes or len(descendants) > 2 * _MOST_PROCESSES:
                 break
         return False
 
@@ -149,20 +138,20 @@ class Sandbox:
         pythons = (sys.prefix, sys.base_prefix, os.path.realpath(sys.base_prefix))
         command = [program, "--die-with-parent", "--new-session", "--cap-drop", "ALL"]
         command += [f"--unshare-{name}" for name in ("net", "pid", "ipc", "uts")]
-        if self._leaves_root:
+        if self._drops_root:
             command += ["--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"]
         else:
             command += ["--unshare-user"]
         command += ["--proc", "/proc", "--dev", "/dev"]
         for folder in ("/tmp", "/dev/shm"):
-            command += ["--perms", "1777", "--size", str(self._limits.output_bytes)]
+            command += ["--perms", "1777", "--size", str(self._output_bytes)]
             command += ["--tmpfs", folder]
         for path in dict.fromkeys((*_SYSTEM, *pythons, *_libraries())):
             command += ["--dir", os.path.dirname(path), "--ro-bind-try", path, path]
         return [*command, "--remount-ro", "/", "--remount-ro", "/dev", "--chdir", "/tmp"]
 
 
-def _holding(text: str, stack: ExitStack) -> IO[bytes]:
+def _unnamed_file(text: str, stack: ExitStack) -> IO[bytes]:
     """A file without a name, so that nothing is left even if we are killed."""
     file = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
     os.fchmod(file.fileno(), 0o666)  # for open("/dev/stdin")

@@ -172,12 +172,12 @@ def test_a_later_edit_of_a_file_beside_the_reward_does_not_reach_the_run(lab):
 
 def frozen(folder, code, sources):
     """What a snapshot of `code` has, each with whether it is a link."""
-    from slurmrl.runtime.freezing import Snapshot
+    from slurmrl.runtime.freezing import CodeSnapshot
 
     for name, text in (sources | {"r.py": code}).items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text)
-    Snapshot([folder / "r.py"], folder / "runs/new").write(target := folder / "runs/new/code")
+    CodeSnapshot([folder / "r.py"], folder / "runs/new").write(target := folder / "runs/new/code")
     found = [p for p in target.rglob("*") if p.is_symlink() or p.is_file()]
     return {str(p.relative_to(target)): p.is_symlink() for p in found if p.name != "r.py"}
 
