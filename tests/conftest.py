@@ -5,7 +5,7 @@ from importlib.util import find_spec
 import psutil
 import pytest
 import tiny
-from harness import QUIET, Project, Sandbox, slurm_sandbox
+from harness import Project, Sandbox, slurm_sandbox
 from hypothesis import settings
 
 from slurmrl.config.schema import Config
@@ -14,7 +14,6 @@ from slurmrl.rewards.batch import Batch
 from slurmrl.rewards.pool import RewardPool
 
 pytest.register_assert_rewrite("plain", "simulation")
-os.environ.update(QUIET)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

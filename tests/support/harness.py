@@ -13,6 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
+import warm
 from tiny import GATED_REWARDS
 
 from slurmrl.data.order import row_of
@@ -33,6 +34,9 @@ QUIET = {
     "SLURMRL_PROFILE": "none",
     "XDG_STATE_HOME": str(Path(tempfile.gettempdir()) / f"slurmrl-tests-{os.getuid()}"),
 }
+os.environ.update(QUIET)
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process would compile slurmrl again
+warm.usual_environment()
 # Steps so small that versions are deltas, and chains so short that faults meet full copies too.
 DELTAS = ["trainer.lr=1e-5", "trainer.full_weights_every=4"]
 
@@ -51,7 +55,7 @@ def abandon(submission):
     (submission.folder / "origin.json").write_text(json.dumps(origin))
 
 
-class Command(subprocess.Popen):
+class Command(warm.Popen):
     def __exit__(self, error, *details):
         """A failed test must not wait for a run that will never end."""
         try:
@@ -243,8 +247,12 @@ def slurm_sandbox(accounts=False):
 
 
 def call_warm(folder, jobs):
-    """Returns all output. A failure shows in it as `== status`."""
-    (folder / "jobs.json").write_text(json.dumps(jobs))
-    command = [sys.executable, Path(__file__).with_name("warm.py"), "jobs.json"]
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    return subprocess.run(command, cwd=folder, env=os.environ | QUIET, check=True, **options).stdout
+    """Runs each list of arguments. Returns all output, in which a failure shows as `== status`."""
+    output = []
+    for arguments in jobs:
+        streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        with Project(folder).start(*arguments, **streams) as command:
+            output += [" ".join(map(str, ["==", *arguments])), command.communicate()[0]]
+        if command.returncode:
+            output.append(f"== status {command.returncode}")
+    return "\n".join(output)

@@ -173,7 +173,7 @@ def test_a_failing_process_ends_the_run_with_its_own_error(project, module):
     project.inject(f"""
 import os, sys
 if "slurmrl.{module}.main" in sys.orig_argv and os.environ.get("RANK") != "0":
-    from slurmrl.protocol.exchange.mailbox import Process
+    from slurmrl.runtime.process import Process
     real = Process.report
     def report(self, **changes):
         if self.status.beat and "failure" not in changes:
