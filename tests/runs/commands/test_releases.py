@@ -6,11 +6,9 @@ a smaller model, trained for 4 steps at lr 1e-3, and then given to `eval`.
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
-from harness import SUPPORT
-from harness import Project
+from harness import SUPPORT, Project
 
 ARCHIVES = sorted((SUPPORT / "releases").glob("*.tar.xz"))
 

@@ -8,7 +8,6 @@ import tiny
 from harness import Project, call_warm
 from servers import Server
 
-
 REWARDS = """
 import urllib.request
 

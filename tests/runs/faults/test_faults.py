@@ -13,7 +13,6 @@ from slurmrl.protocol.exchange.mailbox import Mailbox
 from slurmrl.protocol.run.directory import Run
 
 
-
 def attempts(project):
     return [row["attempt"] for row in project.steps()]
 

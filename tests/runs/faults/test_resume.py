@@ -8,7 +8,6 @@ import pytest
 import tiny
 from harness import Project
 
-
 TIMES = (
     "time",
     "attempt",

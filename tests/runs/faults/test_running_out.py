@@ -1,8 +1,6 @@
 """Real local runs in which a role runs out of memory. On CPUs that takes an injected fault."""
 
-import pytest
 import tiny
-
 
 # The last rank, in its forward pass, whenever a micro-batch may be larger than the file says.
 TRAINER = """

@@ -14,7 +14,6 @@ from transformers import AutoModelForImageTextToText
 from slurmrl.models.images import Picture
 from slurmrl.protocol.weights.manifest import read_manifest
 
-
 CODE = """
 import openai, random
 

@@ -23,7 +23,6 @@ from slurmrl.rollout.engines.transformers_engine import TransformersEngine
 from slurmrl.trainers.text.batching import Tree, deal
 from slurmrl.trainers.text.policy import Policy, load_model
 
-
 LR, TEMPERATURE = 0.5, 0.7
 PARITY = {
     **{f"zero{n}": {"zero_stage": n, "max_grad_norm": 0} for n in (1, 2, 3)},

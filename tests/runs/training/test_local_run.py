@@ -12,7 +12,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from slurmrl.protocol.weights.deltas import read_version
 
-
 # Loaded by the worker's interpreter at start-up. It makes an engine keep its first weights.
 KEEP_OLD_WEIGHTS = """
 import sys

@@ -13,7 +13,6 @@ from transformers import AutoModelForCausalLM
 from slurmrl.protocol.weights.manifest import read_manifest
 from slurmrl.tracking import history
 
-
 PAIRS = ["data.train=pairs.jsonl", "data.eval=pairs.jsonl", "rewards=[]"]
 TEACHERS = [
     "distill.teachers=[{path: teacher, weight: 3}, teacher2]",

@@ -9,7 +9,6 @@ import tiny
 from harness import Project
 from pyarrow import parquet
 
-
 TRL_REWARDS = """
 def vowels(completions, task, **kwargs):
     counts = [sum(map(completion[0]["content"].count, "aeiou")) for completion in completions]

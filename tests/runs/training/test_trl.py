@@ -19,7 +19,6 @@ from slurmrl.trainers.algorithms.updates import Planner
 from slurmrl.trainers.text.batching import Completion, Tree
 
 
-
 def say(role, content):
     return [{"role": role, "content": content}]
 

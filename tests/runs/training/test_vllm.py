@@ -1,0 +1,23 @@
+"""Real vLLM on CPUs, taking new weights. Each check runs in a process of its own."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import on_engine
+import pytest
+
+
+@pytest.mark.full
+def test_vllm_does_the_same_and_its_tensor_parallel_shards_get_their_exact_bits(vllm, tmp_path):
+    subprocess.run([sys.executable, Path(on_engine.__file__), tmp_path], check=True)
+
+
+def test_vllm_keeps_an_adapter_that_is_below_bfloat16s_resolution(vllm, tmp_path):
+    subprocess.run([sys.executable, Path(on_engine.__file__), tmp_path, "adapter"], check=True)
+
+
+@pytest.mark.full
+def test_vllm_sees_images_as_the_trainer_does_also_after_a_delta(vllm, tmp_path):
+    script = Path(on_engine.__file__).with_name("on_vllm_images.py")
+    subprocess.run([sys.executable, script, tmp_path, "idefics3"], check=True)
