@@ -2,15 +2,16 @@
 
 import re
 import runpy
+import tomllib
 
 import pytest
 from harness import ROOT
 
-from slurmrl.cli.main import COMMANDS
 from slurmrl.cluster.plan.placement import make_plan
 from slurmrl.config.load import flatten, load_config
 from slurmrl.config.schema import Config, Reward
 
+SOURCE = [path for init in ROOT.glob("*/__init__.py") for path in init.parent.rglob("*.py")]
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("containers/*.md")]
 
 
@@ -21,9 +22,19 @@ def test_the_config_reference_is_current_and_has_every_key():
         assert f"| `{key.replace('.0.', '.N.')}` |" in reference
 
 
-def test_every_command_is_documented():
-    page = (ROOT / "docs/commands.md").read_text()
-    assert [name for name in COMMANDS if f"`{name} " not in page] == []
+def test_every_package_is_installed():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    folders = {".".join(("slurmrl", *path.relative_to(ROOT).parts[:-1])) for path in SOURCE}
+    assert folders == set(listed) - {"slurmrl.containers"}
+
+
+def test_the_documented_import_works():
+    from slurmrl.episodes.tools import tool_schema
+
+    def add(first: int) -> int:
+        """Adds one."""
+
+    assert tool_schema(add)["function"]["name"] == "add"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

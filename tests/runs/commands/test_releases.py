@@ -1,32 +1,58 @@
 """Run directories that earlier releases wrote still open, whole.
 
-Each archive in tests/support/releases is the folder `run` as that release left it: `tiny.make_project` with
-a smaller model, trained for 4 steps at lr 1e-3, and then given to `eval`.
+Each archive in tests/support/releases is the folder `run` as that release left it:
+`tiny.make_project` with a smaller model, trained for 4 steps at lr 1e-3. The one with plain GRPO
+was then given to `eval`.
 """
 
 import json
 import shutil
 
 import pytest
+import torch
 from harness import SUPPORT, Project
+from safetensors.torch import load_file
 
 ARCHIVES = sorted((SUPPORT / "releases").glob("*.tar.xz"))
 
 
+def unpack(archive, folder):
+    shutil.unpack_archive(archive, folder, filter="data")
+    return Project(folder)
+
+
+def weights_in(folder):
+    (path,) = folder.glob("*.safetensors")
+    return load_file(path)
+
+
 @pytest.mark.parametrize("archive", ARCHIVES, ids=lambda path: path.name)
-def test_an_old_run_opens_and_goes_on_with_its_settings(tmp_path, archive):
-    shutil.unpack_archive(archive, tmp_path, filter="data")
-    project = Project(tmp_path)
+def test_an_old_run_opens_verifies_exports_and_goes_on_with_its_settings(tmp_path, archive):
+    project = unpack(archive, tmp_path)
     status, metrics = project.status(), project.lines("metrics")
     assert (status["state"], status["step"], status["checkpoint_step"]) == ("completed", 4, 4)
     assert [row["step"] for row in metrics] == [0, 1, 2, 3, 4]
-    project.assert_each_prompt_trained_once(4)
+    project.call("verify", "run")
+
+    project.call("export", "run", "again", "--wait")
+    exported = weights_in(project.run.export)
+    torch.testing.assert_close(weights_in(tmp_path / "again"), exported, rtol=0, atol=0)
 
     project.call("resume", "run", "trainer.steps=6")
     assert project.lines("metrics")[:5] == metrics
-    project.assert_each_prompt_trained_once(6)
+    assert [row["lr"] for row in project.steps()] == [1e-3] * 6
     config = project.run.submission(2).config
     assert (config.trainer.zero_stage, config.rollout.max_new_tokens) == (2, 8)
-    assert project.steps()[-1]["lr"] == 1e-3
+    resumed = weights_in(project.run.export)
+    assert resumed.keys() == exported.keys()
+    assert any(not torch.equal(resumed[name], exported[name]) for name in exported)
+    if config.algorithm.name == "sft":
+        project.call("verify", "run")
+    else:
+        project.assert_each_prompt_trained_once(6)
+
+
+def test_an_old_runs_evaluations_are_kept_and_counted(tmp_path):
+    project = unpack(SUPPORT / "releases/format-1.tar.xz", tmp_path)
     report = json.loads(project.call("eval", "run", "--steps", "4", "--wait", "--json").stdout)
     assert (report["number"], report["state"]) == (2, "completed")
