@@ -37,7 +37,7 @@ from ..config.schema import Config
 from ..config.secrets import refuse_secrets
 from ..data.preparation.prepare import check_first_rows, prepare
 from ..data.store import Row, Rows
-from ..episodes.host import Host
+from ..episodes.host import EpisodeHost
 from ..models.files import check_model_path, hide_torch, locate_model
 from ..protocol.run.directory import Facts, Run
 from ..rewards.batch import Builtin
@@ -127,7 +127,7 @@ def check_functions_load(config: Config) -> list[str]:
         process.kill()
     try:
         if config.environment.is_on:
-            Host(config).close()
+            EpisodeHost(config).close()
     except BadInput as error:
         warnings += _explain_load(config, str(error).partition(":")[0], str(error))
     return warnings

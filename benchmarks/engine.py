@@ -19,6 +19,7 @@ from slurmrl.config.schema import Config
 from slurmrl.protocol.run.directory import Facts
 from slurmrl.protocol.run.memory import WorkerPlan
 from slurmrl.rollout.engines.base import Engine, Request
+from slurmrl.rollout.weights.replica import Replica
 
 ON_GPU = torch.cuda.is_available()
 STEPS = 20
@@ -65,7 +66,7 @@ def main() -> None:
         changed = partial(_with, vllm_engine.EngineArgs, options.vllm)
         with patch.object(vllm_engine, "EngineArgs", changed):
             engine = vllm_engine.VllmEngine(root, Config(), facts, 0, memory, split)
-        engine.on_replicas("forget")  # any first call brings in our kernel
+        engine.on_replicas(Replica.forget)  # any first call brings in our kernel
         engine.set_version("random", 0)
         print(f"Started in {time.monotonic() - started:.0f} s")
         for sequences in (32, 256, 512):

@@ -52,6 +52,7 @@ def agree(root: Path, overrides: list[str]) -> None:
     from slurmrl.rewards.row_check import RewardCheck
     from slurmrl.rollout.engines.base import Request
     from slurmrl.rollout.engines.table import start_engine
+    from slurmrl.rollout.weights.replica import Replica
     from slurmrl.runtime.device import compute_dtype, gpu_bytes, select_device
     from slurmrl.trainers.text.batching import Completion, Tree
     from slurmrl.trainers.text.policy import Policy, load_model
@@ -63,7 +64,7 @@ def agree(root: Path, overrides: list[str]) -> None:
     rows = Rows(data, "eval")
     engine = start_engine(model, config, facts, 0, gpu_bytes(device), WorkerPlan(1 << 30))
     engine.on_replicas(
-        "load", [str(Publisher(root).publish(load_file(model / "model.safetensors")))]
+        Replica.load, [Publisher(root).publish(load_file(model / "model.safetensors"))]
     )
     for index in range(PROMPTS):
         row = rows[index]

@@ -34,7 +34,8 @@ from slurmrl.protocol.run.memory import MemoryPlan, TrainerPlan, WorkerPlan
 from slurmrl.protocol.run.submission import Origin
 from slurmrl.protocol.weights import node_cache
 from slurmrl.protocol.weights.manifest import read_manifest
-from slurmrl.rollout import jobs, worker
+from slurmrl.rollout import worker
+from slurmrl.rollout.weights.replica import Replica
 from slurmrl.runtime.process import Process
 from slurmrl.trainers import loop
 
@@ -66,42 +67,42 @@ class Clock:
 
 
 class FakeEngine:
-    """Also the worker's tasks. A request takes from 40% to 90% of a step."""
+    """Also the worker's producer. A request takes from 40% to 90% of a step."""
 
     outage = None
 
     def __init__(self, step_seconds: float) -> None:
         self.step_seconds, self.due, self.version, self.staged = step_seconds, {}, 0, None
 
-    def requests(self, job):
-        return [(job, ticket) for ticket in job.block.tickets]
+    @property
+    def blocks(self):
+        return list(self.due)
 
-    def add(self, request) -> None:
-        finish = time.monotonic() + self.step_seconds * random.uniform(0.4, 0.9)
-        self.due[request] = (finish, self.version)
+    @property
+    def generating(self):
+        return [block for block in self.due if not self.is_scored(block)]
 
-    def finish_what_is_due(self) -> None:
-        for (job, ticket), (finish, version) in list(self.due.items()):
-            if finish < time.monotonic():
-                del self.due[job, ticket]
-                samples = [
-                    Sample([1] * 256, [0] * 256, [version] * 256, "", False, r, {})
-                    for r in range(8)
-                ]
-                outcome = Group(0, [ticket], samples).to_outcome(ticket)
-                job.generated[ticket] = SimpleNamespace(
-                    scores=SimpleNamespace(done=lambda: True), outcome=outcome
-                )
+    def start(self, block) -> None:
+        seconds = max(self.step_seconds * random.uniform(0.4, 0.9) for _ in block.tickets)
+        self.due[block] = (time.monotonic() + seconds, self.version)
 
-    def on_replicas(self, method: str, *arguments):
+    def is_scored(self, block) -> bool:
+        return self.due[block][0] < time.monotonic()
+
+    def take_outcomes(self, block):
+        versions = [self.due.pop(block)[1]] * 256
+        samples = [Sample([1] * 256, [0] * 256, versions, "", False, r, {}) for r in range(8)]
+        return [Group(0, [ticket], samples).to_outcome(ticket) for ticket in block.tickets]
+
+    def on_replicas(self, method, *arguments):
         """Reads the files that a real engine would."""
-        if method == "stage":
-            folder, cache = Path(arguments[0]), arguments[1]
-            self.staged = read_manifest(node_cache.fetch(folder, Path(cache)) if cache else folder)
-        for folder in map(Path, arguments[0] if method == "load" else ()):
+        if method is Replica.stage:
+            folder, cache = arguments
+            self.staged = read_manifest(node_cache.fetch(folder, cache) if cache else folder)
+        for folder in arguments[0] if method is Replica.load else ():
             for name in read_manifest(folder).shards:
                 (folder / name).read_bytes()
-        return [self.staged.base and {} if method == "staged_checksums" else True]
+        return [self.staged.base and {} if method is Replica.staged_checksums else True]
 
     def set_version(self, name: str, version: int) -> None:
         self.version = version
@@ -178,8 +179,7 @@ class Cluster:
                     self.due[own] += own.plan.poll_seconds
                     own.tick()
                     for each in self.workers[index * GPUS :][:GPUS]:
-                        each.engine.finish_what_is_due()
-                        each.look_around()
+                        each.exchange()
         self.meter.actor = "trainer"
         self.trainer_seconds -= time.process_time() - started
 
@@ -192,8 +192,7 @@ def measure(nodes: int, step_seconds: float, meter: Meter) -> None:
             patch.object(time, "monotonic", clock),
             patch.object(heartbeats.HeartbeatMonitor.__init__, "__defaults__", (clock,)),
             patch.object(loop.Board.__init__, "__defaults__", (clock,)),
-            patch.object(jobs.Job, "outcomes", lambda j: [g.outcome for g in j.generated.values()]),
-            patch("slurmrl.rollout.weights.follower._agree", lambda sums, expected: True),
+            patch("slurmrl.rollout.weights.delta_follower._agree", lambda *_: True),
         ):
             stack.enter_context(change)
         cluster = Cluster(Path(folder), nodes, step_seconds, meter)

@@ -38,7 +38,7 @@ def serve(folder: Path, reports: multiprocessing.Queue) -> None:
     os.environ.update({} if ON_GPU else {"VLLM_TARGET_DEVICE": "cpu"}, VLLM_LOGGING_LEVEL="ERROR")
     from slurmrl.rollout.engines.vllm.engine import VllmEngine
     from slurmrl.rollout.usage import Usage
-    from slurmrl.rollout.weights.follower import Follower
+    from slurmrl.rollout.weights.delta_follower import DeltaFollower
 
     sys.setswitchinterval(0.0005)  # as in a worker
     config, usage, loads = Config(), Usage(), []
@@ -52,7 +52,7 @@ def serve(folder: Path, reports: multiprocessing.Queue) -> None:
         assignment=SimpleNamespace(poll_seconds=POLL_SECONDS),
         report=lambda is_loading=False: loads.append(is_loading),
     )
-    follower, wanted, next_poll = Follower(process, engine, usage), None, 0.0
+    follower, wanted, next_poll = DeltaFollower(process, engine, usage), None, 0.0
     while True:
         if time.monotonic() > next_poll:
             next_poll = time.monotonic() + POLL_SECONDS

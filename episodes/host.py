@@ -24,7 +24,7 @@ _SHORTEST_HIDDEN = 16  # a password such as `postgres` must not garble what the 
 Message = dict[str, Any]
 
 
-class Player:
+class EpisodeProcess:
     """One episode's process. Its clock stands still while it waits for the model."""
 
     def __init__(self, number: int, channel: socket.socket, secrets: list[str]) -> None:
@@ -71,11 +71,11 @@ class Player:
         return 0.0 if self.open_calls else time.monotonic() - self.since
 
 
-class Host:
+class EpisodeHost:
     def __init__(self, config: Config) -> None:
         """Raises BadInput if the user's code does not load."""
         self._config, self._numbers = config, count()
-        self._selector, self._players = selectors.DefaultSelector(), set[Player]()
+        self._selector, self._players = selectors.DefaultSelector(), set[EpisodeProcess]()
         # A command may still find one, as in a file of the user's, and print it.
         secrets = [each for each in known_secrets(config) if len(each) >= _SHORTEST_HIDDEN]
         self._secrets = [json.dumps(secret, ensure_ascii=False)[1:-1] for secret in secrets]
@@ -84,10 +84,10 @@ class Host:
             resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         self._launch()
 
-    def start(self, task: Message) -> Player:
+    def start(self, task: Message) -> EpisodeProcess:
         ours, theirs = socket.socketpair()
         ours.setblocking(False)
-        player = Player(next(self._numbers), ours, self._secrets)
+        player = EpisodeProcess(next(self._numbers), ours, self._secrets)
         with theirs:
             try:
                 socket.send_fds(self._control, [b"%d" % player.number], [theirs.fileno()])
@@ -100,7 +100,7 @@ class Host:
         player.send(task)
         return player
 
-    def poll(self, seconds: float) -> list[tuple[Player, Message]]:
+    def poll(self, seconds: float) -> list[tuple[EpisodeProcess, Message]]:
         """Calls to the model, and for each episode exactly one `end`, after which it is gone."""
         found = []
         for key, _ in self._selector.select(seconds):
@@ -117,7 +117,7 @@ class Host:
                 self.end(player)
         return found
 
-    def end(self, player: Player) -> None:
+    def end(self, player: EpisodeProcess) -> None:
         """With every process that it has started."""
         if player in self._players:
             self._players.remove(player)
@@ -132,7 +132,7 @@ class Host:
         with suppress(subprocess.TimeoutExpired):  # in a call on a dead filesystem
             self._process.wait(10)
 
-    def _lateness(self, player: Player) -> str | None:
+    def _lateness(self, player: EpisodeProcess) -> str | None:
         limits, silence = self._config.environment, player.silence()
         if silence > limits.step_timeout_seconds:
             return f"it hung for environment.step_timeout_seconds={limits.step_timeout_seconds:g}"

@@ -16,6 +16,8 @@ _LOW_PERCENT = 65
 
 
 class Headroom:
+    """Samples the GPU's utilization, in percent, and compares its recent mean with a threshold."""
+
     def __init__(
         self, utilization: Callable[[], float], clock: Callable[[], float] = time.monotonic
     ) -> None:

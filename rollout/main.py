@@ -1,4 +1,7 @@
-"""The entry point of a worker."""
+"""The entry point of a worker: it picks the engine and the producer, and starts the loop.
+
+The slow imports are made inside functions, because the node's agent waits for the first report.
+"""
 
 import gc
 import time
@@ -11,8 +14,9 @@ from ..runtime.process import Process, serve
 from .engines.table import start_engine
 from .headroom import Headroom
 
-if TYPE_CHECKING:  # its imports are slow, and the agent waits for the first report
-    from .jobs import Tasks
+if TYPE_CHECKING:
+    from .engines.base import TokenGenerator
+    from .text import TextProducer
 
 
 def main(process: Process) -> None:
@@ -35,17 +39,21 @@ def main(process: Process) -> None:
     headroom = Headroom(torch.cuda.utilization) if plan.has_room_for_second else None
     seed = derive_seed(config.seed, assignment.name, assignment.attempt, assignment.starts)
     engine = start_engine(run.model, config, run.facts, seed, assignment.on_gpu, plan)
-    tasks = make_tasks(config, run, run.data)
-    worker = Worker(process, tasks.wrap(engine), tasks, plan.sleeps, headroom)
-    gc.freeze()
+    producer = make_producer(config, run, run.data, engine)
+    worker = Worker(process, engine, producer, plan.sleeps, headroom)
+    gc.freeze()  # so that collections during decoding skip the objects of all the imports
     worker.run()
 
 
-def make_tasks(config: Config, run: Run, data: Path, eval_samples: int = 1) -> "Tasks":
-    from .episodes.tasks import EpisodeTasks
-    from .jobs import Tasks
+def make_producer(
+    config: Config, run: Run, data: Path, engine: "TokenGenerator", eval_samples: int = 1
+) -> "TextProducer":
+    """Picks the `Producer` that the config asks for. `data` is the folder of prepared rows."""
+    from .completions import CompletionProducer
+    from .episodes.producer import EpisodeProducer
 
-    return (EpisodeTasks if config.environment.is_on else Tasks)(config, run, data, eval_samples)
+    kind = EpisodeProducer if config.environment.is_on else CompletionProducer
+    return kind(config, run, data, engine, eval_samples)
 
 
 if __name__ == "__main__":

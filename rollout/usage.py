@@ -4,27 +4,29 @@ import time
 
 from ..tracking.gpu import GpuMeter
 
+_ZEROS = {"seconds": 0.0, "idle_seconds": 0.0, "load_seconds": 0.0, "pause_seconds": 0.0}
+
 
 class Usage:
+    """Figures that accumulate until a block of outcomes carries them to the trainer."""
+
     def __init__(self) -> None:
         self._since = time.monotonic()
-        self._values = self._zeros()
+        self._values = dict(_ZEROS)
         self._gpus = GpuMeter()
 
     def account(self, was_idle: bool) -> None:
-        """For the time since the last call."""
+        """Books the time since the last call."""
         now = time.monotonic()
         self._values["seconds"] += now - self._since
-        self._values["idle_seconds"] += (now - self._since) * was_idle
+        if was_idle:
+            self._values["idle_seconds"] += now - self._since
         self._since = now
 
-    def note(self, name: str, seconds: float) -> None:
-        """Keeps the longest."""
+    def keep_longest(self, name: str, seconds: float) -> None:
         self._values[name] = max(self._values[name], seconds)
 
     def take(self) -> dict[str, float]:
-        values, self._values = self._values, self._zeros()
+        """Returns the figures, and starts again from zero."""
+        values, self._values = self._values, dict(_ZEROS)
         return values | self._gpus.take()
-
-    def _zeros(self) -> dict[str, float]:
-        return dict.fromkeys(("seconds", "idle_seconds", "load_seconds", "pause_seconds"), 0.0)

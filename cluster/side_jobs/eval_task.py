@@ -45,16 +45,17 @@ def main(side: SideFolder, index: int) -> None:
 
     from ...data.order import derive_seed
     from ...rollout.evaluation import evaluate
-    from ...rollout.main import make_tasks
+    from ...rollout.main import make_producer
+    from ...rollout.weights.replica import Replica
 
     seed = derive_seed(config.seed, "eval")
     engine = start_engine(run.model, config, facts, seed, on_gpu, plan.worker)
-    engine.on_replicas("load_checkpoint", str(run.root), checkpoint and str(checkpoint))
+    engine.on_replicas(Replica.load_checkpoint, run.root, checkpoint)
     engine.set_version(f"step-{step}", step)
     log.info("evaluating step %d on %d prompts", step, order.prompts)
-    tasks = make_tasks(config, run, side.prepared_data(), order.samples)
+    producer = make_producer(config, run, side.prepared_data(), engine, order.samples)
     patience = config.cluster.patience_seconds
-    _record(side, step, evaluate(tasks.wrap(engine), tasks, order.prompts, order.samples, patience))
+    _record(side, step, evaluate(producer, order.prompts, order.samples, patience))
 
 
 def _become_worker(config: Config, placement: Plan, tensor_parallel: int) -> bool:

@@ -1,84 +1,103 @@
-"""The seam between the worker loop and what generates: token ids in, ids and log-probs out."""
+"""The Engine seam: generating tokens and, apart from that, taking new weights.
+
+A producer sees only the first half, and a follower only the second. `table.py` lists the engines.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from ...models.images import Picture
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Request:
+    """One prompt, and how to sample its completions."""
+
     key: Any
     """Comes back with the completions."""
     prompt_ids: list[int]
     seeds: list[int]
-    """One for each completion."""
+    """One for each completion. An engine may use only their number."""
     temperature: float
     """0 is greedy."""
     top: int = 0
-    """How many of the likeliest tokens to record at each place."""
+    """How many of the likeliest tokens to record at each position."""
     pictures: list[Picture] = field(default_factory=list)
     """What the prompt's negative ids stand for."""
     max_tokens: int | None = None
     """Default: `rollout.max_new_tokens`."""
     penalties: tuple[float, float] = (0.0, 0.0)
-    """On a token's presence, and on its frequency."""
+    """The presence penalty and the frequency penalty."""
     is_done: Callable[[list[int]], bool] | None = None
-    """Ends a completion before its stop token."""
-    row: dict[str, Any] | None = None
-    """For an episode, what its environment is told."""
-    chat_defaults: tuple[str | None, dict[str, Any]] = (None, {})
-    """For an episode, its row's system prompt and variables of the chat template."""
+    """Given the tokens so far, ends a completion before its stop token."""
 
 
 @dataclass(slots=True)
 class Completion:
+    """The sampled tokens, with the stop token if it came. Each list has an entry for each token."""
+
     token_ids: list[int] = field(default_factory=list)
-    """With the stop token, if it came."""
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
+    """The version of the weights that sampled the token."""
     top: list[tuple[Any, Any]] = field(default_factory=list)
-    """Their ids and log-probs."""
+    """The ids and log-probs of the likeliest tokens. It stays empty unless they are asked for."""
 
     def extend(self, other: "Completion") -> None:
-        for name in self.__slots__:
-            getattr(self, name).extend(getattr(other, name))
+        self.token_ids += other.token_ids
+        self.logprobs += other.logprobs
+        self.versions += other.versions
+        self.top += other.top
 
 
-Finished = list[tuple[Any, list[Any]]]
-"""Each request's key, with its completions or its episodes."""
+Finished = list[tuple[Any, list[Completion]]]
+"""The key of each finished request, with its completions."""
 
 
-class Engine(Protocol):
+class TokenGenerator(Protocol):
+    """The half of an engine that turns prompts into completions."""
+
     def add(self, request: Request) -> None: ...
 
     def step(self) -> Finished:
-        """Generate a little. Between two steps the weights may change."""
+        """Generates about one token of each running sequence. Call it only while `is_busy`."""
 
     def has_room(self) -> bool:
-        """Would another request start soon?"""
+        """Whether another request would start soon."""
 
     def is_busy(self) -> bool:
-        """Is there a token to generate?"""
+        """Whether there is a token to generate."""
 
     def cancel(self, key: Any) -> None:
-        """Forget one request."""
+        """Forgets one request."""
 
     def abort(self) -> None:
-        """Forget every request."""
+        """Forgets every request."""
 
-    def on_replicas(self, method: str, *arguments: Any) -> list[Any]:
-        """Call a method of the `Replica` on each of the engine's devices."""
+
+class WeightHolder(Protocol):
+    """The half of an engine that holds the weights. They may change between any two steps."""
+
+    def on_replicas(self, method: Callable[..., T], *arguments: Any) -> list[T]:
+        """Calls a method of `Replica`, such as `Replica.load`, on each of the engine's devices.
+
+        These may be in other processes, so the arguments and the results must pickle."""
 
     def use_adapter(self, folder: Path) -> None:
-        """In peft's format, on top of the run's model. Requests under way may keep theirs."""
+        """Puts an adapter in peft's format on the run's model. Running requests may keep theirs."""
 
     def set_version(self, name: str, version: int) -> None:
-        """The weights that it now holds."""
+        """Names the weights that it has just taken, so that it can label each token."""
 
     def sleep(self) -> bool:
-        """Free the GPU. Returns whether `wake` will bring the weights back."""
+        """Frees the GPU, and returns whether `wake` will bring the weights back."""
 
     def wake(self) -> None: ...
+
+
+class Engine(TokenGenerator, WeightHolder, Protocol):
+    """Both halves."""

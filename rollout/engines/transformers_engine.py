@@ -2,7 +2,7 @@
 
 import inspect
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,12 +23,14 @@ from ...protocol.weights.pieces import Piece
 from ...runtime.device import keep_logits_in_fp32
 from ..weights.placement import held_by
 from ..weights.replica import Replica
-from .base import Completion, Finished, Request
+from .base import Completion, Finished, Request, T
 
 _GREEDY_BATCH = 32
 
 
 class TransformersEngine:
+    """The `Engine` for CPUs and for tests. It decodes one batch to its end before the next."""
+
     def __init__(
         self, model: Path, config: Config, dtype: str, device: torch.device, stops: list[int]
     ) -> None:
@@ -49,7 +51,7 @@ class TransformersEngine:
         self._queue: deque[Request] = deque()
         self._decoding: Iterator[Finished] | None = None
         self._wanted: list[Any] = []
-        """The keys of the batch that is being decoded."""
+        """The keys of the batch that is being decoded, less those that were cancelled."""
 
     def add(self, request: Request) -> None:
         self._queue.append(request)
@@ -58,10 +60,10 @@ class TransformersEngine:
     def step(self) -> Finished:
         if self._decoding is None:
             batch = self._next_batch()
-            self._decoding, self._wanted = self._decode(batch), [each.key for each in batch]
+            self._decoding, self._wanted = self._decode(batch), [request.key for request in batch]
         if finished := next(self._decoding):
             self._decoding = None
-        return [each for each in finished if each[0] in self._wanted]
+        return [(key, completions) for key, completions in finished if key in self._wanted]
 
     def has_room(self) -> bool:
         return not self._queue
@@ -70,16 +72,16 @@ class TransformersEngine:
         return bool(self._queue or self._decoding)
 
     def cancel(self, key: Any) -> None:
-        self._queue = deque(each for each in self._queue if each.key != key)
-        self._wanted = [each for each in self._wanted if each != key]
+        self._queue = deque(request for request in self._queue if request.key != key)
+        self._wanted = [other for other in self._wanted if other != key]
         self._decoding = self._decoding if self._wanted else None
 
     def abort(self) -> None:
         self._queue.clear()
         self._decoding = None
 
-    def on_replicas(self, method: str, *arguments: Any) -> list[Any]:
-        return [getattr(self._replica, method)(*arguments)]
+    def on_replicas(self, method: Callable[..., T], *arguments: Any) -> list[T]:
+        return [method(self._replica, *arguments)]
 
     def use_adapter(self, folder: Path) -> None:
         if self._model is None:
@@ -105,6 +107,7 @@ class TransformersEngine:
         pass  # on a GPU the weights are loaded afresh
 
     def _load(self, tensors: Iterator[tuple[str, torch.Tensor]]) -> list[Piece]:
+        """The replica's `Loader`. It builds the model anew."""
         self._model, published = None, dict(tensors)
         dtypes = {name: tensor.dtype for name, tensor in published.items()}
         # Through from_pretrained, because it knows how each family's files map to its modules.
@@ -134,48 +137,50 @@ class TransformersEngine:
         return batch
 
     def _decode(self, requests: list[Request]) -> Iterator[Finished]:
-        """Yields nothing after each token but the last."""
+        """Generates a token at each `next`. It yields an empty list until the batch is done."""
         temperature = requests[0].temperature
         width = max(len(request.prompt_ids) for request in requests)
         gaps = [width - len(request.prompt_ids) for request in requests]
+        # Padded on the left, so that every row's next token is at the same position.
         padded = [[0] * gap + r.prompt_ids for gap, r in zip(gaps, requests, strict=True)]
         ids = torch.tensor(padded, device=self._device)
         mask = torch.tensor([[0] * gap + [1] * (width - gap) for gap in gaps], device=self._device)
         generators = [torch.Generator().manual_seed(s) for r in requests for s in r.seeds]
-        made = [Completion() for _ in generators]
+        completions = [Completion() for _ in generators]
         active = list(range(len(generators)))
         # For each active sample, its row in the batch. At first a group shares one row.
         rows = [row for row, request in enumerate(requests) for _ in request.seeds]
-        asked = [request for request in requests for _ in request.seeds]
+        request_of = [request for request in requests for _ in request.seeds]
         cache = None
         while True:
             logits, cache = self._forward(ids, mask, cache, requests)
-            batch_BV = (logits.float() / (temperature or 1.0)).log_softmax(-1).cpu()
-            for sample, row in zip(active, rows, strict=True):
-                scores = _penalised(batch_BV[row], made[sample].token_ids, asked[sample])
-                token = _draw(scores, generators[sample] if temperature else None)
-                made[sample].token_ids.append(token)
-                made[sample].logprobs.append(scores[token].item())
-                made[sample].versions.append(self._version)
-                if requests[0].top:
-                    top = scores.topk(requests[0].top)
-                    made[sample].top.append((top.indices.tolist(), top.values.tolist()))
-            going = [
-                i for i, s in enumerate(active) if not self._has_ended(asked[s], made[s].token_ids)
-            ]
-            if not going:
+            logprobs_BV = (logits.float() / (temperature or 1.0)).log_softmax(-1).cpu()
+            unfinished = []
+            for position, (sample, row) in enumerate(zip(active, rows, strict=True)):
+                request, completion = request_of[sample], completions[sample]
+                logprobs_V = _penalised(logprobs_BV[row], completion.token_ids, request)
+                token = _draw(logprobs_V, generators[sample] if temperature else None)
+                completion.token_ids.append(token)
+                completion.logprobs.append(logprobs_V[token].item())
+                completion.versions.append(self._version)
+                if request.top:
+                    top = logprobs_V.topk(request.top)
+                    completion.top.append((top.indices.tolist(), top.values.tolist()))
+                if not self._has_ended(request, completion.token_ids):
+                    unfinished.append(position)
+            if not unfinished:
                 break
-            active, kept = [active[i] for i in going], [rows[i] for i in going]
+            active, kept = [active[i] for i in unfinished], [rows[i] for i in unfinished]
             if kept != list(range(len(ids))):
                 index = torch.tensor(kept, device=self._device)
                 ids, mask = ids[index], mask[index]
                 if cache is not None:
                     cache.reorder_cache(index)
-            new = torch.tensor([made[s].token_ids[-1:] for s in active], device=self._device)
+            new = torch.tensor([completions[s].token_ids[-1:] for s in active], device=self._device)
             ids, mask = torch.cat([ids, new], 1), torch.cat([mask, torch.ones_like(new)], 1)
             rows = list(range(len(active)))
             yield []
-        in_order = iter(made)
+        in_order = iter(completions)
         yield [(request.key, [next(in_order) for _ in request.seeds]) for request in requests]
 
     def _has_ended(self, request: Request, ids: list[int]) -> bool:
@@ -185,10 +190,11 @@ class TransformersEngine:
     def _forward(
         self, ids: torch.Tensor, mask: torch.Tensor, cache: Any, requests: list[Request]
     ) -> tuple[Any, Any]:
+        """Returns the next token's logits, of shape (rows, vocabulary), and the KV cache."""
         new = slice(None) if cache is None else slice(-1, None)
         inputs = {"input_ids": ids[:, new], "attention_mask": mask}
         if self._vision and cache is None and ids.min() < 0:
-            shown = [(own, r.pictures) for own, r in zip(ids.cpu().numpy(), requests, strict=True)]
+            shown = [(row, r.pictures) for row, r in zip(ids.cpu().numpy(), requests, strict=True)]
             inputs["inputs_embeds"] = embed(self._model, self._vision, shown).unflatten(
                 0, ids.shape
             )
@@ -202,7 +208,7 @@ class TransformersEngine:
 
 
 def _penalised(logprobs_V: torch.Tensor, ids: list[int], request: Request) -> torch.Tensor:
-    """As if the penalties came before the temperature, as they do in vLLM."""
+    """Applies the request's penalties as if before the temperature, as vLLM does."""
     if not ids or not any(request.penalties):
         return logprobs_V
     counts_V = torch.bincount(torch.tensor(ids), minlength=len(logprobs_V))
@@ -211,6 +217,7 @@ def _penalised(logprobs_V: torch.Tensor, ids: list[int], request: Request) -> to
 
 
 def _draw(logprobs: torch.Tensor, generator: torch.Generator | None) -> int:
+    """Samples one token, or without a generator takes the likeliest."""
     if generator is None:
         return int(logprobs.argmax())
     # torch.multinomial would draw a random number for every token of the vocabulary.

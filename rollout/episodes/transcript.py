@@ -13,48 +13,63 @@ from ...models.vision import Vision
 from ..engines.base import Completion
 
 _MARK = "\ue000the reply\ue001"
+"""Stands for a reply in a rendered conversation. Its private-use characters make it unique."""
 _MOST_CHARACTERS_A_TOKEN = 32  # so that a text far past the limit is never tokenized
 
 
 class OverLimit(BadInput):
-    pass
+    """An episode has used up its turns or its tokens."""
 
 
 @dataclass(eq=False)
-class Call:
+class ModelCall:
+    """One call to the model. The fields with defaults are set when the engine has answered."""
+
     number: int
     messages: list[Message]
     tools: list[dict[str, Any]]
-    essence: list[Any]
+    fingerprint: list[Any]
+    """The tools and the messages in a form that can be compared across calls."""
     prompt_ids: list[int]
-    parent: "Call | None"
+    parent: "ModelCall | None"
     """The earlier call whose conversation it goes on with."""
     completion: Completion = field(default_factory=Completion)
     reply: Message | None = None
     is_trimmed: bool = False
     """A stop string was sampled, which the reply leaves out."""
     is_cut: bool = False
-    """By a limit of the run's, and not by one that the agent asked for."""
+    """A limit of the run ended the reply, and not one that the user's agent asked for."""
 
     @property
     def token_ids(self) -> list[int]:
         return self.prompt_ids + self.completion.token_ids
 
     @property
-    def places(self) -> range:
+    def sampled_positions(self) -> range:
         return range(len(self.prompt_ids), len(self.token_ids))
 
     @property
-    def start(self) -> int:
-        """The place of the model's first reply in the conversation."""
-        return self.parent.start if self.parent else len(self.messages)
+    def first_reply_index(self) -> int:
+        """The index of the model's first reply among the conversation's messages."""
+        return self.parent.first_reply_index if self.parent else len(self.messages)
 
     @property
     def conversation(self) -> list[Message]:
         return [*self.messages, self.reply or {}]
 
+    def is_continued_by(self, fingerprint: list[Any]) -> bool:
+        """Whether those messages begin with this call's and its reply, and then go on."""
+        if self.reply is None or len(fingerprint) <= (length := len(self.fingerprint) + 1):
+            return False
+        return fingerprint[:length] == [*self.fingerprint, _fingerprint(self.reply)]
+
 
 class Prompter:
+    """Turns the messages of a call into tokens.
+
+    Tokenizing a reply's text again need not give the tokens that were sampled, and a template may
+    rewrite earlier turns. So a call that continues another reuses its tokens, unless `rerender`."""
+
     def __init__(
         self,
         encoder: Encoder,
@@ -67,34 +82,28 @@ class Prompter:
         self._encoder, self._tokenizer, self._vision = encoder, tokenizer, vision
         self._stops, self._rerender, self.max_tokens = set(stops), rerender, max_tokens
         self._special = [
-            each.content for each in tokenizer.added_tokens_decoder.values() if each.special
+            token.content for token in tokenizer.added_tokens_decoder.values() if token.special
         ]
-        self._of_images = [tokenizer.convert_ids_to_tokens(vision.token_id)] if vision else []
+        self._image_tokens = [tokenizer.convert_ids_to_tokens(vision.token_id)] if vision else []
 
     def with_defaults(self, system: str | None, template_args: dict[str, Any]) -> "Prompter":
         """A prompter for the episodes of one row."""
-        own = copy.copy(self)
-        own._encoder = self._encoder.with_defaults(system, template_args)
-        return own
+        prompter = copy.copy(self)
+        prompter._encoder = self._encoder.with_defaults(system, template_args)
+        return prompter
 
     def call(
         self,
         number: int,
         messages: list[Message],
         tools: list[dict[str, Any]],
-        earlier: list[Call],
+        earlier: list[ModelCall],
         pictures: dict[str, Picture],
-    ) -> Call:
-        """Where it goes on from an earlier call, that one's very tokens begin its prompt."""
-        essence = [tools, *map(_essence, messages)]
-        parents = [
-            each
-            for each in earlier
-            if each.reply is not None
-            and len(essence) > len(each.essence) + 1
-            and essence[: len(each.essence) + 1] == [*each.essence, _essence(each.reply)]
-        ]
-        parent = max(parents, key=lambda each: (len(each.essence), each.number), default=None)
+    ) -> ModelCall:
+        """Makes a call, whose parent is the longest of the `earlier` ones that it continues."""
+        fingerprint = [tools, *map(_fingerprint, messages)]
+        parents = [call for call in earlier if call.is_continued_by(fingerprint)]
+        parent = max(parents, key=lambda call: (len(call.fingerprint), call.number), default=None)
         ids = None
         if parent and not parent.is_trimmed and not self._rerender:
             ids = self._continued(parent, messages, pictures)
@@ -106,31 +115,34 @@ class Prompter:
             ids = self._encode(text, messages, pictures)
         if not ids:
             raise BadInput("the prompt has no tokens")
-        return Call(number, messages, tools, essence, ids, parent)
+        return ModelCall(number, messages, tools, fingerprint, ids, parent)
 
     def _continued(
-        self, parent: Call, messages: list[Message], pictures: dict[str, Picture]
+        self, parent: ModelCall, messages: list[Message], pictures: dict[str, Picture]
     ) -> list[int] | None:
-        """The template shows what follows the reply, whatever it would make of the reply itself."""
-        place = len(parent.messages)
+        """The parent's tokens, and then what the template renders after the parent's reply.
+
+        Returns None if the template does not show where that begins."""
+        index = len(parent.messages)
         marked = [
-            *messages[:place],
+            *messages[:index],
             {"role": "assistant", "content": _MARK},
-            *messages[place + 1 :],
+            *messages[index + 1 :],
         ]
         try:
             _, after = self._render(marked, parent.tools).split(_MARK)
         except Exception:  # it wants the reply's tool calls, or leaves the reply out
             return None
-        ids = self._encode(after, messages[place + 1 :], pictures)
+        ids = self._encode(after, messages[index + 1 :], pictures)
         if parent.completion.token_ids[-1] in self._stops:  # the model has ended the turn itself
-            end = next((i for i, each in enumerate(ids[:3]) if each in self._stops), None)
+            end = next((i for i, token in enumerate(ids[:3]) if token in self._stops), None)
             ids = ids if end is None else ids[end + 1 :]
         return parent.token_ids + ids
 
     def _render(self, messages: list[Message], tools: list[dict[str, Any]]) -> str:
         messages = [
-            _defused(m, self._special if m["role"] == "tool" else self._of_images) for m in messages
+            _escape_tokens(m, self._special if m["role"] == "tool" else self._image_tokens)
+            for m in messages
         ]
         return self._encoder.render(messages, None, **{"tools": tools} if tools else {})
 
@@ -146,41 +158,42 @@ class Prompter:
         return self._vision.expand(ids, shown, pictures) if self._vision else ids
 
 
-def without_retries(calls: list[Call], unheard: list[int]) -> list[Call]:
-    """Those whose answers reached the agent, unless it went on with another to the same prompt."""
-    continued = {each.parent for each in calls if each.parent}
-    settled = [each.prompt_ids for each in continued]
-    heard = [each for each in calls if each.reply is not None and each.number not in unheard]
-    return [each for each in heard if each in continued or each.prompt_ids not in settled]
+def without_retries(calls: list[ModelCall], unheard: list[int]) -> list[ModelCall]:
+    """The calls whose answers reached the user's agent, less those that it threw away: it asked
+    again with the same prompt, and went on from the other answer."""
+    continued = {call.parent for call in calls if call.parent}
+    settled = [call.prompt_ids for call in continued]
+    heard = [call for call in calls if call.reply is not None and call.number not in unheard]
+    return [call for call in heard if call in continued or call.prompt_ids not in settled]
 
 
-def join(calls: list[Call]) -> list[list[Call]]:
-    """Each list is one sequence: its last call's tokens, of which the others' are the start."""
-    sequences: list[list[Call]] = []
+def as_sequences(calls: list[ModelCall]) -> list[list[ModelCall]]:
+    """Groups the calls into sequences, in which each call's tokens are a prefix of the next's."""
+    sequences: list[list[ModelCall]] = []
     for call in reversed(calls):
         ids = call.token_ids
-        following = (own for own in reversed(sequences) if own[0].prompt_ids[: len(ids)] == ids)
+        following = (s for s in reversed(sequences) if s[0].prompt_ids[: len(ids)] == ids)
         if sequence := next(following, None):
             sequence.insert(0, call)
         else:
             sequences.append([call])
-    return sorted(sequences, key=lambda own: own[0].number)
+    return sorted(sequences, key=lambda sequence: sequence[0].number)
 
 
-def _defused(value: Any, tokens: list[str]) -> Any:
-    """With an invisible space in each of these, so that a tool's output cannot end a turn."""
+def _escape_tokens(value: Any, tokens: list[str]) -> Any:
+    """Breaks these tokens up with an invisible space, so that a tool's output cannot end a turn."""
     if isinstance(value, dict):
-        return {name: _defused(each, tokens) for name, each in value.items()}
+        return {name: _escape_tokens(item, tokens) for name, item in value.items()}
     if isinstance(value, list):
-        return [_defused(each, tokens) for each in value]
+        return [_escape_tokens(item, tokens) for item in value]
     for token in tokens if isinstance(value, str) else ():
         value = value.replace(token, f"{token[0]}\u200b{token[1:]}")
     return value
 
 
-def _essence(message: Message) -> Any:
-    """What stays the same when an agent sends a reply back in its client's own form."""
+def _fingerprint(message: Message) -> Any:
+    """What stays the same when a user's agent sends a reply back in its client's own form."""
     content, calls = message["content"], with_parsed_arguments([message])[0].get("tool_calls")
-    named = [[each["function"].get(key) for key in ("name", "arguments")] for each in calls or ()]
+    named = [[call["function"].get(key) for key in ("name", "arguments")] for call in calls or ()]
     text = content.strip() if isinstance(content, str) else content
     return message["role"], text, json.dumps(named, sort_keys=True)

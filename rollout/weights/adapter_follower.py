@@ -1,4 +1,4 @@
-"""Keeping an engine's adapter at the version that is wanted."""
+"""Following versions that hold only a LoRA adapter, which is small enough to load whole."""
 
 import time
 
@@ -8,21 +8,22 @@ from ...protocol import files
 from ...protocol.weights.manifest import read_manifest
 from ...protocol.weights.tensors import read_file
 from ...runtime.process import Process
-from ..engines.base import Engine
+from ..engines.base import WeightHolder
 from ..usage import Usage
 from .follower import Follower
 
 
 class AdapterFollower(Follower):
-    def __init__(self, process: Process, engine: Engine, usage: Usage) -> None:
+    """Gives the engine a checked copy on the node, which it may read again while requests run."""
+
+    def __init__(self, process: Process, engine: WeightHolder, usage: Usage) -> None:
         super().__init__(process, engine, usage)
-        self._can_patch, self._loads = False, 0
+        self._loads = 0
         self._copies = process.scratch / f"adapters-{process.assignment.name}"
         files.remove(self._copies)
 
-    def _rebuild(self, name: str) -> None:
-        """Through a checked copy on the node, which vLLM may read again while requests run."""
-        config, source, started = self._process.config, self._parent / name, time.monotonic()
+    def _advance(self, wanted: str) -> None:
+        config, source, started = self._process.config, self._versions / wanted, time.monotonic()
         shards = read_manifest(source).shards.items()
         tensors = {n: t for file, shard in shards for n, t in read_file(source / file, shard)}
         self._loads += 1
@@ -30,4 +31,4 @@ class AdapterFollower(Follower):
         adapters.write_adapter(copy, tensors, config)
         self._engine.use_adapter(copy)
         files.remove(self._copies / str(self._loads - 2 * trained_weights(config).adapter_slots))
-        self._hold(name, started)
+        self._hold(wanted, started)

@@ -16,15 +16,20 @@ from ...protocol.weights.pieces import Piece, as_matrix
 
 
 class CopyWatcher(TorchFunctionMode):
+    """While it is entered, records each `copy_` out of a watched tensor as one of `pieces`."""
+
     def __init__(self) -> None:
         super().__init__()
         self.pieces: list[Piece] = []
         self._sources: dict[int, tuple[str, int]] = {}
+        """The name and the number of columns of each watched tensor, by its address."""
         self._filled = Counter[int]()
+        """How many elements were copied into each parameter, by its address."""
 
     def watch(
         self, tensors: Iterable[tuple[str, torch.Tensor]]
     ) -> Iterator[tuple[str, torch.Tensor]]:
+        """Passes the tensors through, and remembers them."""
         for name, tensor in tensors:
             self._sources[_address(tensor)] = (name, as_matrix(tensor).shape[1])
             yield name, tensor
@@ -41,6 +46,7 @@ class CopyWatcher(TorchFunctionMode):
         return function(*arguments, **options or {})
 
     def _note(self, target: torch.Tensor, source: torch.Tensor) -> None:
+        """Records the copy, if its source is a rectangle of the published tensor."""
         name, columns = self._sources[_address(source)]
         if source.shape != target.shape or not source.numel():
             return
@@ -56,9 +62,9 @@ class CopyWatcher(TorchFunctionMode):
 
 
 def held_by(model: torch.nn.Module, pieces: Iterable[Piece]) -> list[Piece]:
-    """Those that are the model's own memory, and no copy on the way there."""
-    own = {_address(tensor) for tensor in (*model.parameters(), *model.buffers())}
-    return [piece for piece in pieces if _address(piece.matrix) in own]
+    """Keeps the pieces that lie in the model's memory, and not in a temporary copy."""
+    addresses = {_address(tensor) for tensor in (*model.parameters(), *model.buffers())}
+    return [piece for piece in pieces if _address(piece.matrix) in addresses]
 
 
 def _address(tensor: torch.Tensor) -> int:

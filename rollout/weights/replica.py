@@ -14,52 +14,59 @@ from ...protocol.weights.manifest import read_manifest
 from ...protocol.weights.pieces import Piece, Region, partial_sums
 
 Loader = Callable[[Iterator[tuple[str, torch.Tensor]]], list[Piece]]
-"""Puts every tensor into the model, and says where each went, as far as it can tell."""
+"""Puts every tensor into the model, and says where each went. If it cannot tell for them all, the
+engine takes no deltas in place, and each version is loaded whole."""
+PartialSums = list[tuple[Region, int]]
+"""One device's contribution to the checksums of the weights."""
+_StagedDelta = tuple[list[deltas.Span], dict[str, str]]
+"""The changes, and the checksums that the weights must have after them."""
 
 
 class Replica:
+    """One device's copy of the model, or its shard. Reach it by an engine's `on_replicas`."""
+
     def __init__(self, loader: Loader, device: torch.device) -> None:
         self._loader, self._device = loader, device
         self._pieces: list[Piece] = []
         self._thread = ThreadPoolExecutor(1)
-        self._staged: Future[tuple[list[deltas.Span], dict[str, str]] | None] = Future()
+        self._staged: Future[_StagedDelta | None] = Future()
 
-    def load(self, route: list[str]) -> list[tuple[Region, int]]:
-        """From full weights and the deltas after them. Returns the sums of what it then holds."""
+    def load(self, route: list[Path]) -> PartialSums:
+        """Loads a version, given the folders of a full copy and of the deltas after it."""
         self.forget()
-        self._pieces = self._loader(deltas.read_version([Path(folder) for folder in route]))
+        self._pieces = self._loader(deltas.read_version(route))
         return partial_sums(self._pieces)
 
-    def load_checkpoint(self, run_dir: str, folder: str | None) -> None:
-        """None stands for the model that the run began with."""
+    def load_checkpoint(self, run_dir: Path, folder: Path | None) -> None:
+        """Loads a checkpoint's weights. None stands for the model that the run began with."""
         self.forget()
-        self._loader(read_weights(Run(Path(run_dir)), Path(folder) if folder else None))
+        self._loader(read_weights(Run(run_dir), folder))
 
     def forget(self) -> None:
+        """Lets go of the model's tensors, so that their memory can be freed."""
         self._pieces = []
 
-    def stage(self, folder: str, cache: str | None) -> None:
-        """Begin to read and decompress a delta, while the engine goes on."""
-        self._staged = self._thread.submit(self._read, Path(folder), cache)
+    def stage(self, folder: Path, cache: Path | None) -> None:
+        """Begins to read a delta in a thread, through the node's `cache` if one is given."""
+        self._staged = self._thread.submit(self._read, folder, cache)
 
     def is_staged(self) -> bool:
         return self._staged.done()
 
     def staged_checksums(self) -> dict[str, str] | None:
-        """Waits for it. None if the version is no delta."""
+        """Waits for the staged version. Returns None if it is a full copy and no delta."""
         staged = self._staged.result()
         return staged[1] if staged else None
 
-    def apply(self) -> list[tuple[Region, int]]:
+    def apply(self) -> PartialSums:
+        """Changes the weights in place by the staged delta."""
         staged, self._staged = self._staged.result(), Future()
         assert staged
         deltas.apply(staged[0], self._pieces)
         return partial_sums(self._pieces)
 
-    def _read(
-        self, folder: Path, cache: str | None
-    ) -> tuple[list[deltas.Span], dict[str, str]] | None:
-        folder = node_cache.fetch(folder, Path(cache)) if cache else folder
+    def _read(self, folder: Path, cache: Path | None) -> _StagedDelta | None:
+        folder = node_cache.fetch(folder, cache) if cache else folder
         manifest, on_gpu = read_manifest(folder), self._device.type == "cuda"
         if manifest.base is None:
             return None
@@ -69,5 +76,5 @@ class Replica:
                 return deltas.read_delta(folder / name, manifest.shards[name], pinned=on_gpu)
 
         with ThreadPoolExecutor(4) as threads:
-            spans = [span for own in threads.map(read, manifest.shards) for span in own]
+            spans = [span for shard in threads.map(read, manifest.shards) for span in shard]
         return spans, deltas.expected_checksums(manifest)

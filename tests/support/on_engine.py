@@ -27,7 +27,7 @@ from slurmrl.protocol.weights.pieces import checksums
 from slurmrl.rollout.engines.base import Request
 from slurmrl.rollout.engines.transformers_engine import TransformersEngine
 from slurmrl.rollout.usage import Usage
-from slurmrl.rollout.weights.follower import Follower
+from slurmrl.rollout.weights.delta_follower import DeltaFollower
 from slurmrl.rollout.weights.replica import Replica
 from slurmrl.trainers.text.batching import Tree
 
@@ -67,7 +67,7 @@ class Bench:
         )
         if make_engine:
             self.engine = make_engine(self.model)
-            self.follower = Follower(self.process, self.engine, Usage())
+            self.follower = DeltaFollower(self.process, self.engine, Usage())
 
     def publish(self, share=0.05):
         name = self.publisher.publish(nudge(self.weights, share)).name
@@ -193,7 +193,7 @@ def check_shards(folder, family, ranks, **settings):
     from vllm.distributed import get_dp_group, get_tp_group
     from vllm.model_executor.model_loader.utils import initialize_model
 
-    from slurmrl.rollout.engines.vllm.engine import load_into
+    from slurmrl.rollout.engines.vllm.extension import load_into
 
     bench, sums = Bench(folder, family, None, **settings), []
     bench.publish()
@@ -216,9 +216,9 @@ def check_shards(folder, family, ranks, **settings):
             stack.enter_context(patch("vllm.distributed.parallel_state._EP", get_dp_group()))
             patched, whole = build(), build()
             replica = Replica(lambda tensors, m=patched: load_into(m, tensors), torch.device("cpu"))
-            replica.load([str(bench.publisher.folders[0])])
+            replica.load(bench.publisher.folders[:1])
             for delta in bench.publisher.folders[1:]:
-                replica.stage(str(delta), None)
+                replica.stage(delta, None)
                 own = replica.apply()
             sums += own
             whole.load_weights(bench.versions[last[1]].items())

@@ -16,7 +16,7 @@ from slurmrl.protocol.exchange import outcomes
 from slurmrl.rewards.row_check import RewardCheck
 from slurmrl.rollout.engines import transformers_engine
 from slurmrl.rollout.evaluation import evaluate
-from slurmrl.rollout.main import make_tasks
+from slurmrl.rollout.main import make_producer
 from slurmrl.trainers.text.batching import to_tree
 from slurmrl.trainers.text.policy import Policy, load_model
 
@@ -41,25 +41,27 @@ class Stage:
         )
         (data := folder / "data").mkdir(exist_ok=True)
         self.tokenizer, facts, self.config = prepare(self.config, model, data, RewardCheck)
+        self.engine = transformers_engine.TransformersEngine(
+            model, self.config, "float32", CPU, [2]
+        )
+        self.engine._load(load_file(model / "model.safetensors").items())
         with patch.dict("os.environ", OMP_NUM_THREADS="1"):
             run = SimpleNamespace(model=model, facts=facts)
-            self.tasks = make_tasks(self.config, run, data, eval_samples=2)
-        self.inner = transformers_engine.TransformersEngine(model, self.config, "float32", CPU, [2])
-        self.inner._load(load_file(model / "model.safetensors").items())
-        self.engine, self.prompts, self.sampled = self.tasks.wrap(self.inner), [], []
+            self.producer = make_producer(self.config, run, data, self.engine, eval_samples=2)
+        self.prompts, self.sampled = [], []
 
     def __enter__(self):
         return self
 
     def __exit__(self, *error):
-        self.tasks._rewards.close()
+        self.producer._rewards.close()
         if self.config.environment.is_on:
-            self.engine._host.close()
+            self.producer._host.close()
 
     def play(self, script=None):
         """Two episodes of each row, as the trainer would receive them."""
         with self.scripted(script):
-            groups = list(evaluate(self.engine, self.tasks, len(self.rows), 2))
+            groups = list(evaluate(self.producer, len(self.rows), 2))
         sent = outcomes.encode([each.to_outcome(ticket) for ticket, each in enumerate(groups)])
         received = zip(outcomes.decode(sent, "file"), groups, strict=True)
         return [group if each.dropped else Group.from_outcome(each) for each, group in received]
@@ -67,7 +69,7 @@ class Stage:
     @contextmanager
     def scripted(self, script):
         """The model's choices are forced, a character at a time. Its log-probs are its own."""
-        next_batch, draw, ahead = self.inner._next_batch, transformers_engine._draw, []
+        next_batch, draw, ahead = self.engine._next_batch, transformers_engine._draw, []
 
         def begin():
             batch = next_batch()
@@ -82,9 +84,8 @@ class Stage:
             return self.sampled[-1][-1]
 
         with (
-            patch.object(self.inner, "_next_batch", begin),
+            patch.object(self.engine, "_next_batch", begin),
             patch.object(transformers_engine, "_draw", forced),
-            patch("slurmrl.rollout.jobs.Job.keeps_pictures", True),
         ):
             yield
 
@@ -102,7 +103,7 @@ class Stage:
         return (self.policy(packs)(trees) - torch.tensor(recorded)).abs().max().item()
 
     def episode_processes(self):
-        (server,) = psutil.Process(self.engine._host._process.pid).children()
+        (server,) = psutil.Process(self.producer._host._process.pid).children()
         return server.children(recursive=True)
 
 

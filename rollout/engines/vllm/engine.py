@@ -6,12 +6,11 @@ text and objects that are of no use here, and could not say which weights made a
 
 import copy
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers import AutoConfig
 from vllm import EngineArgs, LLMEngine, SamplingParams
 from vllm.lora.request import LoRARequest
@@ -22,71 +21,31 @@ from ....config.schema import Config
 from ....models.checks import episode_limit
 from ....models.trained_weights import TrainedWeights, trained_weights
 from ....models.vision import load_vision
-from ....protocol.files import Damaged
 from ....protocol.run.directory import Facts
 from ....protocol.run.memory import WorkerPlan
-from ....protocol.weights.pieces import Piece
-from ....runtime.children import become_child
 from ....runtime.device import compute_dtype
-from ...weights.placement import CopyWatcher, held_by
-from ...weights.replica import Replica
-from ..base import Completion, Finished, Request
+from ..base import Completion, Finished, Request, T
 from . import images as vllm_images
-from . import lora as vllm_lora
+from .extension import Raised, WorkerExtension, leave_signals_to_node_agent
 from .scheduler import skip_needless_bookkeeping
 
 _CPU_CACHE_BYTES = 1 << 29
+# The batch sizes for which CUDA graphs are recorded.
 _GRAPH_SIZES = (1, 4, 8, 16, 32, 48, 64, 96, *range(128, 512, 64), *range(512, 1024, 128))
 
-# At import, since under tensor parallelism that is all we run in vLLM's children before they
-# record their CUDA graphs.
-vllm_lora.round_once()
 
+@dataclass
+class _Pending:
+    """A request, each of whose completions is a request of its own to vLLM."""
 
-@dataclass(frozen=True)
-class _Raised:
-    """An error on its way from a replica. vLLM would turn a bare one into a RuntimeError."""
-
-    error: Exception
-
-
-def load_into(model: Any, tensors: Iterator[tuple[str, torch.Tensor]]) -> list[Piece]:
-    with CopyWatcher() as watcher:
-        loaded = model.load_weights(watcher.watch(tensors))
-    # Experts are reported under other names than their own.
-    names = {name for name, each in model.named_parameters() if not watcher.has_filled(each)}
-    if loaded is not None and (missing := sorted(names - loaded)):
-        raise Fatal(f"vLLM did not load {missing}")
-    return held_by(model, watcher.pieces)
-
-
-class ReplicaHost:
-    """vLLM mixes this into each of its workers: one per GPU under tensor parallelism."""
-
-    model_runner: Any
-    _replica: Replica | None = None
-
-    def call_replica(self, method: str, arguments: list[Any]) -> Any:
-        """Errors come back as values, since raising one would end vLLM's worker."""
-        if self._replica is None:
-            model = self.model_runner.get_model()
-            device = next(model.parameters()).device
-            if device.type == "cuda":
-                from .logprobs import replace_kernel
-
-                replace_kernel(device)
-            self._replica = Replica(lambda tensors: load_into(model, tensors), device)
-        try:
-            return getattr(self._replica, method)(*arguments)
-        except (Damaged, Fatal, OSError) as error:
-            return _Raised(error)
-
-    def leave_signals_to_agent(self) -> None:
-        """vLLM's children end at TERM, which Slurm sends to all processes when it preempts."""
-        become_child()
+    request: Request
+    completions: list[Completion]
+    unfinished: set[str]
 
 
 class VllmEngine:
+    """The `Engine` for GPUs. `gpu_bytes` is the size of one, or None on a CPU."""
+
     def __init__(
         self,
         model: Path,
@@ -101,7 +60,7 @@ class VllmEngine:
         length = length or facts.longest_prompt + config.rollout.max_new_tokens
         self._vision = load_vision(model, config.data.image_args)
         self._dtype = compute_dtype(config, bool(gpu_bytes))
-        own = _model_settings(model, bool(self._vision), bool(gpu_bytes))
+        model_settings = _model_settings(model, bool(self._vision), bool(gpu_bytes))
         arguments = EngineArgs(
             model=str(model),
             max_logprobs=max(1, config.algorithm.score_centering),
@@ -113,29 +72,33 @@ class VllmEngine:
             max_model_len=length,
             max_num_seqs=self._capacity,
             max_num_batched_tokens=min(PREFILL_TOKENS, self._capacity * length),
-            **own,
+            **model_settings,
             generation_config="vllm",  # or the model's own file would set sampling parameters
             logprobs_mode="processed_logprobs",
             disable_log_stats=True,
-            worker_extension_cls=f"{__name__}.{ReplicaHost.__name__}",
+            worker_extension_cls=f"{WorkerExtension.__module__}.{WorkerExtension.__name__}",
             **_device_settings(gpu_bytes, plan),
         )
         self._engine = LLMEngine.from_engine_args(arguments)
         if plan.tensor_parallel > 1:
-            self._engine.collective_rpc("leave_signals_to_agent")
+            self._engine.collective_rpc(leave_signals_to_node_agent)
         self._core = self._engine.engine_core
         skip_needless_bookkeeping(self._core.engine_core.scheduler)
         self._stops, self._max_new_tokens = facts.stop_token_ids, config.rollout.max_new_tokens
         self._frees_memory = plan.sleeps and gpu_bytes is not None
+        # At level 1 vLLM keeps the weights in host memory, and at level 2 it discards them.
         self._sleep_level = 1 if plan.parks_weights else 2
         self._asleep = False
         self._adapter: LoRARequest | None = None
         self._ids = map(str, itertools.count())
         self._running: dict[str, Completion] = {}
-        self._groups: dict[str, tuple[Request, list[Completion], set[str]]] = {}
+        self._pending: dict[str, _Pending] = {}
+        """Both are by the id of a request to vLLM."""
         self._newest = Completion([0])
+        """The last to be added. While it has no token, vLLM has a queue."""
         self._weights, self._version = "", 0
         self._versions_in_flight: list[int] = []
+        """The versions of the steps that were launched before the last change of weights."""
 
     def add(self, request: Request) -> None:
         # No seed per request: it slows sampling, and results would still depend on the batch.
@@ -162,14 +125,14 @@ class VllmEngine:
             lora_request=self._adapter,
         )
         completions = {next(self._ids): Completion() for _ in request.seeds}
-        group = (request, list(completions.values()), set(completions))
-        for name, self._newest in completions.items():
-            self._running[name], self._groups[name] = self._newest, group
-            if self._adapter:  # it keeps that one to its end
-                self._newest.versions.append(self._version)
-            own = copy.copy(template)
-            own.request_id = own.external_req_id = name
-            self._core.add_request(own)
+        pending = _Pending(request, list(completions.values()), set(completions))
+        for name, completion in completions.items():
+            self._running[name], self._pending[name], self._newest = completion, pending, completion
+            if self._adapter:  # a request keeps its adapter to its end, and so has one version
+                completion.versions.append(self._version)
+            core_request = copy.copy(template)
+            core_request.request_id = core_request.external_req_id = name
+            self._core.add_request(core_request)
 
     def step(self) -> Finished:
         version = self._versions_in_flight.pop(0) if self._versions_in_flight else self._version
@@ -183,7 +146,8 @@ class VllmEngine:
             completion.logprobs.append(output.new_logprobs.logprobs.item(0))
             if not self._adapter:
                 completion.versions.append(version)
-            request, completions, unfinished = self._groups[output.request_id]
+            pending = self._pending[output.request_id]
+            request = pending.request
             if request.top:  # the sampled token comes first
                 scores, top = output.new_logprobs, slice(1, 1 + request.top)
                 completion.top.append((scores.logprob_token_ids[0, top], scores.logprobs[0, top]))
@@ -191,11 +155,12 @@ class VllmEngine:
             if is_cut := is_done and output.finish_reason is None and is_done(completion.token_ids):
                 self._core.abort_requests([output.request_id])
             if is_cut or output.finish_reason is not None:
-                del self._running[output.request_id], self._groups[output.request_id]
-                completion.versions *= len(completion.token_ids) if self._adapter else 1
-                unfinished.remove(output.request_id)
-                if not unfinished:
-                    finished.append((request.key, completions))
+                del self._running[output.request_id], self._pending[output.request_id]
+                if self._adapter:
+                    completion.versions *= len(completion.token_ids)
+                pending.unfinished.remove(output.request_id)
+                if not pending.unfinished:
+                    finished.append((request.key, pending.completions))
         if not self._running:
             self._drain()
         return finished
@@ -208,10 +173,10 @@ class VllmEngine:
         return bool(self._running)
 
     def cancel(self, key: Any) -> None:
-        names = [name for name, group in self._groups.items() if group[0].key == key]
+        names = [name for name, pending in self._pending.items() if pending.request.key == key]
         self._core.abort_requests(names)
         for name in names:
-            del self._running[name], self._groups[name]
+            del self._running[name], self._pending[name]
         if not self._running:
             self._drain()
         else:
@@ -219,24 +184,24 @@ class VllmEngine:
 
     def abort(self) -> None:
         self._core.abort_requests(list(self._running))
-        self._running, self._groups = {}, {}
+        self._running, self._pending = {}, {}
         self._drain()
 
-    def on_replicas(self, method: str, *arguments: Any) -> list[Any]:
-        results = self._engine.collective_rpc("call_replica", args=(method, list(arguments)))
+    def on_replicas(self, method: Callable[..., T], *arguments: Any) -> list[T]:
+        results = self._engine.collective_rpc("call_replica", args=(method, arguments))
         for result in results:
-            if isinstance(result, _Raised):
+            if isinstance(result, Raised):
                 raise result.error
         return results
 
     def use_adapter(self, folder: Path) -> None:
-        """Under a new name and id, since vLLM would take an old one from its cache."""
+        """Each gets a new name and id, since vLLM would take an old one from its cache."""
         number = self._adapter.lora_int_id + 1 if self._adapter else 1
         self._adapter = LoRARequest(str(number), number, str(folder))
         self._engine.add_lora(self._adapter)
 
     def set_version(self, name: str, version: int) -> None:
-        """vLLM launches a step before it hands out the last, which so still has the old weights."""
+        """vLLM launches a step ahead, so the steps in flight still have the old weights."""
         missing = self._steps_in_flight() - len(self._versions_in_flight)
         self._versions_in_flight += [self._version] * missing
         self._weights, self._version = name, version
@@ -256,13 +221,16 @@ class VllmEngine:
         return len(self._core.engine_core.batch_queue or ())
 
     def _drain(self) -> None:
+        """Collects the steps that were launched ahead, which no request waits for any more."""
         while self._steps_in_flight():
             self._core.get_output()
         self._versions_in_flight = []
 
 
-def _model_settings(model: Path, sees: bool, on_gpu: bool) -> dict[str, Any]:
-    settings: dict[str, Any] = dict(vllm_images.SETTINGS) if sees else {"skip_tokenizer_init": True}
+def _model_settings(model: Path, has_vision: bool, on_gpu: bool) -> dict[str, Any]:
+    settings: dict[str, Any] = {"skip_tokenizer_init": True}
+    if has_vision:
+        settings |= vllm_images.SETTINGS
     text_config = AutoConfig.from_pretrained(model).get_text_config()
     if getattr(text_config, "num_experts_per_tok", None):
         if not on_gpu:

@@ -18,13 +18,13 @@ SETTINGS = {
 
 
 def prompt_with_images(request: Request, vision: Vision, dtype: str, salt: str) -> dict[str, Any]:
-    """The salt keeps vLLM from reusing the features of older weights."""
+    """vLLM's input for a request. The salt keeps it from reusing older weights' features."""
     ids = np.array(request.prompt_ids)
-    places = np.flatnonzero(ids < 0)
-    images, features = decode_features(ids[places])
+    positions = np.flatnonzero(ids < 0)
+    images, features = decode_features(ids[positions])
     starts = np.flatnonzero(features == 0)
     shown = [request.pictures[image] for image in images[starts]]
-    ranges = [(int(own[0]), int(own[-1]) + 1) for own in np.split(places, starts[1:])]
+    ranges = [(int(run[0]), int(run[-1]) + 1) for run in np.split(positions, starts[1:])]
     pixels = [vision.pixels(picture) for picture in shown]
     tensors = {n: torch.from_numpy(np.concatenate([p[n] for p in pixels])) for n in pixels[0]}
     tensors["pixel_values"] = tensors["pixel_values"].to(getattr(torch, dtype))

@@ -16,7 +16,7 @@ _BLOCK = 8192
 
 
 def replace_kernel(device: torch.device) -> None:
-    """Only if this vLLM has the function, and ours gives what it gives."""
+    """Puts our kernel in the place of vLLM's, if both give the same on a test input."""
     try:
         module: Any = import_module("vllm.v1.worker.gpu.sample.logprob")
         logits_BV = torch.linspace(-9, 9, 4 * _BLOCK, device=device).sin().mul(9).view(2, -1)
@@ -29,6 +29,7 @@ def replace_kernel(device: torch.device) -> None:
 
 
 def token_logprobs(logits_BV: torch.Tensor, token_ids_BK: torch.Tensor) -> torch.Tensor:
+    """The log-probs of K chosen tokens in each of B rows of logits, in float32."""
     (rows, vocabulary), token_ids_BK = logits_BV.shape, token_ids_BK.contiguous()
     logprobs_BK = torch.empty_like(token_ids_BK, dtype=torch.float32)
     _kernel[rows, token_ids_BK.shape[1]](
@@ -50,11 +51,11 @@ def _kernel(
     row = logits + tl.program_id(0).to(tl.int64) * stride
     highest, total = tl.full([block], -1e30, tl.float32), tl.zeros([block], tl.float32)
     for start in range(0, vocabulary, block):
-        places = start + tl.arange(0, block)
-        values = tl.load(row + places, places < vocabulary, float("-inf")).to(tl.float32)
+        offsets = start + tl.arange(0, block)
+        values = tl.load(row + offsets, offsets < vocabulary, float("-inf")).to(tl.float32)
         higher = tl.maximum(highest, values)
         highest, total = higher, total * tl.exp(highest - higher) + tl.exp(values - higher)
     top = tl.max(highest)
-    place = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
-    chosen = tl.load(row + tl.load(token_ids + place)).to(tl.float32)
-    tl.store(logprobs + place, chosen - top - tl.log(tl.sum(total * tl.exp(highest - top))))
+    index = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
+    chosen = tl.load(row + tl.load(token_ids + index)).to(tl.float32)
+    tl.store(logprobs + index, chosen - top - tl.log(tl.sum(total * tl.exp(highest - top))))

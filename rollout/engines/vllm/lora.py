@@ -1,4 +1,4 @@
-"""Making vLLM add an adapter's output before it rounds. `data.adapters.project` says why."""
+"""Making vLLM add an adapter's output before it rounds. `models.adapters.project` says why."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ from ....models.adapters import project
 
 
 def round_once() -> None:
+    """Patches every LoRA layer of this process."""
     for name in ("_apply_sync", "_apply_lora_to_output"):
         if not hasattr(BaseLinearLayerWithLoRA, name):
             raise ImportError(f"this vLLM's LoRA layers have no {name}. See docs/install.md.")

@@ -41,13 +41,13 @@ def served(completions, url):
 OTHER_MODEL = """
 import sys
 if "slurmrl.rollout.main" in sys.orig_argv:
-    from slurmrl.rollout import jobs
-    score = jobs.Tasks.score
-    def shifted(self, job, ticket, made):
-        for each in made:
+    from slurmrl.rollout.completions import CompletionProducer
+    answered = CompletionProducer._answered
+    def shifted(self, problem, completions):
+        for each in completions:
             each.logprobs[:] = [value - 1 for value in each.logprobs]
-        score(self, job, ticket, made)
-    jobs.Tasks.score = shifted
+        return answered(self, problem, completions)
+    CompletionProducer._answered = shifted
 """
 NO_EVAL = "data.eval=null"
 RUNS = {

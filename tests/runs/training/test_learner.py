@@ -20,6 +20,7 @@ from slurmrl.protocol.weights.deltas import read_version
 from slurmrl.protocol.weights.manifest import read_manifest
 from slurmrl.rollout.engines.base import Request
 from slurmrl.rollout.engines.transformers_engine import TransformersEngine
+from slurmrl.rollout.weights.replica import Replica
 from slurmrl.trainers.text.batching import Tree, deal
 from slurmrl.trainers.text.policy import Policy, load_model
 
@@ -253,7 +254,7 @@ def test_other_families_publish_under_their_files_names_and_agree_with_the_sampl
 
     config = Config(rollout=Rollout(max_new_tokens=6))
     engine = TransformersEngine(out / family, config, "float32", torch.device("cpu"), [2])
-    engine.on_replicas("load", [out / f"{family}{stage}.weights"])
+    engine.on_replicas(Replica.load, [out / f"{family}{stage}.weights"])
     model = engine._model
     gap = (plain_logprobs(model, TREES, TEMPERATURE) - per_token(TREES, "sampler_logprobs")).abs()
     seen_by_trainer = sum(rank[1]["logprob_gap"] for rank in results(out, f"{family}{stage}"))

@@ -11,7 +11,7 @@ from slurmrl.api.submit import create_run, dry_run
 from slurmrl.config.errors import BadInput
 from slurmrl.config.load import dump_config, load_config, load_saved
 from slurmrl.config.schema import Reward
-from slurmrl.episodes.host import Host
+from slurmrl.episodes.host import EpisodeHost
 
 SHELL = {
     "JUDGE_KEY": "made-up-judge-key-1",
@@ -134,7 +134,7 @@ def test_a_run_that_began_with_all_secrets_keeps_them(load):
 
 def play(config):
     """How one episode ends."""
-    host = Host(config)
+    host = EpisodeHost(config)
     try:
         host.start({"seed": 0, "row": {}, "max_turns": 1})
         return wait_for("its end", lambda: host.poll(0.1), 30)[0][1]["end"]

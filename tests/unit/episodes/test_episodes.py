@@ -217,12 +217,12 @@ def test_an_episode_spans_versions_and_is_abandoned_with_its_attempt(stage):
     with pytest.raises(KeyboardInterrupt):
         stage.play(interrupted)
     assert stage.episode_processes()
-    stage.engine.abort()
+    stage.producer.abort()
     wait_for("their end", lambda: not stage.episode_processes(), 20)
 
 
 def test_the_process_that_forks_episodes_comes_back_if_it_is_killed(stage):
-    process = stage.engine._host._process
+    process = stage.producer._host._process
     psutil.Process(process.pid).children()[0].kill()
     process.wait(20)
     assert len(stage.play(THOUGHTFUL)[0].scored) == 2

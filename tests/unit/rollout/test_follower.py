@@ -125,7 +125,7 @@ def test_a_long_load_that_loses_the_race_with_deletion_goes_back_to_the_pointer(
 
     bench.follower._patience, name = 0.01, bench.publish()
     with patch.object(bench.engine, "on_replicas", slow_and_gone):
-        bench.follower.approach(name)
+        assert not bench.follower.approach(name)
     assert bench.follower.held is None
     bench.reach(name)
 

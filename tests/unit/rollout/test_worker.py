@@ -17,6 +17,8 @@ from slurmrl.rollout.worker import Worker
 
 
 class Rig:
+    """Also the worker's producer, for which a block is one request and is never scored."""
+
     outage = None
 
     def __init__(self, folder):
@@ -28,10 +30,16 @@ class Rig:
         process.run.attempt, process.pointer = lambda number: self.attempt, lambda: self.pointer
         process.report, process.status = lambda **changes: None, Status()
         process.assignment = SimpleNamespace(name="a", worker_nodes=["node0"], poll_seconds=0)
+        self.blocks = self.generating = []
+        self.has_room, self.abort = self.bench.engine.has_room, self.bench.engine.abort
         self.worker = Worker(process, self.bench.engine, self, sleeps=False)
 
-    def requests(self, job):
-        return [Request((job, job.block.first), [1, 5], [0], 1.0)]
+    def start(self, block):
+        self.blocks.append(block)
+        self.bench.engine.add(Request(block, [1, 5], [0], 1.0))
+
+    def is_scored(self, block):
+        return False
 
     def point(self, version, *blocks):
         self.pointer = Pointer(1, 0, version, self.names[version], "rollout", 1, list(blocks))
@@ -40,15 +48,15 @@ class Rig:
         deadline = time.monotonic() + 30
         while not condition():
             assert time.monotonic() < deadline
-            self.worker.look_around()
+            self.worker.exchange()
 
     def step(self, count=1):
         for _ in range(count):
-            self.look_until(self.worker.generating)
-            for (job, _), (completion,) in self.bench.engine.step():
-                self.versions[job.block] = completion.versions
-                self.worker.jobs.remove(job)
-            self.worker.look_around()
+            self.look_until(lambda: self.generating)
+            for block, (completion,) in self.bench.engine.step():
+                self.versions[block] = completion.versions
+                self.blocks.remove(block)
+            self.worker.exchange()
 
 
 @pytest.fixture
@@ -64,7 +72,7 @@ def test_it_takes_new_weights_and_the_next_block_before_the_last_is_done(rig):
     rig.point(0, first := train(0, 0))
     rig.step(5)
     rig.point(1, second := train(1, 1))
-    rig.look_until(lambda: rig.worker.generating() == [first, second])
+    rig.look_until(lambda: rig.generating == [first, second])
     rig.step(7 + 12)
     assert rig.versions == {first: [0] * 5 + [1] * 7, second: [1] * 12}
 
@@ -104,7 +112,7 @@ def test_an_evaluation_whose_weights_are_not_visible_yet_is_kept(rig):
     weights = rig.bench.process.run.weights
     hidden = (weights / rig.names[2]).rename(weights.parent / "hidden")
     rig.point(2, evaluation := Block(1, "evaluate", 0, 1, 2, pinned=rig.names[2]))
-    rig.worker.look_around()
+    rig.worker.exchange()
     hidden.rename(weights / rig.names[2])
     rig.step(12)
     assert rig.versions == {evaluation: [2] * 12}
@@ -121,7 +129,7 @@ def test_an_engine_that_loses_its_weights_in_sleep_gets_them_again(rig, monkeypa
     rig.point(1)
     rig.look_until(lambda: rig.worker.weights.held)
     rig.pointer = replace(rig.pointer, turn="trainer")
-    rig.worker.look_around()
+    rig.worker.exchange()
     rig.point(1, train(0, 1))
     rig.step()
     rig.bench.assert_holds(rig.names[1])
@@ -135,5 +143,5 @@ def test_weights_that_it_rejected_get_another_chance_in_the_next_attempt(rig):
     rig.look_until(lambda: outcomes.REJECTION in outcomes.delivered(rig.attempt))
     path.write_bytes(whole)
     rig.pointer = replace(rig.pointer, attempt=2)
-    rig.worker.look_around()
+    rig.worker.exchange()
     assert rig.worker.weights.held == rig.names[0]

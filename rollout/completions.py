@@ -1,0 +1,45 @@
+"""The producer for which a sample is one completion of the row's prompt."""
+
+import numpy as np
+
+from ..data.group import Group, Sample
+from ..rewards.batch import Batch
+from ..rewards.pool import Scores
+from .engines.base import Completion, Request
+from .text import Answered, Problem, TextProducer, top_token_arrays
+
+
+class CompletionProducer(TextProducer[Completion]):
+    """Asks the engine for a problem's whole group in one request."""
+
+    def _add(self, problem: Problem) -> None:
+        sampling = problem.seeds, problem.temperature, problem.top
+        self._engine.add(Request(problem, problem.row.token_ids, *sampling, problem.pictures))
+
+    def _generate(self) -> list[Answered[Completion]]:
+        return [self._answered(*finished) for finished in self._engine.step()]
+
+    def _answered(self, problem: Problem, completions: list[Completion]) -> Answered[Completion]:
+        token_ids = [completion.token_ids for completion in completions]
+        truncated = [ids[-1] not in self._stops for ids in token_ids]
+        texts = [self._decode(ids[:-1] if ids[-1] in self._stops else ids) for ids in token_ids]
+        batch = Batch(problem.row, texts, token_ids, problem.block.version, truncated=truncated)
+        return Answered(problem, completions, batch)
+
+    def _group(self, answered: Answered[Completion], scores: Scores) -> Group:
+        samples = [
+            Sample(
+                np.array(completion.token_ids),
+                np.array(completion.logprobs),
+                np.array(completion.versions),
+                text=answered.batch.texts[index],
+                truncated=answered.batch.truncated[index],
+                **scores.of(index),
+                extras=top_token_arrays(completion),
+            )
+            for index, completion in enumerate(answered.answers)
+        ]
+        problem, ids = answered.problem, np.array(answered.problem.row.token_ids)
+        return Group(
+            problem.row_index, ids, samples, scores.failures, problem.curves, problem.pictures
+        )

@@ -1,0 +1,67 @@
+"""The code that runs inside vLLM's workers, of which there is one for each GPU.
+
+Under tensor parallelism they are child processes, and otherwise part of this one.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from ....config.errors import Fatal
+from ....protocol.files import Damaged
+from ....protocol.weights.pieces import Piece
+from ....runtime.children import become_child
+from ...weights.placement import CopyWatcher, held_by
+from ...weights.replica import Replica
+from .lora import round_once
+
+# At import, since that is all of ours that vLLM's children run before they record CUDA graphs.
+round_once()
+
+
+@dataclass(frozen=True)
+class Raised:
+    """An error on its way from a replica. vLLM would turn a bare one into a RuntimeError."""
+
+    error: Exception
+
+
+class WorkerExtension:
+    """vLLM mixes this class into each of its workers."""
+
+    model_runner: Any
+    _replica: Replica | None = None
+
+    def call_replica(self, method: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+        """Errors come back as values, since raising one would end vLLM's worker."""
+        if self._replica is None:
+            model = self.model_runner.get_model()
+            device = next(model.parameters()).device
+            if device.type == "cuda":
+                from .logprobs import replace_kernel
+
+                replace_kernel(device)
+            self._replica = Replica(partial(load_into, model), device)
+        try:
+            return method(self._replica, *arguments)
+        except (Damaged, Fatal, OSError) as error:
+            return Raised(error)
+
+
+def leave_signals_to_node_agent(worker: Any) -> None:
+    """vLLM's children end at TERM, which Slurm sends to all processes when it preempts."""
+    become_child()
+
+
+def load_into(model: Any, tensors: Iterator[tuple[str, torch.Tensor]]) -> list[Piece]:
+    """A `Loader` for one of vLLM's models."""
+    with CopyWatcher() as watcher:
+        loaded = model.load_weights(watcher.watch(tensors))
+    # vLLM reports experts under other names than their parameters', so the watcher counts too.
+    unfilled = {name for name, tensor in model.named_parameters() if not watcher.has_filled(tensor)}
+    if loaded is not None and (missing := sorted(unfilled - loaded)):
+        raise Fatal(f"vLLM did not load {missing}")
+    return held_by(model, watcher.pieces)
