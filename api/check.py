@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from ..cluster.backends import backend_for
+from ..cluster.hardware import expected_hardware
 from ..cluster.plan.disk import peak_disk_bytes
-from ..cluster.plan.hardware import expected_hardware
 from ..cluster.plan.report import memory_report
 from ..cluster.plan.verdict import judge
 from ..cluster.plan.workload import Workload

@@ -12,7 +12,7 @@ from typing import Any
 from ..cluster.backends import backend_for
 from ..cluster.backends.base import TaskSet
 from ..cluster.containers.entry import shared_folders
-from ..cluster.plan.hardware import expected_hardware
+from ..cluster.hardware import expected_hardware
 from ..cluster.plan.memory import Hardware, plans
 from ..cluster.plan.placement import make_extra_plan, make_plan
 from ..cluster.plan.verdict import judge

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..cluster.backends import backend_for
 from ..cluster.backends.slurm.script import render
-from ..cluster.plan.hardware import expected_hardware
+from ..cluster.hardware import expected_hardware
 from ..cluster.plan.placement import Plan
 from ..cluster.plan.verdict import judge
 from ..cluster.plan.workload import Workload

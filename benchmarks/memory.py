@@ -18,7 +18,7 @@ from pathlib import Path
 import synthetic
 from contest import workspace
 
-from slurmrl.cluster.plan.hardware import smallest_gpu_bytes
+from slurmrl.cluster.hardware import smallest_gpu_bytes
 from slurmrl.cluster.plan.trainer_needs import trainer_plan
 from slurmrl.config.schema import Algorithm, Config, Lora, Rollout
 

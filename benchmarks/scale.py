@@ -130,7 +130,7 @@ class Cluster:
             for index in range(1, nodes + 1):
                 (scratch := folder / f"node{index}").mkdir()
                 arguments = [str(run.root), "--submission=1", "--launch=launch", f"--node={index}"]
-                self.agents.append(own := agent.Agent(scratch, arguments))
+                self.agents.append(own := agent.NodeAgent(scratch, arguments))
                 own.environment = SimpleNamespace(for_worker=lambda *_: {}, on_gpu=False)
                 own.memory = SimpleNamespace(for_workers=lambda _: memory)
                 self.due[own] = random.uniform(0, own.plan.poll_seconds)

@@ -1,1 +1,1 @@
-"""Where things run: the plan, the Slurm and local backends, and the agent on each node."""
+"""Where things run: the plan, the Slurm and local back ends, and the agent on each node."""

@@ -1,4 +1,4 @@
-"""Each node of a run as a user sees it: its host, its roles, and how it is doing."""
+"""Describes each node of a run for the user: its host, its roles, and how it is doing."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,9 @@ from .plan.placement import NodePlan, Plan, make_extra_plan, make_plan
 
 
 @dataclass(frozen=True)
-class Node:
+class NodeReport:
+    """One entry of `nodes` in the output of `status --json`."""
+
     name: str
     host: str | None
     roles: list[str]
@@ -24,7 +26,8 @@ class Node:
 
 def describe_nodes(
     run: Run, submission: Submission, state: JobStatus, extras: dict[int, JobStatus]
-) -> list[Node]:
+) -> list[NodeReport]:
+    """Describe the main job's nodes, and then the extra nodes that are alive or have failed."""
     beats = _heartbeats(run, submission, state)
     nodes = [
         _node(node_name(index), plan, state, beats)
@@ -38,40 +41,41 @@ def describe_nodes(
 
 
 def placement(run: Run, submission: Submission) -> Plan:
-    """With the workers that its memory plan chose, once there is one."""
+    """Return the main job's plan, with the workers that its memory plan chose, if it has one."""
     plan, memory = make_plan(submission.config), run.memory_plan(submission)
     return plan.with_tensor_parallel(memory.tensor_parallel) if memory else plan
 
 
 def extra_placement(job: Submission) -> Plan:
+    """Return the same for an extra monitorout node's job."""
     plan, memory = make_extra_plan(job.config), job.memory_plan()
     return plan.with_tensor_parallel(memory.tensor_parallel) if memory else plan
 
 
 def describe_memory(run: Run, submission: Submission) -> dict[str, str]:
-    """Each role's memory plan in words. Empty on CPUs, and while the GPUs are unknown."""
+    """Return each role's memory plan in words, or nothing on CPUs or on unknown GPUs."""
     plan = run.memory_plan(submission)
     if plan is None or plan.gpu_bytes is None:
         return {}
-    roles = {"trainer": plan.trainer, "rollout": plan.worker}
-    words = {role: own.describe() for role, own in roles.items() if own}
+    roles = {"trainer": plan.trainer, "monitorout": plan.worker}
+    words = {role: chosen.describe() for role, chosen in roles.items() if chosen}
     # A node's workers go to a leaner plan without waiting for the next attempt.
-    for each in submission.shortages():
-        is_current = not plan.shares_gpus or each.attempt == run.highest_attempt()
-        if each.role == "rollout" and each.next_plan and is_current:
-            words["rollout"] = each.next_plan
+    for shortage in submission.shortages():
+        is_current = not plan.shares_gpus or shortage.attempt == run.highest_attempt()
+        if shortage.role == "monitorout" and shortage.next_plan and is_current:
+            words["monitorout"] = shortage.next_plan
     return words
 
 
 def _heartbeats(run: Run, submission: Submission, state: JobStatus) -> dict[str, Heartbeat]:
-    """Those of the newest attempt, unless the job has been queued or started again since."""
-    attempt, roll = run.attempt(run.highest_attempt()), HeartbeatMonitor(0)
+    """Return the newest attempt's heartbeats, unless the job has been requeued since."""
+    attempt, monitor = run.attempt(run.highest_attempt()), HeartbeatMonitor(0)
     record = attempt.record()
     if record is None or record.submission != submission.number or state.state == "pending":
         return {}
     if state.launch in (None, record.launch):
-        roll.poll(attempt)
-    return roll.latest
+        monitor.poll(attempt)
+    return monitor.latest
 
 
 def _node(
@@ -80,10 +84,10 @@ def _node(
     job: JobStatus,
     beats: dict[str, Heartbeat],
     error: str | None = None,
-) -> Node:
+) -> NodeReport:
     beat = None if job.state == "pending" else beats.get(name)
     first = beats.get(node_name(0))
-    has_ranks = not plan.ranks or (first and first.is_training)
+    are_ranks_up = not plan.ranks or (first and first.is_training)
     if beat and (failure := beat.trainer_failure or beat.worker_failure):
         error = failure.message
     if job.state == "pending":
@@ -94,14 +98,14 @@ def _node(
         state = "ended"
     elif first and name in first.silent:
         state = "silent"
-    elif beat and has_ranks and len(beat.ready) >= len(plan.workers):
+    elif beat and are_ranks_up and len(beat.ready) >= len(plan.workers):
         state = "ready"
     else:
         state = "starting"
-    roles = ["trainer"] * bool(plan.ranks) + ["rollout"] * bool(plan.workers)
-    roles += ["teacher"] * plan.teaches
+    present = {"trainer": plan.ranks, "rollout": plan.workers, "teacher": plan.teaches}
+    roles = [role for role, is_present in present.items() if is_present]
     workers = max(len(plan.workers), beat.workers if beat else 0)
     reason = job.reason if state == "pending" else error
-    return Node(
+    return NodeReport(
         name, beat.host if beat else None, roles, plan.ranks, workers, state, job.job_id, reason
     )

@@ -1,1 +1,1 @@
-"""What runs on each node: the keeper, the agent, and the ranks and workers that it watches."""
+"""What runs on each node: the keeper, the agent, and the processes that the agent watches."""

@@ -1,4 +1,7 @@
-"""The one agent of each node: it follows the newest attempt, and keeps its processes running."""
+"""The node agent, which follows the run's newest attempt and keeps its node's processes running.
+
+It alone polls the shared pointer and writes the node's heartbeat, however many processes it has.
+"""
 
 import logging
 import os
@@ -9,16 +12,11 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from ...protocol import files
-from ...protocol.exchange import mailbox
-from ...protocol.exchange.heartbeats import (
-    Heartbeat,
-    HeartbeatMonitor,
-    beat,
-    node_name,
-    record_host,
-)
+from ...protocol.exchange import heartbeats, mailbox
+from ...protocol.exchange.heartbeats import Heartbeat, HeartbeatMonitor, node_name
 from ...protocol.exchange.tickets import Pointer
 from ...protocol.run.attempt import Attempt, AttemptRecord, Failure
 from ...protocol.run.directory import Run
@@ -31,66 +29,73 @@ from ..plan.placement import make_extra_plan, make_plan
 from .child import Child, stop_all
 from .environment import NodeEnvironment
 from .keeper import parse_arguments
-from .lead import Lead, Over
+from .lead import LaunchOver, Lead
 from .memory import NodeMemory
 from .roles import Ranks, Workers
 
 log = logging.getLogger("slurmrl")
-_LOOK_AROUND_SECONDS = 1.0
+_RUN_CHECK_SECONDS = 1.0
+_FIRST_NODE = node_name(0)
 
 
-class Agent:
+class _Followed(NamedTuple):
+    attempt: Attempt
+    record: AttemptRecord
+
+
+class NodeAgent:
+    """Supervises one node of the run's main job, or the only node of an extra rollout job."""
+
     def __init__(self, scratch: Path, arguments: list[str]) -> None:
         self.scratch, self.options = scratch, parse_arguments(arguments)
         self.run, self.launch = Run(self.options.run), self.options.launch
         self.submission = self.run.submission(self.options.submission)
-        self.is_extra = self.options.extra is not None
-        self.job = self.submission.extra(self.options.extra) if self.is_extra else self.submission
-        self.cluster = self.job.config.cluster
-        self.backend = backend_for(self.job.config)
+        self.job, index = self.submission.job(self.options.extra), self.options.node
+        self.cluster, self.backend = self.job.config.cluster, backend_for(self.job.config)
         self.main_plan = make_plan(self.submission.config)
-        self.plan = make_extra_plan(self.job.config) if self.is_extra else self.main_plan
-        own, index = self.plan.nodes[self.options.node], self.options.node
-        self.name = node_name(self.options.extra if self.is_extra else index, self.is_extra)
-        names = [f"trainer-{self.name}-{i}" for i in range(own.ranks)]
-        self.ranks = Ranks(names, scratch, self.cluster, self.start_rank)
+        self.is_extra = self.options.extra is not None
+        if self.is_extra:
+            self.plan = make_extra_plan(self.job.config)
+            self.name = node_name(self.options.extra, extra=True)
+            self.monitor = HeartbeatMonitor(self.cluster.extra_idle_minutes * 60)
+        else:
+            self.plan, self.name = self.main_plan, node_name(index)
+            self.monitor = HeartbeatMonitor(self.cluster.node_timeout_seconds)
+        self.node = self.plan.nodes[index]
         self.memory = NodeMemory(self.run, self.job, self.plan, self.name)
-        self.worker_plan: MemoryPlan | None = None
-        self.workers = Workers(
-            [], scratch, self.cluster, self.start_worker, self.run, on_shortage=self.go_leaner
-        )
-        names = [f"teacher-{self.name}-0"] * own.teaches
-        self.teachers = Workers(
-            names, scratch, self.cluster, self.start_teacher, self.run, "trainers.teacher_node"
-        )
+
+        ranks = [f"trainer-{self.name}-{i}" for i in range(self.node.ranks)]
+        self.ranks = Ranks(ranks, scratch, self.cluster)
+        # How many workers there are depends on the memory plan, which comes with an attempt.
+        self.workers = Workers("rollout.main", [], scratch, self.cluster, self.run)
+        teachers = [f"teacher-{self.name}-0"] if self.node.teaches else []
+        self.teachers = Workers("trainers.teacher_node", teachers, scratch, self.cluster, self.run)
         self.lead: Lead | None = None
-        if index == 0 and not self.is_extra:
+        if self.name == _FIRST_NODE:
             self.lead = Lead(self.run, self.submission, self.launch, self.plan, self.memory)
-        self.following: tuple[Attempt, AttemptRecord] | None = None
+
+        self.following: _Followed | None = None
+        self.worker_plan: MemoryPlan | None = None
         self.pointer: Pointer | None = None
-        self.roll = HeartbeatMonitor(
-            self.cluster.extra_idle_minutes * 60
-            if self.is_extra
-            else self.cluster.node_timeout_seconds
-        )
-        self.last_beat: tuple[Heartbeat | None, float] = (None, 0.0)
-        self.terminated = False
-        self._next_look = 0.0
+        self._last_heartbeat: Heartbeat | None = None
+        self._last_heartbeat_time = self._next_run_check = 0.0
+        self._got_sigterm = False
 
     @cached_property
     def environment(self) -> NodeEnvironment:
+        """It is made on first use, so that a node with too few GPUs fails the run with a reason."""
         return NodeEnvironment(self.plan, self.options.node, self.scratch, os.environ)
 
     def serve(self) -> None:
-        """An exception that escapes makes the keeper start another agent."""
-        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "terminated", True))
+        """Run until the launch is over. After an exception, the keeper starts another agent."""
+        signal.signal(signal.SIGTERM, self._on_sigterm)
         with suppress(OSError):
             os.chdir(self.submission.origin.cwd)  # rewards may open files by relative paths
         try:
             while True:
                 self.tick()
                 time.sleep(self.plan.poll_seconds)
-        except Over as over:
+        except LaunchOver as over:
             ending = over.ending
         except Exception as error:
             failure = describe(error)
@@ -104,108 +109,137 @@ class Agent:
         stop_all([*self.ranks.children, *self.teachers.children])
         with suppress(OSError):
             self.workers.stop()
-            self.send_heartbeat()
+            self._send_heartbeat()
+        # Only the first node decides how the run ends, and an extra node how its own job does.
         if self.lead:
             self.lead.finish(ending)
         elif self.is_extra and ending:
             self.job.end(ending)
 
     def tick(self) -> None:
+        """Do one round of supervision. Raises `LaunchOver` when this node should end."""
         if self.lead:
             self.lead.tick(self.ranks.result, self.ranks.failure, self.pointer is not None)
-            self.follow(self.lead.attempt)
-        if self.terminated or time.monotonic() > self._next_look:
-            pause = max(_LOOK_AROUND_SECONDS, 4 * self.plan.poll_seconds)
-            self._next_look = time.monotonic() + pause
-            self.look_around()
+            self._follow(self.lead.attempt)
+        if self._got_sigterm or time.monotonic() > self._next_run_check:
+            pause = max(_RUN_CHECK_SECONDS, 4 * self.plan.poll_seconds)
+            self._next_run_check = time.monotonic() + pause
+            self._check_run()
         if self.following:
-            self.mirror_pointer(self.following[0])
-            self.ranks.tend()
-            self.workers.tend()
-            self.teachers.tend()
-            self.send_heartbeat()
+            self._mirror_pointer(self.following.attempt)
+            self.ranks.check()
+            self._supervise_workers()
+            self._supervise_teachers()
+            self._send_heartbeat()
 
-    def look_around(self) -> None:
-        """Notice a new attempt, and every reason to end."""
-        if self.terminated:  # preempted, perhaps with a grace time in which the trainer can save
-            self.terminated = False
+    def _on_sigterm(self, *_: object) -> None:
+        self._got_sigterm = True
+
+    def _check_run(self) -> None:
+        """Look in the run directory for a new attempt, and for every reason to end."""
+        if self._got_sigterm:  # preempted, perhaps with a grace time in which the trainer can save
+            self._got_sigterm = False
             if not self.ranks.children:
-                raise Over
+                raise LaunchOver
             self.job.mark("leave", self.launch)
         if self.submission.ending() or self.launch in self.job.marked("over"):
-            raise Over(Ending("completed") if self.is_extra else None)
-        self.follow(self.run.attempt(self.run.highest_attempt()))
+            raise LaunchOver(Ending("completed") if self.is_extra else None)
+        self._follow(self.run.attempt(self.run.highest_attempt()))
         if self.is_extra:
             if self.launch in self.job.marked("leave") or self.job.ending():
-                raise Over
+                raise LaunchOver
             if self.workers.failure and not self.workers.count:
-                raise Over(Ending("failed", self.workers.failure.message))
-        if not self.lead:
-            if self.following:
-                self.roll.poll(self.following[0], [node_name(0)])
-            if self.roll.is_lost(
-                node_name(0), 0 if self.is_extra else self.cluster.start_timeout_seconds
-            ):
-                log.warning("%s leaves: the trainer's first node is silent", self.name)
-                raise Over(Ending("stopped", "the trainer stayed away") if self.is_extra else None)
+                raise LaunchOver(Ending("failed", self.workers.failure.message))
+        if not self.lead and self._is_first_node_lost():
+            log.warning("%s leaves: the trainer's first node is silent", self.name)
+            ending = Ending("stopped", "the trainer stayed away")
+            raise LaunchOver(ending if self.is_extra else None)
 
-    def follow(self, attempt: Attempt | None) -> None:
-        if attempt is None or (self.following and attempt.number <= self.following[0].number):
+    def _is_first_node_lost(self) -> bool:
+        if self.following:
+            self.monitor.poll(self.following.attempt, [_FIRST_NODE])
+        startup_seconds = 0 if self.is_extra else self.cluster.start_timeout_seconds
+        return self.monitor.is_lost(_FIRST_NODE, startup_seconds)
+
+    def _follow(self, attempt: Attempt | None) -> None:
+        """Move on to `attempt` if it is new and belongs to this launch, and restart the ranks."""
+        if attempt is None or (self.following and attempt.number <= self.following.attempt.number):
             return
         if (record := attempt.record()) is None:
             return
-        ours = record.submission == self.submission.number
-        if not (ours and (self.is_extra or record.launch == self.launch)):
+        # An extra node outlives the main job's requeues, so it follows every launch.
+        is_same_launch = self.is_extra or record.launch == self.launch
+        if record.submission != self.submission.number or not is_same_launch:
             if self.following or record.submission > self.submission.number:
                 log.warning("%s leaves: attempt %d has taken over", self.name, attempt.number)
-                raise Over(Ending("stopped") if self.is_extra else None)
+                raise LaunchOver(Ending("stopped") if self.is_extra else None)
             return
-        self.following, self.pointer = (attempt, record), None
+        self.following, self.pointer = _Followed(attempt, record), None
         if self.lead or self.is_extra:
             self.job.mark("began", self.launch)
-        record_host(attempt, self.name, os.uname().nodename)
+        heartbeats.record_host(attempt, self.name, os.uname().nodename)
         mailbox.mirror_pointer(self.scratch, None)
-        if self.plan.nodes[self.options.node].workers:
-            self.plan_workers()  # first, since the ranks may need the memory that they give up
-        self.ranks.restart(attempt)
+        if self.node.workers:
+            self._plan_workers()  # first, since the ranks may need the memory that they give up
+        spans_hosts = not self.backend.runs_here and self.plan.trainer_nodes > 1
+        for index, rank in enumerate(self.ranks.reset_for(attempt)):
+            self._start(rank, self.environment.for_rank(index, spans_hosts), self._attempt_plan)
 
     @property
-    def attempt_plan(self) -> MemoryPlan:
+    def _attempt_plan(self) -> MemoryPlan:
         assert self.following
         # A release of format 1, which recorded no plan, may be running the job that we joined.
-        return self.following[1].memory or MemoryPlan(None, None, None)
+        return self.following.record.memory or MemoryPlan(None, None, None)
 
-    def plan_workers(self) -> None:
-        """Workers stay up from one attempt to the next, unless their memory plan changes."""
-        plan, before = self.memory.for_workers(self.attempt_plan), self.worker_plan
+    def _plan_workers(self) -> None:
+        """Choose the workers' memory plan. They stay up between attempts unless it changes."""
+        plan, before = self.memory.for_workers(self._attempt_plan), self.worker_plan
         self.worker_plan = plan
         if plan is None:
             self.workers.replace([])
             self.workers.failure = Failure(self.memory.why_no_workers(), "memory")
         elif before is None or before.worker != plan.worker:
-            own = self.plan.with_tensor_parallel(plan.tensor_parallel).nodes[self.options.node]
-            self.workers.replace([f"rollout-{self.name}-{i}" for i in range(len(own.workers))])
+            node = self.plan.with_tensor_parallel(plan.tensor_parallel).nodes[self.options.node]
+            self.workers.replace([f"rollout-{self.name}-{i}" for i in range(len(node.workers))])
 
-    def go_leaner(self, failure: Failure) -> Failure | None:
-        """After a worker ran out of memory. With no plan left, the others stay as they are."""
+    def _supervise_workers(self) -> None:
+        if out_of_memory := self.workers.check():
+            self._use_less_memory(*out_of_memory)
+        for index, worker in self.workers.to_start():
+            assert self.worker_plan
+            size = self.worker_plan.tensor_parallel
+            environment = self.environment.for_worker(index, size, self.job.config)
+            self._start(worker, environment, self.worker_plan)
+
+    def _use_less_memory(self, worker: Child, failure: Failure) -> None:
+        """Move all workers to a leaner plan, or if none is left, give up the one that ran out."""
         assert self.following and self.worker_plan
-        self.memory.worker_ran_out(self.worker_plan, self.following[0].number)
-        if self.memory.for_workers(self.attempt_plan) is None:
-            return Failure(f"{failure.message}\n{self.memory.why_no_workers()}", "memory")
-        self.plan_workers()
-        return None
+        self.memory.worker_ran_out(self.worker_plan, self.following.attempt.number)
+        if self.memory.for_workers(self._attempt_plan) is None:
+            message = f"{failure.message}\n{self.memory.why_no_workers()}"
+            self.workers.give_up(worker, Failure(message, "memory"))
+        else:
+            self._plan_workers()
 
-    def mirror_pointer(self, attempt: Attempt) -> None:
+    def _supervise_teachers(self) -> None:
+        if out_of_memory := self.teachers.check():
+            self.teachers.give_up(*out_of_memory)  # a teacher has no leaner plan
+        for _, teacher in self.teachers.to_start():
+            self._start(teacher, self.environment.for_teacher(), self._attempt_plan)
+
+    def _mirror_pointer(self, attempt: Attempt) -> None:
+        """Copy the trainer's pointer to the node's disk, where the workers read it."""
         with suppress(files.Damaged):  # the trainer writes it again before long
             pointer = attempt.pointer()
             if pointer and (self.pointer is None or pointer.sequence > self.pointer.sequence):
                 self.pointer = pointer
                 mailbox.mirror_pointer(self.scratch, pointer)
 
-    def send_heartbeat(self) -> None:
+    def _send_heartbeat(self) -> None:
+        """Write at once when there is news, and otherwise often enough to count as alive."""
         if not self.following:
             return
-        attempt, weights = self.following[0], self.pointer.weights if self.pointer else ""
+        attempt, weights = self.following.attempt, self.pointer.weights if self.pointer else ""
         heartbeat = Heartbeat(
             os.uname().nodename,
             attempt.number,
@@ -219,29 +253,17 @@ class Agent:
             silent=self.lead.silent_nodes() if self.lead else [],
             outage=self.workers.outage,
         )
-        last, when = self.last_beat
-        urgent = last is None or replace(heartbeat, holding=[]) != replace(last, holding=[])
-        if urgent or time.monotonic() - when > min(5.0, self.cluster.node_timeout_seconds / 8):
-            beat(attempt, self.name, replace(heartbeat, beat=time.monotonic_ns()))
-            self.last_beat = (heartbeat, time.monotonic())
+        last, age = self._last_heartbeat, time.monotonic() - self._last_heartbeat_time
+        # The blocks held change all the time, and are not urgent.
+        is_news = last is None or replace(heartbeat, holding=[]) != replace(last, holding=[])
+        if is_news or age > min(5.0, self.cluster.node_timeout_seconds / 8):
+            heartbeats.beat(attempt, self.name, replace(heartbeat, beat=time.monotonic_ns()))
+            self._last_heartbeat, self._last_heartbeat_time = heartbeat, time.monotonic()
 
-    def start_rank(self, child: Child, index: int) -> None:
-        spans_hosts = not self.backend.runs_here and self.plan.trainer_nodes > 1
-        self.start(child, self.environment.for_rank(index, spans_hosts), self.attempt_plan)
-
-    def start_worker(self, child: Child, index: int) -> None:
-        assert self.worker_plan
-        environment = self.environment.for_worker(
-            index, self.worker_plan.tensor_parallel, self.job.config
-        )
-        self.start(child, environment, self.worker_plan)
-
-    def start_teacher(self, child: Child, index: int) -> None:
-        self.start(child, self.environment.for_teacher(), self.attempt_plan)
-
-    def start(self, child: Child, environment: dict[str, str], memory: MemoryPlan) -> None:
+    def _start(self, child: Child, environment: dict[str, str], memory: MemoryPlan) -> None:
         assert self.following
         (attempt, record), earlier = self.following, child.mailbox.assignment()
+        plan = self.main_plan
         assignment = mailbox.Assignment(
             name=child.name,
             scratch=str(self.scratch),
@@ -254,17 +276,17 @@ class Agent:
             rendezvous=record.rendezvous,
             on_gpu=self.environment.on_gpu,
             memory=memory,
-            ranks=self.main_plan.ranks,
-            workers=self.main_plan.with_tensor_parallel(self.attempt_plan.tensor_parallel).workers,
-            worker_nodes=[node_name(i) for i, n in enumerate(self.main_plan.nodes) if n.workers],
+            ranks=plan.ranks,
+            workers=plan.with_tensor_parallel(self._attempt_plan.tensor_parallel).workers,
+            worker_nodes=[node_name(i) for i, node in enumerate(plan.nodes) if node.workers],
             poll_seconds=self.plan.poll_seconds,
             job_end=self.options.job_end,
             memory_limit=self.backend.memory_limit(self.job.config),
-            teacher_nodes=[node_name(i) for i, n in enumerate(self.main_plan.nodes) if n.teaches],
+            teacher_nodes=[node_name(i) for i, node in enumerate(plan.nodes) if node.teaches],
         )
         child.start(assignment, environment, attempt.logs)
 
 
 if __name__ == "__main__":
     become_child()
-    Agent(Path(sys.argv[1]), sys.argv[2:]).serve()
+    NodeAgent(Path(sys.argv[1]), sys.argv[2:]).serve()

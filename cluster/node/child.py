@@ -1,4 +1,4 @@
-"""A rank or a worker, seen from its agent."""
+"""Starts, checks and stops one of an agent's processes: a rank, a worker or a teacher."""
 
 import os
 import re
@@ -13,7 +13,7 @@ from ...protocol.exchange.mailbox import Assignment, Mailbox, Status
 from ...protocol.run.attempt import Failure
 from ...runtime.children import kill_descendants, python_command
 
-# How torch, CUDA, ROCm, NCCL, cuBLAS and a starting vLLM say it.
+# These are the messages of torch, CUDA, ROCm, NCCL, cuBLAS, and vLLM as it starts.
 _OUT_OF_MEMORY = re.compile(
     r"^.*(OutOfMemoryError|(CUDA|HIP|Cuda).{0,40}out of memory|_STATUS_ALLOC_FAILED"
     r"|Free memory on device .* is less than).*",
@@ -22,6 +22,8 @@ _OUT_OF_MEMORY = re.compile(
 
 
 class Child:
+    """A process that reports through a mailbox. It can be started again after `stop`."""
+
     def __init__(self, module: str, name: str, scratch: Path, cluster: Cluster) -> None:
         self.name = name
         self.mailbox = Mailbox(scratch, name)
@@ -29,7 +31,7 @@ class Child:
         self._module, self._cluster = module, cluster
         self._process: subprocess.Popen[bytes] | None = None
         self._log, self._log_start = Path(), 0
-        self._moved = 0.0
+        self._last_progress = 0.0
 
     @property
     def is_started(self) -> bool:
@@ -37,13 +39,14 @@ class Child:
 
     @property
     def is_stalled(self) -> bool:
-        """Too soon to call it hung, but others had better take over its work."""
-        still = time.monotonic() - self._moved
-        return not self.status.is_loading and still > self._cluster.node_timeout_seconds
+        """Whether others should take over its work, although it does not count as hung yet."""
+        idle = time.monotonic() - self._last_progress
+        return not self.status.is_loading and idle > self._cluster.node_timeout_seconds
 
     def start(self, assignment: Assignment, environment: dict[str, str], logs: Path) -> None:
         self.mailbox.assign(assignment)
-        self.status, self._moved, self._log = Status(), time.monotonic(), logs / f"{self.name}.log"
+        self.status, self._last_progress = Status(), time.monotonic()
+        self._log = logs / f"{self.name}.log"
         with self._log.open("ab") as log:
             self._log_start = log.tell()
             self._process = subprocess.Popen(
@@ -55,19 +58,20 @@ class Child:
             )
 
     def check(self) -> Failure | None:
-        """The log is read too, because vLLM's own children say only there that they ran out."""
+        """Refresh `status`, and return why the process has failed or hung, if it has."""
         failure = self._failure()
         if failure is None or failure.kind in ("fatal", "memory", "room"):
             return failure
+        # An engine's subprocesses say only in the log that they ran out of memory.
         text = f"{failure.message}\n{tail(self._log, 400, self._log_start, 1 << 16)}"
         if found := _OUT_OF_MEMORY.search(text):
             return Failure(
-                f"{self._who} ran out of GPU memory:\n{found[0]}", "memory", failure.step
+                f"{self._label} ran out of GPU memory:\n{found[0]}", "memory", failure.step
             )
         return failure
 
     @property
-    def _who(self) -> str:
+    def _label(self) -> str:
         return f"{self.name} on {os.uname().nodename}"
 
     def _failure(self) -> Failure | None:
@@ -75,31 +79,32 @@ class Child:
             return None
         code, status = self._process.poll(), self.mailbox.status()
         if status != self.status:
-            self.status, self._moved = status, time.monotonic()
-        who = self._who
+            self.status, self._last_progress = status, time.monotonic()
+        label = self._label
         if status.failure:
             failure = Failure(**status.failure)
-            text = f"{who} failed:\n{failure.message}"
+            text = f"{label} failed:\n{failure.message}"
             return Failure(text, failure.kind, failure.step)
         if code is not None and code < 0:
-            hint = ", perhaps for lack of memory" if code == -signal.SIGKILL else ""
-            return Failure(f"{who} was killed by {signal.Signals(-code).name}{hint}", "killed")
+            return Failure(f"{label} {describe_exit(code)}", "killed")
         if code:
-            return Failure(f"{who} exited with status {code}:\n{tail(self._log)}")
+            return Failure(f"{label} {describe_exit(code)}:\n{tail(self._log)}")
         cluster = self._cluster
         limit = cluster.start_timeout_seconds if status.is_loading else cluster.hang_timeout_seconds
-        if code is None and time.monotonic() - self._moved > limit:
-            return Failure(f"{who} hung for {limit:g} s. Its stacks are in {self._log}", "killed")
+        if code is None and time.monotonic() - self._last_progress > limit:
+            return Failure(f"{label} hung for {limit:g} s. Its stacks are in {self._log}", "killed")
         return None
 
     def dump_stacks(self) -> bool:
+        """Ask the process to write its stacks to its log, and return whether it was asked."""
         if self._process is None or self._process.poll() is not None or self.status.failure:
             return False
         self._process.send_signal(signal.SIGUSR2)
-        self._process.send_signal(signal.SIGCONT)
+        self._process.send_signal(signal.SIGCONT)  # in case it was suspended
         return True
 
     def stop(self) -> None:
+        """Kill the process and all of its descendants."""
         if process := self._process:
             if self.status.failure:  # let it finish writing its traceback
                 with suppress(subprocess.TimeoutExpired):
@@ -113,13 +118,23 @@ class Child:
 
 
 def stop_all(children: list[Child], with_stacks: bool = False) -> None:
-    if with_stacks and sum(child.dump_stacks() for child in children):
+    """Stop the children. `with_stacks` first lets those that still run log where they are."""
+    if with_stacks and [child for child in children if child.dump_stacks()]:
         time.sleep(0.3)
     for child in children:
         child.stop()
 
 
+def describe_exit(code: int) -> str:
+    """Return how a process ended, as the rest of a sentence that begins with its name."""
+    if code >= 0:
+        return f"exited with status {code}"
+    hint = ", perhaps for lack of memory" if code == -signal.SIGKILL else ""
+    return f"was killed by {signal.Signals(-code).name}{hint}"
+
+
 def tail(log: Path, lines: int = 15, start: int = 0, most_bytes: int = 8000) -> str:
+    """Return the last lines of a log, leaving out what comes before the offset `start`."""
     with log.open("rb") as file:
         file.seek(max(start, file.seek(0, 2) - most_bytes))
         return "\n".join(file.read().decode(errors="replace").splitlines()[-lines:])

@@ -1,4 +1,4 @@
-"""The environment of each rank and worker."""
+"""Builds the environment variables of each rank, worker and teacher on a node."""
 
 import os
 import re
@@ -13,7 +13,7 @@ from ...config.schema import Config
 from ...rollout.engines.table import engine_spec
 from ..plan.placement import Plan
 
-DEVICE_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+_DEVICE_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 _INHERITED_RANK = re.compile(
     r"(LOCAL_|GROUP_)?(RANK|WORLD_SIZE)|LOCAL_SIZE|MASTER_.*|TORCHELASTIC_.*"
 )
@@ -31,8 +31,8 @@ _CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
 
 
 def visible_gpus(environ: Mapping[str, str] = os.environ) -> list[str]:
-    """As strings, because entries may be UUIDs."""
-    for name in DEVICE_VARIABLES:
+    """Return the GPUs that this process may use. They are strings, since they may be UUIDs."""
+    for name in _DEVICE_VARIABLES:
         if name in environ:
             return [gpu for gpu in environ[name].split(",") if gpu not in ("", "-1", "NoDevFiles")]
     if not shutil.which("nvidia-smi"):
@@ -42,11 +42,13 @@ def visible_gpus(environ: Mapping[str, str] = os.environ) -> list[str]:
 
 
 def computes_on_gpu(plan: Plan, environ: Mapping[str, str]) -> bool:
-    # DeepSpeed's own switch. With it, a test cluster's pretend GPUs are dealt out but not used.
+    """Return whether the job uses its GPUs. A test cluster's fake ones are only assigned."""
     return plan.gpus_per_node > 0 and environ.get("DS_ACCELERATOR") != "cpu"
 
 
 class NodeEnvironment:
+    """Divides a node's GPUs and CPUs among its processes, as the plan says."""
+
     def __init__(self, plan: Plan, index: int, scratch: Path, inherited: Mapping[str, str]) -> None:
         self._plan, self._index, self._node = plan, index, plan.nodes[index]
         self._gpus = visible_gpus(inherited) if plan.gpus_per_node else []
@@ -56,7 +58,7 @@ class NodeEnvironment:
                 f"but {os.uname().nodename} shows {len(self._gpus)} GPUs"
             )
         self.on_gpu = computes_on_gpu(plan, inherited)
-        cpus = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        cpus = len(os.sched_getaffinity(0))
         # On CPUs the roles mostly wait for each other, so each may use all cores.
         per_role = (self._node.ranks, len(self._node.workers))
         threads = max(1, cpus // max(1, sum(per_role) if self.on_gpu else max(per_role)))
@@ -67,7 +69,7 @@ class NodeEnvironment:
             **{
                 name: value
                 for name, value in inherited.items()
-                if name not in DEVICE_VARIABLES and not _INHERITED_RANK.fullmatch(name)
+                if name not in _DEVICE_VARIABLES and not _INHERITED_RANK.fullmatch(name)
             },
             "TMPDIR": str(scratch),
             # Libraries call tools, such as ninja, that are installed beside the interpreter.
@@ -77,6 +79,7 @@ class NodeEnvironment:
             self._common["DS_ACCELERATOR"] = "cpu"
 
     def for_rank(self, local_rank: int, spans_hosts: bool) -> dict[str, str]:
+        """Return a rank's variables. It sees all of the trainer's GPUs on this node."""
         first = sum(node.ranks for node in self._plan.nodes[: self._index])
         numbers = {
             "RANK": first + local_rank,
@@ -85,14 +88,14 @@ class NodeEnvironment:
             "LOCAL_WORLD_SIZE": self._node.ranks,
             "LOCAL_SIZE": self._node.ranks,
         }
-        own = {name: str(number) for name, number in numbers.items()}
+        variables = {name: str(number) for name, number in numbers.items()}
         if not any(name.endswith("_ALLOC_CONF") for name in self._common):
             # Packed micro-batches differ in size, and would fragment fixed segments.
-            own["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
-        return self._with_gpus(self._node.trainer_gpus, loopback=not spans_hosts) | own
+            variables["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+        return self._with_gpus(self._node.trainer_gpus, loopback=not spans_hosts) | variables
 
     def for_worker(self, index: int, tensor_parallel: int, config: Config) -> dict[str, str]:
-        """Beyond the plan's workers, the count goes round the same GPUs again."""
+        """Return a worker's variables. An index beyond the plan's workers shares their GPUs."""
         workers = self._plan.with_tensor_parallel(tensor_parallel).nodes[self._index].workers
         variables = self._with_gpus(workers[index % len(workers)], loopback=True)
         return engine_spec(config, self.on_gpu).environment(variables, index, self.on_gpu)
@@ -101,7 +104,9 @@ class NodeEnvironment:
         return self._with_gpus(range(self._plan.gpus_per_node), loopback=True)
 
     def _with_gpus(self, positions: Sequence[int], loopback: bool) -> dict[str, str]:
-        own = {"CUDA_VISIBLE_DEVICES": ",".join(self._gpus[position] for position in positions)}
-        if loopback and sys.platform == "linux":
-            own |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-        return self._common | own
+        variables = {
+            "CUDA_VISIBLE_DEVICES": ",".join(self._gpus[position] for position in positions)
+        }
+        if loopback:
+            variables |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+        return self._common | variables

@@ -1,7 +1,7 @@
-"""The task that srun, or the local backend, starts on each node.
+"""The keeper, which is the process that a back end starts on each node.
 
-It does so little that it does not fail: it starts the agent, again if that dies, and at the
-end kills every process that is left, since children can outlive a Slurm step.
+It does so little that it should not fail. It starts the agent, starts it again if it dies, and
+kills every process that an agent leaves behind, since children can outlive a Slurm step.
 """
 
 import argparse
@@ -23,6 +23,7 @@ _MAX_ERRORS, _ERROR_WINDOW_SECONDS = 3, 600
 
 
 def parse_arguments(arguments: list[str]) -> argparse.Namespace:
+    """Parse the keeper's command line, which it passes on to the agent unchanged."""
     parser = argparse.ArgumentParser()
     parser.add_argument("run", type=Path)
     parser.add_argument("--submission", type=int, required=True)
@@ -34,6 +35,7 @@ def parse_arguments(arguments: list[str]) -> argparse.Namespace:
 
 
 def make_scratch() -> str:
+    """Create a folder on the node's disk, for mailboxes, caches and temporary files."""
     parent = tempfile.gettempdir()
     return tempfile.mkdtemp("", "slurmrl-", parent if len(parent) <= _LONGEST_TMPDIR else "/tmp")
 
@@ -46,7 +48,7 @@ def main() -> int:
     try:
         errors: list[float] = []
         while code := _run_agent(scratch):
-            if code > 0:  # its own error; being killed does not count
+            if code > 0:  # only the agent's exceptions count, and not being killed
                 now = time.monotonic()
                 errors = [*(each for each in errors if now - each < _ERROR_WINDOW_SECONDS), now]
                 if len(errors) >= _MAX_ERRORS:
@@ -59,6 +61,7 @@ def main() -> int:
 
 
 def _run_agent(scratch: str) -> int:
+    """Return the agent's exit status, once it and all its descendants are gone."""
     agent = subprocess.Popen(children.python_command("cluster.node.agent", scratch, *sys.argv[1:]))
     signal.signal(signal.SIGTERM, lambda *_: os.kill(agent.pid, signal.SIGTERM))
     while (ended := os.wait())[0] != agent.pid:

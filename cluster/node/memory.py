@@ -1,5 +1,7 @@
-"""An agent's memory plans: choosing them for its node's hardware, and moving on from one that
-ran out. What has run out is kept in the job's folder, so a requeue remembers it."""
+"""Chooses memory plans for a node's hardware, and a leaner one after a plan runs out of memory.
+
+Each shortage is recorded in the job's folder, so that a requeued job does not repeat it.
+"""
 
 import logging
 from dataclasses import replace
@@ -9,7 +11,7 @@ from ...config.errors import Fatal
 from ...protocol.run.directory import Run
 from ...protocol.run.memory import MemoryPlan, Role, Shortage
 from ...protocol.run.submission import Submission
-from ..plan.hardware import found_hardware
+from ..hardware import found_hardware
 from ..plan.memory import Hardware, plans
 from ..plan.placement import Plan
 from ..plan.verdict import judge
@@ -19,43 +21,47 @@ log = logging.getLogger("slurmrl")
 
 
 class NodeMemory:
+    """Plans for one node. It reads the model's shape and the GPUs' size only when first asked."""
+
     def __init__(self, run: Run, job: Submission, placement: Plan, node: str) -> None:
         self._run, self._job, self._placement, self._node = run, job, placement, node
         self._written: list[Shortage] = []
 
     def for_attempt(self) -> MemoryPlan:
-        """The first node decides for all ranks, and whether the roles take turns."""
-        verdict = judge(self._work, self._hardware, self._of_the_attempt(), is_new_run=False)
+        """Return the plan for all ranks, which also says whether the roles take turns."""
+        verdict = judge(self._work, self._hardware, self._attempt_shortages(), is_new_run=False)
         if verdict.refusal:
             raise Fatal(f"{verdict.refusal}\n`resume` takes such a change, and goes on from there.")
         return verdict.plan
 
     def for_workers(self, running: MemoryPlan) -> MemoryPlan | None:
-        """For this node's workers, beside the attempt's trainer. None if no plan is left."""
-        found = plans(self._work, self._hardware, self._of_own_workers(), running)
+        """Return a plan for this node's workers beside the running trainer, if one is left."""
+        found = plans(self._work, self._hardware, self._worker_shortages(), running)
         return found[0] if found else None
 
     def why_no_workers(self) -> str:
-        verdict = judge(self._work, self._hardware, self._of_own_workers(), is_new_run=False)
+        verdict = judge(self._work, self._hardware, self._worker_shortages(), is_new_run=False)
         return verdict.refusal or "the workers have no leaner memory plan beside this trainer"
 
     def trainer_ran_out(self, plan: MemoryPlan, attempt: int) -> None:
+        """Record the shortage, so that `for_attempt` returns a leaner plan."""
         shortage = self._shortage("trainer", plan, attempt)
         self._record(
-            shortage, plans(self._work, self._hardware, [*self._of_the_attempt(), shortage])
+            shortage, plans(self._work, self._hardware, [*self._attempt_shortages(), shortage])
         )
 
     def worker_ran_out(self, plan: MemoryPlan, attempt: int) -> None:
+        """Record the shortage, so that `for_workers` returns a leaner plan."""
         shortage = self._shortage("rollout", plan, attempt)
-        known = [*self._of_own_workers(), shortage]
-        beside = plans(self._work, self._hardware, known, running=plan)
-        if not beside and self._work.shares_gpus:
-            beside = plans(self._work, self._hardware, known)
-        self._record(shortage, beside)
+        known = [*self._worker_shortages(), shortage]
+        left = plans(self._work, self._hardware, known, running=plan)
+        if not left and self._work.shares_gpus:  # the trainer may make room in a new attempt
+            left = plans(self._work, self._hardware, known)
+        self._record(shortage, left)
 
     def _shortage(self, role: Role, plan: MemoryPlan, attempt: int) -> Shortage:
-        own = plan.of(role)
-        return Shortage(role, self._node, attempt, own.gpu_bytes, plan.peak(role), own.describe())
+        used = plan.of(role)
+        return Shortage(role, self._node, attempt, used.gpu_bytes, plan.peak(role), used.describe())
 
     def _record(self, shortage: Shortage, left: list[MemoryPlan]) -> None:
         if left:
@@ -64,12 +70,12 @@ class NodeMemory:
         self._job.record_shortage(shortage)
         self._written.append(shortage)  # a listing may lag behind our own write
 
-    def _of_the_attempt(self) -> list[Shortage]:
-        """On GPUs of its own, a worker's trouble is its node's alone."""
+    def _attempt_shortages(self) -> list[Shortage]:
+        """A worker's shortage concerns the trainer only if they share GPUs."""
         shortages = self._job.shortages() + self._written
         return [each for each in shortages if self._work.shares_gpus or each.role == "trainer"]
 
-    def _of_own_workers(self) -> list[Shortage]:
+    def _worker_shortages(self) -> list[Shortage]:
         shortages = self._job.shortages() + self._written
         if self._work.shares_gpus:
             return shortages

@@ -1,20 +1,24 @@
-"""When another restart is pointless, and which of several failures to show."""
+"""Decides when another restart is pointless, and which of several failures to show."""
 
 from collections.abc import Iterable, Sequence
 
 from ...protocol.run.attempt import Failure
 
-_MOST_TELLING_FIRST = ("fatal", "room", "memory", "raised", "killed", "peer")
+_CAUSES_FIRST = ("fatal", "room", "memory", "raised", "killed", "peer")
 
 
-def most_telling(failures: Iterable[Failure | None]) -> Failure | None:
+def likeliest_cause(failures: Iterable[Failure | None]) -> Failure | None:
+    """Return the failure that most likely caused the others."""
     present = [failure for failure in failures if failure]
-    return min(present, key=lambda failure: _MOST_TELLING_FIRST.index(failure.kind), default=None)
+    return min(present, key=lambda failure: _CAUSES_FIRST.index(failure.kind), default=None)
 
 
 def reason_to_give_up(since_progress: Sequence[Failure | None], max_restarts: int) -> str | None:
-    """`since_progress` has one entry per start. None is one that ended without an error."""
-    # After these the plan is a leaner one, and plans run out by themselves.
+    """Return why a process should not be started again, or None if it should.
+
+    `since_progress` has an entry for each start, which is None if it ended without an error.
+    """
+    # Running out of memory does not count: each time the plan gets leaner, until none is left.
     since_progress = [each for each in since_progress if not each or each.kind != "memory"]
     failures = [failure for failure in since_progress if failure]
     if failures and failures[-1].kind == "fatal":

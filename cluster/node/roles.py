@@ -1,7 +1,6 @@
-"""A node's ranks, which live and die together, and its workers, which do so one by one."""
+"""Watches a node's processes. Its ranks fail and restart together, and its workers one by one."""
 
 import logging
-from collections.abc import Callable
 from pathlib import Path
 
 from ...config.schema import Cluster
@@ -11,32 +10,33 @@ from ...protocol.exchange.tickets import attempt_of
 from ...protocol.run.attempt import Attempt, Failure
 from ...protocol.run.directory import Run
 from .child import Child, stop_all
-from .restarts import most_telling, reason_to_give_up
+from .restarts import likeliest_cause, reason_to_give_up
 
 log = logging.getLogger("slurmrl")
 
-Starter = Callable[[Child, int], None]
-
 
 class Ranks:
-    def __init__(self, names: list[str], scratch: Path, cluster: Cluster, start: Starter) -> None:
+    """The trainer ranks of one node. When one fails, all stop until the next attempt."""
+
+    def __init__(self, names: list[str], scratch: Path, cluster: Cluster) -> None:
         self.children = [Child("trainers.main", name, scratch, cluster) for name in names]
         self.failure: Failure | None = None
         self.is_training = False
-        self._start = start
 
-    def restart(self, attempt: Attempt) -> None:
+    def reset_for(self, attempt: Attempt) -> list[Child]:
+        """Stop the ranks, and return those to start for `attempt`: all of them, or none."""
         stop_all(self.children, with_stacks=True)
         self.failure, self.is_training = None, False
-        for index, child in enumerate(self.children):
+        for child in self.children:
             earlier = child.mailbox.assignment()
-            if earlier and earlier.attempt == attempt.number:
+            if earlier and earlier.attempt == attempt.number:  # a rank cannot join its group twice
                 self.failure = Failure(f"the agent of {child.name} was killed", "killed")
-                return
-            self._start(child, index)
+                return []
+        return self.children
 
-    def tend(self) -> None:
-        if failure := most_telling(child.check() for child in self.children):
+    def check(self) -> None:
+        """Update `failure` and `is_training`."""
+        if failure := likeliest_cause(child.check() for child in self.children):
             self.failure = failure
             stop_all(self.children, with_stacks=True)
         elif any(child.is_started and not child.status.is_loading for child in self.children):
@@ -44,99 +44,106 @@ class Ranks:
 
     @property
     def result(self) -> str | None:
+        """How training ended, as the node's first rank reports it."""
         first = self.children[0]
         return first.status.result if first.is_started else None
 
 
 class Workers:
+    """The rollout workers or the teacher of one node. Each is restarted until it is given up."""
+
     def __init__(
-        self,
-        names: list[str],
-        scratch: Path,
-        cluster: Cluster,
-        start: Starter,
-        run: Run,
-        module: str = "rollout.main",
-        on_shortage: Callable[[Failure], Failure | None] = lambda failure: failure,
+        self, module: str, names: list[str], scratch: Path, cluster: Cluster, run: Run
     ) -> None:
-        """`on_shortage` is told of a worker that ran out of GPU memory. It either replaces all
-        workers, or returns why that one is given up."""
-        self._module = module
+        self._module, self._scratch, self._cluster, self._run = module, scratch, cluster, run
+        self._planned = names
         self.children: list[Child] = []
         self.failure: Failure | None = None
-        self._planned, self._scratch, self._cluster = names, scratch, cluster
-        self._on_shortage = on_shortage
-        self._start, self._run, self._max_restarts = start, run, cluster.max_restarts
-        self._failures: dict[Child, list[Failure]] = {}
-        """Of the workers that we have not given up on, since each last delivered."""
+        """Why a worker was given up, if one was."""
+        self._active: dict[Child, list[Failure]] = {}
+        """The workers that are not given up, each with its failures since it last delivered."""
         self._add(names)
 
     @property
     def count(self) -> int:
-        return len(self._failures)
+        return len(self._active)
 
     @property
     def ready(self) -> list[str]:
-        return [c.name for c in self._moving() if c.status.is_ready and not c.status.is_loading]
+        """The names of the workers that could begin a block at once."""
+        return [c.name for c in self._responsive() if c.status.is_ready and not c.status.is_loading]
 
     @property
     def holding(self) -> list[str]:
-        return [name for child in self._moving() for name in child.status.holding]
+        """The blocks being worked on. A stalled worker's are left out, so that they reopen."""
+        return [name for child in self._responsive() for name in child.status.holding]
 
     @property
     def outage(self) -> str | None:
-        return next(filter(None, (child.status.outage for child in self._failures)), None)
+        """Which reward waits for a service that is down, if one does."""
+        return next(filter(None, (child.status.outage for child in self._active)), None)
 
     def are_asleep(self, weights: str) -> bool:
-        return all(child.status.asleep == weights for child in self._failures)
+        """Return whether every worker has freed its GPUs after generating with these weights."""
+        return all(child.status.asleep == weights for child in self._active)
 
-    def tend(self) -> None:
-        present = len(self.children) // max(1, len(self._planned))
-        if any(child.status.workers_per_gpu > present for child in self.children):
-            self._add([f"{name}.{present + 1}" for name in self._planned])
-        for child, failures in list(self._failures.items()):
-            if failure := child.check():
-                log.warning("%s", failure.message)
-                stop_all([child], with_stacks=True)
-                self._release(child, failure.message)
-                if failure.kind == "memory":
-                    if (last_word := self._on_shortage(failure)) is None:
-                        return
-                    self.failure = last_word
-                    del self._failures[child]
-                    continue
-                failures[:] = [failure] if child.status.delivered else [*failures, failure]
-                if reason := reason_to_give_up(failures, self._max_restarts):
-                    self.failure = Failure(reason, "fatal")
-                    del self._failures[child]
-                    continue
-            if not child.is_started:
-                self._start(child, self.children.index(child))
+    def check(self) -> tuple[Child, Failure] | None:
+        """Stop the workers that have failed, and return one that ran out of GPU memory, if any.
+
+        A plain restart would not help that one, so the caller must replace it or give it up.
+        """
+        per_gpu = len(self.children) // max(1, len(self._planned))
+        if any(child.status.workers_per_gpu > per_gpu for child in self.children):
+            self._add([f"{name}.{per_gpu + 1}" for name in self._planned])
+        for child, failures in list(self._active.items()):
+            if (failure := child.check()) is None:
+                continue
+            log.warning("%s", failure.message)
+            stop_all([child], with_stacks=True)
+            self._release_blocks(child, failure.message)
+            if failure.kind == "memory":
+                return child, failure
+            self._active[child] = [failure] if child.status.delivered else [*failures, failure]
+            if reason := reason_to_give_up(self._active[child], self._cluster.max_restarts):
+                self.give_up(child, Failure(reason, "fatal"))
+        return None
+
+    def to_start(self) -> list[tuple[int, Child]]:
+        """Return the workers that should be running and are not, each with its index."""
+        numbered = enumerate(self.children)
+        return [
+            (i, child) for i, child in numbered if child in self._active and not child.is_started
+        ]
+
+    def give_up(self, child: Child, failure: Failure) -> None:
+        self.failure = failure
+        del self._active[child]
 
     def stop(self, reason: str = "its node left") -> None:
+        """Stop all workers. `reason` tells the trainer why their blocks will not come."""
         stop_all(self.children)
-        for child in self._failures:
-            self._release(child, reason)
-        self._failures.clear()
+        for child in self._active:
+            self._release_blocks(child, reason)
+        self._active.clear()
 
     def replace(self, names: list[str]) -> None:
-        """`tend` starts the new ones."""
+        """Stop all workers, and plan new ones in their place."""
         self.stop("its memory plan changed")
-        for child in self.children:  # or a new one would begin with its predecessor's last word
+        for child in self.children:  # or a new one would begin with its predecessor's last status
             child.mailbox.report(Status())
         self.children, self.failure, self._planned = [], None, names
         self._add(names)
 
-    def _moving(self) -> list[Child]:
-        return [child for child in self._failures if not child.is_stalled]
+    def _responsive(self) -> list[Child]:
+        return [child for child in self._active if not child.is_stalled]
 
     def _add(self, names: list[str]) -> None:
         for name in names:
             self.children.append(child := Child(self._module, name, self._scratch, self._cluster))
-            self._failures[child] = []
-            self._release(child, "its agent was killed")
+            self._active[child] = []
+            self._release_blocks(child, "its agent was killed")
 
-    def _release(self, child: Child, reason: str) -> None:
+    def _release_blocks(self, child: Child, reason: str) -> None:
         """Say at once that its blocks will not come, so that the trainer need not time out."""
         for name in child.status.holding:
             outcomes.publish_failure(self._run.attempt(attempt_of(name)), name, reason)

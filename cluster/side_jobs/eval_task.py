@@ -1,4 +1,4 @@
-"""One task of `eval`: a rollout worker's engine and rewards, on the weights of one checkpoint."""
+"""One task of `eval`, which scores a checkpoint with a rollout worker's engine and rewards."""
 
 import json
 import logging
@@ -17,8 +17,8 @@ from ...data.store import Rows
 from ...protocol import files
 from ...protocol.run.side import SideFolder
 from ...rollout.engines.table import start_engine
+from ..hardware import found_hardware
 from ..node.environment import NodeEnvironment
-from ..plan.hardware import found_hardware
 from ..plan.placement import Plan, make_extra_plan
 from ..plan.verdict import judge
 from ..plan.workload import Workload
@@ -59,7 +59,7 @@ def main(side: SideFolder, index: int) -> None:
 
 
 def _become_worker(config: Config, placement: Plan, tensor_parallel: int) -> bool:
-    """Takes a worker's environment, before torch reads it. Returns whether it has GPUs."""
+    """Take on a worker's environment before torch reads it, and return whether it has GPUs."""
     node = NodeEnvironment(placement, 0, Path(tempfile.gettempdir()), os.environ)
     environment = node.for_worker(0, tensor_parallel, config)
     os.environ.clear()
@@ -68,6 +68,7 @@ def _become_worker(config: Config, placement: Plan, tensor_parallel: int) -> boo
 
 
 def _record(side: SideFolder, step: int, groups: Iterable["Group"]) -> None:
+    """Write each sample as it arrives, and at the end the scores, which mark the task as done."""
     from ...tracking.failures import FailureWatch
     from ...tracking.passing import passes, reaches
     from ...tracking.scores import summarize
@@ -75,8 +76,8 @@ def _record(side: SideFolder, step: int, groups: Iterable["Group"]) -> None:
     order, error, logged = side.order(), None, time.monotonic()
     rewards: list[list[float | None]] = []
     watch, passed = FailureWatch(side.config, order.samples), []
-    parts: dict[str, list[float]] = {}
-    curves: dict[str, list[float]] = {}
+    by_reward: dict[str, list[float]] = {}
+    by_data_set: dict[str, list[float]] = {}
     rows, lengths, truncated = Rows(side.prepared_data(), "eval"), [], []
     with side.samples(step).open("w") as file:
         for group in groups:
@@ -102,22 +103,22 @@ def _record(side: SideFolder, step: int, groups: Iterable["Group"]) -> None:
                 truncated.append(sample.truncated)
             for sample in group.scored:
                 for name in group.curves:
-                    curves.setdefault(name, []).append(sample.reward or 0.0)
+                    by_data_set.setdefault(name, []).append(sample.reward or 0.0)
                 for name, value in sample.rewards.items():
                     if value is not None:
-                        parts.setdefault(name, []).append(value)
+                        by_reward.setdefault(name, []).append(value)
             if time.monotonic() - logged > _LOG_SECONDS:
                 logged = time.monotonic()
                 log.info("%d of %d prompts", len(rewards), order.prompts)
-    if not parts:
+    if not by_reward:
         raise Fatal(f"no sample got a reward: {error}")
     if verdict := watch.verdict():
         raise Fatal(verdict)
     files.sync(side.samples(step))
     scores = {
         **summarize(rewards, passed, order.ks),
-        "rewards": {name: fmean(values) for name, values in parts.items()},
-        "reward_on": {name: fmean(values) for name, values in curves.items()},
+        "rewards": {name: fmean(values) for name, values in by_reward.items()},
+        "reward_on": {name: fmean(values) for name, values in by_data_set.items()},
         "completion_length": fmean(lengths),
         "truncated_share": fmean(truncated),
     }

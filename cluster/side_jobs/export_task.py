@@ -1,4 +1,4 @@
-"""The task of `export`: a checkpoint as a folder in Hugging Face format."""
+"""The task of `export`, which writes a checkpoint as a folder in Hugging Face format."""
 
 import signal
 import sys
@@ -13,7 +13,7 @@ _CONFIGS = ("config.json", "adapter_config.json")
 
 
 def main(side: SideFolder, index: int, staging: str, merge: str) -> None:
-    """`staging` is a hidden folder within the one that the user asked for."""
+    """Write the model into `staging`, a hidden folder within the output, and then move it up."""
     folder, out = Path(staging), Path(staging).parent
     if not folder.is_dir():
         raise Fatal(f"{out} is not shared with this node, or was removed or exported to since")
@@ -21,10 +21,10 @@ def main(side: SideFolder, index: int, staging: str, merge: str) -> None:
     try:
         from ...models.export import write_model
 
-        for name in files.list_names(folder):  # of a try that was killed
+        for name in files.list_names(folder):  # left by a try that was killed
             files.remove(folder / name)
         write_model(side.run, side.checkpoint(index), folder, merge == "True")
-        # Without its config no library takes the folder for a model.
+        # The config comes last, since no library takes the folder for a model without it.
         for path in sorted(folder.iterdir(), key=lambda path: path.name in _CONFIGS):
             path.rename(out / path.name)
         files.sync(out)

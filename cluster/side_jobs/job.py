@@ -1,6 +1,5 @@
-"""Follows a side job, by combining its tasks' own records with what the back end says."""
+"""Follows a side job, by combining its tasks' records with what the back end says."""
 
-import signal
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -10,7 +9,7 @@ from ...protocol import files
 from ...protocol.run.side import JobFolder
 from .. import backends
 from ..backends.base import JobStatus
-from ..node.child import tail
+from ..node.child import describe_exit, tail
 
 # These directives describe one particular job, and not the site.
 _NOT_INHERITED = (
@@ -74,7 +73,7 @@ class SideJob:
             return JobStatus("pending", True, job.job_id, job.reason)
         ended, log = self._job.exit(index), self._job.log(index)
         if ended and ended.code and not ended.was_told:
-            return self._failed(job, _describe_exit(ended.code), [log])
+            return self._failed(job, f"it {describe_exit(ended.code)}", [log])
         if job.is_alive:
             # Only a queue knows that a task has started before the task writes its log.
             is_running = (job.job_id and job.is_known) or self._is_listed(log)
@@ -85,7 +84,7 @@ class SideJob:
             if time.monotonic() - since < _FILESYSTEM_LAG_SECONDS:
                 reason = "it has ended, but its result does not show yet"
                 return JobStatus("running", True, job.job_id, reason)
-        cause = f"{job.reason}: {_describe_exit(ended.code)}" if ended else str(job.reason)
+        cause = f"{job.reason}: it {describe_exit(ended.code)}" if ended else str(job.reason)
         is_array = job.job_id != self.job_id
         return self._failed(job, cause, [log, self._job.slurm_log(index if is_array else 0)])
 
@@ -96,10 +95,3 @@ class SideJob:
 
     def _is_listed(self, log: Path) -> bool:
         return log.name in files.list_names(self._job.folder)
-
-
-def _describe_exit(code: int) -> str:
-    if code >= 0:
-        return f"it exited with status {code}"
-    hint = ", perhaps for lack of memory" if code == -signal.SIGKILL else ""
-    return f"it was killed by {signal.Signals(-code).name}{hint}"

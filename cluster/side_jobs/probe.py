@@ -1,4 +1,4 @@
-"""`doctor`'s task on one node. It records what it has found as it goes, in case it hangs."""
+"""The task of `doctor` on each node. It records its findings as it goes, in case it hangs."""
 
 import json
 import os
@@ -22,19 +22,21 @@ _PACKAGES = (
     "torch", "deepspeed", "transformers", "safetensors", "omegaconf", "psutil", "xxhash",
     "zstandard", "math_verify", "mlflow",
 )  # fmt: skip
-_MEETING_SECONDS = 180
+_RENDEZVOUS_SECONDS = 180
 _REPEATS = 5
 
 
 @dataclass
 class Findings:
+    """What the probe has found on one node so far."""
+
     host: str
     system: str
-    """Within a container, the image's."""
+    """The operating system and Python. Within a container, they are the image's."""
     versions: dict[str, str] = field(default_factory=dict)
     gpus: list[str] = field(default_factory=list)
     gpu_bytes: int | None = None
-    """Of the smallest."""
+    """The size of the smallest GPU."""
     all_reduce: dict[str, Any] | None = None
     file_lag_seconds: float | None = None
     problems: list[str] = field(default_factory=list)
@@ -45,6 +47,8 @@ def findings_path(folder: Path, index: int) -> Path:
 
 
 class Probe:
+    """Tries the imports, the GPUs, and with several nodes the network and the shared folder."""
+
     def __init__(self, folder: Path, index: int, nodes: int, gpus: int) -> None:
         self.folder, self.index, self.nodes, self.gpus = folder, index, nodes, gpus
         self.on_gpu = gpus > 0 and os.environ.get("DS_ACCELERATOR") != "cpu"
@@ -55,12 +59,13 @@ class Probe:
             os.environ["DS_ACCELERATOR"] = "cpu"
         engine = engine_spec(Config(), self.on_gpu)
         for name in dict.fromkeys((*_PACKAGES, engine.package)):
-            self.attempt(f"import {name}", self.load, name)
-        self.attempt("GPUs", self.try_gpus)
+            self.check(f"import {name}", self.load, name)
+        self.check("GPUs", self.try_gpus)
         if self.nodes > 1:
-            self.attempt("all-reduce", self.meet)
+            self.check("all-reduce", self.try_network)
 
-    def attempt(self, what: str, step: Callable[..., None], *arguments: Any) -> None:
+    def check(self, what: str, step: Callable[..., None], *arguments: Any) -> None:
+        """Run one step, which is on record as a problem until it has succeeded."""
         self.found.problems.append(f"{what} did not finish")
         files.write_json(findings_path(self.folder, self.index), self.found)
         try:
@@ -90,10 +95,11 @@ class Probe:
             self.found.gpus.append(f"{card.name} ({card.total_memory >> 30} GiB)")
             self.found.gpu_bytes = min(card.total_memory, self.found.gpu_bytes or card.total_memory)
 
-    def meet(self) -> None:
+    def try_network(self) -> None:
+        """Form a process group, and time an all-reduce and a new file's way to the other nodes."""
         import torch.distributed as dist
 
-        timeout, path = timedelta(seconds=_MEETING_SECONDS), self.folder / "address.json"
+        timeout, path = timedelta(seconds=_RENDEZVOUS_SECONDS), self.folder / "address.json"
         if self.index == 0:
             store = dist.TCPStore(self.found.host, 0, None, True, timeout, wait_for_workers=False)
             files.write_json(path, [self.found.host, store.port])
@@ -134,10 +140,10 @@ class Probe:
 
 
 def _wait_for(path: Path) -> bytes:
-    deadline = time.monotonic() + _MEETING_SECONDS
+    deadline = time.monotonic() + _RENDEZVOUS_SECONDS
     while (content := files.read_bytes(path)) is None:
         if time.monotonic() > deadline:
-            raise TimeoutError(f"the first node's {path} did not show in {_MEETING_SECONDS} s")
+            raise TimeoutError(f"the first node's {path} did not show in {_RENDEZVOUS_SECONDS} s")
         time.sleep(0.05)
     return content
 

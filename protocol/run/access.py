@@ -1,4 +1,4 @@
-"""Keeping a folder as private as the files that its content is made from.
+"""Keeps a folder as private as the files that its content is made from.
 
 The folder's own mode is the gate, and also the only record: whatever writes into it later takes
 its umask from that mode, so that a file stays private when it is moved out.
@@ -17,9 +17,9 @@ _ACL = "system.posix_acl_access"
 
 
 def find_barriers(folder: Path, sources: Iterable[Path]) -> dict[int, Path]:
-    """For each class of users that must stay out of `folder`, as its permission bits, a file or
-    folder that keeps them from a source.
+    """Find the classes of users that cannot read all sources, and so must stay out of `folder`.
 
+    The result maps each class's permission bits to a file or folder that keeps it from a source.
     A folder above both does not count, since it guards both alike.
     """
     group = None if _has_acl(folder) else folder.stat().st_gid
@@ -36,8 +36,10 @@ def find_barriers(folder: Path, sources: Iterable[Path]) -> dict[int, Path]:
 
 
 def restrict(folder: Path, sources: Iterable[Path]) -> Path | None:
-    """Close `folder` to whoever cannot read all of `sources`. If that changed its mode, returns
-    the file or folder that is the reason."""
+    """Close `folder` to whoever cannot read all of `sources`.
+
+    If that changes its mode, return the file or folder that is the reason.
+    """
     mode = stat.S_IMODE(folder.stat().st_mode)
     barriers = {bits: path for bits, path in find_barriers(folder, sources).items() if mode & bits}
     if not barriers:
@@ -55,8 +57,10 @@ def restrict(folder: Path, sources: Iterable[Path]) -> Path | None:
 
 @contextmanager
 def as_private_as(*folders: Path) -> Iterator[None]:
-    """New files are closed to whoever cannot enter all of `folders`. So are those of the processes
-    and Slurm jobs that start meanwhile, which inherit the umask."""
+    """Set a umask that closes new files to whoever cannot enter all of `folders`.
+
+    Processes and Slurm jobs that start meanwhile inherit it.
+    """
     modes = [folder.stat().st_mode for folder in folders]
     closed = sum(bits for bits in (_GROUP, _OTHERS) if not all(m & bits & 0o111 for m in modes))
     usual = os.umask(_GROUP | _OTHERS)
@@ -68,7 +72,7 @@ def as_private_as(*folders: Path) -> Iterator[None]:
 
 
 def _shut_out(path: Path, group: int | None) -> list[int]:
-    """Which of the members of `group`, and of all others, cannot read a file or enter a folder."""
+    """Return the bits of those, `group` or all others, who cannot read or enter `path`."""
     status = path.stat()
     allowed = status.st_mode & (0o111 if stat.S_ISDIR(status.st_mode) else 0o444)
     if allowed & _GROUP and allowed & _OTHERS:
@@ -80,6 +84,6 @@ def _shut_out(path: Path, group: int | None) -> list[int]:
 
 
 def _has_acl(path: Path) -> bool:
-    with suppress(OSError, AttributeError):  # only Linux has the call
+    with suppress(OSError):  # not every filesystem has extended attributes
         return _ACL in os.listxattr(path)
     return False

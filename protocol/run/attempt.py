@@ -1,4 +1,7 @@
-"""One start of the trainer. It writes only inside its own folder, and under its own number."""
+"""An attempt is one start of the trainer.
+
+It writes only inside its folder or under its number, so one that lingers cannot harm the next.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,15 +14,18 @@ from .memory import MemoryPlan
 
 @dataclass(frozen=True)
 class AttemptRecord:
+    """What the first node's agent decided as it began the attempt. All other nodes follow it."""
+
     submission: int
     launch: str
     step: int
-    """Of the newest checkpoint when it began. Restarts that do not raise it are capped."""
+    """The newest checkpoint's step at the start. Restarts that do not raise it are capped."""
     rendezvous: str | None = None
     """Where the ranks meet, if they are on several nodes: `host:port`."""
     note: str | None = None
+    """For a rewind, the sentence that tells the user about it."""
     memory: MemoryPlan | None = None
-    """None for a rewind, which starts no trainer, and in format 1."""
+    """It is None for a rewind, which starts no trainer, and in format 1."""
 
     @classmethod
     def from_fields(cls, memory: Any = None, **fields: Any) -> "AttemptRecord":
@@ -32,13 +38,15 @@ class Start:
 
     step: int
     checkpoints: list[str]
-    """Those that it inherited, oldest first. It continues the last."""
+    """The checkpoints that the attempt inherited, oldest first. It continues the last."""
     history: list[list[int]]
     """Pairs of an earlier attempt and the last of its steps that survives."""
 
 
 @dataclass(frozen=True)
 class Failure:
+    """Why a process, or a whole attempt, ended early."""
+
     message: str
     kind: str = "raised"
     """`fatal`: a restart cannot help. `raised`: an exception. `killed`: a signal or a hang.
@@ -48,6 +56,8 @@ class Failure:
 
 
 class Attempt:
+    """The folder of one attempt. Each reader returns None until its record has been written."""
+
     def __init__(self, folder: Path, number: int) -> None:
         self.folder = folder
         self.number = number
@@ -63,6 +73,7 @@ class Attempt:
         self.checkpoint_pointer = folder / "LATEST_CHECKPOINT"
 
     def begin(self, record: AttemptRecord) -> None:
+        """Create the subfolders, and then the record by which the nodes notice the attempt."""
         for folder in (self.claims, self.rollouts, self.heartbeats, self.logs):
             folder.mkdir()
         files.write_json(self.folder / "attempt.json", record)
@@ -83,12 +94,14 @@ class Attempt:
         return files.read_record(self.folder / "failure.json", Failure)
 
     def announce(self, pointer: Pointer) -> None:
-        # Not durable: after a power cut there is a new attempt, with a pointer of its own.
+        """Tell the workers which weights to use, and which tickets are open."""
+        # It need not be durable, since a power cut leads to a new attempt with a new pointer.
         files.write_json(self.folder / "LATEST", pointer, durable=False)
 
     def pointer(self) -> Pointer | None:
         return files.read_record(self.folder / "LATEST", Pointer.from_fields)
 
     def remove_transients(self) -> None:
+        """Remove what only a running attempt needs. Its logs and metrics stay."""
         for folder in (self.claims, self.rollouts, self.heartbeats, self.teaching):
             files.remove(folder)

@@ -1,4 +1,4 @@
-"""A run directory: what was frozen at submission, and the way to everything else in it."""
+"""The run directory, which holds all of a run's state. docs/protocol.md gives its layout."""
 
 import os
 from contextlib import suppress
@@ -31,11 +31,13 @@ class Facts:
     longest_prompt: int
     rows: dict[str, int]
     cached_per_token: int | None = None
-    """The keys' and values' elements, over all layers."""
+    """How many elements one token adds to the KV cache, over all layers."""
     teacher_parameters: int = 0
 
 
 class Run:
+    """The paths and records of one run directory. Constructing it reads and creates nothing."""
+
     def __init__(self, root: Path) -> None:
         self.root = Path(os.path.abspath(root))
         self.model = self.root / "model"
@@ -49,6 +51,7 @@ class Run:
 
     @classmethod
     def open(cls, root: Path) -> "Run":
+        """Return an existing run, or raise `BadInput` if this release cannot read one there."""
         run = cls(root)
         if not run.root.is_dir() or not run.exists():
             raise BadInput(f"{root} is not a run directory")
@@ -60,6 +63,7 @@ class Run:
         return "run.json" in files.list_names(self.root)
 
     def create(self) -> None:
+        """Create the empty folders. Of two commands that race for the same path, one fails."""
         self.root.mkdir(parents=True, exist_ok=True)
         if not files.create_folder(self.root / "attempts"):
             raise BadInput(f"run_dir {self.root} already holds another run")
@@ -68,7 +72,7 @@ class Run:
         self.reserve_space()
 
     def seal(self, facts: Facts) -> None:
-        """The last step of freezing: from here on the folder is a run."""
+        """Write `run.json`, which makes the folder a run. The model and data must be there."""
         identity = {"format": FORMAT, "id": os.urandom(16).hex(), "facts": facts}
         files.write_json(self.root / "run.json", identity)
 
@@ -92,16 +96,17 @@ class Run:
         files.remove(self.root / ".reserve")
 
     def code(self, submission: Submission) -> Path:
+        """Return the folder for the submission's copies of the user's code."""
         return self.root / "code" / str(submission.number)
 
     def with_frozen_code(self, submission: Submission) -> Config:
-        """The submission's config, with the user's code and models taken from the run's copies."""
+        """Return the submission's config, pointed at the run's copies of code and models."""
         config, copies = submission.config, submission.origin.code
         references = frozen_references(config).items()
         return config.with_values({key: self.frozen(path, copies) for key, path in references})
 
     def frozen(self, reference: str, copies: dict[str, str]) -> str:
-        """A path or a `file.py:function`, with its copy in place of the original."""
+        """Return a path or a `file.py:function` with the copy in place of the original."""
         original = user_file(reference) or reference
         return f"{self.root / copies[original]}{reference.removeprefix(original)}"
 
@@ -109,6 +114,7 @@ class Run:
         return Submission(self.root / "submissions" / str(number), number, self.requests)
 
     def submissions(self) -> list[Submission]:
+        """Return the submissions that are completely written, oldest first."""
         found = map(self.submission, files.list_numbers(self.root / "submissions"))
         return [submission for submission in found if submission.is_frozen()]
 
@@ -132,10 +138,11 @@ class Run:
         return [self.attempt(number) for number in files.list_numbers(self.root / "attempts")]
 
     def highest_attempt(self) -> int:
+        """Return the newest attempt's number, or 0 before the first."""
         return _highest(self.root / "attempts")
 
     def new_attempt(self, record: AttemptRecord, after: Attempt | None = None) -> Attempt | None:
-        """Take the next number. None if someone else has already followed `after`."""
+        """Begin the next attempt, or return None if another launch has followed `after`."""
         number = (after.number if after else self.highest_attempt()) + 1
         while not files.create_folder(self.attempt(number).folder):
             if after:
@@ -146,7 +153,7 @@ class Run:
         return attempt
 
     def memory_plan(self, submission: Submission) -> MemoryPlan | None:
-        """That of the submission's newest attempt, or else the one that it was submitted with."""
+        """Return the plan of the submission's newest attempt, or else the one made beforehand."""
         with suppress(files.Damaged):  # it is for the agent to end the run, and to say why
             record = self.attempt(self.highest_attempt()).record()
             if record and record.submission == submission.number and record.memory:

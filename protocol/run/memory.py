@@ -1,6 +1,6 @@
 """How each role uses a GPU's memory, and the record of a plan that ran out of it.
 
-`cluster/plan` makes the plans. A rank or a worker gets its own from its agent.
+`cluster/plan` makes the plans. Each rank and worker is given one by its agent.
 """
 
 from dataclasses import dataclass, field, replace
@@ -14,6 +14,8 @@ Role = Literal["trainer", "rollout"]
 
 @dataclass(frozen=True)
 class TrainerPlan:
+    """The settings that decide a rank's memory, and how much it is expected to use with them."""
+
     zero_stage: int = 2
     activation_checkpointing: bool = False
     offload_optimizer: bool = False
@@ -21,7 +23,7 @@ class TrainerPlan:
     parts: dict[str, int] = field(default_factory=dict)
     """The bytes that one rank holds on its GPU at its peak, by what they are for."""
     resting_bytes: int = 0
-    """What it still holds between two updates."""
+    """The bytes that it still holds there between two updates."""
     host_bytes: int = 0
 
     @property
@@ -29,7 +31,7 @@ class TrainerPlan:
         return sum(self.parts.values())
 
     def settings(self) -> dict[str, Any]:
-        """By their names in the config's `trainer` section."""
+        """Return the settings by their names in the config's `trainer` section."""
         return {
             "zero_stage": self.zero_stage,
             "activation_checkpointing": self.activation_checkpointing,
@@ -51,6 +53,8 @@ class TrainerPlan:
 
 @dataclass(frozen=True)
 class WorkerPlan:
+    """The settings that decide the workers' memory, and how much they are expected to use."""
+
     cache_bytes: int = 0
     """One worker's KV cache, on each of its GPUs."""
     cache_tokens: int | None = None
@@ -58,18 +62,19 @@ class WorkerPlan:
     """How many one worker generates at a time, at most."""
     tensor_parallel: int = 1
     sleeps: bool = False
-    """It frees its GPUs for each update, so the roles take turns."""
+    """Whether a worker frees its GPUs for each update, so that the roles take turns."""
     parks_weights: bool = False
-    """Asleep, it keeps its weights in host memory, where they wait for the next delta. If not, it
-    reads the last full copy and each delta since whenever it wakes."""
+    """Whether a sleeping worker keeps its weights in host memory for the next delta. If not, it
+    reads the last full copy and every later delta whenever it wakes."""
     workers_per_gpu: int = 1
     has_room_for_second: bool = False
+    """Whether memory is kept free for a second worker on each GPU, to be started on demand."""
     parts: dict[str, int] = field(default_factory=dict)
     """The bytes that all workers hold on one GPU, with the room that is kept for a second."""
     resting_bytes: int = 0
-    """What they still hold there during an update."""
+    """The bytes that they still hold there during an update."""
     host_bytes: int = 0
-    """For each GPU."""
+    """The host memory that they need for each GPU."""
 
     @property
     def gpu_bytes(self) -> int:
@@ -87,8 +92,10 @@ class WorkerPlan:
 
 @dataclass(frozen=True)
 class MemoryPlan:
+    """The plans of both roles. A role that the job does not have is None."""
+
     gpu_bytes: int | None
-    """Of the GPU that it was made for. None stands for CPUs."""
+    """The size of the GPU that the plan was made for. None stands for CPUs."""
     trainer: TrainerPlan | None
     worker: WorkerPlan | None
     shares_gpus: bool = False
@@ -115,13 +122,14 @@ class MemoryPlan:
         return plan
 
     def beside(self, role: Role) -> int:
-        """What the other role holds of the same GPU while this one is at its peak."""
+        """Return the bytes that the other role holds on the same GPU during this role's peak."""
         if not (self.shares_gpus and self.trainer and self.worker):
             return 0
         other = self.worker if role == "trainer" else self.trainer
         return other.resting_bytes if self.takes_turns else other.gpu_bytes
 
     def peak(self, role: Role) -> int:
+        """Return the bytes in use on one of the role's GPUs at its peak, by both roles."""
         return self.of(role).gpu_bytes + self.beside(role)
 
 
@@ -133,12 +141,13 @@ class Shortage:
     node: str
     attempt: int
     own_bytes: int
+    """What the plan expected the role itself to hold."""
     peak_bytes: int
-    """With what the other role held of the same GPU."""
+    """The same, plus what the other role held on that GPU."""
     plan: str
-    """In words, for `status`."""
+    """The plan that ran out, in words for `status`."""
     next_plan: str | None = None
-    """The one that the role went on with, if one was left."""
+    """The plan that the role went on with, if one was left."""
 
     def describe(self) -> str:
         who = "the trainer" if self.role == "trainer" else f"a worker on {self.node}"

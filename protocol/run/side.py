@@ -1,4 +1,4 @@
-"""The folders of side jobs, and what an evaluation keeps in its own."""
+"""The folders of side jobs, which are `eval`, `export` and the probe of `doctor`."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -21,9 +21,11 @@ Kind = Literal["evals", "exports"]
 
 @dataclass(frozen=True)
 class Launch:
+    """The record of a side job's start, by which a later command can ask how it stands."""
+
     tasks: int
     job_ids: list[str]
-    """Slurm's id for each task. Without any, the command that is named below runs the tasks."""
+    """The queue's id for each task. Without any, the command named below runs the tasks."""
     host: str
     pid: int
     process_started: float
@@ -36,13 +38,17 @@ class Launch:
 
 @dataclass(frozen=True)
 class Exit:
+    """How one task's process ended."""
+
     code: int
-    """Negative for a signal."""
+    """The exit status, which is negative for a signal."""
     was_told: bool
-    """It was told to end, so that Slurm may yet start it again."""
+    """Whether the scheduler told it to end, in which case it may yet be started again."""
 
 
 class JobFolder:
+    """What every side job has: the record of its launch, and a log and an exit for each task."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.submitit = folder / "submitit"
@@ -54,13 +60,14 @@ class JobFolder:
         return self.folder / f"slurm-{task}.log"
 
     def held(self, task: int) -> Path:
-        """Hard links to what the task will read, kept until it is over."""
+        """Return the folder of hard links that keeps the task's checkpoint from being pruned."""
         return self.folder / f"held-{task}"
 
     def is_holding(self) -> bool:
         return any(name.startswith("held-") for name in files.list_names(self.folder))
 
     def release(self, task: int) -> None:
+        """Remove the task's hard links, if it has any."""
         if self.held(task).name in files.list_names(self.folder):
             remove_sealed(self.held(task))
 
@@ -71,6 +78,7 @@ class JobFolder:
         return files.read_record(self.folder / "launch.json", Launch)
 
     def record_exit(self, task: int, ended: Exit | None) -> None:
+        """Record how the task ended, or with None, forget how an earlier try did."""
         if ended is None:
             files.remove(self.folder / f"exit-{task}.json")
         else:
@@ -94,11 +102,11 @@ class Order:
     ks: list[int]
     threshold: float
     pass_by: list[str] | None = None
-    """The rewards that say right or wrong. With None, the sum is compared with the threshold."""
+    """The rewards that decide a pass. With None, the sum is compared with the threshold."""
 
 
 class SideFolder:
-    """One `eval` or `export` command, with a task for each checkpoint."""
+    """The folder of one `eval` or `export` command, which has a task for each checkpoint."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.number, self.job = folder, int(folder.name), JobFolder(folder)
@@ -115,7 +123,7 @@ class SideFolder:
 
     @classmethod
     def all(cls, run: Run, kind: Kind) -> list["SideFolder"]:
-        """Those that were launched, oldest first."""
+        """Return the run's side jobs of this kind that were launched, oldest first."""
         numbers = files.list_numbers(run.root / kind) if kind in files.list_names(run.root) else []
         found = [cls(run.root / kind / str(number)) for number in numbers]
         return [each for each in found if each.job.launch()]
@@ -128,9 +136,9 @@ class SideFolder:
         return load_saved(self.folder / "config.yaml")
 
     def hold(self, names: list[str | None]) -> bool:
-        """Link each task's checkpoint, where pruning does not reach. False if one is gone.
+        """Link each task's checkpoint, where pruning does not reach. Return False if one is gone.
 
-        None stands for the model that the run began with.
+        The name None stands for the model that the run began with.
         """
         for task, name in enumerate(names):
             self.job.release(task)
@@ -138,8 +146,8 @@ class SideFolder:
                 source, held = self.run.checkpoints / name, self.job.held(task)
                 link_folder(source, held)
                 if not is_sealed(held) and not is_sealed(source):
-                    for each in range(task + 1):
-                        self.job.release(each)
+                    for linked in range(task + 1):
+                        self.job.release(linked)
                     return False
         files.write_json(self.folder / "checkpoints.json", {"names": names})
         return True
@@ -153,6 +161,7 @@ class SideFolder:
         return [step_of(name) if name else 0 for name in self._names]
 
     def checkpoint(self, task: int) -> Path | None:
+        """Return the folder of the task's checkpoint, or None for the run's first model."""
         if (name := self._names[task]) is None:
             return None
         for folder in (self.job.held(task), self.run.checkpoints / name):
@@ -164,6 +173,7 @@ class SideFolder:
         )
 
     def prepared_data(self) -> Path:
+        """Return the data that was prepared for this job, or else the run's."""
         return self.data if self.data.name in files.list_names(self.folder) else self.run.data
 
     def record_order(self, order: Order) -> None:

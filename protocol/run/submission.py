@@ -1,4 +1,4 @@
-"""One `run` or `resume` command: its frozen config, its jobs and how it ended.
+"""A submission is one `run` or `resume` command: its frozen config, its jobs and its ending.
 
 A *launch* is one start of the agents. A requeue is a new launch of the same submission.
 """
@@ -17,7 +17,12 @@ from ...config.schema import Config
 from .. import files
 from .memory import MemoryPlan, Shortage
 
-# Empty files named `<marker>-<launch or job id>`. The batch script knows these names too.
+# Markers are empty files named `<marker>-<launch or job id>`. The batch script knows them too.
+#   job        A job with this id was submitted.
+#   began      The launch got as far as an attempt.
+#   leave      The launch must save and end soon, because of the time limit or a preemption.
+#   over       The first node's agent has ended the launch, so the other nodes should end too.
+#   stillborn  The launch ended before any agent began.
 Marker = Literal["job", "began", "leave", "over", "stillborn"]
 
 
@@ -38,7 +43,7 @@ def this_process() -> tuple[str, int, float]:
 
 @dataclass(frozen=True)
 class Origin:
-    """Where the command was typed. On the local backend, that process is the job."""
+    """Where the command was typed. On the local back end, that process is the job."""
 
     host: str
     pid: int
@@ -50,11 +55,15 @@ class Origin:
 
 @dataclass(frozen=True)
 class Ending:
+    """How a submission ended. Nothing is launched or requeued once this is written."""
+
     state: Literal["completed", "stopped", "failed"]
     error: str | None = None
 
 
 class Submission:
+    """The folder of a submission, or of one of its extra rollout nodes."""
+
     def __init__(self, folder: Path, number: int, requests: Path) -> None:
         self.folder = folder
         self.number = number
@@ -63,6 +72,7 @@ class Submission:
         self._requests = requests
 
     def freeze(self, config: Config, origin: Origin, script: str | None) -> None:
+        """Write the submission. The origin comes last, since it marks the rest as complete."""
         files.write_atomic(self.config_path, dump_config(config).encode())
         if script is not None:
             files.write_atomic(self.script_path, script.encode())
@@ -86,11 +96,12 @@ class Submission:
         files.create_marker(self.folder / f"{marker}-{name}")
 
     def marked(self, marker: Marker) -> list[str]:
+        """Return the launches, or the job ids, that have this marker."""
         names, prefix = files.list_names(self.folder), f"{marker}-"
         return [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
 
     def job_ids(self) -> list[str]:
-        """Oldest first. There are several where the site forbids requeue."""
+        """Return the ids, oldest first. There are several where the site forbids requeue."""
         return sorted(self.marked("job"), key=lambda job: (len(job), job))
 
     def job_ref(self) -> JobRef:
@@ -112,7 +123,7 @@ class Submission:
         files.write_json(self.folder / "memory.json", plan)
 
     def memory_plan(self) -> MemoryPlan | None:
-        """What the login node expected, if it knew the GPUs. Each attempt records its own."""
+        """Return the login node's plan, if it knew the GPUs. Each attempt records another."""
         return files.read_record(self.folder / "memory.json", MemoryPlan.from_fields)
 
     def record_shortage(self, shortage: Shortage) -> None:
@@ -121,7 +132,7 @@ class Submission:
         files.write_json(folder / name, shortage)
 
     def shortages(self) -> list[Shortage]:
-        """Oldest first: within an attempt, each plan is leaner than the one before."""
+        """Return the shortages, oldest first. Within an attempt, a later plan is a leaner one."""
         if "shortages" not in files.list_names(self.folder):
             return []
         folder = self.folder / "shortages"
@@ -132,13 +143,14 @@ class Submission:
         files.create_marker(self._requests / f"{'abort' if now else 'stop'}-{self.number}")
 
     def stop_request(self) -> Literal["abort", "stop"] | None:
+        """Return what the user has asked for: `stop` saves first, and `abort` does not."""
         names = files.list_names(self._requests)
         if f"abort-{self.number}" in names:
             return "abort"
         return "stop" if f"stop-{self.number}" in names else None
 
     def extra(self, index: int) -> "Submission":
-        """The job of one extra rollout node. It has a config and markers of its own."""
+        """Return the job of one extra rollout node, which has a separate config and markers."""
         return Submission(self.folder / "extra" / str(index), self.number, self._requests)
 
     def job(self, extra: int | None) -> "Submission":

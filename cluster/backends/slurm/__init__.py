@@ -1,1 +1,1 @@
-"""Slurm: its commands, what a site offers, and the batch script of a job."""
+"""All that knows Slurm: its commands, its states, what a site offers, and batch scripts."""

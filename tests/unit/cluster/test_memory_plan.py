@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from slurmrl.api.doctor import Proposal, with_gpu_memory
-from slurmrl.cluster.plan.hardware import expected_hardware, gibibytes_of_type
+from slurmrl.cluster.hardware import expected_hardware, gibibytes_of_type
 from slurmrl.cluster.plan.memory import USABLE, Hardware, host_bytes_per_gpu, plans, roles_of
 from slurmrl.cluster.plan.placement import make_plan
 from slurmrl.cluster.plan.verdict import judge

@@ -1,4 +1,4 @@
-"""The memory of a job's GPUs and hosts: as the login node expects it, and as a node finds it."""
+"""Finds the sizes of a job's GPUs and hosts, which the memory plan takes as its input."""
 
 import os
 import re
@@ -6,12 +6,12 @@ import subprocess
 import sys
 from contextlib import suppress
 
-from ...config.errors import Fatal
-from ...config.schema import Config
-from ..backends import backend_for
-from ..node.environment import computes_on_gpu, visible_gpus
-from .memory import Hardware
-from .placement import Plan
+from ..config.errors import Fatal
+from ..config.schema import Config
+from .backends import backend_for
+from .node.environment import computes_on_gpu, visible_gpus
+from .plan.memory import Hardware
+from .plan.placement import Plan
 
 # What the driver reports, in whole GiB, which is less than the name on the box. Where one name
 # stands for several sizes (A100, V100, GH200), a site's gpu_type must give the size.
@@ -23,7 +23,7 @@ _ASK_TORCH = "import torch; print(torch.cuda.get_device_properties(0).total_memo
 
 
 def expected_hardware(config: Config, placement: Plan) -> Hardware | None:
-    """None if the size of the job's GPUs cannot be known here, or it has none."""
+    """Return what the login node expects, or None if the job's GPUs are unknown or absent."""
     cluster = config.cluster
     if not placement.gpus_per_node:
         return None
@@ -35,7 +35,7 @@ def expected_hardware(config: Config, placement: Plan) -> Hardware | None:
 
 
 def found_hardware(config: Config, placement: Plan) -> Hardware:
-    """On a node of the job. `cluster.gpu_memory_gb` can only make its GPUs smaller."""
+    """Return what this node of the job has. `cluster.gpu_memory_gb` can only lower that."""
     if not placement.gpus_per_node:
         return _hardware(config, placement, None)
     given = config.cluster.gpu_memory_gb
@@ -46,7 +46,7 @@ def found_hardware(config: Config, placement: Plan) -> Hardware:
 
 
 def gibibytes_of_type(gpu_type: str) -> float | None:
-    """For Slurm's names, such as `h100`, `nvidia_a100-80gb` or a MIG slice's `3g.40gb`."""
+    """Return the size for a name such as `h100`, `nvidia_a100-80gb` or a MIG slice's `3g.40gb`."""
     name = gpu_type.lower()
     words = re.findall(r"[a-z0-9]+", name)
     known = next((_KNOWN_GPUS[word] for word in words if word in _KNOWN_GPUS), None)
@@ -54,19 +54,24 @@ def gibibytes_of_type(gpu_type: str) -> float | None:
     if not stated:
         return known
     size = int(stated[-1])
-    return known if known and 0.9 * size < known <= size else size - 1 if size > 32 else 0.97 * size
+    if known and 0.9 * size < known <= size:
+        return known
+    return size - 1 if size > 32 else 0.97 * size
 
 
 def smallest_gpu_bytes() -> int:
-    """Of those that this process sees. nvidia-smi answers at once, but knows neither MIG slices
-    nor other makers' GPUs; torch does, and takes seconds to import."""
+    """Return the size of the smallest GPU that this process sees.
+
+    nvidia-smi answers at once, but knows neither MIG slices nor other makers' GPUs. torch knows
+    both, but takes seconds to import.
+    """
     visible = visible_gpus()
     if not any(name.startswith("MIG") for name in visible):
         query = ("--query-gpu=index,uuid,memory.total", "--format=csv,noheader,nounits")
         rows = re.findall(r"^(\d+), (\S+), (\d+)$", _output("nvidia-smi", *query), re.MULTILINE)
         # Within a job, nvidia-smi and Slurm may number the same GPUs differently.
-        if own := [row for row in rows if row[0] in visible or row[1] in visible] or rows:
-            return min(int(row[2]) for row in own) << 20
+        if ours := [row for row in rows if row[0] in visible or row[1] in visible] or rows:
+            return min(int(row[2]) for row in ours) << 20
     if (answer := _output(sys.executable, "-P", "-c", _ASK_TORCH).strip()).isdecimal():
         return int(answer)
     raise Fatal(
