@@ -37,6 +37,8 @@ QUIET = {
 os.environ.update(QUIET)
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process would compile slurmrl again
 warm.usual_environment()
+# Every process pays for its own imports and has only its own memory; see warm.py.
+COLD = {"COLD_TESTS": "1"}
 # Steps so small that versions are deltas, and chains so short that faults meet full copies too.
 DELTAS = ["trainer.lr=1e-5", "trainer.full_weights_every=4"]
 

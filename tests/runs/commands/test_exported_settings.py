@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tiny
 import tiny_chat
-from harness import Project
+from harness import COLD, Project
 from transformers import AutoProcessor, AutoTokenizer, GenerationConfig
 
 from slurmrl.config.schema import Data
@@ -38,7 +38,7 @@ def test_both_exports_give_the_tokens_and_pixels_that_were_trained_on(tmp_path):
     (project.folder / "train.jsonl").write_text(json.dumps(row))
     options = ["algorithm.name=sft", "rewards=[]", "data.eval=null", "trainer.steps=1"]
     options += [f"data.image_args={json.dumps(IMAGE_ARGS)}", "data.system_prompt=look"]
-    project.env["COLD_TESTS"] = "1"  # so that the login node prepares the images without torch
+    project.env |= COLD  # so that the login node prepares the images without torch
     project.call("config.yaml", *options)
     (project.folder / "out").mkdir()
     write_model(project.run, None, project.folder / "out")  # as the command `export` does

@@ -336,7 +336,7 @@ def test_a_checkpoint_whose_write_hangs_ends_the_attempt(after_a_step):
 
 
 def test_the_load_on_the_filesystem_does_not_grow_with_the_nodes():
-    command = [sys.executable, ROOT / "benchmarks/scale.py", "--nodes", "4", "16"]
+    command = [sys.executable, ROOT / "benchmarks/cpu/scale.py", "--nodes", "4", "16"]
     *_, small, large = subprocess.check_output(command, text=True).splitlines()
     small, large = (
         [float(cell.split()[0]) for cell in row.split("|")[1:-1]] for row in (small, large)

@@ -1,6 +1,6 @@
 """`math` on GSM8K's own solutions: against their answers, and against answers that are off by one.
 
-python benchmarks/math_reward.py TEST.jsonl     (with the columns `question` and `answer`)
+python benchmarks/cpu/math_reward.py TEST.jsonl     (with the columns `question` and `answer`)
 """
 
 import json
@@ -13,7 +13,7 @@ from pathlib import Path
 from math_verify import parse, verify
 
 DISPATCH_JOB = Path(sys.executable).with_name("dispatch_job")
-CONFIG = Path(__file__).parents[1] / "examples/gsm8k/one_gpu.yaml"
+CONFIG = Path(__file__).parents[2] / "examples/gsm8k/one_gpu.yaml"
 
 
 def main(path: str) -> None:

@@ -1,6 +1,6 @@
 """Submitting 100,000 and 1,000,000 rows, and the memory of a real worker that then draws from them.
 
-python benchmarks/large_data.py
+python benchmarks/cpu/large_data.py
 """
 
 import json
@@ -10,13 +10,13 @@ import tempfile
 import time
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
+sys.path.insert(0, str(Path(__file__).parents[2] / "tests/support"))
 import tiny
-from harness import Project
+from harness import COLD, Project
 
 
 def measure(folder: Path, model: Path, rows: int) -> tuple[float, int]:
-    project = Project(tiny.make_project(folder, model))
+    project = Project(tiny.make_project(folder, model), env=COLD)
     with (folder / "train.jsonl").open("w") as file:
         for n in range(rows):
             print(json.dumps({"prompt": f"say {n} and then {n * n}", "answer": str(n)}), file=file)

@@ -4,7 +4,7 @@ The training loop, the agents, the worker loop and all of the protocol are the r
 files. Models, rewards and the clock are simulated, and all runs in one process. An operation is a
 call that names a path in the run directory: open, list, stat, rename, make, remove, or a sync.
 
-    python benchmarks/scale.py [--nodes 8 32 128] [--step-seconds 10]
+    python benchmarks/cpu/scale.py [--nodes 8 32 128] [--step-seconds 10]
 """
 
 import argparse
@@ -20,7 +20,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
+sys.path.insert(0, str(Path(__file__).parents[2] / "tests/support"))
 
 from simulation import FakeTeam
 

@@ -1,6 +1,6 @@
 """Kill workers, ranks and agents at random while a tiny model trains; time each recovery.
 
-python benchmarks/chaos.py [--kills 100] [--seed 0]
+python benchmarks/cpu/chaos.py [--kills 100] [--seed 0]
 """
 
 import argparse
@@ -13,10 +13,10 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
+sys.path.insert(0, str(Path(__file__).parents[2] / "tests/support"))
 
 import tiny
-from harness import DELTAS, Project
+from harness import COLD, DELTAS, Project
 
 from slurmrl.protocol.weights.checkpoints import saved_step
 
@@ -65,7 +65,7 @@ def main() -> None:
     generator, results = random.Random(options.seed), defaultdict(list)
     folder = Path(tempfile.mkdtemp(prefix="chaos-"))
     print(f"working in {folder}")
-    project = Project(tiny.make_project(folder, tiny.make_model(folder / "model")))
+    project = Project(tiny.make_project(folder, tiny.make_model(folder / "model")), env=COLD)
     with project.start("config.yaml", *OPTIONS, stdout=subprocess.DEVNULL) as command:
         try:
             project.wait_for_steps(1)

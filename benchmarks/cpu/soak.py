@@ -1,6 +1,6 @@
 """Disk use, file count and memory early in a tiny model's run, and after ten times as long.
 
-python benchmarks/soak.py [STEPS]
+python benchmarks/cpu/soak.py [STEPS]
 """
 
 import os
@@ -11,11 +11,11 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
+sys.path.insert(0, str(Path(__file__).parents[2] / "tests/support"))
 
 import psutil
 import tiny
-from harness import Project
+from harness import COLD, Project
 
 from slurmrl.tracking.log import Tail
 
@@ -39,7 +39,9 @@ def read(project: Project) -> dict[str, float]:
 def main(early: int) -> None:
     peaks: dict[int, dict[str, float]] = {early: {}, 10 * early: {}}
     with tempfile.TemporaryDirectory() as name:
-        project = Project(tiny.make_project(Path(name), tiny.make_model(Path(name) / "model")))
+        project = Project(
+            tiny.make_project(Path(name), tiny.make_model(Path(name) / "model")), env=COLD
+        )
         options = [f"trainer.steps={10 * early + 5}", "trainer.lr=1e-5", "eval.every_steps=10"]
         log, step = Tail(project.run.attempt(1).metrics), 0
         with project.start("config.yaml", *options, stdout=subprocess.DEVNULL) as command:

@@ -1,6 +1,6 @@
 """Each method teaches a tiny random model to name the letter after the last one of a word.
 
-python benchmarks/methods.py [METHOD...]
+python benchmarks/cpu/methods.py [METHOD...]
 """
 
 import json
@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
+sys.path.insert(0, str(Path(__file__).parents[2] / "tests/support"))
 import tiny
 from harness import call_warm
 

@@ -1,6 +1,6 @@
 """64 episodes with a tool that takes a second: all at once, against one at a time.
 
-python benchmarks/episodes.py [key=value ...]
+python benchmarks/cpu/episodes.py [key=value ...]
 """
 
 import json
@@ -8,7 +8,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
+sys.path.insert(0, str(Path(__file__).parents[2] / "tests/support"))
+sys.path.insert(0, str(Path(__file__).parents[1]))
 import tiny_chat
 from contest import run_slurmrl, steps
 

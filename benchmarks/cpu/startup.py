@@ -1,6 +1,6 @@
 """How long the login node's quick commands take, beside Python's own start and torch's import.
 
-python benchmarks/startup.py RUN [CONFIG]
+python benchmarks/cpu/startup.py RUN [CONFIG]
 """
 
 import subprocess

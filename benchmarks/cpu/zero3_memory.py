@@ -3,7 +3,7 @@
 On CPUs a rank's own part of the weights is host memory too, and so is its part of the last
 version, which it keeps to find the next one's changes. On GPUs neither would be.
 
-    python benchmarks/zero3_memory.py
+    python benchmarks/cpu/zero3_memory.py
 """
 
 import os
@@ -19,7 +19,7 @@ from types import SimpleNamespace
 
 import psutil
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
+sys.path.insert(0, str(Path(__file__).parents[2] / "tests/support"))
 
 RANKS = 4
 

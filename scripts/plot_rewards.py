@@ -1,6 +1,6 @@
 """Draw a run's training and held-out reward.
 
-dispatch_job metrics RUN | python benchmarks/plot_rewards.py OUT.png
+dispatch_job metrics RUN | python scripts/plot_rewards.py OUT.png
 """
 
 import json

@@ -1,6 +1,6 @@
 """The quickstart's task on CPUs, against TRL, in each side's two precisions.
 
-python benchmarks/quickstart.py [--only NAME ...] [key=value ...]
+python benchmarks/cpu/quickstart.py [--only NAME ...] [key=value ...]
 """
 
 import argparse
@@ -10,12 +10,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+sys.path.insert(0, str(Path(__file__).parents[1]))
 import synthetic
 from contest import run_slurmrl, run_trl, steps, workspace
 
 from slurmrl.config.load import load_config
 
-EXAMPLE = Path(__file__).parents[1] / "examples" / "quickstart"
+EXAMPLE = Path(__file__).parents[2] / "examples" / "quickstart"
 WARM_UP, TIMED = 1, 5
 CONTENDERS = ["trl-float32", "trl-bfloat16", "slurmrl-float32", "slurmrl-bfloat16"]
 
