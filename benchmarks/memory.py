@@ -81,7 +81,7 @@ def measure(name: str, root: Path) -> dict[str, int]:
 
     from slurmrl.trainers.parallel import storage
     from slurmrl.trainers.parallel.learner import Learner
-    from slurmrl.trainers.state.writer import Writer
+    from slurmrl.trainers.state.writer import StateWriter
     from slurmrl.trainers.text.batching import Completion, Tree
 
     (plan, config), device = plan_of(name, root), torch.device("cuda:0")
@@ -92,7 +92,7 @@ def measure(name: str, root: Path) -> dict[str, int]:
     meeting, rank = f"file://{root}/meet-{name}-{os.getppid()}", int(os.environ["RANK"])
     torch.distributed.init_process_group("nccl", meeting, None, ranks_of(name), rank)
     learner = Learner(config, root / CASES[name][0], "bfloat16", device)
-    writer, random = Writer(device, 0, plan.offload_optimizer), np.random.default_rng(0)
+    writer, random = StateWriter(device, 0, plan.offload_optimizer), np.random.default_rng(0)
 
     def tree(tokens: int) -> Tree:
         ids = random.integers(learner.model.config.vocab_size, size=tokens)
@@ -105,7 +105,7 @@ def measure(name: str, root: Path) -> dict[str, int]:
         completion.extras["reference"] = completion.sampler_logprobs
     peaks, held = {"update": 0, "publish": 0}, []
     for is_last in (False, False, True):
-        writer.compare(storage.own_weights(learner), wants_delta=bool(held))
+        writer.compare(storage.weight_files(learner), wants_delta=bool(held))
         peaks["publish"] = max(peaks["publish"], torch.cuda.max_memory_allocated())
         held = held or [*writer._snapshots.values()]
         peaks["resting"] = torch.cuda.memory_allocated()
@@ -114,9 +114,9 @@ def measure(name: str, root: Path) -> dict[str, int]:
             break
         if config.algorithm.kl:
             learner.annotate(batch, ["reference"])
-        sums = learner.update([batch, batch], 2 * plan.micro_batch_tokens, 1e-6)
-        assert not sums["skipped"] and sums["grad_norm"] > 0
-        peaks["update"] = max(peaks["update"], int(sums["peak_bytes"]))
+        result = learner.update([batch, batch], 2 * plan.micro_batch_tokens, 1e-6)
+        assert not result.skipped and result.grad_norm > 0
+        peaks["update"] = max(peaks["update"], result.peak_bytes)
     return peaks | {"host": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10}
 
 

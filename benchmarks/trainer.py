@@ -23,7 +23,7 @@ from slurmrl.config.schema import Config
 from slurmrl.runtime.device import gpu_bytes
 from slurmrl.trainers.metrics.flops import peak_flops
 from slurmrl.trainers.parallel.learner import Learner
-from slurmrl.trainers.text.batching import Completion, Tree, deal
+from slurmrl.trainers.text.batching import Completion, Tree, make_micro_batches
 
 RANDOM = np.random.default_rng(0)
 
@@ -41,11 +41,11 @@ def make_trees(vocabulary: int, prompts: int, group: int, new_tokens: int) -> li
 
 def update(learner: Learner, trees: list[Tree]) -> dict[str, float]:
     started = time.monotonic()
-    (batches,) = deal(trees, 1, learner.token_budget, learner.packs)
+    (batches,) = make_micro_batches(trees, 1, learner.token_budget, learner.packs)
     tokens = sum(len(each.token_ids) for tree in trees for each in tree.completions)
-    sums = learner.update(batches, tokens, 1e-6)  # reading its sums waits for the GPU
-    assert not sums["skipped"] and sums["grad_norm"] > 0
-    return sums | {"seconds": time.monotonic() - started, "micro_batches": len(batches)}
+    result = learner.update(batches, tokens, 1e-6)  # reading its sums waits for the GPU
+    assert not result.skipped and result.grad_norm > 0
+    return vars(result) | {"seconds": time.monotonic() - started, "micro_batches": len(batches)}
 
 
 def measure(name: str, learner: Learner, trees: list[Tree], repeats: int) -> None:

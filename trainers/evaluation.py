@@ -1,76 +1,70 @@
-"""Evaluations, which run beside training, one at a time, each on the weights of one step."""
+"""Which steps are evaluated, and how they scored. The source supplies each evaluation's items."""
 
-import math
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
-from ..data.group import Group
-from ..protocol.exchange.board import Board
 from ..protocol.weights.versions import Catalog
 from ..runtime.process import Process
 from ..tracking import history
+from ..tracking.log import Record
+from .kind import PolicyKind
 from .metrics.recorder import Recorder
 
 
-class Evaluations:
-    def __init__(self, process: Process, board: Board, recorder: Recorder) -> None:
-        self.run, self.config = process.run, process.config
-        self.board, self.recorder = board, recorder
-        self.rows = self.run.facts.rows.get("eval", 0)
-        logged = history.metrics(self.run)
-        self.scores = {row["step"]: row["eval_reward"] for row in logged if "eval_reward" in row}
-        self.scores |= {row["step"]: -row["eval_loss"] for row in logged if row.get("eval_loss")}
-        self.pending: list[dict[str, Any]] = []
-        """Steps and their weights, oldest first. The first is the one that workers have."""
-        self._opened = False
-        self._share = 1
+class PendingEvaluation(NamedTuple):
+    """An evaluation that the workers have yet to finish. A checkpoint lists these."""
 
-    def continue_from(self, pending: list[dict[str, Any]] | None, step: int) -> None:
-        for each in pending or []:
-            if each["step"] in self.scores or each["step"] == step:
+    step: int
+    weights: str
+
+
+class Evaluations:
+    def __init__(self, process: Process, kind: PolicyKind, recorder: Recorder) -> None:
+        self._run, self._config = process.run, process.config
+        self._kind, self._recorder = kind, recorder
+        self.rows = self._run.facts.rows.get("eval", 0)
+        self.pending: list[PendingEvaluation] = []
+        """Oldest first. Workers are given one at a time."""
+        self._scores: dict[int, float | None] = {}
+        for row in history.metrics(self._run):
+            self._note_score(row["step"], row)
+
+    def continue_from(self, saved: list[dict[str, Any]], step: int) -> None:
+        """Take up the evaluations that were under way when the checkpoint of `step` was saved."""
+        for evaluation in (PendingEvaluation(**fields) for fields in saved):
+            if evaluation.step in self._scores or evaluation.step == step:
                 continue  # done meanwhile, or about to be offered with new weights
-            if damage := Catalog(self.run.weights).find_damage(each["weights"]):
-                self.recorder.warn(f"the evaluation of step {each['step']} is lost: {damage}")
+            if damage := Catalog(self._run.weights).find_damage(evaluation.weights):
+                self._recorder.warn(f"the evaluation of step {evaluation.step} is lost: {damage}")
             else:
-                self.pending.append(each)
+                self.pending.append(evaluation)
 
     def is_due(self, step: int) -> bool:
-        is_marked = step % self.config.eval.every_steps == 0 or step == self.config.trainer.steps
-        return is_marked and step not in self.scores
+        is_marked = step % self._config.eval.every_steps == 0 or step == self._config.trainer.steps
+        return self.rows > 0 and is_marked and step not in self._scores
 
-    def offer(self, step: int, weights: str, workers: int, most: int) -> None:
-        if self.rows and self.is_due(step):
-            self.pending.append({"step": step, "weights": weights})
-        self._share = min(math.ceil(self.rows / workers), max(most, 64))
-        self._open_next()
-
-    def collect(self) -> None:
-        if (outcomes := self.board.take_evaluation()) is not None:
-            step = self.pending[0]["step"]
-            if not self.recorder.health.check_evaluation(step, outcomes):
-                return  # it stays pending, so a resume with a mended reward takes it up again
-            self.pending.pop(0)
-            groups = [Group.from_outcome(each) for each in outcomes if each.dropped is None]
-            dropped = [each.dropped for each in outcomes if each.dropped is not None]
-            self.scores[step] = self.recorder.evaluation(step, groups, dropped)
-            self._opened = False
-            self._open_next()
-
-    def is_idle(self) -> bool:
-        return not self.pending
+    def score(self, step: int, items: Iterable[Any]) -> bool:
+        """Work out and log an evaluation's metrics. Returns False if they cannot be trusted."""
+        if (metrics := self._kind.evaluate(step, items)) is None:
+            return False
+        self._recorder.evaluation(step, metrics)
+        self._note_score(step, metrics)
+        return True
 
     def pinned(self) -> list[str]:
-        return [each["weights"] for each in self.pending]
+        """The versions that must stay on disk until they have been evaluated."""
+        return [evaluation.weights for evaluation in self.pending]
 
     def protected_steps(self) -> list[int]:
-        """Under `checkpoint.keep_best`: the best step, and those that may yet be."""
-        if not self.config.checkpoint.keep_best:
+        """The checkpoints that `checkpoint.keep_best` keeps: the best, and any that may yet be."""
+        if not self._config.checkpoint.keep_best:
             return []
-        scored = {step: score for step, score in self.scores.items() if step and score is not None}
+        scored = {step: score for step, score in self._scores.items() if step and score is not None}
         best = [max(scored, key=lambda step: (scored[step], -step))] if scored else []
-        return best + [each["step"] for each in self.pending]
+        return best + [evaluation.step for evaluation in self.pending]
 
-    def _open_next(self) -> None:
-        if self.pending and not self._opened:
-            first = self.pending[0]
-            self.board.open_evaluation(first["step"], first["weights"], self.rows, self._share)
-            self._opened = True
+    def _note_score(self, step: int, metrics: Record) -> None:
+        if "eval_reward" in metrics:
+            self._scores[step] = metrics["eval_reward"]
+        elif metrics.get("eval_loss") is not None:
+            self._scores[step] = -metrics["eval_loss"]

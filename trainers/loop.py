@@ -1,197 +1,279 @@
-"""The training loop, as the first rank runs it."""
+"""The training loop, which the first rank runs. `Training.train_step` is the place to start.
+
+Weights and checkpoints are written in the background while the next step goes on. What follows
+when a write ends is all in `Training.handle_events`.
+"""
 
 import logging
-import math
+import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from ..config.errors import Fatal, OutOfMemory, WorkersNeedRoom
-from ..data.group import Group
-from ..protocol.exchange.board import Board
 from ..protocol.exchange.outcomes import WeightsRejected
 from ..runtime.process import Process
 from ..tracking.log import Record
 from ..tracking.trace import traced
 from .algorithms.schedule import learning_rate
-from .algorithms.updates import Planner, Update
 from .evaluation import Evaluations
+from .interruptions import Interrupted, Interruptions
+from .kind import PolicyKind, ShardedUpdate
 from .metrics.recorder import Recorder
-from .metrics.speed import Stopwatch, speed_metrics
-from .metrics.sums import Sums, merge
-from .parallel.team import Team
-from .state.publisher import Publisher, Version
+from .metrics.speed import Stopwatch, speed_metrics, version_metrics
+from .metrics.sums import UpdateResult, update_metrics
+from .parallel.ranks import RankGroup
+from .sources.base import BatchSource
+from .state.publisher import Publisher
 from .state.saver import Saver
-from .text.batching import MicroBatch, Tree, annotate, deal
-from .waiting import Interrupted, Waiter
 
 log = logging.getLogger("slurmrl")
 
 
-class _AllSkipped(torch.OutOfMemoryError):
-    """One rank ran out, and all have come back from the update without making it."""
+@dataclass(frozen=True)
+class _StepReport:
+    step: int
+    examples: Any
+    metrics: Record
+
+
+class _UpdateAbandoned(torch.OutOfMemoryError):
+    """One rank ran out of memory, and all have come back from the update without making it."""
 
 
 class Training:
-    def __init__(self, process: Process, team: Team) -> None:
-        self.process, self.team, self.config = process, team, process.config
+    """One attempt at a run, from its newest whole checkpoint on. Call `start`, and then `run`."""
+
+    def __init__(
+        self,
+        process: Process,
+        ranks: RankGroup,
+        source: type[BatchSource],
+        kind: type[PolicyKind],
+        event_thread: Executor | None = None,
+    ) -> None:
+        self.process, self.ranks, self.config = process, ranks, process.config
         self.attempt = process.run.attempt(process.assignment.attempt)
         self.recorder = Recorder(process.run, self.attempt, self.config)
-        self.saver = Saver(process, team, self.recorder)
-        self.publisher = Publisher(process, team)
+        self.publisher = Publisher(process, ranks)
+        self.saver = Saver(process, ranks, self.recorder, self.publisher)
         state = self.saver.restore()
         self.step: int = state.get("step", 0)
-        timeout, poll = self.config.cluster.node_timeout_seconds, process.assignment.poll_seconds
         self.next_ticket: int = state.get("next_ticket", 0)
-        """The first that `self.step` has not trained on. The board's is past the batch in hand."""
-        self.board = Board(self.attempt, self.next_ticket, timeout, poll)
-        self.evaluations = Evaluations(process, self.board, self.recorder)
-        self.evaluations.continue_from(state.get("evaluating"), self.step)
-        self.waiter = Waiter(
-            process, team, self.board, self.evaluations, self.publisher, self.saver
-        )
-        self.planner = Planner(self.config, self.annotate)
-        self.watch = Stopwatch()
+        """The first that has not been trained on. The source is already past the batch in hand."""
+        self.kind = kind(self.config, ranks, self.recorder)
+        self.evaluations = Evaluations(process, self.kind, self.recorder)
+        self.evaluations.continue_from(state.get("evaluating", []), self.step)
+        self.source = source(process, self.step, self.next_ticket, self.evaluations, self.recorder)
+        self.interruptions, self.stopwatch = Interruptions(process), Stopwatch()
+        self._event_thread = event_thread or ThreadPoolExecutor(1)
+        self._awaiting_version: _StepReport | None = None
+        """The newest step, if its weights are not yet whole. Its metrics say how writing went."""
+
+    def start(self) -> None:
+        """Evaluate and publish the weights that this attempt begins with."""
+        self.evaluate()
+        if self.source.needs_weights:
+            self.publish()
+            self.finish("the weights", self.publisher.is_idle)
 
     def run(self) -> str:
-        """Returns `completed`, `stopped`, or `left` if another job has to go on."""
+        """Train to the end. Returns `completed`, `stopped`, or `left` if another job must go on."""
         hook = self.saver.hook
         try:
-            self.publish_first()
             while self.step < self.config.trainer.steps:
                 self.train_step()
-                if self.saver.is_due(self.step):
-                    self.start_saving()
-                if hook.advance() > 1:  # or checkpoints would pile up behind it
-                    self.waiter.until("checkpoint.hook", lambda: hook.advance() <= 1)
-                hook.check()
-                self.watch.lap("checkpoint")
             self.save()
-            self.waiter.until("checkpoint.hook", hook.is_idle)
-            self.waiter.until("the last evaluation", self.evaluations.is_idle)
+            self.wait(lambda: None if hook.is_idle() else "checkpoint.hook")
+            self.wait(lambda: "the last evaluation" if self.evaluations.pending else None)
             self.export()
             return "completed"
         except Interrupted as interruption:
             self.save()
             if interruption.result == "stopped":
-                self.waiter.finish("checkpoint.hook", lambda: hook.advance() == 0)
+                self.finish("checkpoint.hook", lambda: hook.advance() == 0)
             return interruption.result
         except (WeightsRejected, Fatal, OutOfMemory, WorkersNeedRoom):
-            self.save()  # the fault lies elsewhere; what we hold is sound
+            self.save()  # the fault lies elsewhere, and the weights in hand are sound
             raise
 
     def train_step(self) -> None:
-        trainer, learner = self.config.trainer, self.team.learner
-        self.process.report(step=self.step + 1, is_loading=False)
-        consumed = self.waiter.for_batch(trainer.prompts_per_step)
-        staleness = max(self.step - (o.oldest_version or 0) for o in consumed.outcomes)
-        if staleness > self.config.rollout.max_staleness:
-            raise RuntimeError(f"tickets {consumed.tickets} came {staleness} versions late")
-        self.watch.lap("wait")
+        step, hook = self.step + 1, self.saver.hook
+        lr = learning_rate(self.config.trainer, step)
+        self.process.report(step=step, is_loading=False)
 
-        self.recorder.health.check_batch(self.step + 1, consumed.taken)
+        # Wait. Tickets are taken only afterwards, so that an interruption never loses any.
+        self.wait(lambda: self.source.waiting_for(step))
+        batch = self.source.take(step)
+        self.stopwatch.lap("wait")
+        examples = self.kind.read(step, batch.items)
         self.recorder.stop_if_broken()
-        groups = [Group.from_outcome(outcome) for outcome in consumed.outcomes]
-        step, lr = self.step + 1, learning_rate(trainer, self.step + 1)
-
-        def record(version: Version) -> None:
-            speed = speed_metrics(seconds, sums, consumed, version, learner.device)
-            self.recorder.step(step, consumed, groups, {**metrics, "lr": lr, **speed})
 
         with traced(self.attempt, "trainer", step, step in self.config.tracking.profile_steps):
-            with self.waiter.tending(), self.keeping_last_step():
-                metrics, sums = self.learn(self.planner.plan(groups, step), lr)
-            self.step, self.next_ticket = step, self.board.next_ticket
-            self.watch.lap("update")
+            # Plan and update, while the last step's weights are served and rollouts come in.
+            with self.handling_events_meanwhile(), self.keeping_last_step():
+                updates = self.kind.plan(step, examples)
+                results = [self.update(update, lr) for update in updates]
+            self.step, self.next_ticket = step, batch.tickets.stop
+            self.stopwatch.lap("update")
             log.info("updated to version %d", step)
-            self.publish(1, record)
-        self.watch.lap("publish")
-        seconds = self.watch.take()
-        self.waiter.expect(seconds["update"] + seconds["publish"])
 
-    def learn(self, updates: list[Update], lr: float) -> tuple[Record, list[list[Sums]]]:
-        """Returns the step's metrics, and each update's sums by rank."""
-        only_critic, sums = self.step < self.config.critic.warmup_steps, []
-        for update in updates:
-            orders = [
-                (own, update.divisor, lr, only_critic) for own in deal(update.trees, *self.dealing)
-            ]
-            sums.append(self.team.each(_update, orders))
-            if any(own.get("ran_out") for own in sums[-1]):
-                raise _AllSkipped("a rank ran out of GPU memory in its forward pass")
-        return merge(sums), sums
+            # Publish. This copies the weights, and leaves writing them to the background.
+            if self.source.needs_weights:
+                self.publish()
+        self.stopwatch.lap("publish")
 
-    @contextmanager
-    def keeping_last_step(self) -> Iterator[None]:
-        """Running out of memory in here is an `OutOfMemory` if the ranks can still save the last
-        step: no weight has changed since, and no rank waits for another in a collective."""
-        learner = self.team.learner
-        learner.has_changed = False
-        try:
-            yield
-        except torch.OutOfMemoryError as error:
-            if learner.has_changed or not (self.team.size == 1 or isinstance(error, _AllSkipped)):
-                raise
-            traceback.clear_frames(error.__traceback__)  # they hold the activations
-            raise OutOfMemory(str(error)) from error
+        # Record.
+        seconds = self.stopwatch.take()
+        self.interruptions.note_step(seconds["update"] + seconds["publish"])
+        metrics = update_metrics(results) | {"lr": lr} | batch.metrics
+        metrics |= speed_metrics(seconds, results, self.ranks.mesh.size, self.ranks.learner.device)
+        metrics["tickets"] = [batch.tickets.start, batch.tickets.stop]
+        if self.publisher.is_idle():
+            self.kind.record(step, examples, metrics)
+        else:
+            self._awaiting_version = _StepReport(step, examples, metrics)
+        self.evaluate()
 
-    def annotate(self, trees: list[Tree], names: list[str]) -> None:
-        def run(dealt: list[list[MicroBatch]]) -> list[Any]:
-            return self.team.each(_annotate, [(own, names) for own in dealt])
+        # Save.
+        if self.saver.is_due(step):
+            self.start_saving()
+        if hook.advance() > 1:  # or checkpoints would pile up behind it
+            self.wait(lambda: "checkpoint.hook" if hook.advance() > 1 else None)
+        hook.check()
+        self.stopwatch.lap("checkpoint")
 
-        annotate(trees, self.dealing, run)
-
-    @property
-    def dealing(self) -> tuple[int, int, bool]:
-        return self.team.size, self.team.learner.token_budget, self.team.learner.packs
-
-    def publish_first(self) -> None:
-        self.publish(self.config.rollout.max_staleness + 1, lambda version: None)
-        self.waiter.finish("the weights", self.publisher.is_idle)
-
-    def publish(self, steps_opened: int, then: Callable[[Version], None]) -> None:
-        """Begin to write this step's weights. Once they are whole, more tickets open."""
-        trainer, rollout, step = self.config.trainer, self.config.rollout, self.step
-        beyond_the_end = max(0, step + rollout.max_staleness + 1 - trainer.steps)
-        tickets = max(0, steps_opened - beyond_the_end) * trainer.prompts_per_step
-
-        def serve(version: Version) -> None:
-            workers = self.waiter.workers()
-            share = math.ceil(trainer.prompts_per_step / workers)
-            self.evaluations.offer(step, version.name, workers, share * rollout.group_size)
-            self.board.serve(step, version.name, tickets, share)
+    def handle_events(self) -> None:
+        """Act on the writes that have ended. Every wait calls this, and so does the event thread
+        during an update, but never both at once."""
+        if self.saver.poll():
+            self.saver.commit(self.evaluations.protected_steps())
+        if version := self.publisher.poll():
+            self.source.serve(version)
             self.publisher.retire([*self.publisher.served, *self.evaluations.pinned()])
-            then(version)
+            if report := self._awaiting_version:
+                self._awaiting_version = None
+                metrics = report.metrics | version_metrics(version, report.metrics)
+                self.kind.record(report.step, report.examples, metrics)
 
-        ended = time.monotonic()
-        self.waiter.finish("the weights", self.publisher.is_idle)
-        self.publisher.start(step, ended, serve)
-        self.waiter.release_gpus()
+    def update(self, update: ShardedUpdate, lr: float) -> list[UpdateResult]:
+        """Make one optimizer step on all ranks. Returns a result for each shard of the data."""
+        only_critic = self.step < self.config.critic.warmup_steps
+        arguments = [(shard, update.divisor, lr, only_critic) for shard in update.shards]
+        results = self.ranks.call_by_shard(_update, arguments)
+        if any(result.ran_out_of_memory for result in results):
+            raise _UpdateAbandoned("a rank ran out of GPU memory in its forward pass")
+        return results
+
+    def publish(self) -> None:
+        update_ended = time.monotonic()
+        self.finish("the weights", self.publisher.is_idle)
+        self.publisher.start(self.step, update_ended)
+
+    def evaluate(self) -> None:
+        self.source.evaluate(self.step)
+        self.interruptions.note_evaluation(self.stopwatch.lap("checkpoint"))
 
     def start_saving(self) -> None:
-        """Only once the step is served, and so is in the log, and its evaluation known."""
-        self.waiter.finish("the weights", self.publisher.is_idle)
-        self.waiter.finish("the last checkpoint", self.saver.is_idle)
-        state = {"next_ticket": self.next_ticket, "evaluating": [*self.evaluations.pending]}
-        self.saver.start(self.step, state)
+        """Begin a checkpoint. The step's weights must be served first: only then is the step in
+        the log, and its evaluation among those that the checkpoint lists."""
+        self.finish("the weights", self.publisher.is_idle)
+        self.finish("the last checkpoint", self.saver.is_idle)
+        evaluating = [evaluation._asdict() for evaluation in self.evaluations.pending]
+        self.saver.start(self.step, {"next_ticket": self.next_ticket, "evaluating": evaluating})
 
     def save(self) -> None:
         self.start_saving()
-        self.waiter.finish("the checkpoint", self.saver.is_idle)
+        self.finish("the checkpoint", self.saver.is_idle)
 
     def export(self) -> None:
+        """Write the final model from the last version, which no worker may have needed."""
+        if not self.publisher.served:
+            self.publish()
+            self.finish("the weights", self.publisher.is_idle)
         newest = self.publisher.served[-1]
         self.saver.export(newest, self.evaluations.protected_steps())
         self.publisher.retire([newest])
 
+    def wait(self, waiting_for: Callable[[], str | None]) -> None:
+        """Wait for other processes, for as long as `waiting_for` names something. A stop or the
+        job's time limit ends the wait with `Interrupted`."""
+        began = time.monotonic()
+        while True:
+            self.interruptions.check(self.saver.expected_seconds())
+            self.handle_events()
+            self.source.poll()
+            self.source.check_workers()
+            self.saver.hook.advance()
+            self.recorder.stop_if_broken()
+            if not (what := waiting_for()):
+                return
+            self.source.check_progress(what, began)
+            self.ranks.keep_alive()
+            self._pause()
 
-def _update(team: Team, *arguments: Any) -> Sums:
-    return team.learner.update(*arguments)
+    def finish(self, what: str, is_done: Callable[[], bool]) -> None:
+        """Wait for the trainer's own writes. Nothing interrupts this, since a stop needs them."""
+        patience = self.config.cluster.patience_seconds
+        deadline = time.monotonic() + patience
+        while not is_done():
+            self.handle_events()
+            if is_done():
+                return
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"waited {patience:g} s for {what}")
+            self.ranks.keep_alive()
+            self._pause()
+
+    @contextmanager
+    def handling_events_meanwhile(self) -> Iterator[None]:
+        """Leave events and the source to the event thread. The body must touch neither the source
+        nor the publisher, the saver, the evaluations or the recorder."""
+        is_over = threading.Event()
+
+        def handle_until_over() -> None:
+            with suppress(WeightsRejected):  # the next wait finds it again, once the step is whole
+                while not is_over.is_set():
+                    self.handle_events()
+                    self.source.poll()
+                    self._pause()
+
+        handling = self._event_thread.submit(handle_until_over)
+        try:
+            yield
+        finally:
+            is_over.set()
+            self.ranks.writer.has_finished.set()  # ends its pause
+            error = handling.exception()
+        if error:
+            raise error
+
+    @contextmanager
+    def keeping_last_step(self) -> Iterator[None]:
+        """Turn running out of memory into `OutOfMemory` if the ranks can still save the last step:
+        no weight has changed since, and no rank waits for another in a collective."""
+        learner = self.ranks.learner
+        learner.has_changed = False
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            are_all_back = self.ranks.mesh.size == 1 or isinstance(error, _UpdateAbandoned)
+            if learner.has_changed or not are_all_back:
+                raise
+            traceback.clear_frames(error.__traceback__)  # they hold the activations
+            raise OutOfMemory(str(error)) from error
+
+    def _pause(self) -> None:
+        """Sleep until the next poll is due, or until a write ends."""
+        self.ranks.writer.has_finished.wait(self.process.assignment.poll_seconds)
+        self.ranks.writer.has_finished.clear()
 
 
-def _annotate(team: Team, batches: list[MicroBatch], names: list[str]) -> list[Any]:
-    return [team.learner.annotate(batch, names) for batch in batches]
+def _update(ranks: RankGroup, *arguments: Any) -> UpdateResult:
+    return ranks.learner.update(*arguments)

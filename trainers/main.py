@@ -1,8 +1,9 @@
-"""The entry point of a trainer rank."""
+"""The entry point of a trainer rank. It picks the source of batches and the kind of policy."""
 
 import gc
 import logging
 import os
+from typing import Any
 
 import psutil
 
@@ -19,16 +20,25 @@ def main(process: Process) -> None:
     from transformers.utils.logging import disable_progress_bar
 
     from .loop import Training
-    from .offline import OfflineTraining
     from .parallel.learner import Learner
-    from .parallel.team import Team, connect, make_lane
-    from .state.writer import Writer
+    from .parallel.ranks import RankGroup, connect, make_write_queue
+    from .sources.rollouts import RolloutSource
+    from .sources.rows import RowSource
+    from .state.writer import StateWriter
+    from .text.rollouts import TextRollouts
+    from .text.rows import TextRows
 
-    gc.set_threshold(700)  # Python's own again, since a cycle here may hold tensors
+    gc.set_threshold(700)  # Python's default again, since a cycle here may hold tensors
     disable_progress_bar()
     plan, run = process.assignment.memory, process.run
     assert plan.trainer is not None
-    config = process.config = plan.trainer.applied_to(process.config)
+    config = plan.trainer.applied_to(process.config)
+    seams: tuple[Any, Any] = RolloutSource, TextRollouts
+    if config.algorithm.is_offline:
+        seams = RowSource, TextRows
+        # Rows were not sampled, so their log-probs are the model's plain ones.
+        config = config.with_values({"rollout.temperature": 1.0})
+    process.config = config
     log.info("the memory plan: %s", plan.trainer.describe())
     torch.manual_seed(config.seed)
     connect(process, device)
@@ -40,17 +50,17 @@ def main(process: Process) -> None:
     offloads, patience = plan.trainer.offload_optimizer, config.cluster.start_timeout_seconds
     layout = "packed" if learner.packs else "padded"
     log.info("micro-batches are %s, of up to %d tokens", layout, learner.token_budget)
-    lanes = (make_lane(), make_lane())
-    writer = Writer(
-        device, _buffer_bytes(process.assignment.memory_limit), offloads, lanes, patience
-    )
-    team = Team(learner, writer)
-    if team.rank == 0:
-        training = OfflineTraining if config.algorithm.is_offline else Training
-        process.report(result=training(process, team).run())
-        team.dismiss()
+    queues = make_write_queue(), make_write_queue()
+    buffer_bytes = _buffer_bytes(process.assignment.memory_limit)
+    writer = StateWriter(device, buffer_bytes, offloads, queues, patience)
+    ranks = RankGroup(learner, writer)
+    if ranks.mesh.rank == 0:
+        training = Training(process, ranks, *seams)
+        training.start()
+        process.report(result=training.run())
+        ranks.dismiss()
     else:
-        team.follow()
+        ranks.answer_calls()
 
 
 def _buffer_bytes(memory_limit: int | None) -> int:

@@ -18,7 +18,7 @@ def main(process: Process) -> None:
     from transformers.utils.logging import disable_progress_bar
 
     from ..data.group import EXTRA, Group
-    from .text.batching import annotate, split_rows, to_tree
+    from .text.batching import add_extras, make_micro_batches, split_rows, to_tree
     from .text.networks import Teachers
 
     disable_progress_bar()
@@ -26,25 +26,19 @@ def main(process: Process) -> None:
     teachers = Teachers(config, compute_dtype(config, assignment.on_gpu), device, vocabulary)
 
     def answer(outcomes: list[Outcome]) -> list[Outcome]:
-        groups = map(Group.from_outcome, outcomes)
-        spoken = [(g, [each for each in g.samples if len(each.token_ids)]) for g in groups]
-        trees = [to_tree(group, own, [0] * len(own)) for group, own in spoken]
+        trees = []
+        for group in map(Group.from_outcome, outcomes):
+            samples = [sample for sample in group.samples if len(sample.token_ids)]
+            trees.append(to_tree(group, samples, [0] * len(samples)))
         budget = config.trainer.micro_batch_tokens or USUAL_TOKENS
-        annotate(
-            trees,
-            (1, budget, teachers.packs),
-            lambda dealt: [[split_rows(b, teachers(b), process.report) for b in dealt[0]]],
-        )
-        return [
-            Outcome(
-                outcome.ticket,
-                {
-                    EXTRA + name: np.concatenate([each.extras[name] for each in tree.completions])
-                    for name in tree.completions[0].extras
-                },
-            )
-            for outcome, tree in zip(outcomes, trees, strict=True)
-        ]
+        for batch in make_micro_batches(trees, 1, budget, teachers.packs)[0]:
+            add_extras([batch], split_rows(batch, teachers(batch), process.report))
+        replies = [Outcome(outcome.ticket) for outcome in outcomes]
+        for reply, tree in zip(replies, trees, strict=True):
+            for name in tree.completions[0].extras:
+                arrays = [completion.extras[name] for completion in tree.completions]
+                reply.arrays[EXTRA + name] = np.concatenate(arrays)
+        return replies
 
     node = assignment.name.split("-")[1]
     while True:

@@ -9,25 +9,27 @@ call that names a path in the run directory: open, list, stat, rename, make, rem
 
 import argparse
 import logging
+import math
 import os
 import random
 import sys
 import tempfile
 import time
 from collections import Counter
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "tests/support"))
 
-from simulation import FakeTeam
+from simulation import RESULT, Idle, OneRank, make_training
 
 from slurmrl.cluster.node import agent, child
 from slurmrl.config.schema import Config, Data, Model, Reward, Source
 from slurmrl.data.group import Group, Sample
 from slurmrl.protocol.exchange import heartbeats
+from slurmrl.protocol.exchange.board import Board
 from slurmrl.protocol.run.attempt import AttemptRecord
 from slurmrl.protocol.run.directory import Facts, Run
 from slurmrl.protocol.run.memory import MemoryPlan, TrainerPlan, WorkerPlan
@@ -37,7 +39,6 @@ from slurmrl.protocol.weights.manifest import read_manifest
 from slurmrl.rollout import worker
 from slurmrl.rollout.weights.replica import Replica
 from slurmrl.runtime.process import Process
-from slurmrl.trainers import loop
 
 GPUS, PROMPTS_PER_WORKER, TICK_SECONDS = 8, 2, 0.1
 WARM_UP, STEPS = 3, 4
@@ -138,12 +139,10 @@ class Cluster:
                     own.tick()
             process = Process(self.workers[0].process.assignment)
         process.report = lambda **changes: None
-        self.team = team = FakeTeam()
-        team.learner.update = self.update
-        team.writer.has_finished.wait = self.pass_time
-        self.trainer_seconds = 0.0
-        self.training = loop.Training(process, team)
-        self.training.waiter.tending = nullcontext  # `update` does the chores instead
+        self.ranks = ranks = OneRank()
+        ranks.learner.update, ranks.others_act = self.update, self.pass_time
+        ranks.updates_are_slow, self.update_ends, self.trainer_seconds = True, math.inf, 0.0
+        self.training = make_training(process, ranks)
 
     def start_worker(self, own: child.Child, assignment, environment, logs) -> None:
         """Its status goes to the agent directly, since a node's own disk is not in question."""
@@ -154,20 +153,14 @@ class Cluster:
         self.workers.append(worker.Worker(process, engine, engine, sleeps=False))
 
     def update(self, *_):
-        until = self.clock.now + self.step_seconds
-        while self.clock.now < until:
-            self.training.waiter._do_chores()
-            self.training.waiter._pause()
-        self.team.learner.trained = [self.training.step]
-        return dict.fromkeys(
-            ["loss", "tokens", "capped_share", "grad_norm", "flops", "peak_bytes"],
-            1.0,
-        ) | {"skipped": 0, "logprob_gap": 0.0}
+        self.update_ends = self.clock.now + self.step_seconds
+        self.ranks.event_thread.run()
+        self.update_ends = math.inf
+        self.ranks.learner.trained = [self.training.step]  # a small change, and so a delta
+        return RESULT
 
     def pass_time(self, seconds: float) -> None:
         """All other nodes act while the trainer sleeps."""
-        if self.team.urgent.queue or self.team.bulk.queue:
-            return self.team.write_a_little()
         started, until = time.process_time(), self.clock.now + seconds
         while self.clock.now < until:
             self.clock.now += TICK_SECONDS
@@ -182,6 +175,8 @@ class Cluster:
                         each.exchange()
         self.meter.actor = "trainer"
         self.trainer_seconds -= time.process_time() - started
+        if self.clock.now >= self.update_ends:
+            raise Idle
 
 
 def measure(nodes: int, step_seconds: float, meter: Meter) -> None:
@@ -191,12 +186,12 @@ def measure(nodes: int, step_seconds: float, meter: Meter) -> None:
         for change in (
             patch.object(time, "monotonic", clock),
             patch.object(heartbeats.HeartbeatMonitor.__init__, "__defaults__", (clock,)),
-            patch.object(loop.Board.__init__, "__defaults__", (clock,)),
+            patch.object(Board.__init__, "__defaults__", (clock,)),
             patch("slurmrl.rollout.weights.delta_follower._agree", lambda *_: True),
         ):
             stack.enter_context(change)
         cluster = Cluster(Path(folder), nodes, step_seconds, meter)
-        cluster.training.publish_first()
+        cluster.training.start()
         for _ in range(WARM_UP):
             cluster.training.train_step()
         at_start = max(count for actor, count in meter.counts.items() if isinstance(actor, tuple))

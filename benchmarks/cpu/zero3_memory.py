@@ -51,7 +51,7 @@ def run_rank(folder: Path) -> None:
     from slurmrl.config import buffers
     from slurmrl.config.schema import Config, Trainer
     from slurmrl.trainers.parallel import storage, zero
-    from slurmrl.trainers.state.writer import Writer
+    from slurmrl.trainers.state.writer import StateWriter
     from slurmrl.trainers.text import policy
 
     rank = int(os.environ["RANK"])
@@ -63,9 +63,10 @@ def run_rank(folder: Path) -> None:
         model = policy.load_model(folder / "model", "bfloat16", settings)
     buffers.SHARD_BYTES = size // 15  # as 4 GiB is to a 32B model
     holder = SimpleNamespace(model=model, stored_dtype=torch.bfloat16, tick=lambda: None)
+    holder.config, holder.mesh = Config(), zero.ZeroMesh()
     with peak_growth("publishing", size):
-        writer = Writer(torch.device("cpu"), 0)
-        writer.compare(storage.own_weights(holder), wants_delta=False)
+        writer = StateWriter(torch.device("cpu"), 0)
+        writer.compare(storage.weight_files(holder), wants_delta=False)
         writer.write_version(folder / "published", as_delta=False)
         writer.has_finished.wait()
 

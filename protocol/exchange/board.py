@@ -7,7 +7,7 @@ version v is trained on within the window's length, and one number says what has
 import itertools
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal
 
 from .. import files
@@ -21,16 +21,12 @@ HEARTBEAT_POLL_SECONDS = 1.0
 _REPEAT_SECONDS = 10.0
 
 
-@dataclass(frozen=True)
-class Consumed:
-    tickets: range
-    outcomes: list[Outcome]
-    dropped: dict[int, str]
-    taken: list[Outcome]
-    """The dropped ones too, in order."""
-
-
 class Board:
+    """The open blocks and the delivered outcomes of one attempt. It writes the attempt's pointer.
+
+    The window is the number of usable tickets that may be open, or delivered and not consumed.
+    """
+
     def __init__(
         self,
         attempt: Attempt,
@@ -41,10 +37,10 @@ class Board:
     ) -> None:
         self.attempt = attempt
         self.next_ticket = next_ticket
-        self.roll = HeartbeatMonitor(timeout, clock)
+        self.heartbeats = HeartbeatMonitor(timeout, clock)
         self.last_delivery = clock()
         self._timeout = timeout
-        self._first_call_seconds = HEARTBEAT_POLL_SECONDS / 2 + 3 * poll_seconds
+        self._reserved_seconds = HEARTBEAT_POLL_SECONDS / 2 + 3 * poll_seconds
         self._clock = clock
         self._issued = next_ticket
         self._window = 0
@@ -61,7 +57,7 @@ class Board:
         self._done: dict[BlockKind, dict[int, Outcome]] = {"train": {}, "evaluate": {}}
 
     def serve(self, version: int, weights: str, tickets: int, share: int) -> None:
-        """Offer new weights, and widen the window of unconsumed tickets by `tickets`."""
+        """Offer new weights, and widen the window by `tickets`, in blocks of `share`."""
         self._pointer = replace(
             self._pointer, version=version, weights=weights, share=share, turn="rollout"
         )
@@ -72,7 +68,7 @@ class Board:
         self._sweep()
 
     def open_evaluation(self, version: int, weights: str, tickets: int, share: int) -> None:
-        """Workers see it with the next change of the pointer."""
+        """Offer an evaluation's tickets. Workers see them with the next change of the pointer."""
         self._eval_tickets = tickets
         whole = Block(self.attempt.number, "evaluate", 0, tickets, version, pinned=weights)
         self._offer(whole, share)
@@ -101,7 +97,7 @@ class Board:
     def reopen_abandoned(self) -> None:
         """Reopen claimed blocks that no live node has vouched for within the timeout."""
         now = self._clock()
-        held = {name for heartbeat in self.roll.poll(self.attempt) for name in heartbeat.holding}
+        held = {name for node in self.heartbeats.poll(self.attempt) for name in node.holding}
         self.collect()
         claimed = [name for name in files.list_names(self.attempt.claims) if name in self._open]
         self._vouched = {n: now if n in held else self._vouched.get(n, now) for n in claimed}
@@ -111,7 +107,7 @@ class Board:
         unclaimed = self._open.keys() - self._vouched.keys()
         self._offered = {name: when for name, when in self._offered.items() if name in unclaimed}
         for name, offered in self._offered.items():
-            if now - offered > self._first_call_seconds:
+            if now - offered > self._reserved_seconds:
                 self._open[name] = replace(self._open[name], meant_for=None)
         if now - self._announced_at > _REPEAT_SECONDS:
             self._announced = None  # should the file have been damaged, this mends it
@@ -119,25 +115,24 @@ class Board:
         self._announce()
 
     def next_batch(self, count: int) -> range | None:
-        """Once the next `count` usable outcomes, and all before them, have come in."""
-        end = self._end_of_batch(count)
-        return None if end is None else range(self.next_ticket, end)
+        """Return the tickets of the next `count` usable outcomes, once they have all come in."""
+        done, end = self._done["train"], self.next_ticket
+        while count and end in done:
+            if done[end].dropped is None:
+                count -= 1
+            end += 1
+        return None if count else range(self.next_ticket, end)
 
-    def skip_to(self, ticket: int) -> None:
-        """For a trainer that needs nothing of workers."""
-        self.next_ticket = self._issued = ticket
-        self.last_delivery = self._clock()
-
-    def take(self, count: int) -> Consumed:
-        done, end = self._done["train"], self._end_of_batch(count)
-        assert end is not None
-        tickets, self.next_ticket = range(self.next_ticket, end), end
+    def take(self, count: int) -> tuple[range, list[Outcome]]:
+        """Consume the next batch. Its outcomes are in order, with the dropped ones among them."""
+        tickets = self.next_batch(count)
+        assert tickets is not None
+        self.next_ticket = tickets.stop
         self._window -= count
-        taken = [done.pop(ticket) for ticket in tickets]
-        dropped = {o.ticket: o.dropped for o in taken if o.dropped is not None}
-        return Consumed(tickets, [o for o in taken if o.dropped is None], dropped, taken)
+        return tickets, [self._done["train"].pop(ticket) for ticket in tickets]
 
     def take_evaluation(self) -> list[Outcome] | None:
+        """Consume the open evaluation's outcomes, once they have all come in."""
         done = self._done["evaluate"]
         if not done or len(done) < self._eval_tickets:
             return None
@@ -149,14 +144,8 @@ class Board:
     def describe_open(self) -> str:
         return ", ".join(list(self._open)[:4]) + (" and more" if len(self._open) > 4 else "")
 
-    def _end_of_batch(self, count: int) -> int | None:
-        done, end = self._done["train"], self.next_ticket
-        while count and end in done:
-            count -= done[end].dropped is None
-            end += 1
-        return None if count else end
-
     def _top_up(self) -> None:
+        """Open new tickets until the window is full. Dropped ones do not count."""
         dropped = sum(outcome.dropped is not None for outcome in self.unconsumed())
         missing = self._window - (self._issued - self.next_ticket - dropped)
         if missing > 0:
@@ -167,8 +156,8 @@ class Board:
             self._issued += missing
 
     def _offer(self, whole: Block, size: int) -> None:
-        """Workers have first call in turn. Whoever has room takes a block that is tried again."""
-        ready = [worker for node in self.roll.live().values() for worker in node.ready]
+        """Cut a block up, and reserve each part for the next worker. A retry is open to all."""
+        ready = [worker for node in self.heartbeats.live().values() for worker in node.ready]
         for first in whole.tickets[::size]:
             worker = ready[next(self._turns) % len(ready)] if ready and not whole.tries else None
             length = min(size, whole.tickets.stop - first)
@@ -195,7 +184,8 @@ class Board:
             self.attempt.announce(self._pointer)
 
     def _sweep(self) -> None:
-        """A claim outlives its block by a step, lest a worker with an old pointer redo the work."""
+        """Delete finished blocks' files. A claim stays for one more step, or a worker with an old
+        pointer would redo the work."""
         keep, self._recently_open = self._recently_open | set(self._open), set(self._open)
         for name in files.list_names(self.attempt.claims):
             if name not in keep:

@@ -12,6 +12,8 @@ from ..run.attempt import Attempt, Failure
 
 @dataclass(frozen=True)
 class Heartbeat:
+    """What a node's agent writes every few seconds. `beat` counts up, so that it always changes."""
+
     host: str
     attempt: int
     workers: int = 0
@@ -26,7 +28,7 @@ class Heartbeat:
     ready: list[str] = field(default_factory=list)
     """The workers that have started, and are moving."""
     is_training: bool = False
-    """Said by the first node, for all ranks: they have loaded, and begun to train."""
+    """The first node sets this when all ranks have loaded, and have begun to train."""
     silent: list[str] = field(default_factory=list)
     """The nodes that the first no longer hears. A single look at their files could not tell."""
     outage: str | None = None
@@ -49,7 +51,7 @@ def beat(attempt: Attempt, node: str, heartbeat: Heartbeat) -> None:
 
 
 def record_host(attempt: Attempt, node: str, host: str) -> None:
-    """It outlives the heartbeats, as the logs do: after a requeue, a node is another host."""
+    """Note which host a node is, which a requeue changes. This outlives the heartbeats."""
     files.create_folder(attempt.folder / "hosts")
     files.create_marker(attempt.folder / "hosts" / f"{node}@{host}")
 
@@ -60,6 +62,8 @@ def hosts(attempt: Attempt) -> dict[str, str]:
 
 
 class HeartbeatMonitor:
+    """Keeps each node's latest heartbeat, and the time at which it last changed."""
+
     def __init__(self, timeout: float, clock: Callable[[], float] = time.monotonic) -> None:
         self.latest: dict[str, Heartbeat] = {}
         self._timeout = timeout

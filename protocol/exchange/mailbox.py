@@ -33,7 +33,7 @@ class Assignment:
     worker_nodes: list[str]
     poll_seconds: float
     job_end: float | None
-    """By this node's clock."""
+    """When the job's time runs out, by this node's clock."""
     teacher_nodes: list[str] = field(default_factory=list)
     memory_limit: int | None = None
     """The bytes of host memory that the job has requested for each GPU, if it has."""
@@ -45,12 +45,14 @@ class Assignment:
 
 @dataclass(frozen=True)
 class Status:
+    """All that a process tells its agent. A change in any field shows that it is moving."""
+
     beat: int = 0
     is_loading: bool = True
-    """Starting, or reading weights: it may rightly be still for a while."""
+    """It is starting or reading weights, and may rightly be still for a while."""
     is_ready: bool = False
     workers_per_gpu: int = 1
-    """How many a worker wants on its GPU. The agent starts the others."""
+    """How many workers should share this one's GPU. The agent starts the others."""
     step: int | None = None
     delivered: int = 0
     holding: list[str] = field(default_factory=list)
@@ -61,7 +63,7 @@ class Status:
 
 
 class Mailbox:
-    """One process's files."""
+    """One process's two files: its assignment from the agent, and its status for the agent."""
 
     def __init__(self, scratch: Path, name: str) -> None:
         self.assignment_path = scratch / f"{name}.assignment"
@@ -82,6 +84,7 @@ class Mailbox:
 
 
 def mirror_pointer(scratch: Path, pointer: Pointer | None) -> None:
+    """Copy the shared pointer to the node's disk, where its workers poll it."""
     if pointer is None:
         files.remove(scratch / "LATEST")
     else:

@@ -39,8 +39,8 @@ class Claimer:
         self._next_race = 0.0
 
     def claim(self, attempt: Attempt, pointer: Pointer, has_room: bool) -> list[Block]:
-        """The most urgent block, if there is room. Its own evaluation in any case, because it
-        would otherwise move on to newer weights, and have to come back."""
+        """Claim the most urgent block, if there is room. An evaluation that is reserved for this
+        worker is claimed in any case, or it would move on to newer weights and have to go back."""
         allowed = [b for b in pointer.blocks if b.meant_for in (None, self._worker)]
         self._tried &= {block.name for block in allowed}
         free = [block for block in allowed if block.name not in self._tried]
@@ -48,10 +48,11 @@ class Claimer:
             return [block for block in wanted if self._take(attempt, block)]
         for _, group in groupby(free if has_room else [], lambda b: (b.kind, b.version)):
             blocks = list(group)
-            own = [block for block in blocks if block.meant_for]
-            if own or time.monotonic() >= self._next_race:
+            reserved = [block for block in blocks if block.meant_for]
+            if reserved or time.monotonic() >= self._next_race:
                 # Among many workers, starting at different places saves most of the lost races.
-                block = own[0] if own else random.choice(blocks if blocks[32:] else blocks[:1])
+                choices = blocks if len(blocks) > 32 else blocks[:1]
+                block = reserved[0] if reserved else random.choice(choices)
                 if self._take(attempt, block):
                     return [block]
                 self._next_race = time.monotonic() + self._pause_seconds
@@ -71,6 +72,7 @@ def publish(attempt: Attempt, block: Block, outcomes: list[Outcome]) -> None:
 
 
 def encode(outcomes: list[Outcome]) -> bytes:
+    """Make one safetensors file of the arrays, the other fields as JSON, and a hash of both."""
     import numpy as np
     from safetensors.numpy import save
 
@@ -90,12 +92,13 @@ def reject_weights(attempt: Attempt, reason: str) -> None:
 
 
 def delivered(attempt: Attempt) -> dict[str, str]:
-    """File names by block name. Where there is both, a result beats a failure."""
+    """List the delivered files by block name. Where a block has both, a result beats a failure."""
     names = sorted(files.list_names(attempt.rollouts), key=lambda name: name.endswith(_SCORED))
     return {name.rpartition(".")[0]: name for name in names}
 
 
 def read(attempt: Attempt, file_name: str) -> list[Outcome] | None:
+    """Read a delivered file. Returns None if it has gone, and raises if it reports a failure."""
     content = files.read_listed(attempt.rollouts / file_name)
     if content is None:
         return None

@@ -10,7 +10,7 @@ from . import outcomes
 from .tickets import Outcome
 
 
-class Requests:
+class TeacherRequests:
     """The trainer's side. It asks as soon as an outcome is in, so teachers work meanwhile."""
 
     def __init__(self, attempt: Attempt, nodes: list[str]) -> None:
@@ -21,6 +21,7 @@ class Requests:
             self._folder.mkdir(exist_ok=True)
 
     def advance(self, unconsumed: Callable[[], list[Outcome]]) -> None:
+        """Ask about new outcomes, and add the arrays of each reply to the outcomes in place."""
         if not self._nodes:
             return
         usable = [outcome for outcome in unconsumed() if outcome.dropped is None]
@@ -33,8 +34,8 @@ class Requests:
             if (content := files.read_listed(self._folder / f"{name}.reply")) is not None:
                 self._take(name, content)
 
-    def has_answered(self, tickets: range) -> bool:
-        return not any(each.ticket in tickets for own in self._open.values() for each in own)
+    def have_answered(self, tickets: range) -> bool:
+        return not any(o.ticket in tickets for asked in self._open.values() for o in asked)
 
     def _ask(self, asked: list[Outcome]) -> None:
         number = next(self._numbers)
@@ -56,9 +57,9 @@ class Requests:
 def answer_next(
     attempt: Attempt, node: str, answer: Callable[[list[Outcome]], list[Outcome]]
 ) -> bool:
-    """The oldest request for this node. Returns whether there was one."""
+    """Answer the oldest request for this node. Returns whether there was one."""
     listed = files.list_names(attempt.teaching)
-    for name, _, kind in (each.rpartition(".") for each in listed):
+    for name, _, kind in (file.rpartition(".") for file in listed):
         if kind != "request" or not name.startswith(f"{node}-") or f"{name}.reply" in listed:
             continue
         if (content := files.read_listed(attempt.teaching / f"{name}.request")) is not None:

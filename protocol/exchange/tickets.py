@@ -20,7 +20,7 @@ class Block:
     pinned: str | None = None
     """The only weights that may serve it, if any."""
     meant_for: str | None = None
-    """The worker that has first call on it, so that a thousand do not race for the same blocks."""
+    """The worker that it is reserved for, so that a thousand do not race for the same blocks."""
 
     @property
     def name(self) -> str:
@@ -33,6 +33,8 @@ class Block:
 
 @dataclass(frozen=True)
 class Pointer:
+    """An attempt's `LATEST` file: the weights to sample with, and the tickets to work on."""
+
     attempt: int
     sequence: int
     version: int
@@ -40,7 +42,7 @@ class Pointer:
     turn: Literal["rollout", "trainer"]
     """Whose turn it is on shared GPUs where vLLM sleeps."""
     share: int
-    """A worker's part of a step's tickets."""
+    """How many of a step's tickets each worker should take."""
     blocks: list[Block]
     """Open blocks that nobody is known to have claimed, most urgent first."""
 
@@ -60,7 +62,7 @@ class Outcome:
     dropped: str | None = None
     """Why there is nothing to train on."""
     usage: dict[str, float] | None = None
-    """On one outcome of a block: how the worker has spent its time since the block before."""
+    """One outcome of each block says how the worker has spent its time since the block before."""
 
 
 def attempt_of(block_name: str) -> int:

@@ -1,5 +1,6 @@
 """Random batches, and their log-probs the plain way: one whole sequence at a time."""
 
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
@@ -10,10 +11,12 @@ from transformers import AutoModelForCausalLM
 
 from slurmrl.config.schema import Config, Rollout, Trainer
 from slurmrl.trainers.algorithms.objective import make_objective
+from slurmrl.trainers.algorithms.updates import Update
 from slurmrl.trainers.parallel.learner import Learner
-from slurmrl.trainers.text.batching import Completion, Tree, annotate, deal
+from slurmrl.trainers.text.batching import Completion, Tree, make_micro_batches
 from slurmrl.trainers.text.networks import Frozen, Trained
 from slurmrl.trainers.text.policy import Policy, load_model
+from slurmrl.trainers.text.rows import TextRows
 
 
 def make_trees(seed, count):
@@ -33,7 +36,7 @@ def make_trees(seed, count):
 class Solo:
     """The real networks, planner and objective in this process, with ranks taken in turn."""
 
-    def __init__(self, config, model, dealing=(1, 999), packs=True):
+    def __init__(self, config, model, ranks=1, token_budget=999, packs=True):
         device, self.config = torch.device("cpu"), config
         with patch("slurmrl.trainers.text.policy.can_pack", lambda _: packs):
             torch.manual_seed(0)
@@ -43,19 +46,24 @@ class Solo:
         learner.config, learner.device, learner.tick = config, device, lambda: None
         learner.engine = learner.networks = self.networks
         learner.objective, learner._reference = make_objective(config), reference
-        self.dealing = (*dealing, packs)
+        learner.token_budget, learner.packs = token_budget, packs
+        self.mesh = SimpleNamespace(data_shards=ranks)
+        self.kind = TextRows(config, self, None)
+        self.annotate = self.kind.annotate
         for parameter in self.networks.parameters():  # away from the reference, and from zero
             parameter.data += torch.randn_like(parameter) / 100
 
-    def annotate(self, trees, names):
-        def run(dealt):
-            return [[self.learner.annotate(batch, names) for batch in own] for own in dealt]
+    def call_by_shard(self, function, arguments):
+        return [function(self, *shard) for shard in arguments]
 
-        annotate(trees, self.dealing, run)
+    def plan_rows(self, rows):
+        (update,) = self.kind.plan(1, self.kind.read(1, rows))
+        return update
 
     def loss(self, update):
-        batches = [batch for own in deal(update.trees, *self.dealing) for batch in own if batch]
-        return sum(self.learner._loss(batch, update.divisor)[0] for batch in batches)
+        shards, divisor = self.kind.shard(update) if isinstance(update, Update) else update
+        batches = [batch for shard in shards for batch in shard if batch]
+        return sum(self.learner._loss(batch, divisor)[0] for batch in batches)
 
 
 def value_and_gradient(loss, parameters):
@@ -133,7 +141,7 @@ def loss_of(logprobs, trees):
 def assert_same_loss_and_gradients(policy, plain, trees, budget=64, tolerance=1e-4):
     policy.zero_grad()
     plain.zero_grad()
-    (batches,) = deal(trees, 1, budget, policy.packs)
+    (batches,) = make_micro_batches(trees, 1, budget, policy.packs)
     loss = sum(loss_of(policy(batch), batch) for batch in batches)
     expected = loss_of(plain_logprobs(plain, trees, TEMPERATURE), trees)
     loss.backward()

@@ -1,12 +1,16 @@
 """The real training loop and protocol, in one process, with kills and stale reads injected.
 
-Only the model is fake: its "weights" are the list of tickets that it was trained on.
+Three things are fake. The model's "weights" are the list of tickets that it was trained on. The
+workers are `World.work`. And the trainer's threads run only where it would sleep or compute, so
+that the order of writes is the same each time.
 """
 
+import itertools
+import math
 import os
 from collections import deque
 from concurrent.futures import Future
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -28,12 +32,17 @@ from slurmrl.protocol.weights.versions import Catalog
 from slurmrl.runtime.process import Process
 from slurmrl.tracking import history
 from slurmrl.tracking.verify import find_problems
-from slurmrl.trainers import loop
+from slurmrl.trainers.loop import Training
 from slurmrl.trainers.metrics import recorder
+from slurmrl.trainers.metrics.sums import LossSums, UpdateResult
 from slurmrl.trainers.parallel import storage
-from slurmrl.trainers.state.writer import Lane, Writer
+from slurmrl.trainers.parallel.ranks import RankGroup
+from slurmrl.trainers.sources.rollouts import RolloutSource
+from slurmrl.trainers.state.writer import StateWriter, WriteQueue
+from slurmrl.trainers.text.rollouts import TextRollouts
 
 PROMPTS = 2
+RESULT = UpdateResult(LossSums({"loss": 1.0}, {"logprob_gap": 0.0}, 1), grad_norm=1.0)
 _SLOTS = 256
 WRITES = [(os, name) for name in ("replace", "rename", "link", "mkdir", "unlink", "rmdir")]
 WRITES += [(files, "sync"), (files, "create_marker"), (recorder, "append")]
@@ -70,8 +79,12 @@ def killed_at(point):
             each.stop()
 
 
+class Idle(Exception):
+    """The trainer would sleep, and nothing is left to happen that could wake it."""
+
+
 class Deferred:
-    """In place of a writer's thread and its event: work is done only when somebody waits."""
+    """In place of a writer's thread: work is done only when somebody waits."""
 
     def __init__(self):
         self.queue = deque()
@@ -88,49 +101,75 @@ class Deferred:
             future.set_exception(error)
 
 
-class FakeTeam:
-    rank, size = 0, 1
+class EventThread:
+    """In place of the loop's event thread: it runs inside the update, until it is idle."""
+
+    is_running = False
+
+    def submit(self, function):
+        self._function, future = function, Future()
+        future.set_result(None)
+        return future
+
+    def run(self):
+        self.is_running = True
+        with suppress(Idle):
+            self._function()
+        self.is_running = False
+
+
+class OneRank(RankGroup):
+    """The first rank without a process group. When it sleeps, a file is written, or else
+    `others_act` is called. Files are written during an update only if `updates_are_slow`."""
+
+    mesh = SimpleNamespace(rank=0, size=1, data_shards=1, data_shard_of=lambda rank: 0)
+    updates_are_slow, _last_call = False, math.inf
 
     def __init__(self):
-        self.learner = FakeLearner()
-        self.urgent, self.bulk = Deferred(), Deferred()
-        lanes = (Lane(thread=self.urgent), Lane(thread=self.bulk))
-        self.writer = Writer(self.learner.device, 1 << 40, lanes=lanes)
+        self.urgent, self.bulk, self.event_thread = Deferred(), Deferred(), EventThread()
+        self.learner = FakeLearner(self.event_thread.run)
+        queues = WriteQueue(thread=self.urgent), WriteQueue(thread=self.bulk)
+        self.writer = StateWriter(self.learner.device, 1 << 40, queues=queues)
         self.writer.has_finished = SimpleNamespace(
-            wait=lambda seconds: self.write_a_little(), set=lambda: None, clear=lambda: None
+            wait=self.sleep, set=lambda: None, clear=lambda: None
         )
 
-    def write_a_little(self):
-        for lane in (self.urgent, self.bulk):
-            if lane.queue:
-                return lane.run_one()
+    def sleep(self, seconds):
+        if self.event_thread.is_running and not self.updates_are_slow:
+            raise Idle
+        if not self.write_a_file():
+            self.others_act(seconds)
 
-    def all(self, function, *arguments):
+    def others_act(self, seconds):
+        raise Idle
+
+    def write_a_file(self):
+        for thread in (self.urgent, self.bulk):
+            if thread.queue:
+                thread.run_one()
+                return True
+        return False
+
+    def _call(self, calls):
         with patch.multiple(
             storage,
-            own_weights=FakeLearner.weights,
-            own_state=FakeLearner.state,
+            weight_files=FakeLearner.weights,
+            state_files=FakeLearner.state,
             read_checkpoint=FakeLearner.restore,
         ):
-            return [function(self, *arguments)]
-
-    def each(self, function, arguments):
-        return self.all(function, *arguments[0])
-
-    def keep_alive(self):
-        pass
+            return [function(self, *arguments) for function, arguments in calls]
 
 
 class FakeLearner:
     device, packs, token_budget = torch.device("cpu"), True, 1 << 20
 
-    def __init__(self):
-        self.trained = []
+    def __init__(self, compute):
+        self.trained, self.compute = [], compute
 
     def update(self, batches, *_):
+        self.compute()
         self.trained += sorted(int(tree.prompt_ids[0]) for batch in batches for tree in batch)
-        names = ["loss", "tokens", "capped_share", "grad_norm", "flops"]
-        return dict.fromkeys(names, 1.0) | {"logprob_gap": 0.0, "skipped": 0, "peak_bytes": 0}
+        return RESULT
 
     def weights(self):
         slots = torch.full([_SLOTS], -1)
@@ -150,6 +189,10 @@ class FakeLearner:
         pass
 
 
+def make_training(process, ranks):
+    return Training(process, ranks, RolloutSource, TextRollouts, ranks.event_thread)
+
+
 def trained_in(checkpoint):
     return dict(read_version([checkpoint]))["a"].tolist()[1:]
 
@@ -160,11 +203,12 @@ def served_in(run, name):
 
 
 class World:
-    def __init__(self, folder: Path, steps: int, keep=1, **policy):
+    def __init__(self, folder: Path, steps: int, keep=1, every_steps=2, **policy):
         self.folder, self.run = folder, Run(folder / "run")
         config = Config("x", "x", 0, Model("x"), Data([Source("x")]), [Reward("math")])
         values = {"trainer.steps": steps, "trainer.prompts_per_step": PROMPTS}
         values |= {"checkpoint.keep": keep, "eval.every_steps": 3, "trainer.full_weights_every": 3}
+        values["checkpoint.every_steps"] = every_steps
         values |= {f"checkpoint.{name}": value for name, value in policy.items()}
         config = config.with_values(values)
         with killed_at(None):
@@ -186,16 +230,16 @@ class World:
         with patch("slurmrl.protocol.run.submission.load_saved", lambda path: self.config):
             process = Process(assignment)
         process.report = lambda **changes: None
-        training = loop.Training(process, FakeTeam())
-        training.waiter.tending = nullcontext  # a thread would make the order of writes vary
-        training.publish_first()
+        training = make_training(process, OneRank())
+        training.start()
         return training
 
     def work(self, pointer, drop=False):
-        """What a worker does with a pointer, however old that is. It takes one block."""
+        """What a worker does with a pointer, however old that is. Returns the block it took."""
         attempt, claimer = self.run.attempt(pointer.attempt), outcomes.Claimer("worker", 0)
         claims = (claimer.claim(attempt, pointer, has_room=True) for _ in pointer.blocks)
-        for block in next(filter(None, claims), []):
+        blocks = next(filter(None, claims), [])
+        for block in blocks:
             try:
                 trained = served_in(self.run, block.pinned or pointer.weights)
             except FileNotFoundError:
@@ -208,31 +252,30 @@ class World:
             samples = [Sample([1], [0.0], [version], "", False, reward, {}) for reward in rewards]
             results = [Group(0, [t], samples, failures).to_outcome(t) for t in block.tickets]
             outcomes.publish(attempt, block, results)
+        return blocks
 
     def try_step(self, training):
-        """Its weights are left unwritten, for `settle` or for the trainer's next wait."""
-        training.board.collect()
-        training.evaluations.collect()
-        is_ready = training.board.next_batch(PROMPTS) and len(training.evaluations.pending) < 2
-        if is_ready and training.step < self.config.trainer.steps:
+        """Make a step if its rollouts are in. Its weights are left unwritten, for `settle` or for
+        the trainer's next wait."""
+        with suppress(Idle):
             training.train_step()
 
     def settle(self, training):
-        while training.team.urgent.queue or training.team.bulk.queue:
-            training.team.write_a_little()
-        training.waiter._advance_writes()
+        while training.ranks.write_a_file():
+            pass
+        training.handle_events()
 
-    def finish(self, training, save_every=2):
-        for _ in range(100):
-            self.settle(training)
-            if training.step == self.config.trainer.steps and training.evaluations.is_idle():
-                training.save()
-                return training.export()
-            self.work(training.attempt.pointer())
-            self.try_step(training)
-            if training.step % save_every == 0:
-                training.start_saving()
-        raise AssertionError("the run is stuck")
+    def finish(self, training):
+        """Run to the end, with a worker that takes a block whenever the trainer sleeps."""
+        sleeps = itertools.count()
+
+        def worker_acts(seconds):
+            assert next(sleeps) < 500, "the run is stuck"
+            if not self.work(training.attempt.pointer()) and training.ranks.event_thread.is_running:
+                raise Idle
+
+        training.ranks.others_act, training.ranks.updates_are_slow = worker_acts, True
+        assert training.run() == "completed"
 
     def check(self):
         """The invariants that must hold at every instant. Returns the step that is saved."""

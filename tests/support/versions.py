@@ -1,13 +1,10 @@
 """Publishing made-up changes with the trainer's real writer. Benchmarks use this too."""
 
-from types import SimpleNamespace
-
 import torch
 
 from slurmrl.protocol.weights.pieces import BITS
 from slurmrl.protocol.weights.versions import version_name
-from slurmrl.trainers.parallel.team import seal_if_written
-from slurmrl.trainers.state.writer import Writer
+from slurmrl.trainers.state.writer import StateWriter
 
 
 def nudge(tensors, share):
@@ -23,7 +20,7 @@ class Publisher:
     def __init__(self, parent, device="cpu"):
         parent.mkdir(parents=True, exist_ok=True)
         self.parent, self.folders = parent, []
-        self.writer = Writer(torch.device(device), 0)
+        self.writer = StateWriter(torch.device(device), 0)
 
     def publish(self, *files):
         folder, count = self.parent / version_name(1, len(self.folders)), len(files)
@@ -36,6 +33,6 @@ class Publisher:
         self.writer.write_version(folder, as_delta)
         self.writer.has_finished.wait()
         kind, base = ("delta", self.folders[-1].name) if as_delta else ("full", None)
-        seal_if_written(SimpleNamespace(writer=self.writer), folder, kind, base, {})
+        self.writer.seal_if_written(folder, kind, base, {})
         self.folders.append(folder)
         return folder

@@ -12,12 +12,11 @@ _LARGEST_LOG = 20.0
 
 
 def ppo(tokens: Tokens, algorithm: Algorithm) -> tuple[torch.Tensor, torch.Tensor]:
-    """Like the next three, it also says where it clipped."""
     return _clipped(tokens.ratios, tokens.advantages, algorithm)
 
 
 def gspo(tokens: Tokens, algorithm: Algorithm) -> tuple[torch.Tensor, torch.Tensor]:
-    """The sample's ratio, with each token's own gradient, so that advantages may differ."""
+    """Clip the sequence's ratio. Each token keeps its gradient, so advantages may differ."""
     logprobs = tokens.logprobs
     mean = tokens.sample_mean(logprobs.detach() - tokens.proximal_logprobs)
     return _clipped((mean + logprobs - logprobs.detach()).exp(), tokens.advantages, algorithm)
@@ -35,6 +34,10 @@ def sapo(tokens: Tokens, algorithm: Algorithm) -> tuple[torch.Tensor, torch.Tens
     return -gates * tokens.advantages, torch.zeros_like(gates, dtype=torch.bool)
 
 
+POLICY = {"ppo": ppo, "gspo": gspo, "cispo": cispo, "sapo": sapo}
+"""By `algorithm.loss`. Each returns the loss of each token, and whether it was clipped there."""
+
+
 def _clipped(
     ratios: torch.Tensor, advantages: torch.Tensor, algorithm: Algorithm
 ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -45,7 +48,7 @@ def _clipped(
 
 
 def bound(weights: torch.Tensor, algorithm: Algorithm) -> torch.Tensor:
-    """What a correction makes of each importance weight, apart from the masks of many tokens."""
+    """Cap or mask each importance weight. Masks that depend on other tokens are applied apart."""
     low, high = algorithm.min_importance_weight, algorithm.max_importance_weight
     if algorithm.correction == "none":
         return torch.ones_like(weights)
@@ -57,8 +60,8 @@ def bound(weights: torch.Tensor, algorithm: Algorithm) -> torch.Tensor:
 def centering(
     logprobs_TK: torch.Tensor, sampler_logprobs_TK: torch.Tensor, algorithm: Algorithm
 ) -> torch.Tensor:
-    """Its gradient is the corrected score's mean under the sampler, whose unseen tail is taken to
-    have the shape of the trainer's."""
+    """Score centering, from the sampler's K likeliest tokens. The result's gradient is the mean of
+    the corrected score under the sampler, whose unseen tail is given the shape of the trainer's."""
     p_TK, q_TK = logprobs_TK.detach().exp(), sampler_logprobs_TK.exp()
     log_weights_TK = (logprobs_TK.detach() - sampler_logprobs_TK).clamp(max=_LARGEST_LOG)
     tails_T = (1 - q_TK.sum(1)).clamp(min=_SMALLEST) / (1 - p_TK.sum(1)).clamp(min=_SMALLEST)
@@ -81,6 +84,7 @@ def kl(logprobs: torch.Tensor, reference_logprobs: torch.Tensor, estimator: str)
 def value(
     values: torch.Tensor, earlier: torch.Tensor, returns: torch.Tensor, clip: float
 ) -> torch.Tensor:
+    """PPO's clipped loss for the critic. `earlier` has its values from before the step."""
     near = values.clamp(earlier - clip, earlier + clip)
     return torch.maximum((values - returns).square(), (near - returns).square()) / 2
 
@@ -88,7 +92,7 @@ def value(
 def jsd(
     student_logprobs: torch.Tensor, teacher_logprobs: torch.Tensor, beta: float
 ) -> torch.Tensor:
-    """Over the last dimension, and one more outcome for all tokens that are not in it."""
+    """The generalised Jensen-Shannon divergence over the last dimension's tokens and the rest."""
     student, teacher = _with_tail(student_logprobs), _with_tail(teacher_logprobs)
     if beta in (0, 1):
         return _divergence(student, teacher) if beta else _divergence(teacher, student)

@@ -1,7 +1,7 @@
 """From a micro-batch's tokens to its loss and metrics, each summed."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch.nn.functional import logsigmoid
@@ -16,34 +16,47 @@ Terms = dict[str, torch.Tensor]
 _LARGEST_LOG = 20.0
 
 
+class LossTerms(NamedTuple):
+    terms: Terms
+    """The named terms of the loss, each summed over the micro-batch."""
+    totals: Terms
+    """Metrics, which are logged as their means over the `units`."""
+    units: int
+    """The number of tokens, or of pairs."""
+
+
 class Objective:
+    """A method's loss. `make_objective` picks one."""
+
     needs_entropy = False
 
     def __init__(self, config: Config) -> None:
         self.config, self.algorithm = config, config.algorithm
 
     def wanted_ids(self, tokens: Tokens) -> Terms:
-        """Other tokens than the sampled one whose log-probs it needs, by the output's name."""
+        """Return the ids, besides the sampled ones, whose log-probs it needs, by output name."""
         return {}
 
-    def __call__(self, tokens: Tokens) -> tuple[Terms, dict[str, Any]]:
-        """The named terms of the loss. The metrics' `tokens` is what the others are a sum over."""
+    def __call__(self, tokens: Tokens) -> LossTerms:
         raise NotImplementedError
 
 
 class Reinforcement(Objective):
+    """A policy gradient with its off-policy correction, and the terms that may be added to it."""
+
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        own = {each.label: each.fn for each in self.algorithm.extra_losses}
-        own |= {} if self.algorithm.loss in POLICY_LOSSES else {"policy": self.algorithm.loss}
-        self._own = {name: _checked(reference) for name, reference in own.items()}
-        self.needs_entropy = bool(self.algorithm.entropy or own)
+        references = {extra.label: extra.fn for extra in self.algorithm.extra_losses}
+        if self.algorithm.loss not in POLICY_LOSSES:
+            references["policy"] = self.algorithm.loss
+        self._user_losses = {name: _checked(reference) for name, reference in references.items()}
+        self.needs_entropy = bool(self.algorithm.entropy or references)
 
     def wanted_ids(self, tokens: Tokens) -> Terms:
         names = [name for name in ("top_ids", "teacher_ids") if tokens.has(name)]
         return {name.removesuffix("_ids"): tokens.extra(name) for name in names}
 
-    def __call__(self, tokens: Tokens) -> tuple[Terms, dict[str, Any]]:
+    def __call__(self, tokens: Tokens) -> LossTerms:
         algorithm, distill = self.algorithm, self.config.distill
         metrics: Terms = {}
         if tokens.has("teacher"):
@@ -59,21 +72,20 @@ class Reinforcement(Objective):
         if algorithm.entropy:
             terms["entropy"] = -algorithm.entropy * tokens.entropy
         if "values" in tokens.outputs:
-            values, earlier, returns = (
-                tokens.outputs["values"],
-                *map(tokens.extra, ("values", "returns")),
-            )
+            values = tokens.outputs["values"]
+            earlier, returns = tokens.extra("values"), tokens.extra("returns")
             terms["value"] = losses.value(values, earlier, returns, self.config.critic.clip)
             metrics["value_mean"] = values
         if tokens.has("teacher_ids"):
-            each = losses.jsd(tokens.outputs["teacher"], tokens.extra("teacher_top"), distill.beta)
-            terms["distill"] = distill.weight * (each * each.new_tensor(distill.shares)).sum(1)
+            jsd = losses.jsd(tokens.outputs["teacher"], tokens.extra("teacher_top"), distill.beta)
+            terms["distill"] = distill.weight * (jsd * jsd.new_tensor(distill.shares)).sum(1)
         for extra in algorithm.extra_losses:
-            terms[extra.label] = extra.weight * self._own[extra.label](tokens)
+            terms[extra.label] = extra.weight * self._user_losses[extra.label](tokens)
         sums = {name: (term * tokens.weights(name)).sum() for name, term in terms.items()}
-        return sums, {"tokens": len(tokens.logprobs), **{n: m.sum() for n, m in metrics.items()}}
+        return LossTerms(sums, {n: m.sum() for n, m in metrics.items()}, len(tokens.logprobs))
 
     def _policy(self, tokens: Tokens, metrics: Terms) -> torch.Tensor:
+        """Return the policy loss of each token, and add to `metrics`."""
         algorithm = self.algorithm
         log_weights = tokens.proximal_logprobs - tokens.sampler_logprobs
         weights = log_weights.clamp(max=_LARGEST_LOG).exp()
@@ -84,10 +96,10 @@ class Reinforcement(Objective):
             )
         if tokens.has("mask"):
             factors = factors * tokens.extra("mask")
-        if "policy" in self._own:
-            loss = factors * self._own["policy"](tokens)
+        if "policy" in self._user_losses:
+            loss = factors * self._user_losses["policy"](tokens)
         else:
-            loss, metrics["clipped_share"] = getattr(losses, algorithm.loss)(tokens, algorithm)
+            loss, metrics["clipped_share"] = losses.POLICY[algorithm.loss](tokens, algorithm)
             loss = factors * loss
         if tokens.has("top_ids"):
             mean = losses.centering(tokens.outputs["top"], tokens.extra("top_logprobs"), algorithm)
@@ -103,15 +115,17 @@ class Reinforcement(Objective):
 
 
 class Supervised(Objective):
-    def __call__(self, tokens: Tokens) -> tuple[Terms, dict[str, Any]]:
+    """The cross-entropy of SFT."""
+
+    def __call__(self, tokens: Tokens) -> LossTerms:
         loss = -(tokens.logprobs * tokens.weights("policy")).sum()
-        return {"policy": loss}, {"tokens": len(tokens.logprobs)}
+        return LossTerms({"policy": loss}, {}, len(tokens.logprobs))
 
 
 class Preference(Objective):
-    """Samples come in pairs, the chosen one first."""
+    """The loss of DPO, IPO or a reward model. Samples come in pairs, the chosen one first."""
 
-    def __call__(self, tokens: Tokens) -> tuple[Terms, dict[str, Any]]:
+    def __call__(self, tokens: Tokens) -> LossTerms:
         beta = self.algorithm.beta
         if self.algorithm.name == "reward_model":
             scores = tokens.sums(tokens.outputs["values"])
@@ -124,8 +138,8 @@ class Preference(Objective):
         else:
             margins = (scores[::2] - scores[1::2]) * (beta if self.algorithm.name == "dpo" else 1)
             loss = -logsigmoid(margins)
-        metrics = {"tokens": len(loss), "accuracy": (margins > 0).sum(), "margin": margins.sum()}
-        return {"policy": loss.sum()}, metrics
+        metrics = {"accuracy": (margins > 0).sum(), "margin": margins.sum()}
+        return LossTerms({"policy": loss.sum()}, metrics, len(loss))
 
 
 def make_objective(config: Config) -> Objective:
@@ -134,6 +148,7 @@ def make_objective(config: Config) -> Objective:
 
 
 def _checked(reference: str) -> Callable[[Tokens], torch.Tensor]:
+    """Load a user's loss, wrapped so that its mistakes end the run with an explanation."""
     function = load_function(reference)
 
     def loss(tokens: Tokens) -> torch.Tensor:

@@ -5,59 +5,63 @@ from collections import defaultdict
 
 import torch
 
-from ...protocol.exchange.board import Consumed
+from ...protocol.exchange.tickets import Outcome
 from ...tracking.gpu import gpu_metrics
 from ...tracking.log import Record
 from ..state.publisher import Version
 from .flops import peak_flops
-from .sums import Sums
+from .sums import UpdateResult
 
 _PHASES = ("checkpoint", "wait", "update", "publish")
 
 
 class Stopwatch:
+    """Divides all of the loop's time among the phases of a step."""
+
     def __init__(self) -> None:
         self._seconds: dict[str, float] = defaultdict(float)
         self._since = time.monotonic()
 
-    def lap(self, phase: str) -> None:
-        """The time since the last lap belongs to this phase."""
-        now = time.monotonic()
-        self._seconds[phase] += now - self._since
-        self._since = now
+    def lap(self, phase: str) -> float:
+        """Add the seconds since the last lap to this phase, and return them."""
+        before, self._since = self._since, time.monotonic()
+        self._seconds[phase] += self._since - before
+        return self._since - before
 
     def take(self) -> dict[str, float]:
+        """Return each phase's seconds, and start again from zero."""
         return {phase: self._seconds.pop(phase, 0.0) for phase in _PHASES}
 
 
-def compute_metrics(
-    seconds: dict[str, float], updates: list[list[Sums]], device: torch.device
+def speed_metrics(
+    seconds: dict[str, float], updates: list[list[UpdateResult]], ranks: int, device: torch.device
 ) -> Record:
-    every, peak = [sums for ranks in updates for sums in ranks], peak_flops(device)
-    flops = sum(sums["flops"] for sums in every) / len(updates[0])
+    """The trainer's own speed. `updates` has each update's results, by shard of the data."""
+    results, peak = [result for shards in updates for result in shards], peak_flops(device)
+    flops_per_rank = sum(result.flops for result in results) / ranks
     return {
         "step_seconds": sum(seconds.values()),
         **{f"{phase}_seconds": seconds[phase] for phase in _PHASES},
-        "mfu": peak and flops / seconds["update"] / peak,
-        "peak_memory_bytes": max(sums["peak_bytes"] for sums in every) or None,
+        "mfu": peak and flops_per_rank / seconds["update"] / peak,
+        "peak_memory_bytes": max(result.peak_bytes for result in results) or None,
     }
 
 
-def speed_metrics(
-    seconds: dict[str, float],
-    updates: list[list[Sums]],
-    consumed: Consumed,
-    version: Version,
-    device: torch.device,
-) -> Record:
-    usages = [outcome.usage for outcome in consumed.outcomes if outcome.usage]
-    watched = sum(usage["seconds"] for usage in usages)
+def version_metrics(version: Version, speed: Record) -> Record:
+    """What only a step with published weights reports. `speed` has its `speed_metrics`."""
     return {
-        **compute_metrics(seconds, updates, device),
-        "trainer_idle_share": seconds["wait"] / sum(seconds.values()),
-        "rollout_idle_share": sum(u["idle_seconds"] for u in usages) / watched if watched else None,
+        "trainer_idle_share": speed["wait_seconds"] / speed["step_seconds"],
         "weights_bytes": version.size,
         "sync_write_seconds": version.seconds,
+    }
+
+
+def worker_metrics(outcomes: list[Outcome]) -> Record:
+    """How the workers that made these outcomes spent their time."""
+    usages = [outcome.usage for outcome in outcomes if outcome.usage]
+    watched = sum(usage["seconds"] for usage in usages)
+    return {
+        "rollout_idle_share": sum(u["idle_seconds"] for u in usages) / watched if watched else None,
         "sync_load_seconds": max((usage["load_seconds"] for usage in usages), default=None),
         "sync_pause_seconds": max((usage["pause_seconds"] for usage in usages), default=None),
         **gpu_metrics("rollout", usages),

@@ -1,7 +1,6 @@
 """One rank's model and optimizer under DeepSpeed. All ranks call each method together."""
 
 import traceback
-from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
@@ -10,7 +9,6 @@ from typing import Any
 import deepspeed
 import numpy as np
 import torch
-import torch.distributed as dist
 
 from ...config.buffers import USUAL_TOKENS
 from ...config.schema import Config
@@ -19,12 +17,16 @@ from ...runtime.device import compute_dtype
 from ..algorithms.objective import make_objective
 from ..algorithms.tokens import Tokens
 from ..metrics.flops import Flops
+from ..metrics.sums import LossSums, UpdateResult
 from ..text.batching import MicroBatch, filler, split_rows
 from ..text.networks import Frozen, Teachers, Trained
 from . import zero
+from .mesh import Mesh
 
 
 class Learner:
+    """The networks, the loss and the optimizer. `tick` shows the agent that the rank is moving."""
+
     def __init__(
         self,
         config: Config,
@@ -40,6 +42,7 @@ class Learner:
         self._rounds_weights = dtype == "float32" != stored_dtype
         settings = zero.training_settings(config, dtype, self._rounds_weights)
         zero.start_deepspeed()
+        self.mesh: Mesh = zero.ZeroMesh()
         self.networks = Trained(config, model, dtype, settings, device)
         self.model, self.packs = self.networks.main.model, self.networks.main.packs
         self.objective, self.flops = make_objective(config), Flops(self.model)
@@ -54,7 +57,7 @@ class Learner:
         self.engine = deepspeed.initialize(
             model=self.networks.train(), optimizer=self.optimizer, config=settings
         )[0]
-        stage, ranks = self.engine.zero_optimization_stage(), dist.get_world_size()
+        stage, ranks = self.engine.zero_optimization_stage(), self.mesh.size
         if stage == 2 and ranks > 1:
             zero.ReductionOrder(self.engine.optimizer, self.networks.in_backward_order())
         self._can_give_up_forward = ranks > 1 and stage < 3
@@ -62,76 +65,82 @@ class Learner:
         """The optimizer has begun to change the weights since a caller last cleared this."""
         self.idle_step()
         self.set_optimizer_steps(0)
-        if stage < 3:  # it linked the moments when only one group had any
-            self.engine.optimizer._hp_optimizer_states_linked = False
-            self.engine.optimizer._lazy_init_hp_params_optimizer_state()
+        if stage < 3:
+            zero.link_optimizer_state(self.engine.optimizer)
 
     def parameters(self) -> dict[str, torch.Tensor]:
         return self.networks.named()
 
     def update(
         self, batches: list[MicroBatch], divisor: int, lr: float, only_critic: bool = False
-    ) -> dict[str, float]:
-        """One optimizer step on all ranks' summed loss over `divisor`. Returns this rank's sums.
+    ) -> UpdateResult:
+        """Make one optimizer step on all ranks' summed loss over `divisor`.
 
-        If any rank's `ran_out` of memory, nothing has changed.
+        If any rank reports that it ran out of memory, no weight has changed.
         """
         for group in self.optimizer.param_groups:
-            group["lr"] = lr * group["lr_scale"] * (group["of_critic"] or not only_critic)
-        sums, routing = Counter[str](), self.networks.main.routing
+            is_paused = only_critic and not group["of_critic"]
+            group["lr"] = 0.0 if is_paused else lr * group["lr_scale"]
+        total, ran_out, routing = LossSums(), False, self.networks.main.routing
         had_changed = self.has_changed
-        routing.begin_update(batches)
+        routing.begin_update(batches, self.mesh)
         for index, batch in enumerate(batches):
             self.tick()
             self.engine.set_gradient_accumulation_boundary(is_last := index == len(batches) - 1)
-            loss, metrics = self._forward([] if sums["ran_out"] else batch, divisor)
-            # DeepSpeed averages gradients over ranks; the mean over all needs their sum.
-            self.engine.backward(loss * dist.get_world_size(), scale_wrt_gas=False)
+            loss, sums = self._forward([] if ran_out else batch, divisor)
+            # DeepSpeed averages gradients over the shards, and the mean over all needs their sum.
+            self.engine.backward(loss * self.mesh.data_shards, scale_wrt_gas=False)
             self.has_changed |= is_last
             self.engine.step()
-            sums.update(metrics)
+            if sums is None:
+                ran_out = True
+            else:
+                total += sums
         self.has_changed = had_changed or self.engine.was_step_applied()
         if self._rounds_weights:
             self._round_weights()
-        return {name: float(total) for name, total in sums.items()} | {
-            **routing.end_update(),
-            "flops": sum(self.flops.of(tree) for batch in batches for tree in batch),
-            "peak_bytes": self._take_peak_bytes(),
-            "grad_norm": float(self.engine.get_global_grad_norm() or 0),
-            "skipped": not self.engine.was_step_applied(),  # the gradient was not finite
-        }
+        return UpdateResult(
+            total.to_floats(),
+            replicated=routing.end_update(self.mesh),
+            flops=sum(self.flops.of(tree) for batch in batches for tree in batch),
+            peak_bytes=self._take_peak_bytes(),
+            grad_norm=float(self.engine.get_global_grad_norm() or 0),
+            skipped=not self.engine.was_step_applied(),
+            ran_out_of_memory=ran_out,
+        )
 
     @torch.no_grad()
-    def measure(self, batches: list[MicroBatch]) -> dict[str, float]:
-        sums: Counter[str] = Counter()
+    def measure(self, batches: list[MicroBatch]) -> LossSums:
+        """Sum the loss and its metrics without training."""
+        total = LossSums()
         for batch in batches:
             self.tick()
-            sums.update(self._loss(batch, 1)[1])
-        return {name: float(total) for name, total in sums.items()}
+            total += self._loss(batch, 1)[1]
+        return total.to_floats()
 
     @torch.no_grad()
     def annotate(self, batch: MicroBatch, names: list[str]) -> list[dict[str, np.ndarray]]:
-        own, found = batch or filler(), dict[str, torch.Tensor]()
+        """Run the named networks, and return their outputs for each completion of the batch."""
+        inputs, found = batch or filler(), dict[str, torch.Tensor]()
         if "values" in names:
-            found |= self.engine(own, {}, only="values")
+            found |= self.engine(inputs, {}, only="values")
         if "proximal" in names:
-            found["proximal"] = self.engine(own, {}, only="logprobs")["logprobs"]
+            found["proximal"] = self.engine(inputs, {}, only="logprobs")["logprobs"]
         if "reference" in names and self._reference:
-            found["reference"] = self._reference(own)
+            found["reference"] = self._reference(inputs)
         elif "reference" in names:
             with self.networks.without_adapter():
-                found["reference"] = self.engine(own, {}, only="logprobs")["logprobs"]
+                found["reference"] = self.engine(inputs, {}, only="logprobs")["logprobs"]
         if "teacher" in names and self._teachers:
-            found |= self._teachers(own)
+            found |= self._teachers(inputs)
         return split_rows(batch, found, self.tick)
 
-    def idle_step(self) -> dict[str, float]:
-        """Changes no weight. It creates the optimizer's state, and copies the master weights to
-        the model, for neither of which DeepSpeed has a call."""
+    def idle_step(self) -> None:
+        """Step without changing a weight. This creates the optimizer's state and copies the master
+        weights to the model, for neither of which DeepSpeed has a call."""
         self._filler = self._probe()
-        sums = self.update([[]], divisor=1, lr=0.0)
+        self.update([[]], divisor=1, lr=0.0)
         self._filler = filler()
-        return sums
 
     def optimizer_steps(self) -> int:
         return max(int(state["step"]) for state in self.optimizer.state.values())
@@ -141,9 +150,12 @@ class Learner:
             if "step" in state:
                 state["step"].fill_(steps)
 
-    def _forward(self, batch: MicroBatch, divisor: int) -> tuple[torch.Tensor, dict[str, Any]]:
-        """Below ZeRO-3 a forward pass involves no other rank. So one that runs out of memory in it
-        can still join the others' backward pass, with a gradient that makes all skip the update."""
+    def _forward(self, batch: MicroBatch, divisor: int) -> tuple[torch.Tensor, LossSums | None]:
+        """Return the loss and its sums, or no sums if this rank ran out of memory.
+
+        Below ZeRO-3 a forward pass involves no other rank. So one that runs out of memory in it can
+        still join the others' backward pass, with a gradient that makes all skip the update.
+        """
         routing = self.networks.main.routing
         try:
             routing.begin_batch(batch or self._filler, is_real=bool(batch))
@@ -154,19 +166,21 @@ class Learner:
             if not (batch and self._can_give_up_forward):
                 raise
             traceback.print_exc()
-        return self._forward([], divisor)[0] * torch.nan, {"ran_out": 1}
+        return self._forward([], divisor)[0] * torch.nan, None
 
-    def _loss(self, batch: MicroBatch, divisor: int) -> tuple[torch.Tensor, dict[str, Any]]:
+    def _loss(self, batch: MicroBatch, divisor: int) -> tuple[torch.Tensor, LossSums]:
         if not batch:  # the other ranks need this one in every collective
             outputs = self.engine(self._filler, {}, self._reads_logits)
-            return torch.stack([0 * each.sum() for each in outputs.values()]).sum(), {}
+            return torch.stack([0 * output.sum() for output in outputs.values()]).sum(), LossSums()
         tokens = Tokens(batch, self.device)
         wanted = self.objective.wanted_ids(tokens)
         tokens.outputs = self.engine(batch, wanted, self.objective.needs_entropy)
-        terms, metrics = self.objective(tokens)
+        terms, totals, count = self.objective(tokens)
         loss = torch.stack([*terms.values()]).sum() / divisor
-        metrics |= {f"loss/{n}": term / divisor for n, term in terms.items() if len(terms) > 1}
-        return loss, {n: torch.as_tensor(m).detach() for n, m in (metrics | {"loss": loss}).items()}
+        losses = {"loss": loss.detach()}
+        if len(terms) > 1:
+            losses |= {f"loss/{name}": term.detach() / divisor for name, term in terms.items()}
+        return loss, LossSums(losses, {name: t.detach() for name, t in totals.items()}, count)
 
     @property
     def _reads_logits(self) -> bool:
@@ -179,10 +193,10 @@ class Learner:
         for name, parameter in self.parameters().items():
             kind = self.networks.lr_scale(name), name.startswith(CRITIC)
             groups.setdefault(kind, []).append(parameter)
-        return [{"params": own, "lr_scale": s, "of_critic": c} for (s, c), own in groups.items()]
+        return [{"params": ps, "lr_scale": s, "of_critic": c} for (s, c), ps in groups.items()]
 
     def _probe(self) -> MicroBatch:
-        """On a GPU it is not tiny, because the compiler tunes its kernels for the first batch."""
+        """The idle step's batch. On a GPU it is not tiny, since the compiler tunes for it."""
         if self.device.type != "cuda" or not self.packs:
             return filler()
         return filler(max(1, min(17, self.token_budget // 121)), branches=8, length=15)
@@ -196,7 +210,8 @@ class Learner:
 
     def _round_weights(self) -> None:
         """Compute with the very values that workers get. The master weights keep all their bits."""
-        for parameter in (each for each in self.model.parameters() if each.requires_grad):
-            for tensor in (parameter.data, getattr(parameter, "ds_tensor", None)):
-                if tensor is not None:
-                    tensor.data.copy_(tensor.data.to(self.stored_dtype))
+        for parameter in (p for p in self.model.parameters() if p.requires_grad):
+            parameter.data.copy_(parameter.data.to(self.stored_dtype))
+            if zero.is_sharded(parameter):
+                shard = zero.local_shard(parameter).data
+                shard.copy_(shard.to(self.stored_dtype))

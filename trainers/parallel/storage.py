@@ -1,6 +1,6 @@
-"""A learner's tensors, whole and by name, whatever the sharding: gathering and restoring them.
+"""Divides a learner's tensors among files, whole and by name, whatever the sharding.
 
-So a checkpoint opens under any number of ranks and any ZeRO stage. The ranks take turns to own a
+So a checkpoint opens under any number of ranks and any ZeRO stage. The ranks take turns to hold a
 file's worth of tensors, and all ranks must run through these iterators together.
 """
 
@@ -12,9 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from deepspeed import utils as fragments
-from deepspeed import zero
 from safetensors import safe_open
 
 from ...config import buffers
@@ -22,15 +19,15 @@ from ...models.trained_weights import trained_weights
 from ...protocol.weights.manifest import read_manifest
 from ...protocol.weights.tensors import Tensors
 from .learner import Learner
-
-_MOMENTS = ("exp_avg", "exp_avg_sq")
+from .mesh import STATE_PARTS
+from .zero import is_sharded, whole_shape
 
 Files = Iterator[tuple[str, Tensors]]
-"""This rank's tensors, by the end of their file's name."""
+"""The files that this rank is to write: the end of each one's name, and its tensors."""
 
 
-def own_weights(learner: Learner) -> Files:
-    """On the device, in the dtype and under the names of the model's own files.
+def weight_files(learner: Learner) -> Files:
+    """The weights to publish: on the device, in the dtype and under the names of the model's files.
 
     They may be the live parameters, so copy them before the next update.
     """
@@ -46,73 +43,56 @@ def own_weights(learner: Learner) -> Files:
         for name in names:
             tensor = tensors[name]
             dtype = learner.stored_dtype if isinstance(tensor, torch.nn.Parameter) else tensor.dtype
-            with zero.GatheredParameters([tensor]):
+            with learner.mesh.gathered(tensor):
                 if mine:
-                    shard[name] = tensor.detach().to(dtype, copy=hasattr(tensor, "ds_id"))
+                    shard[name] = tensor.detach().to(dtype, copy=is_sharded(tensor))
         return trained.with_file_names(learner.model, shard) if mine else {}
 
     return _in_turns(learner, plan_shards(tensors, learner.stored_dtype.itemsize), fetch)
 
 
-def own_state(learner: Learner) -> Files:
-    """Copies on the host."""
+def state_files(learner: Learner) -> Files:
+    """The files of a checkpoint, as copies on the host."""
     parameters = learner.parameters()
 
     def fetch(names: list[str], mine: bool) -> Tensors:
         shard: Tensors = {}
         for name in names:
-            state = {"weight": fragments.safe_get_full_fp32_param(parameters[name])}
-            for moment in _MOMENTS:
-                state[moment] = fragments.safe_get_full_optimizer_state(parameters[name], moment)
+            state = {p: learner.mesh.gather_state(parameters[name], p) for p in STATE_PARTS}
             if mine:
                 shard |= {f"{part}/{name}": t.to("cpu", copy=True) for part, t in state.items()}
         return shard
 
-    return _in_turns(learner, plan_shards(parameters, 12), fetch)
+    return _in_turns(
+        learner, plan_shards(parameters, len(STATE_PARTS) * torch.float32.itemsize), fetch
+    )
 
 
 def read_checkpoint(learner: Learner, folder: Path) -> None:
-    """The files are mapped, so that each rank reads only its own part of them."""
+    """Restore the weights and the optimizer. Files are mapped, so a rank reads only its share."""
     manifest = read_manifest(folder)
     with ExitStack() as stack:
         file_of: dict[str, Any] = {}
         for name, shard in manifest.shards.items():
             file = stack.enter_context(safe_open(folder / name, "pt"))
             file_of |= dict.fromkeys(shard["tensors"], file)
-        for part in ("weight", *_MOMENTS):
+        for part in STATE_PARTS:
             for name, parameter in learner.parameters().items():
                 learner.tick()
                 key = f"{part}/{name}"
-                _restore(parameter, part, file_of[key].get_tensor(key))
+                learner.mesh.restore_state(parameter, part, file_of[key].get_tensor(key))
             if part == "weight":
-                learner.idle_step()
+                learner.idle_step()  # before the moments, which it would change
     learner.set_optimizer_steps(manifest.state["optimizer_steps"])
 
 
-def _restore(parameter: Any, part: str, value: torch.Tensor) -> None:
-    if not hasattr(parameter, "ds_id"):
-        if part == "weight":
-            fragments.safe_set_full_fp32_param(parameter, value)
-        else:
-            fragments.safe_set_full_optimizer_state(parameter, value, part)
-        return
-    # ZeRO-3's own setter fails where the ranks do not divide a tensor evenly.
-    size = parameter.ds_tensor.ds_numel
-    local = value.flatten()[dist.get_rank() * size :][:size]
-    local = torch.nn.functional.pad(local, (0, size - len(local)))
-    if part == "weight":
-        fragments.safe_set_local_fp32_param(parameter, local)
-    else:
-        fragments.safe_set_local_optimizer_state(parameter, local, part)
-
-
 def plan_shards(tensors: Tensors, bytes_per_element: int) -> list[list[str]]:
-    """Cut only between layers, since renaming may merge the tensors of one."""
+    """List each file's tensors. A layer is never cut, since renaming may merge its tensors."""
     shards: list[list[str]] = []
     filled = buffers.SHARD_BYTES
     for _, group in groupby(tensors, lambda name: re.sub(r"(\.\d+)\..*", r"\1", name)):
         layer = list(group)
-        elements = sum(getattr(tensors[n], "ds_numel", tensors[n].numel()) for n in layer)
+        elements = sum(whole_shape(tensors[name]).numel() for name in layer)
         if filled + elements * bytes_per_element > buffers.SHARD_BYTES:
             shards.append([])
             filled = 0
@@ -125,7 +105,7 @@ def _in_turns(
     learner: Learner, plan: list[list[str]], fetch: Callable[[list[str], bool], Tensors]
 ) -> Files:
     """In each round all ranks gather a file for each rank, and then all work on theirs at once."""
-    rank, ranks = dist.get_rank(), dist.get_world_size()
+    rank, ranks = learner.mesh.rank, learner.mesh.size
     for first in range(0, len(plan), ranks):
         shard: Tensors = {}
         for owner, names in enumerate(plan[first : first + ranks]):

@@ -1,15 +1,72 @@
-"""DeepSpeed's settings, and the two things in it that we mend for several ranks."""
+"""DeepSpeed's ZeRO: its settings, its mesh, and every use of its private parts.
+
+tests/unit/trainers/test_deepspeed_insides.py lists those parts, and fails when one moves.
+"""
 
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import deepspeed
 import torch
 import torch.distributed as dist
+from deepspeed import utils as fragments
 from deepspeed.utils import groups
 
 from ...config.buffers import BUCKET_ELEMENTS, LIVE_ELEMENTS, SUB_GROUP_ELEMENTS
 from ...config.schema import Config
+
+
+class ZeroMesh:
+    """The `Mesh` of plain data parallelism: every rank has a shard of the data, and one of the
+    optimizer's state. Under ZeRO-3 it also has only a shard of each parameter."""
+
+    def __init__(self) -> None:
+        self.rank = dist.get_rank()
+        self.size = self.data_shards = dist.get_world_size()
+
+    def data_shard_of(self, rank: int) -> int:
+        return rank
+
+    def sum_over_data(self, tensor: torch.Tensor) -> None:
+        dist.all_reduce(tensor)
+
+    def gathered(self, tensor: torch.Tensor) -> AbstractContextManager[object]:
+        return deepspeed.zero.GatheredParameters([tensor])
+
+    def gather_state(self, parameter: torch.Tensor, part: str) -> torch.Tensor:
+        if part == "weight":
+            return fragments.safe_get_full_fp32_param(parameter)
+        return fragments.safe_get_full_optimizer_state(parameter, part)
+
+    def restore_state(self, parameter: Any, part: str, whole: torch.Tensor) -> None:
+        if not is_sharded(parameter):
+            if part == "weight":
+                fragments.safe_set_full_fp32_param(parameter, whole)
+            else:
+                fragments.safe_set_full_optimizer_state(parameter, whole, part)
+            return
+        # ZeRO-3's setter of whole tensors fails where the ranks do not divide one evenly.
+        size = parameter.ds_tensor.ds_numel
+        shard = whole.flatten()[self.rank * size :][:size]
+        shard = torch.nn.functional.pad(shard, (0, size - len(shard)))
+        if part == "weight":
+            fragments.safe_set_local_fp32_param(parameter, shard)
+        else:
+            fragments.safe_set_local_optimizer_state(parameter, shard, part)
+
+
+def is_sharded(tensor: torch.Tensor) -> bool:
+    return hasattr(tensor, "ds_id")
+
+
+def local_shard(tensor: torch.Tensor) -> torch.Tensor:
+    """The part of a parameter that this rank stores, which is all of it below ZeRO-3."""
+    return getattr(tensor, "ds_tensor", tensor)
+
+
+def whole_shape(tensor: torch.Tensor) -> torch.Size:
+    return torch.Size(getattr(tensor, "ds_shape", tensor.shape))
 
 
 def start_deepspeed() -> None:
@@ -21,7 +78,21 @@ def start_deepspeed() -> None:
     groups._WORLD_GROUP = dist.group.WORLD
 
 
+def link_optimizer_state(optimizer: Any) -> None:
+    """Make every parameter's moments reachable, below ZeRO-3. DeepSpeed links them once, during
+    the first step, when only the first parameter group has any."""
+    optimizer._hp_optimizer_states_linked = False
+    optimizer._lazy_init_hp_params_optimizer_state()
+
+
+def shard_frozen(module: torch.nn.Module, settings: dict[str, Any]) -> object:
+    """Add the hooks that gather each layer of a module that was loaded with `frozen_settings`.
+    Returns an engine, which must be kept alive."""
+    return deepspeed.initialize(model=module, config=settings)[0]
+
+
 def training_settings(config: Config, dtype: str, rounds_weights: bool) -> dict[str, Any]:
+    """DeepSpeed's config. With `rounds_weights`, the model must not be its own master weights."""
     trainer = config.trainer
     zero: dict[str, Any] = {"stage": trainer.zero_stage or 2, "reduce_bucket_size": BUCKET_ELEMENTS}
     if trainer.zero_stage == 3:
@@ -63,7 +134,7 @@ class ReductionOrder:
 
     def __init__(self, optimizer: Any, parameters: Iterable[torch.Tensor]) -> None:
         """`parameters` should be about as the backward pass reaches them, or many will wait."""
-        group_of = {id(p): index for index, own in enumerate(optimizer.bit16_groups) for p in own}
+        group_of = {id(p): i for i, group in enumerate(optimizer.bit16_groups) for p in group}
         self._queue = [(parameter, group_of[id(parameter)]) for parameter in parameters]
         self._arrived: set[int] = set()
         self._next = 0

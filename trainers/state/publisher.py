@@ -1,75 +1,95 @@
-"""Each step's weights, as a delta or in full, and the full copies that keep the chain short."""
+"""Publishes each step's weights as a delta or in full, with full copies to keep chains short."""
 
 import time
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Collection
 from pathlib import Path
+from typing import NamedTuple
+
+import torch
 
 from ...models.trained_weights import trained_weights
 from ...protocol.weights import versions
 from ...runtime.process import Process
 from ..parallel import storage
-from ..parallel.team import Team, seal_if_written
+from ..parallel.ranks import RankGroup
 
 
-@dataclass
-class Version:
+class Version(NamedTuple):
+    """The weights of a step, once they are whole on disk."""
+
+    step: int
+    name: str
+    size: int
+    seconds: float
+    """The time from the end of the update until they were whole."""
+
+
+class _Unsealed(NamedTuple):
+    step: int
     name: str
     base: str | None
-    started: float
-    size: int = 0
-    seconds: float = 0.0
-    """From the end of the update until it was sealed."""
+    """The version that it is a delta from, if it is one."""
+    has_copy: bool
+    update_ended: float
 
 
 class Publisher:
-    def __init__(self, process: Process, team: Team) -> None:
-        self.run, self.team, self.trainer = process.run, team, process.config.trainer
+    """Writes one version at a time: call `start`, and then `poll` until it returns the version."""
+
+    def __init__(self, process: Process, ranks: RankGroup) -> None:
+        self.run, self.ranks, self.trainer = process.run, ranks, process.config.trainer
+        self._takes_turns = process.assignment.memory.takes_turns
         self.attempt = self.run.attempt(process.assignment.attempt)
         self._has_deltas = trained_weights(process.config).publishes_deltas
         self.catalog = versions.Catalog(self.run.weights)
         self.served: list[str] = []
-        """The newest two, since a worker may still be reading the one before."""
-        self.full = Version("", None, 0.0)
-        self._chain: list[Version] = []
-        self._writing: tuple[Version, Callable[[Version], None]] | None = None
+        """The newest two versions, since a worker may still be reading the one before."""
+        self.last_full: Version | None = None
+        self._delta_sizes: list[int] = []
+        """The sizes of the deltas that follow the newest full version or copy."""
+        self._writing: _Unsealed | None = None
         self._copy: Path | None = None
 
     def is_idle(self) -> bool:
         return self._writing is None
 
-    def start(self, step: int, ended: float, then: Callable[[Version], None]) -> None:
-        """Call this when idle. `advance` calls `then`, once the version is whole."""
-        every, name = (
-            self.trainer.full_weights_every,
-            versions.version_name(self.attempt.number, step),
-        )
+    def start(self, step: int, update_ended: float) -> None:
+        """Copy the weights, and begin to write them. Call this when idle."""
+        name = versions.version_name(self.attempt.number, step)
+        every = self.trainer.full_weights_every
         # The last version is full, because the export is made of its files.
         wants_delta = bool(self.served) and every > 1 and step < self.trainer.steps
         wants_delta = wants_delta and self._has_deltas
-        as_delta = all(self.team.all(_compare, wants_delta))
-        is_long = len(self._chain) + 1 >= every or sum(v.size for v in self._chain) > self.full.size
+        as_delta = all(self.ranks.call_all(_compare, wants_delta))
+        full_size = self.last_full.size if self.last_full else 0
+        is_chain_long = len(self._delta_sizes) + 1 >= every or sum(self._delta_sizes) > full_size
         copy = None
-        if as_delta and is_long and self._copy is None:
+        if as_delta and is_chain_long and self._copy is None:
             copy = self._copy = self.run.weights / versions.copy_name(name)
             copy.mkdir()
-        version = Version(name, self.served[-1] if as_delta else None, ended)
-        self._chain = [*self._chain, version] if as_delta and not copy else []
         (self.run.weights / name).mkdir()
-        self.team.all(_write, self.run.weights / name, as_delta, copy)
-        self._writing = (version, then)
+        self.ranks.call_all(_write, self.run.weights / name, as_delta, copy)
+        base = self.served[-1] if as_delta else None
+        self._writing = _Unsealed(step, name, base, copy is not None, update_ended)
+        if self._takes_turns:  # the workers wake up on these GPUs
+            self.ranks.call_all(_empty_cache)
 
-    def advance(self) -> None:
-        if self._copy and seal_if_written(self.team, self._copy, "full", None, {}):
+    def poll(self) -> Version | None:
+        """Seal what the ranks have written. Returns the version, once, when it has become whole."""
+        writer = self.ranks.writer
+        if self._copy and writer.seal_if_written(self._copy, "full", None, {}):
             self._copy = None
-        if self._writing:
-            version, then = self._writing
-            folder, kind = self.run.weights / version.name, "delta" if version.base else "full"
-            if sealed := seal_if_written(self.team, folder, kind, version.base, {}):
-                version.size, version.seconds = sealed.size, time.monotonic() - version.started
-                self.full = self.full if version.base else version
-                self.served, self._writing = [*self.served[-1:], version.name], None
-                then(version)
+        if self._writing is None:
+            return None
+        step, name, base, has_copy, update_ended = self._writing
+        kind = "delta" if base else "full"
+        if not (sealed := writer.seal_if_written(self.run.weights / name, kind, base, {})):
+            return None
+        version = Version(step, name, sealed.size, time.monotonic() - update_ended)
+        self._delta_sizes = [*self._delta_sizes, version.size] if base and not has_copy else []
+        self.last_full = self.last_full if base else version
+        self.served, self._writing = [*self.served[-1:], name], None
+        return version
 
     def retire(self, wanted: Collection[str]) -> None:
         """Delete all that neither these versions nor the work under way need."""
@@ -78,11 +98,15 @@ class Publisher:
         versions.remove_unneeded(self.run, self.attempt, self.run.weights, keep)
 
 
-def _compare(team: Team, wants_delta: bool) -> bool:
-    return team.writer.compare(storage.own_weights(team.learner), wants_delta)
+def _compare(ranks: RankGroup, wants_delta: bool) -> bool:
+    return ranks.writer.compare(storage.weight_files(ranks.learner), wants_delta)
 
 
-def _write(team: Team, folder: Path, as_delta: bool, copy: Path | None) -> None:
-    team.writer.write_version(folder, as_delta)
+def _write(ranks: RankGroup, folder: Path, as_delta: bool, copy: Path | None) -> None:
+    ranks.writer.write_version(folder, as_delta)
     if copy:
-        team.writer.write_copy(copy)
+        ranks.writer.write_copy(copy)
+
+
+def _empty_cache(ranks: RankGroup) -> None:
+    torch.cuda.empty_cache()

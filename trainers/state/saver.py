@@ -1,8 +1,8 @@
-"""When and how the team's state goes to disk, and comes back."""
+"""When and how the ranks' state goes to disk, and comes back."""
 
 import logging
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,16 +15,22 @@ from ...protocol.weights.checkpoints import Checkpoints, find_lineage, newest_wh
 from ...runtime.process import Process
 from ..metrics.recorder import Recorder
 from ..parallel import storage
-from ..parallel.team import Team, seal_if_written
+from ..parallel.ranks import RankGroup
 from .hook import Hook
+from .publisher import Publisher
 
 log = logging.getLogger("slurmrl")
 _CHECKPOINT_TO_WEIGHTS = 6  # 12 bytes a parameter against 2
 
 
 class Saver:
-    def __init__(self, process: Process, team: Team, recorder: Recorder) -> None:
-        self.process, self.team, self.recorder = process, team, recorder
+    """Writes one checkpoint at a time: call `start`, `poll` until it is whole, and `commit`."""
+
+    def __init__(
+        self, process: Process, ranks: RankGroup, recorder: Recorder, publisher: Publisher
+    ) -> None:
+        self.process, self.ranks, self.recorder = process, ranks, recorder
+        self._publisher = publisher
         self.run, self.policy = process.run, process.config.checkpoint
         self.attempt = self.run.attempt(process.assignment.attempt)
         self.checkpoints = Checkpoints(self.run, self.attempt, self.policy)
@@ -32,10 +38,11 @@ class Saver:
         self._saved_at = time.monotonic()
         self._save_seconds: float | None = None
         self._writing: dict[str, Any] | None = None
+        """The state for the manifest of the checkpoint that is under way."""
         self.hook = Hook(process.config, self.checkpoints, recorder.warn)
 
     def restore(self) -> dict[str, Any]:
-        """Load the newest whole checkpoint, and return its state. Empty if there never was one."""
+        """Load the newest whole checkpoint, and return its state. It is empty in a new run."""
         for earlier in self.run.attempts():
             if earlier.number < self.attempt.number:
                 earlier.remove_transients()
@@ -45,7 +52,7 @@ class Saver:
             for problem in problems:
                 self.recorder.warn(f"{problem}. Continuing from step {step_of(name)}.")
             folder = self.checkpoints.continue_from(lineage, name)
-            self.team.all(_read, folder)
+            self.ranks.call_all(_read, folder)
             state = manifest.read_manifest(folder).state
             self._saved_step = state["step"]
             log.info("continuing from step %d", self._saved_step)
@@ -58,41 +65,52 @@ class Saver:
     def is_due(self, step: int) -> bool:
         policy = self.policy
         intervals = [policy.every_steps, policy.keep_every_steps]
-        intervals += [self.process.config.eval.every_steps] if policy.keep_best else []
-        overdue = self.is_idle() and time.monotonic() - self._saved_at > 60 * policy.every_minutes
-        return overdue or any(interval and step % interval == 0 for interval in intervals)
+        if policy.keep_best:
+            intervals.append(self.process.config.eval.every_steps)
+        if any(interval and step % interval == 0 for interval in intervals):
+            return True
+        # Where no weights are published, only a save tells how early to begin the job's last one.
+        is_untimed = self._save_seconds is None and self._publisher.last_full is None
+        is_overdue = time.monotonic() - self._saved_at > 60 * policy.every_minutes
+        return self.is_idle() and (is_untimed or is_overdue)
 
     def is_idle(self) -> bool:
         return self._writing is None
 
-    def expected_seconds(self, full_weights_seconds: float) -> float:
-        """To save now, which must wait for a save that is under way."""
-        each = self._save_seconds or _CHECKPOINT_TO_WEIGHTS * full_weights_seconds
-        return each if self.is_idle() else 2 * each
+    def expected_seconds(self) -> float:
+        """How long a save would take from now, which must wait for one that is under way."""
+        full = self._publisher.last_full
+        seconds = self._save_seconds or (_CHECKPOINT_TO_WEIGHTS * full.seconds if full else 0.0)
+        return seconds if self.is_idle() else 2 * seconds
 
     def start(self, step: int, state: dict[str, Any]) -> None:
-        """Call this when idle. It returns once the state is copied; `advance` does the rest."""
+        """Copy the ranks' state, and begin to write it. Call this when idle."""
         if step == self._saved_step:
             return
         self._saved_step, self._saved_at = step, time.monotonic()
         self.recorder.flush()
         self.checkpoints.folder(step).mkdir()
         self.hook.announce(self.checkpoints.folder(step).name)
-        self.team.all(_write, self.checkpoints.folder(step))
-        steps = self.team.learner.optimizer_steps()
+        self.ranks.call_all(_write, self.checkpoints.folder(step))
+        steps = self.ranks.learner.optimizer_steps()
         self._writing = {**state, "step": step, "optimizer_steps": steps}
 
-    def advance(self, protected: Callable[[], Collection[int]]) -> None:
-        folder = self.checkpoints.folder(self._saved_step)
-        if self._writing and seal_if_written(self.team, folder, "checkpoint", None, self._writing):
-            self._writing = None
-            self.checkpoints.commit(self._saved_step, protected())
-            self._save_seconds = time.monotonic() - self._saved_at
-            self._saved_at += self._save_seconds
-            log.info("saved %s in %.1f s", folder.name, self._save_seconds)
-            self.hook.add(folder.name)
+    def poll(self) -> bool:
+        """Seal the checkpoint if the ranks have written it. Returns whether it did so."""
+        folder, state = self.checkpoints.folder(self._saved_step), self._writing
+        return bool(state and self.ranks.writer.seal_if_written(folder, "checkpoint", None, state))
+
+    def commit(self, protected: Collection[int]) -> None:
+        """Point at the sealed checkpoint, and delete old ones but for the `protected` steps'."""
+        self._writing, name = None, self.checkpoints.folder(self._saved_step).name
+        self.checkpoints.commit(self._saved_step, protected)
+        self._save_seconds = time.monotonic() - self._saved_at
+        self._saved_at += self._save_seconds
+        log.info("saved %s in %.1f s", name, self._save_seconds)
+        self.hook.add(name)
 
     def export(self, name: str, protected: Collection[int]) -> None:
+        """Write the final model, whose version is `name`."""
         if damage := self._find_damage(self.run.weights / name):
             raise files.Damaged(damage)
         config, last = self.process.config, self.run.checkpoints / self.checkpoints.kept[-1]
@@ -104,16 +122,16 @@ class Saver:
         self.recorder.flush()
 
     def _find_damage(self, folder: Path) -> str | None:
-        return next(filter(None, self.team.all(_find_damage, folder)), None)
+        return next(filter(None, self.ranks.call_all(_find_damage, folder)), None)
 
 
-def _read(team: Team, folder: Path) -> None:
-    storage.read_checkpoint(team.learner, folder)
+def _read(ranks: RankGroup, folder: Path) -> None:
+    storage.read_checkpoint(ranks.learner, folder)
 
 
-def _write(team: Team, folder: Path) -> None:
-    team.writer.write_checkpoint(folder, storage.own_state(team.learner))
+def _write(ranks: RankGroup, folder: Path) -> None:
+    ranks.writer.write_checkpoint(folder, storage.state_files(ranks.learner))
 
 
-def _find_damage(team: Team, folder: Path) -> str | None:
-    return manifest.find_damage(folder, team.rank, team.size, team.learner.tick)
+def _find_damage(ranks: RankGroup, folder: Path) -> str | None:
+    return manifest.find_damage(folder, ranks.mesh.rank, ranks.mesh.size, ranks.learner.tick)

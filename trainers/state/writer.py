@@ -7,33 +7,40 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ...config import buffers
+from ...protocol.weights import manifest
 from ...protocol.weights.deltas import Snapshot, Span, write_delta
 from ...protocol.weights.tensors import Tensors, write_shard
 
 Shards = dict[str, dict[str, Any]]
-Gather = Callable[[Any], list[Any]]
+"""The manifest's entries for some files, by file name."""
 
 # Once a file has more than this share of changed elements, a delta is neither small nor quick.
 _MOST_CHANGED = 0.25
 
 
-class Lane:
-    """Work that is done in order. All ranks queue the same folders in the same lane."""
+class WriteQueue:
+    """A thread that writes files in order. All ranks must queue the same folders in the same order.
 
-    def __init__(self, gather: Gather = lambda own: [own], thread: Executor | None = None) -> None:
+    `gather` returns every rank's value on the first rank.
+    """
+
+    def __init__(
+        self,
+        gather: Callable[[Any], list[Any]] = lambda value: [value],
+        thread: Executor | None = None,
+    ) -> None:
         self._gather = gather
         self._thread = thread or ThreadPoolExecutor(1)
-        self.moved = time.monotonic()
-        """When it last began a piece of work."""
+        self.last_progress = time.monotonic()
 
     def submit(self, work: Callable[..., Shards], *arguments: Any) -> Future[Shards]:
         def run() -> Shards:
-            self.moved = time.monotonic()
+            self.last_progress = time.monotonic()
             return work(*arguments)
 
         return self._thread.submit(run)
@@ -43,41 +50,51 @@ class Lane:
 
         def gather() -> Shards:
             shards: Shards = {}
-            for own in self._gather([part.exception() or part.result() for part in parts]):
-                for part in own:
-                    if isinstance(part, BaseException):
-                        raise part
-                    shards |= part
+            for results in self._gather([part.exception() or part.result() for part in parts]):
+                for result in results:
+                    if isinstance(result, BaseException):
+                        raise result
+                    shards |= result
             return dict(sorted(shards.items()))
 
         return self.submit(gather)
 
 
-class Writer:
-    """Versions have a lane of their own, so that none waits behind a checkpoint."""
+class _FolderWrite(NamedTuple):
+    folder: Path
+    shards: Future[Shards]
+    queue: WriteQueue
+    queued_at: float
+
+
+class StateWriter:
+    """Writes versions in one queue, and checkpoints and full copies in another, so that the workers
+    never wait behind those. One folder of each of the three may be under way at a time."""
 
     def __init__(
         self,
         device: torch.device,
         buffer_bytes: int,
         spares_gpu: bool = False,
-        lanes: tuple[Lane, Lane] | None = None,
+        queues: tuple[WriteQueue, WriteQueue] | None = None,
         patience: float = math.inf,
     ) -> None:
         self._patience = patience
         self._device, self._buffer_bytes, self._spares_gpu = device, buffer_bytes, spares_gpu
-        self._urgent, self._bulk = lanes or (Lane(), Lane())
+        self._urgent, self._bulk = queues or (WriteQueue(), WriteQueue())
         self._snapshots: dict[str, Snapshot] = {}
         self._changes: dict[str, list[Span]] = {}
-        self._jobs: dict[str, tuple[Path, Future[Shards], Lane, float]] = {}
+        self._writes: dict[str, _FolderWrite] = {}
         self.has_finished = threading.Event()
+        """This is set whenever a folder's files are all written, to wake the loop."""
 
     def compare(self, files: Iterable[tuple[str, Tensors]], wants_delta: bool) -> bool:
-        """Copy the weights and find what changed since last time. Returns if a delta will do."""
+        """Copy the weights, and find what changed since the last call. Returns whether a delta is
+        wanted and worthwhile."""
         for suffix, tensors in files:
             snapshot, before = Snapshot(tensors), self._snapshots.get(suffix)
             if not snapshot.is_finite():
-                name = next(name for name, each in tensors.items() if not each.isfinite().all())
+                name = next(name for name, t in tensors.items() if not t.isfinite().all())
                 raise FloatingPointError(f"{name} is no longer finite, and was not published")
             self._snapshots[suffix], self._changes[suffix], changed = snapshot, [], 0
             for span in snapshot.changes_since(before) if before and wants_delta else ():
@@ -93,11 +110,12 @@ class Writer:
         return wants_delta
 
     def write_version(self, folder: Path, as_delta: bool) -> None:
-        """Of what `compare` last saw."""
+        """Begin to write the weights that `compare` last copied."""
         changes, self._changes = self._changes, {}
         self._write_weights("version", self._urgent, folder, changes if as_delta else None)
 
     def write_copy(self, folder: Path) -> None:
+        """Begin to write the same weights in full, beside their delta."""
         self._write_weights("copy", self._bulk, folder, None)
 
     def write_checkpoint(self, folder: Path, files: Iterable[tuple[str, Tensors]]) -> None:
@@ -108,40 +126,57 @@ class Writer:
             parts.append(self._bulk.submit(_write_state, folder, suffix, tensors))
             if len(parts) >= waiting:
                 parts[-waiting].exception()  # an error is for `join` to pass on
-        self._finish("checkpoint", self._bulk, folder, parts)
+        self._join("checkpoint", self._bulk, folder, parts)
 
     def finished(self, folder: Path) -> Shards | None:
-        """On the first rank: None until all ranks have written their files."""
-        _, job, lane, queued = next(each for each in self._jobs.values() if each[0] == folder)
-        if not job.done() and time.monotonic() - max(queued, lane.moved) > self._patience:
+        """On the first rank, return the folder's shards once all ranks have written theirs."""
+        write = next(write for write in self._writes.values() if write.folder == folder)
+        if write.shards.done():
+            return write.shards.result()
+        if time.monotonic() - max(write.queued_at, write.queue.last_progress) > self._patience:
             raise TimeoutError(
                 f"writing {folder} has been stuck at one file for {self._patience:g} s. "
                 "If the filesystem is just slow, raise cluster.hang_timeout_seconds."
             )
-        return job.result() if job.done() else None
+        return None
+
+    def seal_if_written(
+        self, folder: Path, kind: str, base: str | None, state: dict[str, Any]
+    ) -> manifest.Manifest | None:
+        """On the first rank, make a folder whole by writing its manifest, if it is `finished`."""
+        try:
+            if (shards := self.finished(folder)) is None:
+                return None
+            manifest.seal(folder, sealed := manifest.Manifest(kind, base, shards, state))
+        except Exception:
+            manifest.remove_sealed(folder)  # on a full disk, this makes room to say so
+            raise
+        return sealed
 
     def _write_weights(
-        self, kind: str, lane: Lane, folder: Path, changes: dict[str, list[Span]] | None
+        self, slot: str, queue: WriteQueue, folder: Path, changes: dict[str, list[Span]] | None
     ) -> None:
         def write(suffix: str, snapshot: Snapshot) -> Shards:
             folder.mkdir(exist_ok=True)
             if changes is not None:
                 entry = write_delta(folder / (name := f"delta{suffix}"), changes[suffix])
             else:
-                with _beside_the_update(self._device):
+                with _side_stream(self._device):
                     entry = write_shard(folder / (name := f"model{suffix}"), snapshot.tensors())
             return {name: entry | {"checksums": snapshot.checksums}}
 
-        parts = [lane.submit(write, *item) for item in self._snapshots.items()]
-        self._finish(kind, lane, folder, parts)
+        parts = [queue.submit(write, *item) for item in self._snapshots.items()]
+        self._join(slot, queue, folder, parts)
 
-    def _finish(self, kind: str, lane: Lane, folder: Path, parts: list[Future[Shards]]) -> None:
-        self._jobs[kind] = (folder, job := lane.join(parts), lane, time.monotonic())
-        job.add_done_callback(lambda _: self.has_finished.set())
+    def _join(
+        self, slot: str, queue: WriteQueue, folder: Path, parts: list[Future[Shards]]
+    ) -> None:
+        self._writes[slot] = _FolderWrite(folder, queue.join(parts), queue, time.monotonic())
+        self._writes[slot].shards.add_done_callback(lambda _: self.has_finished.set())
 
 
-def _beside_the_update(device: torch.device) -> AbstractContextManager[Any]:
-    """A stream of its own, or the copies to the host would hold the update up."""
+def _side_stream(device: torch.device) -> AbstractContextManager[Any]:
+    """On the default stream, the copies to the host would hold the update up."""
     if device.type != "cuda":
         return nullcontext()
     torch.cuda.set_device(device)  # a new thread would otherwise take memory on the first GPU

@@ -1,4 +1,8 @@
-"""From prompts and their completions to each rank's micro-batches."""
+"""From prompts and their completions to each rank's micro-batches.
+
+A prompt and its completions form a prefix tree. The prefix is the prompt less its last token, and
+each completion is one branch, or several if it is an episode whose history was rewritten.
+"""
 
 import heapq
 import math
@@ -16,23 +20,25 @@ from ...models.images import Picture
 
 @dataclass(frozen=True)
 class Completion:
+    """A sample as the loss needs it. `token_ids` are the tokens that are trained on."""
+
     token_ids: np.ndarray
     sampler_logprobs: np.ndarray
     advantage: float | np.ndarray
     extras: dict[str, np.ndarray] = field(default_factory=dict)
     """More arrays with a row per token."""
     weights: dict[str, float] = field(default_factory=dict)
-    """Of each token in each term of the loss, where that is not 1."""
+    """The weight of its tokens in each term of the loss, where that is not 1."""
     branches: list[Branch] = field(default_factory=list)
-    """Where its tokens stand, unless they follow the prompt in a row."""
+    """The sequences that its tokens stand in. Empty where they simply follow the prompt."""
 
     @property
     def lengths(self) -> list[int]:
-        """Of its branches."""
-        return [len(each.inputs) for each in self.branches] or [len(self.token_ids)]
+        """The number of input tokens in each of its branches."""
+        return [len(branch.inputs) for branch in self.branches] or [len(self.token_ids)]
 
     def with_last_state(self) -> "Completion":
-        """One more token, whose place has the value of the last state. They share `extras`."""
+        """Add a token, at which a critic values the final state. The copy shares `extras`."""
         branches = self.branches[:-1]
         for last in self.branches[-1:]:
             inputs = np.append(last.inputs, self.token_ids[-1])
@@ -46,43 +52,42 @@ class Tree:
 
     prompt_ids: np.ndarray
     completions: list[Completion]
-    is_whole: bool = False
+    stays_together: bool = False
     """Its loss compares its completions, so they stay in one micro-batch."""
     pictures: list[Picture] = field(default_factory=list)
 
     def branches(self) -> list[Branch]:
-        """The prompt's last token starts each, and a completion's last predicts nothing."""
+        """List all branches. Each starts with the prompt's last token."""
         last = self.prompt_ids[-1:]
         return [
-            strand
-            for each in self.completions
-            for strand in each.branches
-            or [Branch(np.concatenate([last, each.token_ids[:-1]]), np.arange(len(each.token_ids)))]
+            branch
+            for c in self.completions
+            for branch in c.branches
+            or [Branch(np.concatenate([last, c.token_ids[:-1]]), np.arange(len(c.token_ids)))]
         ]
 
     @property
     def tokens(self) -> int:
-        return len(self.prompt_ids) - 1 + sum(sum(each.lengths) for each in self.completions)
+        return len(self.prompt_ids) - 1 + sum(sum(c.lengths) for c in self.completions)
 
     @property
     def size(self) -> int:
-        """Its memory when packed, in tokens."""
-        return self.trunk_size + sum(map(self.size_of, self.completions))
+        """The memory that it needs when packed, in tokens."""
+        return self.prefix_size + sum(map(self.size_of, self.completions))
 
     @property
-    def trunk_size(self) -> int:
+    def prefix_size(self) -> int:
         return len(self.prompt_ids) - 1 + self.tower_size(self.prompt_ids)
 
     def size_of(self, completion: Completion) -> int:
-        """Each branch gets a copy of the prompt's keys and values, which are at most an eighth of
-        what a token keeps for the backward pass."""
-        lengths, towers = (
-            completion.lengths,
-            (self.tower_size(s.inputs) for s in completion.branches),
-        )
+        """The memory that a completion adds, in tokens. Each branch gets a copy of the prompt's
+        keys and values, which are at most an eighth of what a token keeps for the backward pass."""
+        lengths = completion.lengths
+        towers = (self.tower_size(branch.inputs) for branch in completion.branches)
         return sum(lengths) + len(lengths) * (len(self.prompt_ids) // 8) + sum(towers)
 
     def tower_size(self, ids: np.ndarray) -> int:
+        """The memory that the vision tower needs for the images among `ids`, in tokens."""
         return FEATURE_TOKENS * int(np.count_nonzero(ids < 0)) if self.pictures else 0
 
 
@@ -91,64 +96,61 @@ MicroBatch = list[Tree]
 
 def to_tree(group: Group, samples: list[Sample], advantages: list[Any]) -> Tree:
     completions = [
-        Completion(each.token_ids, each.logprobs, value, dict(each.extras), branches=each.branches)
-        for each, value in zip(samples, advantages, strict=True)
+        Completion(s.token_ids, s.logprobs, advantage, dict(s.extras), branches=s.branches)
+        for s, advantage in zip(samples, advantages, strict=True)
     ]
     return Tree(group.prompt_ids, completions, pictures=group.pictures)
 
 
-def annotate(
-    trees: list[Tree],
-    dealing: tuple[int, int, bool],
-    run: Callable[[list[list[MicroBatch]]], list[list[list[dict[str, np.ndarray]]]]],
-) -> None:
-    """Add to `extras` what `run` gives for each completion of each micro-batch of each rank."""
-    dealt = deal(trees, *dealing) if trees else []
-    for batches, results in zip(dealt, run(dealt) if dealt else [], strict=True):
-        for batch, own in zip(batches, results, strict=True):
-            completions = [each for tree in batch for each in tree.completions]
-            for completion, arrays in zip(completions, own, strict=True):
-                completion.extras.update(arrays)
+def add_extras(batches: list[MicroBatch], extras: list[dict[str, np.ndarray]]) -> None:
+    """Add arrays to each completion's `extras`. Trees that were split share them with the whole."""
+    completions = [c for batch in batches for tree in batch for c in tree.completions]
+    for completion, arrays in zip(completions, extras, strict=True):
+        completion.extras.update(arrays)
 
 
 def split_rows(
     batch: MicroBatch, tensors: dict[str, Any], tick: Callable[[], None]
 ) -> list[dict[str, np.ndarray]]:
-    """From tensors with a row per token to each completion's arrays."""
+    """Cut tensors with a row per token into arrays for each completion."""
     tick()
-    ends = np.cumsum([len(each.token_ids) for tree in batch for each in tree.completions]).tolist()
+    ends = np.cumsum([len(c.token_ids) for tree in batch for c in tree.completions]).tolist()
     arrays = {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
     spans = zip([0, *ends], ends, strict=False)
     return [{name: array[start:end] for name, array in arrays.items()} for start, end in spans]
 
 
 def filler(trees: int = 1, branches: int = 1, length: int = 2) -> MicroBatch:
-    """Stands in for an empty micro-batch."""
+    """Make a stand-in for an empty micro-batch, since every rank must run the model."""
     nothing = Completion(np.zeros(length, np.int32), np.zeros(length, np.float32), 0.0)
     return [Tree(np.zeros(2, np.int32), [nothing] * branches)] * trees
 
 
-def deal(trees: list[Tree], ranks: int, token_budget: int, packs: bool) -> list[list[MicroBatch]]:
-    """Every rank gets equally many micro-batches, or ZeRO would hang. Some may be empty.
+def make_micro_batches(
+    trees: list[Tree], shards: int, token_budget: int, packs: bool
+) -> list[list[MicroBatch]]:
+    """Divide trees among the data-parallel shards, as micro-batches within the token budget.
 
-    Ranks wait for each other after each, so those of one round are of about the same size.
+    Every shard gets equally many, or ZeRO would hang, so some may be empty. Ranks wait for each
+    other after each micro-batch, so those of one round are of about the same size.
     """
     if not trees:
-        return [[[]]] * ranks
-    batches = _pack(trees, ranks, token_budget) if packs else _pad(trees, ranks, token_budget)
-    batches += [[]] * (-len(batches) % ranks)
-    return [batches[rank::ranks] for rank in range(ranks)]
+        return [[[]]] * shards
+    batches = _pack(trees, shards, token_budget) if packs else _pad(trees, shards, token_budget)
+    batches += [[]] * (-len(batches) % shards)
+    return [batches[shard::shards] for shard in range(shards)]
 
 
-def _pack(trees: list[Tree], ranks: int, budget: int) -> list[MicroBatch]:
+def _pack(trees: list[Tree], shards: int, budget: int) -> list[MicroBatch]:
+    """Put each piece, largest first, in the emptiest bin, and add rounds until all fit."""
     total = sum(tree.size for tree in trees)
-    # Several ranks come out even only if a piece is small beside a rank's share.
-    most = budget if ranks == 1 else min(budget, math.ceil(total / ranks / 2))
+    # Several shards come out even only if a piece is small beside a shard.
+    most = budget if shards == 1 else min(budget, math.ceil(total / shards / 2))
     pieces = [(piece.size, piece) for tree in trees for piece in _split(tree, most)]
     pieces.sort(key=lambda piece: -piece[0])
-    least = math.ceil(sum(min(size, budget) for size, _ in pieces) / budget / ranks)
+    least = math.ceil(sum(min(size, budget) for size, _ in pieces) / budget / shards)
     for rounds in count(least):
-        bins: list[tuple[int, int, MicroBatch]] = [(0, i, []) for i in range(rounds * ranks)]
+        bins: list[tuple[int, int, MicroBatch]] = [(0, i, []) for i in range(rounds * shards)]
         for size, piece in pieces:
             filled, index, batch = bins[0]
             if batch and filled + size > budget:
@@ -161,7 +163,8 @@ def _pack(trees: list[Tree], ranks: int, budget: int) -> list[MicroBatch]:
 
 
 def _split(tree: Tree, most: int) -> list[Tree]:
-    if tree.is_whole:
+    """Cut a tree into pieces up to the size `most`. Each has one completion at least."""
+    if tree.stays_together:
         return [tree]
     pieces: list[Tree] = []
     filled = math.inf
@@ -169,17 +172,18 @@ def _split(tree: Tree, most: int) -> list[Tree]:
         size = tree.size_of(completion)
         if filled + size > most:
             pieces.append(replace(tree, completions=[]))
-            filled = tree.trunk_size
+            filled = tree.prefix_size
         pieces[-1].completions.append(completion)
         filled += size
     return pieces
 
 
-def _pad(trees: list[Tree], ranks: int, budget: int) -> list[MicroBatch]:
+def _pad(trees: list[Tree], shards: int, budget: int) -> list[MicroBatch]:
+    """Put sequences of similar length together, so that little is lost to padding."""
     pieces = [piece for tree in trees for piece in _split(tree, 0)]
     pieces.sort(key=lambda piece: -_padded(piece)[1])
     batches: list[MicroBatch] = []
-    share, room = math.ceil(len(pieces) / ranks), 0
+    share, room = math.ceil(len(pieces) / shards), 0
     for piece in pieces:
         rows, length = _padded(piece)
         if rows > room or len(batches[-1]) == share:
@@ -191,6 +195,6 @@ def _pad(trees: list[Tree], ranks: int, budget: int) -> list[MicroBatch]:
 
 
 def _padded(tree: Tree) -> tuple[int, int]:
-    """Its rows, and the size of its longest."""
-    lengths = [length for each in tree.completions for length in each.lengths]
-    return len(lengths), tree.trunk_size + max(lengths)
+    """Return the number of a tree's rows when it is padded, and the size of the longest."""
+    lengths = [length for c in tree.completions for length in c.lengths]
+    return len(lengths), tree.prefix_size + max(lengths)

@@ -1,6 +1,6 @@
-"""A mixture of experts' routers: how evenly they deal out tokens, and a loss that evens it out.
+"""A mixture of experts' routers: how evenly they spread tokens, and a loss that evens it out.
 
-Only the places that predict a trained token count, and the loss is each sample's own. So neither
+Only the places that predict a trained token count, and the loss is computed per sample. So neither
 depends on how a batch is packed or split.
 """
 
@@ -9,14 +9,16 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 
 from ...config.errors import Fatal
+from ..parallel.mesh import Mesh
 from .batching import MicroBatch
 from .packing import upload
 
 
 class Routing:
+    """Watches the routers through forward hooks. For a dense model it does nothing."""
+
     def __init__(self, model: Any, weight: float, device: torch.device) -> None:
         self._weight, self._device = weight, device
         routers = [m for m in model.modules() if type(m).__name__.endswith("TopKRouter")]
@@ -28,38 +30,41 @@ class Routing:
                 f"trainer.router_balance: the routers of {type(model).__name__} are unknown"
             )
         self.places_T = self._samples_T = torch.empty(0)
-        """In the model's flattened input. The network sets them for each micro-batch."""
-        self._samples, self._tokens, self._is_real = 0, 0, False
+        """The network sets `places_T` for each micro-batch, as indices of its flattened input."""
+        self._samples, self._tokens, self._data_shards = 0, 0, 1
+        self._batch_weight = 0.0
+        """A filler has weight 0: it counts for nothing, but runs as a real micro-batch does."""
         self._found: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._counts_LE: Any = 0
         self._balance: Any = 0
 
-    def begin_update(self, batches: list[MicroBatch]) -> None:
+    def begin_update(self, batches: list[MicroBatch], mesh: Mesh) -> None:
         if self.layers:
-            own = sum(len(c.token_ids) for b in batches for t in b for c in t.completions)
-            dist.all_reduce(tokens := torch.tensor(own, device=self._device))
+            count = sum(len(c.token_ids) for b in batches for t in b for c in t.completions)
+            mesh.sum_over_data(tokens := torch.tensor(count, device=self._device))
+            self._data_shards = mesh.data_shards
             self._tokens, self._counts_LE, self._balance = max(1, int(tokens)), 0, 0
 
     def begin_batch(self, batch: MicroBatch, is_real: bool) -> None:
         if self._tokens:
-            lengths = [len(each.token_ids) for tree in batch for each in tree.completions]
+            lengths = [len(c.token_ids) for tree in batch for c in tree.completions]
             samples = np.repeat(np.arange(len(lengths)), lengths)
             self._samples_T = upload([samples], np.int64, self._device)
-            self._samples, self._is_real = len(lengths), is_real
+            self._samples, self._batch_weight = len(lengths), 1.0 if is_real else 0.0
 
     def end_batch(self) -> None:
         if self._tokens:
             counts, balances = map(torch.stack, zip(*self._found.values(), strict=True))
-            self._counts_LE += counts * self._is_real
-            self._balance += balances.mean() * self._is_real
+            self._counts_LE += counts * self._batch_weight
+            self._balance += balances.mean() * self._batch_weight
 
-    def end_update(self) -> dict[str, float]:
-        """The same on every rank."""
+    def end_update(self, mesh: Mesh) -> dict[str, float]:
+        """Return the update's metrics, which are the same on every rank."""
         if not self.layers:
             return {}
         self._tokens = 0
-        for each in (self._counts_LE, self._balance):
-            dist.all_reduce(each)
+        for total in (self._counts_LE, self._balance):
+            mesh.sum_over_data(total)
         fair_L = self._counts_LE.mean(1).clamp(min=1e-9)
         return {
             "expert_load_max": float((self._counts_LE.amax(1) / fair_L).mean()),
@@ -80,8 +85,8 @@ class Routing:
         self._found[layer] = picks_TE.sum(0), balance.detach()
         if not self._weight:
             return None
-        # DeepSpeed averages gradients over ranks.
-        scale = self._weight * self._is_real * dist.get_world_size() / self.layers
+        # DeepSpeed averages gradients over the shards of the data.
+        scale = self._weight * self._batch_weight * self._data_shards / self.layers
         return logits_NE, _WithLoss.apply(scores_NK, scale * balance), chosen_NK
 
 

@@ -21,7 +21,7 @@ from slurmrl.protocol.weights.manifest import read_manifest
 from slurmrl.rollout.engines.base import Request
 from slurmrl.rollout.engines.transformers_engine import TransformersEngine
 from slurmrl.rollout.weights.replica import Replica
-from slurmrl.trainers.text.batching import Tree, deal
+from slurmrl.trainers.text.batching import Tree, make_micro_batches
 from slurmrl.trainers.text.policy import Policy, load_model
 
 LR, TEMPERATURE = 0.5, 0.7
@@ -67,7 +67,7 @@ MIXED = [[[SHOWN], TREES[1:3]], UNEVEN[1]]
 
 
 def update(ranks, lr=1e-2, trees=TREES):
-    return ("update", deal(trees, ranks, 40, packs=True), TOKENS, lr)
+    return ("update", make_micro_batches(trees, ranks, 40, packs=True), TOKENS, lr)
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,6 @@ from slurmrl.data.group import Group, Sample
 from slurmrl.data.preparation.prepare import prepare
 from slurmrl.data.store import Rows
 from slurmrl.rewards.row_check import RewardCheck
-from slurmrl.trainers import offline
 from slurmrl.trainers.algorithms import losses
 from slurmrl.trainers.algorithms.updates import Planner
 from slurmrl.trainers.text.batching import Completion, Tree
@@ -80,7 +79,7 @@ def assert_same(solo, update, trainer, loss):
 )
 def test_without_rollouts(both, tmp_path, kind, rows, ours, theirs):
     solo, trainer = both(kind, rows, ours, theirs)
-    update = offline.plan(list(Rows(tmp_path, "train")), solo.config, solo.annotate)
+    update = solo.plan_rows(list(Rows(tmp_path, "train")))
     batch = trainer.data_collator(list(trainer.train_dataset))
     assert_same(solo, update, trainer, trainer.compute_loss(trainer.model.train(), batch))
 

@@ -6,7 +6,6 @@ import pickle
 import sys
 from datetime import timedelta
 from pathlib import Path
-from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
@@ -15,25 +14,25 @@ from slurmrl.config import buffers
 from slurmrl.config.schema import Algorithm, Config, Distill, Lora, Teacher, Trainer
 from slurmrl.trainers.parallel import storage
 from slurmrl.trainers.parallel.learner import Learner
-from slurmrl.trainers.parallel.team import make_lane, seal_if_written
-from slurmrl.trainers.state.writer import Writer
+from slurmrl.trainers.parallel.ranks import make_write_queue
+from slurmrl.trainers.state.writer import StateWriter
 
 ON_GPU = os.environ.get("DS_ACCELERATOR") != "cpu"
 DEVICE = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if ON_GPU else torch.device("cpu")
 
 
-def save(team, folder, base=None):
-    learner, writer, state = team.learner, team.writer, {}
+def save(learner, writer, folder, base=None):
+    state = {}
     if "state" in folder.name:
-        writer.write_checkpoint(folder, storage.own_state(learner))
+        writer.write_checkpoint(folder, storage.state_files(learner))
         state = {"optimizer_steps": learner.optimizer_steps()}
     else:
-        assert writer.compare(storage.own_weights(learner), bool(base)) == bool(base)
+        assert writer.compare(storage.weight_files(learner), bool(base)) == bool(base)
         writer.write_version(folder, bool(base))
     assert writer.has_finished.wait(60)
     writer.has_finished.clear()
     if dist.get_rank() == 0:
-        assert seal_if_written(team, folder, "test", base, state)
+        assert writer.seal_if_written(folder, "test", base, state)
     dist.barrier()
 
 
@@ -51,7 +50,7 @@ def inspect(learner):
 
 
 def perform(
-    folder, lanes, name, model, trainer, actions, stored_dtype="float32", sgd=False, **method
+    folder, queues, name, model, trainer, actions, stored_dtype="float32", sgd=False, **method
 ):
     """A list among the `trainer`'s settings has a value for each rank."""
     own = {k: v[dist.get_rank()] if isinstance(v, list) else v for k, v in trainer.items()}
@@ -65,14 +64,15 @@ def perform(
     optimizer = (lambda parameters: torch.optim.SGD(parameters)) if sgd else None
     learner = Learner(config, Path(model), stored_dtype, DEVICE, lambda: None, optimizer)
     results = []
-    writer = Writer(
-        learner.device, 2 * buffers.SHARD_BYTES, trainer.get("offload_optimizer"), lanes
+    writer = StateWriter(
+        learner.device, 2 * buffers.SHARD_BYTES, trainer.get("offload_optimizer"), queues
     )
-    team = SimpleNamespace(learner=learner, writer=writer)
     for action, *arguments in actions:
         if action == "update":
             batches, tokens, lr = arguments
-            results.append(learner.update(batches[dist.get_rank()], tokens, lr))
+            result = learner.update(batches[dist.get_rank()], tokens, lr)
+            plain = {name: getattr(result, name) for name in ("grad_norm", "skipped", "peak_bytes")}
+            results.append(result.sums.losses | result.sums.totals | result.replicated | plain)
         elif action == "annotate":
             found = learner.annotate(arguments[0][dist.get_rank()], arguments[1])
             results.append([{key: each.tolist() for key, each in own.items()} for own in found])
@@ -81,7 +81,12 @@ def perform(
         elif action == "load":
             storage.read_checkpoint(learner, folder / arguments[0])
         else:
-            save(team, folder / f"{name}.{action}", *(f"{name}.{base}" for base in arguments))
+            save(
+                learner,
+                writer,
+                folder / f"{name}.{action}",
+                *(f"{name}.{base}" for base in arguments),
+            )
     (folder / f"{name}.{dist.get_rank()}.json").write_text(json.dumps(results))
     learner.engine.destroy()
 
@@ -94,8 +99,8 @@ if __name__ == "__main__":
     backend, timeout = "nccl" if ON_GPU else "gloo", timedelta(seconds=4321)
     dist.init_process_group(backend, f"file://{jobs_file}.meet", timeout, ranks, rank)
     buffers.SHARD_BYTES = 100_000  # several files, even for a tiny model
-    lanes = (make_lane(), make_lane())
+    queues = (make_write_queue(), make_write_queue())
     for job in pickle.loads(jobs_file.read_bytes()):
         print("==", job["name"], flush=True)
-        perform(jobs_file.parent, lanes, **job)
+        perform(jobs_file.parent, queues, **job)
     os._exit(0)

@@ -103,7 +103,7 @@ def test_the_tokens_trained_on_are_those_sampled_though_the_template_rewrites_hi
 def test_a_tools_output_has_no_loss(stage, packs):
     (group,) = stage.play(THOUGHTFUL)
     group.samples[1] = replace(group.samples[1], reward=0.0, logprobs=group.samples[1].logprobs + 1)
-    solo = Solo(stage.config, stage.model, (2, 300), packs)
+    solo = Solo(stage.config, stage.model, 2, 300, packs)
     (update,) = Planner(stage.config, solo.annotate).plan([group], 1)
     model, expected = AutoModelForCausalLM.from_pretrained(stage.model), 0
     model.load_state_dict(solo.networks.main.model.state_dict())

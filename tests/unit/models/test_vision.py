@@ -27,9 +27,9 @@ from slurmrl.models.files import VISION_FAMILIES
 from slurmrl.models.images import Picture, as_picture
 from slurmrl.models.vision import Vision
 from slurmrl.rewards.row_check import RewardCheck
-from slurmrl.trainers import offline
 from slurmrl.trainers.text.batching import to_tree
 from slurmrl.trainers.text.policy import Policy, load_model
+from slurmrl.trainers.text.rows import TextRows
 
 A, B, WIDE = as_picture(noise(0)), as_picture(noise(1)), as_picture(noise(2, (10, 40)))
 ROWS = [
@@ -166,7 +166,7 @@ def test_sft_learns_the_reply_to_an_image(tmp_path, models):
     turns += [*user("and<image>"), {"role": "assistant", "content": "snow"}]
     path = write(tmp_path / "sft.parquet", {"messages": turns, "images": [A.content, B.content]})
     rows, config = prepared(tmp_path, models["idefics3"], path)
-    (tree,) = offline.plan([rows.with_pictures(0)], config, None).trees
+    (tree,) = TextRows(config, None, None).read(1, [rows.with_pictures(0)])
     assert tiny_chat.make_tokenizer().decode(tree.completions[0].token_ids) == "fog</s>snow</s>"
     assert tree.pictures == [A, B]
     assert (tree.prompt_ids < 0).sum() == (tree.completions[0].branches[0].inputs < 0).sum() == 20
@@ -175,7 +175,7 @@ def test_sft_learns_the_reply_to_an_image(tmp_path, models):
 def test_both_replies_of_a_preference_see_its_images(tmp_path, models):
     pair = ROWS[2] | {"chosen": "fog", "rejected": "snow"}
     rows, config = prepared(tmp_path, models["idefics3"], write(tmp_path / "dpo.parquet", pair))
-    (tree,) = offline.plan([rows.with_pictures(0)], config, lambda *_: None).trees
+    (tree,) = TextRows(config, None, None).read(1, [rows.with_pictures(0)])
     model = AutoModelForImageTextToText.from_pretrained(models["idefics3"])
     replies = [each.token_ids for each in tree.completions]
     assert tiny_chat.make_tokenizer().batch_decode(replies) == ["fog</s>", "snow</s>"]

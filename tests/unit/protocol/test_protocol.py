@@ -24,7 +24,7 @@ from hypothesis.stateful import (
     rule,
     run_state_machine_as_test,
 )
-from simulation import FrozenView, World, killed_at, served_in, trained_in
+from simulation import FrozenView, Idle, World, killed_at, served_in, trained_in
 
 from slurmrl.config.errors import BadInput, Fatal
 from slurmrl.config.load import load_saved
@@ -60,7 +60,7 @@ class Cluster(RuleBasedStateMachine):
 
     @initialize()
     def begin(self):
-        self.world = World(Path(tempfile.mkdtemp()), steps=1000)
+        self.world = World(Path(tempfile.mkdtemp()), steps=1000, every_steps=1000)
         self.trainers, self.pointers, self.saved = [], [], 0
         self.start_trainer(None)
 
@@ -70,11 +70,11 @@ class Cluster(RuleBasedStateMachine):
 
     def supply(self, training):
         with killed_at(None):
-            training.board._timeout = -1  # every claim without a result has timed out
-            training.board.reopen_abandoned()
+            training.source.board._timeout = -1  # every claim without a result has timed out
+            training.source.board.reopen_abandoned()
             for _ in range(4):
                 self.world.work(training.attempt.pointer())
-            training.board.collect()
+            training.source.board.collect()
 
     @rule(kill=KILL_POINTS)
     def start_trainer(self, kill):
@@ -97,13 +97,15 @@ class Cluster(RuleBasedStateMachine):
         save=st.booleans(),
         settle=st.sampled_from([True, True, False]),
         stale=st.booleans(),
+        overlap=st.booleans(),
         kill=KILL_POINTS,
     )
-    def train(self, age, save, settle, stale, kill):
+    def train(self, age, save, settle, stale, overlap, kill):
         entry = training, view = self.trainers[-1 - age % len(self.trainers)]
         is_zombie = self.world.run.is_superseded(training.attempt)
         self.trainers.remove(entry)  # unless it survives
         self.supply(training)
+        training.ranks.updates_are_slow = overlap
         tolerated = suppress(FileNotFoundError) if is_zombie else nullcontext()
         with view if stale else nullcontext(), tolerated, killed_at(kill):
             self.world.try_step(training)
@@ -309,7 +311,7 @@ def test_full_copies_bound_the_chain_and_the_disk(tmp_path):
 @pytest.fixture
 def after_a_step(tmp_path):
     """Its weights are not yet written, and the next step's rollouts are in."""
-    world = World(tmp_path, steps=9)
+    world = World(tmp_path, steps=9, every_steps=9)
     training = world.start_trainer()
     for _ in range(5):
         world.work(training.attempt.pointer())
@@ -327,10 +329,28 @@ def test_training_goes_on_while_weights_and_a_checkpoint_are_being_written(after
     assert (training.attempt.pointer().version, world.check()) == (2, 1)
 
 
+def test_a_version_is_served_and_rollouts_are_collected_during_the_next_update(after_a_step):
+    world, training = after_a_step
+    seen = []
+
+    def worker_acts(seconds):
+        pointer = training.attempt.pointer()
+        logged = [row["step"] for row in history.metrics(world.run) if "tickets" in row]
+        seen.append(
+            (training.step, pointer.version, logged, len(training.source.board.unconsumed()))
+        )
+        if not world.work(pointer):
+            raise Idle
+
+    training.ranks.others_act, training.ranks.updates_are_slow = worker_acts, True
+    training.train_step()
+    assert seen[0] == (1, 1, [1], 0) and seen[-1] == (1, 1, [1], 2)
+
+
 def test_a_checkpoint_whose_write_hangs_ends_the_attempt(after_a_step):
     world, training = after_a_step
     training.start_saving()
-    training.team.writer._patience = 0
+    training.ranks.writer._patience = 0
     with pytest.raises(TimeoutError, match="1-step-000001 has been stuck"):
         world.try_step(training)
 
@@ -371,7 +391,7 @@ def test_a_damaged_rollout_is_generated_again(tmp_path):
     world.work(training.attempt.pointer())
     (delivered,) = training.attempt.rollouts.iterdir()
     flip_bit(delivered, -20)
-    training.board.collect()
+    training.source.board.collect()
     assert training.attempt.pointer().blocks[0].tries == 1
 
 

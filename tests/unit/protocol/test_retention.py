@@ -118,10 +118,8 @@ def test_a_hook_that_keeps_failing_stops_the_run_before_the_disk_is_full(tmp_pat
     world = hooked(tmp_path, "command")
     train(world, training := world.start_trainer(), 5)
     assert len(on_disk(world)) == 5
-    training.publish_first = lambda: None
-    training.train_step = lambda: None
     with pytest.raises(Fatal, match="on 5 checkpoints, which are all kept"):
-        training.run()
+        world.finish(training)
 
 
 def test_an_async_hook_is_awaited(tmp_path):

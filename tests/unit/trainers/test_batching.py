@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from slurmrl.config.schema import Trainer
 from slurmrl.data.group import Group, Sample
 from slurmrl.trainers.algorithms.schedule import learning_rate
-from slurmrl.trainers.text.batching import Completion, Tree, deal
+from slurmrl.trainers.text.batching import Completion, Tree, make_micro_batches
 
 
 def group(*rewards):
@@ -35,11 +35,11 @@ SHAPES = st.tuples(st.integers(1, 20), st.lists(st.integers(1, 30), min_size=1, 
 @given(
     st.lists(SHAPES, min_size=1, max_size=9), st.integers(1, 4), st.integers(1, 99), st.booleans()
 )
-def test_dealing_keeps_each_completion_with_its_prompt_and_within_the_budget(
+def test_batching_keeps_each_completion_with_its_prompt_and_within_the_budget(
     shapes, ranks, budget, packs
 ):
     trees = [tree(number, *shape) for number, shape in enumerate(shapes)]
-    shares = deal(trees, ranks, budget, packs)
+    shares = make_micro_batches(trees, ranks, budget, packs)
     assert len(shares) == ranks and len(set(map(len, shares))) == 1
     batches = [batch for share in shares for batch in share if batch]
     for batch in batches:
@@ -53,14 +53,21 @@ def test_dealing_keeps_each_completion_with_its_prompt_and_within_the_budget(
 def test_the_copies_of_a_long_prompts_keys_count_towards_the_budget():
     trees = [tree(0, 2048, [128] * 8)]
     assert trees[0].tokens < 4000
-    assert [len(batch[0].completions) for batch in deal(trees, 1, 4000, True)[0]] == [5, 3]
+    (batches,) = make_micro_batches(trees, 1, 4000, True)
+    assert [len(batch[0].completions) for batch in batches] == [
+        5,
+        3,
+    ]
 
 
 def test_long_tailed_lengths_are_balanced_over_ranks_in_every_round():
     lengths = np.random.default_rng(0).geometric(1 / 400, (64, 8)).clip(max=2048)
     trees = [tree(number, 128, own) for number, own in enumerate(lengths)]
     sizes = np.array(
-        [[sum(t.tokens for t in b) for b in own] for own in deal(trees, 8, 16384, True)]
+        [
+            [sum(t.tokens for t in b) for b in own]
+            for own in make_micro_batches(trees, 8, 16384, True)
+        ]
     )
     assert sizes.shape == (8, 2)
     assert sizes.max(0).sum() < 1.05 * sum(each.tokens for each in trees) / 8

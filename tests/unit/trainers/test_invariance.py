@@ -12,7 +12,6 @@ from plain import Solo, make_trees, value_and_gradient
 from slurmrl.config.schema import Algorithm, Config, Lora
 from slurmrl.data.group import Group, Sample
 from slurmrl.data.store import Row
-from slurmrl.trainers import offline
 from slurmrl.trainers.algorithms.updates import Planner
 
 CONFIGS = {
@@ -28,7 +27,8 @@ def solo(name, model, packs):
     return Solo(CONFIGS[name], model, packs=packs)
 
 
-def result(own, seed):
+def result(own, seed, ranks=1, token_budget=999):
+    own.mesh.data_shards, own.learner.token_budget = ranks, token_budget
     trees = make_trees(seed, 4)
     if own.config.algorithm.is_offline:
         rows = [Row("", sequences=[]) for _ in trees]
@@ -38,7 +38,7 @@ def result(own, seed):
                 row.sequences.append(
                     {"token_ids": whole, "spans": [[len(tree.prompt_ids), len(whole)]]}
                 )
-        update = offline.plan(rows, own.config, own.annotate)
+        update = own.plan_rows(rows)
     else:
         groups = [
             Group(0, tree.prompt_ids, list(map(as_sample, tree.completions))) for tree in trees
@@ -55,9 +55,7 @@ def as_sample(each):
 @settings(max_examples=8)
 @given(st.integers(0, 99), st.booleans(), st.integers(1, 3), st.integers(1, 60))
 def test_padding_packing_budget_and_ranks_change_nothing(model, name, seed, packs, ranks, budget):
-    solo(name, model, True).dealing = (1, 999, True)
     loss, gradient = result(solo(name, model, True), seed)
-    solo(name, model, packs).dealing = (ranks, budget, packs)
-    other_loss, other = result(solo(name, model, packs), seed)
+    other_loss, other = result(solo(name, model, packs), seed, ranks, budget)
     assert other_loss == pytest.approx(loss, abs=1e-4) and gradient.any()
     assert torch.dist(other, gradient) < 1e-3 * gradient.norm()

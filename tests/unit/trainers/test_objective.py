@@ -17,7 +17,7 @@ from slurmrl.trainers.algorithms import losses
 from slurmrl.trainers.algorithms.objective import make_objective
 from slurmrl.trainers.algorithms.tokens import Tokens
 from slurmrl.trainers.algorithms.updates import Planner
-from slurmrl.trainers.text.batching import deal
+from slurmrl.trainers.text.batching import make_micro_batches
 from slurmrl.trainers.text.head import read_logits
 
 VOCABULARY = 6
@@ -138,7 +138,7 @@ def our_loss(samples, config, budget=99, ranks=1):
     updates, objective, total = Planner(config, annotate).plan(groups, 1), make_objective(config), 0
     for update in updates:
         for batch in filter(
-            None, (b for own in deal(update.trees, ranks, budget, True) for b in own)
+            None, (b for own in make_micro_batches(update.trees, ranks, budget, True) for b in own)
         ):
             tokens = Tokens(batch, torch.device("cpu"))
             own = [flat[each.extras["which"]] for tree in batch for each in tree.completions]

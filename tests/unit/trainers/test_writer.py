@@ -7,13 +7,14 @@ import torch
 from simulation import Deferred
 
 from slurmrl.trainers.state import writer
-from slurmrl.trainers.state.writer import Lane, Writer
+from slurmrl.trainers.state.writer import StateWriter, WriteQueue
 
 
 def test_slow_writes_may_take_any_time_while_a_stuck_one_may_not(tmp_path, monkeypatch):
     clock, disk = SimpleNamespace(now=0), Deferred()
     monkeypatch.setattr(writer, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    saving = Writer(torch.device("cpu"), 1 << 40, lanes=(Lane(), Lane(thread=disk)), patience=10)
+    queues = WriteQueue(), WriteQueue(thread=disk)
+    saving = StateWriter(torch.device("cpu"), 1 << 40, queues=queues, patience=10)
     files = [(f"-{number}", {"w": torch.ones(2)}) for number in range(4)]
     saving.compare(files, wants_delta=False)
     saving.write_copy(tmp_path / "ahead")

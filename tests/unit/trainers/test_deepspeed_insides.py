@@ -1,0 +1,47 @@
+"""The private parts of DeepSpeed that trainers/parallel/zero.py relies on are where it expects.
+
+Setting an attribute that has been renamed raises nothing, so a move would otherwise go unnoticed.
+The source is read and not imported, which would take seconds.
+"""
+
+import re
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+from harness import ROOT
+
+DEEPSPEED = Path(find_spec("deepspeed").origin).parent
+INSIDES = {
+    "comm/torch.py": [r"ops\.__compatible_ops__\.get\("],
+    "ops/op_builder/cpu/comm.py": [r'NAME = "deepspeed_shm_comm"'],
+    "utils/groups.py": [r"if _WORLD_GROUP is None:", r"return _WORLD_GROUP"],
+    "runtime/engine.py": [r"optimizer\.overlapping_partition_gradients_reduce_epilogue\(\)"],
+    "runtime/zero/stage_1_and_2.py": [
+        r"self\.bit16_groups = ",
+        r"if not self\._hp_optimizer_states_linked:",
+        r"def _lazy_init_hp_params_optimizer_state\(self\)",
+        r"def process_gradients\(self, \w+, \w+\)",
+        r"self\.process_gradients\(",
+        r"def overlapping_partition_gradients_reduce_epilogue\(self\)",
+    ],
+    "runtime/zero/partition_parameters.py": [
+        r"\.ds_id = ",
+        r"\.ds_shape = ",
+        r"\.ds_tensor = ",
+        r"\.ds_tensor\.ds_numel = ",
+    ],
+}
+
+
+@pytest.mark.parametrize("file", INSIDES)
+def test_no_private_part_has_moved(file):
+    source = (DEEPSPEED / file).read_text()
+    assert [pattern for pattern in INSIDES[file] if not re.search(pattern, source)] == []
+
+
+def test_only_the_parallel_folder_knows_deepspeed():
+    marks = re.compile(r"(import|from) deepspeed|HfDeepSpeedConfig|\bds_(id|shape|tensor|numel)\b")
+    files = [file for init in ROOT.glob("*/__init__.py") for file in init.parent.rglob("*.py")]
+    knowing = {file.parent.relative_to(ROOT) for file in files if marks.search(file.read_text())}
+    assert knowing == {Path("trainers/parallel")}

@@ -1,0 +1,1 @@
+"""Where batches come from: the workers' rollouts, or the rows of the data."""

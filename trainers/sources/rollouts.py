@@ -1,0 +1,146 @@
+"""Batches for online methods: each version opens tickets, and workers deliver their outcomes."""
+
+import math
+import time
+
+from ...config.errors import Fatal, WorkersNeedRoom
+from ...data.group import FLAT
+from ...protocol.exchange.board import HEARTBEAT_POLL_SECONDS, Board
+from ...protocol.exchange.teaching import TeacherRequests
+from ...runtime.process import Process
+from ..evaluation import Evaluations, PendingEvaluation
+from ..interruptions import Interrupted
+from ..metrics.recorder import Recorder
+from ..metrics.speed import worker_metrics
+from ..state.publisher import Version
+from .base import BatchSource, StepBatch
+
+_MAX_PENDING_EVALUATIONS = 2
+
+
+class RolloutSource(BatchSource):
+    """Evaluations run on the workers too, beside training, each on the weights of one step."""
+
+    needs_weights = True
+
+    def __init__(
+        self, process: Process, step: int, ticket: int, evaluations: Evaluations, recorder: Recorder
+    ) -> None:
+        self._config, self._assignment = process.config, process.assignment
+        self._evaluations, self._recorder = evaluations, recorder
+        self._prompts = self._config.trainer.prompts_per_step
+        attempt = process.run.attempt(self._assignment.attempt)
+        timeout = self._config.cluster.node_timeout_seconds
+        self.board = Board(attempt, ticket, timeout, self._assignment.poll_seconds)
+        self._teachers = TeacherRequests(attempt, self._assignment.teacher_nodes)
+        self._served: Version | None = None
+        self._is_evaluating = False
+        self._next_heartbeat_poll = 0.0
+
+    def waiting_for(self, step: int) -> str | None:
+        self._check_drops()
+        tickets = self.board.next_batch(self._prompts)
+        has_backlog = len(self._evaluations.pending) >= _MAX_PENDING_EVALUATIONS
+        if has_backlog or tickets is None or not self._teachers.have_answered(tickets):
+            return "rollouts"
+        if not self._assignment.memory.takes_turns:
+            return None
+        # Serving a version hands the GPUs back to the workers, so it must not come mid-update.
+        if self._served is None or self._served.step < step - 1:
+            return "the weights"
+        self.board.set_turn("trainer")
+        return None if self._are_asleep(self._served.name) else "the workers to sleep"
+
+    def take(self, step: int) -> StepBatch:
+        tickets, outcomes = self.board.take(self._prompts)
+        usable = [outcome for outcome in outcomes if outcome.dropped is None]
+        staleness = max(step - 1 - (outcome.oldest_version or 0) for outcome in usable)
+        if staleness > self._config.rollout.max_staleness:
+            raise RuntimeError(f"tickets {tickets} came {staleness} versions late")
+        dropped = {o.ticket: o.dropped.splitlines()[-1][:200] for o in outcomes if o.dropped}
+        return StepBatch(tickets, outcomes, {"dropped": dropped, **worker_metrics(usable)})
+
+    def serve(self, version: Version) -> None:
+        # An attempt's first version opens the whole window of tickets, and each later one moves it
+        # on by a step. No ticket is opened for a step beyond the last.
+        window = self._config.rollout.max_staleness + 1
+        beyond_the_end = max(0, version.step + window - self._config.trainer.steps)
+        new_steps = max(0, (1 if self._served else window) - beyond_the_end)
+        self._served = version
+        if self._evaluations.is_due(version.step):
+            self._evaluations.pending.append(PendingEvaluation(version.step, version.name))
+        self._open_evaluation()
+        share = self._per_worker(self._prompts)
+        self.board.serve(version.step, version.name, new_steps * self._prompts, share)
+
+    def poll(self) -> None:
+        if time.monotonic() >= self._next_heartbeat_poll:
+            self._next_heartbeat_poll = time.monotonic() + HEARTBEAT_POLL_SECONDS
+            self.board.reopen_abandoned()
+        self.board.collect()
+        self._teachers.advance(self.board.unconsumed)
+        outcomes, pending = self.board.take_evaluation(), self._evaluations.pending
+        # One that cannot be trusted stays pending, so a resume with a mended reward repeats it.
+        if outcomes is not None and self._evaluations.score(pending[0].step, outcomes):
+            pending.pop(0)
+            self._is_evaluating = False
+            self._open_evaluation()
+
+    def check_workers(self) -> None:
+        heartbeats, nodes = self.board.heartbeats, self._assignment.worker_nodes
+        live, startup = heartbeats.live(), self._config.cluster.start_timeout_seconds
+        failures = {node: last.worker_failure for node, last in live.items() if last.worker_failure}
+        if outage := self._outage():
+            self._recorder.warn(outage, "outage")
+        for node in self._assignment.teacher_nodes:
+            if node in failures:
+                raise Fatal(f"the teacher on {node} failed. {failures[node].message}")
+            if heartbeats.is_lost(node, startup):
+                raise Interrupted("left", f"the teacher's {node} is lost")
+        for node, failure in failures.items():
+            if self._assignment.memory.shares_gpus and node in nodes and failure.kind == "memory":
+                raise WorkersNeedRoom(failure.message)
+        if not nodes or any(heartbeat.workers for heartbeat in live.values()):
+            return
+        if all(node in live or heartbeats.is_lost(node, startup) for node in nodes):
+            for failure in failures.values():
+                raise Fatal(f"no rollout worker is left. {failure.message}")
+            raise Interrupted("left", "all rollout nodes are lost")
+
+    def check_progress(self, what: str, since: float) -> None:
+        patience = self._config.cluster.patience_seconds
+        if time.monotonic() - max(since, self.board.last_delivery) <= patience:
+            return
+        if outage := self._outage():
+            raise Fatal(f"after {patience:g} s, {outage}")
+        open_blocks = self.board.describe_open()
+        raise TimeoutError(f"waited {patience:g} s for {what}. Still open: {open_blocks}")
+
+    def _open_evaluation(self) -> None:
+        if self._evaluations.pending and not self._is_evaluating:
+            (step, weights), rows = self._evaluations.pending[0], self._evaluations.rows
+            # An evaluation has one sample a row, so this block is as much work as a training one.
+            largest = max(self._per_worker(self._prompts) * self._config.rollout.group_size, 64)
+            self.board.open_evaluation(step, weights, rows, min(self._per_worker(rows), largest))
+            self._is_evaluating = True
+
+    def _per_worker(self, tickets: int) -> int:
+        live = sum(heartbeat.workers for heartbeat in self.board.heartbeats.live().values())
+        return math.ceil(tickets / max(live, self._assignment.workers))
+
+    def _outage(self) -> str | None:
+        """Say which reward waits for its service, if any does."""
+        live = self.board.heartbeats.live().values()
+        return next((heartbeat.outage for heartbeat in live if heartbeat.outage), None)
+
+    def _are_asleep(self, weights: str) -> bool:
+        self.board.reopen_abandoned()  # which reads the heartbeats
+        latest, nodes = self.board.heartbeats.latest, self._assignment.worker_nodes
+        return all(node in latest and latest[node].asleep == weights for node in nodes)
+
+    def _check_drops(self) -> None:
+        """Dropped tickets are replaced, so without this a broken reward would wait for ever."""
+        outcomes = self.board.unconsumed()
+        reasons = [outcome.dropped for outcome in outcomes if outcome.dropped not in (None, FLAT)]
+        if len(reasons) > max(32, 4 * (len(outcomes) - len(reasons)), 2 * self._prompts):
+            raise Fatal(f"{len(reasons)} of the last {len(outcomes)} prompts failed: {reasons[-1]}")

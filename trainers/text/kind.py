@@ -1,0 +1,36 @@
+"""What the two text implementations of `PolicyKind` share: spreading trees over the ranks."""
+
+import numpy as np
+
+from ...config.schema import Config
+from ..algorithms.updates import Update
+from ..kind import ShardedUpdate
+from ..metrics.recorder import Recorder
+from ..parallel.ranks import RankGroup
+from .batching import MicroBatch, Tree, add_extras, make_micro_batches
+
+
+class TextKind:
+    def __init__(self, config: Config, ranks: RankGroup, recorder: Recorder) -> None:
+        self.config, self.ranks, self.recorder = config, ranks, recorder
+
+    def shard(self, update: Update) -> ShardedUpdate:
+        return ShardedUpdate(self._micro_batches(update.trees), update.divisor)
+
+    def annotate(self, trees: list[Tree], names: list[str]) -> None:
+        """Run the named networks without gradients, and add their outputs to the `extras`."""
+        if trees:
+            shards = self._micro_batches(trees)
+            results = self.ranks.call_by_shard(_annotate, [(shard, names) for shard in shards])
+            for shard, extras in zip(shards, results, strict=True):
+                add_extras(shard, extras)
+
+    def _micro_batches(self, trees: list[Tree]) -> list[list[MicroBatch]]:
+        learner, shards = self.ranks.learner, self.ranks.mesh.data_shards
+        return make_micro_batches(trees, shards, learner.token_budget, learner.packs)
+
+
+def _annotate(
+    ranks: RankGroup, batches: list[MicroBatch], names: list[str]
+) -> list[dict[str, np.ndarray]]:
+    return [extras for batch in batches for extras in ranks.learner.annotate(batch, names)]

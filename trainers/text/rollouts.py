@@ -1,0 +1,149 @@
+"""The text kind for online methods: outcomes hold groups of scored completions."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...config.schema import Config
+from ...data.group import FLAT, Failures, Group, Sample, SampleStatus
+from ...models.images import image_names
+from ...protocol.exchange.tickets import Outcome
+from ...tracking.log import Record
+from ...tracking.passing import deciding_rewards, passes
+from ...tracking.scores import pass_at_k
+from ..algorithms.updates import Planner
+from ..kind import ShardedUpdate
+from ..metrics.recorder import Recorder
+from ..parallel.ranks import RankGroup
+from .kind import TextKind
+
+
+class _Examples(NamedTuple):
+    outcomes: list[Outcome]
+    groups: list[Group]
+    """The groups of the outcomes that were not dropped."""
+
+
+class TextRollouts(TextKind):
+    def __init__(self, config: Config, ranks: RankGroup, recorder: Recorder) -> None:
+        super().__init__(config, ranks, recorder)
+        self._planner, self._deciding = Planner(config, self.annotate), deciding_rewards(config)
+
+    def read(self, step: int, items: list[Outcome]) -> _Examples:
+        self.recorder.health.check_batch(step, items)
+        return _Examples(items, _groups(items, dropped=None))
+
+    def plan(self, step: int, examples: _Examples) -> list[ShardedUpdate]:
+        return [self.shard(update) for update in self._planner.plan(examples.groups, step)]
+
+    def record(self, step: int, examples: _Examples, metrics: Record) -> None:
+        outcomes, groups = examples
+        samples = [sample for group in groups for sample in group.scored]
+        tokens = sum(len(sample.token_ids) for sample in samples)
+        # A reward curve without the replaced groups would lean towards the middle.
+        replaced = _groups(outcomes, dropped=FLAT)
+        row = {
+            **_mean_rewards("reward", [*groups, *replaced]),
+            **_pass_rates([*groups, *replaced], self._deciding),
+            **_failure_counts(outcomes),
+            **_episode_metrics(samples),
+            "logprob_gap": None,  # where no sample was run
+            **metrics,
+            "entropy": -sum(float(np.sum(sample.logprobs)) for sample in samples) / tokens,
+            "staleness_max": step - 1 - min(int(sample.versions.min()) for sample in samples),
+            "staleness_mean": step - 1 - sum(int(s.versions.sum()) for s in samples) / tokens,
+            "tokens_per_second": tokens / metrics["step_seconds"],
+            "completion_length": tokens / len(samples),
+            "completion_length_max": max(len(sample.token_ids) for sample in samples),
+            "truncated_share": fmean(s.status is SampleStatus.TRUNCATED for s in samples),
+            "no_variance_share": fmean(group.is_flat for group in groups),
+            "masked_samples": sum(len(group.samples) for group in groups) - len(samples),
+            "dropped_prompts": len(outcomes) - len(groups) - len(replaced),
+            "replaced_prompts": len(replaced),
+        }
+        self.recorder.samples(self._logged_samples(step, groups))
+        self.recorder.step(step, row)
+        self.recorder.health.check_step({"step": step, **row})
+
+    def evaluate(self, step: int, items: Iterable[Outcome]) -> Record | None:
+        outcomes = list(items)
+        if not self.recorder.health.check_evaluation(step, outcomes):
+            return None
+        if dropped := [outcome.dropped for outcome in outcomes if outcome.dropped is not None]:
+            warning = f"evaluation leaves out {len(dropped)} prompts: {dropped[0]}"
+            self.recorder.warn(warning, "evaluation")
+        rewards = _mean_rewards("eval_reward", _groups(outcomes, dropped=None))
+        return rewards | {"eval_dropped_prompts": len(dropped)}
+
+    def _logged_samples(self, step: int, groups: list[Group]) -> Iterator[Record]:
+        """This is lazy, so that images are kept only for the samples that the log takes."""
+        for group in groups:
+            for sample in group.scored:
+                fields: dict[str, Any] = {"reward": sample.reward, "rewards": sample.rewards}
+                if sample.details:
+                    fields["details"] = sample.details
+                if sample.status is SampleStatus.TRUNCATED:
+                    fields["truncated"] = True
+                fields |= sample.episode_fields
+                if names := _images_of(sample, group):
+                    fields["images"] = names
+                for picture in group.pictures:
+                    if picture.name in names:
+                        self.recorder.image(picture.name, picture.content)
+                yield {"step": step, "row": group.row, "completion": sample.text, **fields}
+
+
+def _groups(outcomes: list[Outcome], dropped: str | None) -> list[Group]:
+    return [Group.from_outcome(outcome) for outcome in outcomes if outcome.dropped == dropped]
+
+
+def _images_of(sample: Sample, group: Group) -> list[str]:
+    """An episode sees only some of its group's images."""
+    if not sample.episode:
+        return [picture.name for picture in group.pictures]
+    conversations = [sample.episode.conversation, *sample.episode.side_conversations]
+    return list(dict.fromkeys(name for messages in conversations for name in image_names(messages)))
+
+
+def _mean_rewards(prefix: str, groups: list[Group]) -> Record:
+    """Average the total reward, each of its parts, and the total on each part of the data."""
+    columns: dict[str, list[float]] = {prefix: []}
+    for group in groups:
+        for sample in group.scored:
+            numbers = {name: v for name, v in sample.details.items() if isinstance(v, float)}
+            values = {f"{prefix}/{name}": v for name, v in (sample.rewards | numbers).items()}
+            totals = [prefix, *(f"{prefix}_on/{curve}" for curve in group.curves)]
+            for name, value in (values | dict.fromkeys(totals, sample.reward)).items():
+                columns.setdefault(name, []).extend([] if value is None else [value])
+    return {name: fmean(column) if column else None for name, column in columns.items()}
+
+
+def _pass_rates(groups: list[Group], deciding: list[str]) -> dict[str, float]:
+    """Estimate pass@k for each power of two up to the groups' size."""
+    counts = [
+        (len(group.samples), sum(passes(deciding, s.rewards, s.details) for s in group.scored))
+        for group in groups
+    ]
+    ks = [1 << power for power in range(min(size for size, _ in counts).bit_length())]
+    return {f"pass_at_{k}": fmean(pass_at_k(*count, k) for count in counts) for k in ks}
+
+
+def _failure_counts(outcomes: list[Outcome]) -> dict[str, int]:
+    counts = Counter[str]()
+    for outcome in outcomes:
+        counts.update(Failures.of(outcome).counts)
+    return {f"failures/{name}": count for name, count in counts.items()}
+
+
+def _episode_metrics(samples: list[Sample]) -> dict[str, float]:
+    if not (episodes := [sample.episode for sample in samples if sample.episode]):
+        return {}
+    messages = [message for episode in episodes for message in episode.conversation]
+    return {
+        "turns": fmean(len(episode.turn_rewards) for episode in episodes),
+        "tool_calls": sum(len(m.get("tool_calls", ())) for m in messages) / len(episodes),
+        "mistakes": fmean(episode.mistakes for episode in episodes),
+    }
