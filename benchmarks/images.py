@@ -48,6 +48,7 @@ def agree(root: Path, overrides: list[str]) -> None:
     from slurmrl.data.preparation.prepare import prepare
     from slurmrl.data.store import Rows
     from slurmrl.models.files import locate_model
+    from slurmrl.models.loading import load_model
     from slurmrl.protocol.run.memory import WorkerPlan
     from slurmrl.rewards.row_check import RewardCheck
     from slurmrl.rollout.engines.base import Request
@@ -55,7 +56,7 @@ def agree(root: Path, overrides: list[str]) -> None:
     from slurmrl.rollout.weights.replica import Replica
     from slurmrl.runtime.device import compute_dtype, gpu_bytes, select_device
     from slurmrl.trainers.text.batching import Completion, Tree
-    from slurmrl.trainers.text.policy import Policy, load_model
+    from slurmrl.trainers.text.policy import Policy
 
     config = load_config(EXAMPLE / "config.yaml", [*overrides, "trainer.compile=false"])
     (data := root / "agree").mkdir()

@@ -11,11 +11,11 @@ from ..config.errors import BadInput
 from ..config.schema import Data
 from ..models.chat.tool_text import as_parts, as_plain_turns, knows_tools, with_parsed_arguments
 from ..models.export_settings import original_template
+from ..models.families import NO_VISION
 from ..models.images import image_names
 from .store import Prompt
 
 _MOST_CHARACTERS_A_TOKEN = 64  # so that a text far past the limit is never tokenized
-BLIND = "there is an image, and only the families Idefics3, SmolVLM and LLaVA can be shown one"
 _TAGS = re.compile(r"</?(think|answer|tool_call)>")
 
 
@@ -74,7 +74,7 @@ class Encoder:
         if self._sees:  # such templates take no plain string
             prompt = [each | {"content": as_parts(each["content"])} for each in prompt]
         elif image_names(prompt):
-            raise BadInput(BLIND)
+            raise BadInput(NO_VISION)
         prefilled = not end and prompt[-1]["role"] == "assistant"
         asks = not prefilled and end != "whole"
         ours = {"add_generation_prompt": asks, "continue_final_message": prefilled}

@@ -6,9 +6,9 @@ from typing import Any
 
 from ..config.errors import BadInput
 from ..models.chat.tool_text import as_parts
+from ..models.families import NO_VISION
 from ..models.images import Picture, as_picture, image_names, image_of, map_images, stored_part
 from .columns import is_empty, spelling
-from .prompts import BLIND
 from .store import Prompt, Row
 
 _MARK = "<image>"
@@ -100,7 +100,7 @@ def refuse_images(stored: dict[str, Any]) -> None:
     for name in _image_columns(stored, None):
         if _holds_image(value := stored[name]) or str(value).startswith(("http://", "https://")):
             raise BadInput(
-                f"in column {name!r} {BLIND}. To train on the text alone, have a transform set "
+                f"in column {name!r} {NO_VISION}. To train on the text alone, have a transform set "
                 "the column to None."
             )
 

@@ -11,7 +11,7 @@ from ..config.schema import Config, Lora
 from ..protocol import files
 from ..protocol.weights.tensors import Tensors, write_shard
 from ..runtime.device import product_in_fp32
-from .files import VISION_FAMILIES
+from .families import family_of
 
 WEIGHTS = "adapter_model.safetensors"
 _PREFIX, _HEADS = "base_model.model.", ("lm_head", "embed_out", "score")
@@ -22,11 +22,8 @@ def add_adapter(model: Any, lora: Lora) -> Any:
     from peft import LoraConfig, inject_adapter_in_model
 
     linear = [n for n, m in model.named_modules() if isinstance(m, torch.nn.Linear | Conv1D)]
-    targets = lora.targets or sorted({name.rpartition(".")[2] for name in linear} - set(_HEADS))
-    if model.config.model_type in VISION_FAMILIES:  # vLLM serves no adapter in a vision tower
-        own = {id(module) for module in model.get_decoder().modules()}
-        inside = [name for name in linear if id(model.get_submodule(name)) in own]
-        targets = [name for name in inside if name.endswith(tuple(f".{t}" for t in targets))]
+    endings = lora.targets or sorted({name.rpartition(".")[2] for name in linear} - set(_HEADS))
+    targets = family_of(model.config).adapter_targets(model, linear, endings)
     settings = LoraConfig(r=lora.rank, lora_alpha=_alpha(lora), target_modules=targets)
     inject_adapter_in_model(settings, model)
     for name, parameter in model.named_parameters():

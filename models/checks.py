@@ -7,11 +7,10 @@ from typing import Any
 from ..config.errors import BadInput, suggest
 from ..config.references import matches
 from ..config.schema import Config
-from ..data.prompts import BLIND
 from ..protocol.weights.manifest import read_header
+from .families import NO_VISION, family_of, read_family
 from .files import (
     describe_weights,
-    has_vision,
     load_tokenizer_and_config,
     locate_model,
     weight_files,
@@ -24,16 +23,17 @@ _EPISODE_TOKENS = 8192
 def check_method_fits(config: Config, model: Path, model_config: Any) -> None:
     from transformers.models.auto import modeling_auto
 
-    algorithm, kind = config.algorithm, model_config.model_type
+    algorithm, text_family = config.algorithm, family_of(model_config)
+    kind = text_family.name
     scores = algorithm.has_critic or algorithm.name == "reward_model"
     if scores and kind not in modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES:
         raise BadInput(f"algorithm.name={algorithm.name} needs a scoring head, and {kind} has none")
-    sees = has_vision(model)
-    if sees and (scores or config.distill.teachers):
+    has_vision = read_family(model).has_vision
+    if has_vision and (scores or config.distill.teachers):
         raise BadInput("a vision-language model can have no critic, scoring head or teacher")
-    if not sees and (config.data.image_key or config.data.image_args):
-        raise BadInput(f"data.image_key or data.image_args is set: {BLIND}")
-    if config.trainer.router_balance and not getattr(model_config, "num_experts_per_tok", None):
+    if not has_vision and (config.data.image_key or config.data.image_args):
+        raise BadInput(f"data.image_key or data.image_args is set: {NO_VISION}")
+    if config.trainer.router_balance and not text_family.experts_per_token:
         raise BadInput(f"trainer.router_balance: a {kind} has no experts")
     if algorithm.score_centering > model_config.vocab_size:
         raise BadInput("algorithm.score_centering exceeds the model's vocabulary")

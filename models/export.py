@@ -17,10 +17,9 @@ from ..protocol.weights.manifest import read_manifest
 from ..protocol.weights.tensors import Tensors, read_file, write_shard
 from ..protocol.weights.versions import complete_model, link_model
 from . import adapters
-from .embedding import auto_class
 from .export_settings import add_training_settings
 from .files import small_files, weight_files
-from .loading import as_stored
+from .loading import as_stored, auto_class
 from .trained_weights import CRITIC, trained_weights
 
 _MASTER_WEIGHT = "weight/"

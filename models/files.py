@@ -6,19 +6,16 @@ import os
 import shutil
 import sys
 from collections import Counter
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ..config.errors import BadInput
 from ..protocol import files
 from ..protocol.weights.manifest import read_header
+from .families import VISION_FAMILIES, family_of
 from .hub import SMALL_FILES, TEMPLATES, fetch_model, weight_names
 
 _FLOATS = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
-# Their images become features in the place of tokens, with plain positions and attention.
-VISION_FAMILIES = {"idefics3": "Idefics3", "smolvlm": "Idefics3", "llava": "Llava"}
-"""With the processor that each takes."""
 
 
 def check_model_path(path: str, key: str = "model.path") -> None:
@@ -36,13 +33,6 @@ def check_model_path(path: str, key: str = "model.path") -> None:
 def locate_model(path: str, key: str = "model.path", weights: bool = True) -> Path:
     """The folder of a model that is given by path or by name, downloaded if need be."""
     return Path(path) if os.path.isabs(path) else fetch_model(path, key, weights)
-
-
-def has_vision(folder: Path) -> bool:
-    """False for a damaged config, of which transformers will say what is wrong."""
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        return json.loads((folder / "config.json").read_bytes())["model_type"] in VISION_FAMILIES
-    return False
 
 
 def small_files(folder: Path) -> list[Path]:
@@ -112,16 +102,6 @@ def describe_weights(folder: Path) -> tuple[int, str]:
     return counts.total(), _FLOATS[dtype]
 
 
-def cached_per_token(model_config: Any) -> int | None:
-    try:
-        heads = model_config.num_attention_heads
-        width = getattr(model_config, "head_dim", None) or model_config.hidden_size // heads
-        heads = getattr(model_config, "num_key_value_heads", None) or heads
-        return int(2 * model_config.num_hidden_layers * heads * width)
-    except (AttributeError, TypeError):  # it has no attention, or another kind in each layer
-        return None
-
-
 def hide_torch() -> None:
     """Tokenizers need no torch, and importing it from a shared filesystem can take a minute."""
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
@@ -137,9 +117,10 @@ def load_tokenizer_and_config(model: Path) -> tuple[Any, Any]:
         tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
     except Exception as error:
         raise BadInput(f"model.path: transformers cannot read {model}: {error}") from None
-    if model_config.model_type not in (*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *VISION_FAMILIES):
+    family = family_of(model_config)
+    if family.name not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not family.has_vision:
         raise BadInput(
-            f"model.path: a {model_config.model_type} is not a causal language model, nor one of "
+            f"model.path: a {family.name} is not a causal language model, nor one of "
             f"the vision-language families {', '.join(VISION_FAMILIES)}"
         )
     if getattr(model_config, "quantization_config", None):

@@ -14,14 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from ..protocol.weights.manifest import read_header
-from .files import has_vision, weight_files
+from .families import read_family
+from .files import weight_files
 
-# In these, tokens meet only in plain attention, and the logits are a plain product.
-PACKED_FAMILIES = (
-    "gemma", "gemma3_text", "glm4", "gpt2", "gpt_neox", "llama", "mistral", "mixtral", "olmo2",
-    "phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "smollm3",
-)  # fmt: skip
-_UNUSUAL = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention")
 _IN_LAYER = re.compile(r"(.*?)\.?(\d+)\.(.*)")
 
 
@@ -50,17 +45,12 @@ class Shape:
     """Rows plus columns, summed over the layers' linear modules of each name. An adapter has
     that many parameters for each rank."""
     packs: bool
-    sees: bool
-
-
-def can_pack(settings: Mapping[str, Any]) -> bool:
-    """For the config of a model's text part."""
-    return settings.get("model_type") in PACKED_FAMILIES and not any(map(settings.get, _UNUSUAL))
+    has_vision: bool
 
 
 def read_shape(folder: Path) -> Shape:
     whole = json.loads((folder / "config.json").read_bytes())
-    settings = whole.get("text_config") or whole
+    family, settings = read_family(folder), whole.get("text_config") or whole
     tensors: dict[str, list[int]] = {}
     for path in weight_files(folder):
         with path.open("rb") as file:
@@ -114,8 +104,8 @@ def read_shape(folder: Path) -> Shape:
         heads=heads,
         key_heads=settings.get("num_key_value_heads") or heads,
         linear_sides=dict(sides),
-        packs=can_pack(settings),
-        sees=has_vision(folder),
+        packs=family.text.packs,
+        has_vision=family.has_vision,
     )
 
 

@@ -4,7 +4,6 @@ In a sequence, a negative id stands for one feature of one image. So two sequenc
 if their images are, and a sequence can be cut or packed anywhere.
 """
 
-import json
 from functools import lru_cache
 from importlib import import_module
 from pathlib import Path
@@ -13,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from ..config.errors import BadInput, suggest
-from .files import VISION_FAMILIES, has_vision
+from .families import read_family
+from .families.base import VisionLanguage
 from .images import Picture
 
 _MOST_FEATURES = 1 << 16
@@ -21,7 +21,8 @@ _CACHED_IMAGES = 16
 
 
 def load_vision(model: Path, arguments: dict[str, Any]) -> "Vision | None":
-    return Vision(model, arguments) if has_vision(model) else None
+    family = read_family(model)
+    return Vision(model, family, arguments) if isinstance(family, VisionLanguage) else None
 
 
 def feature_ids(image: int, count: int) -> range:
@@ -35,8 +36,8 @@ def decode_features(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 class Vision:
-    def __init__(self, model: Path, arguments: dict[str, Any]) -> None:
-        self._processor = _load_processor(model, arguments)
+    def __init__(self, model: Path, family: VisionLanguage, arguments: dict[str, Any]) -> None:
+        self.family, self._processor = family, _load_processor(model, family, arguments)
         self.tokenizer, self.token_id = self._processor.tokenizer, self._processor.image_token_id
         self._layouts: dict[tuple[int, int], list[int]] = {}
         self._layout = lru_cache(4096)(self._find_layout)
@@ -91,17 +92,16 @@ class Vision:
         return made["input_ids"][0].tolist(), arrays
 
 
-def _load_processor(model: Path, arguments: dict[str, Any]) -> Any:
+def _load_processor(model: Path, family: VisionLanguage, arguments: dict[str, Any]) -> Any:
     """Always with Pillow's resizing: torchvision's differs, and not every node has it."""
     from transformers import AutoTokenizer
     from transformers.image_processing_base import ImageProcessingMixin
 
-    family = VISION_FAMILIES[json.loads((model / "config.json").read_bytes())["model_type"]]
     try:
         settings = ImageProcessingMixin.get_image_processor_dict(model)[0]
         kind = settings["image_processor_type"].partition("ImageProcessor")[0]
-        of_images = _class(kind, "image_processing_pil", "ImageProcessorPil")
-        whole = _class(family, "processing", "Processor")
+        of_images = _pillow_class(kind)
+        whole = family.processor_class()
         own = whole.get_processor_dict(model)[0]
     except Exception as error:
         raise BadInput(f"model.path: cannot read its image processor: {error!r}") from None
@@ -119,7 +119,7 @@ def _load_processor(model: Path, arguments: dict[str, Any]) -> Any:
     return processor
 
 
-def _class(name: str, module: str, ending: str) -> Any:
-    """From its own module, since transformers' index asks some for torchvision without need."""
-    folder = name.lower()
-    return getattr(import_module(f"transformers.models.{folder}.{module}_{folder}"), name + ending)
+def _pillow_class(name: str) -> Any:
+    """From its own module, since transformers' index may ask for torchvision needlessly."""
+    module = f"transformers.models.{name.lower()}.image_processing_pil_{name.lower()}"
+    return getattr(import_module(module), f"{name}ImageProcessorPil")

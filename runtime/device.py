@@ -48,15 +48,3 @@ def product_in_fp32(left: Any, right: Any) -> Any:
     if left.is_cuda and not torch.version.hip and left.dtype != torch.float32:
         return torch.mm(left, right, out_dtype=torch.float32)
     return left.float() @ right.float()
-
-
-def keep_logits_in_fp32(model: Any) -> None:
-    """For a model of transformers."""
-    from torch.nn.functional import linear
-
-    def forward(hidden: Any) -> Any:
-        bias = None if head.bias is None else head.bias.float()
-        return linear(hidden.float(), head.weight.float(), bias)
-
-    head = model.get_output_embeddings()
-    head.forward = forward

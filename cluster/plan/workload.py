@@ -79,7 +79,7 @@ class Workload:
         """No budget splits one sequence, or a pair of them that is compared."""
         sequences = 2 if self.config.algorithm.name in ("dpo", "reward_model") else 1
         prompt = self.facts.longest_prompt
-        towers = FEATURE_TOKENS * prompt if self.model.sees else 0
+        towers = FEATURE_TOKENS * prompt if self.model.has_vision else 0
         return sequences * self.longest + towers
 
     @property

@@ -12,7 +12,7 @@ from ...config.limits import COLUMNS
 from ...config.schema import Config
 from ...models import files as model_files
 from ...models.checks import check_method_fits, check_teachers, episode_limit
-from ...models.files import has_vision
+from ...models.families import family_of, read_family
 from ...models.images import image_names
 from ...protocol.run.directory import Facts
 from ..conversations import Conversations, cut
@@ -49,7 +49,7 @@ def check_first_rows(config: Config, make_check: Callable[[Config], RowCheck]) -
     """The first rows of each local data set, without the tokenizer or the user's code."""
     fit, model = make_check(config), Path(config.model.path)
     # Without the hub, we cannot tell whether a model sees, and so what its rows may hold.
-    sees = has_vision(model) if model.is_absolute() else None
+    sees = read_family(model).has_vision if model.is_absolute() else None
     sets = data_sets(config.data, config.algorithm.name, bool(sees))
     check_selections(sets)
     for data_set in sets:
@@ -107,7 +107,7 @@ def prepare(
     if lengths:
         config = lengths.settle(longest, limit)
     longest = limit - config.rollout.max_new_tokens if limit else longest
-    cached = model_files.cached_per_token(model_config)
+    cached = family_of(model_config).cached_per_token
     whole = longest + config.rollout.max_new_tokens
     sizes = (context, longest, rows, cached, check_teachers(config, tokenizer, model_config, whole))
     return tokenizer, Facts(config.model.path, parameters, dtype, stops, *sizes), config

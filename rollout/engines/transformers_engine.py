@@ -8,19 +8,13 @@ from typing import Any
 
 import torch
 from safetensors.torch import load_file
-from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
-    AutoConfig,
-)
-from transformers.core_model_loading import revert_weight_conversion
 
 from ...config.schema import Config
 from ...models import adapters
 from ...models.embedding import embed
+from ...models.loading import as_stored, class_and_config, keep_logits_in_fp32
 from ...models.vision import load_vision
 from ...protocol.weights.pieces import Piece
-from ...runtime.device import keep_logits_in_fp32
 from ..weights.placement import held_by
 from ..weights.replica import Replica
 from .base import Completion, Finished, Request, T
@@ -34,14 +28,8 @@ class TransformersEngine:
     def __init__(
         self, model: Path, config: Config, dtype: str, device: torch.device, stops: list[int]
     ) -> None:
-        self._config = AutoConfig.from_pretrained(model)
+        self._class, self._config = class_and_config(model)
         self._vision = load_vision(model, config.data.image_args)
-        classes = (
-            MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING if self._vision else MODEL_FOR_CAUSAL_LM_MAPPING
-        )
-        self._class = classes[type(self._config)]
-        if self._class.config_class is not type(self._config):
-            self._config = self._config.get_text_config()
         self._dtype, self._device, self._fp32_head = dtype, device, config.trainer.fp32_head
         self._stops, self._max_new_tokens = set(stops), config.rollout.max_new_tokens
         self._replica = Replica(self._load, device)
@@ -123,7 +111,7 @@ class TransformersEngine:
         self._model = model.to(self._device)
         if self._fp32_head:
             keep_logits_in_fp32(model)
-        held = revert_weight_conversion(model, model.state_dict()).items()
+        held = as_stored(model, model.state_dict()).items()
         return held_by(model, (Piece.whole(n, t, dtypes[n]) for n, t in held if n in dtypes))
 
     def _next_batch(self) -> list[Request]:

@@ -16,10 +16,11 @@ from on_engine import CONFIG, ON_GPU, TOLERANCE, Bench, vllm_engine
 from safetensors.torch import save_file
 
 from slurmrl.models.images import as_picture
-from slurmrl.models.vision import Vision
+from slurmrl.models.loading import load_model
+from slurmrl.models.vision import load_vision
 from slurmrl.rollout.engines.base import Request
 from slurmrl.trainers.text.batching import Completion, Tree
-from slurmrl.trainers.text.policy import Policy, load_model
+from slurmrl.trainers.text.policy import Policy
 
 
 def gap(policy, request, made, pictures):
@@ -30,7 +31,7 @@ def gap(policy, request, made, pictures):
 
 def check(folder, family):
     model = tiny_chat.make_seeing_model(folder / "model", family, "bfloat16")
-    vision, known = Vision(model, {}), {}
+    vision, known = load_vision(model, {}), {}
     a, b, wide = (as_picture(tiny_chat.noise(n, (24 - n // 2 * 14, 24))) for n in range(3))
     prompts = {"text": ([1, 20, 21], []), "one": ([1, 3, 20], [a])}
     prompts |= {"other": ([1, 3, 20], [b]), "three": ([1, 3, 22, 3, 3, 20], [b, wide, b])}

@@ -10,12 +10,13 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from slurmrl.config.schema import Config, Rollout, Trainer
+from slurmrl.models.loading import load_model
 from slurmrl.trainers.algorithms.objective import make_objective
 from slurmrl.trainers.algorithms.updates import Update
 from slurmrl.trainers.parallel.learner import Learner
 from slurmrl.trainers.text.batching import Completion, Tree, make_micro_batches
 from slurmrl.trainers.text.networks import Frozen, Trained
-from slurmrl.trainers.text.policy import Policy, load_model
+from slurmrl.trainers.text.policy import Policy
 from slurmrl.trainers.text.rows import TextRows
 
 
@@ -38,7 +39,7 @@ class Solo:
 
     def __init__(self, config, model, ranks=1, token_budget=999, packs=True):
         device, self.config = torch.device("cpu"), config
-        with patch("slurmrl.trainers.text.policy.can_pack", lambda _: packs):
+        with patch("slurmrl.models.families.base.PlainAttention.packs", packs):
             torch.manual_seed(0)
             self.networks = Trained(config, model, "float32", {}, device)
             reference = Frozen(config, model, "float32", device)

@@ -12,13 +12,14 @@ from safetensors.torch import load_file
 from slurmrl.config.load import load_config
 from slurmrl.data.group import Group
 from slurmrl.data.preparation.prepare import prepare
+from slurmrl.models.loading import load_model
 from slurmrl.protocol.exchange import outcomes
 from slurmrl.rewards.row_check import RewardCheck
 from slurmrl.rollout.engines import transformers_engine
 from slurmrl.rollout.evaluation import evaluate
 from slurmrl.rollout.main import make_producer
 from slurmrl.trainers.text.batching import to_tree
-from slurmrl.trainers.text.policy import Policy, load_model
+from slurmrl.trainers.text.policy import Policy
 
 CPU = torch.device("cpu")
 
@@ -93,7 +94,7 @@ class Stage:
         return self.tokenizer.decode([3 if each < 0 else int(each) for each in ids])
 
     def policy(self, packs=True):
-        with patch("slurmrl.trainers.text.policy.can_pack", lambda _: packs):
+        with patch("slurmrl.models.families.base.PlainAttention.packs", packs):
             return Policy(load_model(self.model, "float32", {}), self.config, CPU)
 
     def gap(self, groups, packs=True):

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ...models.embedding import text_part
+from ...models.families import family_of
 from ..text.batching import Tree
 
 # Dense bfloat16 TFLOP/s, from the makers' data sheets. The first name that matches counts.
@@ -30,9 +30,10 @@ class Flops:
         )
         tables = [m.weight for m in model.modules() if isinstance(m, torch.nn.Embedding)]
         apart = {id(each) for each in (head, *tables)}
-        routed = getattr(config, "num_experts_per_tok", None)
+        family = family_of(model.config)
+        routed = family.experts_per_token
         self._body = 0.0
-        for parameter in text_part(model).parameters():
+        for parameter in family.decoder(model).parameters():
             shape = _shape(parameter)
             if id(parameter) not in apart and len(shape) > 1:
                 self._body += _work(parameter) * (routed / shape[0] if routed and shape[2:] else 1)

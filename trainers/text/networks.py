@@ -12,11 +12,12 @@ from ...config.errors import Fatal
 from ...config.references import matches
 from ...config.schema import Config
 from ...models import adapters
+from ...models.loading import load_model
 from ...models.trained_weights import CRITIC, trained_weights
 from ..parallel import zero
 from .batching import MicroBatch
 from .head import read_logits
-from .policy import Policy, Scorer, load_model
+from .policy import Policy, Scorer
 
 Outputs = dict[str, torch.Tensor]
 

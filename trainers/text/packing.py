@@ -15,9 +15,9 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from ...models.loading import PACKED_ATTENTION
 from .batching import MicroBatch
 
-ATTENTION = "slurmrl_packed"
 _GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
 
@@ -150,4 +150,4 @@ def _one_by_one(
     return torch.cat(outputs, 2).squeeze(0).transpose(0, 1).contiguous().to(dtype)
 
 
-AttentionInterface.register(ATTENTION, _attend)
+AttentionInterface.register(PACKED_ATTENTION, _attend)

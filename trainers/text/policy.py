@@ -7,17 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoConfig
-from transformers.integrations import HfDeepSpeedConfig
-from transformers.modeling_layers import GradientCheckpointingLayer
 
-from ...config.errors import Fatal
 from ...config.schema import Config
-from ...models.embedding import auto_class, embed, text_part
-from ...models.files import VISION_FAMILIES
-from ...models.shape import can_pack
+from ...models.embedding import embed
+from ...models.families import family_of
+from ...models.loading import decoder_layers, has_packed_attention, keep_logits_in_fp32
 from ...models.vision import load_vision
-from ...runtime.device import keep_logits_in_fp32
 from . import packing
 from .batching import MicroBatch
 from .head import Head, read_logits
@@ -32,7 +27,8 @@ class _Network(torch.nn.Module):
     def __init__(self, model: Any, config: Config, device: torch.device) -> None:
         super().__init__()
         self.model, self.device, trainer = model, device, config.trainer
-        self.packs = text_part(model).config._attn_implementation == packing.ATTENTION
+        self.family = family_of(model.config)
+        self.packs = has_packed_attention(self.family.decoder(model))
         self.vision = load_vision(Path(model.name_or_path), config.data.image_args)
         self.routing = Routing(model, trainer.router_balance, device)
         if trainer.activation_checkpointing:
@@ -45,7 +41,7 @@ class _Network(torch.nn.Module):
         is_wanted = self.packs and (by_default if trainer.compile is None else trainer.compile)
         self.compiles = is_wanted and _compiler_works(device)
         if self.compiles:
-            _compile_layers(text_part(model))
+            _compile_layers(self.family.decoder(model))
 
     def targets(self, batch: MicroBatch) -> torch.Tensor:
         token_ids = [each.token_ids for tree in batch for each in tree.completions]
@@ -53,7 +49,7 @@ class _Network(torch.nn.Module):
 
     def _hidden(self, batch: MicroBatch) -> torch.Tensor:
         """At the token before each completion token."""
-        layers = text_part(self.model)
+        layers = self.family.decoder(self.model)
         if not self.packs:
             inputs, wanted_BK = self._padded(batch)
             hidden_BLD = layers(**inputs, use_cache=False).last_hidden_state
@@ -135,37 +131,6 @@ class Scorer(_Network):
         return self.model.score(self._hidden(batch)).squeeze(1).float()
 
 
-def load_model(
-    folder: Path, dtype: str, settings: dict[str, Any], scores: bool = False, spreads: bool = False
-) -> Any:
-    """Under ZeRO-3 the model is born sharded, and filled a module at a time from mapped files."""
-    sharding = HfDeepSpeedConfig(settings)  # transformers looks for it while it loads
-    config = AutoConfig.from_pretrained(folder, **{"num_labels": 1} if scores else {})
-    for section in (config, config.get_text_config(), getattr(config, "vision_config", config)):
-        for name, value in list(vars(section).items()):
-            if isinstance(value, float) and ("drop" in name or "jitter" in name):
-                setattr(section, name, 0.0)  # noise would set trainer and sampler apart
-    sees = config.model_type in VISION_FAMILIES
-    attention = {"text_config": packing.ATTENTION} if sees else packing.ATTENTION
-    packs = can_pack((config.get_text_config() if sees else config).to_dict())
-    options = {"attn_implementation": attention} if packs else {}
-    model, report = auto_class(config, scores).from_pretrained(
-        folder,
-        config=config,
-        dtype=dtype,
-        output_loading_info=True,
-        **{"device_map": "auto"} if spreads else options,
-    )
-    del sharding
-    missing = sorted(report["missing_keys"])  # transformers has filled them with noise
-    if "score.weight" in missing:
-        missing.remove("score.weight")
-        getattr(model.score.weight, "ds_tensor", model.score.weight).data.zero_()
-    if missing:
-        raise Fatal(f"{folder}: the weights lack {len(missing)} tensors, such as {missing[0]}")
-    return model
-
-
 def _compiler_works(device: torch.device) -> bool:
     try:
         torch.compile(lambda tensor: tensor + 1)(torch.ones(2, device=device))
@@ -180,6 +145,5 @@ def _compile_layers(model: Any) -> None:
     torch._dynamo.config.suppress_errors = True  # a layer that cannot be traced warns, and runs
     known = torch._inductor.list_options()
     options: dict[str, Any] = {name: value for name, value in _OPTIONS.items() if name in known}
-    for module in model.modules():
-        if isinstance(module, GradientCheckpointingLayer):
-            module.forward = torch.compile(module.forward, dynamic=True, options=options)
+    for layer in decoder_layers(model):
+        layer.forward = torch.compile(layer.forward, dynamic=True, options=options)

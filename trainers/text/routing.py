@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from ...config.errors import Fatal
+from ...models.families import family_of
 from ..parallel.mesh import Mesh
 from .batching import MicroBatch
 from .packing import upload
@@ -21,7 +22,7 @@ class Routing:
 
     def __init__(self, model: Any, weight: float, device: torch.device) -> None:
         self._weight, self._device = weight, device
-        routers = [m for m in model.modules() if type(m).__name__.endswith("TopKRouter")]
+        routers = family_of(model.config).routers(model)
         for layer, router in enumerate(routers):
             router.register_forward_hook(partial(self._watch, layer))
         self.layers = len(routers)

@@ -19,6 +19,7 @@ from ....config.buffers import PREFILL_TOKENS
 from ....config.errors import Fatal
 from ....config.schema import Config
 from ....models.checks import episode_limit
+from ....models.families import family_of
 from ....models.trained_weights import TrainedWeights, trained_weights
 from ....models.vision import load_vision
 from ....protocol.run.directory import Facts
@@ -231,8 +232,7 @@ def _model_settings(model: Path, has_vision: bool, on_gpu: bool) -> dict[str, An
     settings: dict[str, Any] = {"skip_tokenizer_init": True}
     if has_vision:
         settings |= vllm_images.SETTINGS
-    text_config = AutoConfig.from_pretrained(model).get_text_config()
-    if getattr(text_config, "num_experts_per_tok", None):
+    if family_of(AutoConfig.from_pretrained(model)).experts_per_token:
         if not on_gpu:
             raise Fatal("on CPUs, vLLM cannot take experts' new weights. Use rollout.engine=auto.")
         settings["moe_backend"] = "triton"  # others rearrange the weights once they are loaded

@@ -16,13 +16,14 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from slurmrl.config.schema import Config, Rollout
 from slurmrl.models.images import as_picture
+from slurmrl.models.loading import load_model
 from slurmrl.protocol.weights.deltas import read_version
 from slurmrl.protocol.weights.manifest import read_manifest
 from slurmrl.rollout.engines.base import Request
 from slurmrl.rollout.engines.transformers_engine import TransformersEngine
 from slurmrl.rollout.weights.replica import Replica
 from slurmrl.trainers.text.batching import Tree, make_micro_batches
-from slurmrl.trainers.text.policy import Policy, load_model
+from slurmrl.trainers.text.policy import Policy
 
 LR, TEMPERATURE = 0.5, 0.7
 PARITY = {

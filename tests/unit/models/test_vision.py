@@ -23,12 +23,13 @@ from slurmrl.config.errors import BadInput
 from slurmrl.config.schema import Config, Data, Model, Reward, Source
 from slurmrl.data.preparation.prepare import check_first_rows, prepare
 from slurmrl.data.store import Rows, prompt_text
-from slurmrl.models.files import VISION_FAMILIES
+from slurmrl.models.families import VISION_FAMILIES
 from slurmrl.models.images import Picture, as_picture
-from slurmrl.models.vision import Vision
+from slurmrl.models.loading import load_model
+from slurmrl.models.vision import Vision, load_vision
 from slurmrl.rewards.row_check import RewardCheck
 from slurmrl.trainers.text.batching import to_tree
-from slurmrl.trainers.text.policy import Policy, load_model
+from slurmrl.trainers.text.policy import Policy
 from slurmrl.trainers.text.rows import TextRows
 
 A, B, WIDE = as_picture(noise(0)), as_picture(noise(1)), as_picture(noise(2, (10, 40)))
@@ -61,7 +62,7 @@ def plain_logprobs(model, folder, row, pictures, ids):
     content = row["prompt"] if "images" in row else "<image>" * len(pictures) + row["prompt"]
     text = f"<s>user:{content}</s>\nassistant:"
     images = [each.open() for each in pictures] or None
-    processor = Vision(folder, {})._processor
+    processor = load_vision(folder, {})._processor
     inputs = processor(text=text, images=images, add_special_tokens=False, return_tensors="pt")
     whole = torch.cat([inputs.pop("input_ids")[0], torch.tensor(ids).long()])
     pixels = {name: value for name, value in inputs.items() if name.startswith("pixel")}

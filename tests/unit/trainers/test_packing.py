@@ -14,7 +14,7 @@ from plain import (
 )
 from torch.utils.flop_counter import FlopCounterMode
 
-from slurmrl.models.shape import PACKED_FAMILIES
+from slurmrl.models.families import PACKED_FAMILIES
 from slurmrl.trainers.metrics.flops import Flops
 from slurmrl.trainers.text import head
 from slurmrl.trainers.text.batching import Completion, Tree

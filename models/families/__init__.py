@@ -1,0 +1,51 @@
+"""The table of model families, and `family_of`, the one place that reads a `model_type`.
+
+To add a family, add its `model_type` here. If no existing class describes it, subclass `Family` in
+a file of its own. A type that is not listed still trains, padded, as transformers runs it.
+Nothing in this package imports torch or transformers until a method needs them.
+"""
+
+import json
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from .base import Family, PlainAttention, VisionLanguage
+from .idefics3 import Idefics3
+from .llava import Llava
+
+PACKED_FAMILIES = (
+    "gemma", "gemma3_text", "glm4", "gpt2", "gpt_neox", "llama", "mistral", "mixtral", "olmo2",
+    "phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "smollm3",
+)  # fmt: skip
+VISION_FAMILIES: dict[str, type[VisionLanguage]] = {
+    "idefics3": Idefics3,
+    "smolvlm": Idefics3,
+    "llava": Llava,
+}
+_FAMILIES: dict[str, type[Family]] = {
+    **dict.fromkeys(PACKED_FAMILIES, PlainAttention),
+    **VISION_FAMILIES,
+}
+NO_VISION = "there is an image, and only the families Idefics3, SmolVLM and LLaVA can be shown one"
+
+
+def family_of(config: Any) -> Family:
+    """The family of a model, from its transformers config."""
+    name = str(getattr(config, "model_type", ""))
+    text_config = getattr(config, "text_config", None)
+    text = None if text_config is None else family_of(text_config)
+    return _FAMILIES.get(name, Family)(name, config, text)
+
+
+def read_family(folder: Path) -> Family:
+    """The family of the model in a folder, without importing transformers.
+
+    Its config then lacks the keys that the file leaves at their defaults. A damaged file gives the
+    plain `Family`, so that transformers gets to say what is wrong with it.
+    """
+    try:
+        stored = (folder / "config.json").read_bytes()
+        return family_of(json.loads(stored, object_hook=lambda keys: SimpleNamespace(**keys)))
+    except (OSError, ValueError):
+        return family_of(None)

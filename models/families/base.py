@@ -1,0 +1,114 @@
+"""The family seam: what the trainer, the engines and the memory plan ask about an architecture."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+_PREVENT_PACKING = (
+    "attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention",
+)  # fmt: skip
+
+
+class Family:
+    """Any causal language model of transformers. Subclasses override what they know better."""
+
+    has_vision = False
+
+    def __init__(self, name: str, config: Any, text: "Family | None") -> None:
+        self.name, self.config = name, config
+        self.text = text or self
+        """The family of the language model, which differs where the config nests one."""
+
+    @property
+    def packs(self) -> bool:
+        """Whether a batch may be one packed row, with each prompt shared by its completions.
+
+        Otherwise each sequence is a padded row of its own, which is right for any model.
+        """
+        return False
+
+    @property
+    def experts_per_token(self) -> int:
+        """0 for a dense model."""
+        return getattr(self.text.config, "num_experts_per_tok", None) or 0
+
+    @property
+    def cached_per_token(self) -> int | None:
+        """The elements that one token adds to the KV cache, over all layers, if that is known."""
+        config = self.text.config
+        try:
+            heads = config.num_attention_heads
+            width = getattr(config, "head_dim", None) or config.hidden_size // heads
+            heads = getattr(config, "num_key_value_heads", None) or heads
+            return int(2 * config.num_hidden_layers * heads * width)
+        except (AttributeError, TypeError):  # it has no attention, or another kind in each layer
+            return None
+
+    def auto_class(self) -> Any:
+        """The class of transformers whose `from_pretrained` loads the model for generation."""
+        from transformers import AutoModelForCausalLM
+
+        return AutoModelForCausalLM
+
+    def attention_setting(self, implementation: str) -> Any:
+        """The `attn_implementation` that gives the language model, and it alone, this one."""
+        return implementation
+
+    def decoder(self, model: Any) -> Any:
+        """The language model without its head."""
+        return model.base_model
+
+    def routers(self, model: Any) -> list[Any]:
+        """The modules that choose experts, by layer. Each returns logits, weights and choices."""
+        return [module for module in model.modules() if _is_router(module)]
+
+    def adapter_targets(self, model: Any, linear: list[str], endings: list[str]) -> list[str]:
+        """peft's `target_modules`, for those `linear` modules whose names have one of `endings`."""
+        return endings
+
+
+class PlainAttention(Family):
+    """Tokens meet only in causal attention, and the logits are a plain product with the head."""
+
+    @property
+    def packs(self) -> bool:
+        return not any(getattr(self.config, key, None) for key in _PREVENT_PACKING)
+
+
+class VisionLanguage(Family, ABC):
+    """A vision tower's features take the place of tokens, with plain positions and attention."""
+
+    has_vision = True
+
+    @abstractmethod
+    def processor_class(self) -> Any:
+        """Import it from its own module: transformers' index may ask for torchvision needlessly."""
+
+    @abstractmethod
+    def image_features(self, model: Any, pixels: dict[str, Any]) -> Any:
+        """Runs the tower on the processor's tensors for K tiles. Returns (K, features, hidden)."""
+
+    @property
+    def packs(self) -> bool:
+        return self.text is not self and self.text.packs
+
+    def auto_class(self) -> Any:
+        from transformers import AutoModelForImageTextToText
+
+        return AutoModelForImageTextToText
+
+    def attention_setting(self, implementation: str) -> Any:
+        return {"text_config": implementation}
+
+    def decoder(self, model: Any) -> Any:
+        return model.get_decoder()
+
+    def adapter_targets(self, model: Any, linear: list[str], endings: list[str]) -> list[str]:
+        # vLLM serves no adapter in a vision tower, whose modules have the same endings.
+        in_decoder = {id(module) for module in self.decoder(model).modules()}
+        names = [name for name in linear if id(model.get_submodule(name)) in in_decoder]
+        return [name for name in names if name.endswith(tuple(f".{end}" for end in endings))]
+
+
+def _is_router(module: Any) -> bool:
+    """transformers' routers share no base class, only the ending of their classes' names."""
+    return type(module).__name__.endswith("TopKRouter")

@@ -1,0 +1,36 @@
+"""The table of families, as the login node reads it."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from slurmrl.models.families import read_family
+
+
+@pytest.mark.parametrize(
+    ("config", "packs", "has_vision"),
+    [
+        ({"model_type": "llama"}, True, False),
+        ({"model_type": "gemma3_text", "final_logit_softcapping": 30.0}, False, False),
+        ({"model_type": "unheard_of"}, False, False),
+        ({"model_type": "unheard_of", "text_config": {"model_type": "llama"}}, False, False),
+        ({"model_type": "llava", "text_config": {"model_type": "llama"}}, True, True),
+        ({"model_type": "smolvlm", "text_config": {"model_type": "gemma2"}}, False, True),
+        ({"model_type": ["llava"]}, False, False),
+        ([], False, False),
+    ],
+)
+def test_only_what_is_known_to_be_plain_packs(tmp_path, config, packs, has_vision):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    family = read_family(tmp_path)
+    assert (family.packs, family.has_vision) == (packs, has_vision)
+
+
+def test_the_seams_that_the_login_node_asks_import_nothing_heavy():
+    modules = ", ".join(
+        f"slurmrl.models.{name}" for name in ("families", "trained_weights", "chat")
+    )
+    check = "assert not {'torch', 'transformers', 'numpy'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", f"import sys, {modules}; {check}"], check=True)
