@@ -8,7 +8,7 @@ from ..cluster.state import job_state
 from ..config.errors import BadInput
 from ..config.load import flatten, load_saved
 from ..config.references import command_scripts, node_functions, other_models, user_file
-from ..config.schema import Config
+from ..config.schema import Config, LaterJob, may_change
 from ..data.store import Rows
 from ..protocol import files
 from ..protocol.run.access import as_private_as
@@ -30,10 +30,6 @@ from .known_runs import remember
 from .sources import Code, keep_private
 from .submit import check_memory, enqueue, freeze
 
-_FIXED = (
-    "name", "run_dir", "seed", "model.", "data.", "algorithm.name", "lora.", "trainer.freeze",
-    "tracking.experiment", "environment.max_tokens",
-)  # fmt: skip
 _SIZES = (
     *PLANNED_KEYS, "cluster.gpu", "cluster.partition", "cluster.constraint", "cluster.placement",
     "cluster.rollout_gpus", "cluster.backend",
@@ -108,8 +104,7 @@ def _check_changes(run: Run, old: Config, new: Config) -> None:
         moves_critic = (
             key == "algorithm.baseline" and old.algorithm.has_critic != new.algorithm.has_critic
         )
-        moves_teacher = key.startswith("distill.teachers") and key.endswith("path")
-        if key.startswith(_FIXED) or moves_critic or moves_teacher:
+        if not may_change(LaterJob.RESUME, key) or moves_critic:
             raise BadInput(f"{key} cannot change in a resume. Start a new run from RUN/export.")
     if old.environment.is_on != new.environment.is_on:
         raise BadInput(

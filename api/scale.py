@@ -5,22 +5,13 @@ from collections.abc import Sequence
 from ..cluster.plan.placement import make_extra_plan, make_plan
 from ..cluster.state import cancel_extras, job_state, live_extras
 from ..config.errors import BadInput
+from ..config.schema import LaterJob, may_change
 from ..protocol import files
 from ..protocol.run.access import as_private_as
 from ..protocol.run.directory import Run
 from . import preflight
 from .resume import changed_keys, config_after
 from .submit import check_memory, enqueue, freeze
-
-# How a node generates may differ. What it generates may not.
-_FREE = (
-    "cluster.",
-    "rollout.engine",
-    "rollout.tensor_parallel",
-    "rollout.gpu_memory",
-    "rollout.cpu_workers",
-    "rollout.workers_per_gpu",
-)
 
 
 def scale(run: Run, nodes: int, overrides: Sequence[str]) -> list[str]:
@@ -30,7 +21,7 @@ def scale(run: Run, nodes: int, overrides: Sequence[str]) -> list[str]:
     if config.algorithm.is_offline:
         raise BadInput(f"{config.algorithm.name} has no rollouts to add nodes for")
     for key in changed_keys(submission.config, config):
-        if not key.startswith(_FREE):
+        if not may_change(LaterJob.SCALE, key):
             raise BadInput(f"{key} must be the same on all rollout nodes")
     cancel_extras(submission, keep=nodes)
     missing = nodes - len(live_extras(submission))

@@ -21,7 +21,18 @@ from ..cluster.side_jobs.job import SideJob, for_side_job
 from ..config.errors import BadInput, Fatal
 from ..config.load import load_saved
 from ..config.references import frozen_references
-from ..config.schema import Algorithm, Config, Critic, Distill, Environment, Lora, Reward
+from ..config.schema import (
+    Algorithm,
+    Config,
+    Critic,
+    Distill,
+    Environment,
+    LaterJob,
+    Lora,
+    Reward,
+    changeable_keys,
+    may_change,
+)
 from ..data.preparation.splits import HELD_OUT
 from ..data.store import Rows, Summary
 from ..protocol import files
@@ -40,16 +51,6 @@ from . import preflight
 from .resume import changed_keys
 from .sources import Code, data_sources, keep_private
 
-_FREE: dict[Kind, tuple[str, ...]] = {
-    "exports": ("cluster", "name"),
-    "evals": (
-        "cluster", "name", "seed", "rewards", "data.eval.", "data.prompt_", "data.answer_key",
-        "data.transform", "data.system_prompt", "data.chat_template", "data.max_prompt_tokens",
-        "data.overlong", "rollout.engine", "rollout.tensor_parallel", "rollout.gpu_memory",
-        "rollout.max_new_tokens", "rollout.temperature", "trainer.dtype", "trainer.fp32_head",
-        "eval.pass_by", "environment.on_failure",
-    ),
-}  # fmt: skip
 # One engine has the GPU to itself, and no checkpoint is saved.
 _ALONE = (
     "rollout.workers_per_gpu=1", "rollout.gpu_memory=null", "checkpoint.hook=null",
@@ -170,9 +171,10 @@ def _configure(run: Run, kind: Kind, overrides: Sequence[str]) -> tuple[Config, 
     usual = load_saved(last.config_path, for_side_job(_ALONE))
     config = load_saved(last.config_path, for_side_job([*_ALONE, *overrides]))
     changed = changed_keys(usual, config)
+    job = LaterJob.EVAL if kind == "evals" else LaterJob.EXPORT
     for key in changed:
-        if not key.startswith(_FREE[kind]):
-            free = ", ".join(name + "*" * name.endswith((".", "_")) for name in _FREE[kind])
+        if not may_change(job, key):
+            free = ", ".join(changeable_keys(job))
             raise BadInput(f"{key} has no meaning here. These do: {free}.")
     given = {*changed, *(override.partition("=")[0] for override in overrides)}
     config = preflight.settle_site(config, last.config)

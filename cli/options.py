@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from ..config.load import all_keys
+from ..config.schema import all_keys
 
 
 def _complete_key(incomplete: str) -> list[str]:

@@ -7,8 +7,8 @@ model or machine.
 
 from typing import Any
 
+from .reading.yaml_text import typed
 from .schema import Algorithm, Config, Trainer
-from .yaml_text import typed
 
 _SEVERAL = {"minibatches": 4}  # with one update per batch, no clip ever binds
 PRESETS: dict[str, dict[str, Any]] = {

@@ -3,19 +3,11 @@
 import ast
 import inspect
 import json
-from dataclasses import is_dataclass
 from itertools import pairwise
-from typing import Literal, get_args, get_origin, get_type_hints
+from typing import Literal, get_args, get_origin
 
-from omegaconf import MISSING
+from slurmrl.config.schema import REQUIRED, ROOT, Key
 
-from slurmrl.config.schema import Config, ExtraLoss, Source, Teacher
-
-ENTRIES = {
-    "data.train": (Source, "data.train.N."),
-    "algorithm.extra_losses": (ExtraLoss, "algorithm.extra_losses.N."),
-    "distill.teachers": (Teacher, "distill.teachers.N."),
-}
 INTRODUCTION = """\
 # Config
 
@@ -28,42 +20,46 @@ A config is a YAML file. Only `model.path`, `data.train` and, for RL, `rewards` 
   in at submission and saved with the run, so never use them for a secret. `\\${...}` is plain text.
 - In `args`, which have no declared types, `true`, `false` and plain numbers are what they look
   like. Quote them to get text.
-- `data.eval` has the keys of `data.train`. With one data set, leave `N` out, as in
-  `data.eval.split=test`.
+- `data.eval` has the keys of `data.train`, and `eval` may change them all. With one data set, leave
+  `N` out, as in `data.eval.split=test`.
+- "May change in" names the commands that may override a key of an existing run: `resume`, `scale`,
+  `eval` and `export`. The others refuse it. A resume can neither add nor remove a critic, a teacher
+  or an environment.
 - A file may have 1 MiB, 32 levels and 10,000 values, counting each use of an alias or of `${...}`.
-- The tables are made from `config/schema.py` by `scripts/config_reference.py`.
+- The tables are made from `config/schema/` by `scripts/config_reference.py`.
 """
+# What these keys default to in the schema only stands in until the config is loaded.
+SPECIAL_DEFAULTS = {"data.train": "required", "rollout.max_new_tokens": "derived"}
 
 
-def table(title: str, section: type, prefix: str) -> str:
-    lines = [f"\n## {title}\n", "| Key | Default | Meaning |", "|---|---|---|"]
-    hints, defaults = get_type_hints(section), section()
-    for field, following in pairwise(ast.parse(inspect.getsource(section)).body[0].body):
+def row(key: Key, default: object, docstring: str) -> str:
+    meaning = " ".join(docstring.split())
+    for kind in (key.kind, *get_args(key.kind)):
+        if get_origin(kind) is Literal:
+            meaning = f"{', '.join(f'`{choice}`' for choice in get_args(kind))}. {meaning}"
+    if bounds := key.bounds.describe():
+        meaning += f" {bounds.capitalize()}."
+    text = default if isinstance(default, str) else json.dumps(default)
+    shown = SPECIAL_DEFAULTS.get(key.name, "required" if default == REQUIRED else f"`{text}`")
+    jobs = ", ".join(job.name.lower() for job in key.changed_by) or "none"
+    return f"| `{key.name.replace('.0.', '.N.')}` | {shown} | {jobs} | {meaning} |\n"
+
+
+def table(section: Key) -> str:
+    """A row for each of the section's fields that a docstring follows."""
+    text = f"\n## {section.name.removesuffix('.0') or 'Top level'}\n\n"
+    text += "| Key | Default | May change in | Meaning |\n|---|---|---|---|\n"
+    defaults = vars(section.kind())
+    for field, following in pairwise(ast.parse(inspect.getsource(section.kind)).body[0].body):
         if isinstance(field, ast.AnnAssign) and isinstance(following, ast.Expr):
-            name, meaning = field.target.id, " ".join(following.value.value.split())
-            for hint in (hints[name], *get_args(hints[name])):
-                if get_origin(hint) is Literal and len(get_args(hint)) > 1:
-                    meaning = f"{', '.join(f'`{each}`' for each in get_args(hint))}. {meaning}"
-            value = getattr(defaults, name)
-            text = value if isinstance(value, str) else json.dumps(value)
-            is_required = value == MISSING or prefix + name == "data.train"
-            default = "required" if is_required else f"`{text}`"
-            default = "derived" if prefix + name == "rollout.max_new_tokens" else default
-            lines.append(f"| `{prefix}{name}` | {default} | {meaning} |")
-    return "\n".join(lines) + "\n"
+            name = field.target.id
+            text += row(section.child(name), defaults[name], following.value.value)
+    return text
 
 
 def reference() -> str:
-    tables = [table("Top level", Config, "")]
-    for name, hint in get_type_hints(Config).items():
-        if is_dataclass(hint):
-            tables.append(table(name, hint, f"{name}."))
-            nested = {f"{name}.{n}": h for n, h in get_type_hints(hint).items() if is_dataclass(h)}
-            tables += [table(key, section, f"{key}.") for key, section in nested.items()]
-            tables += [table(key, *ENTRIES[key]) for key in ENTRIES if key.startswith(f"{name}.")]
-        elif get_origin(hint) is list:
-            tables.append(table(name, get_args(hint)[0], f"{name}.N."))
-    return INTRODUCTION + "".join(tables)
+    sections = [key for key in ROOT.walk() if key.is_section and key.name != "data.eval.0"]
+    return INTRODUCTION + "".join(map(table, sections))
 
 
 if __name__ == "__main__":

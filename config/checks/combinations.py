@@ -16,33 +16,11 @@ _OFFLINE_KEYS = {
 
 def check_method(config: Config) -> None:
     algorithm = config.algorithm
-    for section in ("algorithm", "critic", "distill", "lora"):
-        for name, value in vars(getattr(config, section)).items():
-            if isinstance(value, int | float) and not 0 <= value < math.inf:
-                raise BadInput(f"{section}.{name} must be at least 0, not {value}")
-    for key, value in _shares(config).items():
-        if value > 1:
-            raise BadInput(f"{key} must be from 0 to 1, not {value}")
-    for pattern, scale in config.trainer.lr_scales.items():
-        if not 0 <= scale < math.inf:
-            raise BadInput(f"trainer.lr_scales: the scale of {pattern} must be at least 0")
-    if algorithm.beta == 0 or config.lora.alpha == 0:
-        raise BadInput(f"{'lora.alpha' if algorithm.beta else 'algorithm.beta'} must be above 0")
     _unused(config, "critic", Critic(), not algorithm.has_critic, "algorithm.baseline=critic")
     _unused(config, "distill", Distill(), not config.distill.teachers, "distill.teachers")
     _unused(config, "lora", Lora(), not config.lora.is_on, "lora.rank")
     _check_environment(config)
     (_check_offline if algorithm.is_offline else _check_online)(config)
-
-
-def _shares(config: Config) -> dict[str, float]:
-    names = {"algorithm": ("clip_low", "overlong_buffer", "min_importance_weight")}
-    listed = names | {
-        "critic": ("gamma", "lam"),
-        "distill": ("beta",),
-        "environment": ("discount",),
-    }
-    return {f"{s}.{n}": getattr(getattr(config, s), n) for s, own in listed.items() for n in own}
 
 
 def _changed(section: object, usual: object) -> list[str]:
@@ -84,7 +62,6 @@ def _check_environment(config: Config) -> None:
         "environment.discount does nothing with a critic or algorithm.advantage": (
             own.discount != 1 and (algorithm.has_critic or algorithm.advantage)
         ),
-        "environment.on_failure must be finite": not math.isfinite(own.on_failure or 0),
         "environment.max_tokens must exceed rollout.max_new_tokens": (
             (own.max_tokens or math.inf) <= config.rollout.max_new_tokens
         ),
@@ -156,22 +133,15 @@ def _check_online(config: Config) -> None:
         "algorithm.score_centering needs algorithm.loss=ppo, cispo or sapo": (
             centres and algorithm.loss not in ("ppo", "cispo", "sapo")
         ),
-        "algorithm.dual_clip must be above 1, and needs algorithm.loss=ppo or gspo": (
-            algorithm.dual_clip is not None
-            and (algorithm.dual_clip <= 1 or algorithm.loss not in ("ppo", "gspo"))
+        "algorithm.dual_clip needs algorithm.loss=ppo or gspo": (
+            algorithm.dual_clip is not None and algorithm.loss not in ("ppo", "gspo")
         ),
-        "algorithm.sapo_temperatures must be two numbers above 0": (
-            len(temperatures := algorithm.sapo_temperatures) != 2 or not min(temperatures) > 0
-        ),
+        "algorithm.sapo_temperatures must be two numbers": len(algorithm.sapo_temperatures) != 2,
         "algorithm.beta and algorithm.preference_loss are for dpo. A KL term is algorithm.kl.": (
             bool({"beta", "preference_loss"} & set(_changed(algorithm, Algorithm())))
         ),
-        "algorithm.extra_losses: each needs a finite weight, and a name of its own": (
+        "algorithm.extra_losses: each needs a name of its own": (
             len({"policy", "kl", "entropy", "value", "distill", *names}) < 5 + len(names)
-            or not all(math.isfinite(loss.weight) for loss in algorithm.extra_losses)
-        ),
-        "distill.teachers: each weight must be above 0": (
-            not all(0 < teacher.weight < math.inf for teacher in distill.teachers)
         ),
     }
     for message, applies in refusals.items():

@@ -1,6 +1,5 @@
-"""Checks of values that need neither files nor a cluster."""
+"""The rules that a key's type and bounds cannot state: forms of text, and names that must exist."""
 
-import math
 import re
 from operator import attrgetter
 from urllib.parse import urlsplit
@@ -11,59 +10,6 @@ from ..references import EPISODE_REWARDS, is_function, reward_names, user_functi
 from ..schema import BUILTIN_REWARDS, Config
 from .combinations import check_method
 
-_LEAST = {
-    "seed": 0,
-    "data.max_prompt_tokens": 1,
-    "trainer.nodes": 1,
-    "trainer.epochs": 1e-9,
-    "trainer.cpu_ranks": 1,
-    "trainer.steps": 1,
-    "trainer.prompts_per_step": 1,
-    "trainer.micro_batch_tokens": 1,
-    "trainer.full_weights_every": 1,
-    "trainer.lr": 0,
-    "trainer.warmup_steps": 0,
-    "trainer.weight_decay": 0,
-    "trainer.max_grad_norm": 0,
-    "trainer.router_balance": 0,
-    "trainer.max_logprob_gap": 1e-9,
-    "trainer.max_flat_steps": 1,
-    "environment.discount": 0,
-    "environment.penalty": 0,
-    "environment.max_turns": 1,
-    "environment.max_tokens": 2,
-    "environment.timeout_seconds": 0.01,
-    "environment.step_timeout_seconds": 0.01,
-    "environment.concurrency": 1,
-    "algorithm.max_importance_weight": 1,
-    "algorithm.minibatches": 1,
-    "algorithm.epochs": 1,
-    "critic.length_alpha": 1e-9,
-    "distill.top_k": 1,
-    "lora.rank": 1,
-    "rollout.nodes": 1,
-    "rollout.cpu_workers": 1,
-    "rollout.tensor_parallel": 1,
-    "rollout.workers_per_gpu": 1,
-    "rollout.group_size": 1,
-    "rollout.max_new_tokens": 1,
-    "rollout.temperature": 0.01,  # vLLM raises anything lower to this
-    "rollout.max_staleness": 0,
-    "eval.every_steps": 1,
-    "checkpoint.every_steps": 1,
-    "checkpoint.every_minutes": 0.001,
-    "checkpoint.keep": 1,
-    "checkpoint.keep_every_steps": 1,
-    "cluster.gpus_per_node": 0,
-    "cluster.rollout_gpus": 1,
-    "cluster.gpu_memory_gb": 1,
-    "cluster.cpus_per_gpu": 1,
-    "cluster.memory_gb_per_gpu": 1,
-    "cluster.max_restarts": 0,
-    "cluster.hang_timeout_seconds": 1,
-    "cluster.node_timeout_seconds": 1,
-    "cluster.extra_idle_minutes": 0.01,
-}
 _CONTROL = r"[\x00-\x1f\x7f]"
 _OUR_DIRECTIVES = ("nodes", "ntasks", "ntasks-per-node", "array", "wrap")
 _ONE_LINE = (
@@ -72,17 +18,8 @@ _ONE_LINE = (
 )  # fmt: skip
 
 
-def validate(config: Config) -> None:
-    for key, least in _LEAST.items():
-        value = attrgetter(key)(config)
-        if value is not None and not least <= value < math.inf:
-            raise BadInput(f"{key} must be at least {least}, not {value}")
-    if config.trainer.zero_stage not in (None, 1, 2, 3):
-        raise BadInput(f"trainer.zero_stage must be 1, 2 or 3, not {config.trainer.zero_stage}")
-    if config.rollout.gpu_memory is not None and not 0 < config.rollout.gpu_memory < 1:
-        raise BadInput("rollout.gpu_memory is a share of the GPU, between 0 and 1")
-    if (config.cluster.gpu_memory_gb or 0) > 4096:
-        raise BadInput("cluster.gpu_memory_gb is one GPU's memory in GiB, such as 79")
+def validate(config: Config) -> Config:
+    """Return the config, or raise BadInput for the first rule that it breaks."""
     if config.trainer.compile and config.trainer.zero_stage == 3:
         raise BadInput("trainer.compile cannot trace the sharded weights of trainer.zero_stage=3")
     _validate_data(config)
@@ -91,14 +28,13 @@ def validate(config: Config) -> None:
     _validate_functions(config)
     _validate_cluster(config)
     _validate_tracking(config)
+    return config
 
 
 def _validate_data(config: Config) -> None:
     data = config.data
     if not data.train:
         raise BadInput("data.train is required")
-    if not 0 <= data.eval_fraction < 1:
-        raise BadInput("data.eval_fraction is a share of data.train, from 0 to below 1")
     if config.checkpoint.keep_best and not data.evaluates:
         raise BadInput("checkpoint.keep_best needs data.eval")
     for split, sources in (("train", data.train), ("eval", data.eval)):
@@ -109,8 +45,6 @@ def _validate_data(config: Config) -> None:
                 raise BadInput(f"{key}.path must be a path")
             if source.weight is not None and split == "eval":
                 raise BadInput(f"{key}.weight: an evaluation answers every prompt once")
-            if source.weight is not None and not 0 < source.weight < math.inf:
-                raise BadInput(f"{key}.weight must be more than 0")
     if len({source.weight is None for source in data.train}) > 1:
         raise BadInput("data.train: give a weight to every data set, or to none")
 
@@ -122,16 +56,9 @@ def _validate_rewards(config: Config) -> None:
         if name not in names:
             raise BadInput(f"eval.pass_by: there is no reward {name!r}. {suggest(name, names)}")
     for index, reward in enumerate(config.rewards):
-        key = f"rewards.{index}"
         if reward.fn not in BUILTIN_REWARDS and not is_function(reward.fn):
             advice = suggest(reward.fn, [*BUILTIN_REWARDS, "file.py:function"])
-            raise BadInput(f"{key}.fn: unknown reward {reward.fn!r}. {advice}")
-        for name in ("weight", "on_failure"):
-            if not math.isfinite(getattr(reward, name) or 0):
-                raise BadInput(f"{key}.{name} must be finite")
-        for name in ("timeout_seconds", "processes"):
-            if (value := getattr(reward, name)) is not None and not 0 < value < 1e9:
-                raise BadInput(f"{key}.{name} must be more than 0, and less than 1e9")
+            raise BadInput(f"rewards.{index}.fn: unknown reward {reward.fn!r}. {advice}")
 
 
 def _refuse_repeats(key: str, names: list[str | None]) -> None:
@@ -177,8 +104,6 @@ def _validate_cluster(config: Config) -> None:
 def _validate_tracking(config: Config) -> None:
     if not re.fullmatch(r"all|[0-9]+", config.tracking.samples):
         raise BadInput(f"tracking.samples must be a count or all, not {config.tracking.samples!r}")
-    if min(config.tracking.profile_steps, default=1) < 1:
-        raise BadInput("tracking.profile_steps counts steps from 1")
     if config.tracking.uri is None:
         return
     try:

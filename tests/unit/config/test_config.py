@@ -1,4 +1,7 @@
 import re
+import subprocess
+import sys
+from dataclasses import FrozenInstanceError
 from pathlib import Path
 
 import pytest
@@ -7,7 +10,8 @@ from hypothesis import strategies as st
 
 from slurmrl.config.durations import format_duration, parse_duration
 from slurmrl.config.errors import BadInput
-from slurmrl.config.load import dump_config, load_config
+from slurmrl.config.load import dump_config, load_config, load_saved
+from slurmrl.config.schema import LaterJob, changeable_keys, may_change
 
 BASE = "model: {path: org/name}\ndata: {train: train.jsonl}\nrewards: [{fn: math}]\n"
 
@@ -98,6 +102,7 @@ def test_a_file_saved_on_windows(load, encoding):
 def test_any_text_survives_freezing(load, text):
     config = load().with_values({"cluster.env.TEXT": text})
     assert load(dump_config(config), base="") == config
+    assert load_saved(load.folder / "my.yaml") == config
 
 
 @pytest.mark.parametrize(
@@ -117,10 +122,20 @@ def test_any_text_survives_freezing(load, text):
         ("", "trainer.steps=", "trainer.steps must be a whole number, not empty"),
         ("trainer: {steps: [1]}", None, "trainer.steps must be a whole number"),
         ("trainer: 3", None, "trainer takes keys"),
-        ("", "trainer.lr=nan", "trainer.lr must be at least 0"),
+        ("", "trainer.steps=true", "trainer.steps must be a whole number, not 'true'"),
+        ("", "trainer.steps=${name}", "trainer.steps must be a whole number, not 'my'"),
+        ("", "trainer.compile=maybe", "trainer.compile must be true or false"),
+        ("", "trainer.lr=nan", "trainer.lr must be a finite number"),
+        ("", "rewards.0.on_failure=inf", "rewards.0.on_failure must be a finite number"),
+        ("", "trainer.lr=-1", "trainer.lr must be at least 0, not -1"),
+        ("", "trainer.lr_scales={a.b: -1}", "trainer.lr_scales.a.b must be at least 0"),
+        ("", "tracking.profile_steps=[1, 0]", "tracking.profile_steps.1 must be at least 1"),
+        ("", "lora.rank=600", "lora.rank must be from 1 to 512, not 600. vLLM serves"),
+        ("", "data.eval_fraction=1", "data.eval_fraction must be at least 0 and below 1"),
+        ("", "rewards=math", "rewards must be a list"),
         ("", "trainer.steps=0", "trainer.steps must be at least 1"),
         ("", "rollout.group_size=1", "rollout.group_size must be at least 2"),
-        ("", "trainer.zero_stage=0", "trainer.zero_stage must be 1, 2 or 3"),
+        ("", "trainer.zero_stage=0", "trainer.zero_stage must be from 1 to 3"),
         ("", "cluster.placement=both", "must be one of separate, colocate, shared"),
         ("", "rewards.0.fn=maths", "Did you mean 'math'?"),
         ("", "rewards=[]", "rewards is required"),
@@ -163,3 +178,58 @@ def test_arguments_have_the_types_that_they_look_like_and_survive_freezing(load,
     assert config.rewards[0].args == expected | {"g": {"h": None}, "i": "4:00", "j": -2, "k": "2"}
     (tmp_path / "frozen.yaml").write_text(dump_config(config))
     assert load_config(tmp_path / "frozen.yaml") == config
+
+
+def test_a_reference_has_the_type_of_the_key_that_it_names(load):
+    text = "trainer: {lr: 1e-5, steps: 010}\nname: lr-${trainer.lr}\nseed: ${trainer.steps}"
+    config = load(text, "rewards.0.args.n=${trainer.steps}", "cluster.env.N=${rollout.group_size}")
+    assert (config.name, config.seed) == ("lr-1e-05", 10)
+    assert (config.rewards[0].args, config.cluster.env) == ({"n": 10}, {"N": "8"})
+
+
+@pytest.mark.parametrize("placeholder", ["0", "???"])
+def test_an_override_replaces_a_placeholder(load, placeholder):
+    assert load(f"trainer:\n  steps: {placeholder}", "trainer.steps=3").trainer.steps == 3
+
+
+def test_a_loaded_config_only_changes_into_a_copy(load):
+    config = load()
+    with pytest.raises(FrozenInstanceError):
+        config.trainer.steps = 1
+    before = dump_config(config)
+    changed = config.with_values({"rewards.0.args.a": 1}).with_derived({"trainer.nodes": 2})
+    assert (changed.rewards[0].args, changed.trainer.nodes) == ({"a": 1}, 2)
+    assert changed.derived == config.derived | {"trainer.nodes": 2}
+    assert dump_config(config) == before
+
+
+def test_reading_a_saved_config_imports_no_slow_library(load, tmp_path):
+    (saved := tmp_path / "saved.yaml").write_text(dump_config(load()))
+    script = "import pathlib, sys; from slurmrl.config.load import load_saved\n"
+    script += "load_saved(pathlib.Path(sys.argv[1])); print(*sys.modules)"
+    imported = subprocess.check_output([sys.executable, "-c", script, saved], text=True).split()
+    assert "yaml" in imported and not {"pydantic", "omegaconf"} & set(imported)
+
+
+@pytest.mark.parametrize(
+    ("key", "jobs"),
+    [
+        ("model.path", ""),
+        ("data.train.0.path", ""),
+        ("data.eval.0.args.sheet", "EVAL"),
+        ("trainer.freeze", ""),
+        ("trainer.lr_scales.a.b", "RESUME"),
+        ("distill.teachers.1.path", ""),
+        ("distill.teachers.1.weight", "RESUME"),
+        ("rewards.2.args.deep.er", "RESUME EVAL"),
+        ("rollout.temperature", "RESUME EVAL"),
+        ("rollout.workers_per_gpu", "RESUME SCALE"),
+        ("cluster.container.image", "RESUME SCALE EVAL EXPORT"),
+    ],
+)
+def test_a_key_declares_the_jobs_that_may_change_it(key, jobs):
+    assert [job.name for job in LaterJob if may_change(job, key)] == jobs.split()
+
+
+def test_a_refusal_can_list_what_a_job_may_change():
+    assert list(changeable_keys(LaterJob.EXPORT)) == ["name", "cluster.*"]

@@ -6,20 +6,21 @@ from typing import Any
 
 import yaml
 
-from .errors import BadInput
-from .limits import CONFIG_BYTES, CONFIG_VALUES, DEPTH, TOO_DEEP
-from .text import read_lines
+from ..errors import BadInput
+from ..limits import CONFIG_BYTES, CONFIG_VALUES, DEPTH, TOO_DEEP
+from ..text import read_lines
 
-NULLS = ("", "~", "null", "Null", "NULL")
+_NULLS = ("", "~", "null", "Null", "NULL")
 _NUMBER = r"-?(0|[1-9][0-9]{0,30})(\.[0-9]+)?([eE][+-]?[0-9]{1,3})?|-?\.[0-9]+"
 _TOO_LARGE = f"a config may have {CONFIG_BYTES >> 20} MiB and {CONFIG_VALUES:,} values"
 
 
 class Unquoted(str):
-    """Where the schema gives no type, it may be a number or a truth value."""
+    """A scalar without quotes. Where the schema gives no type, it may be a number or a boolean."""
 
 
 def read_yaml(path: Path) -> Any:
+    """Parse a file, reading no more of it than a config may have."""
     lines, size = [], 0
     for line in read_lines(path):
         lines.append(line)
@@ -29,6 +30,7 @@ def read_yaml(path: Path) -> Any:
 
 
 def parse_yaml(text: str, source: str) -> Any:
+    """Dicts and lists whose scalars are all text or None. Messages name `source`."""
     try:
         loader = _Loader(text, source)
         root = loader.get_single_node()
@@ -44,7 +46,15 @@ def parse_yaml(text: str, source: str) -> Any:
         raise BadInput(f"{source}: {TOO_DEEP}") from None
 
 
+def parse_scalar(text: str) -> str | None:
+    """An override's value is taken as typed, less one pair of quotes around all of it."""
+    if re.fullmatch(r"""'[^']*'|"[^"]*\"""", text):
+        return text[1:-1]
+    return None if text in _NULLS else Unquoted(text)
+
+
 def typed(value: Any) -> Any:
+    """Take unquoted numbers and booleans for what they look like, where no type is declared."""
     if isinstance(value, dict):
         return {name: typed(item) for name, item in value.items()}
     if isinstance(value, list):
@@ -61,6 +71,8 @@ def dump_yaml(content: Any) -> str:
 
 
 class _Dumper(yaml.SafeDumper):
+    """Also quotes text that only `typed` would take for a number, such as `1e5`."""
+
     def represent_data(self, data: Any) -> yaml.Node:
         if isinstance(data, str) and typed(Unquoted(data)) != data:
             return self.represent_scalar("tag:yaml.org,2002:str", data, "'")
@@ -68,6 +80,8 @@ class _Dumper(yaml.SafeDumper):
 
 
 class _Loader(yaml.BaseLoader):
+    """Counts values while it parses and again while it expands aliases, to stop at the limits."""
+
     def __init__(self, text: str, source: str) -> None:
         super().__init__(text)
         self.source, self.values, self.characters = source, 0.0, 0
@@ -82,14 +96,14 @@ class _Loader(yaml.BaseLoader):
             raise BadInput(f"{self.source}: {_TOO_LARGE}")
 
     def plain(self, node: yaml.Node, depth: int) -> Any:
-        """An alias counts each time that it is used."""
+        """Turn a node into dicts, lists and text. An alias counts each time that it is used."""
         if depth > DEPTH:
             raise BadInput(f"{self.source}, line {node.start_mark.line + 1}: {TOO_DEEP}")
         self.count(1, len(node.value))
         if isinstance(node, yaml.ScalarNode):
             if node.style is not None:
                 return node.value
-            return None if node.value in NULLS else Unquoted(node.value)
+            return None if node.value in _NULLS else Unquoted(node.value)
         if isinstance(node, yaml.SequenceNode):
             return [self.plain(item, depth + 1) for item in node.value]
         mapping: dict[str, Any] = {}

@@ -1,0 +1,46 @@
+"""Making a config's paths absolute, so that they mean the same on every node and in a resume."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..references import is_hub_name, other_models, user_file, user_functions
+from ..schema import Config
+
+_IMAGE_IN_REGISTRY = re.compile(r"\w[\w-]*://|\w[\w.:@-]*#")
+
+
+def absolute_paths(config: Config, folders: dict[str, Path]) -> Iterator[tuple[str, str]]:
+    """Yield each key that holds a path, with its new value. `folders` is `Layers.folders`."""
+
+    def absolute(key: str, path: str) -> str:
+        return os.path.abspath(folders[key] / os.path.expanduser(path))
+
+    for key, reference in user_functions(config).items():
+        if file := user_file(reference):
+            yield key, absolute(key, file) + reference.removeprefix(file)
+    for key, path in (other_models(config) | {"model.path": config.model.path}).items():
+        if os.path.exists(absolute(key, path)) or path.startswith((".", "~")):  # or on the hub
+            yield key, absolute(key, path)
+    for index, word in enumerate(config.environment.command):
+        key = f"environment.command.{index}"
+        if re.search(r"[./]", word) and os.path.isfile(absolute(key, word)):
+            yield key, absolute(key, word)
+    for split, sources in (("train", config.data.train), ("eval", config.data.eval)):
+        for index, source in enumerate(sources):
+            key = f"data.{split}.{index}.path"
+            if source.path and not is_hub_name(source.path, folders[key]):
+                yield key, absolute(key, source.path)
+    cluster, image = config.cluster, config.cluster.container.image
+    for key, given in (("run_dir", config.run_dir), ("cluster.template", cluster.template)):
+        if given:
+            yield key, absolute(key, given)
+    if image and not _IMAGE_IN_REGISTRY.match(image):
+        yield "cluster.container.image", absolute("cluster.container.image", image)
+    for index, mount in enumerate(cluster.container.mounts):
+        key, (outside, *rest) = f"cluster.container.mounts.{index}", mount.split(":")
+        outside = outside and absolute(key, outside)
+        if rest in ([], ["ro"], ["rw"]):  # it has the same path inside
+            rest = [outside, *rest]
+        yield key, ":".join([outside, *rest])

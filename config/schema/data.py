@@ -1,0 +1,83 @@
+"""The `model` and `data` sections."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from .keys import EVAL, REQUIRED, Bounds
+
+
+@dataclass(frozen=True)
+class Model:
+    """The model that the run begins with."""
+
+    path: str = REQUIRED
+    """A folder in Hugging Face format, or a name on the hub. The weights must be safetensors."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """One data set: an entry of `data.train` or `data.eval`."""
+
+    path: str = REQUIRED
+    """A file, a folder, a glob, or a data set on the hub."""
+    name: str | None = None
+    """Its name in `rewards.N.sources`, and that of an evaluation set's curve. Default: from the
+    path."""
+    weight: Annotated[float | None, Bounds(gt=0)] = None
+    """Its share of the prompts, against the others' weights. With none, rows count alike."""
+    subset: str | None = None
+    """A configuration of a hub data set or of a folder's README.md, or a subfolder."""
+    split: str | None = None
+    """The split of a hub data set or of [a folder](data.md#splits-and-subsets). Default: `train`;
+    for evaluation, the only other one."""
+    args: dict[str, Any] = field(default_factory=dict)
+    """[How to read the files](data.md#formats), or more arguments for `load_dataset`."""
+    transform: str | None = None
+    """Replaces `data.transform` for this data set."""
+    prompt_key: str | None = None
+    """Replaces `data.prompt_key` for this data set."""
+    answer_key: str | None = None
+    """Replaces `data.answer_key` for this data set."""
+    prompt_template: str | None = None
+    """Replaces `data.prompt_template` for this data set."""
+
+
+@dataclass(frozen=True)
+class Data:
+    """The data sets, and how their rows become prompts."""
+
+    train: list[Source] = field(default_factory=list)
+    """What to train on: a path, a data set with the keys below, or a list of either."""
+    eval: Annotated[list[Source], EVAL] = field(default_factory=list)
+    """Held-out prompts in the same form, answered greedily and scored by the same rewards."""
+    eval_fraction: Annotated[float, Bounds(ge=0, lt=1)] = 0.0
+    """The share of `data.train` to hold out for evaluation."""
+    transform: Annotated[str | None, EVAL] = None
+    """A `file.py:function` that [changes, drops or splits](data.md#transform) each row."""
+    prompt_key: Annotated[str, EVAL] = "prompt"
+    """The column with the prompt: a string, or a list of messages."""
+    answer_key: Annotated[str, EVAL] = "answer"
+    """The column that rewards compare with. `a.b` looks inside a column. By default, verl's
+    `reward_model.ground_truth` comes first, unless a transform sets `answer`."""
+    prompt_template: Annotated[str | None, EVAL] = None
+    """Text in which `{column}` stands for a row's value. It becomes the prompt."""
+    system_prompt: Annotated[str | None, EVAL] = None
+    """The system turn of each prompt that has none of its own, nor a column `system`."""
+    chat_template: Annotated[bool, EVAL] = True
+    """Make a string prompt the user turn, where the model has a chat template."""
+    chat_template_args: Annotated[dict[str, Any], EVAL] = field(default_factory=dict)
+    """Variables of the chat template, such as `{enable_thinking: false}`."""
+    image_key: str | None = None
+    """The column with a row's [images](images.md). Default: `image` or `images`, if the model
+    takes images."""
+    image_args: dict[str, Any] = field(default_factory=dict)
+    """Settings of the model's image processor, such as `{do_image_splitting: false}`."""
+    max_prompt_tokens: Annotated[int | None, Bounds(ge=1), EVAL] = None
+    """The longest prompt, after templating. Default, and at most: the model's context less
+    `rollout.max_new_tokens`."""
+    overlong: Annotated[Literal["refuse", "drop", "cut"], EVAL] = "refuse"
+    """What happens to a longer prompt. `cut` removes the start of its longest message."""
+
+    @property
+    def evaluates(self) -> bool:
+        return bool(self.eval or self.eval_fraction)

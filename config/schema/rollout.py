@@ -1,0 +1,53 @@
+"""The `rollout` and `eval` sections.
+
+Nodes that `scale` adds may differ in how they generate, but not in what they generate.
+"""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+from .keys import EVAL, RESUME, SCALE, Bounds
+
+_TEMPERATURES = Bounds(ge=0.01, why="vLLM would raise a lower one to that.")
+_SHARE_OF_GPU = Bounds(gt=0, lt=1, why="It is a share of the GPU.")
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """The workers that generate, and how they sample."""
+
+    nodes: Annotated[int | None, Bounds(ge=1)] = None
+    """Nodes that generate. Default: 1 under `separate`, else `trainer.nodes`."""
+    cpu_workers: Annotated[int, Bounds(ge=1), RESUME | SCALE] = 1
+    """Workers on each node without GPUs."""
+    engine: Annotated[Literal["auto", "vllm", "transformers"], RESUME | SCALE | EVAL] = "auto"
+    """`auto` is vLLM on GPUs and transformers on CPUs."""
+    tensor_parallel: Annotated[int | None, Bounds(ge=1), RESUME | SCALE | EVAL] = None
+    """GPUs per vLLM worker. Default: [planned](memory.md)."""
+    workers_per_gpu: Annotated[int | None, Bounds(ge=1), RESUME | SCALE] = None
+    """vLLM workers on each GPU. For a small model, vLLM's scheduler is slower than the GPU.
+    Default: 1, and a second joins if there is memory to spare and the GPU is seen to wait."""
+    group_size: Annotated[int, Bounds(ge=1)] = 8
+    """Completions per prompt."""
+    max_new_tokens: Annotated[int, Bounds(ge=1), RESUME | EVAL] = 256
+    """The longest completion, or turn. One that is cut off is still scored and trained on.
+    Default: [from the model](training.md#the-longest-completion)."""
+    temperature: Annotated[float, _TEMPERATURES, RESUME | EVAL] = 1.0
+    """The temperature of sampling, and of the trainer's log-probs."""
+    max_staleness: Annotated[int, Bounds(ge=0)] = 1
+    """How many steps old a trained token may be. With 0, the roles take turns."""
+    sleep: bool | None = None
+    """Under `shared`, vLLM frees its memory for each update. Default: [planned](memory.md)."""
+    gpu_memory: Annotated[float | None, _SHARE_OF_GPU, RESUME | SCALE | EVAL] = None
+    """vLLM's share of a GPU. Default: [planned](memory.md)."""
+
+
+@dataclass(frozen=True)
+class Eval:
+    """Evaluation during training."""
+
+    every_steps: Annotated[int, Bounds(ge=1)] = 50
+    """Steps between evaluations. There is always one before the first update and at the end."""
+    pass_by: Annotated[list[str], RESUME | EVAL] = field(default_factory=list)
+    """The name of the reward that says right or wrong for pass@k, or several for a mixture.
+    Default: [the likeliest](rewards.md#right-or-wrong)."""

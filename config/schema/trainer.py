@@ -1,0 +1,99 @@
+"""The `lora`, `trainer` and `checkpoint` sections."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+from .keys import EVAL, FIXED, RESUME, Bounds
+
+
+@dataclass(frozen=True)
+class Lora:
+    """Training an adapter in place of all weights."""
+
+    rank: Annotated[int | None, Bounds(ge=1, le=512, why="vLLM serves no higher rank.")] = None
+    """Train an adapter of this rank, and nothing else."""
+    alpha: Annotated[float | None, Bounds(gt=0)] = None
+    """The adapter is scaled by this over the rank. Default: twice the rank."""
+    targets: list[str] = field(default_factory=list)
+    """Ends of modules' names, such as `[q_proj, v_proj]`. Default: all linear ones but the head."""
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self.rank)
+
+
+@dataclass(frozen=True)
+class Trainer:
+    """The trainer's ranks, its optimizer and its use of memory."""
+
+    nodes: Annotated[int | None, Bounds(ge=1)] = None
+    """Nodes that train. Default: 1, or `rollout.nodes` where both roles are on every node."""
+    cpu_ranks: Annotated[int, Bounds(ge=1)] = 1
+    """Ranks on each node without GPUs. With GPUs there is one rank per GPU."""
+    steps: Annotated[int, Bounds(ge=1)] = 100
+    """How many batches to train on. Each is one update, unless `algorithm.minibatches` or `epochs`
+    says otherwise. Methods without rollouts default to
+    [a number of epochs](methods.md#length-and-rate) instead."""
+    epochs: Annotated[float | None, Bounds(gt=0)] = None
+    """In place of `trainer.steps`: passes over the data, rounded up to a whole step."""
+    prompts_per_step: Annotated[int, Bounds(ge=1)] = 32
+    """Prompts in one batch, each with `rollout.group_size` completions; without rollouts, rows."""
+    micro_batch_tokens: Annotated[int | None, Bounds(ge=1)] = None
+    """Tokens in one forward pass of one rank. Default: [planned](memory.md)."""
+    lr: Annotated[float, Bounds(ge=0)] = 1e-6
+    """AdamW's peak learning rate. LoRA and some methods have
+    [other defaults](methods.md#length-and-rate)."""
+    lr_scales: Annotated[dict[str, float], Bounds(ge=0)] = field(default_factory=dict)
+    """Multiples of `trainer.lr` by [pattern](methods.md#freezing), as in `{lora_B: 16}`. The first
+    pattern that matches counts."""
+    freeze: Annotated[list[str], FIXED] = field(default_factory=list)
+    """Patterns of the parameters that do not train."""
+    lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """What follows the warm-up. `linear` and `cosine` fall towards 0 at `trainer.steps`."""
+    warmup_steps: Annotated[int, Bounds(ge=0)] = 0
+    """Steps over which the learning rate rises to its peak."""
+    weight_decay: Annotated[float, Bounds(ge=0)] = 0.0
+    """AdamW's weight decay."""
+    max_grad_norm: Annotated[float, Bounds(ge=0)] = 1.0
+    """The gradient is clipped to this norm. 0 turns clipping off."""
+    max_logprob_gap: Annotated[float | None, Bounds(gt=0)] = 0.5
+    """The run [stops](faults.md#a-broken-run) where sampler and trainer disagree by more."""
+    max_flat_steps: Annotated[int | None, Bounds(ge=1)] = 25
+    """The run stops after this many steps in a row without a gradient, on an unsolved task."""
+    router_balance: Annotated[float, Bounds(ge=0)] = 0.0
+    """The weight of a loss that [spreads tokens over experts](experts.md), such as 0.001."""
+    zero_stage: Annotated[int | None, Bounds(ge=1, le=3)] = None
+    """What DeepSpeed shards over ranks: 1 the optimizer, 2 also gradients, 3 also weights.
+    Default: [planned](memory.md)."""
+    offload_optimizer: bool | None = None
+    """Keep the optimizer's state in host memory. Default: [planned](memory.md)."""
+    activation_checkpointing: bool | None = None
+    """Compute activations again in the backward pass. Default: [planned](memory.md)."""
+    dtype: Annotated[Literal["auto", "bfloat16", "float32"], RESUME | EVAL] = "auto"
+    """What trainer and workers compute in. `auto` is bfloat16, except on CPUs that lack
+    AVX-512's instructions for it."""
+    fp32_head: Annotated[bool, RESUME | EVAL] = False
+    """Keep logits in float32, in trainer and workers alike. It narrows `logprob_gap`."""
+    compile: bool | None = None
+    """Run a packed model's layers through `torch.compile`. Default: on GPUs, below ZeRO-3, and
+    without experts."""
+    full_weights_every: Annotated[int, Bounds(ge=1)] = 32
+    """Versions between full copies of the weights. The others are deltas; with 1 there are none."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """When checkpoints are saved, and which are kept."""
+
+    every_steps: Annotated[int, Bounds(ge=1)] = 50
+    """Steps between checkpoints. One is also saved at a stop and at the end."""
+    every_minutes: Annotated[float, Bounds(ge=0.001)] = 30.0
+    """Also save after this long, for preemption that gives no warning."""
+    keep: Annotated[int, Bounds(ge=1)] = 2
+    """How many of the newest checkpoints to keep."""
+    keep_every_steps: Annotated[int | None, Bounds(ge=1)] = None
+    """Also save, and keep for good, the checkpoint of every step that is a multiple of this."""
+    keep_best: bool = False
+    """Also save at each evaluation, and keep the checkpoint with the best `eval_reward`."""
+    hook: str | None = None
+    """A `file.py:function`, called with each new checkpoint's folder, beside training."""
