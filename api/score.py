@@ -20,6 +20,7 @@ from ..data.readers.reading import plain_row, read_rows
 from ..data.sets import DataSet, as_prompt, data_sets
 from ..data.store import Row
 from ..models import files as model_files
+from ..models.chat import thoughts
 from ..models.images import text_only
 from ..rewards.batch import Batch
 from ..rewards.pool import RewardPool, Scoring
@@ -138,7 +139,7 @@ def _shape(data_set: DataSet, stored: dict[str, Any], index: int) -> Row:
 
 
 def _tokenizer_if_needed(config: Config) -> tuple[Any, Config]:
-    """It takes seconds to load, and only serves to count tokens and to find a prefilled <think>."""
+    """It takes seconds to load, and only serves to count tokens and to find a prefilled thought."""
     counts = any(each.fn == "length" or each.fn not in BUILTIN_REWARDS for each in config.rewards)
     try:
         model_files.check_model_path(config.model.path)
@@ -149,12 +150,12 @@ def _tokenizer_if_needed(config: Config) -> tuple[Any, Config]:
         preflight.warn([f"{error}\nScoring without its tokenizer and chat template."])
         return None, config
     templates = [*model.glob("*.jinja"), *model.glob("tokenizer_config.json")]
-    if not counts and not any(b"<think>" in each.read_bytes() for each in templates):
+    if not counts and not any(thoughts.OPEN.encode() in each.read_bytes() for each in templates):
         return None, config
     if not transforms(config):
         model_files.hide_torch()
     tokenizer, settings = model_files.load_tokenizer_and_config(model)
     context = getattr(settings, "max_position_embeddings", None)
     # The `length` reward's limit is that of a completion, as a run would derive it.
-    lengths = Lengths(config, Encoder(tokenizer, config.data), tokenizer.chat_template, context)
+    lengths = Lengths(config, Encoder(tokenizer, config.data), context)
     return tokenizer, lengths.settle(0, None)

@@ -1,7 +1,6 @@
-"""Rows to learn from as they are: whole conversations, and which of their tokens count."""
+"""Rows of SFT, DPO and reward models as token sequences, with the spans that the loss counts."""
 
 import operator
-import os
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
@@ -13,17 +12,19 @@ from .store import Prompt, Row
 if TYPE_CHECKING:
     from ..models.vision import Vision
 
-Sequence = dict[str, list]
-"""Its `token_ids`, and the `spans` of those that count."""
+TrainingSequence = dict[str, list]
+"""The `token_ids`, and as `spans` the [start, end) of each run of them that the loss counts."""
 
 
 class Conversations:
+    """Tokenizes rows that come with their replies, for the offline method `method`."""
+
     def __init__(self, encoder: Encoder, tokenizer: Any, stops: list[int], method: str) -> None:
         self._encoder, self._tokenizer, self._stops = encoder, tokenizer, set(stops)
         self._method = method
 
-    def sequences(self, row: Row, vision: "Vision | None" = None) -> list[Sequence]:
-        """A row's answer holds its replies: one, or the chosen and the rejected."""
+    def sequences(self, row: Row, vision: "Vision | None" = None) -> list[TrainingSequence]:
+        """The sequences of a row, whose `answer` is one reply, or the chosen and the rejected."""
         encoder = self._encoder.with_defaults(row.system, row.template_args)
         found = []
         for reply in row.answer:
@@ -47,11 +48,14 @@ class Conversations:
     def _texts(
         self, prompt: Prompt, reply: Any, encoder: Encoder
     ) -> list[tuple[str, list[range], bool]]:
-        """More than one where the template rewrites a turn once others follow it."""
-        render, scores = encoder.render, self._method == "reward_model"
+        """Each rendered text, with the characters that the model writes, and whether it is bare.
+
+        There are several where the template rewrites a turn once others follow it.
+        """
+        scores = self._method == "reward_model"
         if self.is_bare(prompt, reply):
-            start, end = render(prompt) if prompt else "", self._tokenizer.eos_token or ""
-            text = start + reply + end * (not scores and not reply.endswith(end))
+            start, end = encoder.render(prompt) if prompt else "", self._tokenizer.eos_token or ""
+            text = start + reply if scores or reply.endswith(end) else start + reply + end
             return [(text, [range(len(start), len(text))], True)]
         turns, later = as_turns(prompt, "user"), as_turns(reply, "assistant")
         texts: list[tuple[str, list[range], bool]] = []
@@ -59,19 +63,18 @@ class Conversations:
             before, turns = turns, [*turns, turn]
             if turn["role"] != "assistant" or not before:
                 continue
-            is_prefilled = turn is later[0] and before[-1]["role"] == "assistant"
-            if is_prefilled:
+            if turn is later[0] and before[-1]["role"] == "assistant":  # the prompt has begun it
                 turns[-2:] = [turn | {"content": before[-1]["content"] + turn["content"]}]
-            text, asked = render(turns, "whole"), render(before, None if is_prefilled else "ask")
-            start = os.path.commonprefix([asked, text])  # noqa: RUF071
-            spans = texts.pop()[1] if texts and (scores or text.startswith(texts[-1][0])) else []
-            texts.append((text, [*spans, range(len(start), len(text))], False))
+            text, span = encoder.chat.find_turn(before, turns)
+            extends_last = texts and (scores or text.startswith(texts[-1][0]))
+            earlier_spans = texts.pop()[1] if extends_last else []
+            texts.append((text, [*earlier_spans, span], False))
         if not texts:
             raise BadInput("there is no assistant's turn to learn from")
         return texts
 
-    def _encode(self, text: str, spans: list[range], is_bare: bool) -> Sequence:
-        """As one text, so that tokens merge across the turns' borders as they always do."""
+    def _encode(self, text: str, spans: list[range], is_bare: bool) -> TrainingSequence:
+        """Tokenizes the text whole, so that tokens merge across turns as they always do."""
         encoded = self._tokenizer(
             text, add_special_tokens=is_bare, return_offsets_mapping=True, verbose=False
         )
@@ -80,22 +83,19 @@ class Conversations:
             ids, offsets = ids[1:], offsets[1:]
         if self._method == "reward_model":
             return {"token_ids": ids, "spans": [[len(ids) - 1, len(ids)]]}
-        counted = []
-        for span in spans:
-            inside = [
-                i for i, (a, b) in enumerate(offsets) if i and b > span.start and a < span.stop
-            ]
-            if inside:  # what a template puts after the stop token is never generated
-                last = max((i for i in inside if ids[i] in self._stops), default=inside[-1])
-                counted.append([inside[0], last + 1])
+        turns = (self._encoder.chat.turn_tokens(span, ids, offsets, self._stops) for span in spans)
+        counted = [[turn.start, turn.stop] for turn in turns if turn]
         if not counted:
             raise BadInput("the reply has no tokens")
         return {"token_ids": ids[: counted[-1][1]], "spans": counted}
 
 
-def _with_images(sequence: Sequence, shown: list[Any], row: Row, vision: "Vision") -> Sequence:
+def _with_images(
+    sequence: TrainingSequence, shown: list[Any], row: Row, vision: "Vision"
+) -> TrainingSequence:
+    """Expands each image's placeholder into its features, and moves the spans accordingly."""
     ids: list[int] = []
-    bounds = [0, *(place for span in sequence["spans"] for place in span)]
+    bounds = [0, *(bound for span in sequence["spans"] for bound in span)]
     ends = []
     for number, (start, end) in enumerate(pairwise(bounds)):
         part = sequence["token_ids"][start:end]
@@ -108,21 +108,25 @@ def _with_images(sequence: Sequence, shown: list[Any], row: Row, vision: "Vision
 
 
 def as_turns(text: Prompt, role: str) -> list[dict[str, Any]]:
-    return [{"role": role, "content": text}] * bool(text) if isinstance(text, str) else [*text]
+    """A list of messages, in which a plain text is one turn of `role`, or none if it is empty."""
+    if not isinstance(text, str):
+        return [*text]
+    return [{"role": role, "content": text}] if text else []
 
 
 def without_repeats(prompt: Prompt, replies: list[Any]) -> tuple[Prompt, list[Prompt]]:
-    """Many data sets have the prompt once more at the start of each reply."""
+    """Takes the prompt off the start of each reply, where many data sets repeat it."""
     if all(isinstance(reply, str) for reply in replies):
-        repeats = isinstance(prompt, str) and len(replies) > 1
-        repeats = repeats and all(each.startswith(prompt) and each != prompt for each in replies)
-        return prompt, [reply[len(prompt) * repeats :] for reply in replies]
+        is_pair = isinstance(prompt, str) and len(replies) > 1
+        if is_pair and all(reply.startswith(prompt) and reply != prompt for reply in replies):
+            return prompt, [reply.removeprefix(prompt) for reply in replies]
+        return prompt, replies
     replies = [as_turns(reply, "assistant") for reply in replies]
     first, last, given = replies[0], replies[-1], as_turns(prompt, "user")
     if first[0]["role"] == last[0]["role"] == "assistant" or (len(replies) == 1 and not prompt):
         return prompt, replies
     if len(replies) == 1:
-        ends = [place + 1 for place, turn in enumerate(first) if turn == given[-1]]
+        ends = [index + 1 for index, turn in enumerate(first) if turn == given[-1]]
         if not ends:
             return prompt, replies
         count = ends[0]
@@ -134,8 +138,8 @@ def without_repeats(prompt: Prompt, replies: list[Any]) -> tuple[Prompt, list[Pr
     return system + first[:count], [reply[count:] for reply in replies]
 
 
-def cut(sequence: Sequence, limit: int, scores: bool) -> Sequence | None:
-    """Without its end. None if nothing that counts is left."""
+def cut(sequence: TrainingSequence, limit: int, scores: bool) -> TrainingSequence | None:
+    """The first `limit` tokens of a sequence, or None if the loss counts none of them."""
     ids = sequence["token_ids"][:limit]
     spans = [[start, min(end, limit)] for start, end in sequence["spans"] if start < limit]
     spans = [[len(ids) - 1, len(ids)]] if scores else spans

@@ -1,53 +1,48 @@
 """From a prompt to its token ids, and from a completion's token ids to its text."""
 
 import copy
-import re
 from bisect import bisect_left
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
-from ..config.errors import BadInput
 from ..config.schema import Data
-from ..models.chat.tool_text import as_parts, as_plain_turns, knows_tools, with_parsed_arguments
-from ..models.export_settings import original_template
-from ..models.families import NO_VISION
+from ..models.chat import thoughts
+from ..models.chat.formats import VISIBLE_TAGS, Ending, chat_format
 from ..models.images import image_names
 from .store import Prompt
 
 _MOST_CHARACTERS_A_TOKEN = 64  # so that a text far past the limit is never tokenized
-_TAGS = re.compile(r"</?(think|answer|tool_call)>")
 
 
 class Encoder:
+    """Renders and tokenizes prompts, which are plain text or lists of messages."""
+
     def __init__(
-        self, tokenizer: Any, data: Data, sees: bool = False, reads_calls: bool = False
+        self, tokenizer: Any, data: Data, has_vision: bool = False, reads_calls: bool = False
     ) -> None:
-        self._tokenizer, self._data, self._sees = tokenizer, data, sees
-        template = original_template(tokenizer.chat_template)
-        self._has_own_tools = (
-            knows_tools(template) if reads_calls else bool(re.search("tools|tool_calls", template))
+        self._tokenizer, self.chat = (
+            tokenizer,
+            chat_format(tokenizer, data, has_vision, reads_calls),
         )
         self.has_template = bool(tokenizer.chat_template)
-        for name in data.chat_template_args:  # Jinja would ignore it
-            if not re.search(rf"\b{re.escape(name)}\b", template):
-                raise BadInput(f"data.chat_template_args: the model's template has no {name!r}")
+        self._wraps_text = data.chat_template and self.has_template
 
     def with_defaults(self, system: str | None, template_args: dict[str, Any]) -> "Encoder":
         """An encoder for one row, whose system prompt and variables come before the config's."""
         if not system and not template_args:
             return self
-        own, data = copy.copy(self), self._data
-        own._data = replace(
-            data,
-            system_prompt=system or data.system_prompt,
-            chat_template_args=data.chat_template_args | template_args,
+        encoder, chat = copy.copy(self), self.chat
+        encoder.chat = replace(
+            chat,
+            system_prompt=system or chat.system_prompt,
+            variables=chat.variables | template_args,
         )
-        return own
+        return encoder
 
     @cached_property
     def drops_system_turn(self) -> bool:
-        """Some chat templates leave it out without an error."""
+        """Whether the chat template leaves a system turn out, as some do without an error."""
         mark = "the system turn"
         try:
             turns = [{"role": "system", "content": mark}, {"role": "user", "content": "?"}]
@@ -55,53 +50,35 @@ class Encoder:
         except Exception:  # then the row itself will fail, with the template's own words
             return False
 
-    def render(
-        self, prompt: Prompt, end: Literal["ask", "whole"] | None = None, **more: Any
-    ) -> str:
-        """By default the model is asked for a turn, unless the last is its own, to go on with."""
-        tokenizer, system = self._tokenizer, self._data.system_prompt
-        if isinstance(prompt, str):
-            if self.is_bare(prompt):
-                return f"{system}\n\n{prompt}" if system else prompt
-            prompt = [{"role": "user", "content": prompt}]
-        if not tokenizer.chat_template:
-            raise ValueError("it is a list of messages, but the model has no chat template")
-        if system and prompt[0]["role"] != "system":
-            prompt = [{"role": "system", "content": system}, *prompt]
-        arguments = self._data.chat_template_args | more
-        if not self._has_own_tools:
-            prompt = as_plain_turns(with_parsed_arguments(prompt), arguments.pop("tools", None))
-        if self._sees:  # such templates take no plain string
-            prompt = [each | {"content": as_parts(each["content"])} for each in prompt]
-        elif image_names(prompt):
-            raise BadInput(NO_VISION)
-        prefilled = not end and prompt[-1]["role"] == "assistant"
-        asks = not prefilled and end != "whole"
-        ours = {"add_generation_prompt": asks, "continue_final_message": prefilled}
-        arguments |= ours | {"tokenize": False}
-        try:
-            return tokenizer.apply_chat_template(with_parsed_arguments(prompt), **arguments)
-        except TypeError:  # a few templates want the arguments as text
-            return tokenizer.apply_chat_template(prompt, **arguments)
+    def render(self, prompt: Prompt, end: Ending = None, **variables: Any) -> str:
+        """As `ChatFormat.render`. A text that is not bare is taken as the user's turn."""
+        if not isinstance(prompt, str):
+            return self.chat.render(prompt, end, **variables)
+        if self._wraps_text:
+            return self.chat.render([{"role": "user", "content": prompt}], end, **variables)
+        return f"{self.chat.system_prompt}\n\n{prompt}" if self.chat.system_prompt else prompt
 
     def encode(
         self, prompts: list[Prompt], texts: list[str], limit: int | None = None
     ) -> list[list[int] | None]:
-        """None where a text is far too long."""
+        """The token ids of each prompt's rendered text, or None where it is far past the limit."""
         found: list[list[int] | None] = [None] * len(texts)
         most = _MOST_CHARACTERS_A_TOKEN * (limit or 1 << 60)
         for is_bare in (False, True):  # a chat template brings its own BOS
-            places = [i for i, text in enumerate(texts) if len(text) <= most]
-            if places := [i for i in places if self.is_bare(prompts[i]) == is_bare]:
+            indices = [i for i, text in enumerate(texts) if len(text) <= most]
+            if indices := [i for i in indices if self.is_bare(prompts[i]) == is_bare]:
                 options = {"add_special_tokens": is_bare, "return_attention_mask": False}
-                encoded = self._tokenizer([texts[i] for i in places], verbose=False, **options)
+                encoded = self._tokenizer([texts[i] for i in indices], verbose=False, **options)
                 twice = [self._tokenizer.bos_token_id] * 2
-                for place, ids in zip(places, encoded["input_ids"], strict=True):
-                    found[place] = ids[1:] if ids[:2] == twice else ids
+                for index, ids in zip(indices, encoded["input_ids"], strict=True):
+                    found[index] = ids[1:] if ids[:2] == twice else ids
         return found
 
     def cut(self, prompt: Prompt, limit: int) -> tuple[Prompt, list[int]] | None:
-        """Without the start of its longest message, so that the template and the question stay."""
+        """Shortens a prompt to `limit` tokens, and returns it with them, or None if it cannot be.
+
+        It loses the start of its longest message, so that the template and the question stay.
+        """
         messages = [{"content": prompt}] if isinstance(prompt, str) else prompt
         if image_names(messages):
             return None
@@ -118,25 +95,26 @@ class Encoder:
         return fitting(start) if start < len(text) else None
 
     def is_bare(self, prompt: Prompt) -> bool:
-        uses_template = self._data.chat_template and self._tokenizer.chat_template
-        return isinstance(prompt, str) and not uses_template
+        """Whether the model reads it as it is, without the chat template."""
+        return isinstance(prompt, str) and not self._wraps_text
 
 
 def ends_in_thought(prompt: Prompt, rendered: str) -> bool:
-    """Not where the instructions merely mention `<think>`."""
-    is_prefilled = not isinstance(prompt, str) and prompt[-1]["role"] == "assistant"
-    begun = str(prompt[-1]["content"]) if is_prefilled and not isinstance(prompt, str) else ""
-    return rendered.rstrip().endswith("<think>") or begun.rfind("<think>") > begun.rfind("</think>")
+    """Whether a completion of this prompt starts inside a thought."""
+    prefill = ""
+    if not isinstance(prompt, str) and prompt[-1]["role"] == "assistant":
+        prefill = str(prompt[-1]["content"])
+    return thoughts.is_left_open(rendered, prefill)
 
 
 class Decoder:
-    """Leaves special tokens out, except the tags that rewards look for."""
+    """Turns token ids into text, without special tokens other than the tags that rewards need."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         special = {i: t.content for i, t in tokenizer.added_tokens_decoder.items() if t.special}
-        self._hidden = {i for i, text in special.items() if not _TAGS.fullmatch(text)}
+        self._hidden = {i for i, text in special.items() if not VISIBLE_TAGS.fullmatch(text)}
         self._hidden |= set(tokenizer.all_special_ids) - special.keys()
 
     def __call__(self, token_ids: list[int]) -> str:
-        return self._tokenizer.decode([each for each in token_ids if each not in self._hidden])
+        return self._tokenizer.decode([token for token in token_ids if token not in self._hidden])

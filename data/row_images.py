@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..config.errors import BadInput
-from ..models.chat.tool_text import as_parts
+from ..models.chat.messages import as_parts
 from ..models.families import NO_VISION
 from ..models.images import Picture, as_picture, image_names, image_of, map_images, stored_part
 from .columns import is_empty, spelling

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..config.errors import BadInput, suggest
 from ..config.schema import Data, Source
-from ..models.chat.tool_text import as_parts
+from ..models.chat.messages import as_parts
 from ..models.images import image_names, is_image
 from ..runtime.user_code import explain, load_function
 from . import known_columns

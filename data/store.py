@@ -30,7 +30,7 @@ class Row:
     """Its place among the rows that were read, counting those that were dropped or held out."""
     token_ids: list[int] = field(default_factory=list)
     is_thinking: bool = False
-    """The prompt ends inside a `<think>`."""
+    """The prompt ends inside a thought."""
     sequences: list[dict[str, list]] = field(default_factory=list)
     """Without rollouts, what is learnt from: `token_ids`, and the `spans` of those that count."""
     images: dict[str, list[int]] = field(default_factory=dict)

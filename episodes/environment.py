@@ -7,15 +7,14 @@ from typing import Any
 
 from ..config.errors import BadInput
 from ..config.schema import Environment
-from ..models.chat.tool_text import as_parts, has_broken_call, joined
+from ..models.chat.messages import as_parts, joined
+from ..models.chat.tool_calls import BROKEN_CALL, has_broken_call
 from ..models.images import Message, as_picture, image_of, inline_part, map_images
 from ..runtime.user_code import load_function
 from .gym import Gymnasium
 from .link import Link, Refused, as_reward, awaited, loading
 from .python_tool import python_tool
 from .tools import Mistake, Tool
-
-_BROKEN_CALL = 'Error: a call is <tool_call>{"name": ..., "arguments": {...}}</tool_call>'
 
 
 class _NoEnvironment:
@@ -99,7 +98,7 @@ async def _use_tools(
             {"role": "tool", "tool_call_id": call["id"], "name": name, "content": content}
         )
     if has_broken_call(reply):
-        results.append({"role": "tool", "content": _BROKEN_CALL})
+        results.append({"role": "tool", "content": BROKEN_CALL})
     return results, mistakes + has_broken_call(reply)
 
 

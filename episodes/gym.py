@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from ..config.errors import BadInput
+from ..models.chat.thoughts import split_thought
 
 
 class Gymnasium:
@@ -32,7 +33,7 @@ class Gymnasium:
         return self._shown(self._world.reset(seed=int(row["seed"]))[0])
 
     def step(self, reply: str) -> tuple[Any, float, bool]:
-        action: Any = reply.rpartition("</think>")[2].strip()
+        action: Any = split_thought(reply)[1].strip()
         if self._actions:
             names = "|".join(map(re.escape, sorted(self._actions, key=len, reverse=True)))
             if not (named := re.findall(rf"(?<![\w-])({names})(?!\w)", action.casefold())):

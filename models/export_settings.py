@@ -12,8 +12,8 @@ from typing import Any
 from ..config.schema import Data
 from ..protocol import files
 from ..protocol.run.directory import Run
+from .chat.formats import END_OF_DEFAULTS
 
-_END_OF_DEFAULTS = "{#- The model's own template follows. #}"
 _HOLDERS_OF_TEMPLATES = ("tokenizer_config.json", "processor_config.json", "chat_template.json")
 
 
@@ -51,12 +51,6 @@ def add_stop_tokens(stops: list[int], folder: Path) -> None:
             settings["eos_token_id"] = named + missing
 
 
-def original_template(template: str | dict[str, str] | None) -> str:
-    """A tokenizer's templates without an export's defaults, whose text may hold any word."""
-    texts = template.values() if isinstance(template, dict) else [template or ""]
-    return "\n".join(text.rpartition(_END_OF_DEFAULTS)[2] for text in texts)
-
-
 def _template_defaults(data: Data) -> str:
     """Jinja that sets what a caller leaves unset. Jinja reads Python's literals as data."""
     lines = [
@@ -75,7 +69,7 @@ def _template_defaults(data: Data) -> str:
             f"{{%- set messages = [{turn}] + messages | list %}}{{%- endif %}}"
         )
     # Jinja trims one line end after the comment, so the template's own first character stays.
-    return "\n".join([*lines, _END_OF_DEFAULTS, ""]) if lines else ""
+    return "\n".join([*lines, END_OF_DEFAULTS, ""]) if lines else ""
 
 
 def _prefixed(template: Any, start: str) -> Any:

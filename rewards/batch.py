@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from ..config.errors import BadInput
 from ..data.store import Row
+from ..models.chat.thoughts import final_reply
 from ..runtime.user_code import explain
 from .outage import looks_like_outage
 
@@ -95,5 +96,4 @@ class Builtin:
 
 def after_thinking(text: str, row: Row) -> str:
     """Nothing, if the thought never ends."""
-    _, closed, rest = text.rpartition("</think>")
-    return "" if not closed and (row.is_thinking or text.lstrip().startswith("<think>")) else rest
+    return final_reply(text, row.is_thinking)

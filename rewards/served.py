@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from ..config.errors import BadInput
 from ..data.store import Row, prompt_text
 from ..data.template import fields, fill
+from ..models.chat.thoughts import split_thought
 from .batch import Batch, Builtin, Result, after_thinking
 from .outage import BUSY_STATUSES, ServiceDown
 
@@ -165,7 +166,7 @@ class Judge(_Served):
 
     def _read(self, reply: Any) -> float:
         choice = reply["choices"][0]
-        verdict = choice["message"]["content"].rpartition("</think>")[2]
+        verdict = split_thought(choice["message"]["content"])[1]
         found = re.findall(rf"(?i)score[\"*\s]*[:=][\"*\s]*{_NUMBER}", verdict)
         score, scale = (found or re.findall(rf"\A\s*{_NUMBER}\.?\s*\Z", verdict))[-1]
         is_on_scale = 0 <= float(score) <= self.max_score == float(scale or self.max_score)

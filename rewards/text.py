@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from ..config.errors import BadInput
 from ..data.store import Row, prompt_text
+from ..models.chat import thoughts
 from .batch import Batch, Builtin, Result, after_thinking
 from .math.answer import check_answer, expected_answer, is_right
 from .math.boxes import final_boxes, find_boxes
@@ -108,7 +109,7 @@ class Format(Builtin):
             raise BadInput("tags must be names without brackets, such as [think, answer]")
 
     def score(self, text: str, row: Row, has_ended: bool = True) -> float:
-        text = f"<think>{text}" if row.is_thinking else text
+        text = thoughts.OPEN + text if row.is_thinking else text
         before, *parts = re.split(f"(</?(?:{'|'.join(self.tags)})>)", text)
         marks, texts = parts[::2], [part.strip() for part in parts[1::2]]
         if before.strip() or marks != [f"<{end}{tag}>" for tag in self.tags for end in ("", "/")]:

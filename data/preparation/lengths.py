@@ -1,9 +1,6 @@
 """How long a completion may be where the user has not said: from the model's context, and from
 whether its chat template has it think first."""
 
-import re
-from typing import Any
-
 from ...config.schema import Config
 from ...models.files import load_tokenizer_and_config, locate_model
 from ..prompts import Encoder
@@ -12,20 +9,19 @@ _KEY = "rollout.max_new_tokens"
 _UNKNOWN_CONTEXT = 8192
 _LONGEST_ANSWER, _LONGEST_THOUGHT = 4096, 32768
 _LEAST_ROOM_TO_THINK = 4096
-_KNOWS_THOUGHTS = re.compile(r"think|thought|reasoning|<\|channel\|?>", re.IGNORECASE)
-_CLOSED_THOUGHT = re.compile(r"(</think>|<channel\|>)\s*\Z")
 
 
 class Lengths:
     """Prompts must leave a least room, and completions then get what the longest prompt leaves."""
 
-    def __init__(self, config: Config, encoder: Encoder, template: Any, context: int | None):
+    def __init__(self, config: Config, encoder: Encoder, context: int | None):
         self.config, self._wanted = config, 0
         """The config to prepare the prompts with: it has that least room."""
         if _KEY not in config.derived:
             return
         self._context = min([context or _UNKNOWN_CONTEXT, *_teachers_contexts(config)])
-        thinks, environment = _thinks(config, encoder, str(template)), config.environment
+        thinks = config.data.chat_template and encoder.chat.lets_think()
+        environment = config.environment
         if thinks and environment.is_on and environment.max_tokens is None:
             longest = min(self._context, _LONGEST_THOUGHT)
             config = config.with_derived({"environment.max_tokens": longest})
@@ -42,16 +38,6 @@ class Lengths:
         room = min(self._context, episode_limit or self._context) - longest_prompt
         least = self.config.rollout.max_new_tokens
         return self.config.with_derived({_KEY: max(least, min(self._wanted, room))})
-
-
-def _thinks(config: Config, encoder: Encoder, template: str) -> bool:
-    """A template that has been told not to think answers with an empty thought, closed already."""
-    if not (config.data.chat_template and _KNOWS_THOUGHTS.search(template)):
-        return False
-    try:
-        return not _CLOSED_THOUGHT.search(encoder.render("?"))
-    except Exception:  # the first row will report what the template raises
-        return True
 
 
 def _teachers_contexts(config: Config) -> list[int]:

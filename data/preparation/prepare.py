@@ -82,7 +82,7 @@ def prepare(
     vision = load_vision(model, config.data.image_args)
     tokenizer = vision.tokenizer if vision else tokenizer
     encoder = Encoder(tokenizer, config.data, bool(vision))
-    lengths = None if of_run else Lengths(config, encoder, tokenizer.chat_template, context)
+    lengths = None if of_run else Lengths(config, encoder, context)
     config = lengths.config if lengths else config
     limit = episode_limit(config, context)
     if limit and not encoder.has_template:

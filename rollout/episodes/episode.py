@@ -9,13 +9,11 @@ from ...config.schema import Config
 from ...data.group import ToolUse
 from ...data.order import derive_seed
 from ...data.prompts import Decoder
-from ...models.chat.tool_text import read_reply
 from ...models.images import Message, Picture, as_picture, image_of, map_images, stored_part
 from ..engines.base import Completion, Request
 from ..text import Problem
 from .transcript import ModelCall, OverLimit, Prompter, without_retries
 
-_CALL_END = "</tool_call>"
 _CALLS_A_TURN = 4
 """Retries count as no turn, so the calls have a limit of their own: this many for each turn."""
 
@@ -95,7 +93,9 @@ class Episode:
         self._calls.append(call)
         self._asked[number] = asked
         most = min(room, context.config.rollout.max_new_tokens, asked.get("max_tokens") or room)
-        endings = [*asked.get("stop", ()), *[_CALL_END] * asked.get("one_call", False)]
+        endings = list(asked.get("stop", ()))
+        if asked.get("one_call"):
+            endings.append(self._prompter.chat.call_end)
         return Request(
             (caller, call),
             call.prompt_ids,
@@ -115,10 +115,11 @@ class Episode:
         text = self._context.decode(ids[:-1] if has_ended else ids)
         if stops := [text.index(stop) for stop in asked.get("stop", ()) if stop in text]:
             text, call.is_trimmed = text[: min(stops)], True
-        has_ended |= call.is_trimmed or bool(asked.get("one_call") and _CALL_END in text)
+        chat = self._prompter.chat
+        has_ended |= call.is_trimmed or bool(asked.get("one_call") and chat.call_end in text)
         reply: Message = {"role": "assistant", "content": text}
         if call.tools and asked.get("may_call", True):
-            reply = read_reply(text, f"call_{self.seed:x}_{call.number}")
+            reply = chat.parse_reply(text, f"call_{self.seed:x}_{call.number}")
         call.completion, call.reply = completion, reply
         call.is_cut = not has_ended and len(ids) != asked.get("max_tokens")
         finish = "length" if not has_ended else "tool_calls" if "tool_calls" in reply else "stop"

@@ -7,13 +7,12 @@ from typing import Any
 
 from ...config.errors import BadInput
 from ...data.prompts import Encoder
-from ...models.chat.tool_text import with_parsed_arguments
+from ...models.chat.formats import ChatFormat
+from ...models.chat.messages import with_parsed_arguments
 from ...models.images import Message, Picture, image_names
 from ...models.vision import Vision
 from ..engines.base import Completion
 
-_MARK = "\ue000the reply\ue001"
-"""Stands for a reply in a rendered conversation. Its private-use characters make it unique."""
 _MOST_CHARACTERS_A_TOKEN = 32  # so that a text far past the limit is never tokenized
 
 
@@ -86,6 +85,10 @@ class Prompter:
         ]
         self._image_tokens = [tokenizer.convert_ids_to_tokens(vision.token_id)] if vision else []
 
+    @property
+    def chat(self) -> ChatFormat:
+        return self._encoder.chat
+
     def with_defaults(self, system: str | None, template_args: dict[str, Any]) -> "Prompter":
         """A prompter for the episodes of one row."""
         prompter = copy.copy(self)
@@ -109,7 +112,8 @@ class Prompter:
             ids = self._continued(parent, messages, pictures)
         if ids is None:
             try:
-                text = self._render(messages, tools)
+                escaped, variables = self._for_template(messages, tools)
+                text = self.chat.render(escaped, **variables)
             except Exception as error:  # a chat template can raise anything
                 raise BadInput(f"the chat template refuses these messages: {error}") from None
             ids = self._encode(text, messages, pictures)
@@ -124,14 +128,8 @@ class Prompter:
 
         Returns None if the template does not show where that begins."""
         index = len(parent.messages)
-        marked = [
-            *messages[:index],
-            {"role": "assistant", "content": _MARK},
-            *messages[index + 1 :],
-        ]
-        try:
-            _, after = self._render(marked, parent.tools).split(_MARK)
-        except Exception:  # it wants the reply's tool calls, or leaves the reply out
+        escaped, variables = self._for_template(messages, parent.tools)
+        if (after := self.chat.render_after_reply(escaped, index, **variables)) is None:
             return None
         ids = self._encode(after, messages[index + 1 :], pictures)
         if parent.completion.token_ids[-1] in self._stops:  # the model has ended the turn itself
@@ -139,12 +137,14 @@ class Prompter:
             ids = ids if end is None else ids[end + 1 :]
         return parent.token_ids + ids
 
-    def _render(self, messages: list[Message], tools: list[dict[str, Any]]) -> str:
-        messages = [
+    def _for_template(
+        self, messages: list[Message], tools: list[dict[str, Any]]
+    ) -> tuple[list[Message], dict[str, Any]]:
+        escaped = [
             _escape_tokens(m, self._special if m["role"] == "tool" else self._image_tokens)
             for m in messages
         ]
-        return self._encoder.render(messages, None, **{"tools": tools} if tools else {})
+        return escaped, {"tools": tools} if tools else {}
 
     def _encode(
         self, text: str, messages: list[Message], pictures: dict[str, Picture]

@@ -19,7 +19,7 @@ from slurmrl.config.schema import Algorithm, Data
 from slurmrl.data.group import TURN, EpisodeRecord, Sample
 from slurmrl.data.prompts import Encoder
 from slurmrl.episodes.tools import tool_schema
-from slurmrl.models.chat.tool_text import read_reply
+from slurmrl.models.chat.tool_calls import read_reply
 from slurmrl.trainers.algorithms import advantages
 from slurmrl.trainers.algorithms.updates import Planner
 from slurmrl.trainers.metrics.health import Health

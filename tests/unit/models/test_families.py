@@ -30,7 +30,7 @@ def test_only_what_is_known_to_be_plain_packs(tmp_path, config, packs, has_visio
 
 def test_the_seams_that_the_login_node_asks_import_nothing_heavy():
     modules = ", ".join(
-        f"slurmrl.models.{name}" for name in ("families", "trained_weights", "chat")
+        f"slurmrl.models.{name}" for name in ("families", "trained_weights", "chat.formats")
     )
     check = "assert not {'torch', 'transformers', 'numpy'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", f"import sys, {modules}; {check}"], check=True)

@@ -1,8 +1,4 @@
-"""Tools in a model's text: how they are offered, and how its calls are read.
-
-A call is JSON between `<tool_call>` tags, as Qwen, SmolLM3, Granite and Hermes write it. For a
-template with any other way or none, tools, calls and results become plain turns in that form.
-"""
+"""Tool calls as JSON between tags, the way Qwen, SmolLM3, Granite and Hermes write them."""
 
 import json
 import re
@@ -10,53 +6,42 @@ from contextlib import suppress
 from typing import Any
 
 from ..images import Message
+from .messages import joined
+from .thoughts import split_thought
 
-_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.S)
+OPEN, CLOSE = "<tool_call>", "</tool_call>"
+BROKEN_CALL = 'Error: a call is <tool_call>{"name": ..., "arguments": {...}}</tool_call>'
+"""What the model is told about a call that cannot be read."""
+_CALL = re.compile(f"{OPEN}(.*?){CLOSE}", re.S)
 _OFFER = (
     "You can call these tools:\n{tools}\nTo call one, write "
     '<tool_call>{{"name": NAME, "arguments": {{...}}}}</tool_call>'
 )
 
 
-def knows_tools(template: str) -> bool:
-    return (
-        "tools" in template
-        and "<tool_call>" in template
-        and not re.search("<function=|<arg_key>", template)
-    )
-
-
-def with_parsed_arguments(messages: list[Message]) -> list[Message]:
-    """OpenAI's API has them as text, and templates want an object."""
-
-    def parsed(call: dict[str, Any]) -> dict[str, Any]:
-        function = dict(call.get("function") or call)
-        with suppress(TypeError, ValueError):
-            function["arguments"] = json.loads(function.get("arguments") or "{}")
-        return call | {"function": function}
-
-    return [
-        each | {"tool_calls": [*map(parsed, each["tool_calls"])]}
-        if each.get("tool_calls")
-        else each
-        for each in messages
-    ]
+def is_written_by(template: str) -> bool:
+    """Some templates have the same tags around XML, which `read_reply` cannot read."""
+    has_xml = re.search("<function=|<arg_key>", template)
+    return "tools" in template and OPEN in template and not has_xml
 
 
 def as_plain_turns(messages: list[Message], tools: list[dict[str, Any]] | None) -> list[Message]:
-    """The offer opens the first turn, since not every template takes a system turn."""
+    """Writes tools, calls and results into the content of the user's and the assistant's turns.
+
+    The offer of tools opens the first turn, since not every template takes a system turn.
+    """
     turns: list[Message] = []
-    for place, message in enumerate(messages):
+    for index, message in enumerate(messages):
         content = message["content"]
         if message["role"] == "tool":
             content = joined("<tool_response>", content, "</tool_response>")
-            if place and messages[place - 1]["role"] == "tool":
+            if index and messages[index - 1]["role"] == "tool":
                 content = joined(turns.pop()["content"], "\n", content)
             turns.append({"role": "user", "content": content})
             continue
         for call in message.get("tool_calls") or ():
             named = {key: call["function"].get(key) for key in ("name", "arguments")}
-            content = joined(content, f"<tool_call>{_json(named)}</tool_call>")
+            content = joined(content, OPEN + _json(named) + CLOSE)
         turns.append({k: v for k, v in message.items() if k != "tool_calls"} | {"content": content})
     if tools:
         listed = "\n".join(_json(tool.get("function", tool)) for tool in tools)
@@ -65,8 +50,8 @@ def as_plain_turns(messages: list[Message], tools: list[dict[str, Any]] | None) 
 
 
 def read_reply(text: str, id_prefix: str) -> Message:
-    """In OpenAI's form. What is no well-formed call stays in the content."""
-    thought, closed, rest = text.rpartition("</think>")
+    """A sampled text as a message. A malformed call, or one inside a thought, stays as text."""
+    thought, rest = split_thought(text)
     calls: list[dict[str, Any]] = []
 
     def take(found: re.Match[str]) -> str:
@@ -83,24 +68,15 @@ def read_reply(text: str, id_prefix: str) -> Message:
                 return ""
         return found[0]
 
-    content = thought + closed + _CALL.sub(take, rest)
+    content = thought + _CALL.sub(take, rest)
     if not calls:
         return {"role": "assistant", "content": text}
     return {"role": "assistant", "content": content.strip(), "tool_calls": calls}
 
 
 def has_broken_call(reply: Message) -> bool:
-    return "<tool_call>" in reply["content"].rpartition("</think>")[2]
-
-
-def as_parts(content: str | list[dict[str, Any]]) -> list[dict[str, Any]]:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
-
-
-def joined(*contents: Any) -> Any:
-    if all(isinstance(each, str) for each in contents):
-        return "".join(contents)
-    return [part for each in contents if each for part in as_parts(each)]
+    """Whether `read_reply` has left a call in this message's content."""
+    return OPEN in split_thought(reply["content"])[1]
 
 
 def _json(value: Any) -> str:
