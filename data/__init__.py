@@ -1,1 +1,1 @@
-"""Data sets, prompts and their order."""
+"""Data sets: reading their rows, preparing and storing prompts, and the order of training."""

@@ -1,4 +1,4 @@
-"""Finding a column, whatever the letter case of its name."""
+"""Finding a row's column, whatever the letter case of its name and the spaces around it."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -8,11 +8,12 @@ from ..config.errors import BadInput
 
 
 def fold(name: str) -> str:
+    """Return the form in which column names are compared."""
     return name.strip().casefold()
 
 
 def spelling(names: Iterable[str], wanted: str) -> str | None:
-    """The one of `names` that is meant."""
+    """Return the one of `names` that `wanted` means, or None. An exact match comes first."""
     if wanted in names:
         return wanted
     folded = fold(wanted)
@@ -23,7 +24,7 @@ def spelling(names: Iterable[str], wanted: str) -> str | None:
 
 
 def look_up(row: dict[str, Any], key: str) -> Any:
-    """`a.b` is the field b of the column a. Raises KeyError."""
+    """Return a column's value, or raise KeyError. The key `a.b` is field b of column a."""
     if (name := spelling(row, key)) is not None:
         return row[name]
     outer, dot, inner = key.partition(".")
@@ -33,17 +34,18 @@ def look_up(row: dict[str, Any], key: str) -> Any:
 
 
 def optional(row: dict[str, Any], key: str) -> Any:
-    """As `look_up`, but None where there is no such column."""
+    """Return what `look_up` does, or None where there is no such column."""
     with suppress(KeyError):
         return look_up(row, key)
 
 
 def is_empty(value: Any) -> bool:
+    """Return whether a cell is missing, blank or an empty list. Zero and False are values."""
     return not value.strip() if isinstance(value, str) else value is None or value == []
 
 
 class Columns(dict[str, Any]):
-    """A row as a transform gets it."""
+    """A row as a transform gets it: a dict whose keys match in any letter case."""
 
     def __missing__(self, key: str) -> Any:
         if (name := spelling(self, key)) is None:

@@ -12,7 +12,7 @@ _VERL_ANSWER = "reward_model.ground_truth"
 
 
 def parsed_verl_cells(columns: dict[str, Any]) -> dict[str, Any]:
-    """verl's columns that hold objects, where a table has them as text."""
+    """Parse those of verl's object columns that a table, such as a CSV file, holds as text."""
     return {
         name: parsed_cell(text) or text
         for name in ("reward_model", "extra_info")
@@ -21,38 +21,39 @@ def parsed_verl_cells(columns: dict[str, Any]) -> dict[str, Any]:
 
 
 def answer(columns: dict[str, Any], key: str) -> Any:
-    """verl's comes first, since its rows often keep the whole solution in a column `answer`."""
+    """Return the row's answer. With the default `key`, verl's ground truth comes first, since
+    verl's rows often keep the whole solution in a column `answer`."""
     truth = optional(columns, _VERL_ANSWER) if key == "answer" else None
-    own = optional(columns, key) if is_empty(truth) else None
-    return truth if own is None else own
+    in_column = optional(columns, key) if is_empty(truth) else None
+    return truth if in_column is None else in_column
 
 
 def answers(columns: dict[str, Any]) -> tuple[Any, Any]:
-    """The column `answer`, and verl's."""
+    """Return both candidates for the answer: the column `answer`, and verl's ground truth."""
     return optional(columns, "answer"), optional(columns | parsed_verl_cells(columns), _VERL_ANSWER)
 
 
 def with_answer_of(
     result: dict[str, Any], row: dict[str, Any], stored: tuple[Any, Any]
 ) -> dict[str, Any]:
-    """The transformed row, in which an `answer` from the transform replaces verl's.
+    """Return the transformed row, in which an `answer` from the transform replaces verl's.
 
-    `stored` is what `answers` gave before the transform. A transform that returns the whole row
-    with the answer unchanged has not chosen one, and one that sets verl's has chosen that.
+    `result` is what the transform returned, and `stored` what `answers` gave before it ran. A
+    transform that returns the whole row with the answer unchanged has not chosen one, and one that
+    sets verl's ground truth has chosen that.
     """
-    own, truth = answers(row)
-    is_chosen = own != stored[0] or ("answer" in result and "reward_model" not in result)
-    if not is_chosen or own is None or truth is None or truth != stored[1]:
+    given, truth = answers(row)
+    is_chosen = given != stored[0] or ("answer" in result and "reward_model" not in result)
+    if not is_chosen or given is None or truth is None or truth != stored[1]:
         return row
     if name := spelling(row, _VERL_ANSWER):  # a flattened table's
-        return row | {name: own}
+        return row | {name: given}
     name = spelling(row, "reward_model") or ""
-    return row | {name: (row | parsed_verl_cells(row))[name] | {"ground_truth": own}}
+    return row | {name: (row | parsed_verl_cells(row))[name] | {"ground_truth": given}}
 
 
 def with_messages_of(result: dict[str, Any], row: dict[str, Any]) -> dict[str, Any]:
-    """For SFT, the transformed row without a stored `completion`, if the transform has made
-    `messages` in its place."""
+    """For SFT, clear a stored `completion` if the transform has made `messages` to replace it."""
     name = spelling(row, "completion")
     if name and result.get("messages") and name not in result:
         return row | {name: None}
@@ -60,7 +61,7 @@ def with_messages_of(result: dict[str, Any], row: dict[str, Any]) -> dict[str, A
 
 
 def system_prompt(columns: dict[str, Any], used: Iterable[str]) -> str | None:
-    """Not from a column that is `used` already, as in the prompt template."""
+    """Return the row's system prompt, unless its column is `used` already, as by the template."""
     for name in ("system", "system_prompt"):
         text = optional(columns, name)
         if isinstance(text, str) and text.strip() and name not in map(fold, used):
@@ -69,12 +70,13 @@ def system_prompt(columns: dict[str, Any], used: Iterable[str]) -> str | None:
 
 
 def template_args(columns: dict[str, Any], is_strict: bool) -> dict[str, Any]:
-    """From TRL's `chat_template_kwargs` and `tools`, which may hold JSON as text.
+    """Return the chat template's variables from TRL's columns `chat_template_kwargs` and `tools`.
 
-    Unless `is_strict`, a `tools` that holds no schemas is an ordinary column, for the rewards.
+    Either may hold JSON as text. Unless `is_strict`, a `tools` that holds no schemas is an ordinary
+    column, for the rewards.
     """
     tools, more = (optional(columns, name) for name in ("tools", "chat_template_kwargs"))
-    tools, more = (_unless_text(value) for value in (tools, more))
+    tools, more = (_parsed_if_text(value) for value in (tools, more))
     if more and not isinstance(more, dict):
         raise BadInput("column 'chat_template_kwargs' must hold an object")
     # Parquet gives every row the fields of all others.
@@ -87,15 +89,15 @@ def template_args(columns: dict[str, Any], is_strict: bool) -> dict[str, Any]:
 
 
 def with_alpacas_input(prompt: Prompt, key: str, columns: dict[str, Any]) -> Prompt:
-    """An Alpaca row's `instruction` is only half of its prompt if the row has an `input`."""
+    """Append an Alpaca row's `input`, without which its `instruction` is only half a prompt."""
     if fold(key) != "instruction" or not isinstance(prompt, str):
         return prompt
     text = optional(columns, "input")
     return f"{prompt}\n\n{text}" if isinstance(text, str) and text.strip() not in prompt else prompt
 
 
-def _unless_text(value: Any) -> Any:
-    """Parsed, if it is text that can be."""
+def _parsed_if_text(value: Any) -> Any:
+    """Parse a value that is JSON or a Python literal as text. Any other is returned as it is."""
     if not isinstance(value, str):
         return value
     if value.strip() in ("", "null"):

@@ -1,4 +1,7 @@
-"""The stream of prompts: a pure function of the seed and a ticket's number."""
+"""The order of training rows, as a pure function of the seed and a ticket's number.
+
+Any process can so find a ticket's row without a table, and a resume needs only the next number.
+"""
 
 from collections.abc import Sequence
 from fractions import Fraction
@@ -9,7 +12,11 @@ _ROUNDS = 6
 
 
 def row_in_mixture(ticket: int, parts: Sequence[tuple[int, float]], seed: int) -> int:
-    """Each part of the rows gets its share of any stretch of tickets, and has its own epochs."""
+    """Return the index of the row that a ticket stands for.
+
+    `parts` gives the row count and the weight of consecutive ranges of the rows. Each range gets
+    its share of any stretch of tickets, and goes through its epochs independently of the others.
+    """
     first, left = 0, sum(Fraction(weight) for _, weight in parts)
     for place, (rows, weight) in enumerate(parts):
         share = Fraction(weight) / left
@@ -21,10 +28,10 @@ def row_in_mixture(ticket: int, parts: Sequence[tuple[int, float]], seed: int) -
 
 
 def row_of(ticket: int, rows: int, seed: int) -> int:
-    """Each epoch visits every row once, in an order of its own.
+    """Return the ticket's row among `rows`. Each epoch visits every row once, in a new order.
 
-    A Feistel network shuffles a power of four without a table; walking on until the result is
-    below `rows` keeps it one to one.
+    A Feistel network permutes a range whose size is a power of four. Applying it again until the
+    result is below `rows` (cycle walking) keeps the mapping one to one.
     """
     epoch, position = divmod(ticket, rows)
     key, bits = derive_seed("order", seed, epoch), max(3, (rows.bit_length() + 1) // 2)
@@ -38,4 +45,5 @@ def row_of(ticket: int, rows: int, seed: int) -> int:
 
 
 def derive_seed(*parts: object) -> int:
+    """Return a 62-bit seed that depends only on `parts`, and is the same in every process."""
     return xxhash.xxh3_64_intdigest(repr(parts).encode()) >> 2

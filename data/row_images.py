@@ -21,13 +21,19 @@ _IMAGE_FILE = re.compile(
 
 
 class RowImages:
+    """Moves one row's images into its messages, in two steps around the making of the `Row`.
+
+    Images come out first because a row's columns may hold only what JSON can. Messages then refer
+    to them by name, and `Row.pictures` has their content.
+    """
+
     def __init__(self, key: str | None, folder: Path) -> None:
         self._key, self._folder = key, folder
         self._pictures: dict[str, Picture] = {}
         self._unplaced: list[dict[str, Any]] = []
 
     def take_out(self, stored: dict[str, Any]) -> dict[str, Any]:
-        """The columns without the image column, and with names where messages held images."""
+        """Return all columns but the image column, with names where messages held images."""
         for name in (names := _image_columns(stored, self._key)):
             values = stored[name] if isinstance(stored[name], list | tuple) else [stored[name]]
             given = [v for v in values if not (isinstance(v, str | None) and is_empty(v))]
@@ -39,12 +45,17 @@ class RowImages:
         return {name: map_images(v, named) for name, v in stored.items() if name not in names}
 
     def put_into(self, row: Row, has_replies: bool) -> None:
-        """Into bare image parts, or at each `<image>`; else they open the first user turn."""
+        """Put the image column's images into the row's messages.
+
+        They fill the image parts that name no image, and the `<image>` marks. Where there are
+        neither, they open the first user turn. With `has_replies`, `row.answer` holds replies that
+        may show images too.
+        """
         row.pictures = self._pictures
         texts = [row.prompt, *(row.answer if has_replies else ())]
         if self._unplaced and isinstance(row.prompt, str) and row.prompt:
             texts[0] = [{"role": "user", "content": row.prompt}]
-        texts = [self._marked(each) if self._unplaced else each for each in texts]
+        texts = [self._marked(text) if self._unplaced else text for text in texts]
         waiting, places = list(self._unplaced), 0
 
         def filled(part: dict[str, Any]) -> dict[str, Any]:
@@ -54,12 +65,12 @@ class RowImages:
             places += 1
             return waiting.pop(0) if waiting else part
 
-        texts = [map_images(each, filled) for each in texts]
+        texts = [map_images(text, filled) for text in texts]
         if places not in (0, len(self._unplaced)):
             raise BadInput(f"the messages have {places} places for {len(self._unplaced)} images")
-        held = [name for each in texts for name in image_names(each)]
-        if waiting := [each for each in waiting if each["image"] not in held]:
-            turns = (m for each in texts if isinstance(each, list) for m in each)
+        held = [name for text in texts for name in image_names(text)]
+        if waiting := [part for part in waiting if part["image"] not in held]:
+            turns = (m for text in texts if isinstance(text, list) for m in text)
             if not (turn := next((m for m in turns if m["role"] == "user"), None)):
                 raise BadInput("there is no user turn to show the images in")
             turn["content"] = [*waiting, *as_parts(turn["content"])]
@@ -71,6 +82,8 @@ class RowImages:
         return stored_part(picture)
 
     def _marked(self, messages: Prompt) -> Any:
+        """Copy the messages, with an image part in place of each `<image>` in their text."""
+
         def parts(text: str) -> list[dict[str, Any]]:
             pieces = filter(None, re.split(f"({_MARK})", text))
             return [{"type": "image"} if p == _MARK else as_parts(p)[0] for p in pieces]
@@ -86,7 +99,7 @@ class RowImages:
 
 
 def without_images(stored: dict[str, Any], key: str | None) -> dict[str, Any]:
-    """For a reader that needs only the text."""
+    """Return the columns without the images' content, for a caller that needs only the text."""
     binary = [n for n in _image_columns(stored, key) if not isinstance(stored[n], str)]
     return {
         name: map_images(value, lambda _: {"type": "image"})
@@ -96,7 +109,10 @@ def without_images(stored: dict[str, Any], key: str | None) -> dict[str, Any]:
 
 
 def refuse_images(stored: dict[str, Any]) -> None:
-    """For a model that cannot see. A column `image` that names a container's image may stay."""
+    """Raise BadInput if the row has images, for a model that takes none.
+
+    A column `image` that names a container's image may stay.
+    """
     for name in _image_columns(stored, None):
         if _holds_image(value := stored[name]) or str(value).startswith(("http://", "https://")):
             raise BadInput(
@@ -106,7 +122,7 @@ def refuse_images(stored: dict[str, Any]) -> None:
 
 
 def unshown_image_column(row: Row) -> str | None:
-    """A column such as `image_path` in a row whose prompt shows no image."""
+    """Return the name of a column such as `image_path` in a row whose prompt shows no image."""
     names = () if row.pictures else filter(_NAME_OF_IMAGES.search, row.columns)
     return next((name for name in names if _holds_image(row.columns[name])), None)
 

@@ -56,22 +56,24 @@ class DataSet:
             raise BadInput("data.prompt_template names no column. Write one as {prompt}.")
 
     def rows(self) -> Iterator[tuple[str, Row | None]]:
-        """None for a row that the transform drops."""
+        """Yield each row after its place in the source, or None if the transform drops it."""
         stored = read_rows(self.source, self.key, self.split == "train", self.header_names())
         for index, (where, columns) in enumerate(stored):
             try:
-                rows = [self.shape(each) for each in self.transformed(columns, index)]
+                rows = [self.shape(result) for result in self.transformed(columns, index)]
             except BadInput as error:
                 raise BadInput(f"{where}: {error}") from None
             yield from [(where, row) for row in rows] if rows else [(where, None)]
 
     def header_names(self) -> set[str]:
-        """What a transform reads, we cannot know."""
+        """Return the folded names that identify a table's header. A transform may read any others,
+        so with one the set is empty."""
         names = [self.prompt_key, self.answer_key, *fields(self.template or "")]
         names += _REPLY_COLUMNS.get(self.method, ())
         return set() if self.transform else set(map(fold, names))
 
     def transformed(self, columns: dict[str, Any], index: int) -> list[dict[str, Any]]:
+        """Return the rows, from none to several, that the transform makes of one stored row."""
         row = Columns((name.strip(), value) for name, value in columns.items())
         if len(row) < len(columns):
             raise BadInput("two columns have the same name, apart from spaces")
@@ -83,15 +85,16 @@ class DataSet:
         except (Exception, SystemExit) as error:
             raise BadInput(f"the transform {self.transform} failed:\n{explain(error)}") from None
         results = [] if result is None else result if isinstance(result, list) else [result]
-        if not all(isinstance(each, dict) for each in results):
+        if not all(isinstance(new, dict) for new in results):
             raise BadInput(f"a transform must return a dict, a list or None: {result!r:.80}")
         if self.method == "sft":
-            return [known_columns.with_messages_of(each, row | each) for each in results]
+            return [known_columns.with_messages_of(new, row | new) for new in results]
         if self.answer_key != "answer":
-            return [row | each for each in results]
-        return [known_columns.with_answer_of(each, row | each, stored) for each in results]
+            return [row | new for new in results]
+        return [known_columns.with_answer_of(new, row | new, stored) for new in results]
 
     def shape(self, stored: dict[str, Any], prompt: Prompt | None = None) -> Row:
+        """Make a `Row` of a transformed row's columns. A given `prompt` is taken as it is."""
         if self.skips_images or self.accepts_images:
             stored = {name: _with_image_parts(value) for name, value in stored.items()}
         if self.skips_images:
@@ -106,9 +109,9 @@ class DataSet:
 
     @cached_property
     def _folder(self) -> Path:
-        """What images' paths are relative to."""
+        """The folder that the paths of images are relative to."""
         path = Path(self.source.path)
-        return next((each for each in (path, *path.parents) if each.is_dir()), path)
+        return next((folder for folder in (path, *path.parents) if folder.is_dir()), path)
 
     def _as_row(self, stored: dict[str, Any], prompt: Prompt | None) -> Row:
         columns = plain_row(stored)
@@ -131,6 +134,7 @@ class DataSet:
         return row
 
     def why_no_answer(self, row: Row) -> str:
+        """Explain, for an error message, why the row has no answer that a reward could use."""
         try:
             _required(row.columns, self.answer_key, "data.answer_key")
         except BadInput as error:
@@ -138,7 +142,7 @@ class DataSet:
         return f"column {self.answer_key!r} must be text or a number"
 
     def _example(self, columns: dict[str, Any]) -> tuple[Prompt, list[Prompt]]:
-        """The prompt, which may be empty, and the replies to learn from."""
+        """For an offline method, return the prompt, which may be empty, and the replies."""
         has_prompt = self.template or not is_empty(optional(columns, self.prompt_key))
         names = _PAIR
         if self.method == "sft":
@@ -160,6 +164,7 @@ class DataSet:
         return start, replies
 
     def _prompt(self, columns: dict[str, Any]) -> Prompt:
+        """Return the row's prompt. In messages, the template applies to the last user turn."""
         key = "data.prompt_template"
         if self.template and not {"prompt", self.prompt_key} & set(fields(self.template)):
             if all(is_empty(optional(columns, name)) for name in fields(self.template)):
@@ -187,6 +192,7 @@ class DataSet:
 
     @cached_property
     def _function(self) -> Callable[[Columns, int], Any]:
+        """The transform, made to take `(row, index)` even if it names only the row."""
         function = load_function(self.transform or "")
         parameters = inspect.signature(function).parameters.values()
         needed = [p for p in parameters if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
@@ -194,6 +200,7 @@ class DataSet:
 
 
 def data_sets(data: Data, method: str = "grpo", accepts_images: bool = False) -> list[DataSet]:
+    """Return the config's data sets, those for training first. Nothing is read yet."""
     sets = []
     for split, sources in (("train", data.train), ("eval", data.eval)):
         for index, (source, name) in enumerate(zip(sources, _names(sources), strict=True)):
@@ -203,6 +210,7 @@ def data_sets(data: Data, method: str = "grpo", accepts_images: bool = False) ->
 
 
 def as_prompt(value: Any) -> Prompt:
+    """Return a cell's value as text or as a list of messages, or raise BadInput."""
     if isinstance(value, str):
         if not _MESSAGES.match(value):
             return value
@@ -233,7 +241,7 @@ def _plain_message(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with_image_parts(value: Any) -> Any:
-    """A table's cell of messages, parsed already if it holds images."""
+    """Parse a table's cell of messages early if it holds images, so that they can be found."""
     parsed = parsed_cell(value) if isinstance(value, str) and _MESSAGES.match(value) else None
     return parsed if image_names(parsed) else value
 
@@ -243,6 +251,7 @@ def _is_text_part(part: Any) -> bool:
 
 
 def _required(columns: dict[str, Any], name: str, key: str) -> Any:
+    """Return a column's value, or raise BadInput. `key` is the setting that asks for it."""
     try:
         value = look_up(columns, name)
     except KeyError:
@@ -256,7 +265,8 @@ def _required(columns: dict[str, Any], name: str, key: str) -> Any:
 
 
 def _names(sources: list[Source]) -> list[str]:
-    """The shortest that tell them apart: verl's sets are `gsm8k/test.parquet`, and so on."""
+    """Return the shortest names that tell the sources apart. The file's stem may not be enough,
+    since verl's sets are `gsm8k/test.parquet`, `math/test.parquet`, and so on."""
 
     def choices(place: int, source: Source) -> list[str]:
         if source.name:
@@ -266,7 +276,7 @@ def _names(sources: list[Source]) -> list[str]:
         part = "/".join(filter(None, [stem, source.subset, source.split]))
         return [stem, part, f"{path.parent.name}/{part}", f"{part}.{place + 1}"]
 
-    listed = [choices(*each) for each in enumerate(sources)]
+    listed = [choices(*entry) for entry in enumerate(sources)]
     return [
         next((n for i, n in enumerate(options) if sum(o[i] == n for o in listed) == 1), options[-1])
         for options in listed

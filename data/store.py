@@ -1,4 +1,8 @@
-"""Prepared rows on disk, read by index so that no process holds the set, or even its index."""
+"""Prepared rows on disk, read by index so that no process holds the set, or even its index.
+
+`rows.jsonl` has a line for each row, and `images` the content of all images. `train.index` and
+`eval.index` list the start and end offsets of each split's rows.
+"""
 
 import json
 import os
@@ -21,34 +25,39 @@ _IMAGE_FILES = "image-files.jsonl"
 
 @dataclass
 class Row:
+    """One prepared row. Its fields are stored under these names, so they are part of the format."""
+
     prompt: Prompt
-    """After the prompt template, and without the config's system prompt."""
+    """The prompt after the prompt template, and without the config's system prompt."""
     answer: Any = None
+    """The reference answer. While an offline row is being prepared, it is the list of replies."""
     columns: dict[str, Any] = field(default_factory=dict)
     data_set: str = ""
     number: int = 0
-    """Its place among the rows that were read, counting those that were dropped or held out."""
+    """The row's position among those that were read, counting any dropped or held out."""
     token_ids: list[int] = field(default_factory=list)
     is_thinking: bool = False
-    """The prompt ends inside a thought."""
+    """Whether the rendered prompt ends inside a thought, which the completion continues."""
     sequences: list[dict[str, list]] = field(default_factory=list)
-    """Without rollouts, what is learnt from: `token_ids`, and the `spans` of those that count."""
+    """What an offline method learns from: `token_ids`, and the `spans` that count in the loss."""
     images: dict[str, list[int]] = field(default_factory=dict)
-    """By name, where each starts in the file of images, and its size."""
+    """The offset and size of each image in the file of images, by the image's name."""
     pictures: dict[str, Picture] = field(default_factory=dict)
-    """Their content, which is stored apart."""
+    """The images' content by name. It is stored apart, and only `Rows.with_pictures` loads it."""
     system: str | None = None
-    """The row's own system prompt, in place of the config's."""
+    """The row's system prompt, which replaces the config's."""
     template_args: dict[str, Any] = field(default_factory=dict)
-    """The row's own variables of the chat template, among them its `tools`."""
+    """The row's variables for the chat template, among them its `tools`."""
 
     @property
     def data_source(self) -> str:
+        """The column `data_source`, as in verl, or else the data set's name."""
         given = self.columns.get("data_source")
         return self.data_set if given in (None, "") else str(given)
 
 
 def prompt_text(prompt: Prompt) -> str:
+    """Return a prompt as plain text, without any chat template, for people and graders to read."""
     if isinstance(prompt, str):
         return prompt
     return "\n".join(f"{message['role']}: {_message_text(message)}" for message in prompt)
@@ -66,16 +75,19 @@ def _message_text(message: dict[str, Any]) -> str:
 
 @dataclass
 class Summary:
+    """What preparation found out about the rows as a whole."""
+
     columns: list[str]
-    """Of all rows together."""
+    """The names of the columns that any row has."""
     mixture: list[tuple[int, float]]
-    """Consecutive parts of the training rows: how many, and their weight."""
+    """The row count and weight of consecutive ranges of the training rows."""
     eval_sets: list[tuple[str, int]]
-    """Consecutive parts of the evaluation's rows."""
+    """The name and row count of consecutive ranges of the evaluation rows."""
     data_sources: list[str]
-    """The values of that column, where there are several and yet few."""
+    """The values of the column `data_source`, if there are several but few enough for a curve each.
+    """
     data_sets: list[dict[str, Any]]
-    """Counts and lengths, for `check`."""
+    """Each data set's counts and lengths, which `check` shows."""
     warnings: list[str]
 
     def write(self, folder: Path) -> None:
@@ -87,7 +99,7 @@ class Summary:
 
 
 class Writer:
-    """All rows go into one file. A split is a list of places in it."""
+    """Appends rows to one file, and then writes each split as a list of positions in it."""
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._ends = folder, array("Q", [0])
@@ -98,6 +110,7 @@ class Writer:
         return len(self._ends) - 1
 
     def add(self, row: Row) -> None:
+        """Store the row, and those of its images that are new. This empties `row.pictures`."""
         for name in [name for name in row.pictures if name not in self._images]:
             with (self._folder / "images").open("ab") as file:
                 self._images[name] = [file.tell(), file.write(row.pictures[name].content)]
@@ -113,13 +126,16 @@ class Writer:
 
 
 def image_files(folder: Path) -> Iterator[Path]:
-    """The files from which the prepared rows' images were read."""
+    """Yield the files from which the prepared rows' images were read."""
     if (folder / _IMAGE_FILES).exists():
         with (folder / _IMAGE_FILES).open() as listing:
             yield from (Path(json.loads(line)) for line in listing)
 
 
 class Rows:
+    """The prepared rows of one split, as a sequence. A row has None in columns that only others
+    have."""
+
     def __init__(self, folder: Path, split: str) -> None:
         self._folder, self._split, self._files = folder, split, list[IO[bytes]]()
         for name in (f"{split}.index", "rows.jsonl"):
@@ -144,18 +160,20 @@ class Rows:
         return row
 
     def pictures(self, row: Row) -> list[Picture]:
+        """Load the row's images, in the order of `row.images`."""
         if row.images and len(self._files) == 2:
             self._files.append((self._folder / "images").open("rb"))
         spans = row.images.values()
         return [Picture(os.pread(self._files[2].fileno(), size, start)) for start, size in spans]
 
     def with_pictures(self, index: int) -> Row:
+        """Return the row at `index` with its images loaded."""
         row = self[index]
         row.pictures = dict(zip(row.images, self.pictures(row), strict=True))
         return row
 
     def curves(self, index: int, row: Row) -> list[str]:
-        """The parts of the data, each with a curve of its own, that this row is in."""
+        """Return the data sets and sources that the row counts towards in per-source metrics."""
         summary, names = self.summary, []
         if self._split == "eval" and len(summary.eval_sets) > 1:
             ends = accumulate(count for _, count in summary.eval_sets)

@@ -12,10 +12,16 @@ _FIELD = re.compile(rf"\{{\{{({_NAME})?\}}\}}|(\\[a-zA-Z]{{2,}})?\{{({_NAME})\}}
 
 
 def fields(template: str) -> list[str]:
+    """Return the columns that a template names, leaving out LaTeX such as `\\boxed{x}`."""
     return [found[3] for found in _FIELD.finditer(template) if found[3] and not found[2]]
 
 
 def fill(template: str, row: dict[str, Any], key: str) -> str:
+    """Replace each `{column}` by the row's value, and each `{{text}}` by `{text}`.
+
+    Other braces stay as they are. `key` is what error messages call the template.
+    """
+
     def replace(found: re.Match[str]) -> str:
         literal, command, name = found.groups()
         if name is None:

@@ -1,1 +1,1 @@
-"""Built-in rewards, users' functions, and the processes that run them."""
+"""Scoring completions: the built-in rewards, users' functions, and the processes that run them."""

@@ -1,4 +1,4 @@
-"""What one call of a reward gets and gives."""
+"""What one call of a reward gets and returns, and the base class of the built-in rewards."""
 
 import math
 from collections.abc import Callable
@@ -14,33 +14,36 @@ from .outage import looks_like_outage
 
 @dataclass(frozen=True)
 class Batch:
-    """The completions of one row."""
+    """The completions of one row, which a reward scores in one call."""
 
     row: Row
     texts: list[str]
     token_ids: list[list[int]]
     step: int = 0
     conversations: list[list[dict[str, Any]]] | None = None
-    """Of episodes, whose `texts` are their last replies."""
+    """For episodes, all the messages of each. `texts` then holds their last replies."""
     starts: list[int] = field(default_factory=list)
-    """Where in each the model first speaks."""
+    """The index of the model's first message in each conversation."""
     truncated: list[bool] = field(default_factory=list)
-    """Whether a limit cut each text off. It is empty where all have ended."""
+    """Whether a limit cut each text off. It may be empty if none was."""
 
 
 @dataclass
 class Result:
+    """What one reward made of a batch, with an entry in `values` for each completion."""
+
     values: list[float | None]
-    """None where the reward does not apply, and NaN where it failed."""
+    """The rewards, with None where the reward does not apply, and NaN where it failed."""
     errors: dict[int, str] = field(default_factory=dict)
+    """Why it failed, by the completion's index."""
     details: dict[str, list[Any]] = field(default_factory=dict)
     """What else the function reports on each completion."""
     is_outage: bool = False
-    """An error looks like that of a service that is down."""
+    """Whether an error looks like that of a service that is down."""
 
     @classmethod
     def per_completion(cls, count: int, score: Callable[[int], Any]) -> "Result":
-        """A failure costs only its own completion."""
+        """Call `score` with each index below `count`. An error costs only that completion."""
         result = cls([math.nan] * count)
         for index in range(count):
             try:
@@ -51,6 +54,7 @@ class Result:
         return result
 
     def put(self, index: int, value: Any) -> None:
+        """Record a completion's value: a finite number, None, or verl's dict with a `score`."""
         if isinstance(value, dict) and "score" in value:  # verl's
             for name in value.keys() - {"score"}:
                 self.details.setdefault(str(name), [None] * len(self.values))[index] = value[name]
@@ -63,24 +67,30 @@ class Result:
 
 
 class Builtin:
-    """A dataclass whose fields are the config's `args`. Making one is cheap."""
+    """The base of the built-in rewards. Each is a dataclass whose fields are the config's `args`.
+
+    The login node makes one to check rows, so slow setup belongs in `start`. A subclass implements
+    `score`, or `__call__` to take the whole batch, and is listed in `builtin.BUILTINS`.
+    """
 
     needs_answer = False
+    """Whether submission refuses a row without an answer."""
     dedicated_processes: ClassVar[int | None] = None
+    """How many processes it gets to itself by default. With None, it shares the pool's."""
 
     def check(self, row: Row) -> str | None:
-        """On the login node. Raises BadInput for a row that it cannot score, or gives a doubt."""
+        """On the login node, raise BadInput if the row cannot be scored, or return a warning."""
         return None
 
     def reading(self, row: Row) -> str | None:
-        """How it understands the row's answer, in words, for `check` to show."""
+        """Say in words how the row's answer is understood, for `dispatch_job check` to show."""
         return None
 
     def start(self, deadline_seconds: float) -> None:
-        """In the process that scores."""
+        """Set up, once, in the process that scores. A call may take `deadline_seconds`."""
 
     def extra_seconds(self, count: int) -> float:
-        """Time that the completions themselves may use up, beyond the call's deadline."""
+        """Return the time that `count` completions may use up beyond the call's deadline."""
         return 0.0
 
     def __call__(self, batch: Batch) -> Result:
@@ -91,9 +101,11 @@ class Builtin:
         return Result.per_completion(len(batch.texts), score)
 
     def score(self, text: str, row: Row, has_ended: bool = True) -> float | None:
+        """Score one completion. `has_ended` is false if a limit cut it off, perhaps in the middle
+        of a guess, so that only an answer marked as final should count."""
         raise NotImplementedError
 
 
 def after_thinking(text: str, row: Row) -> str:
-    """Nothing, if the thought never ends."""
+    """Return the text that follows the thought, which is empty if the thought never ends."""
     return final_reply(text, row.is_thinking)

@@ -27,6 +27,7 @@ BUILTINS: dict[str, Any] = {
 
 
 def make_builtin(reward: Reward, max_new_tokens: int) -> Builtin:
+    """Make the built-in that `reward.fn` names, after checking its `args`."""
     kind, hints = BUILTINS[reward.fn], get_type_hints(BUILTINS[reward.fn])
     arguments = ({"limit": max_new_tokens} if kind is text.Length else {}) | reward.args
     known = {field.name: field for field in fields(kind)}
@@ -45,7 +46,7 @@ def make_builtin(reward: Reward, max_new_tokens: int) -> Builtin:
 
 
 def builtins_of(config: Config) -> list[Builtin | None]:
-    """None for a user's function."""
+    """Return an entry for each of the config's rewards: the built-in, or None for a user's."""
     made: list[Builtin | None] = []
     for index, reward in enumerate(config.rewards):
         try:

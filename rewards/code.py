@@ -1,4 +1,4 @@
-"""Generated Python, against unit tests or against inputs and outputs."""
+"""The `code` reward, which runs generated Python against unit tests, or inputs and outputs."""
 
 import math
 import re
@@ -15,6 +15,8 @@ from .code_cases import cases_of, code_prompt
 
 @dataclass
 class Code(Builtin):
+    """Gives 1 if the program passes all the row's tests, or with `partial` their share."""
+
     tests_key: str = "tests"
     partial: bool = False
     seconds: float = 10.0
@@ -56,12 +58,13 @@ class Code(Builtin):
 
 
 def _same_lines(*outputs: str) -> bool:
+    """Compare two outputs, ignoring white space around the whole and at the ends of lines."""
     given, expected = ([line.rstrip() for line in text.strip().splitlines()] for text in outputs)
     return given == expected
 
 
 def _program(text: str, row: Row, has_tests: bool) -> str:
-    """The last block that is marked as Python, else the last block, else all of the text."""
+    """Extract the last block that is marked as Python, else the last block, else all the text."""
     blocks = re.findall(
         r"```[ \t]*(\w*)[^\n`]*\n(.*?)(?:```(?!`)(?=[ \t]*(?:\n|<|\Z))|\Z)", text, re.S
     )

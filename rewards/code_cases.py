@@ -34,12 +34,15 @@ _NAMES_OF_ONE_PROCESS = re.compile(
 
 @dataclass(frozen=True)
 class Case:
+    """One run of the program: against unit `tests`, or on `stdin` with an expected `output`."""
+
     tests: Tests | None = None
     stdin: str = ""
     output: str | None = None
 
 
 def cases_of(row: Row, key: str) -> list[Case]:
+    """Read the tests in the column `key`. Refuse any that cannot tell right from wrong."""
     try:
         tests = look_up(row.columns, key)
     except KeyError:
@@ -50,14 +53,14 @@ def cases_of(row: Row, key: str) -> list[Case]:
         cases = _paired(tests)
     else:
         listed = [] if is_empty(tests) else tests if isinstance(tests, list) else [tests]
-        cases = [_case(each, row) for each in listed]
+        cases = [_case(test, row) for test in listed]
     if not cases:
         raise BadInput(f"column {key!r} holds no test")
     return cases
 
 
 def code_prompt(row: Row) -> ast.Module | None:
-    """The prompt, if it is Python that begins the entry point, as in HumanEval."""
+    """Return the parsed prompt, if it is Python that begins the entry point, as in HumanEval."""
     prompt = str(row.columns.get("prompt"))
     return _parsed(prompt) if f"def {row.columns.get('entry_point')}(" in prompt else None
 
@@ -99,21 +102,21 @@ def _case(test: Any, row: Row) -> Case:
 
 
 def _needs_pytest(function: ast.FunctionDef, calls: set[str]) -> bool:
-    """Whether it is a test with arguments that neither a call nor a decorator of its own gives."""
+    """Return whether it is a test with arguments that no call or ordinary decorator supplies."""
     if not function.name.startswith("test") or any(c.endswith(function.name) for c in calls):
         return False
-    arguments = [each for each in function.args.args if each.arg != "self"]
+    arguments = [arg for arg in function.args.args if arg.arg != "self"]
     decorators = map(ast.unparse, function.decorator_list)
     return len(arguments) > len(function.args.defaults) and all("mark." in d for d in decorators)
 
 
 def _helpers(row: Row) -> str:
-    """The prompt's imports and finished functions. Tests may check a result with them, so they
-    get their own, and not those that the program leaves under the same names."""
+    """Return the prompt's imports and finished functions. Tests may check a result with them, so
+    they get copies, and not what the program leaves under the same names."""
     prompt, kept = code_prompt(row), list[ast.stmt]()
     for node in prompt.body if prompt else ():
         if isinstance(node, ast.FunctionDef) and node.name != row.columns["entry_point"]:
-            if any(isinstance(each, ast.Return) for each in ast.walk(node)):
+            if any(isinstance(inner, ast.Return) for inner in ast.walk(node)):
                 kept.append(node)
         elif isinstance(node, ast.Import | ast.ImportFrom):
             kept.append(node)
@@ -121,22 +124,23 @@ def _helpers(row: Row) -> str:
 
 
 def _needs_one_process(nodes: list[ast.AST]) -> bool:
-    modules, names, bases, own = set[str](), set[str](), set[str](), set(dir(builtins))
+    """Return whether the tests can work only in the program's process, and not through proxies."""
+    modules, names, bases, known = set[str](), set[str](), set[str](), set(dir(builtins))
     for node in nodes:
         match node:
             case ast.Import(imported) | ast.ImportFrom(_, imported):
                 prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                modules.update(prefix + each.name for each in imported)
+                modules.update(prefix + alias.name for alias in imported)
                 if prefix != "solution.":
-                    own.update(each.asname or each.name for each in imported)
+                    known.update(alias.asname or alias.name for alias in imported)
             case ast.Name(name):
                 names.add(name)
             case ast.Attribute(_, name):
                 names.add(f".{name}")
             case ast.ClassDef(name, parents):
-                own.add(name)
-                bases.update(each.id for each in parents if isinstance(each, ast.Name))
-    extends_the_program = bool(bases - own)
+                known.add(name)
+                bases.update(base.id for base in parents if isinstance(base, ast.Name))
+    extends_the_program = bool(bases - known)
     return (
         extends_the_program
         or any(map(_MODULES_OF_ONE_PROCESS.match, modules))
@@ -145,7 +149,10 @@ def _needs_one_process(nodes: list[ast.AST]) -> bool:
 
 
 def _from_cell(text: str) -> Any:
-    """JSON, or a list as pandas writes it. NumPy's, without commas, would read as one string."""
+    """Parse JSON, or a list as pandas writes it. Other text is the source of a test.
+
+    NumPy's form has no commas, and is refused, since Python would join its strings into one.
+    """
     with suppress(ValueError, RecursionError):
         return json.loads(text)
     if text.lstrip()[:1] not in ("[", "{"):

@@ -22,6 +22,12 @@ _VERL_BATCH = {
 
 
 class UserReward:
+    """A user's function or class, whose parameters' names tell which convention it follows.
+
+    `completions` means TRL's, with one call for the batch. `solution_str` means verl's, with a call
+    for each completion, and `solution_strs` verl's batched form.
+    """
+
     def __init__(self, reward: Reward, steps: int) -> None:
         function: Any = load_function(reward.fn)
         arguments = reward.args
@@ -65,7 +71,7 @@ class UserReward:
         return result
 
     def _call_all(self, calls: list[dict[str, Any]]) -> list[Any]:
-        """For each call, what gives its value or raises its error. Async ones run together."""
+        """Make the calls, and return the value or the error of each. Async ones run together."""
         outcomes: list[Any] = []
         for given in calls:
             try:
@@ -78,11 +84,13 @@ class UserReward:
         return outcomes
 
     def _keywords(self, given: dict[str, Any]) -> dict[str, Any]:
+        """Keep the arguments that the function takes, and add the config's `args`."""
         named = {name: given[found] for name in self._names if (found := spelling(given, name))}
         return (given if self._takes_all else {}) | named | self._arguments
 
 
 def _for_trl(batch: Batch, steps: int, details: dict[str, list[Any]]) -> dict[str, Any]:
+    """Return TRL's keyword arguments. What the function logs goes into `details`."""
     row, count = batch.row, len(batch.texts)
     columns = {fold(name): value for name, value in row.columns.items()} | row.columns
     as_messages = [[{"role": "assistant", "content": text}] for text in batch.texts]
@@ -116,6 +124,7 @@ def _for_verl(batch: Batch, text: str) -> dict[str, Any]:
 
 
 def plain_detail(value: Any) -> float | str | None:
+    """Reduce a value that a reward logged to a finite number, a short text or None."""
     if value is None or isinstance(value, str):
         return value and value[:1000]
     try:

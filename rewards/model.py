@@ -16,13 +16,15 @@ _TOKENS_A_PASS = 16384
 
 @dataclass
 class RewardModel(Builtin):
+    """Gives the model's single output, or the probability of `label` if it has several."""
+
     path: str
     label: str | int | None = None
     device: str | None = None
     dedicated_processes = 1
 
     def locate(self, key: str = "the reward model's path") -> tuple[Path, int]:
-        """Its folder, downloaded if need be, and which of its outputs is the reward."""
+        """Return the model's folder, downloaded if need be, and the index of the output to use."""
         folder = locate_model(self.path, key)
         try:
             settings = json.loads((folder / "config.json").read_bytes())
@@ -68,7 +70,7 @@ class RewardModel(Builtin):
         # A decoder finds its last token by the pad id, so without the right one it goes singly.
         pad = self._tokenizer.pad_token_id
         can_pad = pad is not None and pad == self._model.config.pad_token_id
-        longest = max(len(each["input_ids"]) for each in encoded)
+        longest = max(len(item["input_ids"]) for item in encoded)
         size, values = max(1, _TOKENS_A_PASS // longest) if can_pad else 1, []
         for start in range(0, len(encoded), size):
             inputs = self._tokenizer.pad(
@@ -81,6 +83,7 @@ class RewardModel(Builtin):
         return Result.per_completion(len(values), values.__getitem__)
 
     def _encode(self, text: str, row: Row) -> Any:
+        """Tokenize the exchange in the reward model's chat template, or else as a pair of texts."""
         tokenizer, options = self._tokenizer, {"truncation": True, "max_length": self._longest}
         if tokenizer.chat_template:
             prompt = text_only(row.prompt)

@@ -19,7 +19,7 @@ class ServiceDown(BadInput):
 
 
 def looks_like_outage(error: BaseException) -> bool:
-    """Whether it, or an error that led to it, is a client's word for a service that is down."""
+    """Return whether the error, or one that led to it, is how a client reports a service down."""
     cause: BaseException | None = error
     for _ in range(_LONGEST_CHAIN):
         if cause is None:

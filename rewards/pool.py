@@ -16,25 +16,32 @@ from .row_check import applies
 
 _MOST_SHARED_PROCESSES = 8
 MADE_UP_COMPLETION = "1"
+"""What a reward is tried on before any real completion has been scored."""
 _TRIES_WHILE_UP = 3
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 30.0
 
 
 @dataclass
 class Scores:
+    """All rewards' verdicts on one batch. Every list has an entry for each completion."""
+
     totals: list[float | None] = field(default_factory=list)
-    """None where a sample has no reward, and so is not trained on."""
+    """The weighted sums, with None where a sample has no reward, and so is not trained on."""
     parts: dict[str, list[float | None]] = field(default_factory=dict)
+    """The unweighted values, by the reward's name."""
     details: dict[str, list[Any]] = field(default_factory=dict)
+    """What else the rewards reported, by `reward/key`."""
     failures: Failures = field(default_factory=Failures)
     errors: dict[int, str] = field(default_factory=dict)
-    """By sample."""
+    """The messages of failures, by the completion's index."""
 
     @property
     def error(self) -> str | None:
+        """The first failure's message, if there is one."""
         return next(iter(self.errors.values()), None)
 
     def of(self, place: int) -> dict[str, Any]:
+        """Return the fields that the sample at index `place` records."""
         return {
             "reward": self.totals[place],
             "rewards": {name: values[place] for name, values in self.parts.items()},
@@ -43,7 +50,7 @@ class Scores:
 
 
 class Scoring:
-    """One batch on its way."""
+    """The pending scores of one batch: a future over the calls of all rewards that apply."""
 
     def __init__(self, config: Config, batch: Batch, calls: dict[int, Future[Result]]) -> None:
         self._config, self._batch, self._calls = config, batch, calls
@@ -56,6 +63,11 @@ class Scoring:
             call.cancel()
 
     def result(self) -> Scores:
+        """Wait for the calls and add up their values.
+
+        A reward that failed gives its `on_failure`. Without one, the sample has no total. The same
+        holds where every reward gave None.
+        """
         scores, rewards = Scores(), self._config.rewards
         names, places = reward_names(self._config), range(len(self._batch.texts))
         scores.parts = {name: [None] * len(places) for name in names}
@@ -97,14 +109,19 @@ class Scoring:
 
 
 class RewardPool:
+    """Runs rewards beside generation. Each of its threads drives one `RewardProcess`."""
+
     def __init__(self, config: Config, size: int, outlasts_outages: bool = False) -> None:
-        """With `outlasts_outages`, a call waits for as long as its service is down. Whoever waits
-        for the scores then sees `outage`, and must have a deadline."""
+        """`size` is the number of processes that the rewards share, up to a limit.
+
+        With `outlasts_outages`, a call waits for as long as its service is down. Whoever waits for
+        the scores then sees `outage`, and must have a deadline.
+        """
         self._config, self._builtins = config, builtins_of(config)
         self._outlasts_outages, self._is_closed = outlasts_outages, threading.Event()
         self._outages: dict[int, str] = {}
         self._last_scored: dict[int, Batch] = {}
-        """For each reward, the last batch that it scored."""
+        """The last batch that each reward scored, with which to probe its service."""
         # A process belongs to one thread, because it dies with the thread that started it.
         self._thread_local = threading.local()
         self._processes: list[RewardProcess] = []
@@ -115,9 +132,11 @@ class RewardPool:
 
     @property
     def outage(self) -> str | None:
+        """A message about a service that a reward is waiting for, if there is one."""
         return next(iter(self._outages.copy().values()), None)
 
     def submit(self, batch: Batch) -> Scoring:
+        """Start all the rewards that apply to the batch's row, and return at once."""
         calls = {
             index: self._threads[index].submit(self._score, index, batch)
             for index, reward in enumerate(self._config.rewards)
@@ -126,6 +145,7 @@ class RewardPool:
         return Scoring(self._config, batch, calls)
 
     def close(self) -> None:
+        """Cancel what waits, and kill the processes with all that they started."""
         self._is_closed.set()
         for threads in self._threads:
             threads.shutdown(wait=False, cancel_futures=True)
@@ -144,8 +164,8 @@ class RewardPool:
         self._processes.append(self._thread_local.process)
 
     def _score(self, index: int, batch: Batch) -> Result:
-        """A completion can make a sound service fail, too. So it is blamed only if it keeps
-        failing while the service answers another."""
+        """Call one reward, and again after an outage. A completion can make a sound service fail
+        too, so it is blamed only if it keeps failing while the service answers another."""
         result = self._call(index, batch)
         for _ in range(_TRIES_WHILE_UP if self._outlasts_outages else 0):
             if not (result.is_outage and self._await_service(index, batch)):
@@ -156,7 +176,7 @@ class RewardPool:
         return result
 
     def _await_service(self, index: int, failed: Batch) -> bool:
-        """Returns False if the pool was closed first."""
+        """Probe the service until it answers, and return False if the pool was closed first."""
         size, pause = len(failed.texts), _FIRST_PAUSE_SECONDS
         probe = self._last_scored.get(index) or replace(failed, texts=[MADE_UP_COMPLETION] * size)
         while not self._is_closed.is_set():
@@ -182,7 +202,7 @@ class RewardPool:
 
 
 def _merge_tries(earlier: Result, later: Result) -> Result:
-    """The later try, except where only the earlier one scored a completion."""
+    """Return the later try, with the earlier one's values where only that scored a completion."""
     for place in later.errors.keys() - earlier.errors.keys():
         del later.errors[place]
         later.values[place] = earlier.values[place]

@@ -18,13 +18,15 @@ _CALLS_BETWEEN_COUNTS, _MOST_DESCENDANTS = 16, 128
 
 
 class RewardFailed(Exception):
+    """A whole request failed: the code raised an error, took too long, or killed its process."""
+
     def __init__(self, message: str, is_outage: bool = False) -> None:
         super().__init__(message)
         self.is_outage = is_outage
 
 
 class RewardProcess:
-    """Starts when first needed, and again after it was killed or died."""
+    """A `rewards.server` process, started when first needed and again after it has died."""
 
     def __init__(self, config: Config) -> None:
         self._config = config
@@ -33,6 +35,7 @@ class RewardProcess:
         self._calls = 0
 
     def load(self, index: int) -> None:
+        """Have the process load the config's reward at `index`, unless it already has."""
         if index not in self._loaded:
             config = self._config
             sizes = config.rollout.max_new_tokens, config.trainer.steps
@@ -41,9 +44,11 @@ class RewardProcess:
             self._loaded.add(index)
 
     def import_function(self, reference: str) -> None:
+        """Check that a user's `file.py:function` can be imported."""
         self._ask({"function": reference}, _IMPORT_SECONDS)
 
     def call(self, index: int, batch: Batch, timeout: float) -> Result:
+        """Score a batch with the reward at `index`. Past `timeout` seconds, kill the process."""
         self._calls += 1
         if self._process and not self._calls % _CALLS_BETWEEN_COUNTS and self._has_leaked():
             self.kill()
@@ -55,12 +60,12 @@ class RewardProcess:
         return Result(reply["values"], errors, reply["details"], reply["is_outage"])
 
     def interrupt(self) -> None:
-        """From any thread."""
+        """Make the process end, without waiting for it. Any thread may call this."""
         if process := self._process:
             process.send_signal(END)
 
     def kill(self) -> int:
-        """With whatever the function started. Returns its status."""
+        """End the process and whatever the function started, and return its exit status."""
         self.interrupt()
         process, self._process = self._process, None
         self._loaded.clear()

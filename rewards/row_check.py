@@ -14,10 +14,16 @@ _MOST_SOURCES = 1000
 
 
 def applies(reward: Reward, row: Row) -> bool:
+    """Return whether the reward's `sources`, if it has any, name the row's set or data source."""
     return not reward.sources or row.data_set in reward.sources or row.data_source in reward.sources
 
 
 class RewardCheck:
+    """Checks that some reward applies to each row, and that the built-in ones can score it.
+
+    It is the `RowCheck` that the commands hand to `prepare`.
+    """
+
     def __init__(self, config: Config) -> None:
         rewards = zip(config.rewards, builtins_of(config), strict=True)
         self._rewards = [] if config.algorithm.is_offline else list(rewards)
@@ -28,6 +34,7 @@ class RewardCheck:
         self._warned = Counter[int]()
 
     def check(self, row: Row, where: str, why_no_answer: Callable[[Row], str]) -> None:
+        """Raise BadInput if the rewards cannot score the row, which `where` locates."""
         sources = dict.fromkeys([row.data_set, row.data_source])
         self._unseen_sources -= sources.keys()
         if len(self._seen_sources) < _MOST_SOURCES:
@@ -50,7 +57,7 @@ class RewardCheck:
                 self._warned[index] += 1
 
     def check_prepared(self, splits: Iterable[Rows], all_used: bool = True) -> None:
-        """For rewards that come after the rows were prepared."""
+        """Check rows that were prepared under other rewards, as for a resume or an evaluation."""
         for rows in splits:
             for row in map(rows.__getitem__, range(len(rows))):
                 self.check(row, f"row {row.number} of {row.data_set}", lambda _: "it has no answer")
@@ -58,6 +65,7 @@ class RewardCheck:
             self.check_all_used()
 
     def check_all_used(self) -> None:
+        """After the last row, raise BadInput if a reward names a source that no row has."""
         for index, (reward, _) in enumerate(self._rewards):
             for name in self._unseen_sources.intersection(reward.sources):
                 raise BadInput(
@@ -66,7 +74,7 @@ class RewardCheck:
                 )
 
     def readings(self, rows: Iterable[Row]) -> list[dict[str, Any]]:
-        """How the built-in rewards understand these rows' answers."""
+        """Return how the built-in rewards understand these rows' answers."""
         return [
             {"data_set": row.data_set, "reward": reward.fn, "answer": row.answer, "read_as": text}
             for row in rows
@@ -75,4 +83,5 @@ class RewardCheck:
         ]
 
     def warnings(self) -> list[str]:
+        """Return each reward's first warning, with the number of rows that it warned of."""
         return [f"{text} ({self._warned[i]:,} such rows)" for i, text in self._warnings.items()]

@@ -32,6 +32,8 @@ class _Unreadable(BadInput):
 
 @dataclass(kw_only=True)
 class _Served(Builtin):
+    """The HTTP client that both rewards share, with its key, deadline and retries."""
+
     url: str
     api_key_env: str | None = None
     request_seconds: float | None = None
@@ -103,6 +105,8 @@ class _Served(Builtin):
 
 @dataclass(kw_only=True)
 class Remote(_Served):
+    """Posts completions to a server, `batch_size` at a time, and takes the rewards it returns."""
+
     batch_size: int = 64
 
     def __post_init__(self) -> None:
@@ -132,6 +136,8 @@ class Remote(_Served):
 
 @dataclass(kw_only=True)
 class Judge(_Served):
+    """Has a model behind an OpenAI-compatible server rate each completion out of `max_score`."""
+
     model: str
     template: str | None = None
     max_score: float = 10
@@ -165,6 +171,7 @@ class Judge(_Served):
         return f'{question}\n\nEnd with "Score: N", where N is from 0 to {self.max_score:g}.'
 
     def _read(self, reply: Any) -> float:
+        """Return the verdict's last score as a share of the scale, or raise if it has none."""
         choice = reply["choices"][0]
         verdict = split_thought(choice["message"]["content"])[1]
         found = re.findall(rf"(?i)score[\"*\s]*[:=][\"*\s]*{_NUMBER}", verdict)

@@ -16,6 +16,7 @@ from .outage import looks_like_outage
 
 
 def load(reward: Reward, max_new_tokens: int, steps: int) -> Callable[[Batch], Result]:
+    """Return the built-in reward or the user's function, ready to score batches."""
     if reward.fn not in BUILTINS:
         return UserReward(reward, steps)
     builtin = make_builtin(reward, max_new_tokens)
@@ -24,6 +25,7 @@ def load(reward: Reward, max_new_tokens: int, steps: int) -> Callable[[Batch], R
 
 
 def main() -> None:
+    """Answer a `RewardProcess`, which asks to load a reward, score a batch or try an import."""
     channel, pid = become_server(), os.getpid()
     loaded: dict[int, Callable[[Batch], Result]] = {}
     for line in channel.makefile("rb"):

@@ -22,6 +22,8 @@ _ANNOUNCED = r"(?i)(?:answer|option|choice)[\s*]*(?:is\b:?|:)|####"
 
 @dataclass
 class Exact(Builtin):
+    """Gives 1 if the final text is the row's answer, apart from white space at either end."""
+
     ignore_case: bool = False
     needs_answer = True
 
@@ -34,6 +36,8 @@ class Exact(Builtin):
 
 @dataclass
 class Math(Builtin):
+    """Gives 1 if the final answer equals the row's as mathematics."""
+
     needs_answer = True
 
     def check(self, row: Row) -> None:
@@ -52,6 +56,8 @@ class Math(Builtin):
 
 @dataclass
 class Regex(Builtin):
+    """Gives 1 if the pattern is found. Its group `answer`, if any, must hold the row's answer."""
+
     pattern: str
     ignore_case: bool = False
 
@@ -77,6 +83,8 @@ class Regex(Builtin):
 
 @dataclass
 class MultipleChoice(Builtin):
+    """Gives 1 if the chosen letter is the row's. `first_index` is the number that stands for A."""
+
     first_index: int | None = None
     needs_answer = True
 
@@ -102,6 +110,8 @@ class MultipleChoice(Builtin):
 
 @dataclass
 class Format(Builtin):
+    """Gives 1 if the text is the `tags` in order, each once and not empty."""
+
     tags: list[str] = field(default_factory=lambda: ["think"])
 
     def __post_init__(self) -> None:
@@ -120,6 +130,8 @@ class Format(Builtin):
 
 @dataclass
 class Length(Builtin):
+    """Gives 0 up to `free` tokens, and from there a penalty that reaches -1 at `limit`."""
+
     limit: int
     free: int = 0
 
@@ -133,29 +145,30 @@ class Length(Builtin):
 
 
 def _answer(row: Row) -> str:
-    """pandas makes 42.0 of 42, wherever a column has a gap or a fraction."""
+    """Return the answer as text. pandas makes 42.0 of 42 wherever a column has a gap."""
     is_whole = isinstance(row.answer, float) and row.answer.is_integer()
     return str(int(row.answer) if is_whole else row.answer)
 
 
 def _final(text: str, row: Row) -> str:
-    """What follows the thought; of that, the last `<answer>` if there is one."""
+    """Return what follows the thought, or of that the last `<answer>` if there is one."""
     text = after_thinking(text, row)
     _, opened, rest = text.rpartition("</answer>")[0].rpartition("<answer>")
     return rest if opened else text
 
 
 def _is_tagged(text: str, row: Row) -> bool:
-    """Whether the last `<answer>` is closed, so that the answer is whole though the text is not."""
+    """Return whether the last `<answer>` is closed, and so is whole even if the text is not."""
     _, opened, rest = after_thinking(text, row).rpartition("<answer>")
     return bool(opened) and "</answer>" in rest
 
 
 def _choice(text: str, has_ended: bool) -> str | None:
+    """Return the letter in the last box, else after the last "answer is", else at the start."""
     if boxes := find_boxes(text):
         letters = {_letter(_CHOICE.match(content)) for content in final_boxes(text, boxes)}
         return letters.pop() if len(letters) == 1 else None
-    starts = [each.end() for each in re.finditer(_ANNOUNCED, text)]
+    starts = [mark.end() for mark in re.finditer(_ANNOUNCED, text)]
     is_list = re.search(r"(?m)^\W*A[.)].*\n+\W*B[.)]", text)  # the options, restated
     # A letter alone counts even without an end, since one token may be all that was allowed.
     if not is_list and (has_ended or re.fullmatch(r"\W*[A-Za-z]\W*", text)):
@@ -167,7 +180,7 @@ def _choice(text: str, has_ended: bool) -> str | None:
 
 
 def _letter(found: re.Match[str] | None) -> str | None:
-    """None for a hedge, such as "B or C"."""
+    """Return the letter that `_CHOICE` matched, or None for a hedge such as "B or C"."""
     return found[1].upper() if found and not found[2] else None
 
 

@@ -17,7 +17,7 @@ _OPEN_FILES = 1 << 17
 
 
 def become_child(runs_user_code: bool = False) -> None:
-    """Die with the parent, and leave signals to it: Slurm sends TERM to every process at once."""
+    """Die with the parent, and leave signals to it, since Slurm sends TERM to every process."""
     # An ignored signal would stay so in the user's subprocesses, which they could not terminate.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, (lambda *_: None) if runs_user_code else signal.SIG_IGN)
@@ -28,13 +28,17 @@ def become_child(runs_user_code: bool = False) -> None:
 
 
 def allow_many_files() -> None:
-    """Slurm passes on the login shell's limit, often 1,024, and each Gloo group costs a rank an
-    open file for each of its peers. Children inherit the new limit."""
+    """Raise the limit on open files, for this process and its children.
+
+    Slurm passes on the login shell's limit, often 1,024, and each Gloo group costs a rank an open
+    file for each of its peers.
+    """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
 
 
 def start_logging() -> None:
+    """Send slurmrl's log to standard error, whatever libraries do to the root logger."""
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
     logger = logging.getLogger("slurmrl")
@@ -43,15 +47,17 @@ def start_logging() -> None:
 
 
 def on_parent_death(send: signal.Signals) -> None:
+    """Have the kernel send this process a signal when the thread that started it ends."""
     _prctl(_PR_SET_PDEATHSIG, send)
 
 
 def adopt_orphans() -> None:
-    """Descendants whose parents die become our children, so that we can still find them."""
+    """Make descendants whose parents die our children, so that we can still find them."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 def kill_descendants(pid: int) -> list[psutil.Process]:
+    """Send KILL to all descendants of a process, and return them without waiting."""
     descendants = []
     with suppress(psutil.NoSuchProcess):
         descendants = psutil.Process(pid).children(recursive=True)
@@ -62,6 +68,7 @@ def kill_descendants(pid: int) -> list[psutil.Process]:
 
 
 def python_command(module: str, *arguments: object) -> list[str]:
+    """Return the command that runs one of slurmrl's modules, such as `rewards.server`."""
     # -P keeps the working directory, with the user's own modules, off the import path.
     return [sys.executable, "-P", "-m", f"slurmrl.{module}", *map(str, arguments)]
 

@@ -12,7 +12,7 @@ from ..config.errors import BadInput
 from ..config.secrets import SHORTEST, is_secret
 
 MOST_BYTES, MOST_FILES = 1 << 29, 5000
-"""Of what is copied from one folder, besides the code."""
+"""The limits on what is copied from one folder, besides the code."""
 _LITTER = ("__pycache__", ".git")
 _IN_USE = {"run.json", "pyvenv.cfg", "conda-meta"}  # these mark a run, or a Python installation
 _PATTERN = re.compile(r"(?=.*\*)[\w.*-]+\.\w+")  # with a suffix, or f"{seconds}s" would be one
@@ -22,14 +22,14 @@ _CREDENTIAL_BYTES = 8192
 
 
 class CodeSnapshot:
-    """What is frozen for some Python files of one folder. Making it only reads.
+    """The files to freeze for some Python files of one folder. Only `write` changes the disk.
 
-    Of the other files there, those that a string in the code names are copied. What is too large,
-    or holds credentials, is linked.
+    The modules that they import are copied, and so are the files that a string in the code names.
+    What is too large, or holds credentials, is linked.
     """
 
     def __init__(self, files: Iterable[Path], run: Path) -> None:
-        """A folder that holds the run directory `run` is never taken whole."""
+        """Find what `files` need. A folder that holds the directory `run` is never taken whole."""
         waiting = list(files)
         self._folder, self._run = waiting[0].parent, run.resolve()
         self._names: set[str] = set()
@@ -39,19 +39,20 @@ class CodeSnapshot:
         self._links: set[Path] = set()
         self._copies: set[Path] = set()
         self.too_large: list[Path] = []
-        """Linked, so that a later change to them reaches the run."""
+        """These are linked, so a later change to them reaches the run."""
         self.credentials: list[Path] = []
-        """Linked, so that no secret is written down again."""
+        """These are linked, so that no secret is written down again."""
         self._add_code(waiting)
         for folder in sorted({file.parent for file in self._copies}):
             self._add_named(folder)
 
     @property
     def sources(self) -> list[Path]:
-        """What the run is made from. Credentials only open doors, so they are not among them."""
+        """The files that the run is made from. Credentials only give access, so none counts."""
         return [*sorted(self._copies), *self.too_large]
 
     def write(self, target: Path) -> None:
+        """Make the copies and links under `target`, in the layout of the original folder."""
         for folder in {*self._folders, *(path.parent for path in self._copies | self._links)}:
             (target / folder.relative_to(self._folder)).mkdir(parents=True, exist_ok=True)
         for path in self._copies:
@@ -63,6 +64,8 @@ class CodeSnapshot:
             (target / path.relative_to(self._folder)).symlink_to(path)
 
     def _add_code(self, waiting: list[Path]) -> None:
+        """Add the files and all that they import from the folder, and note the names in their
+        strings."""
         while waiting:
             if (file := waiting.pop()) in self._copies:
                 continue
@@ -81,7 +84,8 @@ class CodeSnapshot:
             waiting += filter(os.path.isfile, scripts)
 
     def _add_named(self, folder: Path) -> None:
-        """Files come before folders, and small ones first, since not all may fit."""
+        """Add the entries that the code names: files before folders, and small ones first, since
+        not all may fit."""
         named = filter(self._is_named, _entries(folder))
         for path in sorted(named, key=lambda path: (os.path.isdir(path), _size(path), path)):
             if path not in self._copies and path not in self._folders and path not in self._links:
@@ -94,8 +98,8 @@ class CodeSnapshot:
         if (contents := self._contents_that_fit(path)) is not None:
             self._bytes_left -= sum(map(_size, contents))
             self._files_left -= len(contents)
-            for each in contents:
-                self._add_one(each)
+            for entry in contents:
+                self._add_one(entry)
         elif self._can_split(path):
             self._folders.add(path)
             self._add_named(path)
@@ -116,7 +120,7 @@ class CodeSnapshot:
 
     def _link_large(self, paths: list[Path]) -> None:
         taken = self._folders | self._links | self._copies
-        taken |= {folder for each in self._copies for folder in each.parents}
+        taken |= {folder for copy in self._copies for folder in copy.parents}
         for path in paths:
             if path not in taken and not self._holds_run(path):
                 self._links.add(path)
@@ -127,21 +131,22 @@ class CodeSnapshot:
         return self._run.is_relative_to(os.path.realpath(path))
 
     def _contents_that_fit(self, path: Path) -> list[Path] | None:
-        """`path` and all in it. It stops looking at the limits, however large the folder is."""
+        """Return `path` and all in it, or None as soon as that passes the limits."""
         if self._holds_run(path):
             return None
         contents, size = [path], 0
-        for each in contents:
-            inner = _entries(each)
+        for item in contents:
+            inner = _entries(item)
             contents += inner
-            size += _size(each)
+            size += _size(item)
             is_in_use = any(entry.name in _IN_USE for entry in inner)
             if is_in_use or size > self._bytes_left or len(contents) > self._files_left:
                 return None
         return contents
 
     def _can_split(self, folder: Path) -> bool:
-        """A small file that the code names is frozen even where its folder is too large."""
+        """Return whether a folder that is too large has entries that the code names, to copy
+        singly."""
         entries = _entries(folder)
         is_in_use = any(entry.name in _IN_USE for entry in entries)
         fits = len(entries) <= self._files_left
@@ -149,7 +154,7 @@ class CodeSnapshot:
 
 
 def _copy(source: Path, target: Path) -> None:
-    """With the source's mode, less the umask, so that a program can still be run."""
+    """Copy with the source's mode, less the umask, so that a program can still be run."""
     mode = source.stat().st_mode & 0o777 | 0o600
     with (
         source.open("rb") as original,
@@ -170,6 +175,7 @@ def _size(path: Path) -> int:
 
 
 def _is_credential(file: Path) -> bool:
+    """Guess, from its name and its content, whether a small file holds a secret."""
     if _size(file) > _CREDENTIAL_BYTES or file.suffix == ".py":
         return False
     content = file.read_text(errors="replace").strip()
@@ -187,6 +193,7 @@ def _nodes(file: Path) -> list[ast.AST]:
 
 
 def _imports(nodes: list[ast.AST]) -> set[str]:
+    """Return the top-level packages that the code imports."""
     names = []
     for node in nodes:
         if isinstance(node, ast.Import):
@@ -197,7 +204,8 @@ def _imports(nodes: list[ast.AST]) -> set[str]:
 
 
 def _strings(nodes: list[ast.AST], file: Path) -> Iterator[str]:
-    """An f-string has `*` for each value, and a bare suffix stands for the file's own with it."""
+    """Yield the strings that may name files. An f-string has `*` for each value, and a bare suffix
+    also stands for the name of `file` with that suffix."""
     for node in nodes:
         if isinstance(node, ast.Constant) and isinstance(node.value, str):
             yield node.value

@@ -24,7 +24,7 @@ _LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken p
 
 
 class Process:
-    """A rank or a worker, seen from the inside."""
+    """What a rank or a worker knows of itself: its run, its config, and its link to the agent."""
 
     def __init__(self, assignment: Assignment) -> None:
         self.assignment = assignment
@@ -47,6 +47,7 @@ class Process:
             self._mailbox.report(self.status)
 
     def pointer(self) -> Pointer | None:
+        """Return the trainer's latest pointer, from the copy that the agent keeps on the node."""
         path = self.scratch / "LATEST"
         if (content := files.read_listed(path)) != self._pointer[0]:
             parsed = files.parse_record(content, Pointer.from_fields, path) if content else None
@@ -55,7 +56,10 @@ class Process:
 
 
 def serve(main: Callable[[Process], None]) -> NoReturn:
-    """The entry point of every rank and worker. Call it before any slow import."""
+    """Run `main` as a rank or a worker, report its failure to the agent, and exit.
+
+    Call this before any slow import, so that the agent hears from the process early.
+    """
     become_child()
     faulthandler.enable()
     sys.setswitchinterval(0.0005)  # threads that move weights must not queue for the interpreter
@@ -79,6 +83,7 @@ def serve(main: Callable[[Process], None]) -> NoReturn:
 
 
 def describe(error: BaseException, step: int | None = None) -> Failure:
+    """Classify an error, so that the agent can tell whether and how to restart."""
     if files.is_disk_full(error):
         return Failure(
             f"the disk or quota is full: {error}. Free some space, then resume.", "fatal"

@@ -8,12 +8,15 @@ from contextlib import suppress
 from .children import adopt_orphans, become_child, kill_descendants, on_parent_death
 
 END = signal.SIGUSR2
-"""Send it to the process that you started, and wait for that."""
+"""The signal that ends the code and all it started. Send it to the process that you started."""
 
 
 def become_server() -> socket.socket:
-    """For a process that runs the user's code. Returns the socket that was its standard input, so
-    that the user's prints go to the log and their reads find nothing."""
+    """Set this process up to run the user's code, and return the socket to its parent.
+
+    That socket was standard input. It is moved away, so that the user's reads find nothing, and
+    their prints go to the log.
+    """
     continue_under_reaper()
     become_child(runs_user_code=True)
     channel = socket.socket(fileno=os.dup(0))
@@ -23,8 +26,11 @@ def become_server() -> socket.socket:
 
 
 def continue_under_reaper() -> None:
-    """Returns in a child. This process stays behind, adopts every descendant that loses its
-    parent, and kills them all once the child has ended, whose status it passes on."""
+    """Fork, and return only in the child.
+
+    The parent stays behind as the reaper. It adopts every descendant that loses its parent, kills
+    them all once the child has ended, and exits with the child's status.
+    """
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [END, signal.SIGTERM, signal.SIGINT])
     adopt_orphans()
     on_parent_death(END)

@@ -17,6 +17,7 @@ _folders: set[Path] = set()
 
 
 def load_function(reference: str) -> Callable[..., Any]:
+    """Import what `file.py:name` or `module:name` refers to. A file runs only once."""
     path, _, name = reference.rpartition(":")
     module = _load_file(Path(path)) if user_file(reference) else importlib.import_module(path)
     if not callable(function := getattr(module, name, None)):
@@ -26,7 +27,7 @@ def load_function(reference: str) -> Callable[..., Any]:
 
 
 def explain(error: BaseException) -> str:
-    """The traceback, without our own frames."""
+    """Format an error for the user: its traceback, without slurmrl's frames."""
     if isinstance(error, BadInput):
         return str(error)
     report = traceback.TracebackException.from_exception(error)
@@ -57,7 +58,7 @@ def _load_file(path: Path) -> ModuleType:
 
 
 def forget_folder(folder: str) -> None:
-    """Its modules run again when next imported, but not those of a virtual environment in it."""
+    """Have the folder's modules run again when next imported, except a virtual environment's."""
     for name, package, file in _loaded_modules():
         start = f"{folder}/" if name.startswith("_user_") else f"{folder}/{package}"
         if file.startswith(start) and not name.startswith("slurmrl"):
@@ -65,7 +66,8 @@ def forget_folder(folder: str) -> None:
 
 
 def _forget_shadowing_modules(folder: Path) -> None:
-    """Two folders may each have a `utils.py`. Who has imported one keeps it."""
+    """Let `folder` import its `utils.py` though another folder's is loaded under that name. Code
+    that has imported the other keeps it."""
     others = tuple(f"{other}/" for other in _folders - {folder})
     _folders.add(folder)
     for name, package, file in _loaded_modules() if others else ():

@@ -14,13 +14,14 @@ _MOST_OPENED = 32
 
 
 def check_selections(data_sets: list[DataSet]) -> list[str]:
-    """Refuses a training set if rows like its own lie beside it, in a file that no set reads.
+    """Return warnings about the files that the data sets leave out or join.
 
-    Returns warnings about the other files.
+    A training set is refused if rows with the same columns lie beside it, in a file that no set
+    reads.
     """
-    local = [each for each in data_sets if os.path.isabs(each.source.path)]
-    selections = [find_files(each.source, each.key, each.split == "train") for each in local]
-    read = {file for each in selections for file in each.files}
+    local = [s for s in data_sets if os.path.isabs(s.source.path)]
+    selections = [find_files(s.source, s.key, s.split == "train") for s in local]
+    read = {file for s in selections for file in s.files}
     warnings = []
     for data_set, selection in zip(local, selections, strict=True):
         key, first = data_set.key, selection.files[0]
@@ -39,12 +40,13 @@ def check_selections(data_sets: list[DataSet]) -> list[str]:
     return warnings
 
 
-def _alike(data_set: DataSet, model: DataFile, others: list[DataFile]) -> list[DataFile]:
-    """Those whose first row has the columns that matter, unlike a file of statistics, say."""
+def _alike(data_set: DataSet, reference: DataFile, others: list[DataFile]) -> list[DataFile]:
+    """Return the `others` whose first row has the columns that matter in `reference`. A file of
+    statistics, say, has not."""
     if not others:
         return []
-    own = _first_columns(data_set, model)
-    needed = own & data_set.header_names() or own
+    columns = _first_columns(data_set, reference)
+    needed = columns & data_set.header_names() or columns
     return [file for file in others if needed and needed <= _first_columns(data_set, file)]
 
 

@@ -1,5 +1,5 @@
-"""How long a completion may be where the user has not said: from the model's context, and from
-whether its chat template has it think first."""
+"""The default for `rollout.max_new_tokens`, from the model's context and from whether its chat
+template has it think first."""
 
 from ...config.schema import Config
 from ...models.files import load_tokenizer_and_config, locate_model
@@ -12,11 +12,15 @@ _LEAST_ROOM_TO_THINK = 4096
 
 
 class Lengths:
-    """Prompts must leave a least room, and completions then get what the longest prompt leaves."""
+    """Derives the completions' limit in two steps, unless the user has set it.
+
+    Before the rows are read, completions get a minimum, which every prompt must leave room for.
+    Afterwards, `settle` raises it to what the longest prompt leaves.
+    """
 
     def __init__(self, config: Config, encoder: Encoder, context: int | None):
         self.config, self._wanted = config, 0
-        """The config to prepare the prompts with: it has that least room."""
+        """The config to prepare the prompts with, which has that minimum."""
         if _KEY not in config.derived:
             return
         self._context = min([context or _UNKNOWN_CONTEXT, *_teachers_contexts(config)])
@@ -32,7 +36,7 @@ class Lengths:
         self._wanted = min(half, _LONGEST_THOUGHT if thinks else plain)
 
     def settle(self, longest_prompt: int, episode_limit: int | None) -> Config:
-        """The config with the final `rollout.max_new_tokens`."""
+        """Return the config with the final `rollout.max_new_tokens`."""
         if not self._wanted:
             return self.config
         room = min(self._context, episode_limit or self._context) - longest_prompt
@@ -43,4 +47,4 @@ class Lengths:
 def _teachers_contexts(config: Config) -> list[int]:
     folders = (locate_model(teacher.path) for teacher in config.distill.teachers)
     settings = (load_tokenizer_and_config(folder)[1] for folder in folders)
-    return [size for each in settings if (size := getattr(each, "max_position_embeddings", None))]
+    return [size for c in settings if (size := getattr(c, "max_position_embeddings", None))]

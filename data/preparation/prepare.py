@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
@@ -19,16 +20,16 @@ from ..conversations import Conversations, cut
 from ..prompts import Encoder, ends_in_thought
 from ..sets import DataSet, data_sets
 from ..store import Row, Rows, Summary, Writer
-from .doubts import Doubts
 from .left_out import check_selections
 from .lengths import Lengths
-from .splits import HELD_OUT, Part, divide, identity
+from .prompt_check import PromptCheck
+from .splits import HELD_OUT, StoredSet, divide, identity
 
 if TYPE_CHECKING:  # numpy would slow every --dry-run
     from ...models.vision import Vision
 
 _BATCH_ROWS, _BATCH_CHARACTERS = 512, 1 << 20
-_GLANCE_ROWS = 200
+_FIRST_ROWS = 200
 _MOST_CURVES = 64
 
 
@@ -46,17 +47,17 @@ class RowCheck(Protocol):
 
 
 def check_first_rows(config: Config, make_check: Callable[[Config], RowCheck]) -> None:
-    """The first rows of each local data set, without the tokenizer or the user's code."""
-    fit, model = make_check(config), Path(config.model.path)
-    # Without the hub, we cannot tell whether a model sees, and so what its rows may hold.
-    sees = read_family(model).has_vision if model.is_absolute() else None
-    sets = data_sets(config.data, config.algorithm.name, bool(sees))
+    """Check the first rows of each local data set, without the tokenizer or user's code."""
+    row_check, model = make_check(config), Path(config.model.path)
+    # Without the hub, we cannot tell whether the model takes images, so they are not checked.
+    takes_images = read_family(model).has_vision if model.is_absolute() else None
+    sets = data_sets(config.data, config.algorithm.name, bool(takes_images))
     check_selections(sets)
     for data_set in sets:
         if not os.path.isabs(data_set.source.path):
             continue
-        data_set.skips_images = sees is None
-        if not data_set.transform and not list(islice(_checked(data_set, fit), _GLANCE_ROWS)):
+        data_set.skips_images = takes_images is None
+        if not data_set.transform and not list(islice(_checked(data_set, row_check), _FIRST_ROWS)):
             raise BadInput(f"{data_set.key}: {data_set.source.path} has no rows")
 
 
@@ -67,10 +68,12 @@ def prepare(
     make_check: Callable[[Config], RowCheck],
     of_run: Path | None = None,
 ) -> tuple[Any, Facts, Config]:
-    """Write the tokenized rows into `target`. Also returns the tokenizer, and the config with the
-    lengths that follow from the model.
+    """Check and tokenize all rows, and write them into `target`.
 
-    For a later evaluation of a run, `of_run` is the folder with the run's own prepared rows.
+    Returns the tokenizer, the facts about the model and the data that a run keeps, and the config
+    with the lengths that follow from the model. `make_check` is given the config once it has a
+    first `rollout.max_new_tokens`. For a later evaluation of a run, `of_run` is the folder with the
+    run's prepared rows.
     """
     from ...models.vision import load_vision
 
@@ -87,20 +90,19 @@ def prepare(
     limit = episode_limit(config, context)
     if limit and not encoder.has_template:
         raise BadInput("an environment needs a model with a chat template")
-    preparation = _Preparation(
-        config, encoder, vision, limit or context, Writer(target), make_check(config)
-    )
-    if config.algorithm.is_offline:
-        method = config.algorithm.name
-        preparation.conversations = Conversations(preparation.encoder, tokenizer, stops, method)
-    sets = data_sets(config.data, config.algorithm.name, bool(vision))
-    warnings = check_selections([each for each in sets if each.split == "eval" or not of_run])
-    with preparation.writer.file:
+    method, is_offline = config.algorithm.name, config.algorithm.is_offline
+    row_check, budget = make_check(config), _token_limit(config, limit or context)
+    conversations = Conversations(encoder, tokenizer, stops, method) if is_offline else None
+    writer = Writer(target)
+    preparation = _Preparation(config, encoder, vision, conversations, writer, row_check, *budget)
+    sets = data_sets(config.data, method, bool(vision))
+    warnings = check_selections([s for s in sets if s.split == "eval" or not of_run])
+    with writer.file:
         parts = [*map(preparation.add, sets)]
     if config.data.image_key and not preparation.has_images:
         raise BadInput(f"data.image_key: no row has an image in {config.data.image_key!r}")
     if not of_run:
-        preparation.fit.check_all_used()
+        row_check.check_all_used()
     divide(config, parts, Rows(of_run, "eval") if of_run else None)
     rows = _write_splits(parts, preparation, target, warnings)
     longest = max(max(part.lengths) for part in parts)
@@ -113,45 +115,53 @@ def prepare(
     return tokenizer, Facts(config.model.path, parameters, dtype, stops, *sizes), config
 
 
-class _Preparation:
-    def __init__(
-        self,
-        config: Config,
-        encoder: Encoder,
-        vision: "Vision | None",
-        context: int | None,
-        writer: Writer,
-        fit: RowCheck,
-    ) -> None:
-        self.config, self.encoder, self.vision, self.writer = config, encoder, vision, writer
-        self.has_images = False
-        self.fit, self.columns, self.read = fit, dict[str, None](), Counter[str]()
-        self.sources: set[str] = set()
-        self.doubts: list[str] = []
-        self.limit, new = config.data.max_prompt_tokens, config.rollout.max_new_tokens
-        self.conversations: Conversations | None = None
-        new *= not config.algorithm.is_offline
-        self.why = f"exceed data.max_prompt_tokens={self.limit}"
-        if context and (self.limit is None or context - new < self.limit):
-            self.limit = context - new
-            self.why = f"and rollout.max_new_tokens={new} " * bool(new)
-            whose = "an episode's" if config.environment.is_on else "the model's"
-            self.why += f"exceed {whose} {context} positions"
-            if self.limit < 1:
-                raise BadInput(f"any prompt {self.why}")
+def _token_limit(config: Config, context: int | None) -> tuple[int | None, str]:
+    """Return the most tokens that a row may have, and the words that explain it in a message."""
+    limit = config.data.max_prompt_tokens
+    new = 0 if config.algorithm.is_offline else config.rollout.max_new_tokens
+    if not context or (limit is not None and limit <= context - new):
+        return limit, f"exceed data.max_prompt_tokens={limit}"
+    whose = "an episode's" if config.environment.is_on else "the model's"
+    why = f"exceed {whose} {context} positions"
+    why = f"and rollout.max_new_tokens={new} {why}" if new else why
+    if context - new < 1:
+        raise BadInput(f"any prompt {why}")
+    return context - new, why
 
-    def add(self, data_set: DataSet) -> Part:
-        part, batch, size = Part(data_set, len(self.writer)), [], 0
-        doubts = Doubts(self.config, data_set, self.encoder)
-        for where, row in _checked(data_set, self.fit):
-            self.read[data_set.split] += 1
+
+@dataclass
+class _Preparation:
+    """Tokenizes and stores the rows of one data set after another, and tallies what it saw."""
+
+    config: Config
+    encoder: Encoder
+    vision: "Vision | None"
+    conversations: Conversations | None
+    """For an offline method, what tokenizes replies with their prompts. Otherwise it is None."""
+    writer: Writer
+    row_check: RowCheck
+    limit: int | None
+    why: str
+    """With `limit`, what `_token_limit` gave."""
+    has_images: bool = False
+    columns: dict[str, None] = field(default_factory=dict)
+    rows_read: Counter[str] = field(default_factory=Counter)
+    sources: set[str] = field(default_factory=set)
+    warnings: list[str] = field(default_factory=list)
+
+    def add(self, data_set: DataSet) -> StoredSet:
+        """Read, check and store one data set. Rows are tokenized in batches, which is faster."""
+        part, batch, size = StoredSet(data_set, len(self.writer)), [], 0
+        prompt_check = PromptCheck(self.config, data_set, self.encoder)
+        for where, row in _checked(data_set, self.row_check):
+            self.rows_read[data_set.split] += 1
             if row is None:
                 part.counts["filtered"] += 1
                 continue
-            row.number = self.read[data_set.split] - 1
+            row.number = self.rows_read[data_set.split] - 1
             if self.config.environment.is_on:  # it offers the tools itself, and has the column
                 row.template_args.pop("tools", None)
-            doubts.add(where, row)
+            prompt_check.add(where, row)
             try:
                 if self.conversations:
                     row.sequences = self.conversations.sequences(row, self.vision)
@@ -166,17 +176,17 @@ class _Preparation:
                 batch, size = [], 0
         self.store(part, batch)
         if not part.lengths:
-            lost = "".join(
-                f"; {count:,} were {what}" for what, count in part.counts.items() if count
-            )
+            lost = "".join(f"; {n:,} were {what}" for what, n in part.counts.items() if n)
             raise BadInput(f"{data_set.key}: {data_set.source.path} has no rows{lost}")
-        self.doubts += doubts.conclude()
+        self.warnings += prompt_check.conclude()
         return part
 
     def encoder_of(self, row: Row) -> Encoder:
         return self.encoder.with_defaults(row.system, row.template_args)
 
-    def store(self, part: Part, batch: list[tuple[str, Row, str]]) -> None:
+    def store(self, part: StoredSet, batch: list[tuple[str, Row, str]]) -> None:
+        """Tokenize and store a batch. Each entry has a row's place, the row and its rendered
+        prompt."""
         if self.conversations:
             for where, row, _ in batch:
                 self.store_example(part, where, row)
@@ -199,32 +209,33 @@ class _Preparation:
             if not ids:
                 raise BadInput(f"{where}: the prompt has no tokens. Is the tokenizer complete?")
             row.token_ids, row.is_thinking = ids, ends_in_thought(row.prompt, text)
-            self.write(part, where, row, len(ids), identity(row))
+            part.add(identity(row), len(ids))
+            self.write(where, row)
 
-    def store_example(self, part: Part, where: str, row: Row) -> None:
-        length = max(len(each["token_ids"]) for each in row.sequences)
-        scores = self.config.algorithm.name == "reward_model"
-        if scores and self.conversations and self.encoder.has_template:
+    def store_example(self, part: StoredSet, where: str, row: Row) -> None:
+        """Store a row of an offline method, whose `sequences` are tokenized already."""
+        length = max(len(sequence["token_ids"]) for sequence in row.sequences)
+        is_ranking = self.config.algorithm.name == "reward_model"
+        if is_ranking and self.conversations and self.encoder.has_template:
             is_bare = self.conversations.is_bare(row.prompt, row.answer[0])
-            part.counts["unlike"] += bool(is_bare or row.system or row.template_args)
+            if is_bare or row.system or row.template_args:
+                part.counts["unlike"] += 1
         if self.limit and length > self.limit:
             if (overlong := self.config.data.overlong) == "refuse":
                 advice = "Set data.overlong to drop or cut."
                 raise BadInput(f"{where}: its {length} tokens {self.why}. {advice}")
-            kept = [shorter for each in row.sequences if (shorter := cut(each, self.limit, scores))]
-            if (
-                overlong == "drop"
-                or (scores and kept[0] == kept[1])
-                or len(kept) < (1 if self.config.algorithm.name == "sft" else 2)
-            ):
+            kept = [short for s in row.sequences if (short := cut(s, self.limit, is_ranking))]
+            needed = 1 if self.config.algorithm.name == "sft" else 2
+            if overlong == "drop" or (is_ranking and kept[0] == kept[1]) or len(kept) < needed:
                 part.counts["dropped"] += 1
                 return
             row.sequences, length = kept, self.limit
             part.counts["cut"] += 1
-        hashes, row.answer, row.columns, row.template_args = identity(row), None, {}, {}
-        self.write(part, where, row, length, hashes)
+        part.add(identity(row), length)
+        row.answer, row.columns, row.template_args = None, {}, {}  # the tokens have it all
+        self.write(where, row)
 
-    def write(self, part: Part, where: str, row: Row, length: int, hashes: tuple[int, int]) -> None:
+    def write(self, where: str, row: Row) -> None:
         self.columns |= dict.fromkeys(row.columns)
         if len(self.columns) > COLUMNS:
             raise BadInput(f"{where}: the rows have more than {COLUMNS:,} different columns")
@@ -232,9 +243,10 @@ class _Preparation:
             self.sources.add(row.data_source)
         self.has_images |= bool(row.pictures)
         self.writer.add(row)
-        part.add(hashes, length)
 
     def cut(self, where: str, row: Row, ids: list[int] | None, limit: int) -> tuple[Any, list[int]]:
+        """Return the shortened prompt and its tokens, or raise BadInput if it may or can not be
+        cut."""
         if self.config.data.overlong == "refuse":
             advice = "Set data.overlong to drop or cut."
         elif shorter := self.encoder_of(row).cut(row.prompt, limit):
@@ -246,16 +258,17 @@ class _Preparation:
         raise BadInput(f"{where}: the prompt's {count}tokens {self.why}. {advice}")
 
 
-def _checked(data_set: DataSet, fit: RowCheck) -> Iterator[tuple[str, Row | None]]:
+def _checked(data_set: DataSet, row_check: RowCheck) -> Iterator[tuple[str, Row | None]]:
     for where, row in data_set.rows():
         if row is not None:
-            fit.check(row, where, data_set.why_no_answer)
+            row_check.check(row, where, data_set.why_no_answer)
         yield where, row
 
 
 def _write_splits(
-    parts: list[Part], preparation: _Preparation, target: Path, warnings: list[str]
+    parts: list[StoredSet], preparation: _Preparation, target: Path, warnings: list[str]
 ) -> dict[str, int]:
+    """Write the splits' indexes and the summary, and return the number of rows in each split."""
     train = [part for part in parts if part.data_set.split == "train"]
     evals = parts[len(train) :]
     sets = [(part.data_set.name, part.rows) for part in evals]
@@ -285,6 +298,6 @@ def _write_splits(
         sets,
         sorted(preparation.sources) if 1 < len(preparation.sources) <= _MOST_CURVES else [],
         [part.report() for part in parts],
-        warnings + counted + preparation.doubts + preparation.fit.warnings(),
+        warnings + counted + preparation.warnings + preparation.row_check.warnings(),
     ).write(target)
     return {split: count for split, count in rows.items() if count}

@@ -19,7 +19,7 @@ HELD_OUT = "held_out"
 
 
 def identity(row: Row) -> tuple[int, int]:
-    """The hash of what the row asks, and that of all its columns and images."""
+    """Return two hashes: of what the row asks, and of all its columns and images."""
     asked = row.prompt or row.answer[0]
     if not row.prompt and not isinstance(asked, str):  # a whole conversation, to learn from
         asked = asked[:-1]
@@ -29,17 +29,24 @@ def identity(row: Row) -> tuple[int, int]:
 
 
 @dataclass
-class Part:
-    """One data set's stored rows, which have the places from `first` on."""
+class StoredSet:
+    """One data set's stored rows, and which of them leave its split.
+
+    A place is a row's position among the stored rows of all data sets. This set's run from `first`
+    on.
+    """
 
     data_set: DataSet
     first: int
     prompts: array = field(default_factory=lambda: array("Q"))
     wholes: array = field(default_factory=lambda: array("Q"))
-    """With `prompts`, each row's `identity`."""
+    """The hashes of whole rows. With those in `prompts`, they are each row's `identity`."""
     lengths: Counter[int] = field(default_factory=Counter)
+    """How many rows have each length in tokens."""
     counts: Counter[str] = field(default_factory=Counter)
+    """How many rows were filtered, dropped, cut and so on, for the report and the warnings."""
     held_out: set[int] = field(default_factory=set)
+    """The places of training rows that `data.eval_fraction` moves to the evaluation."""
     leaked: set[int] = field(default_factory=set)
     """The places of rows that are in neither split, because the evaluation has copies of them."""
 
@@ -49,7 +56,8 @@ class Part:
         self.lengths[length] += 1
 
     def hold_out(self, fraction: float) -> None:
-        """By the prompt's hash: its copies stay together, and no seed changes the choice.
+        """Hold out the rows with the lowest prompt hashes, so that copies of a prompt stay together
+        and no seed changes the choice.
 
         Where all rows have the same prompt, their other columns tell them apart.
         """
@@ -61,7 +69,8 @@ class Part:
         raise BadInput(f"data.eval_fraction leaves nothing of {self.data_set.source.path}")
 
     def leave_out(self, prompts: set[int], wholes: set[int]) -> None:
-        """Takes the rows that are evaluated on out of training, unless they are most of the set.
+        """Take the rows with these evaluated hashes out of training, unless they are most of the
+        set.
 
         Then either the prompts do not tell the tasks apart, and whole rows are compared, or the
         user evaluates on the training set.
@@ -79,20 +88,23 @@ class Part:
         return array("Q", (p for p in self.places() if hashes[p - self.first] in evaluated))
 
     def places(self) -> Iterator[int]:
-        """Of the rows that are in the data set's own split."""
+        """Yield the places of the rows that stay in the data set's split."""
         stored = range(self.first, self.first + len(self.prompts))
         return (p for p in stored if p not in self.held_out and p not in self.leaked)
 
     def evaluated(self, hashes: array) -> Iterator[int]:
+        """Yield those of `hashes`, which is `prompts` or `wholes`, whose rows are evaluated on."""
         if self.data_set.split == "eval":
             return iter(hashes)
         return (hashes[place - self.first] for place in self.held_out)
 
     @property
     def rows(self) -> int:
+        """The number of rows that stay in the data set's split."""
         return len(self.prompts) - len(self.held_out) - len(self.leaked)
 
     def report(self) -> dict[str, Any]:
+        """Return the counts and prompt lengths that `check` shows."""
         lengths = sorted(self.lengths.elements())
         marks = {"median": 0.5, "p95": 0.95, "max": 1}
         return {
@@ -105,8 +117,11 @@ class Part:
         }
 
 
-def divide(config: Config, parts: list[Part], of_run: Rows | None) -> None:
-    """For a later evaluation of a run, `of_run` are the rows that the run itself evaluated on."""
+def divide(config: Config, parts: list[StoredSet], of_run: Rows | None) -> None:
+    """Hold out rows for evaluation, and take the copies of evaluated rows out of training.
+
+    For a later evaluation of a run, `of_run` has the rows that the run itself evaluated on.
+    """
     train = [part for part in parts if part.data_set.split == "train"]
     if of_run is not None:
         return _hold_out_again(train, of_run)
@@ -120,8 +135,8 @@ def divide(config: Config, parts: list[Part], of_run: Rows | None) -> None:
         part.leave_out(prompts, wholes)
 
 
-def _hold_out_again(train: list[Part], of_run: Rows) -> None:
-    """The very rows that the run held out. With another template, hashes would choose others."""
+def _hold_out_again(train: list[StoredSet], of_run: Rows) -> None:
+    """Hold out the rows that the run did. With another template, hashes would pick others."""
     if not train:
         return
     count = dict(of_run.summary.eval_sets).get(HELD_OUT, 0)
@@ -136,7 +151,7 @@ def _hold_out_again(train: list[Part], of_run: Rows) -> None:
 
 
 def _plainest(prompt: Prompt) -> Prompt:
-    """A lone user turn is the same prompt as its text."""
+    """Reduce a lone user turn to its text, since they are the same prompt."""
     if isinstance(prompt, str) or len(prompt) != 1 or prompt[0]["role"] != "user":
         return prompt
     return prompt[0]["content"]

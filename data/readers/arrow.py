@@ -1,4 +1,7 @@
-"""Rows from Parquet, from Arrow, and from a data set on the hub."""
+"""Rows from Parquet, from Arrow, and from a data set on the hub.
+
+pyarrow and `datasets` are imported only when needed, since they would slow every command.
+"""
 
 import json
 import re
@@ -14,6 +17,7 @@ _BATCH = 256
 
 
 def read_parquet(file: IO[bytes], name: str) -> Iterator[tuple[str, Any]]:
+    """Yield the rows. Sizes in the metadata refuse a huge row before it is decompressed."""
     from pyarrow.parquet import ParquetFile
 
     table, first = ParquetFile(file, buffer_size=1 << 20), 1
@@ -25,6 +29,7 @@ def read_parquet(file: IO[bytes], name: str) -> Iterator[tuple[str, Any]]:
 
 
 def read_arrow(file: IO[bytes], name: str) -> Iterator[tuple[str, Any]]:
+    """Yield the rows of an Arrow file (Feather), or of a stream, as `datasets` saves them."""
     from pyarrow import ipc
 
     is_stream = file.read(6) != b"ARROW1"
@@ -36,6 +41,7 @@ def read_arrow(file: IO[bytes], name: str) -> Iterator[tuple[str, Any]]:
 
 
 def read_hub(source: Source, key: str, for_training: bool) -> Iterator[tuple[str, Any]]:
+    """Yield the rows that `datasets.load_dataset` gives for the source's split."""
     import datasets
 
     try:
@@ -60,6 +66,7 @@ def _rows(batches: Iterable[Any], name: str) -> Iterator[tuple[str, Any]]:
         if len(set(names := batch.schema.names)) < len(names):
             raise BadInput(f"{name}: two columns are called {max(names, key=names.count)!r}")
         parse = _json_parser_of_fields(batch.schema) or dict
+        # Where one row could be too large, rows are measured singly before Python copies them.
         size = 1 if batch.nbytes > ROW_BYTES * max(1, len(batch) // _BATCH) else _BATCH
         for start in range(0, len(batch), size):
             if (part := batch.slice(start, size)).nbytes > size * ROW_BYTES:
@@ -70,7 +77,8 @@ def _rows(batches: Iterable[Any], name: str) -> Iterator[tuple[str, Any]]:
 
 
 def _json_parser(kind: Any) -> Callable[[Any], Any] | None:
-    """Parses what is of the type JSON, which Arrow gives as text. None for a type without any."""
+    """Return a function that parses the JSON inside a value of this Arrow type, since Arrow gives
+    it as text. Return None for a type that holds no JSON."""
     from pyarrow import types
 
     if getattr(kind, "extension_name", None) == "arrow.json":
@@ -93,7 +101,7 @@ def _json_parser_of_fields(fields: Iterable[Any]) -> Callable[[Any], Any] | None
 
 
 def _parse_json(text: str | None) -> Any:
-    """`datasets` stores a text as it is if its lax parser takes that for JSON, as it does 007."""
+    """`datasets` stores a text unquoted if its lax parser takes it for JSON, as it does 007."""
     try:
         return text and json.loads(text)
     except ValueError:

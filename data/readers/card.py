@@ -18,35 +18,38 @@ _FRONT_MATTER = re.compile(r"\s*---\s*\n(.*?)\n---", re.S)
 
 @dataclass(frozen=True)
 class Subset:
+    """One entry of a card's `configs`. The hub calls it a subset, and `datasets` a config."""
+
     name: str
     is_default: bool
     folder: PurePath
     patterns: dict[str, list[str]] | None
-    """Each split's globs. With None, the names of the folder's files give the splits."""
+    """The globs of each split. With None, the names of the folder's files give the splits."""
 
     def splits(self, names: Collection[PurePath]) -> dict[str, list[PurePath]]:
-        """The files of each declared split that has any."""
+        """Return those of `names` in each declared split, leaving out the empty splits."""
         found = {}
         for split, globs in (self.patterns or {}).items():
-            patterns = [(self.folder / each).parts for each in globs]
-            found[split] = [n for n in names if any(_matches(each, n.parts) for each in patterns)]
-        return {split: own for split, own in found.items() if own}
+            patterns = [(self.folder / glob).parts for glob in globs]
+            found[split] = [n for n in names if any(_matches(glob, n.parts) for glob in patterns)]
+        return {split: files for split, files in found.items() if files}
 
     def files(self, names: Collection[PurePath]) -> set[PurePath]:
+        """Return those of `names` that belong to this subset."""
         if self.patterns is None:
             return {name for name in names if name.is_relative_to(self.folder)}
-        return {name for own in self.splits(names).values() for name in own}
+        return {name for files in self.splits(names).values() for name in files}
 
 
 def read_card(content: bytes, folder: PurePath, where: str) -> list[Subset]:
-    """Empty for a README that declares nothing. Its paths start from `folder`."""
+    """Return the subsets that a README declares, if any. Its paths are relative to `folder`."""
     front = _FRONT_MATTER.match(content.decode("utf-8-sig", "replace"))
     if not front or not re.search("^configs:", front[1], re.M):
         return []
     try:
         configs = yaml.load(front[1], getattr(yaml, "CSafeLoader", yaml.SafeLoader))["configs"]
         # Older cards list only their subsets' names.
-        return [_subset(each, folder) for each in configs or () if not isinstance(each, str)]
+        return [_subset(c, folder) for c in configs or () if not isinstance(c, str)]
     except (yaml.YAMLError, LookupError, TypeError, AttributeError) as error:
         cause = " ".join(str(error).split())[:200]
         raise BadInput(
@@ -68,7 +71,8 @@ def _subset(config: dict[str, Any], folder: PurePath) -> Subset:
 
 
 def _matches(pattern: Sequence[str], parts: Sequence[str]) -> bool:
-    """A `*` stays within a folder, and `**` does not. An archive stands for all its members."""
+    """Match a path against a glob, both split at `/`. A `*` stays within a folder, and `**` does
+    not. An archive stands for all its members."""
     if not pattern or not parts:
         return not pattern and not parts
     if pattern[0] == "**":

@@ -31,19 +31,23 @@ _UNREADABLE_TABLES = (".xls", ".ods", ".avro", ".orc")
 
 @dataclass(frozen=True)
 class DataFile:
+    """A file on disk, or a member of a zip archive."""
+
     path: Path
     member: str | None = None
-    """Within a zip archive."""
+    """The member's name, if `path` is an archive."""
 
     def __str__(self) -> str:
         return f"{self.path}/{self.member}" if self.member else str(self.path)
 
     @property
     def format(self) -> str | None:
+        """The format that the name's ending gives, looking past that of a compression."""
         return FORMATS.get(uncompressed(str(self)).suffix.lower())
 
     @contextmanager
     def open(self, seekable: bool = False) -> Iterator[IO[bytes]]:
+        """Open the decompressed bytes. To be `seekable`, they are unpacked to a temporary file."""
         with ExitStack() as stack:
             raw = stack.enter_context(self.path.open("rb"))
             file: IO[bytes] = raw
@@ -58,11 +62,17 @@ class DataFile:
 
 
 def uncompressed(name: str) -> PurePath:
+    """Return the name without an ending such as `.gz`."""
     path = PurePath(name)
     return path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path
 
 
 def find_files(source: Source, key: str, for_training: bool) -> Selection[DataFile]:
+    """Select the files that a local source names: a file, a glob, or a split of a folder or zip.
+
+    `key` is the source's place in the config, for messages. `for_training` decides which split is
+    the default.
+    """
     path = Path(source.path)
     if path.is_dir() or (path.is_file() and path.suffix.lower() == ".zip"):
         return _in_folder(path, source, key, for_training)
@@ -98,13 +108,13 @@ def _in_folder(path: Path, source: Source, key: str, for_training: bool) -> Sele
 
 
 def _by_name(root: Path, paths: list[Path]) -> dict[PurePath, DataFile]:
-    """Each file and each member of an archive, by its path from `root`."""
+    """Return each file and each member of an archive, by its path relative to `root`."""
     files = (file for path in sorted(paths) for file in _unzipped(path))
     return {PurePath(str(file)).relative_to(root): file for file in files}
 
 
 def _card(found: dict[PurePath, DataFile], data: list[PurePath]) -> list[Subset]:
-    """The outermost above all the data, since an archive often wraps a folder of its own."""
+    """Read the outermost README above all the data, since an archive often wraps one folder."""
     for folder in reversed(PurePath(os.path.commonpath([n.parent for n in data]), CARD).parents):
         if card := found.get(folder / CARD):
             with suppress(OSError), card.open() as file:
@@ -115,7 +125,7 @@ def _card(found: dict[PurePath, DataFile], data: list[PurePath]) -> list[Subset]
 def _data_among(
     found: dict[PurePath, DataFile], source: Source
 ) -> tuple[list[PurePath], list[PurePath]]:
-    """The data files, and those that are skipped though they may hold rows."""
+    """Return the data files, and the files that are skipped though they may hold rows."""
     data, skipped = list[PurePath](), list[PurePath]()
     for name, file in found.items():
         is_readable = file.format or "format" in source.args
@@ -128,7 +138,7 @@ def _data_among(
 
 
 def _is_litter(name: PurePath) -> bool:
-    """`~$` is Excel's lock, and `cache-` what the datasets library leaves beside its files."""
+    """`~$` marks Excel's lock, and `cache-` what the datasets library leaves beside its files."""
     is_hidden = any(part.startswith((".", "__", "~$")) for part in name.parts)
     return is_hidden or name.name in _NOT_DATA or bool(re.match(r"cache-\w+\.arrow", name.name))
 

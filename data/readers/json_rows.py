@@ -18,6 +18,7 @@ FIELD_ADVICE = "If the rows are a list inside one object, name its key: args: {f
 def read_json(
     file: IO[bytes], name: str, field: str | None = None, encoding: str | None = None
 ) -> Iterator[tuple[str, Any]]:
+    """Yield each row after its file and line. `field` is the key of an outer object's array."""
     reader = _JsonStream(file, name, encoding)
     if field is not None:
         yield from reader.rows_under(field)
@@ -37,7 +38,7 @@ class _JsonStream:
         self._decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
 
     def peek(self) -> str:
-        """The next character that is no white space, or nothing at the end."""
+        """Skip white space and return the next character, or the empty string at the end."""
         while not (found := _NOT_SPACE.search(self._text, self._at)):
             self._move(len(self._text))
             if not self._read_more():
@@ -46,6 +47,7 @@ class _JsonStream:
         return found[0]
 
     def value(self) -> tuple[str, Any]:
+        """Take one whole value, reading more text until it parses or is too large for a row."""
         self.peek()
         where = self._where()
         while True:
@@ -74,6 +76,7 @@ class _JsonStream:
         return self.items() if self.peek() == "[" else [self.value()]
 
     def items(self) -> Iterator[tuple[str, Any]]:
+        """Take an array, one item at a time."""
         self._expect("[")
         while self.peek() != "]":
             yield self.value()
@@ -82,6 +85,7 @@ class _JsonStream:
         self._expect("]")
 
     def rows_under(self, field: str) -> Iterator[tuple[str, Any]]:
+        """Take an object, and yield the items of the array under its key `field`."""
         self._expect("{")
         names = []
         while self.peek() != "}":

@@ -1,4 +1,7 @@
-"""Which of a folder's data files make up one split of one subset. Paths start from the folder."""
+"""Which of a folder's data files make up one split of one subset.
+
+All paths here are relative to the folder. docs/data.md gives the rules.
+"""
 
 import re
 from collections.abc import Callable, Collection, Iterable
@@ -38,9 +41,10 @@ class Selection(Generic[T]):
     passed_over: list[T] = field(default_factory=list)
     """Files that the folder's layout leaves out, though the user may expect them to be read."""
     is_mixed: bool = False
-    """The files are taken for one split, but their names say that they are of several kinds."""
+    """Whether the files are joined into one split though their names suggest several tables."""
 
     def map(self, convert: Callable[[T], U]) -> "Selection[U]":
+        """Return the same selection with every file converted."""
         lists = (self.files, self.unplaced, self.passed_over)
         files, unplaced, passed_over = ([convert(file) for file in files] for files in lists)
         return Selection(files, unplaced, passed_over, self.is_mixed)
@@ -48,6 +52,8 @@ class Selection(Generic[T]):
 
 @dataclass(frozen=True)
 class FolderLayout:
+    """Finds the split and the subset that a source asks for among the names of a folder's files."""
+
     source: Source
     key: str
     for_training: bool
@@ -55,8 +61,9 @@ class FolderLayout:
     """The folders that hold a `DatasetDict`."""
 
     def choose(self, names: list[PurePath], card: list[Subset]) -> Selection[PurePath]:
+        """Select files as the data set's card declares, or else by what their names say."""
         # A download may hold only some of the subsets that its card declares, or none.
-        present = {each.name: each for each in card if each.files(names)}
+        present = {s.name: s for s in card if s.files(names)}
         wanted = self.source.subset
         if not present or (wanted and wanted not in present):
             root = PurePath(wanted or "")
@@ -70,12 +77,12 @@ class FolderLayout:
             selection = self._by_names(sorted(subset.files(names)), subset.folder)
         else:
             selection = self._as_declared(subset.splits(names))
-        declared = set().union(*(each.files(names) for each in card))
+        declared = set().union(*(s.files(names) for s in card))
         selection.passed_over += [name for name in names if name not in declared]
         return selection
 
     def _default(self, subsets: dict[str, Subset]) -> Subset:
-        defaults = [each for each in subsets.values() if each.is_default or len(subsets) == 1]
+        defaults = [s for s in subsets.values() if s.is_default or len(subsets) == 1]
         if len(defaults) != 1:
             raise self._several_subsets(subsets)
         return defaults[0]
@@ -88,29 +95,30 @@ class FolderLayout:
         return Selection(splits[meant[0]])
 
     def _by_names(self, names: list[PurePath], root: PurePath) -> Selection[PurePath]:
-        short = [name.relative_to(root) for name in names]
-        saved = [each.relative_to(root) for each in self.saved if each.is_relative_to(root)]
-        splits, unplaced, passed_over = splits_by_name(short, saved), [], []
+        relative = [name.relative_to(root) for name in names]
+        saved = [path.relative_to(root) for path in self.saved if path.is_relative_to(root)]
+        splits, unplaced, passed_over = splits_by_name(relative, saved), [], []
         if not splits and (self.source.split or TRAIN) == TRAIN:
-            return Selection(names, is_mixed=len({_table_of(name.parent) for name in short}) > 1)
+            return Selection(names, is_mixed=len({_table_of(name.parent) for name in relative}) > 1)
         if self.source.split:
-            chosen = self._named(self.source.split, short, splits)
+            chosen = self._named(self.source.split, relative, splits)
         else:
             split = default_split(set(splits.values()), self.key, self.for_training)
             chosen = [name for name in splits if splits[name] == split]
-            unplaced = [name for name in short if name not in splits]
+            unplaced = [name for name in relative if name not in splits]
             if self.for_training:
                 passed_over = [n for n, s in splits.items() if s != split and is_for_training(s)]
         subsets = {_subset_of(name, splits[name], saved) for name in chosen if name in splits}
         if len(subsets) > 1:
-            raise self._several_subsets(str(root / each) for each in subsets if each.parts)
+            raise self._several_subsets(str(root / path) for path in subsets if path.parts)
         is_mixed = len(set(map(_table_of, chosen))) > 1
         return Selection(chosen, unplaced, passed_over, is_mixed).map(root.joinpath)
 
     def _named(
         self, given: str, names: list[PurePath], splits: dict[PurePath, str]
     ) -> list[PurePath]:
-        """A split, or else the files of one split that have these words in their paths."""
+        """Return the files of the split `given`, or else those of one split whose paths have its
+        words."""
         if meant := named_split(given, set(splits.values())):
             return [name for name in splits if splits[name] in meant]
         phrase = f" {' '.join(words(given))} "
@@ -128,18 +136,19 @@ class FolderLayout:
 
 
 def listed(names: Collection[object], between: str = ", ", most: int = _MOST_LISTED) -> str:
+    """Join the first few names for a message, and say how many more there are."""
     shown = between.join(str(name) for name in list(names)[:most])
     return f"{shown} (and {len(names) - most:,} more)" if len(names) > most else shown
 
 
 def _subset_of(name: PurePath, split: str, saved: Collection[PurePath]) -> PurePath:
-    """The folders above the one that names the file's split."""
+    """Return the folders above the one that names the file's split."""
     folders = name.parent.parent if name.parent.parent in saved else name.parent
     above = takewhile(lambda part: not set(keywords(part)) & set(keywords(split)), folders.parts)
     return PurePath(*(part for part in above if not _PARTITION.fullmatch(part)))
 
 
 def _table_of(name: PurePath) -> tuple[str, ...]:
-    """A path without what tells the shards of one table apart: numbers, hashes and partitions."""
+    """Strip from a path what tells one table's shards apart: numbers, hashes and partitions."""
     parts = (part for part in name.parts if not _PARTITION.fullmatch(part))
     return tuple(re.sub(r"[\da-f-]{16,}|\d+|\..*", "", part) for part in parts)

@@ -1,4 +1,9 @@
-"""A data set's rows as they are stored, each after the words that locate it in a message."""
+"""Reading a source's rows as they are stored, in any format.
+
+Every reader yields pairs `(where, row)`. `where` locates the row in an error message, as in
+"train.csv, line 7". To add a format, put its reader in `_READERS` and its endings in
+`config.references.FORMATS`. A reader's keyword parameters are the `args` that it takes.
+"""
 
 import ast
 import inspect
@@ -40,7 +45,11 @@ _SCALARS = (str, int, float, bool, type(None))
 def read_rows(
     source: Source, key: str, for_training: bool, wanted: set[str]
 ) -> Iterator[tuple[str, dict[str, Any]]]:
-    """`wanted` are folded names of columns, by which a table's header is known."""
+    """Yield the rows of a local source or of one on the hub.
+
+    `key` is the source's place in the config. `wanted` holds folded column names, by which a
+    table's header is recognized.
+    """
     if not os.path.isabs(source.path):
         yield from read_hub(source, key, for_training)
         return
@@ -56,6 +65,7 @@ def read_rows(
 def read_file(
     file: DataFile, source: Source, key: str, wanted: set[str]
 ) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield the rows of one of the source's files."""
     for where, row in _values(file, key, dict(source.args), wanted):
         if not isinstance(row, dict):
             raise BadInput(f"{where}: a row must be a JSON object, not a {type(row).__name__}")
@@ -63,7 +73,7 @@ def read_file(
 
 
 def plain_row(row: dict[str, Any]) -> dict[str, Any]:
-    """With only what JSON can hold, and within the limits."""
+    """Convert the row to what JSON can hold, and refuse it if it is too large, wide or deep."""
     if len(row) > COLUMNS:
         raise BadInput(f"the row has more than {COLUMNS:,} columns")
     plain = {}
@@ -81,7 +91,7 @@ def plain_row(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def parsed_cell(text: str) -> Any:
-    """A table's cell can hold a list or an object only as text. None if it holds neither."""
+    """Parse a list or an object that a table's cell holds as text. Return None if that fails."""
     for parse in (json.loads, ast.literal_eval):  # pandas writes Python's form
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return plain_row({"cell": parse(text)})["cell"]

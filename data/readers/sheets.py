@@ -17,7 +17,10 @@ _MOST_EXPANSION, _ANY_EXPANSION_BYTES = 100, 32 << 20
 
 
 class AmbiguousCell(str):
-    """What the spreadsheet made of the typing, which may have been `1/2` or `50%`."""
+    """A date, time, percentage or error, which the spreadsheet may have made of `1/2` or `50%`.
+
+    It is refused only in a column that the run uses as a prompt or an answer.
+    """
 
     def explain(self, column: str) -> str:
         return (
@@ -33,6 +36,7 @@ def read_sheet(
     sheet: str | None = None,
     header_line: int | None = None,
 ) -> Iterator[tuple[str, dict[str, str]]]:
+    """Yield the rows of `sheet`, or of the visible sheet whose header has most `wanted` names."""
     import openpyxl
 
     for part in zipfile.ZipFile(file).infolist():  # openpyxl holds all strings at once
@@ -40,7 +44,7 @@ def read_sheet(
             raise BadInput(f"{name}: it unpacks to over {_MOST_EXPANSION} times its size")
     warnings.filterwarnings("ignore", module="openpyxl")  # about styles
     book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-    sheets = {each.title: each for each in book.worksheets}
+    sheets = {page.title: page for page in book.worksheets}
     if sheet is not None and sheet not in sheets:
         raise BadInput(f"{name}: there is no sheet {sheet!r}. {suggest(sheet, sheets)}")
     headers = {}
@@ -67,6 +71,7 @@ def _records(sheet: Any) -> Iterator[Record]:
 
 
 def _text(cell: Any) -> str:
+    """Return the cell as the spreadsheet shows it, so that 7 in the format `000` is `007`."""
     from openpyxl.utils.escape import unescape
 
     if (value := cell.value) is None:

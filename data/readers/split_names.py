@@ -16,16 +16,17 @@ _SHARD = re.compile(r"(\w+(?:\.\w+)*)-\d{5}-of-\d{5}")
 
 
 def words(text: object) -> list[str]:
+    """Split a path or a name into lowercase words and numbers."""
     return re.findall(r"[a-z]+|\d+", str(text).lower())
 
 
 def keywords(text: object) -> list[str]:
-    """The words that name a split, in their short form: `training_set` has `train`."""
+    """Return the words that name a split, in their short form: `training_set` has `train`."""
     return [found[1] for found in map(_KEYWORD.fullmatch, words(text)) if found]
 
 
 def splits_by_name(names: Collection[PurePath], saved: Collection[PurePath]) -> dict[PurePath, str]:
-    """The split of each file that has one. `saved` are the folders that hold a `DatasetDict`."""
+    """Return the split of each file that has one. `saved` lists the folders of `DatasetDict`s."""
     shards = {
         name: found[1]
         for name in names
@@ -47,7 +48,10 @@ def splits_by_name(names: Collection[PurePath], saved: Collection[PurePath]) -> 
 
 
 def _split_in(name: PurePath, shared: set[str]) -> str:
-    """A file that is called just `val.csv` decides, and else its folders come before its name."""
+    """Return the split that a path names, preferring words that not all files have `shared`.
+
+    A file that is called just `val.csv` decides. Otherwise its folders come before its name.
+    """
     stem = [word for word in words(name.name.partition(".")[0]) if not word.isdecimal()]
     parts = [keywords(part) for part in [*(stem if len(stem) == 1 else ()), *name.parts]]
     telling = [[word for word in part if word not in shared] for part in parts]
@@ -55,7 +59,7 @@ def _split_in(name: PurePath, shared: set[str]) -> str:
 
 
 def named_split(given: str, splits: Collection[str]) -> list[str]:
-    """The splits that a name stands for: itself, or else those that `datasets` would call so."""
+    """Return the splits that a name stands for: itself, or those that `datasets` calls so."""
     if given in splits:
         return [given]
     short = "_".join(keywords(given)) if len(words(given)) == 1 else given
@@ -69,7 +73,7 @@ def is_for_training(split: str) -> bool:
 
 
 def default_split(splits: Iterable[str], key: str, for_training: bool) -> str:
-    """Never the test set by accident."""
+    """Choose a split where the user named none, and never the test set for training."""
     splits = sorted(splits)
     if for_training and TRAIN in splits:
         return TRAIN

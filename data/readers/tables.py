@@ -11,25 +11,34 @@ from ...config.text import decode_lines
 from ..columns import fold
 
 Record = tuple[int, list[str]]
-"""A line's number, and its cells."""
+"""A line's number and its cells."""
 LINES_FOR_HEADER = 50
 
 
 def find_header(
     records: Iterable[Record], wanted: set[str], line: int | None
 ) -> tuple[tuple[int, int], Record] | None:
-    """The first line with the most wanted names, else the first with two cells; and its merit."""
+    """Return the likeliest header after its merit, or None if all lines are blank.
+
+    The merit is the count of `wanted` names and the count of filled cells. The first line with the
+    most wanted names wins, and among those, one with at least two cells. `line` forces the choice.
+    """
     candidates = [
         ((len(wanted & set(map(fold, cells))), sum(map(bool, map(fold, cells)))), (number, cells))
         for number, cells in records
         if any(map(fold, cells)) and line in (None, number)
     ]
-    return max(candidates, key=lambda each: (each[0][0], each[0][1] > 1), default=None)
+    return max(candidates, key=lambda found: (found[0][0], found[0][1] > 1), default=None)
 
 
 def table_rows(
     records: Iterable[Record], header: Record, place: str, is_ragged: bool = False
 ) -> Iterator[tuple[str, dict[str, str]]]:
+    """Yield the records below the header as dicts, skipping blank lines and repeated headers.
+
+    `place` goes before a line's number in messages. With `is_ragged`, as in a spreadsheet, a record
+    may have fewer cells than the header.
+    """
     start, names = header[0], [name.strip() for name in header[1]]
     while not names[-1]:
         names.pop()
@@ -63,7 +72,11 @@ def read_csv(
     quoted: bool = True,
     encoding: str | None = None,
 ) -> Iterator[tuple[str, dict[str, str]]]:
-    """Every cell stays text."""
+    """Yield the rows, with every cell as text.
+
+    Without a `delimiter`, the one that gives the best header is taken, trying `usual` and the other
+    common ones.
+    """
     csv.field_size_limit(ROW_BYTES)
     lines, head, size = decode_lines(file, name, encoding), [], 0
     for line in islice(lines, header_line or LINES_FOR_HEADER):
@@ -73,22 +86,23 @@ def read_csv(
     given = {"\\t": "\t", "tab": "\t"}.get(delimiter or "", delimiter)
     if given is not None and len(given) != 1:
         raise BadInput(f"{name}: args.delimiter must be one character, not {given!r}")
-    headers = {}
-    for each in given or dict.fromkeys(usual + ",;\t|"):
+    headers = {}  # for each delimiter, the merit and the line of the best header that it gives
+    for mark in given or dict.fromkeys(usual + ",;\t|"):
         split = [
-            (n, next(csv.reader([line], delimiter=each), [])) for n, line in enumerate(head, 1)
+            (n, next(csv.reader([line], delimiter=mark), [])) for n, line in enumerate(head, 1)
         ]
         if found := find_header(split, wanted, header_line):
             (matches, width), (number, _) = found
-            headers[each] = ((matches, width > 1, -number, width), number)
+            headers[mark] = ((matches, width > 1, -number, width), number)
     if not headers:
         return
-    chosen = max(headers, key=lambda each: headers[each][0])
+    chosen = max(headers, key=lambda mark: headers[mark][0])
     merit, start = headers[chosen]
-    rivals = [each for each in headers if headers[each][0] == merit]
+    rivals = [mark for mark in headers if headers[mark][0] == merit]
     if merit[1] and len(rivals) > 1:
         choices = " or ".join(map(repr, rivals))
         raise BadInput(f"{name}, line {start}: {choices} could part the cells. Set args.delimiter.")
+    # Spaces after a delimiter are dropped only where the header has them too.
     is_padded = f"{chosen} " in head[start - 1]
     body = chain(head[start - 1 :], lines)
     records = _records(body, start, name, chosen, quoted, is_padded)
@@ -98,6 +112,7 @@ def read_csv(
 def _records(
     lines: Iterable[str], start: int, name: str, delimiter: str, quoted: bool, is_padded: bool
 ) -> Iterator[Record]:
+    """Parse lines from number `start` on. An unclosed quote is refused before it fills memory."""
     number, size = start, 0
 
     def counted() -> Iterator[str]:

@@ -42,12 +42,12 @@ _ASKS_FOR_SEVERAL = re.compile(
 
 
 def expected_answer(answer: str) -> list[Part]:
-    """The answer of a row, which may hold a worked solution."""
+    """Read a row's answer, which may be a worked solution that ends in a marked result."""
     return read(tidy(_marked(answer)))
 
 
 def check_answer(answer: str, question: str) -> None:
-    """Raises BadInput if no completion could be graded against this answer."""
+    """Raise BadInput if no completion could be graded against this answer."""
     if re.fullmatch(r"-?\d+(?:\.\d+)?", text := _marked(answer)):  # most rows, and quick
         return
     text, is_boxed = tidy(text), "\\boxed" in answer
@@ -76,7 +76,11 @@ def check_answer(answer: str, question: str) -> None:
 
 
 def is_right(completion: str, answer: str, question: str = "", has_ended: bool = True) -> bool:
-    """Without an end, only an answer that is marked as final counts."""
+    """Return whether the completion's final answer equals the row's.
+
+    The final answer is the last box, else what follows a mark such as "Answer:", else the last
+    value. If the completion was cut off, only a box or a mark counts.
+    """
     if scale := _ASKS_IN_MAGNITUDE.search(question):  # then "7 dozen" is the answer 7
         word = re.compile(rf"(?i)\b{scale[1]}s?\b")
         if is_right(word.sub("", completion), word.sub("", answer), has_ended=has_ended):
@@ -91,7 +95,7 @@ def is_right(completion: str, answer: str, question: str = "", has_ended: bool =
             contents = distinct if len(read(", ".join(contents))) < len(expected) else contents
         if hedge := _OR_ANOTHER.match(text, boxes[-1].end):
             contents.append(hedge[1])
-        return same_answer([part for each in contents for part in read(each)], expected)
+        return same_answer([part for box_text in contents for part in read(box_text)], expected)
     given = _announced(text, expected, has_ended)
     if given is None and has_ended:
         given = _unmarked(text.strip(), expected)
@@ -99,6 +103,7 @@ def is_right(completion: str, answer: str, question: str = "", has_ended: bool =
 
 
 def _marked(answer: str) -> str:
+    """Return the part of a row's answer that a box or a mark sets apart, or else all of it."""
     if contents := final_boxes(answer, find_boxes(answer)):
         return ", ".join(contents)
     if "####" in answer:
@@ -117,7 +122,7 @@ def _is_prose(parts: list[Part], text: str) -> bool:
 
 
 def _announced(text: str, expected: list[Part], has_ended: bool) -> list[Part] | None:
-    """What follows the last `####`, "Answer:" or "the answer is" that gives a value."""
+    """Read what follows the last `####`, "Answer:" or "the answer is" that gives a value."""
     for mark in reversed(list(_MARK.finditer(text))[-8:]):
         rest = text[mark.end() :].lstrip()
         display = re.match(r"(?s)\$\$.+?\$\$|\\\[.+?\\\]", rest)
@@ -146,13 +151,13 @@ def _announced(text: str, expected: list[Part], has_ended: bool) -> list[Part] |
 
 
 def _is_text(part: Part, expected: list[Part]) -> bool:
-    """Whether a part is only words around the answer."""
-    wants_words = any(each.kind == "words" for each in expected)
+    """Return whether a part is only words around the answer."""
+    wants_words = any(wanted.kind == "words" for wanted in expected)
     return part.kind == "prose" or (part.kind == "words" and not wants_words)
 
 
 def _unmarked(text: str, expected: list[Part]) -> list[Part]:
-    """The whole text if it is one answer, else the last value and those listed with it."""
+    """Read the whole text if it is one answer, else its last value and those listed with it."""
     if expected[0].kind == "words" and len(expected) == 1:
         wanted = re.escape(expected[0].text)
         opens = rf"{wanted}(?:[.!]|,(?! (?:or|\w+\W*$))|$)"
@@ -186,12 +191,12 @@ def _unmarked(text: str, expected: list[Part]) -> list[Part]:
     if re.search(r"(?i)(?:\bnot|n't|(?:more|less|greater|fewer) than)\s*$", text[:start][-20:]):
         return []
     if wants_number:
-        listed = [each.rpartition("=")[2] for each in listed]
-    return [part for each in listed for part in read(each)]
+        listed = [item.rpartition("=")[2] for item in listed]
+    return [part for item in listed for part in read(item)]
 
 
 def _values(text: str, wants_number: bool) -> Iterator[tuple[int, int]]:
-    """The spans of a text's formulas and numbers."""
+    """Yield the start and end of each formula and number in the text."""
     # The 2 of `12 cm^2` is no number.
     text = re.sub(r"(?<=[a-z]{2})\^\{?\d\}?", lambda power: " ".ljust(len(power[0])), text)
     bare = [found.span() for found in re.finditer(_BARE_LATEX, text)]

@@ -10,14 +10,16 @@ _CORRECTS = r"(?i)\b(?:wait|no|not|actually|rather|sorry|so|thus|hence|therefore
 
 
 class Box(NamedTuple):
+    """One box, with its span in the text."""
+
     content: str | None
-    """None if it is never closed."""
+    """What is between the braces, or None if the box is never closed."""
     start: int
     end: int
 
 
 def find_boxes(text: str) -> list[Box]:
-    """In order. An empty one only repeats the instruction, and is left out."""
+    """Return the boxes in order. An empty one only repeats the instruction, and is left out."""
     boxes: list[Box] = []
     for opening in list(_OPENING.finditer(text))[-_MOST_BOXES:]:
         box, depth = Box(opening[2], opening.start(), opening.end()), 1
@@ -34,8 +36,8 @@ def find_boxes(text: str) -> list[Box]:
 
 
 def final_boxes(text: str, boxes: list[Box]) -> list[str]:
-    """The content of the last box, and of those that are listed with it, as in "\\boxed{3} and
-    \\boxed{-4}". Nothing if the last is never closed: the text has taken the earlier ones back."""
+    """Return the content of the last box and of those listed with it, as in "\\boxed{3} and
+    \\boxed{-4}". If the last is never closed there are none: it takes the earlier ones back."""
     contents: list[str] = []
     for place in reversed(range(len(boxes))):
         if (content := boxes[place].content) is None:
@@ -47,6 +49,7 @@ def final_boxes(text: str, boxes: list[Box]) -> list[str]:
 
 
 def _lists(between: str) -> bool:
+    """Return whether the text between two boxes lists them, and does not correct or derive one."""
     if len(between) > 80 or re.search(_CORRECTS, between):
         return False
     if re.search(r"(?i)\b(?:or|alternatively)\b", between):

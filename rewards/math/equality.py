@@ -16,7 +16,7 @@ _COLLECTION = re.compile(r"^\\?[(\[{]|\\pm|\\mp|\\cup|[<>]|\\[lg]e")
 
 
 def same_answer(given: list[Part], expected: list[Part]) -> bool:
-    """The order of the parts is free, unless only their order says which variable each is."""
+    """Compare two answers. The parts' order counts only where it tells variables apart."""
     if len(given) == len(expected):
         variables = {part.name.partition("_")[0] for part in expected}  # x_1 and x_2 are roots
         if len(variables) > 1 and not any(part.name for part in given):
@@ -34,7 +34,7 @@ def same_answer(given: list[Part], expected: list[Part]) -> bool:
         return True  # one value in several forms
     # One part may hold several values, as `\pm 2`, `\{2, -2\}` and `(2, -2)` do.
     if any(_COLLECTION.search(part.text) for part in min(given, expected, key=len)):
-        return _same_formula(*(", ".join(map(_latex, each)) for each in (given, expected)))
+        return _same_formula(*(", ".join(map(_latex, side)) for side in (given, expected)))
     return False
 
 
@@ -61,7 +61,7 @@ def _same_part(given: Part, expected: Part) -> bool:
     if expected.unit.is_percent and not given.unit.factors:
         ratios.append(Fraction(100))
     if kinds == {"number"}:
-        return any(_same_number(given, expected, each) for each in ratios)
+        return any(_same_number(given, expected, r) for r in ratios)
     if _squeezed(given.text + given.unit.text) == _squeezed(expected.text + expected.unit.text):
         return True
     if "prose" in kinds:
@@ -70,7 +70,7 @@ def _same_part(given: Part, expected: Part) -> bool:
         return _same_formula(_latex(given), _latex(expected))
     given, expected = replace(given, name=""), replace(expected, name="")
     scaled = (_latex(given) if r == 1 else f"({r}) \\cdot ({_latex(given)})" for r in ratios)
-    return any(_same_formula(each, _latex(expected)) for each in scaled)
+    return any(_same_formula(formula, _latex(expected)) for formula in scaled)
 
 
 def _squeezed(text: str) -> str:
@@ -78,8 +78,8 @@ def _squeezed(text: str) -> str:
 
 
 def _same_number(given: Part, expected: Part, ratio: Fraction) -> bool:
-    """Exactly, but a long decimal stands for a fraction that rounds to it, and a float's last
-    digits are noise."""
+    """Compare exactly, except that a long decimal stands for a fraction that rounds to it, and that
+    a float's last digits are noise. `ratio` converts the given unit to the expected one."""
     assert given.value is not None and expected.value is not None
     difference = abs(given.value * ratio - expected.value)
     for rounded, other in ((given, expected), (expected, given)):
@@ -102,6 +102,7 @@ def _latex(part: Part) -> str:
 
 
 def _same_formula(given: str, expected: str) -> bool:
+    """Compare two LaTeX formulas with SymPy and math-verify, within a time limit."""
     if _squeezed(given) == _squeezed(expected):
         return True
     from math_verify import verify  # a second's import, which plain numbers never need
@@ -135,11 +136,11 @@ def _parsed(latex: str) -> list[Any]:
 
 
 def _by_value(given: Any, expected: Any) -> bool | None:
-    """Settles two cases that math-verify gets wrong, and gives None for the rest. Tiny constants
+    """Settle two cases that math-verify gets wrong, and return None for the rest. Tiny constants
     are not all equal, and roots and logarithms need to agree only where they are real."""
     import sympy
 
-    if not all(isinstance(each, sympy.Expr) and not each.is_Matrix for each in (given, expected)):
+    if not all(isinstance(side, sympy.Expr) and not side.is_Matrix for side in (given, expected)):
         return None
     both = sympy.Tuple(given, expected)
     if not (symbols := sorted(both.free_symbols, key=str)):
@@ -151,7 +152,7 @@ def _by_value(given: Any, expected: Any) -> bool | None:
     agreed = 0
     for start, step in ((3, 4), (23, 9), (131, -8), (5003, 77), (-5, -2), (-97, 6), (-19, 42)):
         point = {s: sympy.Rational(start + step * i, 11) for i, s in enumerate(symbols)}
-        left, right = (each.evalf(30, subs=point) for each in (given, expected))
+        left, right = (side.evalf(30, subs=point) for side in (given, expected))
         if left.is_real or right.is_real:
             if abs(left - right) > abs(right) / 10**20:
                 return None

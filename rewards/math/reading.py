@@ -46,7 +46,7 @@ _REWRITES = [
 ]
 _SIGNS = {"\N{MINUS SIGN}": "-", "\N{EN DASH}": "-", "\N{MULTIPLICATION SIGN}": "\\times "}
 _SIGNS |= {"·": "\\cdot ", "π": "\\pi ", "∞": "\\infty ", "±": "\\pm ", "≈": "\\approx "}
-_SIGNS |= {"≤": "\\le ", "≥": "\\ge ", "。": ". "} | {each: f" {each}" for each in "½⅓⅔¼¾⅕⅛"}
+_SIGNS |= {"≤": "\\le ", "≥": "\\ge ", "。": ". "} | {c: f" {c}" for c in "½⅓⅔¼¾⅕⅛"}
 _SEPARATOR = re.compile(
     rf"(?<![\d.])(?<!\d,){_GROUPED}|((?:\s*(?:[,;]|\b(?:and|or)\b|\\text\{{\s*(?:and|or)\s*\}}))+)"
 )
@@ -59,10 +59,11 @@ class Part:
     """One value of an answer. `3, -4` has two, and the pair `(3, -4)` is one."""
 
     kind: Literal["number", "digits", "time", "words", "formula", "prose"]
+    """`digits` is a number in a stated base, `words` a short text, and `prose` no answer at all."""
     text: str
-    """Without its name and its unit."""
+    """The value as written, without its name and its unit."""
     value: Fraction | None = None
-    """Of a number, with its magnitude."""
+    """A number's exact value, multiplied by any magnitude such as `million`."""
     unit: Unit = field(default_factory=Unit)
     base: int | None = None
     name: str = ""
@@ -77,7 +78,7 @@ class Part:
 
 
 def tidy(text: str) -> str:
-    """One spelling for what LaTeX, Markdown and Unicode can write in several ways."""
+    """Give one spelling to what LaTeX, Markdown and Unicode can write in several ways."""
     if not text.isascii():
         text = re.sub("[⁻⁰¹²³⁴-⁹]+", r"^{\g<0>}", text)
         text = re.sub("[₀-₉]+", r"_{\g<0>}", text)
@@ -89,24 +90,25 @@ def tidy(text: str) -> str:
 
 
 def read(text: str) -> list[Part]:
-    """The parts of a text that has been through `tidy`."""
+    """Split a text that has been through `tidy` into its parts, and classify them."""
     text = without_delimiters(text)
     if len(text) > LONGEST_ANSWER:
         return [Part("prose", text)]
     if whole := re.fullmatch(r"\\text\{([^{}]*)\}", text):
         parts = read(whole[1])
         is_text = all(part.kind in ("words", "prose") or part.text.isalpha() for part in parts)
-        return [_words(each) for each in _pieces(whole[1])] if is_text else parts
+        return [_words(piece) for piece in _pieces(whole[1])] if is_text else parts
     return [_part(piece) for piece in _pieces(text)]
 
 
 def without_delimiters(text: str) -> str:
+    """Remove the marks that open and close formulas, spare white space and a final full stop."""
     text = re.sub(r"\$|(?<!\\)\\[()\[\]]", "", text)
     return " ".join(text.split()).removesuffix(".").strip()
 
 
 def _outside_brackets(text: str) -> list[bool]:
-    """For each character. Brackets need not be of one kind, as in `(0, 1]`."""
+    """Say of each character whether it is outside all brackets, even mixed ones: `(0, 1]`."""
     depth, outside = 0, []
     for character in text:
         outside.append(depth <= 0)
@@ -115,6 +117,7 @@ def _outside_brackets(text: str) -> list[bool]:
 
 
 def _pieces(text: str) -> Iterator[str]:
+    """Split at commas, semicolons, "and" and "or", except inside brackets or `1,200`."""
     outside, start = _outside_brackets(text), 0
     for found in _SEPARATOR.finditer(text):
         if found[1] and outside[found.start()] and text[start : found.start()].strip():
@@ -125,6 +128,7 @@ def _pieces(text: str) -> Iterator[str]:
 
 
 def _part(text: str) -> Part:
+    """Read one piece, with its choice's letter and its variable's name if it has them."""
     label = re.fullmatch(r"(?:\\text\{\s*\(([A-E])\)\s*\}|\(([A-E])\) )\s*(.+)", text)
     if label:
         return replace(_part(label[3]), choice=label[1] or label[2])
@@ -135,6 +139,7 @@ def _part(text: str) -> Part:
 
 
 def _value(text: str) -> Part:
+    """Read a literal, else a number or formula with a unit, else words, prose or a formula."""
     text = text.partition("\\approx")[0].strip() or text  # the exact value comes first
     text = re.sub(r"\\text\{([\d\s.,:()-]*)\}", r"\1", text).strip()
     text = re.sub(r"^\((-?[\d.]+)\)$", r"\1", text)
@@ -172,7 +177,7 @@ def _value(text: str) -> Part:
 
 
 def _words_in(text: str) -> list[str]:
-    """Outside LaTeX's commands and braces. The name of a function is no word."""
+    """Return the words outside LaTeX's commands and braces. A function's name is no word."""
     bare = re.sub(r"\\[a-zA-Z]+|\{[^{}]*\}|sqrt|(?:arc)?(?:sin|cos|tan)\b|\b(?:log|inf)", "0", text)
     words = re.findall(r"(?<![^\s-])[^\W\d_]+(?![^\s,.:!?'-])", bare)
     return list(filter(is_word, words))
@@ -183,6 +188,7 @@ def _words(text: str) -> Part:
 
 
 def _number(text: str) -> Part | None:
+    """Read a decimal, a repeating decimal or a fraction, which may be mixed."""
     sign, size = re.fullmatch(r"([+-]?)\s*(.*)", text).groups()  # type: ignore[union-attr]
     sign = sign.strip("+")
     if re.fullmatch(DECIMAL, size):
@@ -194,7 +200,7 @@ def _number(text: str) -> Part | None:
         value = (int(f"0{found[1]}{found[2]}") + Fraction(int(found[3]), period)) / shift
         return Part("number", f"{sign}{value}", -value if sign else value)
     if found := _FRACTION.fullmatch(size):
-        *whole, above, below = (int(each) for each in found.groups() if each)
+        *whole, above, below = (int(group) for group in found.groups() if group)
         if below:
             value = (sum(whole) + Fraction(above, below)) * (-1 if sign else 1)
             return Part("number", str(value), value)
@@ -202,7 +208,7 @@ def _number(text: str) -> Part | None:
 
 
 def _digits(text: str) -> Part | None:
-    """A number with its base, as in `101_2`, `101 (base 2)` and `0b101`."""
+    """Read a number with its base, as in `101_2`, `101 (base 2)` and `0b101`."""
     if prefixed := re.fullmatch(r"0(?:b([01]+)|x([\da-fA-F]+))", text):
         return Part("digits", (prefixed[1] or prefixed[2]).upper(), base=2 if prefixed[1] else 16)
     plain = re.sub(r"\\text\{([^{}]*)\}", r" \1", text)
@@ -212,6 +218,7 @@ def _digits(text: str) -> Part | None:
 
 
 def _time(text: str) -> Part | None:
+    """Read a time of day. Its "am" or "pm" becomes a unit, so that an answer may leave it out."""
     plain = re.sub(r"\\text|[{}.\s]", "", text).lower()
     found = re.fullmatch(r"0?([12]?\d:[0-5]\d)([ap]m)?", plain)
     if not found:

@@ -81,18 +81,23 @@ _TOKEN = re.compile(r"\s*(?:(/|per\b)|([^\W\d_]+(?:-[a-z]{3,})?|[°%])\.?(?:\s*\
 
 @dataclass(frozen=True)
 class Unit:
+    """A product of powers of simple units, such as `km/h`, with a magnitude such as `million`."""
+
     text: str = ""
     magnitude: int = 1
     factors: frozenset[tuple[str, Fraction, int]] = frozenset()
-    """Each factor's quantity, size and power. An unknown word is a quantity of its own."""
+    """Each factor's quantity, size and power. An unknown word is a separate quantity."""
 
     @property
     def is_percent(self) -> bool:
         return ("percent", 1, 1) in self.factors
 
     def ratio_to(self, other: "Unit") -> Fraction | None:
-        """How many of `other` make one of this unit, or None if they measure different things.
-        An answer may leave its unit out, or a part of it, as in `dollars` for `dollars a day`."""
+        """Return how many of `other` make one of this unit, or None if they measure different
+        things.
+
+        An answer may leave its unit out, or a part of it, as in `dollars` for `dollars a day`.
+        """
         if self.factors <= other.factors or other.factors <= self.factors:
             return Fraction(1)
         ratio, powers = Fraction(1), Counter[str]()
@@ -104,7 +109,7 @@ class Unit:
 
 
 def is_word(letters: str) -> bool:
-    """Whether letters outside `\\text` are a word, and no product of variables such as `abc`."""
+    """Return whether letters outside `\\text` are a word, and no product such as `abc`."""
     letters = letters.lower()
     if len(letters) < 3:
         return (
@@ -115,8 +120,11 @@ def is_word(letters: str) -> bool:
 
 
 def read_unit(text: str, follows_number: bool) -> Unit | None:
-    """None if the text is no unit. Short symbols outside `\\text` may be variables, so they count
-    only after a plain number, and a single letter only after a space."""
+    """Read the text as a unit, or return None if it is none.
+
+    Short symbols outside `\\text` may be variables, so they count only after a plain number, and a
+    single letter only after a space.
+    """
     if re.fullmatch(r"[a-zA-Z](\^.*)?", text):
         return None
     if "\\text" not in text and (first := re.match(r"\s*([a-zA-Z]+)", text)):

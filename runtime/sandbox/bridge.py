@@ -23,8 +23,14 @@ _STREAMS = ("stdin", "stdout", "stderr")
 
 
 class Bridge:
+    """One end of the pipes between the two processes, which carry a line of JSON a message.
+
+    An object that stays behind is known by a handle, its `id`. `_ours` has the objects that we have
+    lent, `_theirs` our proxies by handle, and `_handles` the handle of each proxy.
+    """
+
     def __init__(self, reading: int, writing: int, program: ModuleType | None = None) -> None:
-        """The program's side has its module. The other side is the tests', and trusts nothing."""
+        """The program's end is given its module. The tests' end has none, and trusts nothing."""
         self._in, self._out = os.fdopen(reading, "rb"), os.fdopen(writing, "wb")
         self._program, self._pid, self._lock = program, os.getpid(), RLock()
         self._ours: dict[int, Any] = {}
@@ -34,6 +40,7 @@ class Bridge:
         self._loop: Any = None
 
     def ask(self, action: str, *arguments: Any) -> Any:
+        """Have the other process do an action of `_do`, answering its requests meanwhile."""
         with self._lock:
             self._return_changes()
             copier = self._copier()
@@ -50,6 +57,7 @@ class Bridge:
             return result
 
     def serve(self) -> None:
+        """Answer requests until the other process is gone."""
         while True:
             self._answer(*self._receive()[1:])
 
@@ -72,12 +80,13 @@ class Bridge:
         return Copier(self._refer, self._resolve)
 
     def _redirected(self) -> dict[str, Any]:
-        """Tests may capture what the program prints, or give it input."""
+        """Return the streams that the tests have replaced, to capture prints or to give input."""
         streams = {} if self._program else {name: getattr(sys, name) for name in _STREAMS}
         return {n: stream for n, stream in streams.items() if stream is not vars(sys)[f"__{n}__"]}
 
     def _return_changes(self) -> None:
-        """`node.children.append(x)` changes a copy of the list, so its owner must be told."""
+        """Send back changes to copied attributes. `node.children.append(x)` changes only a copy of
+        the list, so its owner must be told."""
         borrowed, self._borrowed, kept = self._borrowed, [], []
         while borrowed:
             owner, name, container, before = borrowed.pop()
@@ -144,7 +153,7 @@ class Bridge:
         raise TypeError(f"no such request: {action}")
 
     def _refer(self, value: Any, copier: Copier) -> list[Any]:
-        """How a value that cannot be copied is sent."""
+        """Describe a value that cannot be copied, so that the other side can make a proxy."""
         kind = type(value)
         if id(value) in self._handles:
             return ["yours", self._handles[id(value)]]
@@ -162,11 +171,12 @@ class Bridge:
         bases = [copier.pack(base) for base in value.__bases__ if base is not object]
         if issubclass(value, BaseException):
             return ["error class", id(value), value.__name__, bases, value.__module__]
-        defined = {name for each in value.__mro__[:-1] for name in vars(each)}
-        plain = next((own.__name__ for k, (own, _) in PLAIN.items() if issubclass(value, k)), None)
+        defined = {name for parent in value.__mro__[:-1] for name in vars(parent)}
+        plain = next((to.__name__ for k, (to, _) in PLAIN.items() if issubclass(value, k)), None)
         return ["class", id(value), value.__name__, bases, sorted(SPECIAL & defined), plain]
 
     def _resolve(self, packed: list[Any], copier: Copier) -> Any:
+        """Turn what the other side's `_refer` sent into our object, or into a proxy for theirs."""
         match packed:
             case ["yours", handle]:
                 return self._ours[handle]
@@ -200,7 +210,8 @@ class Bridge:
 
 
 def _error_class(module: str, name: str, bases: list[Any]) -> type:
-    """The standard library's own, but never one by which a test is skipped, and so passes."""
+    """Return the standard library's class of this name, or else make one like it. It is never
+    unittest's SkipTest, since a skipped test passes."""
     package = module.partition(".")[0]
     if package in sys.stdlib_module_names and package != "unittest" and module in sys.modules:
         known = vars(sys.modules[module]).get(name)
@@ -211,6 +222,7 @@ def _error_class(module: str, name: str, bases: list[Any]) -> type:
 
 
 def _error(kind: Any, arguments: tuple[Any, ...], fields: dict[str, Any], text: str) -> Any:
+    """Rebuild an exception without running a constructor that the other side wrote."""
     error: BaseException = kind.__new__(kind, *arguments)
     if kind.__module__ == builtins.__name__:
         with suppress(TypeError):

@@ -1,4 +1,4 @@
-"""Running a Python program that nobody has read: within limits, and inside bubblewrap."""
+"""Running an untrusted Python program within limits, and inside bubblewrap."""
 
 import json
 import os
@@ -37,6 +37,8 @@ module.main()
 
 
 class NoIsolation(BadInput):
+    """bubblewrap is missing, or does not work on this machine."""
+
     def __init__(self, cause: str) -> None:
         super().__init__(
             f"{NO_ISOLATION}: {cause}\nInstall bubblewrap, which needs no "
@@ -46,23 +48,33 @@ class NoIsolation(BadInput):
 
 @dataclass(frozen=True)
 class Tests:
+    """Unit tests, as Python source, to run against a program."""
+
     source: str
     setup: str = ""
-    """What runs before them, in their namespace."""
+    """Code that runs before the tests, in their namespace."""
     share_process: bool = False
-    """With the program, which can then fool them."""
+    """Whether they run in the program's process, where the program can fool them."""
 
 
 @dataclass(frozen=True)
 class Execution:
+    """What came of one run of a program."""
+
     output: str
     errors: str
     kept_limits: bool
+    """Whether it stayed within the limits on time, memory, processes and output."""
     ended_well: bool
+    """Whether it also exited with status 0, after its tests, if any, had all passed."""
 
 
 class Sandbox:
+    """Runs programs, each in a new process. Making one checks that a plain program works in it."""
+
     def __init__(self, memory_bytes: int, output_bytes: int, isolate: bool) -> None:
+        """`output_bytes` limits each stream and the program's folder. Without `isolate`, only the
+        limits hold, and the program can use the user's files and the network."""
         self._memory_bytes, self._output_bytes = memory_bytes, output_bytes
         self._sources = {
             name: Path(__file__).with_name(f"{name}.py").read_text()
@@ -79,6 +91,12 @@ class Sandbox:
             raise (NoIsolation if isolate else BadInput)(str(error)) from None
 
     def execute(self, program: str, tests: Tests | None, stdin: str, seconds: float) -> Execution:
+        """Run the program, with its tests if given, for at most `seconds`.
+
+        The job goes in through a file that the runner empties. Once the tests have passed, it
+        writes the job's random proof there, so a program cannot pass by exiting with status 0.
+        """
+        # No account has such a user id, and no other scoring process shares its limits.
         user = (1 << 30) + os.getpid() if self._drops_root else None
         job, mode = {"program": program, "proof": ""}, None
         if tests:
@@ -88,7 +106,7 @@ class Sandbox:
         limits = {"processes": _MOST_PROCESSES if self._wrapper else None, "user": user}
         settings = {"SETTINGS": json.dumps(most | limits | {"tests": mode})}
         names = [*(_FOR_TESTS if tests else ()), "runner"]
-        modules = [each for name in names for each in (name, self._sources[name])]
+        modules = [word for name in names for word in (name, self._sources[name])]
         with ExitStack() as stack:
             contents = (json.dumps(job), stdin, "", "")
             report, source, out, err = (_unnamed_file(text, stack) for text in contents)
@@ -109,6 +127,7 @@ class Sandbox:
                 process.send_signal(END)
                 process.wait()
             reported = os.pread(report.fileno(), 100, 0).decode(errors="replace")
+            # If the job is still there, the sandbox failed before the program began.
             if kept_limits and reported.startswith('{"program"'):
                 raise OSError(os.pread(err.fileno(), 1000, 0).decode(errors="replace").strip())
             sizes = {file: os.fstat(file.fileno()).st_size for file in (out, err)}
@@ -118,7 +137,8 @@ class Sandbox:
             return Execution(texts[0], texts[1], kept_limits, ended_well)
 
     def _watch(self, process: subprocess.Popen[bytes], deadline: float) -> bool:
-        """The kernel limits each process's memory. This limits their sum."""
+        """Wait for the process, and return False once it passes a limit. The kernel limits each
+        process's memory, and this limits their sum."""
         while (left := deadline - time.monotonic()) > 0:
             with suppress(subprocess.TimeoutExpired):
                 process.wait(min(left, _POLL_SECONDS))
@@ -132,7 +152,8 @@ class Sandbox:
         return False
 
     def _bubblewrap(self) -> list[str]:
-        """Only the system and Python are there, so neither your files nor any socket's path."""
+        """Return the command's prefix. It mounts only the system and Python, so neither the user's
+        files nor any socket's path is there."""
         if not (program := shutil.which("bwrap")):
             raise NoIsolation("there is no bwrap")
         pythons = (sys.prefix, sys.base_prefix, os.path.realpath(sys.base_prefix))
@@ -152,7 +173,7 @@ class Sandbox:
 
 
 def _unnamed_file(text: str, stack: ExitStack) -> IO[bytes]:
-    """A file without a name, so that nothing is left even if we are killed."""
+    """Put the text in a file without a name, so that nothing is left even if we are killed."""
     file = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
     os.fchmod(file.fileno(), 0o666)  # for open("/dev/stdin")
     file.write(text.encode(errors="replace"))
@@ -167,10 +188,11 @@ def _environment(folder: str, report: int) -> dict[str, str]:
 
 
 def _libraries() -> list[str]:
-    """A Python from a site's modules needs them."""
+    """Return the folders of LD_LIBRARY_PATH, which a Python from a site's modules needs."""
     return [path for path in os.environ.get("LD_LIBRARY_PATH", "").split(":") if path[:1] == "/"]
 
 
 def _is_real_root() -> bool:
+    """Return whether we are the machine's root, and not only that of a user namespace."""
     mapping = Path("/proc/self/uid_map").read_text().split()
     return os.geteuid() == 0 and mapping == ["0", "0", "4294967295"]

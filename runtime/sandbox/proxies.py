@@ -37,7 +37,7 @@ PLAIN: dict[Any, tuple[type, Callable[[Any], Any]]] = {
 
 
 class ProxyClass(type):
-    """The other process's classes are mirrored, so that `isinstance` and `type` work."""
+    """The metaclass that mirrors the other process's classes, so `isinstance` and `type` work."""
 
     _ask: Callable[..., Any]
     _plain: type | None
@@ -57,6 +57,8 @@ class ProxyClass(type):
 
 
 class Proxy:
+    """The base of the mirrored classes. Using an attribute asks the process that has the object."""
+
     def __getattr__(self, name: str) -> Any:
         return _attribute(_kind(self)._ask, self, name)
 
@@ -77,13 +79,17 @@ class Proxy:
 def mirror(
     ask: Callable[..., Any], name: str, bases: list[Any], special: list[str], plain: str | None
 ) -> ProxyClass:
-    """`special` lists the special methods that the original has."""
+    """Make the proxy class for a class of the other process.
+
+    `special` lists the special methods that the original has. `plain` names the built-in type that
+    it extends, if any, as which its objects are compared.
+    """
     members: dict[str, Any] = {"__hash__": object.__hash__}
-    members |= {each: _forwarding(each) for each in FORWARDED.intersection(special)}
-    for each in {"__exit__", "__aexit__"}.intersection(special):
-        members[each] = _leaving(each)
-    for each in BINARY:
-        members |= {f"__{each}__": _binary(each, False), f"__r{each}__": _binary(each, True)}
+    members |= {method: _forwarding(method) for method in FORWARDED.intersection(special)}
+    for method in {"__exit__", "__aexit__"}.intersection(special):
+        members[method] = _leaving(method)
+    for op in BINARY:
+        members |= {f"__{op}__": _binary(op, False), f"__r{op}__": _binary(op, True)}
     if plain or "__contains__" in special:
         members["__contains__"] = _contains
     members["_ask"], members["_special"] = staticmethod(ask), set(special)
@@ -92,6 +98,7 @@ def mirror(
 
 
 def _kind(proxy: Any) -> Any:
+    """Return the proxy's class. Its attributes are read there, since the proxy forwards its own."""
     return type(proxy)
 
 
@@ -125,6 +132,7 @@ def _leaving(name: str) -> Callable[..., Any]:
 
 
 def _content(value: Any) -> Any:
+    """Return the plain copy of a proxy whose class extends a built-in type, or else the value."""
     if not _is_proxy(value) or not _kind(value)._plain:
         return value
     if type(content := _kind(value)._ask("plain", value)) is not _kind(value)._plain:
@@ -133,6 +141,8 @@ def _content(value: Any) -> Any:
 
 
 def _binary(name: str, is_reflected: bool) -> Callable[[Any, Any], Any]:
+    """Make an operator's method. The program may decide only between two of its objects."""
+
     def operate(self: Any, other: Any) -> Any:
         pair, ask = (other, self) if is_reflected else (self, other), _kind(self)._ask
         if _kind(self)._plain and (not _is_proxy(other) or name in ("eq", "ne")):
@@ -145,7 +155,7 @@ def _binary(name: str, is_reflected: bool) -> Callable[[Any, Any], Any]:
             return ask("binary", self, name, other, is_reflected)
         if "__eq__" not in _kind(self)._special or _kind(other)._plain:
             return NotImplemented
-        is_equal = _holds_only_for(other, lambda each: ask("binary", self, "eq", each, False))
+        is_equal = _holds_only_for(other, lambda x: ask("binary", self, "eq", x, False))
         return is_equal == (name == "eq")
 
     return operate
@@ -160,7 +170,7 @@ def _contains(self: Any, item: Any) -> bool:
 
 
 def _holds_only_for(value: Any, claim: Callable[[Any], Any]) -> bool:
-    """Where only the program can say, it must also say no to a random string."""
+    """Accept the program's claim about `value` only if it denies the same of a random string."""
     with suppress(Exception):  # an honest method may not expect one
         if claim(os.urandom(8).hex()):
             return False

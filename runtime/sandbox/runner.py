@@ -12,6 +12,7 @@ _PR_SET_DUMPABLE = 4
 
 
 def confine(limits: dict[str, Any]) -> None:
+    """Give up root, if the launcher names a user, and set the kernel's limits for good."""
     if limits["user"]:
         os.setgroups([])
         os.setgid(limits["user"])
@@ -27,20 +28,25 @@ def confine(limits: dict[str, Any]) -> None:
 
 
 def load(program: str, name: str) -> ModuleType:
+    """Run the program as the module `name`."""
     module = sys.modules[name] = ModuleType(name)
     exec(compile(program, "solution", "exec"), vars(module))
     return module
 
 
 def read_job(report: int) -> dict[str, Any]:
+    """Take the job out of the report file, so that the program cannot read it there."""
     job = json.loads(os.pread(report, os.fstat(report).st_size, 0))
     os.ftruncate(report, 0)  # from here on, a failure is the program's
     return job
 
 
 def test_apart(report: int) -> dict[str, Any]:
-    """The program's process is forked before the job is read, so its memory never holds the tests,
-    or the proof that they passed."""
+    """Run the tests here and the program in a child process, and return the job if they pass.
+
+    The child is forked before the job is read, so its memory never holds the tests, or the proof
+    that they passed.
+    """
     import ctypes
 
     from .bridge import Bridge
@@ -73,6 +79,7 @@ def test_apart(report: int) -> dict[str, Any]:
 
 
 def main() -> None:
+    """Run the job. A failed test raises, so the proof is written only if all have passed."""
     report, settings = int(os.environ.pop("REPORT")), json.loads(os.environ.pop("SETTINGS"))
     confine(settings)
     if settings["tests"] is None:

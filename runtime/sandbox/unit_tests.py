@@ -21,7 +21,7 @@ _SETTERS = {
 }
 
 
-class _Names(dict[str, Any]):
+class _TestBuiltins(dict[str, Any]):
     """The tests' builtins. A name that neither they nor Python define is the program's."""
 
     def __init__(self, look_up: Callable[[str], Any]) -> None:
@@ -33,8 +33,8 @@ class _Names(dict[str, Any]):
 
 
 def run_apart(setup: str, source: str, ask: Callable[..., Any]) -> None:
-    """Against a program in another process."""
-    tree, names = ast.parse(source), _Names(lambda name: ask("look up", name))
+    """Run the tests against a program in another process, which `ask` reaches."""
+    tree, names = ast.parse(source), _TestBuiltins(lambda name: ask("look up", name))
     tests = sys.modules["__main__"] = ModuleType("__main__")
     solution = sys.modules["solution"] = ModuleType("solution")
 
@@ -64,12 +64,14 @@ def run_apart(setup: str, source: str, ask: Callable[..., Any]) -> None:
 
 
 def run_together(setup: str, source: str, load: Callable[[], dict[str, Any]]) -> None:
-    """In the program's namespace, for tests that patch it. This undoes the usual tricks, but a
-    program that shares the process can always find another."""
+    """Run the tests in the program's namespace, for tests that patch it.
+
+    This undoes the usual tricks, but a program that shares the process can always find another.
+    """
     tree = ast.parse(source)
     libraries, wanted = _libraries(tree), _from_program(tree)
     modules = [builtins, *libraries.values(), import_module("unittest").TestCase]
-    saved = [(each, dict(vars(each))) for each in modules]
+    saved = [(module, dict(vars(module))) for module in modules]
     restore, attributes = setattr, vars  # the program may replace these too
     names = load()
     for owner, members in saved:
@@ -84,6 +86,8 @@ def run_together(setup: str, source: str, load: Callable[[], dict[str, Any]]) ->
 
 
 def _in_both(function: Callable[..., Any], theirs: Callable[..., Any]) -> Callable[..., None]:
+    """Wrap a function so that each call is made in the program's process too."""
+
     def call(*args: Any, **kwargs: Any) -> None:
         function(*args, **kwargs)
         theirs(*args, **kwargs)
@@ -92,7 +96,8 @@ def _in_both(function: Callable[..., Any], theirs: Callable[..., Any]) -> Callab
 
 
 def _libraries(tree: ast.Module) -> dict[str, Any]:
-    """Tests often say `math.isclose` and leave the import to the program, which could fake it."""
+    """Import the libraries that the tests use without importing. Tests often say `math.isclose` and
+    leave the import to the program, which could fake it."""
     found, free = {}, _free_names(tree) & (sys.stdlib_module_names | _ALIASES.keys())
     for node in ast.walk(tree):
         match node:
@@ -104,17 +109,18 @@ def _libraries(tree: ast.Module) -> dict[str, Any]:
 
 
 def _imported(tree: ast.Module) -> set[str]:
-    """The packages that the tests import from."""
+    """Return the packages that the tests import from."""
     names: list[str] = []
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
-            names += [each.name for each in node.names]
+            names += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
             names.append(node.module or "")
     return {name.partition(".")[0] for name in names}
 
 
 def _free_names(tree: ast.Module) -> set[str]:
+    """Return the names that the tests use and never bind."""
     used, bound = set[str](), set[str]()
     for node in ast.walk(tree):
         if isinstance(node, ast.Name):
@@ -129,21 +135,26 @@ def _free_names(tree: ast.Module) -> set[str]:
 
 
 def _from_program(tree: ast.Module) -> set[str]:
-    """A program cannot replace `abs` or `sorted` for its tests, unless they use no other name of
-    its own: then the task was to write a function called `sum`, say."""
+    """Return the names that the tests take from the program.
+
+    A program cannot replace `abs` or `sorted` for its tests, unless they use no other name of it:
+    then the task was to write a function called `sum`, say.
+    """
     free = _free_names(tree) - _libraries(tree).keys()
-    own = free - vars(builtins).keys()
-    return own if own or "solution" in _imported(tree) else free
+    not_builtin = free - vars(builtins).keys()
+    return not_builtin if not_builtin or "solution" in _imported(tree) else free
 
 
 class _CheckResults(ast.NodeTransformer):
+    """Rewrites the tests so that the result of every call goes through `_checked`."""
+
     def visit_Call(self, node: ast.Call) -> ast.Call:
         self.generic_visit(node)
         return ast.Call(ast.Name("__checked__", ast.Load()), [node], [])
 
 
 def _checked(result: Any) -> Any:
-    """Fails for a result that is, or holds, an object equal to everything."""
+    """Return the result, but exit if it is, or holds, an object that equals everything."""
     waiting, seen = [result], set[int]()
     while waiting:
         value = waiting.pop()
@@ -162,7 +173,7 @@ def _checked(result: Any) -> Any:
 
 
 def _run(setup: str, tree: ast.Module, names: dict[str, Any]) -> None:
-    """Also the tests that the source only defines, for pytest or unittest to find."""
+    """Run the tests' source, and then the tests that it only defines for pytest or unittest."""
     exec(compile(setup, "prompt", "exec"), names)
     before = dict(names)
     for runner in ("unittest", "pytest"):  # their `main` would look for files, and then exit
@@ -180,7 +191,7 @@ def _run(setup: str, tree: ast.Module, names: dict[str, Any]) -> None:
             suite = unittest.defaultTestLoader.loadTestsFromTestCase(value)
             assert suite.run(unittest.TestResult()).wasSuccessful()
         elif name.startswith("Test"):
-            for method in filter(lambda each: each.startswith("test"), dir(value)):
+            for method in filter(lambda member: member.startswith("test"), dir(value)):
                 if not _is_helper(test := getattr(case := value(), method)):
                     if setup_method := getattr(case, "setup_method", None):
                         setup_method(*([test] if _is_helper(setup_method) else []))
@@ -188,7 +199,7 @@ def _run(setup: str, tree: ast.Module, names: dict[str, Any]) -> None:
 
 
 def _is_helper(function: Any) -> bool:
-    """Whether it needs arguments. Submission has made sure that the tests call such a one."""
+    """Return whether it needs arguments. If so, submission has checked that the tests call it."""
     code, given = getattr(function, "__code__", None), int(hasattr(function, "__self__"))
     return bool(code and code.co_argcount > given + len(function.__defaults__ or ()))
 

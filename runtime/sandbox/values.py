@@ -41,18 +41,20 @@ _SMALL = 1 << 63
 
 
 def is_mutable(value: Any) -> bool:
-    """Whether it is copied, and yet can be changed in place."""
+    """Return whether the value is copied, and yet can be changed in place."""
     kind, numpy = type(value), sys.modules.get("numpy")
     return _MUTABLE.get(kind.__name__) is kind or bool(numpy and kind is numpy.ndarray)
 
 
 def items_of(container: Any) -> list[Any]:
+    """Return a container's content as a flat list. A dict's keys and values alternate."""
     if isinstance(container, dict):
-        return [each for pair in container.items() for each in pair]
+        return [item for pair in container.items() for item in pair]
     return container.ravel().tolist() if hasattr(container, "dtype") else list(container)
 
 
 def refill(container: Any, items: list[Any]) -> None:
+    """Replace a container's content, in place, with a list such as `items_of` gives."""
     if hasattr(container, "dtype"):
         for place, item in enumerate(items):
             container.flat[place] = item
@@ -66,16 +68,20 @@ def refill(container: Any, items: list[Any]) -> None:
 
 
 class Copier:
-    """For one request and its reply. Both sides number the containers in the same order, so that
-    the reply can refer to the request's, and say which of them were changed in place."""
+    """Packs and unpacks the values of one request and its reply.
+
+    Both sides number the containers in the same order, so that the reply can refer to the
+    request's, and say which of them were changed in place.
+    """
 
     def __init__(self, refer: Callable[..., list[Any]], resolve: Callable[..., Any]) -> None:
-        """The two functions handle whatever cannot be copied."""
+        """`refer` packs, and `resolve` unpacks, whatever cannot be copied."""
         self._refer, self._resolve = refer, resolve
         self._containers: list[Any] = []
         self._places: dict[int, int] = {}
 
     def pack(self, value: Any) -> Any:
+        """Return the value as JSON can hold it: a scalar, or a list that starts with a tag."""
         kind, numpy = type(value), sys.modules.get("numpy")
         if kind in _AS_IN_JSON or (kind is int and -_SMALL < value < _SMALL):
             return value
@@ -114,9 +120,11 @@ class Copier:
         return self._resolve(packed, self)
 
     def snapshot(self) -> list[list[Any]]:
-        return [items_of(each) for each in self._containers]
+        """Return the content of all containers so far, for `pack_changes` to compare with."""
+        return [items_of(container) for container in self._containers]
 
     def pack_changes(self, snapshot: list[list[Any]]) -> list[Any]:
+        """Pack the new content of the containers that have changed since the snapshot."""
         changes = []
         for place, before in enumerate(snapshot):
             now = items_of(container := self._containers[place])
@@ -126,6 +134,7 @@ class Copier:
         return changes
 
     def apply_changes(self, changes: list[Any]) -> None:
+        """Make the changes that the other side packed, in our containers."""
         for place, items in changes:
             refill(self._containers[place], self._unpack_all(items))
 
@@ -137,10 +146,10 @@ class Copier:
         kinds = set(map(type, items))  # long lists of numbers or strings are common
         if kinds <= _AS_IN_JSON or (kinds == {int} and max(map(abs, items)) < _SMALL):
             return items
-        return [self.pack(each) for each in items]
+        return [self.pack(item) for item in items]
 
     def _unpack_all(self, items: list[Any]) -> list[Any]:
-        return [self.unpack(each) if type(each) is list else each for each in items]
+        return [self.unpack(item) if type(item) is list else item for item in items]
 
 
 def _empty(name: str, setting: Any) -> Any:

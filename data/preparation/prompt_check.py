@@ -15,8 +15,8 @@ _PARTS_OF_A_QUESTION = ("input", "context", "choices", "options")
 _CLOSING = " \n.$*}"
 
 
-class Doubts:
-    """Of one data set. What most rows get wrong is refused, and the rest is warned of."""
+class PromptCheck:
+    """Watches one data set's prompts. It refuses a fault of most rows, and warns of others."""
 
     def __init__(self, config: Config, data_set: DataSet, encoder: Encoder) -> None:
         self._config, self._data_set, self._encoder = config, data_set, encoder
@@ -25,6 +25,7 @@ class Doubts:
         self._unshown_images, self._unshown_texts = Counter[str](), Counter[str]()
 
     def add(self, where: str, row: Row) -> None:
+        """Count what is suspicious about one row, which `where` locates."""
         self._rows += 1
         self._has_images |= bool(row.pictures)
         has_system = row.system or self._config.data.system_prompt
@@ -46,7 +47,7 @@ class Doubts:
             self._unshown_texts.update(n for n in _PARTS_OF_A_QUESTION if _is_unshown(row, n))
 
     def conclude(self) -> list[str]:
-        """Returns warnings."""
+        """After the last row, raise BadInput or return warnings."""
         key, path = self._data_set.key, self._data_set.source.path
         if 2 * self._solved > self._rows:
             raise BadInput(
