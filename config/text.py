@@ -46,6 +46,6 @@ def decode(
             sound, nul, _ = piece.partition("\0")
             line += sound.count("\n")
             if nul:
-                expected = encoding or "UTF-8 or UTF-16"
-                raise BadInput(f"{name}, line {line}: not {expected} text. Save the file as UTF-8.")
+                problem = f"not {encoding or 'UTF-8 or UTF-16'} text, or it holds a NUL character"
+                raise BadInput(f"{name}, line {line}: {problem}. Save the file as UTF-8.")
             yield piece

@@ -161,7 +161,7 @@ BROKEN = [
     ("a.jsonl", LINES + '{"Prompt": "a", "PROMPT": "b"}', "line 3: both 'Prompt' and 'PROMPT'"),
     ("a.jsonl", LINES.encode() + b'{"prompt": "\xe9"}', "line 3: not UTF-8"),
     ("a.csv", as_csv().encode("utf-16") + b"\0\xd8a\0", "line 5: not UTF-8 or UTF-16"),
-    ("a.csv", as_csv() + "a,\0\n", "line 5: not UTF-8 or UTF-16 text"),
+    ("a.csv", as_csv() + "a,\0\n", "line 5: not UTF-8 or UTF-16 text, or it holds a NUL"),
     ("a.jsonl", LINES + '{"prompt": "\\ud800"}', "line 3: a \\u escape is only half"),
     ("a.json", '[\n{"prompt": "a"}\n{"prompt": "b"}]', "line 3: not valid JSON ('{' in place"),
     ("a.json", json.dumps({"data": ROWS}), "args: {field: KEY}"),
