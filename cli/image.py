@@ -23,7 +23,7 @@ def build(
     ],
     out: Out,
     base: Annotated[
-        str | None, typer.Option(metavar="IMAGE", help="A name or a file, in place of its FROM.")
+        str | None, typer.Option(metavar="IMAGE", help="A name or a file, in place of its base.")
     ] = None,
     tool: Tool = None,
 ) -> None:

@@ -1,7 +1,14 @@
 #!/bin/sh
-# Add slurmrl's dependencies to an image that has torch. Each job brings slurmrl itself.
+# install.sh [TORCH_VERSION]: add slurmrl's dependencies to an image. Each job brings slurmrl itself.
+# The image must have torch, unless a version is given: then its CPU build is installed first.
 set -eu
 cd "$(dirname "$0")"
+
+# torch's default build brings gigabytes of CUDA. Try pip's own sources, then PyTorch's index.
+if [ $# -gt 0 ] && ! python3 -m pip install --no-cache-dir "torch==$1+cpu"; then
+    python3 -m pip install --no-cache-dir uv
+    python3 -m uv pip install --system --no-cache --torch-backend cpu "torch==$1"
+fi
 
 # These were built for each other, so pip must fail rather than replace one.
 python3 -m pip list --format=freeze | grep -iE '^(torch|torchvision|triton|vllm)==' >kept.txt

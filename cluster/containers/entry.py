@@ -31,6 +31,8 @@ _SYSTEM = re.compile(r"/((bin|dev|etc|lib\w*|proc|sbin|sys|usr)(/.*)?|opt|root|v
 
 @dataclass(frozen=True)
 class Entry:
+    """The parts of a batch script that lead to the job's Python."""
+
     setup: list[str]
     """Lines of bash to run before srun."""
     python: str
@@ -38,7 +40,10 @@ class Entry:
 
 
 def freeze_package(folder: Path) -> None:
-    """So that an upgrade cannot reach a queued job, and an image needs only the dependencies."""
+    """Copy slurmrl into `folder` for the job to run.
+
+    An upgrade then cannot reach a queued job, and an image needs only the dependencies.
+    """
     target = folder / "src" / "slurmrl"
     for name in _PACKAGES:
         source = Path(import_module(f"...{name}", __package__).__path__[0])
@@ -61,8 +66,11 @@ def shared_folders(config: Config, run: Run) -> list[Path]:
 
 
 def make_entry(config: Config, folder: Path, shared: Sequence[Path], gpus: int) -> Entry:
-    """`folder` holds the frozen package. A container sees those of `shared` that exist when it
-    starts, and works in the first."""
+    """Plan how a task starts the copy of slurmrl that `freeze_package` put in `folder`.
+
+    A container mounts those of the `shared` folders that exist when it starts, and works in the
+    first.
+    """
     cluster, source = config.cluster, folder / "src"
     if ":" in str(source):
         raise BadInput(f"run_dir: Python cannot import from a path with a colon, as in {folder}")
@@ -86,6 +94,7 @@ def make_entry(config: Config, folder: Path, shared: Sequence[Path], gpus: int) 
 
 
 def _runtime(config: Config, runtime: str, source: Path, workdir: Path, gpus: int) -> str:
+    """The words that make srun enter the container, with the mounts in `$mounts`."""
     image, options = config.cluster.container.image or "", config.cluster.container.options
     if runtime == "pyxis":
         words = [
@@ -109,9 +118,10 @@ def _runtime(config: Config, runtime: str, source: Path, workdir: Path, gpus: in
 
 
 def _mount_lines(config: Config, runtime: str, shared: Sequence[Path]) -> list[str]:
-    own = [mount.split(":") for mount in config.cluster.container.mounts]
-    named = [(f"cluster.container.mounts.{i}", path) for i, each in enumerate(own) for path in each]
-    given = [Path(source) for source, inside, *mode in own if source == inside and not mode]
+    """Lines of bash that set `$mounts` to the user's mounts and the outermost `shared` folders."""
+    listed = [mount.split(":") for mount in config.cluster.container.mounts]
+    named = [(f"cluster.container.mounts.{i}", p) for i, mount in enumerate(listed) for p in mount]
+    given = [Path(source) for source, inside, *mode in listed if source == inside and not mode]
     wanted = [p for p in dict.fromkeys(shared) if p == shared[0] or not _SYSTEM.fullmatch(str(p))]
     outer = [p for p in wanted if not any(o in p.parents for o in wanted)]
     outer = [p for p in outer if not any(p.is_relative_to(each) for each in given)]
@@ -120,10 +130,10 @@ def _mount_lines(config: Config, runtime: str, shared: Sequence[Path]) -> list[s
         if found := re.search(rf"{_UNMOUNTABLE[runtime]}|[\x00-\x1f]", path):
             raise BadInput(f"{key}: {runtime} cannot mount {path}, because of the {found[0]!r}")
     # Outer folders first, or they would hide what is mounted within them.
-    mounts = sorted([*own, *([str(p), str(p)] for p in outer)], key=lambda each: len(each[1]))
+    mounts = sorted([*listed, *([str(p), str(p)] for p in outer)], key=lambda each: len(each[1]))
     lines = ["mounts="]
     for mount in mounts:
         # The run has copies of what it needs from the others, and must outlive their removal.
-        test = "" if mount in own else f"[[ -d {shlex.quote(mount[0])} ]] && "
+        test = "" if mount in listed else f"[[ -d {shlex.quote(mount[0])} ]] && "
         lines.append(f"{test}mounts+={shlex.quote(',' + ':'.join(mount))}")
     return [*lines, "mounts=${mounts#,}"]

@@ -1,108 +1,68 @@
-"""Reading a Dockerfile, so that a site with neither Docker nor Podman can build it."""
+"""What `image build` builds: one of our recipes, or a user's Dockerfile.
+
+Ours are a base image and one install script, so any container tool can build them. A Dockerfile
+goes to Podman or Docker as it is.
+"""
 
 import re
-import shlex
-from collections.abc import Iterator
-from dataclasses import dataclass
+import tomllib
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ...config.errors import BadInput, suggest
 from ...config.text import read_lines
 
-OURS = Path(__file__).parents[2] / "containers"
-_UNUSED = ("CMD", "ENTRYPOINT", "EXPOSE", "LABEL")  # a job names its own command
-_VARIABLE = r"\$(?:(\w+)|\{(\w+)\})"
-
-
-@dataclass(frozen=True)
-class Step:
-    line: int
-    verb: str
-    text: str
-
-    @property
-    def words(self) -> list[str]:
-        return shlex.split(self.text)
-
-    def variables(self, before: dict[str, str]) -> dict[str, str]:
-        """Those that an ENV sets."""
-        pairs = (word.partition("=") for word in self.words)
-        return {
-            name: re.sub(_VARIABLE, lambda found: before.get(found[1] or found[2], ""), value)
-            for name, _, value in pairs
-        }
-
-    def is_plain(self) -> bool:
-        """Anything else is left to Podman or Docker, rather than be misread here."""
-        if self.verb in _UNUSED:
-            return True
-        if self.text.startswith(("--", "[")) or re.search(r"(?<!<)<<(?!<)", self.text):
-            return False
-        if self.verb == "RUN":
-            return True
-        try:
-            words = self.words
-        except ValueError:
-            return False
-        if self.verb == "ENV":
-            literal_dollar = "$" in self.text and re.search(r"['\\]", self.text)
-            simple = "$" not in re.sub(_VARIABLE, "", self.text) and not literal_dollar
-            return simple and all(re.match(r"[A-Za-z_]\w*=", word) for word in words)
-        if self.verb == "COPY":
-            return len(words) > 1 and words[-1][:1] == "/" and not re.search(r"[$*?[]", self.text)
-        return self.verb == "FROM" and len(words) == 1 and "$" not in self.text
+_FOLDER = Path(__file__).parents[2] / "containers"
+_FROM = re.compile(r"^[ \t]*FROM[\s\\]+(?:--\S+[\s\\]+)*([^-\s\\]\S*)", re.I | re.M)
+INSTALL_FILES = (_FOLDER / "install.sh", _FOLDER / "requirements.txt")
+INSTALL_FOLDER = "/slurmrl-install"
+"""Where those files go in the image. At the top, no link of the base image can redirect them."""
 
 
 @dataclass(frozen=True)
 class Recipe:
-    path: Path
-    steps: list[Step]
+    """An entry of containers/recipes.toml."""
+
+    base: str
+    variables: dict[str, str] = field(default_factory=dict)
+    cpu_torch: str = ""
+    """The version of torch to install, if the base image has none."""
+    context = _FOLDER
 
     @property
-    def start(self) -> Step:
-        return next(step for step in self.steps if step.verb == "FROM")
+    def command(self) -> str:
+        return f"sh {INSTALL_FOLDER}/install.sh {self.cpu_torch}"
+
+    def as_dockerfile(self, base: str) -> str:
+        lines = [f"FROM {base}", *(f"ENV {name}={text}" for name, text in self.variables.items())]
+        lines += [f"COPY {file.name} {INSTALL_FOLDER}/" for file in INSTALL_FILES]
+        return "\n".join([*lines, f"RUN {self.command}\n"])
+
+
+@dataclass(frozen=True)
+class Dockerfile:
+    """A user's own recipe. We look at nothing in it but its first FROM, for `--base`."""
+
+    context: Path
+    """Its folder, from which it can copy files."""
+    first_from: re.Match[str]
 
     @property
     def base(self) -> str:
-        return next(word for word in self.start.text.split() if not word.startswith("--"))
+        return self.first_from[1]
 
-    def files(self) -> Iterator[Path]:
-        """Those of the user's that end up in the image."""
-        if self.path.parent == OURS:
-            return
-        for step in (each for each in self.steps if each.verb == "COPY" and each.is_plain()):
-            for source in (self.path.parent / name.lstrip("/") for name in step.words[:-1]):
-                yield from (source, *source.rglob("*"))
-
-    def hard_step(self) -> Step | None:
-        """The first that needs Podman or Docker."""
-        again = [step for step in self.steps if step.verb == "FROM"][1:]
-        return next((step for step in self.steps if step in again or not step.is_plain()), None)
-
-    def on_base(self, base: str) -> str:
-        lines = list(read_lines(self.path))
-        lines[self.start.line - 1] = f"FROM {self.start.text.replace(self.base, base, 1)}\n"
-        return "".join(lines)
+    def as_dockerfile(self, base: str) -> str:
+        text, (start, end) = self.first_from.string, self.first_from.span(1)
+        return text[:start] + base + text[end:]
 
 
-def read_recipe(name: str) -> Recipe:
-    ours = {path.stem: path for path in sorted(OURS.glob("*.Dockerfile"))}
-    path = ours.get(name, Path(name).absolute())
-    if not path.is_file():
+def read_recipe(name: str) -> Recipe | Dockerfile:
+    """`name` is that of one of our recipes, or the path of a Dockerfile."""
+    ours = tomllib.loads((_FOLDER / "recipes.toml").read_text())
+    if name in ours:
+        return Recipe(**ours[name])
+    if not (path := Path(name).absolute()).is_file():
         raise BadInput(f"{name} is neither a recipe of ours nor a file. {suggest(name, ours)}")
-    steps, text, first = [], "", 0
-    for number, line in enumerate(read_lines(path), 1):
-        if line.strip()[:1] in ("", "#"):
-            continue
-        text, first = text + line.rstrip(), first or number
-        if text.endswith("\\"):
-            text = text[:-1]
-            continue
-        verb, *rest = text.split(maxsplit=1)
-        steps.append(Step(first, verb.upper(), "".join(rest)))
-        text, first = "", 0
-    if text:
-        raise BadInput(f"{path}, line {first}: the file ends after a backslash")
-    if not any(step.verb == "FROM" and re.search(r"(^|\s)[^-\s]", step.text) for step in steps):
+    if not (first_from := _FROM.search("".join(read_lines(path)))):
         raise BadInput(f"{path} is no Dockerfile: it has no FROM")
-    return Recipe(path, steps)
+    return Dockerfile(path.parent, first_from)

@@ -18,16 +18,17 @@ def is_remote(image: str) -> bool:
 
 
 def docker_name(image: str) -> str:
-    """REGISTRY/IMAGE, from that or from enroot's REGISTRY#IMAGE, with or without docker://."""
+    """Spell a name as REGISTRY/IMAGE. It may come with docker://, or as REGISTRY#IMAGE."""
     return image.removeprefix("docker://").replace("#", "/", 1)
 
 
 def enroot_name(image: str) -> str:
-    """REGISTRY#IMAGE, the one form that every version of enroot reads."""
+    """Spell a name as REGISTRY#IMAGE, the one form that every version of enroot reads."""
     return re.sub(r"^([^/#]*[.:][^/#]*|localhost)/", r"\1#", image.removeprefix("docker://"))
 
 
 def choose_runtime(container: Container) -> Runtime:
+    """The runtime that the config names, or the one that `auto` stands for here."""
     if container.runtime != "auto":
         return container.runtime
     if (container.image or "").endswith(".sif") or os.path.isdir(container.image or ""):
@@ -41,6 +42,7 @@ def installed_runtimes() -> list[Runtime]:
 
 
 def check_container(container: Container) -> None:
+    """Refuse an image that is missing or that its runtime cannot read, and missing mounts."""
     if not (image := container.image):
         return
     runtime = choose_runtime(container)
@@ -58,7 +60,7 @@ def check_container(container: Container) -> None:
 
 
 def check_runtime(container: Container) -> None:
-    """Only pyxis must show here, as a plugin of srun. The others may be on the nodes alone."""
+    """Refuse pyxis if srun lacks that plugin. The other runtimes may be on the nodes alone."""
     if container.image and choose_runtime(container) == "pyxis" and not _has_pyxis():
         raise BadInput(
             "cluster.container.runtime: this cluster's srun has no pyxis. "
@@ -67,7 +69,7 @@ def check_runtime(container: Container) -> None:
 
 
 def image_has_module(container: Container, module: str) -> bool | None:
-    """None where this machine cannot look into the image at once."""
+    """Whether the image's Python finds `module`. None if this machine cannot tell quickly."""
     image = container.image or ""
     if is_remote(image) or choose_runtime(container) != "apptainer":
         return None

@@ -15,6 +15,8 @@ from harness import ROOT
 from packaging.requirements import Requirement
 from packaging.version import Version
 
+from slurmrl.cluster.containers.recipes import read_recipe
+
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 ALLOWED = {
     each.name: each.specifier
@@ -37,11 +39,11 @@ def test_a_library_whose_insides_we_use_is_capped_at_the_tested_minor_version(na
 
 def test_the_images_start_from_the_tested_versions():
     for image, version in [
-        ("cpu", f"torch=={TESTED['torch']}"),
+        ("cpu", TESTED["torch"]),
         ("cuda", f"vllm-openai:v{TESTED['vllm']}"),
         ("rocm", f"vllm-openai-rocm:v{TESTED['vllm']}"),
     ]:
-        assert version in (ROOT / f"containers/{image}.Dockerfile").read_text()
+        assert version in read_recipe(image).as_dockerfile(read_recipe(image).base)
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
@@ -79,7 +81,7 @@ def test_an_installed_copy_trains(project, tmp_path, source):
     assert Path(location.strip()).is_relative_to(environment)
     dispatch_job = environment / "bin/dispatch_job"
     assert "#SBATCH" in call(dispatch_job, "config.yaml", "cluster.backend=slurm", "--dry-run")
-    assert (packages / "slurmrl/containers/cuda.Dockerfile").exists()
+    assert (packages / "slurmrl/containers/recipes.toml").exists()
     if source == "git":  # pip has built the same wheel
         return
     call(dispatch_job, "config.yaml", "trainer.steps=2")
