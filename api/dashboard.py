@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from ..cluster.state import Queue, job_state, last_submission
 from ..config.errors import BadInput, Fatal
+from ..config.secrets import hide
 from ..protocol.run.directory import Run
 from ..tracking.mlflow.sync import Mirror, chart_link
-from ..tracking.secrets import hide
 
 
 def push(runs: Sequence[Run]) -> Iterator[tuple[Run, str]]:

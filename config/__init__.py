@@ -1,1 +1,1 @@
-"""The typed config: its schema, loading and validation."""
+"""The config: `schema` declares its keys, and `load` reads and validates a user's values."""

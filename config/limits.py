@@ -1,4 +1,4 @@
-"""How large a config and a row may be. Past that, a small file could fill a login node."""
+"""How large a config, a row and a request may be. Without limits, one could fill the memory."""
 
 DEPTH = 32
 CONFIG_BYTES = 1 << 20

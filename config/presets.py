@@ -36,7 +36,10 @@ _LEAST_NEW_TOKENS = 256
 
 
 def with_defaults(config: Config, given: set[str]) -> Config:
-    """`given` holds the keys that a profile, the file or an override has set."""
+    """Fill in the defaults that follow from the method, and record them in `derived`.
+
+    `given` holds the keys that a profile, the file or an override has set.
+    """
     name, trainer = config.algorithm.name, config.trainer
     defaults = _preset_values(name)
     defaults["algorithm.minibatches"] = min(
@@ -62,7 +65,7 @@ def drop_derived(content: dict[str, Any]) -> None:
 
 
 def _least_new_tokens(config: Config) -> int:
-    """It stands in until submission has seen the model, and then `data.lengths` raises it."""
+    """A first `rollout.max_new_tokens`. Preparing the data raises it, once the model is known."""
     frees = [reward.args.get("free") for reward in config.rewards if reward.fn == "length"]
     least = max([_LEAST_NEW_TOKENS, *(free + 1 for free in frees if isinstance(free, int))])
     return min(least, (config.environment.max_tokens or 2 * least) // 2)
@@ -74,7 +77,7 @@ def _preset_values(method: str) -> dict[str, Any]:
 
 
 def _spelled_out_preset(content: dict[str, Any]) -> dict[str, Any]:
-    """Without a record, a file that has every key of the presets was still saved by a run."""
+    """Stand in for `derived` in a saved config without one, which has every key of the presets."""
     algorithm = content.get("algorithm")
     if not isinstance(algorithm, dict) or not algorithm.keys() >= set(_PRESET_KEYS):
         return {}

@@ -1,4 +1,4 @@
-"""What a config refers to: the user's functions, and data sets."""
+"""What a config refers to: the user's functions and scripts, other models, and data sets."""
 
 import os
 import re
@@ -18,20 +18,21 @@ COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".zstd", ".zip")
 
 
 def is_hub_name(path: str, base: Path) -> bool:
-    """`owner/name`, unless it looks like a file, or `owner` is a folder here."""
+    """Whether a path is `owner/name`, does not look like a file, and names no folder in `base`."""
     is_file = Path(path).suffix.lower() in (*FORMATS, *COMPRESSIONS, ".txt", ".xls")
     has_form = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path, re.ASCII)
     return bool(has_form) and not is_file and not os.path.exists(base / path.partition("/")[0])
 
 
 def is_function(reference: str) -> bool:
+    """Whether a text has the form `file.py:function` or `module:function`."""
     where, _, name = reference.rpartition(":")
     is_module = all(part.isidentifier() for part in where.split("."))
     return name.isidentifier() and (where.endswith(".py") or is_module)
 
 
 def user_file(reference: str) -> str | None:
-    """None for a built-in reward, and for a function of an installed module."""
+    """The file of a `file.py:function`. A built-in, or a function of a module, has none."""
     file = reference.rpartition(":")[0]
     return file if file.endswith(".py") else None
 
@@ -48,6 +49,7 @@ def node_functions(config: Config) -> dict[str, str]:
 
 
 def episode_functions(config: Config) -> dict[str, str]:
+    """The user's functions that run in an episode's process, by key."""
     environment = config.environment
     named = {"fn": environment.fn, "agent": environment.agent, "scorer": environment.scorer}
     named |= {f"tools.{index}": tool for index, tool in enumerate(environment.tools)}
@@ -68,7 +70,7 @@ def command_scripts(config: Config) -> dict[str, str]:
 
 
 def transforms(config: Config) -> dict[str, str]:
-    """They run once, on the login node."""
+    """The user's functions that change rows, by key. They run once, on the login node."""
     named = {"data.transform": config.data.transform}
     for split, sources in (("train", config.data.train), ("eval", config.data.eval)):
         named |= {f"data.{split}.{i}.transform": each.transform for i, each in enumerate(sources)}
@@ -76,16 +78,19 @@ def transforms(config: Config) -> dict[str, str]:
 
 
 def user_functions(config: Config) -> dict[str, str]:
+    """All of the user's functions, by key."""
     return node_functions(config) | transforms(config)
 
 
 def reward_names(config: Config) -> list[str]:
     """What each reward's curve is called: by default as its function, numbered if that is taken."""
     names, seen = [], Counter(reward.name for reward in config.rewards)
-    seen.update(EPISODE_REWARDS * config.environment.is_on)
+    if config.environment.is_on:
+        seen.update(EPISODE_REWARDS)
     for reward in config.rewards:
         name = reward.fn.rpartition(":")[2]
-        seen[name] += not reward.name
+        if not reward.name:
+            seen[name] += 1
         names.append(reward.name or (name if seen[name] == 1 else f"{name}.{seen[name]}"))
     return names
 
@@ -106,5 +111,5 @@ def frozen_references(config: Config) -> dict[str, str]:
 
 
 def matches(pattern: str, name: str) -> bool:
-    """A glob for whole parts of a parameter's dotted name."""
+    """Whether a glob matches whole parts of a parameter's dotted name."""
     return fnmatchcase(f".{name}.", f"*.{pattern}.*")

@@ -1,4 +1,4 @@
-"""Telling secrets, and keeping them out of a config, which is saved with the run."""
+"""Recognizing secrets, and keeping them out of a config, which is saved with the run."""
 
 import os
 import re
@@ -49,7 +49,7 @@ _SCRIPTS = ("cluster.setup", "cluster.container.options", "cluster.sbatch.export
 
 
 def looks_secret(name: str, value: str) -> bool:
-    """Errs towards yes, for where a mistake only withholds or hides a value."""
+    """Whether a value may be a secret. It errs towards yes, for callers that only hide it."""
     if _CREDENTIAL.search(value):
         return True
     name = _in_capitals(name)
@@ -59,8 +59,11 @@ def looks_secret(name: str, value: str) -> bool:
 
 
 def is_secret(name: str, value: str) -> bool:
-    """Errs towards no, for where a mistake refuses a config. If the name leaves a doubt, the value
-    decides: TASK_KEY=algebra is no secret, nor is the argument `judge_key: Verdict`."""
+    """Whether a value is a secret. It errs towards no, for callers that refuse a config.
+
+    If the name leaves a doubt, the value decides: TASK_KEY=algebra is no secret, nor is the
+    argument `judge_key: Verdict`.
+    """
     if not looks_secret(name, value):
         return False
     if _CREDENTIAL.search(value) or _SURELY.search(_in_capitals(name)) or _RANDOM.fullmatch(value):
@@ -70,7 +73,7 @@ def is_secret(name: str, value: str) -> bool:
 
 
 def secret_variables(config: Config, variables: Mapping[str, str]) -> dict[str, str]:
-    """Those that look secret or hold the keys of rewards, and any that repeat one of these."""
+    """The variables that look secret or hold a reward's API key, and any that repeat one."""
     keys = _key_variables(config)
     found = {n: v for n, v in variables.items() if n in keys or looks_secret(n, v)}
     values = [value for value in found.values() if len(value) >= 2 * SHORTEST]
@@ -91,8 +94,7 @@ def hide(text: str, secrets: Iterable[str]) -> str:
 
 
 def refuse_secrets(config: Config, values: Mapping[str, Any]) -> None:
-    """Refuses any in `values`, a config's settings by dotted key: typed there, or come in through
-    `${oc.env:...}`."""
+    """Refuse a secret in `values`, by dotted key, whether typed or from `${oc.env:...}`."""
     keys = _key_variables(config)
     in_shell = {
         name: value
@@ -114,7 +116,7 @@ def refuse_secrets(config: Config, values: Mapping[str, Any]) -> None:
 
 
 def refuse_in_script(where: str, script: str) -> None:
-    """A value that the shell or Jinja fills in later, as in `KEY=$(cat file)`, is not saved."""
+    """Refuse a secret in a script. One that is filled in later, as in `KEY=$(cat f)`, is fine."""
     for name, value in _ASSIGNMENT.findall(script):
         if not re.search(r"[$`]", value) and is_secret(name, value):
             raise BadInput(f"{where} holds the value of {name}, and {_ADVICE}")
@@ -123,7 +125,7 @@ def refuse_in_script(where: str, script: str) -> None:
 
 
 def _key_variables(config: Config) -> set[str]:
-    """Whatever their names, these hold the keys of `judge` and `remote`."""
+    """The variables that hold the API keys of `judge` and `remote`, whatever their names."""
     return {str(each.args["api_key_env"]) for each in config.rewards if "api_key_env" in each.args}
 
 

@@ -13,6 +13,7 @@ from .schema import Config
 def load_sweep(
     path: Path, overrides: Sequence[str], profiles: Sequence[Path], sweeps: Sequence[str]
 ) -> list[Config]:
+    """Load a config for each combination, named after it. Without `sweeps` there is just one."""
     axes = dict(map(_axis, sweeps))
     if len(axes) < len(sweeps):
         raise BadInput("--sweep names a key twice. Give all its values at once: key=a,b")
@@ -41,11 +42,11 @@ def load_sweep(
 
 
 def _axis(text: str) -> tuple[str, list[str]]:
-    """Commas within brackets or quotes do not split."""
+    """Split `key=a,b` into the key and its values. Commas in brackets or quotes do not split."""
     key, _, listed = text.partition("=")
     values, depth = [""], 0
     for part in re.findall(r"""'[^']*'|"[^"]*"|.""", listed, re.DOTALL):
-        depth += (part in ("[", "{")) - (part in ("]", "}"))
+        depth += {"[": 1, "{": 1, "]": -1, "}": -1}.get(part, 0)
         if part == "," and not depth:
             values.append("")
         else:

@@ -1,1 +1,1 @@
-"""The metrics log, and its copy in MLflow."""
+"""A run's record: its logs, the figures that are worked out from them, and their copy in MLflow."""

@@ -6,11 +6,14 @@ from typing import Any
 from .log import Record
 
 _RECENT_STEPS = 10
-_NOTABLE = 0.1
+_NOTABLE_GAP = 0.1
 
 
 def balance(rows: list[Record], ranks: int, workers: int, gpus_per_worker: int) -> dict[str, Any]:
-    """Give 0 for `gpus_per_worker` where there are no GPUs to move from one role to the other."""
+    """Compare the roles' idle shares over the recent steps. A value is None until it is known.
+
+    Pass 0 for `gpus_per_worker` where no GPUs can move from one role to the other.
+    """
     steps = [row for row in rows if row.get("rollout_idle_share") is not None]
     # An attempt's first step includes the wait for the workers' start.
     recent = [row for row in steps if row["attempt"] == steps[-1]["attempt"]][1:][-_RECENT_STEPS:]
@@ -24,14 +27,15 @@ def balance(rows: list[Record], ranks: int, workers: int, gpus_per_worker: int) 
     rollout = fmean(row["rollout_idle_share"] for row in recent)
     slower = "rollout" if trainer > rollout else "trainer"
     found |= {"trainer_idle_share": trainer, "rollout_idle_share": rollout}
-    found["bottleneck"] = slower if abs(trainer - rollout) > _NOTABLE else "neither"
+    found["bottleneck"] = slower if abs(trainer - rollout) > _NOTABLE_GAP else "neither"
     if gpus_per_worker:
         gpus = ranks + workers * gpus_per_worker
         training, generating = ranks * (1 - trainer), workers * (1 - rollout)
+        # The number of workers with which the slower role is fastest.
         best = min(
             range(1, (gpus - 1) // gpus_per_worker + 1),
             key=lambda count: max(training / (gpus - count * gpus_per_worker), generating / count),
         )
-        own = best * gpus_per_worker
-        found["balanced_gpus"] = {"trainer": gpus - own, "rollout": own}
+        rollout_gpus = best * gpus_per_worker
+        found["balanced_gpus"] = {"trainer": gpus - rollout_gpus, "rollout": rollout_gpus}
     return found

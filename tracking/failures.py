@@ -10,13 +10,15 @@ from ..config.references import reward_names
 from ..config.schema import Config
 from ..data.group import DECLINED, Failures
 
+# Without `on_failure`, a reward may fail on this share of the recent prompts' samples.
 RARE_SHARE, _FEWEST_FAILING_PROMPTS, _RECENT_PROMPTS = 0.02, 4, 1024
+# With it, the run only stops if the reward nearly always fails.
 _NEARLY_ALWAYS, _FEWEST_PROMPTS, _LATEST_PROMPTS = 0.8, 32, 64
 _MOST_SKIPPED_ROWS = 0.25
 
 
 class FailureWatch:
-    """Each reward is counted on its own, since one for a small source would hide among the rest."""
+    """Counts recent failures for each reward apart, or one for a small source would be hidden."""
 
     def __init__(self, config: Config, samples: int) -> None:
         """`samples` is the number of completions of each prompt."""
@@ -28,18 +30,18 @@ class FailureWatch:
         self._recent = defaultdict[str, deque[int]](lambda: deque(maxlen=_RECENT_PROMPTS))
         self._last_error: dict[str, str] = {}
         self.declines_completions = config.rollout.group_size == 1
-        """Whether None has been seen to depend on the completion. If not, it marks rows to skip, as
-        TRL's rewards do for an answer that they cannot read, and that flatters nobody."""
+        """Whether rewards have given None for only some of a prompt's completions. If not, None
+        marks whole rows to skip, as in TRL's rewards, and skipping a row biases no mean."""
 
     def add(self, failures: Failures) -> None:
-        """Takes those of one prompt."""
+        """Count the failures among one prompt's samples."""
         self.declines_completions |= 0 < failures.counts.get(DECLINED, 0) < self._samples
         for name, count in failures.counts.items():
             self._recent[name].append(count)
         self._last_error |= failures.errors
 
     def verdict(self) -> str | None:
-        """Why the run must stop, if it must."""
+        """Say why the run must stop, or return None if it may go on."""
         for name, recent in self._recent.items():
             counts = list(recent)
             if name == DECLINED:
@@ -60,6 +62,7 @@ class FailureWatch:
         return None
 
     def _beyond(self, limit: float, name: str, counts: list[int], advice: str) -> str | None:
+        """A message if more than `limit` of the samples failed. `counts` is by prompt."""
         share = sum(counts) / (len(counts) * self._samples)
         if share <= limit or sum(map(bool, counts)) < _FEWEST_FAILING_PROMPTS:
             return None

@@ -15,6 +15,7 @@ Reading = tuple[float, float]
 
 
 def read_gpus() -> Reading:
+    """Take one reading of the GPUs that this process can see."""
     from torch import cuda
 
     gpus = range(cuda.device_count())  # by NVML, so also where only vLLM's children use CUDA
@@ -22,7 +23,7 @@ def read_gpus() -> Reading:
 
 
 class GpuMeter:
-    """A thread samples, because one reading covers only the last fraction of a second."""
+    """Sums readings in a thread, because one reading covers only a fraction of a second."""
 
     def __init__(self, read: Callable[[], Reading] = read_gpus) -> None:
         self._lock = threading.Lock()
@@ -30,7 +31,7 @@ class GpuMeter:
         threading.Thread(target=self._sample, args=(read,), daemon=True).start()
 
     def take(self) -> dict[str, float]:
-        """For `gpu_metrics`: what was read since the last call."""
+        """Return the sums since the last call, for `gpu_metrics`."""
         with self._lock:
             sums, self._sums = self._sums, {}
         return sums
@@ -49,6 +50,7 @@ class GpuMeter:
 
 
 def gpu_metrics(role: str, taken: list[dict[str, float]]) -> Record:
+    """A role's utilisation and peak memory, from what each of its processes' meters gave."""
     if not (taken := [sums for sums in taken if "gpu_readings" in sums]):
         return {}
     readings = sum(sums["gpu_readings"] for sums in taken)

@@ -11,8 +11,8 @@ from ..protocol.run.directory import Run
 from .log import Record, Tail, backwards
 
 
-def parts(run: Run) -> list[tuple[Attempt, float]]:
-    """Each attempt that counts, oldest first, with the last of its steps that does."""
+def surviving_attempts(run: Run) -> list[tuple[Attempt, float]]:
+    """The attempts behind the run's state, oldest first, each with its last surviving step."""
     for attempt in reversed(run.attempts()):
         if start := attempt.start():
             return [*((run.attempt(n), last) for n, last in start.history), (attempt, math.inf)]
@@ -20,8 +20,9 @@ def parts(run: Run) -> list[tuple[Attempt, float]]:
 
 
 def surviving(run: Run, log: Literal["metrics", "samples"]) -> Iterator[Record]:
-    for attempt, last_step in parts(run):
-        records = Tail(getattr(attempt, log)).records()
+    """Yield the records of one of the logs, without those of steps that were rolled back."""
+    for attempt, last_step in surviving_attempts(run):
+        records = Tail(attempt.metrics if log == "metrics" else attempt.samples).records()
         yield from (record for record in records if record["step"] <= last_step)
 
 
@@ -34,7 +35,7 @@ def newest(run: Run, field: str, count: int) -> list[Record]:
     """The last rows that have `field`. It reads from the end, so a long run costs no more."""
     found = (
         record
-        for attempt, last_step in reversed(parts(run))
+        for attempt, last_step in reversed(surviving_attempts(run))
         for record in backwards(attempt.metrics, field)
         if record["step"] <= last_step
     )
@@ -49,25 +50,27 @@ def _joined(records: Iterable[Record]) -> list[Record]:
 
 
 def samples(run: Run, wanted: Callable[[Record], bool] = bool) -> Iterator[Record]:
+    """Yield the logged training samples, each joined with its row's prompt and columns."""
     rows = Rows(run.data, "train")
     for record in filter(wanted, surviving(run, "samples")):
         row = rows[record["row"]]
-        ours = record | {"row": row.number, "data_set": row.data_set, "prompt": row.prompt}
+        sample = record | {"row": row.number, "data_set": row.data_set, "prompt": row.prompt}
         if "images" in record:
-            ours["images"] = [str(run.images / name) for name in record["images"]]
-        yield ours | {name: value for name, value in row.columns.items() if name not in ours}
+            sample["images"] = [str(run.images / name) for name in record["images"]]
+        yield sample | {name: value for name, value in row.columns.items() if name not in sample}
 
 
 def texts(sample: Record) -> tuple[str, str]:
-    """What stands before the model's first word, and all from there on."""
+    """Split a sample into the text before the model's first word, and all from there on."""
     if "turn_rewards" not in sample:
         return prompt_text(sample["prompt"]), sample["completion"]
     roles = [message["role"] for message in sample["conversation"]]
     first = roles.index("assistant")
-    talks = [sample["conversation"][first:], *sample["side_conversations"]]
-    rest = "\n(in another conversation)\n".join(map(prompt_text, talks))
+    conversations = [sample["conversation"][first:], *sample["side_conversations"]]
+    rest = "\n(in another conversation)\n".join(map(prompt_text, conversations))
     return prompt_text(sample["conversation"][:first]), rest
 
 
 def warnings(run: Run) -> list[str]:
+    """The warnings of all attempts, even of those that were rolled back."""
     return [r["text"] for attempt in run.attempts() for r in Tail(attempt.warnings).records()]

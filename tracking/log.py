@@ -14,6 +14,7 @@ _BLOCK_BYTES = 1 << 16
 
 
 def append(path: Path, records: Iterable[Record]) -> None:
+    """Add records to a log. NaN and infinity become null, since JSON has neither."""
     with path.open("a") as file:
         for record in records:
             plain = {name: None if _not_finite(value) else value for name, value in record.items()}
@@ -28,6 +29,7 @@ class Tail:
         self._offset = 0
 
     def lines(self) -> Iterable[str]:
+        """Yield the new lines. One that is still being written is left for the next call."""
         if self.path.name not in files.list_names(self.path.parent):
             return
         with self.path.open("rb") as file:
@@ -40,6 +42,7 @@ class Tail:
                 yield line.decode(errors="replace").replace("\0", "").rstrip("\n")
 
     def records(self) -> Iterable[Record]:
+        """Yield the new lines, parsed."""
         for line in self.lines():
             try:
                 yield json.loads(line)

@@ -14,29 +14,34 @@ _ROUNDING = 1e-9
 
 
 def deciding_rewards(config: Config) -> list[str]:
-    """Names in order of precedence. For each sample, the first that gave it a value decides."""
+    """The rewards that may say right or wrong, the likeliest first.
+
+    For each sample, the first of them that gave it a value decides. The order is: built-in
+    checkers, the environment, names that suggest correctness, other names, turns, and style.
+    """
     if config.eval.pass_by:
         return config.eval.pass_by
     ranked = []
     for name, reward in zip(reward_names(config), config.rewards, strict=True):
         if reward.fn in _CHECKERS:
-            rank = 0
+            order = 0
         elif reward.fn in _SHAPERS or "format" in name.lower() or reward.weight < 0:
-            rank = 5
+            order = 5
         else:
-            rank = 2 if _SAYS_RIGHT.search(name.lower()) else 3
-        ranked.append((rank, -reward.weight, name))
+            order = 2 if _SAYS_RIGHT.search(name.lower()) else 3
+        ranked.append((order, -reward.weight, name))
     if config.environment.scores_itself:
         ranked += [(1, 0, "environment"), (4, 0, "turns")]
     return [name for *_, name in sorted(ranked, key=lambda each: each[:2])]
 
 
 def has_checker(config: Config) -> bool:
-    """Then a sample that does not pass is known to be wrong, whatever the rewards' scale."""
+    """Whether a sample that does not pass is known to be wrong, whatever the rewards' scale."""
     return bool(config.eval.pass_by) or any(reward.fn in _CHECKERS for reward in config.rewards)
 
 
 def passes(deciding: list[str], rewards: dict[str, float | None], details: dict[str, Any]) -> bool:
+    """Whether the first of the `deciding` rewards that scored a sample gave it at least 1."""
     for name in deciding:
         if (value := rewards.get(name)) is not None:
             accuracy = details.get(f"{name}/acc")  # verl's functions give it beside their score
@@ -45,4 +50,5 @@ def passes(deciding: list[str], rewards: dict[str, float | None], details: dict[
 
 
 def reaches(reward: float | None, threshold: float) -> bool:
+    """Whether a reward is at least `threshold`, allowing for rounding."""
     return reward is not None and reward >= threshold - _ROUNDING

@@ -1,4 +1,4 @@
-"""An evaluation's figures, each with a 95% interval that takes the prompts for the random draw.
+"""An evaluation's figures, each with a 95% confidence interval over the choice of prompts.
 
 The samples of one prompt are not independent, so each prompt counts as one observation.
 """
@@ -18,17 +18,19 @@ Estimate = dict[str, float | None]
 def summarize(
     rewards: Sequence[Sequence[float | None]], passes: Sequence[int], ks: Sequence[int]
 ) -> dict[str, Any]:
-    """From each prompt's rewards, and how many of its samples pass. A sample without a reward is
-    in no mean."""
-    scored = [[reward for reward in own if reward is not None] for own in rewards]
+    """The mean reward and each pass@k, from every prompt's rewards and its number of passes.
+
+    A sample without a reward is in no mean.
+    """
+    scored = [[reward for reward in group if reward is not None] for group in rewards]
     samples = len(rewards[0])
     return {
-        "reward": mean_with_interval([fmean(own) for own in scored if own]),
+        "reward": mean_with_interval([fmean(group) for group in scored if group]),
         **{
             f"pass@{k}": share_with_interval([pass_at_k(samples, count, k) for count in passes])
             for k in ks
         },
-        "unscored_samples": sum(samples - len(own) for own in scored),
+        "unscored_samples": sum(samples - len(group) for group in scored),
     }
 
 
@@ -38,7 +40,7 @@ def pass_at_k(samples: int, passes: int, k: int) -> float:
 
 
 def mean_with_interval(values: Sequence[float]) -> Estimate:
-    """Student's. One value gives none."""
+    """The mean with Student's t interval. A single value has no interval."""
     mean, count = fmean(values), len(values)
     if count < 2:
         return {"mean": mean, "low": None, "high": None}
@@ -47,9 +49,9 @@ def mean_with_interval(values: Sequence[float]) -> Estimate:
 
 
 def share_with_interval(values: Sequence[float]) -> Estimate:
-    """Agresti and Coull's, for values between 0 and 1: about two 0s and two 1s join them.
+    """The mean of values from 0 to 1, with the Agresti-Coull interval.
 
-    So it keeps a width where every prompt passes, or none does.
+    That adds about two 0s and two 1s, so it has a width even where all prompts pass, or none.
     """
     z = NormalDist().inv_cdf((1 + _LEVEL) / 2)
     count = len(values) + z * z
@@ -60,7 +62,10 @@ def share_with_interval(values: Sequence[float]) -> Estimate:
 
 
 def _student(freedom: int) -> float:
-    """The quantile. With t = sqrt(freedom) tan(a), the density of a is cos(a) ** (freedom - 1)."""
+    """The two-sided quantile of Student's t, by numerical integration.
+
+    With t = sqrt(freedom) tan(a), the density of a is cos(a) ** (freedom - 1).
+    """
     edges = np.linspace(0, min(math.pi / 2, 10 / math.sqrt(freedom)), 10_001)
     mass = np.cumsum(np.cos((edges[:-1] + edges[1:]) / 2) ** (freedom - 1))
     return math.sqrt(freedom) * math.tan(np.interp(_LEVEL * mass[-1], mass, edges[1:]))

@@ -12,7 +12,7 @@ _ASSIGNMENT = re.compile(r"""\b(\w+)=(?=((?:'[^']*'|"(?:\\.|[^"\\])*"|\\.|[^\s'"
 
 
 def hide_in_script(script: str, secrets: Iterable[str]) -> str:
-    """Also without what it assigns to a secret's name."""
+    """Hide the known `secrets`, and any value that the script assigns to a secret's name."""
     for name, value in _ASSIGNMENT.findall(script):
         if looks_secret(name, value):
             script = script.replace(f"{name}={value}", f"{name}={HIDDEN}")

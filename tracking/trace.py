@@ -8,6 +8,7 @@ from ..protocol.run.attempt import Attempt
 
 @contextmanager
 def traced(attempt: Attempt, role: str, step: int, is_wanted: bool) -> Iterator[None]:
+    """Profile the block if `is_wanted`, and write its trace into the attempt's folder."""
     if not is_wanted:
         yield
         return

@@ -12,6 +12,7 @@ from . import history
 
 
 def find_problems(run: Run) -> Iterator[str]:
+    """Yield a sentence for each thing that is wrong. It is safe while the run is live."""
     for check in (_attempts, _pointers, _folders, _ledger):
         try:
             yield from check(run)
@@ -30,6 +31,7 @@ def _attempts(run: Run) -> Iterator[str]:
 
 
 def _pointers(run: Run) -> Iterator[str]:
+    """Every LATEST, and every checkpoint that is kept, must lead to a sealed folder."""
     for parent in (run.checkpoints, run.weights):
         if (content := files.read_bytes(parent / "LATEST")) is not None:
             name = content.decode(errors="replace").strip()
@@ -54,6 +56,7 @@ def _missing_bases(run: Run, name: str) -> Iterator[str]:
 
 
 def _folders(run: Run) -> Iterator[str]:
+    """Every sealed folder must match its manifest."""
     for parent in (run.checkpoints, run.weights):
         for folder in (parent / name for name in files.list_names(parent) if name != "LATEST"):
             # Without a manifest, a live trainer is writing or deleting it.

@@ -1,11 +1,10 @@
 """Settings of a method that cannot work together, or that would do nothing."""
 
 import math
-from dataclasses import asdict
 
 from ..errors import BadInput, suggest
 from ..references import EPISODE_REWARDS, is_function
-from ..schema import POLICY_LOSSES, Algorithm, Config, Critic, Distill, Environment, Lora
+from ..schema import POLICY_LOSSES, Config
 
 _OFFLINE_KEYS = {
     "sft": ("aggregation",),
@@ -15,68 +14,79 @@ _OFFLINE_KEYS = {
 
 
 def check_method(config: Config) -> None:
+    """Refuse the first such setting, with a message that names its keys."""
     algorithm = config.algorithm
-    _unused(config, "critic", Critic(), not algorithm.has_critic, "algorithm.baseline=critic")
-    _unused(config, "distill", Distill(), not config.distill.teachers, "distill.teachers")
-    _unused(config, "lora", Lora(), not config.lora.is_on, "lora.rank")
-    _check_environment(config)
-    (_check_offline if algorithm.is_offline else _check_online)(config)
+    if not algorithm.has_critic:
+        _refuse_unused("critic", config.critic, "algorithm.baseline=critic")
+    if not config.distill.teachers:
+        _refuse_unused("distill", config.distill, "distill.teachers")
+    if not config.lora.is_on:
+        _refuse_unused("lora", config.lora, "lora.rank")
+    if config.environment.is_on:
+        _check_environment(config)
+    else:
+        _refuse_unused("environment", config.environment, "environment.fn, tools or agent")
+    if algorithm.is_offline:
+        _check_offline(config)
+    else:
+        _check_online(config)
 
 
-def _changed(section: object, usual: object) -> list[str]:
-    given, defaults = asdict(section), asdict(usual)  # type: ignore[call-overload]
+def _changed(section: object) -> list[str]:
+    """The fields of a section that differ from their defaults, apart from the method's name."""
+    given, defaults = vars(section), vars(type(section)())
     return [name for name in given if given[name] != defaults[name] and name != "name"]
 
 
-def _unused(config: Config, key: str, usual: object, is_off: bool, switch: str) -> None:
-    for name in _changed(getattr(config, key), usual) if is_off else ():
+def _refuse_unused(key: str, section: object, switch: str) -> None:
+    for name in _changed(section):
         raise BadInput(f"{key}.{name} does nothing without {switch}")
 
 
 def _check_environment(config: Config) -> None:
-    own, algorithm = config.environment, config.algorithm
-    _unused(config, "environment", Environment(), not own.is_on, "environment.fn, tools or agent")
+    env, algorithm = config.environment, config.algorithm
+    loops = [env.agent, env.command, env.fn or env.tools]
     refusals = {
         f"an environment needs rollouts, and {algorithm.name} has none": algorithm.is_offline,
         "an agent brings its own loop and tools. Keep one of environment.agent, "
         "environment.command, and environment.fn or tools.": (
-            bool(own.agent) + bool(own.command) + bool(own.fn or own.tools) > 1
+            len([loop for loop in loops if loop]) > 1
         ),
         "environment.args does nothing without environment.fn or environment.agent": (
-            own.args and not (own.fn or own.agent)
+            env.args and not (env.fn or env.agent)
         ),
         "environment.policy_names does nothing without environment.agent or command": (
-            own.policy_names and not own.has_agent
+            env.policy_names and not env.has_agent
         ),
         "environment.python does nothing without `python` in environment.tools": (
-            own.python and "python" not in own.tools
+            env.python and "python" not in env.tools
         ),
         "environment.python.seconds must be under half of environment.step_timeout_seconds": (
-            "python" in own.tools
-            and isinstance(seconds := own.python.get("seconds", 10), int | float)
-            and 2 * seconds >= own.step_timeout_seconds
+            "python" in env.tools
+            and isinstance(seconds := env.python.get("seconds", 10), int | float)
+            and 2 * seconds >= env.step_timeout_seconds
         ),
         "environment.tools alone give no reward. Add rewards, such as `[{fn: math}]`.": (
-            not (own.scores_itself or config.rewards or config.distill.teachers)
+            not (env.scores_itself or config.rewards or config.distill.teachers)
         ),
         "environment.discount does nothing with a critic or algorithm.advantage": (
-            own.discount != 1 and (algorithm.has_critic or algorithm.advantage)
+            env.discount != 1 and (algorithm.has_critic or algorithm.advantage)
         ),
         "environment.max_tokens must exceed rollout.max_new_tokens": (
-            (own.max_tokens or math.inf) <= config.rollout.max_new_tokens
+            (env.max_tokens or math.inf) <= config.rollout.max_new_tokens
         ),
         f"rewards: the names {' and '.join(EPISODE_REWARDS)} are the episode's own": (
             any(reward.name in EPISODE_REWARDS for reward in config.rewards)
         ),
     }
     for message, applies in refusals.items():
-        if applies and own.is_on:
+        if applies:
             raise BadInput(message)
 
 
 def _check_offline(config: Config) -> None:
     name = config.algorithm.name
-    for key in _changed(config.algorithm, Algorithm()):
+    for key in _changed(config.algorithm):
         if key not in _OFFLINE_KEYS[name]:
             raise BadInput(f"algorithm.{key} does nothing in {name}, which has no rollouts")
     if config.algorithm.aggregation == "constant":
@@ -138,7 +148,7 @@ def _check_online(config: Config) -> None:
         ),
         "algorithm.sapo_temperatures must be two numbers": len(algorithm.sapo_temperatures) != 2,
         "algorithm.beta and algorithm.preference_loss are for dpo. A KL term is algorithm.kl.": (
-            bool({"beta", "preference_loss"} & set(_changed(algorithm, Algorithm())))
+            bool({"beta", "preference_loss"} & set(_changed(algorithm)))
         ),
         "algorithm.extra_losses: each needs a name of its own": (
             len({"policy", "kl", "entropy", "value", "distill", *names}) < 5 + len(names)

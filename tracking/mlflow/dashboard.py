@@ -23,6 +23,8 @@ _START_SECONDS = 180
 
 @dataclass(frozen=True)
 class Server:
+    """A running MLflow server that answers only to its token."""
+
     port: int
     token: str
     process: subprocess.Popen[bytes]
@@ -30,22 +32,22 @@ class Server:
 
     @property
     def page(self) -> str:
-        """For a browser."""
+        """The address for a browser."""
         return f"http://127.0.0.1:{self.port}/?token={self.token}"
 
     @property
     def uri(self) -> str:
-        """For MLflow's client. A login in it beats any that the user has for another server."""
+        """The address for MLflow's client. Its login beats any that the user has set elsewhere."""
         return f"http://slurmrl:{self.token}@127.0.0.1:{self.port}"
 
     def check(self) -> None:
-        """Once it has ended, its port may be another user's, who must be sent nothing."""
+        """Raise if the server has ended, since another user may then have taken its port."""
         if self.process.poll() is not None:
             raise Fatal(f"MLflow's server has ended:\n{self.log.read_text()[-2000:]}")
 
 
 def keep_to_loopback() -> None:
-    """Neither the site's proxy nor the user's settings for another server apply to ours."""
+    """Keep the site's proxy and the user's MLflow settings from applying to our own server."""
     os.environ.update(no_proxy="*", NETRC=os.devnull)
     for name, value in list(os.environ.items()):
         # Secrets stay, so that they are still known and hidden.
@@ -55,7 +57,7 @@ def keep_to_loopback() -> None:
 
 @contextmanager
 def mlflow_server(store: Path, port: int | None) -> Iterator[Server]:
-    """`store` is an empty folder that only this user can enter."""
+    """Run a server for the block. `store` is an empty folder that only this user can enter."""
     port, token, log_path = _free_port(port), secrets.token_hex(24), store / "server.log"
     command = [sys.executable, "-P", "-m", "mlflow", "server", "--host", "127.0.0.1"]
     command += ["--port", str(port), "--workers", "1", "--backend-store-uri", "sqlite:///mlflow.db"]

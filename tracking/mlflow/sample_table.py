@@ -14,6 +14,8 @@ _COLUMNS = ("step", "row", "prompt", "completion", "reward")
 
 
 class SampleTable:
+    """Keeps a few samples of evenly spaced steps. The spacing doubles as the run grows."""
+
     def __init__(self, run: Run) -> None:
         self._run = run
         self._tails: dict[tuple[int, float], Tail] = {}
@@ -22,9 +24,10 @@ class SampleTable:
 
     def update(self) -> bool:
         """Read what is new, and say whether there was any."""
-        parts = {(a.number, last): Tail(a.samples) for a, last in history.parts(self._run)}
-        if changed := parts.keys() != self._tails.keys():  # a restart may have rolled steps back
-            self._tails, self._kept, self._stride = parts, {}, 1
+        attempts = history.surviving_attempts(self._run)
+        tails = {(attempt.number, last): Tail(attempt.samples) for attempt, last in attempts}
+        if changed := tails.keys() != self._tails.keys():  # a restart may have rolled steps back
+            self._tails, self._kept, self._stride = tails, {}, 1
         for (_, last), tail in self._tails.items():
             for record in tail.records():
                 if record["step"] <= last:
@@ -33,10 +36,11 @@ class SampleTable:
         return changed
 
     def images(self) -> set[str]:
+        """The names of the images that the table shows."""
         return {name for sample in self._samples() for name in sample.get("images", ())}
 
     def to_json(self, secrets: list[str]) -> str:
-        """In the form of MLflow's `log_table`, which itself can only append."""
+        """The table in the format of MLflow's `log_table`, which itself can only append."""
         rows, data, samples = Rows(self._run.data, "train"), [], self._samples()
         width = min(_IMAGES, max((len(each.get("images", ())) for each in samples), default=0))
         for sample in samples:

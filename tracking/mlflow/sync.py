@@ -21,6 +21,7 @@ from ..log import Record
 from ..secrets import hide_in_script
 from .sample_table import IMAGE_FOLDER, SampleTable
 
+# Shown under `live/` as soon as they are logged.
 _LIVE = ("reward", "eval_reward", "loss", "eval_loss", "tokens_per_second")
 _MARKERS = ("attempt", "eval_reward", "eval_loss")  # read back to learn what the server has
 _ENDINGS = {"completed": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
@@ -28,12 +29,15 @@ _TABLE, _TABLE_SECONDS = "samples.json", 60.0
 _USERS_TEXT = re.compile(r"prompt_template|system_prompt|args\.|command|^cluster\.(setup|env)")
 SYNC_SECONDS = 10.0
 
-Point = tuple[str, int]
+Point = tuple[str, float, int, int]
+"""A metric's name, its value, the time in milliseconds, and the step."""
 
 
 class Mirror:
+    """One run's copy on one MLflow server. Each `sync` sends what the server lacks."""
+
     def __init__(self, run: Run, uri: str, name: str | None = None, is_own: bool = False) -> None:
-        """A server that `is_own` is for this user alone, and gets all that the run has."""
+        """A server that `is_own` is the user's private dashboard, and gets all of the run."""
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
         # MLflow's own retries take minutes. The next sync is the retry.
@@ -46,20 +50,21 @@ class Mirror:
         self.secrets: list[str] = []
         self._client = MlflowClient(uri)
         self._id: str | None = None
-        self._sent: dict[Point, float] = {}
-        self._shown: tuple[int, str] | None = None
+        self._sent: dict[tuple[str, int], float] = {}
+        self._sent_state: tuple[int, str] | None = None
         self._experiment = ""
-        self._filed: set[int] = set()
-        self._images: set[str] = set()
+        self._sent_submissions: set[int] = set()
+        self._sent_images: set[str] = set()
         self._table, self._table_is_stale, self._table_due = SampleTable(run), False, 0.0
 
     @property
     def ids(self) -> tuple[str, str] | None:
-        """MLflow's, of the experiment and the run."""
+        """MLflow's ids of the experiment and the run, once the server has them."""
         return (self._experiment, self._id) if self._id else None
 
     @property
     def has_saved_steps(self) -> bool:
+        """Whether the main curves have begun, which they do at the first checkpoint."""
         return any(name == "attempt" and step > 0 for name, step in self._sent)
 
     @property
@@ -68,6 +73,7 @@ class Mirror:
         return config.has_rewards and not config.algorithm.is_offline
 
     def sync(self, state: str) -> None:
+        """Bring the server up to date. `state` is the run's, as `status` names it."""
         config = self._run.submissions()[-1].config
         self._sends_text = self._is_own or config.tracking.send_samples is not False
         self.secrets = known_secrets(config)
@@ -90,12 +96,13 @@ class Mirror:
             self._client.delete_run(self._id)
             self._id = None
             self._open()
-        self._show_submission(state)
+        self._send_submission(state)
         for row in rows:
             row.update({f"live/{name}": row[name] for name in _LIVE if name in row})
         self._send([point for row in rows for point in self._unsent(row, saved)])
 
     def _open(self) -> None:
+        """Find or create the run on the server, and read back which points it has."""
         config = self._run.submissions()[0].config
         name = config.tracking.experiment or config.name
         found = self._client.get_experiment_by_name(name)
@@ -103,30 +110,31 @@ class Mirror:
         runs = self._client.search_runs([experiment], f"tags.`slurmrl.id` = '{self._run.id}'")
         tags = {"slurmrl.id": self._run.id, "slurmrl.run_dir": str(self._run.root)}
         name = self._name or config.name
-        own = runs[0] if runs else self._client.create_run(experiment, None, tags, name)
+        remote = runs[0] if runs else self._client.create_run(experiment, None, tags, name)
         self._sent = {
             (point.key, point.step): point.value
             for name in (*_MARKERS, *(f"live/{name}" for name in _LIVE))
-            for point in self._client.get_metric_history(own.info.run_id, name)
+            for point in self._client.get_metric_history(remote.info.run_id, name)
         }
-        self._experiment, self._id, self._shown = experiment, own.info.run_id, None
-        self._filed, self._table_is_stale, self._table_due = set(), True, 0.0
-        self._images = set()
+        self._experiment, self._id, self._sent_state = experiment, remote.info.run_id, None
+        self._sent_submissions, self._table_is_stale, self._table_due = set(), True, 0.0
+        self._sent_images = set()
 
     def _was_rewound(self) -> bool:
-        """Were steps that a checkpoint once held given up? Then the run is rebuilt."""
-        last_steps = {attempt.number: last for attempt, last in history.parts(self._run)}
+        """Whether the server has steps that a rewind gave up. Its run must then be rebuilt."""
+        attempts = history.surviving_attempts(self._run)
+        last_steps = {attempt.number: last for attempt, last in attempts}
         return any(
             number < max(last_steps, default=0) and step > last_steps.get(int(number), 0)
             for (name, step), number in self._sent.items()
             if name == "attempt"
         )
 
-    def _show_submission(self, state: str) -> None:
+    def _send_submission(self, state: str) -> None:
         from mlflow.entities import Param, RunTag
 
         submissions = self._run.submissions()
-        if self._shown == (submissions[-1].number, state):
+        if self._sent_state == (submissions[-1].number, state):
             return
         first, last = (self._parameters(each.config) for each in (submissions[0], submissions[-1]))
         # Parameters cannot change, so what a resume changed becomes a tag.
@@ -136,7 +144,7 @@ class Mirror:
             self._client.set_terminated(self._id, _ENDINGS[state])
         else:
             self._client.update_run(self._id, "RUNNING")
-        self._shown = (submissions[-1].number, state)
+        self._sent_state = (submissions[-1].number, state)
 
     def _parameters(self, config: Config) -> dict[str, str]:
         return {
@@ -145,7 +153,8 @@ class Mirror:
             if self._sends_text or isinstance(value, int | float) or not _USERS_TEXT.search(key)
         }
 
-    def _unsent(self, row: Record, saved: int) -> list[tuple[str, float, int, int]]:
+    def _unsent(self, row: Record, saved: int) -> list[Point]:
+        """The row's points that are due. A step's marker stands for all its other metrics."""
         step, points = row["step"], []
         for name, value in row.items():
             if name in ("step", "time") or not isinstance(value, int | float):
@@ -160,7 +169,7 @@ class Mirror:
                 points.append((name, float(value), int(row["time"] * 1000), step))
         return points
 
-    def _send(self, points: list[tuple[str, float, int, int]]) -> None:
+    def _send(self, points: list[Point]) -> None:
         from mlflow.entities import Metric
 
         points.sort(key=lambda point: point[0] in _MARKERS)  # last, so that a retry misses nothing
@@ -174,24 +183,24 @@ class Mirror:
 
     def _send_files(self) -> None:
         for submission in self._run.submissions():
-            if submission.number in self._filed:
+            if submission.number in self._sent_submissions:
                 continue
             for path in (submission.config_path, submission.script_path):
                 if content := files.read_bytes(path):
                     text = hide_in_script(content.decode(errors="replace"), self.secrets)
                     name = f"submission-{submission.number}/{path.name}"
                     self._client.log_text(self._id, text, name)
-            self._filed.add(submission.number)
+            self._sent_submissions.add(submission.number)
 
     def _send_samples(self, state: str) -> None:
         if state not in _ENDINGS and time.monotonic() < self._table_due:
             return
         self._table_is_stale |= self._table.update()
         if self._table_is_stale:
-            for name in self._table.images() - self._images:
+            for name in self._table.images() - self._sent_images:
                 if (path := self._run.images / name).exists():  # or a crash has lost it
                     self._client.log_artifact(self._id, str(path), IMAGE_FOLDER)
-                    self._images.add(name)
+                    self._sent_images.add(name)
             self._client.log_text(self._id, self._table.to_json(self.secrets), _TABLE)
             listed = json.dumps([{"path": _TABLE, "type": "table"}])
             self._client.set_tag(self._id, "mlflow.loggedArtifacts", listed)  # shown as a table
@@ -199,7 +208,7 @@ class Mirror:
 
 
 def chart_link(page: str, mirrors: list[Mirror]) -> str | None:
-    """To MLflow's chart of these runs' rewards. None if none of them is there yet.
+    """The address of MLflow's chart of these runs' rewards, or None if none is there yet.
 
     `page` is the address of MLflow's first page.
     """

@@ -19,6 +19,7 @@ _ANSWER_SECONDS = 5.0
 
 
 def follow(run: Run, submission: Submission, launch: str) -> None:
+    """Sync until the launch is over, and then once more, unless the server hangs."""
     uri, over = submission.config.tracking.uri or "", threading.Event()
     # In a thread, so that a request that hangs cannot keep the job's nodes.
     syncing = threading.Thread(target=_keep_syncing, args=(run, submission, over), daemon=True)
@@ -35,7 +36,7 @@ def follow(run: Run, submission: Submission, launch: str) -> None:
 def _keep_syncing(run: Run, submission: Submission, over: threading.Event) -> None:
     mirror, is_behind = Mirror(run, submission.config.tracking.uri or ""), False
     while True:
-        last = over.is_set()
+        is_last = over.is_set()
         try:
             ending = submission.ending()
             mirror.sync(ending.state if ending else "running")
@@ -43,10 +44,10 @@ def _keep_syncing(run: Run, submission: Submission, over: threading.Event) -> No
                 log.info("MLflow has caught up")
             is_behind = False
         except Exception as error:
-            if last or not is_behind:
+            if is_last or not is_behind:
                 _warn(hide(str(error), mirror.secrets))
             is_behind = True
-        if last:
+        if is_last:
             return
         over.wait(SYNC_SECONDS)
 
@@ -57,7 +58,7 @@ def _warn(cause: str) -> None:
 
 
 def _hangs(uri: str) -> bool:
-    """Any other error comes quickly, and the sync will name it."""
+    """Whether the server times out. Any other error comes quickly, and the sync will name it."""
     try:
         urllib.request.urlopen(f"{uri.rstrip('/')}/health", timeout=_ANSWER_SECONDS).close()
     except Exception as error:

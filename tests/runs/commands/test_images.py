@@ -99,7 +99,14 @@ def test_podman_builds_a_dockerfile_on_another_base(with_podman, mode):
     (folder / "notes").touch(mode)
     with_podman.call("image", "build", "Dockerfile", "my.sqsh", "--base=a/b:2", "--tool=podman")
     assert (folder / "built").read_text() == DOCKERFILE.replace("nowhere/unused:1", "a/b:2")
-    assert (folder / "verbs").read_text().split() == ["build", "create", "export", "image", "rm", "rmi"]
+    assert (folder / "verbs").read_text().split() == [
+        "build",
+        "create",
+        "export",
+        "image",
+        "rm",
+        "rmi",
+    ]
     assert inside(folder / "my.sqsh", "echo $FROM_BASE") == "exported\n"
     assert (folder / "my.sqsh").stat().st_mode & 0o044 == mode & 0o044  # as what it could copy
 
