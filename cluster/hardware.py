@@ -2,12 +2,12 @@
 
 import os
 import re
-import subprocess
 import sys
 from contextlib import suppress
 
 from ..config.errors import Fatal
 from ..config.schema import Config
+from ..runtime.children import output_of
 from .backends import backend_for
 from .node.environment import computes_on_gpu, visible_gpus
 from .plan.memory import Hardware
@@ -68,11 +68,13 @@ def smallest_gpu_bytes() -> int:
     visible = visible_gpus()
     if not any(name.startswith("MIG") for name in visible):
         query = ("--query-gpu=index,uuid,memory.total", "--format=csv,noheader,nounits")
-        rows = re.findall(r"^(\d+), (\S+), (\d+)$", _output("nvidia-smi", *query), re.MULTILINE)
+        table = output_of("nvidia-smi", *query, timeout=300)
+        rows = re.findall(r"^(\d+), (\S+), (\d+)$", table, re.MULTILINE)
         # Within a job, nvidia-smi and Slurm may number the same GPUs differently.
         if ours := [row for row in rows if row[0] in visible or row[1] in visible] or rows:
             return min(int(row[2]) for row in ours) << 20
-    if (answer := _output(sys.executable, "-P", "-c", _ASK_TORCH).strip()).isdecimal():
+    answer = output_of(sys.executable, "-P", "-c", _ASK_TORCH, timeout=300).strip()
+    if answer.isdecimal():
         return int(answer)
     raise Fatal(
         "the job has GPUs, but neither nvidia-smi nor torch can use them. Install a build of torch "
@@ -84,10 +86,3 @@ def _hardware(config: Config, placement: Plan, gpu_bytes: int | None) -> Hardwar
     backend = backend_for(config)
     host_bytes = backend.host_bytes(config, placement) if gpu_bytes else None
     return Hardware(gpu_bytes, host_bytes, can_grow=not backend.runs_here)
-
-
-def _output(*command: str) -> str:
-    try:
-        return subprocess.run(command, capture_output=True, text=True, timeout=300).stdout
-    except (OSError, subprocess.TimeoutExpired):
-        return ""

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
 from ..protocol.files import Damaged
 from ..protocol.run.directory import Run
@@ -16,20 +15,18 @@ class Queue:
     """The back ends' answers about many submissions, fetched at once to spare the scheduler."""
 
     def __init__(self, submissions: Iterable[Submission] = ()) -> None:
-        jobs = []
-        self._ended: set[Path] = set()
+        self._answers: dict[JobRef, JobStatus] = {}
+        unfinished = []
         for submission in submissions:
             with suppress(OSError, Damaged):  # `job_state` raises it again, for that run alone
-                if submission.ending():
-                    self._ended.add(submission.folder)
+                job = submission.job_ref()
+                if ending := submission.ending():  # then there is no need to ask
+                    self._answers[job] = JobStatus(ending.state, False, job.job_id)
                 else:
-                    jobs.append(submission.job_ref())
-        self._answers = backends.query(jobs)
+                    unfinished.append(job)
+        self._answers |= backends.query(unfinished)
 
-    def status(self, submission: Submission, job: JobRef) -> JobStatus:
-        """Return the back end's answer. It is not asked about a run that had ended already."""
-        if submission.folder in self._ended:
-            return JobStatus("completed", False, job.job_id)
+    def status(self, job: JobRef) -> JobStatus:
         return self._answers.get(job) or backends.query([job])[job]
 
 
@@ -42,12 +39,11 @@ def last_submission(run: Run) -> Submission:
 def job_state(submission: Submission, queue: Queue | None = None) -> JobStatus:
     """Return the submission's status. Only its run directory can say that it has completed."""
     job = submission.job_ref()
-    status = (queue or Queue()).status(submission, job)
+    status = (queue or Queue()).status(job)
     # The ending is read last, so that a run that ends meanwhile is not taken for one that vanished.
     if ending := submission.ending():
-        return JobStatus(
-            ending.state, status.is_alive and status.is_known, job.job_id, error=ending.error
-        )
+        is_alive = status.is_alive and status.is_known
+        return JobStatus(ending.state, is_alive, job.job_id, error=ending.error)
     if not status.is_known:
         status = replace(status, reason=f"as last seen: {status.reason}")
         return status if submission.marked("began") else replace(status, state="pending")
@@ -64,7 +60,7 @@ def request_stop(submission: Submission, now: bool) -> None:
     submission.request_stop(now)
     status = job_state(submission)
     if status.state == "pending" and status.is_known:
-        _cancel(submission)
+        backends.cancel(submission.job_ref())
         submission.end(Ending("stopped"))
     elif now and not status.is_known:
         submission.end(Ending("stopped"))  # agents that are still there end when they see it
@@ -88,11 +84,6 @@ def cancel_extras(submission: Submission, keep: int, only_waiting: bool = False)
     live = sorted(live_extras(submission).items(), key=lambda item: item[1].state == "pending")
     for index, status in live[keep:]:
         if status.state == "pending" and status.job_id:
-            _cancel(submission.extra(index))
+            backends.cancel(submission.extra(index).job_ref())
         elif not only_waiting:
             submission.extra(index).end(Ending("stopped"))
-
-
-def _cancel(submission: Submission) -> None:
-    job = submission.job_ref()
-    backends.backend_of(job).cancel(job)

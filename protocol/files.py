@@ -64,6 +64,13 @@ def read_record(path: Path, build: Callable[..., T]) -> T | None:
     return None if content is None else parse_record(content, build, path)
 
 
+def read_required(path: Path, build: Callable[..., T]) -> T:
+    """Read a record that must exist, and raise `Damaged` if it does not."""
+    if (record := read_record(path, build)) is None:
+        raise Damaged(f"{path} is missing")
+    return record
+
+
 def parse_record(content: bytes, build: Callable[..., T], path: Path) -> T:
     try:
         return build(**json.loads(content))

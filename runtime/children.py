@@ -5,6 +5,7 @@ import logging
 import os
 import resource
 import signal
+import subprocess
 import sys
 from contextlib import suppress
 
@@ -65,6 +66,13 @@ def kill_descendants(pid: int) -> list[psutil.Process]:
         with suppress(psutil.Error):
             descendant.kill()
     return descendants
+
+
+def output_of(*command: str, timeout: float | None = None) -> str:
+    """Return what a command prints, or an empty string if it is missing or hangs."""
+    with suppress(OSError, subprocess.TimeoutExpired):
+        return subprocess.run(command, capture_output=True, text=True, timeout=timeout).stdout
+    return ""
 
 
 def python_command(module: str, *arguments: object) -> list[str]:

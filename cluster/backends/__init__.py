@@ -45,6 +45,11 @@ def query(jobs: Collection[JobRef]) -> dict[JobRef, JobStatus]:
     return found
 
 
+def cancel(job: JobRef) -> None:
+    """Cancel a job with whichever back end has it."""
+    backend_of(job).cancel(job)
+
+
 def _needs_a_cluster(config: Config) -> bool:
     """A job for GPUs must not train on a login node's CPUs because Slurm's module is not loaded."""
     cluster, available = config.cluster, len(visible_gpus())

@@ -12,6 +12,8 @@ from ...protocol.run.submission import JobRef, Submission
 from ...runtime.children import python_command
 from ..plan.placement import Plan
 
+State = Literal["pending", "running", "completed", "stopped", "failed"]
+
 MAX_FAILED_STARTS = 3
 """A job gives up after this many launches in which no agent began."""
 
@@ -20,7 +22,7 @@ MAX_FAILED_STARTS = 3
 class JobStatus:
     """How a job stands, in the same words for every back end, and for runs and side jobs."""
 
-    state: Literal["pending", "running", "completed", "stopped", "failed"]
+    state: State
     is_alive: bool
     """Whether processes may still run. That is so for a moment even after a run has ended."""
     job_id: str | None = None

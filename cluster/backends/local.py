@@ -55,7 +55,7 @@ class LocalBackend(Backend):
 
     def run_tasks(self, config: Config, tasks: TaskSet) -> None:
         job, environment = JobFolder(tasks.folder), {**os.environ, **config.cluster.env}
-        job.record_launch(Launch(len(tasks.arguments), [], *this_process()))
+        job.record_launch(Launch(*this_process(), len(tasks.arguments), []))
         for index, arguments in enumerate(tasks.arguments):
             code = run_task(job, index, tasks.cwd, tasks.module, arguments, environment)
             job.record_exit(index, Exit(code, was_told=False))

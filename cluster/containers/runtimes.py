@@ -3,11 +3,11 @@
 import os
 import re
 import shutil
-import subprocess
 from typing import Literal
 
 from ...config.errors import BadInput
 from ...config.schema import Container
+from ...runtime.children import output_of
 
 Runtime = Literal["pyxis", "enroot", "apptainer"]
 _HAS_MODULE = "import importlib.util as u, sys; print(bool(u.find_spec(sys.argv[1])))"
@@ -74,12 +74,12 @@ def image_has_module(container: Container, module: str) -> bool | None:
     if is_remote(image) or choose_runtime(container) != "apptainer":
         return None
     command = ["apptainer", "exec", "--cleanenv", *container.options, image, container.python]
-    answer = _output(*command, "-s", "-c", _HAS_MODULE, module.partition(".")[0])
+    answer = output_of(*command, "-s", "-c", _HAS_MODULE, module.partition(".")[0], timeout=60)
     return {"True": True, "False": False}.get(answer.strip())
 
 
 def _has_pyxis() -> bool:
-    return "--container-image" in _output("srun", "--help")
+    return "--container-image" in output_of("srun", "--help", timeout=60)
 
 
 def _is_squashfs(image: str) -> bool:
@@ -88,10 +88,3 @@ def _is_squashfs(image: str) -> bool:
             return file.read(4) == b"hsqs"
     except OSError as error:
         raise BadInput(f"cluster.container.image: cannot read {image}: {error.strerror}") from None
-
-
-def _output(*command: str) -> str:
-    try:
-        return subprocess.run(command, capture_output=True, text=True, timeout=60).stdout
-    except (OSError, subprocess.TimeoutExpired):
-        return ""

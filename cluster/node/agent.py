@@ -214,7 +214,7 @@ class NodeAgent:
     def _use_less_memory(self, worker: Child, failure: Failure) -> None:
         """Move all workers to a leaner plan, or if none is left, give up the one that ran out."""
         assert self.following and self.worker_plan
-        self.memory.worker_ran_out(self.worker_plan, self.following.attempt.number)
+        self.memory.ran_out("rollout", self.worker_plan, self.following.attempt.number)
         if self.memory.for_workers(self._attempt_plan) is None:
             message = f"{failure.message}\n{self.memory.why_no_workers()}"
             self.workers.give_up(worker, Failure(message, "memory"))

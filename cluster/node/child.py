@@ -38,6 +38,10 @@ class Child:
         return self._process is not None
 
     @property
+    def is_running(self) -> bool:
+        return self._process is not None and self._process.poll() is None
+
+    @property
     def is_stalled(self) -> bool:
         """Whether others should take over its work, although it does not count as hung yet."""
         idle = time.monotonic() - self._last_progress
@@ -95,13 +99,9 @@ class Child:
             return Failure(f"{label} hung for {limit:g} s. Its stacks are in {self._log}", "killed")
         return None
 
-    def dump_stacks(self) -> bool:
-        """Ask the process to write its stacks to its log, and return whether it was asked."""
-        if self._process is None or self._process.poll() is not None or self.status.failure:
-            return False
-        self._process.send_signal(signal.SIGUSR2)
-        self._process.send_signal(signal.SIGCONT)  # in case it was suspended
-        return True
+    def send_signal(self, number: signal.Signals) -> None:
+        if self._process:
+            self._process.send_signal(number)
 
     def stop(self) -> None:
         """Kill the process and all of its descendants."""
@@ -119,8 +119,14 @@ class Child:
 
 def stop_all(children: list[Child], with_stacks: bool = False) -> None:
     """Stop the children. `with_stacks` first lets those that still run log where they are."""
-    if with_stacks and [child for child in children if child.dump_stacks()]:
-        time.sleep(0.3)
+    running = [child for child in children if child.is_running and not child.status.failure]
+    if with_stacks and running:
+        # A suspended process must be running again first. Otherwise any of its threads may take
+        # the signal, and crash as it reads the main thread's changing stack.
+        for number, seconds in ((signal.SIGCONT, 0.1), (signal.SIGUSR2, 0.3)):
+            for child in running:
+                child.send_signal(number)
+            time.sleep(seconds)
     for child in children:
         child.stop()
 

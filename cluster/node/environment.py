@@ -2,8 +2,6 @@
 
 import os
 import re
-import shutil
-import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,6 +9,7 @@ from pathlib import Path
 from ...config.errors import Fatal
 from ...config.schema import Config
 from ...rollout.engines.table import engine_spec
+from ...runtime.children import output_of
 from ..plan.placement import Plan
 
 _DEVICE_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
@@ -35,10 +34,7 @@ def visible_gpus(environ: Mapping[str, str] = os.environ) -> list[str]:
     for name in _DEVICE_VARIABLES:
         if name in environ:
             return [gpu for gpu in environ[name].split(",") if gpu not in ("", "-1", "NoDevFiles")]
-    if not shutil.which("nvidia-smi"):
-        return []
-    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
-    return re.findall(r"^GPU (\d+):", listing, re.MULTILINE)
+    return re.findall(r"^GPU (\d+):", output_of("nvidia-smi", "-L"), re.MULTILINE)
 
 
 def computes_on_gpu(plan: Plan, environ: Mapping[str, str]) -> bool:

@@ -6,7 +6,6 @@ kills every process that an agent leaves behind, since children can outlive a Sl
 
 import argparse
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -34,19 +33,18 @@ def parse_arguments(arguments: list[str]) -> argparse.Namespace:
     return parser.parse_args(arguments)
 
 
-def make_scratch() -> str:
+def scratch_folder() -> tempfile.TemporaryDirectory[str]:
     """Create a folder on the node's disk, for mailboxes, caches and temporary files."""
-    parent = tempfile.gettempdir()
-    return tempfile.mkdtemp("", "slurmrl-", parent if len(parent) <= _LONGEST_TMPDIR else "/tmp")
+    parent = None if len(tempfile.gettempdir()) <= _LONGEST_TMPDIR else "/tmp"
+    return tempfile.TemporaryDirectory(prefix="slurmrl-", dir=parent, ignore_cleanup_errors=True)
 
 
 def main() -> int:
     children.adopt_orphans()
     children.allow_many_files()
     children.on_parent_death(signal.SIGTERM)
-    scratch = make_scratch()
-    try:
-        errors: list[float] = []
+    errors: list[float] = []
+    with scratch_folder() as scratch:
         while code := _run_agent(scratch):
             if code > 0:  # only the agent's exceptions count, and not being killed
                 now = time.monotonic()
@@ -55,9 +53,7 @@ def main() -> int:
                     return code
             print(f"the agent ended with status {code}; starting it again", flush=True)
             time.sleep(0.5)
-        return 0
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+    return 0
 
 
 def _run_agent(scratch: str) -> int:

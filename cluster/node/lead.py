@@ -73,7 +73,7 @@ class Lead:
                 raise LaunchOver(Ending("failed", failure.message))
             self.attempt.record_failure(failure)
             if failure.kind == "memory" and self._memory_plan:
-                self._memory.trainer_ran_out(self._memory_plan, self.attempt.number)
+                self._memory.ran_out("trainer", self._memory_plan, self.attempt.number)
             if request or leaving:
                 raise LaunchOver(Ending("stopped") if request else None)
             self._begin_attempt()

@@ -43,29 +43,19 @@ class NodeMemory:
         verdict = judge(self._work, self._hardware, self._worker_shortages(), is_new_run=False)
         return verdict.refusal or "the workers have no leaner memory plan beside this trainer"
 
-    def trainer_ran_out(self, plan: MemoryPlan, attempt: int) -> None:
-        """Record the shortage, so that `for_attempt` returns a leaner plan."""
-        shortage = self._shortage("trainer", plan, attempt)
-        self._record(
-            shortage, plans(self._work, self._hardware, [*self._attempt_shortages(), shortage])
-        )
-
-    def worker_ran_out(self, plan: MemoryPlan, attempt: int) -> None:
-        """Record the shortage, so that `for_workers` returns a leaner plan."""
-        shortage = self._shortage("rollout", plan, attempt)
-        known = [*self._worker_shortages(), shortage]
-        left = plans(self._work, self._hardware, known, running=plan)
-        if not left and self._work.shares_gpus:  # the trainer may make room in a new attempt
-            left = plans(self._work, self._hardware, known)
-        self._record(shortage, left)
-
-    def _shortage(self, role: Role, plan: MemoryPlan, attempt: int) -> Shortage:
-        used = plan.of(role)
-        return Shortage(role, self._node, attempt, used.gpu_bytes, plan.peak(role), used.describe())
-
-    def _record(self, shortage: Shortage, left: list[MemoryPlan]) -> None:
+    def ran_out(self, role: Role, plan: MemoryPlan, attempt: int) -> None:
+        """Record that a role ran out of memory, so that its next plan is a leaner one."""
+        used, peak = plan.of(role), plan.peak(role)
+        shortage = Shortage(role, self._node, attempt, used.gpu_bytes, peak, used.describe())
+        if role == "trainer":
+            left = plans(self._work, self._hardware, [*self._attempt_shortages(), shortage])
+        else:
+            known = [*self._worker_shortages(), shortage]
+            left = plans(self._work, self._hardware, known, running=plan)
+            if not left and self._work.shares_gpus:  # the trainer may make room in a new attempt
+                left = plans(self._work, self._hardware, known)
         if left:
-            shortage = replace(shortage, next_plan=left[0].of(shortage.role).describe())
+            shortage = replace(shortage, next_plan=left[0].of(role).describe())
         log.warning("%s", shortage.describe())
         self._job.record_shortage(shortage)
         self._written.append(shortage)  # a listing may lag behind our own write

@@ -1,7 +1,6 @@
 """Runs one task of a side job on this node. It is to the task what the keeper is to an agent."""
 
 import os
-import shutil
 import signal
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -12,7 +11,7 @@ import psutil
 
 from ...protocol.run.side import JobFolder
 from ...runtime.children import adopt_orphans, allow_many_files, on_parent_death, python_command
-from .keeper import make_scratch
+from .keeper import scratch_folder
 
 
 def run_task(
@@ -25,11 +24,11 @@ def run_task(
 ) -> int:
     """Run the module, and return its exit status. Its TMPDIR and its processes end with it."""
     job.record_exit(index, None)
-    scratch, earlier = make_scratch(), psutil.Process().children(recursive=True)
+    earlier = psutil.Process().children(recursive=True)
     adopt_orphans()
     allow_many_files()
-    try:
-        with job.log(index).open("ab") as log:
+    with scratch_folder() as scratch, job.log(index).open("ab") as log:
+        try:
             return subprocess.run(
                 python_command(module, *arguments),
                 cwd=cwd if os.path.isdir(cwd) else job.folder,
@@ -39,8 +38,7 @@ def run_task(
                 stderr=log,
                 preexec_fn=lambda: on_parent_death(signal.SIGKILL),
             ).returncode
-    finally:
-        for leftover in set(psutil.Process().children(recursive=True)) - set(earlier):
-            with suppress(psutil.Error):
-                leftover.kill()
-        shutil.rmtree(scratch, ignore_errors=True)
+        finally:
+            for leftover in set(psutil.Process().children(recursive=True)) - set(earlier):
+                with suppress(psutil.Error):
+                    leftover.kill()

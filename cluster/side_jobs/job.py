@@ -59,8 +59,7 @@ class SideJob:
             time.sleep(min(0.5 + (time.monotonic() - began) / 30, 10))  # spare the controller
 
     def cancel(self) -> None:
-        whole_job = replace(self._refs[0], job_id=self.job_id)
-        backends.backend_of(whole_job).cancel(whole_job)
+        backends.cancel(replace(self._refs[0], job_id=self.job_id))
 
     def _known_end(self, index: int) -> JobStatus | None:
         if index not in self._ended and (ended := self._job.exit(index)) and not ended.code:

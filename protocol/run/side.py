@@ -1,10 +1,10 @@
 """The folders of side jobs, which are `eval`, `export` and the probe of `doctor`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from ...config.errors import Fatal
 from ...config.load import dump_config, load_saved
@@ -13,27 +13,23 @@ from .. import files
 from ..weights.checkpoints import step_of
 from ..weights.manifest import is_sealed, link_folder, remove_sealed
 from .directory import Run
-from .submission import JobRef
+from .submission import CommandProcess, JobRef
 
-T = TypeVar("T")
 Kind = Literal["evals", "exports"]
 
 
 @dataclass(frozen=True)
-class Launch:
+class Launch(CommandProcess):
     """The record of a side job's start, by which a later command can ask how it stands."""
 
     tasks: int
     job_ids: list[str]
-    """The queue's id for each task. Without any, the command named below runs the tasks."""
-    host: str
-    pid: int
-    process_started: float
+    """The queue's id for each task. Without any, the command itself runs the tasks."""
 
     def job_refs(self) -> list[JobRef]:
         """Return the job that runs each task."""
         job_ids: Sequence[str | None] = self.job_ids or [None for _ in range(self.tasks)]
-        return [JobRef(job_id, self.host, self.pid, self.process_started) for job_id in job_ids]
+        return [JobRef(self.host, self.pid, self.process_started, job_id) for job_id in job_ids]
 
 
 @dataclass(frozen=True)
@@ -154,7 +150,7 @@ class SideFolder:
 
     @cached_property
     def _names(self) -> list[str | None]:
-        return self._read("checkpoints.json", lambda names: names)
+        return files.read_required(self.folder / "checkpoints.json", lambda names: names)
 
     @property
     def steps(self) -> list[int]:
@@ -180,7 +176,7 @@ class SideFolder:
         files.write_json(self.folder / "order.json", order)
 
     def order(self) -> Order:
-        return self._read("order.json", Order)
+        return files.read_required(self.folder / "order.json", Order)
 
     def samples(self, step: int) -> Path:
         return self.folder / f"samples-{step:06}.jsonl"
@@ -190,8 +186,3 @@ class SideFolder:
 
     def scores(self, step: int) -> dict[str, Any] | None:
         return files.read_record(self.folder / f"scores-{step:06}.json", dict)
-
-    def _read(self, name: str, build: Callable[..., T]) -> T:
-        if (record := files.read_record(self.folder / name, build)) is None:
-            raise files.Damaged(f"{self.folder / name} is missing")
-        return record

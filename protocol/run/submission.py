@@ -27,27 +27,30 @@ Marker = Literal["job", "began", "leave", "over", "stillborn"]
 
 
 @dataclass(frozen=True)
-class JobRef:
-    """Names a job by the id that its queue gave it, or else by the command that started it."""
+class CommandProcess:
+    """The process of a `dispatch_job` command. On the local back end, that process is the job."""
 
-    job_id: str | None
     host: str
     pid: int
     process_started: float
 
 
+@dataclass(frozen=True)
+class JobRef(CommandProcess):
+    """Names a job by the id that its queue gave it, or else by the command that started it."""
+
+    job_id: str | None
+
+
 def this_process() -> tuple[str, int, float]:
-    """Return the host, id and start time by which a later command can recognize this one."""
+    """Return the fields of `CommandProcess` for this process."""
     return socket.gethostname(), os.getpid(), psutil.Process().create_time()
 
 
 @dataclass(frozen=True)
-class Origin:
-    """Where the command was typed. On the local back end, that process is the job."""
+class Origin(CommandProcess):
+    """Where the submission's command was typed."""
 
-    host: str
-    pid: int
-    process_started: float
     cwd: str
     code: dict[str, str]
     """For each of the user's files, its frozen copy, relative to the run directory."""
@@ -87,10 +90,7 @@ class Submission:
 
     @cached_property
     def origin(self) -> Origin:
-        origin = files.read_record(self.folder / "origin.json", Origin)
-        if origin is None:
-            raise files.Damaged(f"{self.folder / 'origin.json'} is missing")
-        return origin
+        return files.read_required(self.folder / "origin.json", Origin)
 
     def mark(self, marker: Marker, name: str) -> None:
         files.create_marker(self.folder / f"{marker}-{name}")
@@ -107,7 +107,7 @@ class Submission:
     def job_ref(self) -> JobRef:
         """Return the newest of the submission's jobs."""
         job_id, origin = next(reversed(self.job_ids()), None), self.origin
-        return JobRef(job_id, origin.host, origin.pid, origin.process_started)
+        return JobRef(origin.host, origin.pid, origin.process_started, job_id)
 
     def job_logs(self) -> list[Path]:
         names = files.list_names(self.folder)

@@ -54,10 +54,7 @@ class SlurmBackend(Backend):
         if not shutil.which("sbatch"):
             return None, ["there is no sbatch here, so Slurm was not asked"]
         check_runtime(config.cluster.container)
-        try:
-            return site.try_script(script), []
-        except commands.NoAnswer as error:
-            return None, [str(error)]
+        return site.try_script(script)
 
     def stage(
         self, config: Config, plan: Plan, run: Run, submission: Submission, extra: int | None
@@ -69,7 +66,8 @@ class SlurmBackend(Backend):
         return script
 
     def submit(self, job: Submission) -> None:
-        job.mark("job", commands.submit(job.script_path))
+        answer = commands.sbatch("--parsable", job.script_path).stdout  # JOB or JOB;CLUSTER
+        job.mark("job", answer.split()[-1].partition(";")[0])
 
     def run_tasks(self, config: Config, tasks: TaskSet) -> None:
         from .tasks import submit_tasks

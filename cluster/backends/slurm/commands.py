@@ -19,17 +19,20 @@ class NoAnswer(BadInput):
     """Slurm could not be reached, so it has neither accepted nor refused the job."""
 
 
-def submit(script: Path) -> str:
-    """Queue a batch script, and return the job's id."""
-    return _sbatch("--parsable", script).stdout.split()[-1].partition(";")[0]
-
-
-def try_out(script: Path) -> str:
-    """Return what Slurm says about when the job would start. Nothing is queued."""
+def sbatch(
+    flag: str, script: Path, timeout: float | None = None
+) -> subprocess.CompletedProcess[str]:
+    """Hand sbatch a script, and raise `BadInput` unless it is accepted."""
+    named = re.findall(r"^#SBATCH --([a-z-]+)", script.read_text("utf-8"), re.MULTILINE)
     try:
-        return _sbatch("--test-only", script, timeout=30).stderr
+        result = call("sbatch", flag, str(script), timeout=timeout, directives=named)
     except subprocess.TimeoutExpired:
-        raise NoAnswer("Slurm did not answer within 30 s") from None
+        raise NoAnswer(f"Slurm did not answer within {timeout} s") from None
+    if result.returncode and re.search(_NO_ANSWER, result.stderr):
+        raise NoAnswer(f"Slurm does not answer: {result.stderr.strip().splitlines()[-1]}")
+    if result.returncode:
+        raise BadInput(f"Slurm refused the job:\n{result.stderr.strip()}")
+    return result
 
 
 def ask(*command: str, timeout: float = 30) -> str:
@@ -62,18 +65,3 @@ def environment(directives: Collection[str] = ()) -> dict[str, str]:
         if name in _FINDS_CONTROLLER or not name.startswith(_SCRUBBED_PREFIXES)
         if name not in overriding
     }
-
-
-def _sbatch(
-    flag: str, script: Path, timeout: float | None = None
-) -> subprocess.CompletedProcess[str]:
-    named = re.findall(r"^#SBATCH --([a-z-]+)", script.read_text("utf-8"), re.MULTILINE)
-    try:
-        result = call("sbatch", flag, str(script), timeout=timeout, directives=named)
-    except FileNotFoundError:
-        raise NoAnswer("cluster.backend is slurm, but there is no sbatch here") from None
-    if result.returncode and re.search(_NO_ANSWER, result.stderr):
-        raise NoAnswer(f"Slurm does not answer: {result.stderr.strip().splitlines()[-1]}")
-    if result.returncode:
-        raise BadInput(f"Slurm refused the job:\n{result.stderr.strip()}")
-    return result

@@ -66,20 +66,20 @@ def _overview(groups: list[NodeGroup]) -> str:
     return f"\nThe cluster has:{lines}" if groups else ""
 
 
-def try_script(script: str) -> str:
-    """Return when Slurm would start the job. A refusal lists the request and the nodes."""
+def try_script(script: str) -> tuple[str | None, list[str]]:
+    """Return when Slurm would start the job, and warnings. Nothing is queued."""
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "job.sbatch")).write_text(script, "utf-8")
         try:
-            answer = commands.try_out(path)
-        except commands.NoAnswer:
-            raise
+            answer = commands.sbatch("--test-only", path, timeout=30).stderr
+        except commands.NoAnswer as error:
+            return None, [str(error)]
         except BadInput as refusal:
             asked = re.findall(r"^#SBATCH (.*)", script, re.MULTILINE)
             asked = [each for each in asked if not each.startswith(("--output", "--open-mode"))]
             details = f"\nThe job asks for: {' '.join(asked)}{_overview(node_groups())}"
             raise BadInput(f"{refusal}{details}") from None
-    return re.sub(r"^sbatch: Job \d+ to", "it would", answer.strip().rpartition("\n")[2])
+    return re.sub(r"^sbatch: Job \d+ to", "it would", answer.strip().rpartition("\n")[2]), []
 
 
 def _default_account() -> str | None:

@@ -11,22 +11,22 @@ from pathlib import Path
 from ....config.durations import parse_duration
 from ....protocol.run.submission import Submission
 from ...node.child import tail
-from ..base import JobStatus
+from ..base import JobStatus, State
 from . import commands
 
 _WAITING = {"PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD"}
-_STOPPED = {
-    "CANCELLED": "was cancelled",
-    "PREEMPTED": "was preempted, and not requeued",
-    "REVOKED": "ended without a result",
-}
-_FAILED = {
-    "FAILED": "ended without a result",
-    "TIMEOUT": "reached its time limit, and was not requeued",
-    "OUT_OF_MEMORY": "ran out of host memory: raise cluster.memory_gb_per_gpu",
-    "NODE_FAIL": "lost a node, and was not requeued",
-    "BOOT_FAIL": "got a node that did not boot",
-    "DEADLINE": "could not finish before its deadline",
+# For each state in which a job has ended, the neutral state and the cause in words.
+_ENDED: dict[str, tuple[State, str]] = {
+    "COMPLETED": ("completed", "ended without a result"),
+    "CANCELLED": ("stopped", "was cancelled"),
+    "PREEMPTED": ("stopped", "was preempted, and not requeued"),
+    "REVOKED": ("stopped", "ended without a result"),
+    "FAILED": ("failed", "ended without a result"),
+    "TIMEOUT": ("failed", "reached its time limit, and was not requeued"),
+    "OUT_OF_MEMORY": ("failed", "ran out of host memory: raise cluster.memory_gb_per_gpu"),
+    "NODE_FAIL": ("failed", "lost a node, and was not requeued"),
+    "BOOT_FAIL": ("failed", "got a node that did not boot"),
+    "DEADLINE": ("failed", "could not finish before its deadline"),
 }
 _FORGOTTEN = "the job was cancelled or killed, and Slurm no longer lists it"
 # JobArrayID is the plain id, or JOB_TASK for a task of an array.
@@ -36,10 +36,8 @@ _FIELDS = "JobArrayID:40,State:40,StartTime:40,TimeLeft:40,RestartCnt:40,Reason:
 def query(job_ids: Collection[str]) -> dict[str, JobStatus]:
     """Ask squeue about all jobs at once, and then sacct about those that squeue has forgotten."""
     if (listed := _ask_squeue(job_ids)) is None:
-        return {
-            job_id: JobStatus("running", True, job_id, "cannot ask squeue", is_known=False)
-            for job_id in job_ids
-        }
+        unknown = JobStatus("running", True, reason="cannot ask squeue", is_known=False)
+        return {job_id: replace(unknown, job_id=job_id) for job_id in job_ids}
     if missing := set(job_ids) - listed.keys():
         forgotten = {job_id: JobStatus("stopped", False, job_id, _FORGOTTEN) for job_id in missing}
         listed |= forgotten | _ask_sacct(missing)
@@ -48,12 +46,9 @@ def query(job_ids: Collection[str]) -> dict[str, JobStatus]:
 
 def translate(job_id: str, state: str) -> JobStatus:
     """Return the neutral status for one of Slurm's states."""
-    if state == "COMPLETED":
-        return JobStatus("completed", False, job_id, f"the job ended without a result ({state})")
-    if state in _STOPPED:
-        return JobStatus("stopped", False, job_id, f"the job {_STOPPED[state]} ({state})")
-    if state in _FAILED:
-        return JobStatus("failed", False, job_id, f"the job {_FAILED[state]} ({state})")
+    if state in _ENDED:
+        neutral, cause = _ENDED[state]
+        return JobStatus(neutral, False, job_id, f"the job {cause} ({state})")
     # Every other state, such as SUSPENDED or COMPLETING, can still lead to more work.
     return JobStatus("pending" if state in _WAITING else "running", True, job_id)
 

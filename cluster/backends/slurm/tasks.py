@@ -81,7 +81,7 @@ def submit_tasks(config: Config, tasks: TaskSet) -> None:
     for link in job.submitit.glob(".submission_file_*"):
         link.unlink()  # it leads through /proc
     job_ids = [each.job_id for each, group in zip(queued, per_job, strict=True) for _ in group]
-    job.record_launch(Launch(len(numbered), job_ids, *this_process()))
+    job.record_launch(Launch(*this_process(), len(numbered), job_ids))
 
 
 def run_on_node(folder: str, cwd: str, module: str, tasks: list[tuple[int, list[str]]]) -> None:
