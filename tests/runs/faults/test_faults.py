@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import signal
 import subprocess
 from pathlib import Path
@@ -63,7 +64,8 @@ def test_dead_and_hung_processes_and_a_flipped_bit(project):
     project.assert_each_prompt_trained_once(14)
     project.assert_deltas_were_served()
     logs = project.call("logs", "run").stdout
-    assert 'worker.py", line' in logs and 'waiting.py", line' in logs  # the hangs' stacks
+    # The hangs' stacks. A traceback would have a comma before "in".
+    assert 'worker.py", line' in logs and re.search(r"line \d+ in train_step", logs)
     assert project.processes() == []
 
 
