@@ -1,8 +1,9 @@
 """Proposing a profile for this cluster, and trying it with a small job."""
 
 import math
+import os
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,33 +16,29 @@ from ..cluster.side_jobs.job import SideJob, for_side_job
 from ..cluster.side_jobs.probe import Findings, findings_path
 from ..config.errors import BadInput
 from ..config.load import escape, flatten, load_site
-from ..config.profiles import SECTIONS
+from ..config.profiles import SECTIONS, user_profile
 from ..config.schema import Config
 from ..protocol import files
-from . import preflight
+from .login_node import log, site
 
 _JOB_MINUTES = 15
 
 
 @dataclass(frozen=True)
 class Proposal:
+    """What the cluster has, and a profile that suits it."""
+
     groups: list[NodeGroup]
-    """Empty without Slurm."""
+    """The cluster's nodes. There are none without Slurm."""
     profile: str
-    """As YAML."""
+    """The profile as YAML."""
     config: Config
-    """For the small job."""
-
-    @property
-    def most_nodes(self) -> int:
-        cluster = self.config.cluster
-        partitions, gpus = (cluster.partition or "").split(","), cluster.gpus_per_node or 0
-        return sum(g.count for g in self.groups if g.partition in partitions and g.gpus >= gpus)
+    """The config of the small job that tries it."""
 
 
-def propose(overrides: Sequence[str], profiles: Sequence[Path]) -> Proposal:
-    """What the profiles and overrides say already beats what Slurm suggests."""
-    given = preflight.settle_site(load_site(overrides, profiles))
+def propose(overrides: Sequence[str] = (), profiles: Sequence[Path] = ()) -> Proposal:
+    """Ask the back end what the cluster has. The profiles and overrides beat what it suggests."""
+    given = site.settle_backend(load_site(overrides, profiles))
     before, after = flatten(load_site([], profiles)), flatten(load_site(overrides, profiles))
     changed = [key for key in after if key not in before or before[key] != after[key]]
     for key in changed:
@@ -54,10 +51,9 @@ def propose(overrides: Sequence[str], profiles: Sequence[Path]) -> Proposal:
         layers = [Path(file.name), *profiles]
         values = flatten(load_site(overrides, layers))
         job = for_side_job([*overrides, f"cluster.time={_JOB_MINUTES}"])
-        config = load_site(job, layers)
-    config = preflight.settle_site(config)
-    own = [f"cluster.{name}{'.runtime' * (name == 'container')}" for name in suggested]
-    profile = _nested({key: escape(values[key]) for key in [*own, *changed]})
+        config = site.settle_backend(load_site(job, layers))
+    keys = ["cluster.container.runtime" if n == "container" else f"cluster.{n}" for n in suggested]
+    profile = _nested({key: escape(values[key]) for key in [*keys, *changed]})
     return Proposal(groups, yaml.safe_dump(profile, sort_keys=False, allow_unicode=True), config)
 
 
@@ -71,25 +67,38 @@ def with_gpu_memory(proposal: Proposal, findings: list[Findings]) -> str:
     return yaml.safe_dump(profile, sort_keys=False, allow_unicode=True)
 
 
-def try_nodes(
-    config: Config, nodes: int, parent: Path, show: Callable[[list[JobStatus]], None]
-) -> list[Findings]:
-    """Works in a new folder under `parent`, which stays only if there is a problem."""
+def save_profile(text: str) -> None:
+    """Save a profile as the user's usual one, which must not exist yet."""
+    user_profile().parent.mkdir(parents=True, exist_ok=True)
+    with user_profile().open("x", encoding="utf-8") as file:
+        file.write(text)
+
+
+def try_nodes(proposal: Proposal, parent: Path, nodes: int | None = None) -> list[Findings]:
+    """Run the probe on `nodes` nodes, by default two if there are, and return what each found.
+
+    It works in a new folder under `parent`, which stays only if there is a problem.
+    """
+    config, parent = proposal.config, Path(os.path.abspath(parent))
     backend, gpus = backend_for(config), config.cluster.gpus_per_node or 0
+    if nodes is None:
+        partitions = (config.cluster.partition or "").split(",")
+        usable = (g.count for g in proposal.groups if g.partition in partitions and g.gpus >= gpus)
+        nodes = max(1, min(2, sum(usable)))
+    if nodes > 1 and not proposal.groups:
+        raise BadInput("--nodes: without Slurm there is only this machine")
     backend.check(config)
     try:
         folder = Path(tempfile.mkdtemp(prefix="doctor-", dir=parent))
     except OSError as error:
         raise BadInput(f"--folder: cannot write in {parent}: {error.strerror}") from None
     arguments = [[folder, index, nodes, gpus] for index in range(nodes)]
-    job = None
+    module, job = "cluster.side_jobs.probe", None
     try:
-        probe = "cluster.side_jobs.probe"
-        backend.run_tasks(
-            config, TaskSet("doctor", folder, probe, arguments, Path.cwd(), together=True)
-        )
+        probes = TaskSet("doctor", folder, module, arguments, Path.cwd(), together=True)
+        backend.run_tasks(config, probes)
         job = SideJob(folder)
-        tasks = job.wait(show=show)
+        tasks = job.wait(_log_progress)
     except BaseException:
         if job:
             job.cancel()
@@ -106,6 +115,12 @@ def try_nodes(
     return findings
 
 
+def _log_progress(tasks: list[JobStatus]) -> None:
+    if (first := tasks[0]).job_id and len({task.state for task in tasks}) == 1:
+        reason = f" ({first.reason})" if first.state == "pending" and first.reason else ""
+        log.info(f"Job {first.job_id}: {first.state}{reason}")
+
+
 def _findings(folder: Path, index: int, task: JobStatus) -> Findings:
     found = files.read_record(findings_path(folder, index), Findings) or Findings(f"#{index}", "")
     if task.state == "failed":
@@ -119,6 +134,7 @@ def _findings(folder: Path, index: int, task: JobStatus) -> Findings:
 
 
 def _nested(values: dict[str, Any]) -> dict[str, Any]:
+    """Turn dotted keys into nested sections."""
     root: dict[str, Any] = {}
     for key, value in values.items():
         *parents, name = key.split(".")

@@ -25,21 +25,25 @@ from ..models.images import text_only
 from ..rewards.batch import Batch
 from ..rewards.pool import RewardPool, Scoring
 from ..rewards.row_check import RewardCheck
-from . import preflight
+from .login_node import checks, log, trials
 
-_OF_A_SAMPLE = ("step", "row", "data_set", "reward", "rewards")
+_SAMPLE_FIELDS = ("step", "row", "data_set", "reward", "rewards")
 _BATCHES_AHEAD = 256
 
 
-def score_file(config: Config, path: Path) -> Iterator[dict[str, Any]]:
-    """In the file's order. Neighbours with the same row are one call, as a group is."""
+def score(config: Config, path: Path, hide_torch: bool = False) -> Iterator[dict[str, Any]]:
+    """Yield the rewards of each completion in a file of rows, in the file's order.
+
+    Neighbours with the same row are scored in one call, as a group is. `hide_torch` loads the
+    tokenizer sooner, but the calling process can never import torch afterwards.
+    """
     if not config.rewards:
         raise BadInput("the config has no rewards")
     config = config.with_values({"checkpoint.hook": None, "cluster.backend": "local"})
     config = replace(config, algorithm=Algorithm(), distill=Distill(), environment=Environment())
-    preflight.check_function_files(config)
-    preflight.check_functions_load(config)
-    tokenizer, config = _tokenizer_if_needed(config)
+    checks.check_function_files(config)
+    trials.load_functions(config)
+    tokenizer, config = _tokenizer_if_needed(config, hide_torch)
     pool, waiting = RewardPool(config, len(os.sched_getaffinity(0))), deque[Scoring]()
     try:
         for batch in _batches(config, path, tokenizer):
@@ -61,12 +65,11 @@ def _scored(scoring: Scoring) -> Iterator[dict[str, Any]]:
 
 
 def _batches(config: Config, path: Path, tokenizer: Any) -> Iterator[Batch]:
-    number = 0
-    encoder = tokenizer and Encoder(tokenizer, config.data)
-    for row, same in groupby(_completions(config, path), lambda each: each[0]):
+    number, encoder = 0, tokenizer and Encoder(tokenizer, config.data)
+    for row, same in groupby(_completions(config, path), lambda item: item[0]):
         while group := list(islice(same, config.rollout.group_size)):
-            texts, truncated = [each[1] for each in group], [each[2] for each in group]
-            own = Row(**vars(row) | {"number": number})
+            texts, truncated = [text for _, text, _ in group], [cut for _, _, cut in group]
+            numbered = Row(**vars(row) | {"number": number})
             try:
                 of_row = encoder and encoder.with_defaults(row.system, row.template_args)
                 rendered = of_row.render(text_only(row.prompt)) if of_row and row.prompt else ""
@@ -74,18 +77,18 @@ def _batches(config: Config, path: Path, tokenizer: Any) -> Iterator[Batch]:
                 raise BadInput(
                     f"{path}, row {number + 1}: cannot use this prompt: {error}"
                 ) from None
-            own.is_thinking = ends_in_thought(row.prompt, rendered)
+            numbered.is_thinking = ends_in_thought(row.prompt, rendered)
             ids = tokenizer(texts, add_special_tokens=False)["input_ids"] if tokenizer else []
-            yield Batch(own, texts, ids, truncated=truncated)
+            yield Batch(numbered, texts, ids, truncated=truncated)
             number += len(texts)
 
 
 def _completions(config: Config, path: Path) -> Iterator[tuple[Row, str, bool]]:
-    """Each with its row, and whether a limit cut it off."""
-    sets, fit = data_sets(config.data), RewardCheck(config)
-    for each in sets:
-        each.skips_images = True
-    named = {each.name: each for each in reversed(sets)}
+    """Yield each row, its completion, and whether a limit cut that off."""
+    sets, reward_check = data_sets(config.data), RewardCheck(config)
+    for data_set in sets:
+        data_set.skips_images = True
+    named = {data_set.name: data_set for data_set in reversed(sets)}
     wanted = {"completion", "truncated", *sets[0].header_names()}
     rows = read_rows(Source(os.path.abspath(path)), "FILE", True, wanted)
     for index, (where, stored) in enumerate(rows):
@@ -98,7 +101,7 @@ def _completions(config: Config, path: Path) -> Iterator[tuple[Row, str, bool]]:
                 row = _shape(data_set := named.get(name, sets[0]), stored, index)
         except BadInput as error:
             raise BadInput(f"{where}: {error}") from None
-        fit.check(row, where, data_set.why_no_answer)
+        reward_check.check(row, where, data_set.why_no_answer)
         yield row, text, truncated
 
 
@@ -114,7 +117,7 @@ def _take_completion(stored: dict[str, Any]) -> str:
 
 
 def _take_truncated(stored: dict[str, Any]) -> bool:
-    """CSV and spreadsheets spell a boolean in several ways."""
+    """Remove the column `truncated` and parse it. CSV and spreadsheets spell it in many ways."""
     name = spelling(stored, "truncated")
     value = stored.pop(name) if name else None
     word = "false" if is_empty(value) else str(value).strip().lower().removesuffix(".0")
@@ -124,9 +127,9 @@ def _take_truncated(stored: dict[str, Any]) -> bool:
 
 
 def _shape(data_set: DataSet, stored: dict[str, Any], index: int) -> Row:
-    """What `samples --json` prints has been through the transform and the template already."""
-    if all(name in stored for name in _OF_A_SAMPLE):
-        columns = {k: v for k, v in stored.items() if k not in (*_OF_A_SAMPLE, "details")}
+    """Make a row as training would. One from `samples --json` has been transformed already."""
+    if all(name in stored for name in _SAMPLE_FIELDS):
+        columns = {k: v for k, v in stored.items() if k not in (*_SAMPLE_FIELDS, "details")}
         return data_set.shape(columns, as_prompt(columns.get("prompt")))
     if len(rows := data_set.transformed(stored, index)) != 1:
         raise BadInput(f"the transform makes {len(rows)} rows of this one, and score needs one")
@@ -138,21 +141,24 @@ def _shape(data_set: DataSet, stored: dict[str, Any], index: int) -> Row:
     return data_set.shape(rows[0])
 
 
-def _tokenizer_if_needed(config: Config) -> tuple[Any, Config]:
-    """It takes seconds to load, and only serves to count tokens and to find a prefilled thought."""
-    counts = any(each.fn == "length" or each.fn not in BUILTIN_REWARDS for each in config.rewards)
+def _tokenizer_if_needed(config: Config, hide_torch: bool) -> tuple[Any, Config]:
+    """Return the tokenizer or None, and the config with the lengths that follow from the model.
+
+    A tokenizer takes seconds to load, and only counts tokens and finds a prefilled thought.
+    """
+    counts = any(r.fn == "length" or r.fn not in BUILTIN_REWARDS for r in config.rewards)
     try:
         model_files.check_model_path(config.model.path)
         model = model_files.locate_model(config.model.path, weights=False)
     except BadInput as error:
-        if any(each.fn == "length" for each in config.rewards):
+        if any(reward.fn == "length" for reward in config.rewards):
             raise
-        preflight.warn([f"{error}\nScoring without its tokenizer and chat template."])
+        log.warning(f"{error}\nScoring without its tokenizer and chat template.")
         return None, config
     templates = [*model.glob("*.jinja"), *model.glob("tokenizer_config.json")]
-    if not counts and not any(thoughts.OPEN.encode() in each.read_bytes() for each in templates):
+    if not counts and not any(thoughts.OPEN.encode() in file.read_bytes() for file in templates):
         return None, config
-    if not transforms(config):
+    if hide_torch and not transforms(config):
         model_files.hide_torch()
     tokenizer, settings = model_files.load_tokenizer_and_config(model)
     context = getattr(settings, "max_position_embeddings", None)

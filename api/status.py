@@ -1,6 +1,5 @@
 """How one run stands, or each of the user's runs. docs/commands.md describes the fields."""
 
-import logging
 from contextlib import suppress
 from itertools import pairwise
 from statistics import median
@@ -19,9 +18,9 @@ from ..protocol.weights.checkpoints import saved_step
 from ..tracking import history
 from ..tracking.balance import balance
 from ..tracking.log import Record
-from .known_runs import known_runs
+from .login_node import log
+from .login_node.known_runs import known_runs
 
-log = logging.getLogger(__name__)
 _RECENT_STEPS = 100  # `balance` wants ten with the workers' figures, which not every step has
 
 

@@ -1,72 +1,57 @@
-"""Creating a run: check, freeze, and hand it to a backend."""
+"""Starting a new run: check it, freeze it into its directory, and hand it to a back end."""
 
-import os
-import tempfile
 from pathlib import Path
 
 from ..cluster.backends import backend_for
 from ..cluster.backends.slurm.script import render
-from ..cluster.hardware import expected_hardware
-from ..cluster.plan.placement import Plan
-from ..cluster.plan.verdict import judge
-from ..cluster.plan.workload import Workload
 from ..config.errors import BadInput
 from ..config.schema import Config
-from ..data.store import Summary
 from ..models.checks import describe_as_scorer
 from ..models.files import freeze_model
 from ..protocol import files
 from ..protocol.run.access import as_private_as, find_barriers
 from ..protocol.run.directory import Run
-from ..protocol.run.submission import Origin, Submission, this_process
-from . import preflight, trials
-from .known_runs import remember
-from .sources import Code, data_sources, keep_private, model_sources
+from ..protocol.run.submission import Submission
+from .login_node import checks, jobs, site, warn
+from .login_node.draft import draft_run
+from .login_node.known_runs import remember
+from .login_node.sources import UserCode, data_sources, keep_private, model_sources
 
 
-def dry_run(config: Config) -> str:
-    config, plan = preflight.settle(config)
-    run = Run(Path(config.run_dir or ""))
-    preflight.check_run_dir(run)
-    preflight.check_files(config)
-    return render(config, plan, run, run.submission(1))
+def submit(config: Config, config_file: Path | None = None) -> tuple[Run, Submission]:
+    """Create a run, or raise BadInput and leave nothing behind.
 
-
-def create_run(config: Config, config_file: Path | None = None) -> tuple[Run, Submission]:
-    """A Slurm run is queued when this returns. A local one is left for the caller to run."""
-    config, plan = preflight.settle(config)
-    run = Run(Path(config.run_dir or ""))
+    A Slurm run is queued when this returns. A local one runs while a `RunningJob` is polled.
+    The run directory is as private as all that it is made from, `config_file` included.
+    """
     dry_run(config)
-    preflight.check_job(config, plan)
-    preflight.warn(unloaded := preflight.check_functions_load(config))
-    with tempfile.TemporaryDirectory() as prepared:
-        model, facts, _, config = preflight.prepare_model_and_data(config, Path(prepared))
-        preflight.warn(Summary.read(Path(prepared)).warnings)
-        config = preflight.count_steps(config, facts)
-        work = Workload.read(config, facts, plan, model)
-        memory = judge(work, expected_hardware(config, plan)).enforce()
-        preflight.warn(trials.weigh_disk(work, trials.bytes_in(Path(prepared)), run.root))
-        if not unloaded:
-            preflight.warn(trials.try_rewards(config, Path(prepared)))
-        code, data = Code.find(config, run), list(data_sources(config, Path(prepared), run))
-        sources = [*data, *code.sources(), *model_sources(config.model.path, model)]
+    config, plan = site.settle(config)
+    run = Run(Path(config.run_dir or ""))
+    warn(site.check_job(config, plan))
+    with draft_run(config, plan) as (draft, warnings):
+        warn(warnings)
+        config, prepared, memory = draft.config, draft.prepared, draft.verdict.enforce()
+        warn(draft.check_disk(run.root))
+
+        code, data = UserCode.find(config, run), list(data_sources(config, prepared.rows, run))
+        sources = [*data, *code.sources(), *model_sources(config.model.path, prepared.model)]
         sources += map(Path, filter(None, [config_file, config.cluster.template]))
         created = _create_folder(run, sources)
         if config.tracking.send_samples is None and find_barriers(run.root, data):
-            # We cannot tell who reads the server.
+            # The data is private, and we cannot tell who reads the server.
             config = config.with_values({"tracking.send_samples": False})
         try:
             with as_private_as(run.root):
-                files.copy_contents(Path(prepared), run.data)
-                freeze_model(model, run.model)
+                files.copy_contents(prepared.rows, run.data)
+                freeze_model(prepared.model, run.model)
                 if config.algorithm.name == "reward_model":
-                    describe_as_scorer(run.model, facts.stop_token_ids)
-                run.seal(facts)
+                    describe_as_scorer(run.model, prepared.facts.stop_token_ids)
+                run.seal(prepared.facts)
                 submission = run.new_submission()
-                freeze(run, submission, config, plan, code.freeze(run.code(submission), run))
+                jobs.freeze(run, submission, config, plan, code.freeze(run.code(submission), run))
                 if memory:
                     submission.record_memory_plan(memory)
-                enqueue(submission)
+                jobs.enqueue(submission)
         except BaseException:
             _undo(run, created)
             raise
@@ -75,32 +60,22 @@ def create_run(config: Config, config_file: Path | None = None) -> tuple[Run, Su
     return run, submission
 
 
-def freeze(
-    run: Run,
-    submission: Submission,
-    config: Config,
-    plan: Plan,
-    code: dict[str, str],
-    extra: int | None = None,
-) -> None:
-    script = backend_for(config).stage(config, plan, run, submission, extra)
-    submission.job(extra).freeze(config, Origin(*this_process(), os.getcwd(), code), script)
+def dry_run(config: Config) -> str:
+    """Make the quick checks and return the batch script. Nothing is created or downloaded."""
+    config, plan = site.settle(config)
+    run = Run(Path(config.run_dir or ""))
+    checks.check_run_dir(run)
+    checks.check_files(config)
+    return render(config, plan, run, run.submission(1))
 
 
-def check_memory(run: Run, job: Submission, plan: Plan) -> None:
-    """For a later job of a run, once it is frozen: refuse it if it cannot fit."""
-    work = Workload.read(run.with_frozen_code(job), run.facts, plan, run.model)
-    hardware = expected_hardware(job.config, plan)
-    if memory := judge(work, hardware, job.shortages(), is_new_run=False).enforce():
-        job.record_memory_plan(memory)
-
-
-def enqueue(job: Submission) -> None:
-    backend_for(job.config).submit(job)
+def would_queue(config: Config) -> bool:
+    """Whether `submit` would hand the run to a scheduler, and not leave it to the caller."""
+    return not backend_for(config).runs_here
 
 
 def _create_folder(run: Run, sources: list[Path]) -> list[Path]:
-    """It is closed before anything is in it. Returns the folders that are new."""
+    """Make the run directory, private before anything is in it. Returns the new folders."""
     created = [folder for folder in (run.root, *run.root.parents) if not folder.exists()]
     try:
         run.root.mkdir(parents=True, exist_ok=True)

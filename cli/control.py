@@ -10,12 +10,8 @@ from typing import Annotated
 
 import typer
 
-from ..api import preflight, submit
+from ..api import control, submit
 from ..api import resume as resuming
-from ..api import scale as scaling
-from ..cluster.backends import backend_for
-from ..cluster.nodes import describe_memory, placement
-from ..cluster.state import job_state, request_stop
 from ..config.errors import BadInput, Fatal
 from ..config.profiles import find_profiles
 from ..config.schema import Config
@@ -56,32 +52,33 @@ def run(
     if dry_run:
         sys.stdout.buffer.write("".join(map(submit.dry_run, configs)).encode())
     elif sweep:
-        _run_all(configs, Path(words[0]), wait)
+        _run_sweep(configs, Path(words[0]), wait)
     else:
-        _accompany(*submit.create_run(configs[0], Path(words[0])), wait)
+        _accompany(*submit.submit(configs[0], Path(words[0])), wait)
 
 
 def _moved(run_dir: str, root: Path) -> str:
+    """Move a run directory from under ./runs to the same place under `root`."""
     if not Path(run_dir).is_relative_to(usual := Path.cwd() / "runs"):
         raise BadInput(f"--output-root-path stands for ./runs, but run_dir is {run_dir}")
     return os.path.abspath(root / Path(run_dir).relative_to(usual))
 
 
-def _run_all(configs: list[Config], file: Path, wait: bool) -> None:
-    """Slurm's runs are all queued first. Local ones run in turn, until one is stopped."""
-    configs = [preflight.settle(config)[0] for config in configs]
+def _run_sweep(configs: list[Config], file: Path, wait: bool) -> None:
+    """Queue all of Slurm's runs first. Local ones run in turn, until one is stopped."""
     for config in configs:
         submit.dry_run(config)  # so that a mistake in the last starts none
-    runs: Iterable[tuple[Run, Submission]] = (_shown(*submit.create_run(c, file)) for c in configs)
-    if is_queued := not any(backend_for(config).runs_here for config in configs):
+    # Being a generator, it submits a local run only once the one before has ended.
+    runs: Iterable[tuple[Run, Submission]] = (_announce(*submit.submit(c, file)) for c in configs)
+    if is_queued := all(map(submit.would_queue, configs)):
         runs = list(runs)
     failed = []
-    for opened, submission in runs if wait or not is_queued else ():
+    for run, submission in runs if wait or not is_queued else ():
         try:
-            follow(opened, submission)
+            follow(run, submission)
         except Fatal as error:
             print(f"error: {error}", file=sys.stderr)
-            failed.append(str(opened.root))
+            failed.append(str(run.root))
         if not is_queued and submission.stop_request():
             break
     if failed:
@@ -110,12 +107,12 @@ def stop(
     now: Annotated[bool, typer.Option("--now", help="Do not save first.")] = False,
 ) -> None:
     """Save and stop. Nothing requeues."""
-    submission = Run.open(run_dir).submissions()[-1]
-    if (state := job_state(submission).state) not in ("pending", "running"):
+    if (state := control.stop(Run.open(run_dir), now)) not in ("pending", "running"):
         print(f"The run is {state} already.")
-        return
-    request_stop(submission, now)
-    print("The run stops now." if now or state == "pending" else "The run saves, and then stops.")
+    elif now or state == "pending":
+        print("The run stops now.")
+    else:
+        print("The run saves, and then stops.")
 
 
 @with_slurm_flags
@@ -125,19 +122,21 @@ def scale(
     overrides: Overrides = None,
 ) -> None:
     """Set the number of extra rollout nodes, each in a Slurm job of its own."""
-    added = scaling.scale(Run.open(run_dir), nodes, overrides or [])
-    print(f"Extra rollout nodes: {nodes}." + f" Submitted {', '.join(added)}." * bool(added))
+    added = control.scale(Run.open(run_dir), nodes, overrides or [])
+    print(f"Extra rollout nodes: {nodes}." + (f" Submitted {', '.join(added)}." if added else ""))
 
 
 def _accompany(run: Run, submission: Submission, wait: bool) -> None:
-    _shown(run, submission)
+    """Announce a submission, and follow it if it is local or the user asked to."""
+    _announce(run, submission)
     if wait or not submission.job_ids():
         follow(run, submission)
 
 
-def _shown(run: Run, submission: Submission) -> tuple[Run, Submission]:
-    print(f"Run directory: {run.root}\nPlan: {placement(run, submission).describe()}")
-    for role, text in describe_memory(run, submission).items():
+def _announce(run: Run, submission: Submission) -> tuple[Run, Submission]:
+    placement, memory = control.describe_plan(run, submission)
+    print(f"Run directory: {run.root}\nPlan: {placement}")
+    for role, text in memory.items():
         print(f"  {role}: {text}")
     if job_ids := submission.job_ids():
         print(f"Submitted job {job_ids[-1]}. See: dispatch_job status {shlex.quote(str(run.root))}")

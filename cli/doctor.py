@@ -1,7 +1,6 @@
 """The command that gets to know a cluster."""
 
 import os
-import sys
 from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -14,8 +13,7 @@ from .flags import with_slurm_flags
 from .options import Overrides, Profile
 
 if TYPE_CHECKING:
-    from ..cluster.backends.base import JobStatus
-    from ..cluster.side_jobs.probe import Findings
+    from ..api.doctor import Findings
 
 
 @with_slurm_flags
@@ -29,7 +27,7 @@ def doctor(
     profile: Profile = None,
 ) -> None:
     """Read the cluster, propose a profile, and try it with a small job."""
-    from ..api.doctor import propose, try_nodes, with_gpu_memory
+    from ..api.doctor import propose, save_profile, try_nodes, with_gpu_memory
 
     if write and os.path.lexists(user_profile()):
         raise BadInput(f"--write: {user_profile()} exists already. Edit it, or move it away.")
@@ -37,15 +35,12 @@ def doctor(
     overview = "".join(f"\n  {group.describe()}" for group in proposal.groups)
     print(f"The cluster has:{overview or ' no Slurm, so runs are local'}")
     print(f"\nA profile for it:\n{proposal.profile}", flush=True)
-    nodes = max(1, min(2, proposal.most_nodes)) if nodes is None else nodes
-    if nodes > 1 and not proposal.groups:
-        raise BadInput("--nodes: without Slurm there is only this machine")
-    parent = Path(os.path.abspath(folder))
-    findings = try_nodes(proposal.config, nodes, parent, _show_progress) if nodes else []
+    findings = [] if nodes == 0 else try_nodes(proposal, folder, nodes)
     for found in findings:
-        print("\n  ".join(_lines(found, parent)))
+        print("\n  ".join(_lines(found, folder)))
     if problems := [f"{found.host}: {text}" for found in findings for text in found.problems]:
-        raise Fatal("\n".join([f"the profile is not fit to use{', nor saved' * write}", *problems]))
+        verdict = "the profile is not fit to use" + (", nor saved" if write else "")
+        raise Fatal("\n".join([verdict, *problems]))
     if findings and (timed := findings[0].all_reduce):
         lag = max(found.file_lag_seconds or 0 for found in findings)
         print(
@@ -56,18 +51,10 @@ def doctor(
     if (complete := with_gpu_memory(proposal, findings)) != proposal.profile:
         print(f"\nWith the size of its GPUs, for the memory plan:\n{complete}")
     if write:
-        user_profile().parent.mkdir(parents=True, exist_ok=True)
-        with user_profile().open("x", encoding="utf-8") as file:
-            file.write(complete)
+        save_profile(complete)
         print(f"Saved the profile as {user_profile()}")
     elif not os.path.lexists(user_profile()):
         print(f"--write saves the profile as {user_profile()}")
-
-
-def _show_progress(tasks: list["JobStatus"]) -> None:
-    if (first := tasks[0]).job_id and len({task.state for task in tasks}) == 1:
-        reason = f" ({first.reason})" if first.state == "pending" and first.reason else ""
-        print(f"Job {first.job_id}: {first.state}{reason}", file=sys.stderr)
 
 
 def _lines(found: "Findings", folder: Path) -> list[str]:
@@ -78,6 +65,6 @@ def _lines(found: "Findings", folder: Path) -> list[str]:
         f"Node {found.host}",
         f"system   {found.system}",
         f"GPUs     {gpus or 'none'}",
-        f"imports  {', '.join(' '.join(each).strip() for each in found.versions.items())}",
-        f"folder   reads and writes {folder}",
+        f"imports  {', '.join(' '.join(pair).strip() for pair in found.versions.items())}",
+        f"folder   reads and writes {os.path.abspath(folder)}",
     ]

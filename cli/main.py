@@ -29,8 +29,8 @@ COMMANDS: dict[str, str] = {
     "stop": "control.stop",
     "resume": "control.resume",
     "scale": "control.scale",
-    "eval": "side.evaluate",
-    "export": "side.export",
+    "eval": "side_jobs.evaluate",
+    "export": "side_jobs.export",
     "doctor": "doctor.doctor",
     "image": "image.app",
 }
@@ -41,6 +41,14 @@ class _RunByDefault(TyperGroup):
 
     def resolve_command(self, ctx: Any, args: list[str]) -> Any:
         return super().resolve_command(ctx, args if args[0] in self.commands else ["run", *args])
+
+
+class _ToStandardError(logging.Handler):
+    """Shows the API's warnings and progress, and leaves standard output to the result."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        label = "warning: " if record.levelno >= logging.WARNING else ""
+        print(label + record.getMessage(), file=sys.stderr, flush=True)
 
 
 def make_app(only: str | None = None) -> typer.Typer:
@@ -68,9 +76,9 @@ def main() -> None:
     """Exit with status 2 for bad input, and with 1 for a run that failed or is damaged."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a login node's locale may be plain ASCII
         sys.stdout.reconfigure(errors="backslashreplace")
-    warnings, api_log = logging.StreamHandler(), logging.getLogger("slurmrl.api")
-    warnings.setFormatter(logging.Formatter("warning: %(message)s"))
-    api_log.handlers, api_log.propagate = [warnings], False
+    api_log = logging.getLogger("slurmrl.api")
+    api_log.handlers, api_log.propagate = [_ToStandardError()], False
+    api_log.setLevel(logging.INFO)
     try:
         arguments = _with_command(sys.argv[1:])
         gc.disable()  # importing makes no garbage, and looking for some takes a tenth of the start

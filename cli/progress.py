@@ -5,12 +5,10 @@ import signal
 import sys
 import time
 from collections import deque
-from collections.abc import Callable
 from contextlib import suppress
 from statistics import median
 
-from ..cluster.backends.local import LocalJob
-from ..cluster.state import job_state
+from ..api.control import RunningJob
 from ..config.durations import format_duration
 from ..config.errors import Fatal
 from ..protocol.files import Damaged
@@ -21,16 +19,19 @@ from ..tracking.log import Record, Tail
 from .status import gist
 
 _POLL_SECONDS = 0.3
-_SQUEUE_SECONDS = 10.0
 
 
 class Progress:
+    """Prints what a submission's attempts log, moving on to each new one as it begins."""
+
     def __init__(self, run: Run, submission: Submission) -> None:
         self._run, self._submission = run, submission
         self._following: tuple[Attempt, Tail, Tail] | None = None
+        """The attempt that is shown, with the tails of its metrics and of its warnings."""
         self._step_seconds: deque[float] = deque(maxlen=9)
 
     def show(self) -> None:
+        """Print what is new since the last call."""
         self._show_new_lines()
         with suppress(Damaged):  # it is for the agent to end the run, and to say why
             self._follow_newest_attempt()
@@ -49,9 +50,10 @@ class Progress:
 
     def _show_new_lines(self) -> None:
         if self._following:
-            for row in self._following[1].records():
-                print(self._step_line(row) if "loss" in row else evaluation_line(row))
-            for warning in self._following[2].records():
+            _, metrics, warnings = self._following
+            for row in metrics.records():
+                print(self._step_line(row) if "loss" in row else _evaluation_line(row))
+            for warning in warnings.records():
                 print(f"warning: {warning['text']}", file=sys.stderr)
         sys.stdout.flush()
 
@@ -66,36 +68,35 @@ class Progress:
         )
 
 
-def evaluation_line(row: Record) -> str:
-    scores = {k: v for k, v in row.items() if k.startswith("eval_reward") and v is not None}
+def _evaluation_line(row: Record) -> str:
     if "eval_loss" in row:
-        own = [
-            f"{k} {row[k]:.3f}" for k in ("eval_loss", "eval_accuracy") if row.get(k) is not None
-        ]
-        return f"evaluation of step {row['step']}: {', '.join(own)}"
-    named = [f"{name.rpartition('/')[2]} {value:.3f}" for name, value in scores.items()]
-    return f"evaluation of step {row['step']}: {', '.join(named if len(named) > 2 else named[:1])}"
+        names = [name for name in ("eval_loss", "eval_accuracy") if row.get(name) is not None]
+    else:
+        names = [name for name in row if name.startswith("eval_reward") and row[name] is not None]
+        names = names if len(names) > 2 else names[:1]  # a lone reward would repeat the sum
+    figures = (f"{name.rpartition('/')[2]} {row[name]:.3f}" for name in names)
+    return f"evaluation of step {row['step']}: {', '.join(figures)}"
 
 
 def follow(run: Run, submission: Submission) -> None:
-    progress = Progress(run, submission)
-    if submission.job_ids():
-        is_alive = _ask_slurm_sparingly(submission)
-    else:
-        is_alive = LocalJob(run, submission).is_alive
+    """Show a submission's progress until it ends, and raise Fatal if it fails.
+
+    Ctrl-C stops a local run, but only stops following one on Slurm.
+    """
+    progress, job = Progress(run, submission), RunningJob(run, submission)
+    if not submission.job_ids():
         signal.signal(signal.SIGINT, lambda *_: _interrupt(submission))
     try:
-        while is_alive():
+        while (end := job.poll()) is None:
             progress.show()
             time.sleep(_POLL_SECONDS)
     except KeyboardInterrupt:
         print("\nThe job goes on. `dispatch_job stop` ends it.", file=sys.stderr)
         raise
     progress.show()
-    state = job_state(submission)
-    if state.state == "failed":
-        raise Fatal(f"the run failed: {state.error}")
-    if state.state == "completed":
+    if end.state == "failed":
+        raise Fatal(f"the run failed: {end.error}")
+    if end.state == "completed":
         print(f"Completed. The model is in {run.export}")
     else:
         print(f"Stopped. To go on: dispatch_job resume {shlex.quote(str(run.root))}")
@@ -106,16 +107,3 @@ def _interrupt(submission: Submission) -> None:
     submission.request_stop(now=again)
     message = "Stopping now." if again else "Saving, then stopping. Ctrl-C again stops at once."
     print(f"\n{message}", file=sys.stderr)
-
-
-def _ask_slurm_sparingly(submission: Submission) -> Callable[[], bool]:
-    due = 0.0
-
-    def is_alive() -> bool:
-        nonlocal due
-        if time.monotonic() < due and not submission.ending():
-            return True
-        due = time.monotonic() + _SQUEUE_SECONDS
-        return job_state(submission).is_alive
-
-    return is_alive

@@ -19,10 +19,10 @@ def score(
     overrides: Overrides = None,
 ) -> None:
     """Run the rewards on saved completions, and print one JSON object for each."""
-    from ..api.score import score_file
+    from ..api.score import score as score_file
 
     rewards, errors, count = [], [], 0
-    for scored in score_file(load_config(config, overrides or []), file):
+    for scored in score_file(load_config(config, overrides or []), file, hide_torch=True):
         print(json.dumps(scored))
         count += 1
         if scored["reward"] is not None:

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from harness import wait_for
 
-from slurmrl.api.submit import create_run
+from slurmrl.api.submit import submit
 from slurmrl.config.load import load_config
 
 
@@ -22,11 +22,11 @@ def test_status_ends_in_the_right_state_once_slurm_has_forgotten(
         project.env[name] = value
     monkeypatch.chdir(project.folder)
 
-    def submit(name, setup, *options):
+    def queue(name, setup, *options):
         """In this process, to import transformers once. The set-up line stands in for training."""
         own = [f"run_dir={name}", "cluster.backend=slurm", f"cluster.setup=[{json.dumps(setup)}]"]
         config = load_config(Path("config.yaml"), [*own, "rewards=[exact]", *options])
-        return create_run(config)[1].job_ids()[-1]
+        return submit(config)[1].job_ids()[-1]
 
     def statuses():
         listed = json.loads(project.call("status", "--json").stdout)
@@ -36,10 +36,10 @@ def test_status_ends_in_the_right_state_once_slurm_has_forgotten(
         return {name: status["state"] for name, status in statuses().items()}
 
     jobs = {
-        "queued": submit("queued", "true", "cluster.sbatch.begin=now+1hour"),
-        "cancelled": submit("cancelled", "sleep 600", "cluster.time=1h", "cluster.exclusive=true"),
-        "unplugged": submit("unplugged", "sleep 600", "cluster.exclusive=true"),
-        "killed": submit("killed", "echo last words; kill -KILL $$; exit"),
+        "queued": queue("queued", "true", "cluster.sbatch.begin=now+1hour"),
+        "cancelled": queue("cancelled", "sleep 600", "cluster.time=1h", "cluster.exclusive=true"),
+        "unplugged": queue("unplugged", "sleep 600", "cluster.exclusive=true"),
+        "killed": queue("killed", "echo last words; kill -KILL $$; exit"),
     }
     expected = {"queued": "pending", "cancelled": "running", "unplugged": "running"}
     wait_for("the jobs", lambda: states() == expected | {"killed": "failed"}, 60)

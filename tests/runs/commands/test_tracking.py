@@ -14,7 +14,7 @@ from harness import Project
 from mlflow import MlflowClient
 from watching import Gateway, dashboard_of, only_run
 
-from slurmrl.api.submit import create_run
+from slurmrl.api.submit import submit
 from slurmrl.config import profiles
 from slurmrl.config.load import load_config
 from slurmrl.config.schema import Config
@@ -84,7 +84,7 @@ def test_a_sites_server_gets_curves_but_no_text(trained, dashboard, project, tmp
     with Gateway(dashboard.address, None) as server:
         profiles._SITE.write_text(f"tracking: {{uri: '{server.address}', experiment: site}}")
         words = ["data.system_prompt=my own words"]
-        run, _ = create_run(load_config(project.folder / "config.yaml", words, [profiles._SITE]))
+        run, _ = submit(load_config(project.folder / "config.yaml", words, [profiles._SITE]))
         shutil.copytree(trained.run.root / "attempts", run.root / "attempts", dirs_exist_ok=True)
         Mirror(run, server.address).sync("completed")
     shown, curve = only_run(dashboard.address, "site")

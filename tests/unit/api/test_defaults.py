@@ -9,7 +9,7 @@ import pytest
 import tiny
 from harness import SUPPORT
 
-from slurmrl.api import preflight
+from slurmrl.api.login_node import jobs, preparation, site
 from slurmrl.config.errors import BadInput
 from slurmrl.config.load import dump_config, load_config, load_saved
 
@@ -32,8 +32,8 @@ def settled(tmp_path, model):
         (tmp_path / "rows.jsonl").write_text(f"{json.dumps(row)}\n" * 100)
         config = load_config(tmp_path / path, overrides)
         (data := tmp_path / "data").mkdir(exist_ok=True)
-        _, facts, _, config = preflight.prepare_model_and_data(config, data)
-        config = preflight.count_steps(config, facts)
+        config, _, facts, _ = preparation._prepare(config, data, None)
+        config = jobs.count_steps(config, facts)
         (tmp_path / "saved.yaml").write_text(dump_config(config))
         return config
 
@@ -99,12 +99,12 @@ def test_a_job_for_a_cluster_never_falls_back_to_a_login_nodes_cpus(project, mon
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     overrides = ["cluster={backend: auto, gpus_per_node: null}", f"cluster.{asks}"]
     config = load_config(project.folder / "config.yaml", overrides)
-    config, plan = preflight.settle(config)
+    config, plan = site.settle(config)
     assert plan.gpus_per_node > 0
     with pytest.raises(BadInput, match=r"no sbatch here.*cluster\.backend=local"):
-        preflight.check_job(config, plan)
+        site.check_job(config, plan)
     for local in (overrides[:1], [*overrides, "cluster.gpus_per_node=0"]):
-        config, _ = preflight.settle(load_config(project.folder / "config.yaml", local))
+        config, _ = site.settle(load_config(project.folder / "config.yaml", local))
         assert config.cluster.backend == "local"
 
 

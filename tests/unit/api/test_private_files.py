@@ -10,9 +10,10 @@ import pytest
 import tiny
 from harness import Project, abandon
 
+from slurmrl.api.evaluate import evaluate
+from slurmrl.api.export import export
 from slurmrl.api.resume import resume
-from slurmrl.api.side_jobs import start_evaluation, start_export
-from slurmrl.api.submit import create_run
+from slurmrl.api.submit import submit
 from slurmrl.cluster.backends.local import LocalBackend
 from slurmrl.config.load import load_config
 
@@ -37,9 +38,9 @@ def lab(tmp_path, model, monkeypatch):
     os.umask(usual)
 
 
-def submit(project, *overrides):
+def submitted(project, *overrides):
     config = load_config(Path("config.yaml"), [f"run_dir={project.run.root}", *overrides])
-    run, submission = create_run(config)
+    run, submission = submit(config)
     abandon(submission)
     return run
 
@@ -55,7 +56,7 @@ def open_files(folder):
 
 
 def test_a_run_from_open_files_is_as_the_umask_makes_it(lab):
-    run = submit(lab)
+    run = submitted(lab)
     assert {mode(path) for path in (run.root, *run.root.rglob("*"))} == {0o755, 0o644}
 
 
@@ -64,14 +65,14 @@ def test_a_run_from_open_files_is_as_the_umask_makes_it(lab):
 )
 def test_a_private_source_makes_the_whole_run_private(lab, private):
     Path(private).chmod(mode(Path(private)) & 0o700)
-    assert open_files(submit(lab).root) == []
+    assert open_files(submitted(lab).root) == []
     assert mode(Path("../../model/config.json")) == 0o644 and os.umask(0o022) == 0o022
 
 
 def test_a_private_image_does_too(lab):
     from PIL import Image
 
-    from slurmrl.api.sources import data_sources
+    from slurmrl.api.login_node.sources import data_sources
     from slurmrl.data.store import Row, Writer
     from slurmrl.models.images import as_picture
 
@@ -116,7 +117,7 @@ def test_who_may_enter(tmp_path, require, home, file, same_group, folder, expect
 
 @pytest.mark.parametrize(("token", "expected"), [("", 0o755), ("made-up", 0o700)])
 def test_a_private_cache_counts_only_with_a_login(lab, monkeypatch, token, expected):
-    from slurmrl.api.sources import keep_private, model_sources
+    from slurmrl.api.login_node.sources import keep_private, model_sources
 
     (cache := lab.folder / "cache").mkdir(0o700)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(cache))
@@ -129,24 +130,24 @@ def test_a_private_cache_counts_only_with_a_login(lab, monkeypatch, token, expec
 
 def test_later_commands_bring_sources_of_their_own(lab, monkeypatch):
     monkeypatch.setattr(LocalBackend, "run_tasks", lambda *_, **__: None)
-    run = submit(lab)
+    run = submitted(lab)
 
-    def evaluate(*overrides):
-        return start_evaluation(run, overrides, "0", 1, [1], 1.0, lambda side: None).folder
+    def evaluated(*overrides):
+        return evaluate(run, overrides, steps="0", threshold=1.0).folder
 
     shutil.copyfile("eval.jsonl", "hard.jsonl")
     shutil.copyfile("rewards.py", "new.py")
-    assert mode(evaluate("data.eval=hard.jsonl") / "data") == 0o755
+    assert mode(evaluated("data.eval=hard.jsonl") / "data") == 0o755
     for name in ("hard.jsonl", "new.py"):
         os.chmod(name, 0o600)
-    assert open_files(evaluate("data.eval=hard.jsonl")) == []
-    assert open_files(folder := evaluate("rewards=[new.py:vowels]")) == []
+    assert open_files(evaluated("data.eval=hard.jsonl")) == []
+    assert open_files(folder := evaluated("rewards=[new.py:vowels]")) == []
     assert load_config(folder / "config.yaml").rewards[0].fn.startswith(f"{folder}/code/")
     assert mode(run.root) == 0o755
 
-    submission = resume(run, ["rewards=[new.py:vowels]"], None, refresh_code=True)
+    submission = resume(run, ["rewards=[new.py:vowels]"], refresh_code=True)
     assert mode(run.root) == 0o700 and open_files(run.code(submission)) == []
-    start_export(run, [], "0", out := run.root.with_name("out"), False, lambda side: None)
+    export(run, out := run.root.with_name("out"), step="0")
     assert mode(out) == 0o700
 
 
@@ -161,11 +162,11 @@ def test_all_that_a_job_makes_from_private_data_is_private(lab):
 def test_a_private_config_makes_the_run_private(lab):
     os.chmod("config.yaml", 0o600)
     config = load_config(Path("config.yaml"), [f"run_dir={lab.run.root}"])
-    assert mode(create_run(config, Path("config.yaml"))[0].root) == 0o700
+    assert mode(submit(config, Path("config.yaml"))[0].root) == 0o700
 
 
 def test_a_later_edit_of_a_file_beside_the_reward_does_not_reach_the_run(lab):
-    run = submit(lab)
+    run = submitted(lab)
     Path("words.txt").write_text("edited")
     assert (run.code(run.submission(1)) / "words.txt").read_text() == "yes"
 

@@ -7,7 +7,7 @@ import pytest
 from harness import abandon, wait_for
 
 from slurmrl.api.resume import resume
-from slurmrl.api.submit import create_run, dry_run
+from slurmrl.api.submit import dry_run, submit
 from slurmrl.config.errors import BadInput
 from slurmrl.config.load import dump_config, load_config, load_saved
 from slurmrl.config.schema import Reward
@@ -117,12 +117,12 @@ def test_sound_names_are_not_refused(load, monkeypatch):
 
 
 def test_a_run_that_saved_a_secret_before_still_resumes(load):
-    run, first = create_run(load("cluster.env.OLD=abc"))
+    run, first = submit(load("cluster.env.OLD=abc"))
     abandon(first)
     first.config_path.write_text(first.config_path.read_text().replace("OLD:", "JUDGE_KEY:"))
     with pytest.raises(BadInput, match="looks like a secret"):
-        resume(run, ["cluster.env.JUDGE_KEY=new"], None, False)
-    assert resume(run, [], None, False).config.cluster.env["JUDGE_KEY"] == "abc"
+        resume(run, ["cluster.env.JUDGE_KEY=new"])
+    assert resume(run, []).config.cluster.env["JUDGE_KEY"] == "abc"
 
 
 def test_a_run_that_began_with_all_secrets_keeps_them(load):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from harness import Project, wait_for
 
-from slurmrl.api.known_runs import remember
+from slurmrl.api.login_node.known_runs import remember
 from slurmrl.cluster.backends.base import JobStatus
 from slurmrl.cluster.nodes import describe_nodes
 from slurmrl.cluster.state import job_state

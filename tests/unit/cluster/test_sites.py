@@ -8,7 +8,7 @@ import pytest
 from harness import DISPATCH_JOB
 from typer.testing import CliRunner
 
-from slurmrl.api.resume import config_after
+from slurmrl.api.login_node.jobs import config_after
 from slurmrl.cli.main import make_app
 from slurmrl.cluster.backends.slurm import site
 from slurmrl.config import profiles

@@ -9,7 +9,7 @@ import tiny_chat
 from playing import Stage, in_turn
 from tiny import learnt, turns
 
-from slurmrl.api import side_jobs as side_submit
+from slurmrl.api.evaluate import _prepare_rows
 from slurmrl.config.errors import BadInput
 from slurmrl.config.load import load_config
 from slurmrl.data.store import Rows
@@ -212,7 +212,7 @@ def test_a_later_evaluation_with_another_template_takes_the_rows_that_were_held_
     def evaluated(override):
         side = SideFolder.create(run, "evals")
         config = load_config(project.folder / "config.yaml", [*options, override])
-        side_submit._prepare(config, side, False)
+        _prepare_rows(config, side)
         return [row.prompt for row in Rows(side.data, "eval")]
 
     assert evaluated("data.prompt_template=so {prompt}") == [

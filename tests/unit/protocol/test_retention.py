@@ -5,7 +5,7 @@ from harness import wait_for
 from simulation import World
 
 from slurmrl.api import resume
-from slurmrl.api import side_jobs as side_submit
+from slurmrl.api.login_node.side_jobs import choose_checkpoints
 from slurmrl.config.errors import Fatal
 from slurmrl.protocol.weights.checkpoints import step_of
 from slurmrl.protocol.weights.manifest import is_sealed
@@ -45,13 +45,13 @@ def test_a_rewind_keeps_the_later_checkpoints_that_were_for_good(tmp_path):
     world.finish(world.start_trainer())
     assert on_disk(world) == ["1-step-000002", "1-step-000004", "3-step-000003"]
     assert world.check() == 3
-    assert side_submit._choose(world.run, "4", "--step") == {4: "1-step-000004"}
-    assert list(side_submit._choose(world.run, "all", "--steps")) == [2, 3]
+    assert choose_checkpoints(world.run, "4", "--step") == {4: "1-step-000004"}
+    assert list(choose_checkpoints(world.run, "all", "--steps")) == [2, 3]
 
     world.config = world.config.with_values({"trainer.steps": 4})
     world.finish(world.start_trainer())
-    assert side_submit._choose(world.run, "4", "--step") == {4: "4-step-000004"}
-    assert side_submit._choose(world.run, "1-step-000004", "--step") == {4: "1-step-000004"}
+    assert choose_checkpoints(world.run, "4", "--step") == {4: "4-step-000004"}
+    assert choose_checkpoints(world.run, "1-step-000004", "--step") == {4: "1-step-000004"}
 
 
 def test_a_rewind_can_be_undone(tmp_path):

@@ -5,29 +5,36 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..config.references import command_scripts, node_functions, other_models, transforms, user_file
-from ..config.schema import Config
-from ..data.readers.files import find_files
-from ..data.store import image_files
-from ..models.files import freeze_model, locate_model, small_files, weight_files
-from ..protocol.run.access import restrict
-from ..protocol.run.directory import Run
-from ..runtime.freezing import CodeSnapshot
-from .preflight import warn
+from ...config.references import (
+    command_scripts,
+    node_functions,
+    other_models,
+    transforms,
+    user_file,
+)
+from ...config.schema import Config
+from ...data.readers.files import find_files
+from ...data.store import image_files
+from ...models.files import freeze_model, locate_model, small_files, weight_files
+from ...protocol.run.access import restrict
+from ...protocol.run.directory import Run
+from ...runtime.freezing import CodeSnapshot
+from . import log
 
 
 @dataclass(frozen=True)
-class Code:
+class UserCode:
     """The Python files and the further models that a job needs, as they are on the login node."""
 
     files: list[Path]
     snapshots: dict[Path, CodeSnapshot]
-    """By folder."""
+    """For each folder that holds some of `files`, they and all that they import or name."""
     models: dict[str, Path]
     """The folders of reward models and teachers, by their path in the config."""
 
     @classmethod
-    def find(cls, config: Config, run: Run) -> "Code":
+    def find(cls, config: Config, run: Run) -> "UserCode":
+        """Find what a config names, and download the models that are on the hub."""
         files = [*_files(node_functions(config)), *map(Path, command_scripts(config).values())]
         snapshots = {
             folder: CodeSnapshot([file for file in files if file.parent == folder], run.root)
@@ -37,17 +44,18 @@ class Code:
         return cls(files, snapshots, {name: locate_model(name, key) for name, key in keys.items()})
 
     def sources(self) -> Iterator[Path]:
+        """Yield the files that `freeze` copies, for `keep_private`."""
         for snapshot in self.snapshots.values():
             yield from snapshot.sources
         for name, folder in self.models.items():
             yield from model_sources(name, folder)
 
     def freeze(self, target: Path, run: Run) -> dict[str, str]:
-        """Returns where the copy of each file and model is, relative to the run directory."""
+        """Copy all into `target`. Returns each file's and model's copy, relative to the run."""
         copies: dict[str, Path] = {}
         for index, (folder, snapshot) in enumerate(self.snapshots.items()):
-            snapshot.write(own := target / (f"folder-{index + 1}" if index else ""))
-            copies |= {str(file): own / file.name for file in self.files if file.parent == folder}
+            snapshot.write(copy := target / (f"folder-{index + 1}" if index else ""))
+            copies |= {str(file): copy / file.name for file in self.files if file.parent == folder}
             _warn_of_links(snapshot.too_large, "it is too large")
             _warn_of_links(snapshot.credentials, "it seems to hold credentials")
         for index, (name, folder) in enumerate(self.models.items()):
@@ -57,7 +65,7 @@ class Code:
 
 
 def data_sources(config: Config, prepared: Path, run: Run) -> Iterator[Path]:
-    """What the rows in the folder `prepared` were made from."""
+    """Yield the files from which the rows in the folder `prepared` were made."""
     for split, sources in (("train", config.data.train), ("eval", config.data.eval)):
         for source in sources:
             if os.path.isabs(source.path):
@@ -71,18 +79,20 @@ def data_sources(config: Config, prepared: Path, run: Run) -> Iterator[Path]:
 
 
 def model_sources(name: str, folder: Path) -> list[Path]:
+    """Return the files of a model, which the config calls `name`, for `keep_private`."""
     return [*small_files(folder), *weight_files(folder)] if os.path.isabs(name) else _hub_cache()
 
 
 def keep_private(folder: Path, sources: Iterable[Path]) -> None:
+    """Close `folder` to whoever cannot read all of `sources`, and warn if that changes it."""
     if reason := restrict(folder, sources):
-        warn([f"not everyone can read {reason}, so {folder} is closed to them too"])
+        log.warning(f"not everyone can read {reason}, so {folder} is closed to them too")
 
 
 def _warn_of_links(paths: list[Path], why: str) -> None:
     if paths:
         more = f" The same goes for {len(paths) - 1:,} more." if paths[1:] else ""
-        warn([f"{paths[0]} is linked and not frozen, as {why}. Leave it as it is.{more}"])
+        log.warning(f"{paths[0]} is linked and not frozen, as {why}. Leave it as it is.{more}")
 
 
 def _hub_cache() -> list[Path]:

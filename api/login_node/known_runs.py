@@ -5,8 +5,8 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from ..protocol import files
-from ..protocol.run.directory import Run
+from ...protocol import files
+from ...protocol.run.directory import Run
 
 
 def remember(run: Run) -> None:

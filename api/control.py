@@ -1,0 +1,89 @@
+"""Acting on a run that has been submitted: staying with it, stopping it and adding nodes."""
+
+import time
+from collections.abc import Sequence
+
+from ..cluster import nodes as cluster_nodes
+from ..cluster import state
+from ..cluster.backends.base import JobStatus
+from ..cluster.backends.local import LocalJob
+from ..cluster.plan.placement import make_extra_plan, make_plan
+from ..config.errors import BadInput
+from ..config.schema import LaterJob, may_change
+from ..protocol import files
+from ..protocol.run.access import as_private_as
+from ..protocol.run.directory import Run
+from ..protocol.run.submission import Submission
+from .login_node import jobs, site, warn
+
+_SQUEUE_SECONDS = 10.0
+
+
+class RunningJob:
+    """Tells when a submission has ended. A local one starts, and restarts, only when polled."""
+
+    def __init__(self, run: Run, submission: Submission) -> None:
+        self._submission, self._next_query = submission, 0.0
+        self._local = None if submission.job_ids() else LocalJob(run, submission)
+
+    def poll(self) -> JobStatus | None:
+        """Return how the job ended, or None while it lives. It is cheap enough to call often."""
+        if self._local:
+            return None if self._local.is_alive() else state.job_state(self._submission)
+        if time.monotonic() < self._next_query and not self._submission.ending():
+            return None
+        self._next_query = time.monotonic() + _SQUEUE_SECONDS
+        status = state.job_state(self._submission)
+        return None if status.is_alive else status
+
+
+def describe_plan(run: Run, submission: Submission) -> tuple[str, dict[str, str]]:
+    """Return the submission's placement in words, and each role's memory plan if it is known."""
+    placement = cluster_nodes.placement(run, submission)
+    return placement.describe(), cluster_nodes.describe_memory(run, submission)
+
+
+def stop(run: Run, now: bool = False) -> str:
+    """Ask a run to stop, after a save unless `now`. Returns the state in which it was found."""
+    submission = state.last_submission(run)
+    if (found := state.job_state(submission).state) in ("pending", "running"):
+        state.request_stop(submission, now)
+    return found
+
+
+def scale(run: Run, nodes: int, overrides: Sequence[str] = ()) -> list[str]:
+    """Set the number of extra rollout nodes, each a Slurm job. Returns the ids of the new jobs."""
+    submission = state.last_submission(run)
+    config = jobs.config_after(submission, overrides)
+    if config.algorithm.is_offline:
+        raise BadInput(f"{config.algorithm.name} has no rollouts to add nodes for")
+    for key in jobs.changed_keys(submission.config, config):
+        if not may_change(LaterJob.SCALE, key):
+            raise BadInput(f"{key} must be the same on all rollout nodes")
+    state.cancel_extras(submission, keep=nodes)
+    missing = nodes - len(state.live_extras(submission))
+    if missing <= 0:
+        return []
+    if (found := state.job_state(submission).state) not in ("pending", "running"):
+        raise BadInput(f"the run is {found}. Resume it first.")
+
+    if (gpus := config.cluster.gpus_per_node) is None:
+        gpus = make_plan(submission.config).gpus_per_node
+    config = config.with_values({"cluster.backend": "slurm", "cluster.gpus_per_node": gpus})
+    config = site.settle_backend(config, submission.config)
+    plan, added = make_extra_plan(config), []
+    warn(site.check_job(config, plan))
+    for _ in range(missing):
+        index = max(submission.extras(), default=0) + 1
+        extra = submission.extra(index)
+        with as_private_as(run.root):
+            extra.folder.mkdir(parents=True)
+            try:
+                jobs.freeze(run, submission, config, plan, submission.origin.code, index)
+                jobs.plan_memory(run, extra, plan)
+                jobs.enqueue(extra)
+            except BaseException:
+                files.remove(extra.folder)
+                raise
+        added += extra.job_ids()
+    return added

@@ -1,0 +1,48 @@
+"""The quick checks of a config's paths, which import none of the user's code and fetch nothing."""
+
+import os
+
+from ...cluster.backends import backend_for
+from ...cluster.containers.runtimes import check_container
+from ...config import references
+from ...config.errors import BadInput
+from ...config.schema import Config
+from ...data.preparation.prepare import check_first_rows
+from ...models.files import check_model_path
+from ...protocol.run.directory import Run
+from ...rewards.row_check import RewardCheck
+
+
+def check_run_dir(run: Run) -> None:
+    """Refuse a folder in which no new run can be created."""
+    if run.root.is_dir() and run.exists():
+        raise BadInput(
+            f"run_dir {run.root} already holds a run. "
+            "Choose another, or continue it with `dispatch_job resume`."
+        )
+    if run.root.exists() and (not run.root.is_dir() or any(run.root.iterdir())):
+        raise BadInput(f"run_dir {run.root} exists, and is not an empty folder")
+    if not (above := next(p for p in run.root.parents if p.exists())).is_dir():
+        raise BadInput(f"run_dir: cannot create {run.root}: {above} is a file")
+
+
+def check_files(config: Config) -> None:
+    """Check that all of a new run's files are there, and read the first rows of its data."""
+    if container := backend_for(config).container(config):
+        check_container(container)
+    check_model_path(config.model.path)
+    check_function_files(config)
+    check_first_rows(config, RewardCheck)
+
+
+def check_function_files(config: Config, with_transforms: bool = True) -> None:
+    """Check that the user's Python files and scripts are there, and the further models too."""
+    functions = references.node_functions(config)
+    if with_transforms:
+        functions |= references.transforms(config)
+    paths = {key: references.user_file(function) for key, function in functions.items()}
+    for key, path in (paths | references.command_scripts(config)).items():
+        if path and not os.path.isfile(path):
+            raise BadInput(f"{key}: there is no file {path}")
+    for key, path in references.other_models(config).items():
+        check_model_path(path, key)

@@ -1,0 +1,55 @@
+"""The slow half of what `check` and `submit` share: a new run, worked out but not yet created."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ...cluster.hardware import expected_hardware
+from ...cluster.plan.disk import least_disk_bytes, peak_disk_bytes
+from ...cluster.plan.placement import Plan
+from ...cluster.plan.verdict import judge
+from ...cluster.plan.workload import Workload
+from ...config.errors import BadInput
+from ...config.schema import Config
+from ...data.store import Summary
+from .jobs import count_steps
+from .preparation import Prepared, prepare_in_child
+from .trials import load_functions, try_rewards
+
+
+class Draft:
+    """A new run's final config, its prepared rows, and its needs of memory and disk."""
+
+    def __init__(self, prepared: Prepared, plan: Plan) -> None:
+        self.prepared, self.summary = prepared, Summary.read(prepared.rows)
+        self.config = count_steps(prepared.config, prepared.facts)
+        self.workload = Workload.read(self.config, prepared.facts, plan, prepared.model)
+        self.hardware = expected_hardware(self.config, plan)
+        self.verdict = judge(self.workload, self.hardware)
+        self._data_bytes = sum(path.stat().st_size for path in prepared.rows.iterdir())
+        self.peak_disk_bytes = peak_disk_bytes(self.workload, self._data_bytes)
+
+    def check_disk(self, run_dir: Path) -> list[str]:
+        """Refuse a run that is sure to fill the disk. Returns a warning for one that may."""
+        folder = next(path for path in (run_dir, *run_dir.parents) if path.exists())
+        total, _, free = shutil.disk_usage(folder)
+        if not total:  # some FUSE filesystems report no size
+            return []
+        room, peak = f"and {folder} has {free / 1e9:,.1f} GB free", self.peak_disk_bytes
+        if (least := least_disk_bytes(self.workload, self._data_bytes)) > free:
+            raise BadInput(
+                f"the run needs at least {least / 1e9:,.1f} GB, {room}. Choose another run_dir, or "
+                "keep fewer checkpoints (checkpoint.keep, checkpoint.keep_every_steps)."
+            )
+        return [f"the run may need {peak / 1e9:,.1f} GB, {room}"] if peak > free else []
+
+
+@contextmanager
+def draft_run(config: Config, plan: Plan) -> Iterator[tuple[Draft, list[str]]]:
+    """Load the user's code, prepare the data and try the rewards. Yields the draft and warnings."""
+    not_loaded = load_functions(config)
+    with prepare_in_child(config) as prepared:
+        draft = Draft(prepared, plan)
+        failed = [] if not_loaded else try_rewards(draft.config, prepared.rows)
+        yield draft, [*not_loaded, *draft.summary.warnings, *failed]

@@ -1,0 +1,80 @@
+"""What all jobs of a run share, the first and the later ones: their configs, and being queued."""
+
+import math
+import os
+from collections.abc import Sequence
+from fractions import Fraction
+
+from ...cluster.backends import backend_for
+from ...cluster.hardware import expected_hardware
+from ...cluster.plan.placement import Plan
+from ...cluster.plan.verdict import judge
+from ...cluster.plan.workload import Workload
+from ...config.errors import BadInput
+from ...config.load import flatten, load_saved
+from ...config.schema import Config
+from ...protocol.run.directory import Facts, Run
+from ...protocol.run.submission import Origin, Submission, this_process
+
+
+def config_after(submission: Submission, overrides: Sequence[str]) -> Config:
+    """Load the config for a later job, which must not wait for what the first one waited for."""
+    once = [name for name in ("dependency", "begin") if submission.config.cluster.sbatch.get(name)]
+    dropped = [f"cluster.sbatch.{name}=null" for name in once]
+    return load_saved(submission.config_path, [*dropped, *overrides])
+
+
+def changed_keys(old: Config, new: Config) -> list[str]:
+    before, after = flatten(old), flatten(new)
+    return [key for key in {**before, **after} if before.get(key) != after.get(key)]
+
+
+def count_steps(config: Config, facts: Facts) -> Config:
+    """Return the config with `trainer.epochs` turned into `trainer.steps`."""
+    trainer = config.trainer
+    if trainer.epochs is None:
+        return config
+    prompts = Fraction(str(trainer.epochs)) * facts.rows["train"]
+    steps = {"trainer.steps": math.ceil(prompts / trainer.prompts_per_step)}
+    config = config.with_values(steps | {"trainer.epochs": None})
+    return config.with_derived(steps) if "trainer.steps" in config.derived else config
+
+
+def check_context(config: Config, facts: Facts) -> None:
+    """Refuse a later job whose completions would not fit behind the longest prepared prompt."""
+    # An episode's turns get whatever room is left.
+    is_single_turn = not config.algorithm.is_offline and not config.environment.is_on
+    new_tokens = config.rollout.max_new_tokens if is_single_turn else 0
+    if facts.context_length and facts.longest_prompt + new_tokens > facts.context_length:
+        raise BadInput(
+            f"rollout.max_new_tokens={new_tokens} and the longest prompt's {facts.longest_prompt} "
+            f"tokens exceed the model's {facts.context_length} positions"
+        )
+
+
+def freeze(
+    run: Run,
+    submission: Submission,
+    config: Config,
+    plan: Plan,
+    code: dict[str, str],
+    extra: int | None = None,
+) -> None:
+    """Write the config and the script of a submission's main job, or of an `extra` node's.
+
+    `code` gives the frozen copy of each of the user's files, as `UserCode.freeze` returns them.
+    """
+    script = backend_for(config).stage(config, plan, run, submission, extra)
+    submission.job(extra).freeze(config, Origin(*this_process(), os.getcwd(), code), script)
+
+
+def plan_memory(run: Run, job: Submission, plan: Plan) -> None:
+    """Record the memory plan of a later job that is frozen, or refuse it if none fits."""
+    work = Workload.read(run.with_frozen_code(job), run.facts, plan, run.model)
+    hardware = expected_hardware(job.config, plan)
+    if memory := judge(work, hardware, job.shortages(), is_new_run=False).enforce():
+        job.record_memory_plan(memory)
+
+
+def enqueue(job: Submission) -> None:
+    backend_for(job.config).submit(job)

@@ -1,0 +1,114 @@
+"""Trying the user's code before a job waits in the queue: loading it, and calling the rewards."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from ...cluster.backends import backend_for
+from ...config.errors import BadInput
+from ...config.load import flatten
+from ...config.references import episode_functions, node_functions
+from ...config.schema import BUILTIN_REWARDS, Config, Reward
+from ...data.store import Row, Rows, Summary
+from ...episodes.host import EpisodeHost
+from ...rewards.batch import Batch, Builtin
+from ...rewards.builtin import builtins_of
+from ...rewards.model import RewardModel
+from ...rewards.pool import MADE_UP_COMPLETION, RewardPool
+from ...rewards.process import RewardFailed, RewardProcess
+from ...runtime.sandbox.launch import NO_ISOLATION
+from .site import refuse_unless_in_image
+
+_TRIAL_SECONDS = 10.0
+_SERVED = ("judge", "remote")
+# No other completion, and no other machine, would mend these errors.
+_CERTAIN = re.compile(
+    r"^(TypeError: .* missing \d+ required|NameError: |the row has no |it must return a list)",
+    re.MULTILINE,
+)
+_MISSING_KEY = re.compile(rf"^KeyError: (?!'?{MADE_UP_COMPLETION}'?$)", re.MULTILINE)
+
+
+def load_functions(config: Config) -> list[str]:
+    """Load the user's code in child processes, as the job will, and refuse what cannot load.
+
+    Returns a warning for each function that fails here, but may load on the nodes.
+    """
+    process, warnings = RewardProcess(config), []
+    loads: dict[str, Callable[[], object]] = {}
+    for index, builtin in enumerate(builtins_of(config)):
+        if isinstance(builtin, RewardModel):
+            builtin.locate(f"rewards.{index}.args.path")  # it may be too large to load here
+        elif builtin is None or type(builtin).start is not Builtin.start:  # it has work to do
+            loads[f"rewards.{index}.fn"] = partial(process.load, index)
+    for key, reference in node_functions(config).items():
+        if key not in episode_functions(config):
+            loads.setdefault(key, partial(process.import_function, reference))
+    try:
+        for key, load in loads.items():
+            try:
+                load()
+            except RewardFailed as failure:
+                problem = f"{key}: cannot load {flatten(config)[key]}:\n{failure}"
+                warnings.append(_refuse_unless_nodes_differ(config, key, problem))
+    finally:
+        process.kill()
+    try:
+        if config.environment.is_on:
+            EpisodeHost(config).close()
+    except BadInput as error:
+        key = str(error).partition(":")[0]
+        warnings.append(_refuse_unless_nodes_differ(config, key, str(error)))
+    return warnings
+
+
+def _refuse_unless_nodes_differ(config: Config, key: str, problem: str) -> str:
+    may_differ = f"\n{NO_ISOLATION}" in problem or key == "environment.command"
+    if may_differ and not backend_for(config).runs_here:
+        return f"{problem}\nIf it is the same on the nodes, the run will stop."
+    missing = re.search(r"^ModuleNotFoundError: No module named '(.+?)'", problem, re.M)
+    return refuse_unless_in_image(config, missing and missing[1], key, problem)
+
+
+def try_rewards(config: Config, prepared: Path) -> list[str]:
+    """Call each of the user's rewards and servers once for each data set. Returns warnings."""
+    if config.algorithm.is_offline:
+        return []
+    rewards = [  # a server may only be up once the job runs
+        replace(reward, timeout_seconds=min(reward.timeout_seconds, _TRIAL_SECONDS))
+        for reward in config.rewards
+        if reward.fn in _SERVED or reward.fn not in BUILTIN_REWARDS
+    ]
+    quick = replace(config, rewards=rewards)
+    pool, size, warnings = RewardPool(quick, 1), config.rollout.group_size, []
+    try:
+        for row in first_rows(prepared, 1):
+            batch = Batch(row, [MADE_UP_COMPLETION] * size, [row.token_ids[-1:]] * size)
+            scores = pool.submit(batch).result()
+            for reward, name in zip(quick.rewards, scores.parts, strict=True):
+                if error := scores.failures.errors.get(name):
+                    problem = f"with a made-up completion for data set {row.data_set}, "
+                    warnings.append(_refuse_if_certain(problem + error, reward, row))
+    finally:
+        pool.close()
+    return warnings
+
+
+def _refuse_if_certain(problem: str, reward: Reward, row: Row) -> str:
+    # A missing key is a column, unless the user expects this reward to fail on some completions.
+    if _CERTAIN.search(problem) or (reward.on_failure is None and _MISSING_KEY.search(problem)):
+        raise BadInput(f"{problem}\nThe row's columns are: {', '.join(row.columns)}")
+    return problem
+
+
+def first_rows(prepared: Path, count: int) -> Iterator[Row]:
+    """Yield the first `count` rows of each data set in a folder of prepared rows."""
+    data_sets = Summary.read(prepared).data_sets
+    for split in ("train", "eval"):
+        rows, first = Rows(prepared, split), 0
+        for data_set in data_sets:
+            if data_set["split"] == split:
+                yield from (rows[first + i] for i in range(min(count, data_set["rows"])))
+                first += data_set["rows"]
