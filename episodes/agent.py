@@ -1,4 +1,4 @@
-"""One episode of an existing agent: a function or a program, with a chat URL of its own."""
+"""One episode of a user's agent: a function or a program, with a chat URL of its own."""
 
 import asyncio
 import inspect
@@ -17,15 +17,19 @@ from ..config.references import user_file
 from ..config.schema import Environment
 from ..runtime.user_code import forget_folder, load_function
 from .chat_server import ChatServer
-from .link import Link, as_reward, awaited, loading
+from .link import WorkerLink, as_reward, awaited, loading
 
-_OURS = ("row", "base_url", "api_key")
+_OFFERED = ("row", "base_url", "api_key")
+"""The arguments that an agent's function is given, if it names them."""
 
 
-class Agent:
+class UserAgent:
+    """Plays episodes with `environment.agent` or `environment.command`."""
+
     def __init__(self, settings: Environment) -> None:
+        """Runs before the forks, so that it imports the agent's libraries for them all."""
         self._settings = settings
-        for name in ("NO_PROXY", "no_proxy"):
+        for name in ("NO_PROXY", "no_proxy"):  # or a site's proxy would be sent the calls
             known = os.environ.get(name) or os.environ.get(name.swapcase())
             os.environ[name] = ",".join(filter(None, [known, "127.0.0.1"]))
         if settings.command and not shutil.which(settings.command[0]):
@@ -37,35 +41,43 @@ class Agent:
                 loading("environment.agent", settings.agent),
             ):
                 function = load_function(settings.agent)
-                inspect.signature(function).bind(**self._arguments(function, dict.fromkeys(_OURS)))
+                inspect.signature(function).bind(
+                    **self._arguments(function, dict.fromkeys(_OFFERED))
+                )
 
-    def __call__(self, link: Link, row: dict[str, Any]) -> None:
+    def __call__(self, link: WorkerLink, row: dict[str, Any]) -> None:
         server = ChatServer(link, self._settings.policy_names)
         try:
             with _pointing_at(server.url, server.key):
                 agent = self._settings.agent
-                result = self._call(agent, row, server) if agent else self._run(row)
+                result = (
+                    self._call_function(agent, row, server) if agent else self._run_command(row)
+                )
         except BaseException:
-            link.end["agent_failed"] = True
+            link.result["agent_failed"] = True
             raise
-        is_number = hasattr(result, "__float__")
-        given = result.get("reward") if isinstance(result, dict) else result if is_number else None
-        link.end["reward"] = as_reward(given, "an agent")
+        if isinstance(result, dict):
+            link.result["reward"] = as_reward(result.get("reward"), "an agent")
+        elif hasattr(result, "__float__"):
+            link.result["reward"] = as_reward(result, "an agent")
 
-    def _call(self, reference: str, row: dict[str, Any], server: ChatServer) -> Any:
-        if file := user_file(reference):  # its libraries stay loaded, and its clients are made anew
+    def _call_function(self, reference: str, row: dict[str, Any], server: ChatServer) -> Any:
+        """Imports the agent's code afresh, so that a client at its top gets this episode's URL."""
+        if file := user_file(reference):
             forget_folder(os.path.dirname(file))
         else:
             package = re.split("[.:]", reference)[0]
-            for name in [each for each in sys.modules if each.partition(".")[0] == package]:
+            for name in [name for name in sys.modules if name.partition(".")[0] == package]:
                 del sys.modules[name]
         function = load_function(reference)
-        ours = dict(zip(_OURS, (row, server.url, server.key), strict=True))
-        result = function(**self._arguments(function, ours))
+        offered = dict(zip(_OFFERED, (row, server.url, server.key), strict=True))
+        result = function(**self._arguments(function, offered))
         return asyncio.run(awaited(result)) if inspect.isawaitable(result) else result
 
-    def _run(self, row: dict[str, Any]) -> Any:
-        """Through files, since a process that it leaves behind would hold a pipe open."""
+    def _run_command(self, row: dict[str, Any]) -> Any:
+        """Runs the command, and returns its last line if that is a JSON object.
+
+        It uses files, since a process that the command leaves behind would hold a pipe open."""
         with (
             open(os.memfd_create("row"), "w+") as given,
             open(os.memfd_create("out"), "w+b") as out,
@@ -82,21 +94,23 @@ class Agent:
                 return result
         return None
 
-    def _arguments(self, function: Any, ours: dict[str, Any]) -> dict[str, Any]:
+    def _arguments(self, function: Any, offered: dict[str, Any]) -> dict[str, Any]:
         parameters = inspect.signature(function).parameters
-        takes_all = any(each.kind == each.VAR_KEYWORD for each in parameters.values())
-        return {n: v for n, v in ours.items() if takes_all or n in parameters} | self._settings.args
+        takes_all = any(p.kind == p.VAR_KEYWORD for p in parameters.values())
+        return {
+            n: v for n, v in offered.items() if takes_all or n in parameters
+        } | self._settings.args
 
 
 @contextmanager
 def _pointing_at(url: str, key: str) -> Iterator[None]:
-    """Only for a while, since a scorer may call the user's own API."""
-    ours = {"OPENAI_BASE_URL": url, "OPENAI_API_BASE": url, "OPENAI_API_KEY": key}
-    theirs = {name: os.environ[name] for name in ours if name in os.environ}
-    os.environ.update(ours)
+    """Points OpenAI's clients at a URL, and then back: a scorer may call the user's own API."""
+    variables = {"OPENAI_BASE_URL": url, "OPENAI_API_BASE": url, "OPENAI_API_KEY": key}
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
     try:
         yield
     finally:
-        for name in ours:
+        for name in variables:
             os.environ.pop(name, None)
-        os.environ.update(theirs)
+        os.environ.update(before)

@@ -15,18 +15,18 @@ class _Strict(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
 
-class _Text(BaseModel):
+class _TextPart(BaseModel):
     type: Literal["text"]
     text: str
 
 
-class _Url(BaseModel):
+class _ImageUrl(BaseModel):
     url: str
 
 
-class _Image(BaseModel):
+class _ImagePart(BaseModel):
     type: Literal["image_url"]
-    image_url: _Url
+    image_url: _ImageUrl
 
 
 class _Function(BaseModel):
@@ -34,7 +34,7 @@ class _Function(BaseModel):
     arguments: str
 
 
-class _Call(BaseModel):
+class _ToolCall(BaseModel):
     id: str = ""
     type: Literal["function"] = "function"
     function: _Function
@@ -42,18 +42,21 @@ class _Call(BaseModel):
 
 class _Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Annotated[_Text | _Image, Field(discriminator="type")]] | None = None
+    content: str | list[Annotated[_TextPart | _ImagePart, Field(discriminator="type")]] | None = (
+        None
+    )
     name: str | None = None
-    tool_calls: list[_Call] | None = None
+    tool_calls: list[_ToolCall] | None = None
     tool_call_id: str | None = None
 
-    def plain(self) -> Message:
+    def normalized(self) -> Message:
+        """The message as chat templates expect it: its content is text unless it has images."""
         message = self.model_dump(exclude_none=True)
         parts = self.content if isinstance(self.content, list) else []
-        for image in (images := [part for part in parts if isinstance(part, _Image)]):
-            as_picture(image.image_url.url)
+        for image in (images := [part for part in parts if isinstance(part, _ImagePart)]):
+            as_picture(image.image_url.url)  # raises for what is no inline image
         if not images and not isinstance(self.content, str):
-            message["content"] = "".join(part.text for part in parts if isinstance(part, _Text))
+            message["content"] = "".join(part.text for part in parts if isinstance(part, _TextPart))
         return message | {"role": self.role.replace("developer", "system")}
 
 
@@ -62,11 +65,13 @@ class _Tool(BaseModel):
     function: dict[str, Any]
 
 
-class _Format(_Strict):
+class _ResponseFormat(_Strict):
     type: Literal["text"]
 
 
 class ChatRequest(_Strict):
+    """The body of a POST to /v1/chat/completions."""
+
     messages: Annotated[list[_Message], Field(min_length=1)]
     model: str | None = None
     tools: list[_Tool] = []
@@ -79,10 +84,10 @@ class ChatRequest(_Strict):
     frequency_penalty: _Penalty = 0
     stream: bool = False
     stream_options: dict[str, Any] = {}
-    # Only at the value that asks for nothing.
+    # These are accepted only at the value that asks for nothing.
     n: Literal[1] = 1
     logprobs: Literal[False] = False
-    response_format: _Format | None = None
+    response_format: _ResponseFormat | None = None
     # The run's own sampling takes the place of these.
     temperature: float = 1
     top_p: float = 1
@@ -93,8 +98,9 @@ class ChatRequest(_Strict):
     store: bool = False
 
     def for_worker(self) -> dict[str, Any]:
+        """The arguments of `WorkerLink.chat`."""
         return {
-            "messages": [message.plain() for message in self.messages],
+            "messages": [message.normalized() for message in self.messages],
             "tools": [tool.model_dump() for tool in self.tools],
             "may_call": self.tool_choice == "auto",
             "one_call": not self.parallel_tool_calls,
@@ -106,6 +112,7 @@ class ChatRequest(_Strict):
 
 
 def read_request(body: Any) -> ChatRequest:
+    """Validates parsed JSON, in which null means the default. Raises BadInput at a fault."""
     if not isinstance(body, dict):
         raise BadInput("the request must be a JSON object")
     try:

@@ -1,4 +1,4 @@
-"""One episode of an environment, with tools or without: the model and the world take turns."""
+"""One episode of an environment, with tools or without: it and the model take turns."""
 
 import asyncio
 import inspect
@@ -12,23 +12,23 @@ from ..models.chat.tool_calls import BROKEN_CALL, has_broken_call
 from ..models.images import Message, as_picture, image_of, inline_part, map_images
 from ..runtime.user_code import load_function
 from .gym import Gymnasium
-from .link import Link, Refused, as_reward, awaited, loading
+from .link import Refused, WorkerLink, as_reward, awaited, loading
 from .python_tool import python_tool
 from .tools import Mistake, Tool
 
 
-class _NoEnvironment:
-    pass
+class EnvironmentLoop:
+    """Plays episodes with `environment.fn` and `environment.tools`.
 
+    Each of an environment's methods is optional, and may be async."""
 
-class Loop:
     def __init__(self, settings: Environment) -> None:
         self._settings, self._tools = settings, []
-        self._make: Any = _NoEnvironment
+        self._make: Any = object  # tools alone need no environment
         with loading("environment.fn", fn := settings.fn):
             if fn:
                 self._make = Gymnasium if fn == "gymnasium" else load_function(fn)
-                _check(self._make, settings.args)
+                _check_environment(self._make, settings.args)
         for index, name in enumerate(settings.tools):
             with loading(f"environment.tools.{index}", name):
                 function = (
@@ -37,27 +37,31 @@ class Loop:
                 self._tools.append(Tool(function))
                 _by_name(self._tools)
 
-    def __call__(self, link: Link, row: dict[str, Any]) -> None:
+    def __call__(self, link: WorkerLink, row: dict[str, Any]) -> None:
         asyncio.run(self._play(link, row))
 
-    async def _play(self, link: Link, row: dict[str, Any]) -> None:
-        world = self._make(**self._settings.args)
+    async def _play(self, link: WorkerLink, row: dict[str, Any]) -> None:
+        env = self._make(**self._settings.args)
         try:
-            messages = _opening(row["prompt"], await _call(world, "reset", row))
-            tools = _by_name([*self._tools, *map(Tool, getattr(world, "tools", ()))])
-            link.end["tools"] = {name: tool.use for name, tool in tools.items()}
-            await self._converse(link, world, tools, messages)
-            link.end["reward"] = as_reward(await _call(world, "reward"), "reward()")
+            observation = await awaited(env.reset(row)) if hasattr(env, "reset") else None
+            messages = _opening(row["prompt"], observation)
+            tools = _by_name([*self._tools, *map(Tool, getattr(env, "tools", ()))])
+            link.result["tools"] = {name: tool.use for name, tool in tools.items()}
+            await self._converse(link, env, tools, messages)
+            if hasattr(env, "reward"):
+                link.result["reward"] = as_reward(await awaited(env.reward()), "reward()")
         finally:
-            await _call(world, "close")
+            if hasattr(env, "close"):
+                await awaited(env.close())
 
     async def _converse(
-        self, link: Link, world: Any, tools: dict[str, Tool], messages: list[Message]
+        self, link: WorkerLink, env: Any, tools: dict[str, Tool], messages: list[Message]
     ) -> None:
+        """Takes turns until the environment is done, or the episode runs into a limit."""
         schemas = [tool.schema for tool in tools.values()]
         while True:
             try:
-                answer = await asyncio.to_thread(link.chat, messages, schemas)
+                answer = await link.chat(messages, schemas)
             except Refused as refusal:
                 if refusal.is_limit and link.has_answers:
                     return
@@ -72,7 +76,9 @@ class Loop:
                 )
                 messages += results
                 continue
-            observation, reward, is_done = _unpack(await _call(world, "step", reply["content"]))
+            if not hasattr(env, "step"):
+                return
+            observation, reward, is_done = _unpack(await awaited(env.step(reply["content"])))
             link.add_reward(turn, reward)
             if is_done:
                 return
@@ -82,7 +88,9 @@ class Loop:
 async def _use_tools(
     tools: dict[str, Tool], reply: Message, seconds: float
 ) -> tuple[list[Message], int]:
-    """In order, since one may depend on the last. Also counts the model's mistakes."""
+    """Returns the tools' messages, and how many mistakes the model made.
+
+    The calls run in order, since one may depend on the one before."""
     results, mistakes, deadline = [], 0, time.monotonic() + seconds
     for call in reply.get("tool_calls", ()):
         name, arguments = call["function"]["name"], call["function"]["arguments"]
@@ -102,7 +110,8 @@ async def _use_tools(
     return results, mistakes + has_broken_call(reply)
 
 
-def _check(make: Any, arguments: dict[str, Any]) -> None:
+def _check_environment(make: Any, arguments: dict[str, Any]) -> None:
+    """Finds what it can before the first episode, so that `check` can report it."""
     inspect.signature(make).bind(**arguments)
     if isinstance(make, type) and not any(hasattr(make, n) for n in ("reset", "step", "reward")):
         raise BadInput("it has none of the methods reset, step and reward")
@@ -116,11 +125,8 @@ def _by_name(tools: list[Tool]) -> dict[str, Tool]:
     return named
 
 
-async def _call(world: Any, method: str, *arguments: Any) -> Any:
-    return await awaited(getattr(world, method)(*arguments)) if hasattr(world, method) else None
-
-
 def _unpack(result: Any) -> tuple[Any, float | None, bool]:
+    """Whatever `step` returned, as an observation, a reward and whether the episode is done."""
     if not isinstance(result, tuple):
         return result, None, result is None
     if len(result) != 3:
@@ -129,6 +135,7 @@ def _unpack(result: Any) -> tuple[Any, float | None, bool]:
 
 
 def _opening(prompt: Any, observation: Any) -> list[Message]:
+    """The first messages. If `reset` returned messages, they replace the row's prompt."""
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     if observation is None or _are_messages(observation):
         return _as_turns(observation) if observation else messages
@@ -141,22 +148,23 @@ def _opening(prompt: Any, observation: Any) -> list[Message]:
 
 
 def _as_turns(observation: Any) -> list[Message]:
+    """An observation as messages, with any images inline."""
     if not _are_messages(observation):
         return [{"role": "user", "content": _content(observation)}]
-    messages = [each | {"content": each.get("content") or ""} for each in observation]
+    messages = [message | {"content": message.get("content") or ""} for message in observation]
     return map_images(messages, lambda part: inline_part(as_picture(image_of(part))))
 
 
 def _are_messages(value: Any) -> bool:
     is_list = isinstance(value, list) and bool(value)
-    return is_list and all(isinstance(each, dict) and "role" in each for each in value)
+    return is_list and all(isinstance(item, dict) and "role" in item for item in value)
 
 
 def _content(value: Any) -> Any:
-    """Text, an image, or a list of both. Anything else is shown as Python prints it."""
+    """A message's content from text, an image or a list of both. All else goes through `str`."""
 
-    def is_picture(each: Any) -> bool:
-        return hasattr(each, "getbands") or isinstance(each, bytes)
+    def is_picture(item: Any) -> bool:
+        return hasattr(item, "getbands") or isinstance(item, bytes)
 
     listed = value if isinstance(value, list) else [value]
     if not any(map(is_picture, listed)):

@@ -8,6 +8,8 @@ from ..models.chat.thoughts import split_thought
 
 
 class Gymnasium:
+    """The built-in `environment.fn`. Its arguments are the config's `environment.args`."""
+
     def __init__(
         self,
         id: str,
@@ -17,12 +19,12 @@ class Gymnasium:
     ) -> None:
         import gymnasium
 
-        self._world: Any = gymnasium.make(id, **options)
-        self._invalid_reward, space = invalid_reward, self._world.action_space
+        self._env: Any = gymnasium.make(id, **options)
+        self._invalid_reward, space = invalid_reward, self._env.action_space
         self._actions: dict[str, int] | None = None
         if isinstance(space, gymnasium.spaces.Discrete):
             numbers = range(int(space.start), int(space.start + space.n))
-            names = [str(each).casefold() for each in actions or numbers]
+            names = [str(name).casefold() for name in actions or numbers]
             if len(set(names)) != len(numbers):
                 raise BadInput(f"actions must be {len(numbers)} different names")
             self._actions = dict(zip(names, numbers, strict=True))
@@ -30,9 +32,10 @@ class Gymnasium:
             raise BadInput(f"its actions must be Discrete or Text, not {space}")
 
     def reset(self, row: dict[str, Any]) -> Any:
-        return self._shown(self._world.reset(seed=int(row["seed"]))[0])
+        return self._shown(self._env.reset(seed=int(row["seed"]))[0])
 
     def step(self, reply: str) -> tuple[Any, float, bool]:
+        """Plays the last action that the reply names, or for a Text space the reply itself."""
         action: Any = split_thought(reply)[1].strip()
         if self._actions:
             names = "|".join(map(re.escape, sorted(self._actions, key=len, reverse=True)))
@@ -43,17 +46,18 @@ class Gymnasium:
                     False,
                 )
             action = self._actions[named[-1]]
-        observation, reward, terminated, truncated, _ = self._world.step(action)
+        observation, reward, terminated, truncated, _ = self._env.step(action)
         return self._shown(observation), float(reward), terminated or truncated
 
     def close(self) -> None:
-        self._world.close()
+        self._env.close()
 
     def _shown(self, observation: Any) -> Any:
-        if self._world.render_mode == "rgb_array":
+        """What the model sees: the rendering if there is one, and else the observation."""
+        if self._env.render_mode == "rgb_array":
             from PIL import Image
 
-            return Image.fromarray(self._world.render())
-        if self._world.render_mode == "ansi":  # its colours mark places, as of the player
-            return re.sub(r"\x1b\[[\d;]*m(.*?)\x1b\[0m", r"[\1]", str(self._world.render())).strip()
+            return Image.fromarray(self._env.render())
+        if self._env.render_mode == "ansi":  # its colours mark places, as of the player
+            return re.sub(r"\x1b\[[\d;]*m(.*?)\x1b\[0m", r"[\1]", str(self._env.render())).strip()
         return str(observation)

@@ -21,11 +21,14 @@ from ..runtime.reaper import END
 
 _IMPORT_SECONDS = 600.0
 _SHORTEST_HIDDEN = 16  # a password such as `postgres` must not garble what the model reads
-Message = dict[str, Any]
+Packet = dict[str, Any]
+"""One line of JSON between a worker and an episode."""
 
 
 class EpisodeProcess:
-    """One episode's process. Its clock stands still while it waits for the model."""
+    """The worker's end of an episode's socket, and the clock of the episode's timeouts.
+
+    The clock stands still while the episode waits for the model."""
 
     def __init__(self, number: int, channel: socket.socket, secrets: list[str]) -> None:
         """`secrets`, as JSON spells them, are hidden in all that the episode says."""
@@ -33,19 +36,21 @@ class EpisodeProcess:
         self.unsent, self.unread = bytearray(), bytearray()
         self.open_calls, self.seconds, self.since = 0, 0.0, time.monotonic()
 
-    def send(self, message: Message) -> None:
-        self.unsent += json.dumps(message).encode() + b"\n"
+    def send(self, packet: Packet) -> None:
+        self.unsent += json.dumps(packet).encode() + b"\n"
         self.flush()
 
-    def answer(self, message: Message) -> None:
+    def answer(self, packet: Packet) -> None:
+        """Sends the answer to a call, and starts the clock again if that was the last."""
         self.open_calls, self.since = self.open_calls - 1, time.monotonic()
-        self.send(message)
+        self.send(packet)
 
     def flush(self) -> None:
         with suppress(OSError):  # it is full, or closed, which reading will show
             del self.unsent[: self.channel.send(self.unsent)]
 
-    def read(self) -> list[Message]:
+    def read(self) -> list[Packet]:
+        """The whole packets that have come. A process that is broken gives a failed `end`."""
         try:
             received = self.channel.recv(1 << 20)
         except BlockingIOError:
@@ -68,85 +73,91 @@ class EpisodeProcess:
             return [_failure("it wrote into the socket to its worker")]
 
     def silence(self) -> float:
+        """For how many seconds the episode has been due to say something."""
         return 0.0 if self.open_calls else time.monotonic() - self.since
 
 
 class EpisodeHost:
+    """Starts and ends episodes through a fork server, and restarts that if it was killed."""
+
     def __init__(self, config: Config) -> None:
         """Raises BadInput if the user's code does not load."""
         self._config, self._numbers = config, count()
-        self._selector, self._players = selectors.DefaultSelector(), set[EpisodeProcess]()
-        # A command may still find one, as in a file of the user's, and print it.
-        secrets = [each for each in known_secrets(config) if len(each) >= _SHORTEST_HIDDEN]
+        self._selector, self._episodes = selectors.DefaultSelector(), set[EpisodeProcess]()
+        # Episodes are not given secrets, but a command may find one in a file and print it.
+        secrets = [value for value in known_secrets(config) if len(value) >= _SHORTEST_HIDDEN]
         self._secrets = [json.dumps(secret, ensure_ascii=False)[1:-1] for secret in secrets]
+        # Each episode costs the worker an open file.
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         with suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-        self._launch()
+        self._start_server()
 
-    def start(self, task: Message) -> EpisodeProcess:
+    def start(self, task: Packet) -> EpisodeProcess:
+        """Forks an episode, whose `task` has its `row` and `seed`."""
         ours, theirs = socket.socketpair()
         ours.setblocking(False)
-        player = EpisodeProcess(next(self._numbers), ours, self._secrets)
+        process = EpisodeProcess(next(self._numbers), ours, self._secrets)
         with theirs:
             try:
-                socket.send_fds(self._control, [b"%d" % player.number], [theirs.fileno()])
-            except OSError:  # it was killed, and its episodes with it
+                socket.send_fds(self._control, [b"%d" % process.number], [theirs.fileno()])
+            except OSError:  # the fork server was killed, and its episodes with it
                 self.close()
-                self._launch()
-                socket.send_fds(self._control, [b"%d" % player.number], [theirs.fileno()])
-        self._selector.register(ours, selectors.EVENT_READ, player)
-        self._players.add(player)
-        player.send(task)
-        return player
+                self._start_server()
+                socket.send_fds(self._control, [b"%d" % process.number], [theirs.fileno()])
+        self._selector.register(ours, selectors.EVENT_READ, process)
+        self._episodes.add(process)
+        process.send(task)
+        return process
 
-    def poll(self, seconds: float) -> list[tuple[EpisodeProcess, Message]]:
-        """Calls to the model, and for each episode exactly one `end`, after which it is gone."""
+    def poll(self, seconds: float) -> list[tuple[EpisodeProcess, Packet]]:
+        """Returns calls to the model, and for each episode one `end`, after which it is gone."""
         found = []
         for key, _ in self._selector.select(seconds):
-            for message in key.data.read():
-                if key.data in self._players:
-                    found.append((key.data, message))
-                if "end" in message:
+            for packet in key.data.read():
+                if key.data in self._episodes:
+                    found.append((key.data, packet))
+                if "end" in packet:
                     self.end(key.data)
-        for player in list(self._players):
-            if player.unsent:
-                player.flush()
-            if why := self._lateness(player):
-                found.append((player, _failure(why)))
-                self.end(player)
+        for process in list(self._episodes):
+            if process.unsent:
+                process.flush()
+            if why := self._why_overdue(process):
+                found.append((process, _failure(why)))
+                self.end(process)
         return found
 
-    def end(self, player: EpisodeProcess) -> None:
-        """With every process that it has started."""
-        if player in self._players:
-            self._players.remove(player)
-            self._selector.unregister(player.channel)
-            player.channel.close()
+    def end(self, process: EpisodeProcess) -> None:
+        """Kills an episode, with every process that it has started."""
+        if process in self._episodes:
+            self._episodes.remove(process)
+            self._selector.unregister(process.channel)
+            process.channel.close()
             with suppress(OSError):
-                self._control.send(b"%d" % player.number)
+                self._control.send(b"%d" % process.number)
 
     def close(self) -> None:
         self._control.close()
-        self._process.send_signal(END)
+        self._server.send_signal(END)
         with suppress(subprocess.TimeoutExpired):  # in a call on a dead filesystem
-            self._process.wait(10)
+            self._server.wait(10)
 
-    def _lateness(self, player: EpisodeProcess) -> str | None:
-        limits, silence = self._config.environment, player.silence()
+    def _why_overdue(self, process: EpisodeProcess) -> str | None:
+        limits, silence = self._config.environment, process.silence()
         if silence > limits.step_timeout_seconds:
             return f"it hung for environment.step_timeout_seconds={limits.step_timeout_seconds:g}"
-        if player.seconds + silence > limits.timeout_seconds:
+        if process.seconds + silence > limits.timeout_seconds:
             return f"it took more than environment.timeout_seconds={limits.timeout_seconds:g}"
         return None
 
-    def _launch(self) -> None:
+    def _start_server(self) -> None:
         self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        command, (env, withheld) = python_command("episodes.server"), _split_variables(self._config)
+        command = python_command("episodes.fork_server")
+        env, withheld = _split_variables(self._config)
         settings = self._config.environment
         for_scorer = withheld if settings.scorer else {}
         with theirs:
-            self._process = subprocess.Popen(
+            self._server = subprocess.Popen(
                 command, stdin=theirs.fileno(), env=env, process_group=0
             )
         self._control.settimeout(_IMPORT_SECONDS)
@@ -161,7 +172,8 @@ class EpisodeHost:
 
 
 def _split_variables(config: Config) -> tuple[dict[str, str], dict[str, str]]:
-    """Those that episodes get, and the secrets that they do not: the model may write commands."""
+    """The environment variables that episodes get, and the secrets that are withheld from them,
+    because the model may write the commands that they run."""
     variables, named = user_environment(config), [*config.environment.secrets, *config.cluster.env]
     withheld = {
         name: value
@@ -171,5 +183,5 @@ def _split_variables(config: Config) -> tuple[dict[str, str], dict[str, str]]:
     return {name: value for name, value in variables.items() if name not in withheld}, withheld
 
 
-def _failure(why: str) -> Message:
+def _failure(why: str) -> Packet:
     return {"end": {"error": why}}

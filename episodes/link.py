@@ -1,4 +1,4 @@
-"""An episode's line to its worker: calls to the model, from any thread, and then the result."""
+"""An episode's socket to its worker: calls to the model go over it, and then the result."""
 
 import asyncio
 import inspect
@@ -19,41 +19,48 @@ from ..runtime.user_code import explain
 
 
 class Refused(BadInput):
+    """The worker will not answer a call. `is_limit` says that turns or tokens have run out."""
+
     def __init__(self, message: str, is_limit: bool) -> None:
         super().__init__(message)
         self.is_limit = is_limit
 
 
-class Link:
+class WorkerLink:
+    """The episode's end of the socket. It also collects what `finish` sends at the end."""
+
     def __init__(self, channel: socket.socket) -> None:
         self._channel, self._lines = channel, channel.makefile("rb")
         self.task = json.loads(self._lines.readline())
-        self.end: dict[str, Any] = {}
+        self.result: dict[str, Any] = {}
+        """May get a `reward`, `tools`, an `error`, `agent_failed`, and a `fatal` for the run."""
         self.rewards: dict[int, float] = {}
         self.mistakes: dict[int, int] = {}
-        """Both by the call's id."""
-        self.unheard: set[int] = set()
-        """Calls whose answers the agent gave up on."""
-        self.is_over, self._latest = False, dict[int, int]()
+        """Both are by the call's id."""
+        self.abandoned: set[int] = set()
+        """The calls for whose answers the user's agent did not wait."""
+        self.is_over = False
+        self._latest: dict[int, int] = {}
+        """The id of the last call with each prompt, by the prompt's hash."""
         self._numbers, self._lock = count(), threading.Lock()
         self._waiting: dict[int, Future[dict[str, Any]]] = {}
         self._conversations: dict[int, list[Message]] = {}
         threading.Thread(target=self._listen, daemon=True).start()
 
-    def chat(
+    async def chat(
         self, messages: list[Message], tools: list[Any], is_retry: bool = False, **options: Any
     ) -> dict[str, Any]:
-        """Returns the `id`, `message`, `finish_reason` and `usage`."""
+        """Asks the model for a reply. Returns its `id`, `message`, `finish_reason` and `usage`."""
         if self.is_over:
             raise Refused("the episode is over", False)
         number, prompt = next(self._numbers), hash(json.dumps([messages, tools]))
         earlier, self._latest[prompt] = self._latest.get(prompt), number
         if is_retry and earlier is not None:
-            self.unheard.add(earlier)
+            self.abandoned.add(earlier)
         reply = self._waiting[number] = Future()
         asked = {"id": number, "messages": messages, "tools": tools}
-        self._send(asked | options | {"is_retry": earlier in self.unheard})
-        if "refusal" in (answer := reply.result()):
+        self._send(asked | options | {"is_retry": earlier in self.abandoned})
+        if "refusal" in (answer := await asyncio.wrap_future(reply)):
             raise Refused(answer["refusal"], answer["is_limit"])
         self._conversations[number] = [*messages, answer["message"]]
         return answer
@@ -63,6 +70,8 @@ class Link:
         return bool(self._conversations)
 
     def score_turns(self, scorer: Callable[..., Any]) -> None:
+        """Adds the scorer's value for each answered call to that turn's reward."""
+
         async def score_all() -> None:
             for number, conversation in list(self._conversations.items()):
                 value = await awaited(scorer(conversation, self.task["row"]))
@@ -74,8 +83,9 @@ class Link:
         self.rewards[number] = self.rewards.get(number, 0.0) + (value or 0.0)
 
     def finish(self) -> None:
+        """Sends the episode's last packet."""
         turns = {"rewards": [*self.rewards.items()], "mistakes": [*self.mistakes.items()]}
-        self._send({"end": self.end | turns | {"unheard": [*self.unheard]}})
+        self._send({"end": self.result | turns | {"abandoned": [*self.abandoned]}})
 
     def _send(self, message: dict[str, Any]) -> None:
         # Half of a character, as from a file's odd name, would fail in the tokenizer.
@@ -91,10 +101,12 @@ class Link:
 
 
 async def awaited(result: Any) -> Any:
+    """The value of what a user's function returned, whether that is async or not."""
     return await result if inspect.isawaitable(result) else result
 
 
 def as_reward(value: Any, source: str) -> float | None:
+    """Checks a reward from the user's code. `source` names that code in the error."""
     if value is None:
         return None
     if isinstance(value, str) or not hasattr(value, "__float__") or not math.isfinite(value):
@@ -104,6 +116,7 @@ def as_reward(value: Any, source: str) -> float | None:
 
 @contextmanager
 def loading(key: str, reference: str | None) -> Iterator[None]:
+    """Turns whatever the user's code raises into a BadInput that begins with its config key."""
     try:
         yield
     except BaseException as error:

@@ -15,6 +15,7 @@ _OUTPUT_BYTES, _SHOWN_CHARACTERS = 16 << 20, 2000
 def python_tool(
     seconds: float = 10.0, memory_mb: int = 1024, isolate: bool = True
 ) -> Callable[[str], str]:
+    """Makes the tool, from the config's `environment.python`. The model reads its docstring."""
     if not 0 < seconds < math.inf or memory_mb < 64:
         raise BadInput("seconds must be more than 0, and memory_mb at least 64")
     sandbox = Sandbox(memory_mb << 20, _OUTPUT_BYTES, isolate)
@@ -32,7 +33,7 @@ def python_tool(
 
 
 def _printing_last_value(code: str) -> str:
-    """As a notebook does, which is what most models expect."""
+    """Makes a program print its last expression, as a notebook does and most models expect."""
     with suppress(SyntaxError, ValueError, RecursionError, MemoryError):
         body = ast.parse(code).body
         if body and isinstance(last := body[-1], ast.Expr):

@@ -3,52 +3,60 @@
 import dis
 import inspect
 import json
-import re
 from collections.abc import Callable
 from typing import Any
 
+from docstring_parser import ParseError
+from docstring_parser.google import GoogleParser, Section, SectionType
 from pydantic import ConfigDict, Field, ValidationError, create_model
 
 from ..runtime.user_code import explain
 from .link import awaited
 
-_OF_ARGUMENTS = (ValueError, LookupError, ArithmeticError)
-_SECTION = re.compile(r"^(Args|Arguments|Parameters|Returns|Raises):\s*$", re.M)
+_ARGUMENT_ERRORS = (ValueError, LookupError, ArithmeticError)
+"""What a tool raises for bad arguments. Any other error means that the tool is down."""
+# Under any other heading, such as `Example:`, text stays part of the description.
+_DOCSTRINGS = GoogleParser(
+    [Section(title, "param", SectionType.MULTIPLE) for title in ("Args", "Arguments", "Parameters")]
+    + [Section(title, title.lower(), SectionType.SINGULAR) for title in ("Returns", "Raises")]
+)
 
 
 class Mistake(Exception):
-    """The model's. It is told, and may try again."""
+    """A call that failed through the model's fault. The model is told, and may try again."""
 
 
 def tool_schema(function: Callable[..., Any]) -> dict[str, Any]:
-    """What the model is told of it, as for the `tools` column of demonstrations."""
+    """A function's schema as the model is shown it, as for the `tools` column of demonstrations."""
     return Tool(function).schema
 
 
 class Tool:
+    """A user's function, async or not, with the schema by which the model calls it."""
+
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function, self.name = function, function.__name__
         self.use: dict[str, Any] = {"returned": 0, "raised": 0, "error": ""}
         """The fields of a `ToolUse`. Each episode is a fork, and so counts for itself."""
-        description, *sections = _SECTION.split(inspect.getdoc(function) or "")
-        notes = dict(re.findall(r"^\s+(\w+)(?: \(.*?\))?: (.+)", "".join(sections[1:2]), re.M))
+        description, notes = _read_docstring(inspect.getdoc(function) or "")
         # Numbered, because pydantic has its own use for names such as `json` and `_x`.
         fields: dict[str, Any] = {}
-        for name, each in inspect.signature(function, eval_str=True).parameters.items():
-            if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY):
-                hint = Any if each.annotation is each.empty else each.annotation
-                default = ... if each.default is each.empty else each.default
+        for name, parameter in inspect.signature(function, eval_str=True).parameters.items():
+            if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+                hint = Any if parameter.annotation is parameter.empty else parameter.annotation
+                default = ... if parameter.default is parameter.empty else parameter.default
                 field = Field(default, alias=name, description=notes.get(name))
                 fields[f"argument_{len(fields)}"] = hint, field
         self._model = create_model(self.name, __config__=ConfigDict(extra="forbid"), **fields)
         parameters = self._model.model_json_schema()
-        for each in (parameters, *parameters["properties"].values()):  # they only cost tokens
-            each.pop("title", None)
+        for part in (parameters, *parameters["properties"].values()):  # titles only cost tokens
+            part.pop("title", None)
         del parameters["additionalProperties"]
-        named = {"name": self.name, "description": description.strip(), "parameters": parameters}
+        named = {"name": self.name, "description": description, "parameters": parameters}
         self.schema = {"type": "function", "function": named}
 
     async def call(self, arguments: str) -> Any:
+        """Calls it with the model's JSON, and raises Mistake if that does not suit it."""
         try:
             checked = self._model.model_validate(json.loads(arguments))
         except ValidationError as error:
@@ -57,7 +65,7 @@ class Tool:
         given = {f.alias: getattr(checked, n) for n, f in self._model.model_fields.items()}
         try:
             result = await awaited(self._function(**given))
-        except _OF_ARGUMENTS as error:
+        except _ARGUMENT_ERRORS as error:
             if not _is_on_purpose(error, self._function):
                 self.use["raised"] += 1
                 self.use["error"] = f"with the arguments {arguments:.400}\n{explain(error)}"
@@ -70,11 +78,22 @@ class Tool:
             return result
 
 
+def _read_docstring(text: str) -> tuple[str, dict[str, str]]:
+    """A function's description, and that of each argument by its name."""
+    try:
+        parsed = _DOCSTRINGS.parse(text)
+    except ParseError:  # the model may still make sense of it
+        return text, {}
+    notes = {p.arg_name: " ".join(p.description.split()) for p in parsed.params if p.description}
+    return (parsed.description or "").strip(), notes
+
+
 def _is_on_purpose(error: BaseException, function: Callable[..., Any]) -> bool:
     """Whether it comes from a `raise` in the tool's own module, not from a slip or a library."""
     last = error.__traceback__
     assert last is not None
     while last.tb_next:
         last = last.tb_next
-    is_own = last.tb_frame.f_globals.get("__name__") == function.__module__
-    return is_own and dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+    opcode = dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]]
+    module = last.tb_frame.f_globals.get("__name__")
+    return opcode == "RAISE_VARARGS" and module == function.__module__

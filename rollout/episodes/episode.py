@@ -130,7 +130,7 @@ class Episode:
         """Sums the episode up, given the last message of its process."""
         if "fatal" in end:
             raise Fatal(end["fatal"])
-        calls = without_retries(self._calls, end.get("unheard", []))
+        calls = without_retries(self._calls, end.get("abandoned", []))
         settings = self._context.config.environment
         result = EpisodeResult(calls, self._pictures, end.get("reward"), error=end.get("error"))
         result.tools = {name: ToolUse(**use) for name, use in end.get("tools", {}).items()}

@@ -158,13 +158,13 @@ class Prompter:
         return self._vision.expand(ids, shown, pictures) if self._vision else ids
 
 
-def without_retries(calls: list[ModelCall], unheard: list[int]) -> list[ModelCall]:
+def without_retries(calls: list[ModelCall], abandoned: list[int]) -> list[ModelCall]:
     """The calls whose answers reached the user's agent, less those that it threw away: it asked
     again with the same prompt, and went on from the other answer."""
     continued = {call.parent for call in calls if call.parent}
     settled = [call.prompt_ids for call in continued]
-    heard = [call for call in calls if call.reply is not None and call.number not in unheard]
-    return [call for call in heard if call in continued or call.prompt_ids not in settled]
+    received = [call for call in calls if call.reply is not None and call.number not in abandoned]
+    return [call for call in received if call in continued or call.prompt_ids not in settled]
 
 
 def as_sequences(calls: list[ModelCall]) -> list[list[ModelCall]]:

@@ -104,7 +104,7 @@ class Stage:
         return (self.policy(packs)(trees) - torch.tensor(recorded)).abs().max().item()
 
     def episode_processes(self):
-        (server,) = psutil.Process(self.producer._host._process.pid).children()
+        (server,) = psutil.Process(self.producer._host._server.pid).children()
         return server.children(recursive=True)
 
 

@@ -162,7 +162,7 @@ def test_an_agent_gets_only_the_secrets_that_are_named(load, monkeypatch, named,
 
 
 def test_a_scorer_and_a_reward_keep_their_keys(load, monkeypatch, scorer):
-    from slurmrl.episodes.server import _load_scorer
+    from slurmrl.episodes.fork_server import _load_scorer
 
     Path("scorer.py").write_text(SCORER + "def reward(completions): return [len(KEY)]")
     monkeypatch.setenv("JUDGE_KEY", "abc")

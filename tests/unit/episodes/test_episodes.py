@@ -222,7 +222,7 @@ def test_an_episode_spans_versions_and_is_abandoned_with_its_attempt(stage):
 
 
 def test_the_process_that_forks_episodes_comes_back_if_it_is_killed(stage):
-    process = stage.producer._host._process
+    process = stage.producer._host._server
     psutil.Process(process.pid).children()[0].kill()
     process.wait(20)
     assert len(stage.play(THOUGHTFUL)[0].scored) == 2
@@ -349,6 +349,40 @@ def test_a_schema_comes_from_the_signature_and_the_docstring():
     properties = function["parameters"]["properties"]
     assert properties["city"] == {"type": "string", "description": "Where to."}
     assert [*properties] == ["city", "days", "json"]
+
+
+def test_a_description_of_several_lines_is_kept_whole():
+    def find(city: str, day: int):
+        """Find a train,
+        or a bus.
+
+        Example:
+            find("Rome", 1)
+
+        Args:
+            city (str): Where to, as it is
+                spelt: on the map.
+            day: When.
+
+        Raises:
+            if there is none
+        """
+
+    function = tool_schema(find)["function"]
+    assert function["description"] == 'Find a train,\nor a bus.\n\nExample:\n    find("Rome", 1)'
+    notes = [each["description"] for each in function["parameters"]["properties"].values()]
+    assert notes == ["Where to, as it is spelt: on the map.", "When."]
+
+
+def test_a_docstring_that_does_not_parse_is_shown_as_it_is():
+    def find(city: str):
+        """Find a train.
+
+        Args:
+            just the city
+        """
+
+    assert tool_schema(find)["function"]["description"].endswith("just the city")
 
 
 @pytest.mark.parametrize(

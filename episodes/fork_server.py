@@ -1,4 +1,8 @@
-"""A process that loads the user's code once, and forks for each episode."""
+"""A process that loads the user's code once, and forks for each episode.
+
+Its control socket first brings the settings, which it answers with an error or null. After that,
+a number with a socket starts that episode, and the number alone ends it.
+"""
 
 import json
 import os
@@ -13,12 +17,12 @@ from ..config.errors import BadInput
 from ..config.schema import Environment
 from ..runtime.reaper import END, become_server, continue_under_reaper
 from ..runtime.user_code import explain, load_function
-from .agent import Agent
-from .environment import Loop
-from .link import Link, loading
+from .agent import UserAgent
+from .environment import EnvironmentLoop
+from .link import WorkerLink, loading
 
 _REAP_SECONDS = 0.1
-Play = Callable[[Link, dict[str, Any]], None]
+Play = Callable[[WorkerLink, dict[str, Any]], None]
 
 
 def main() -> None:
@@ -26,15 +30,15 @@ def main() -> None:
     fields, secrets = json.loads(control.recv(1 << 20))
     settings = Environment(**fields)
     try:
-        play = (Agent if settings.has_agent else Loop)(settings)
+        play = (UserAgent if settings.has_agent else EnvironmentLoop)(settings)
         with loading("environment.scorer", settings.scorer):
             scorer = _load_scorer(settings.scorer, secrets) if settings.scorer else None
     except BadInput as error:
         control.send(json.dumps(str(error)).encode())
         return
     control.send(b"null")
-    running: dict[bytes, int] = {}
-    ending: set[int] = set()
+    running: dict[bytes, int] = {}  # the pid of each episode, by its number
+    ending: set[int] = set()  # the pids that were told to end, and are not reaped yet
     while True:
         ending = {pid for pid in ending if not os.waitpid(pid, os.WNOHANG)[0]}
         control.settimeout(_REAP_SECONDS if ending else None)
@@ -54,8 +58,8 @@ def main() -> None:
 
 
 def _load_scorer(reference: str, secrets: dict[str, str]) -> Callable[..., Any]:
-    """A scorer is a reward, and may need a key. It has the secrets as it loads, and when it is
-    called, which is after the episode."""
+    """A scorer is a reward, and may need a key. So it has the secrets that episodes are denied:
+    while it loads, and when it is called, which is after the episode."""
     os.environ.update(secrets)
     function = load_function(reference)
     for name in secrets:
@@ -69,24 +73,25 @@ def _load_scorer(reference: str, secrets: dict[str, str]) -> Callable[..., Any]:
 
 
 def _run_episode(play: Play, scorer: Callable[..., Any] | None, channel: int) -> NoReturn:
+    """The whole life of an episode's process."""
     try:
         continue_under_reaper()
         os.set_inheritable(channel, False)
-        link, pid = Link(socket.socket(fileno=channel)), os.getpid()
+        link, pid = WorkerLink(socket.socket(fileno=channel)), os.getpid()
         random.seed(link.task["seed"])
         if numpy := sys.modules.get("numpy"):  # or every fork would draw the same numbers
             numpy.random.seed(link.task["seed"] % 2**32)
         try:
             play(link, link.task["row"])
         except BaseException as error:
-            link.end["error"] = explain(error)
+            link.result["error"] = explain(error)
         link.is_over = True
         try:
             if scorer:  # also after an error, which may turn out to be the model's
                 link.score_turns(scorer)
         except BaseException as error:
-            link.end |= {"error": explain(error), "agent_failed": False}
-        if os.getpid() == pid:  # and no fork of the user's that has come back
+            link.result |= {"error": explain(error), "agent_failed": False}
+        if os.getpid() == pid:  # a fork made by the user's code may get here too
             link.finish()
     finally:
         os._exit(0)

@@ -1,0 +1,73 @@
+"""The table of engines, and the private parts of vLLM that rollout/engines/vllm relies on."""
+
+import ast
+import re
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+from typing import get_args, get_type_hints
+
+import pytest
+
+import slurmrl.rollout
+from slurmrl.config.schema import Rollout
+from slurmrl.rollout.engines.table import ENGINES
+
+# By the file, and by the class in it. vLLM's source is read and not imported, since some of these
+# modules need a GPU.
+PRIVATE_PARTS = {
+    "v1/engine/llm_engine.py:LLMEngine": "engine_core input_processor get_supported_tasks",
+    "v1/engine/input_processor.py:InputProcessor": "process_inputs",
+    "v1/engine/core_client.py:InprocClient": "engine_core add_request abort_requests get_output",
+    "v1/engine/core.py:EngineCore": "scheduler batch_queue",
+    "v1/engine/__init__.py:EngineCoreRequest": "request_id external_req_id cache_salt",
+    "v1/engine/__init__.py:EngineCoreOutput": "request_id new_token_ids new_logprobs finish_reason",
+    "v1/outputs.py:LogprobsLists": "logprobs logprob_token_ids",
+    "v1/core/sched/scheduler.py:Scheduler": "kv_cache_manager kv_cache_config",
+    "v1/core/kv_cache_manager.py:KVCacheManager": (
+        "allocate_slots cache_blocks empty_kv_cache_blocks"
+    ),
+    "v1/kv_cache_interface.py": "FullAttentionSpec",
+    "v1/request.py:Request": "status num_computed_tokens",
+    "v1/worker/gpu_worker.py:Worker": "model_runner",
+    "v1/worker/gpu/sample/logprob.py": "compute_token_logprobs",
+    "lora/layers/base_linear.py:BaseLinearLayerWithLoRA": "_apply_sync _apply_lora_to_output",
+    "multimodal/inputs.py": "MultiModalFieldConfig MultiModalKwargsItems PlaceholderRange",
+}
+
+
+def defined_names(scope):
+    """Its functions and classes, and what is assigned in it to a name or an attribute."""
+    for node in ast.walk(scope):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            yield node.name
+        elif isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Store):
+            yield node.id if isinstance(node, ast.Name) else node.attr
+
+
+@pytest.mark.parametrize("place", PRIVATE_PARTS)
+def test_a_private_part_of_vllm_has_not_moved(vllm, place):
+    file, _, name = place.partition(":")
+    scope = ast.parse((Path(find_spec("vllm").origin).parent / file).read_text())
+    if name:
+        (scope,) = (node for node in scope.body if getattr(node, "name", None) == name)
+    assert set(PRIVATE_PARTS[place].split()) <= set(defined_names(scope))
+
+
+def test_only_one_folder_imports_vllm():
+    root = Path(slurmrl.rollout.__file__).parents[1]
+    source = [path for init in root.glob("*/__init__.py") for path in init.parent.rglob("*.py")]
+    imports = re.compile(r"""^\s*(from|import) vllm\b|import_module\(["']vllm""", re.M)
+    folders = {path.parent for path in source if imports.search(path.read_text())}
+    assert folders == {root / "rollout/engines/vllm"}
+
+
+def test_the_config_allows_the_engines_of_the_table():
+    assert set(get_args(get_type_hints(Rollout)["engine"])) == {"auto", *ENGINES}
+
+
+def test_the_table_imports_nothing_heavy():
+    code = "import sys, slurmrl.rollout.engines.table; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"torch", "numpy", "transformers", "vllm", "pydantic"} & set(modules)
