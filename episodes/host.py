@@ -1,7 +1,6 @@
 """A worker's episode processes, as the worker sees them. Nothing here ever waits for one."""
 
 import json
-import resource
 import selectors
 import socket
 import subprocess
@@ -16,7 +15,7 @@ from ..config.errors import BadInput
 from ..config.limits import REQUEST_BYTES
 from ..config.schema import Config
 from ..config.secrets import hide, known_secrets, secret_variables
-from ..runtime.children import python_command, user_environment
+from ..runtime.children import allow_many_files, python_command, user_environment
 from ..runtime.reaper import END
 
 _IMPORT_SECONDS = 600.0
@@ -44,6 +43,9 @@ class EpisodeProcess:
         """Sends the answer to a call, and starts the clock again if that was the last."""
         self.open_calls, self.since = self.open_calls - 1, time.monotonic()
         self.send(packet)
+
+    def refuse(self, call_id: int, why: str, is_limit: bool) -> None:
+        self.answer({"id": call_id, "refusal": why, "is_limit": is_limit})
 
     def flush(self) -> None:
         with suppress(OSError):  # it is full, or closed, which reading will show
@@ -87,10 +89,7 @@ class EpisodeHost:
         # Episodes are not given secrets, but a command may find one in a file and print it.
         secrets = [value for value in known_secrets(config) if len(value) >= _SHORTEST_HIDDEN]
         self._secrets = [json.dumps(secret, ensure_ascii=False)[1:-1] for secret in secrets]
-        # Each episode costs the worker an open file.
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        allow_many_files()  # each episode costs the worker one
         self._start_server()
 
     def start(self, task: Packet) -> EpisodeProcess:

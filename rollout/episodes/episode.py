@@ -5,10 +5,8 @@ from functools import partial
 from typing import Any
 
 from ...config.errors import Fatal
-from ...config.schema import Config
 from ...data.group import ToolUse
 from ...data.order import derive_seed
-from ...data.prompts import Decoder
 from ...models.images import Message, Picture, as_picture, image_of, map_images, stored_part
 from ..engines.base import Completion, Request
 from ..text import Problem
@@ -16,16 +14,6 @@ from .transcript import ModelCall, OverLimit, Prompter, without_retries
 
 _CALLS_A_TURN = 4
 """Retries count as no turn, so the calls have a limit of their own: this many for each turn."""
-
-
-@dataclass(frozen=True)
-class EpisodeContext:
-    """What all of a worker's episodes share."""
-
-    config: Config
-    prompter: Prompter
-    decode: Decoder
-    stops: set[int]
 
 
 @dataclass
@@ -50,14 +38,12 @@ class Episode:
     """Keeps an episode's calls to the model, and enforces its limits on turns and tokens."""
 
     def __init__(
-        self, context: EpisodeContext, problem: Problem, index: int, pictures: dict[str, Picture]
+        self, prompter: Prompter, problem: Problem, index: int, pictures: dict[str, Picture]
     ) -> None:
         """`index` is its sample's in the group, whose episodes all add to the same `pictures`."""
         self.problem, self.index, self.seed = problem, index, problem.seeds[index]
-        self._context, self._pictures = context, pictures
-        self._prompter = context.prompter.with_defaults(
-            problem.row.system, problem.row.template_args
-        )
+        self._config, self._pictures = prompter.config, pictures
+        self._prompter = prompter.with_defaults(problem.row.system, problem.row.template_args)
         self._calls: list[ModelCall] = []
         self._asked: dict[int, dict[str, Any]] = {}
         """What the process sent for each unanswered call, by the call's number."""
@@ -78,21 +64,21 @@ class Episode:
             raise
 
     def _request_for(self, asked: dict[str, Any], caller: object) -> Request:
-        context, number, limits = self._context, asked["id"], self._context.config.environment
+        number, limits = asked["id"], self._config.environment
         turns = self._turns if asked["is_retry"] else self._turns + 1
         if turns > limits.max_turns or len(self._calls) >= _CALLS_A_TURN * limits.max_turns:
             raise OverLimit(f"the episode has had its environment.max_turns={limits.max_turns}")
         messages = map_images(asked["messages"], self._store)
         call = self._prompter.call(number, messages, asked["tools"], self._calls, self._pictures)
-        if (room := context.prompter.max_tokens - len(call.prompt_ids)) < 1:
+        if (room := self._prompter.max_tokens - len(call.prompt_ids)) < 1:
             raise OverLimit(
                 f"the {len(call.prompt_ids)} tokens leave no room in environment.max_tokens="
-                f"{context.prompter.max_tokens}"
+                f"{self._prompter.max_tokens}"
             )
         self._turns = turns
         self._calls.append(call)
         self._asked[number] = asked
-        most = min(room, context.config.rollout.max_new_tokens, asked.get("max_tokens") or room)
+        most = min(room, self._config.rollout.max_new_tokens, asked.get("max_tokens") or room)
         endings = list(asked.get("stop", ()))
         if asked.get("one_call"):
             endings.append(self._prompter.chat.call_end)
@@ -111,8 +97,8 @@ class Episode:
     def answer(self, call: ModelCall, completion: Completion) -> dict[str, Any]:
         """Records the completion, and returns the answer to send to the episode's process."""
         asked, ids = self._asked.pop(call.number), completion.token_ids
-        has_ended = ids[-1] in self._context.stops
-        text = self._context.decode(ids[:-1] if has_ended else ids)
+        has_ended = ids[-1] in self._prompter.stops
+        text = self._prompter.decode(ids[:-1] if has_ended else ids)
         if stops := [text.index(stop) for stop in asked.get("stop", ()) if stop in text]:
             text, call.is_trimmed = text[: min(stops)], True
         chat = self._prompter.chat
@@ -131,7 +117,6 @@ class Episode:
         if "fatal" in end:
             raise Fatal(end["fatal"])
         calls = without_retries(self._calls, end.get("abandoned", []))
-        settings = self._context.config.environment
         result = EpisodeResult(calls, self._pictures, end.get("reward"), error=end.get("error"))
         result.tools = {name: ToolUse(**use) for name, use in end.get("tools", {}).items()}
         if not calls:
@@ -146,7 +131,7 @@ class Episode:
         for call, is_at_limit in zip(calls, hit_limit, strict=True):
             count = mistakes.get(call.number, 0)
             result.mistakes += count
-            penalty = settings.penalty * (count + 1 if is_at_limit else count)
+            penalty = self._config.environment.penalty * (count + 1 if is_at_limit else count)
             result.turn_rewards.append(rewards.get(call.number, 0.0) - penalty)
         return result
 
@@ -157,5 +142,5 @@ class Episode:
 
     def _ends_in(self, endings: list[str], ids: list[int]) -> bool:
         longest = max(len(ending.encode()) for ending in endings)  # a token is a byte at least
-        text = self._context.decode(ids[-longest - 1 :])
+        text = self._prompter.decode(ids[-longest - 1 :])
         return any(ending in text for ending in endings)

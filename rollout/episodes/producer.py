@@ -8,16 +8,13 @@ from ...config.errors import BadInput
 from ...config.schema import Config
 from ...data.group import Group
 from ...data.order import derive_seed
-from ...data.prompts import Encoder
 from ...episodes.host import EpisodeHost, EpisodeProcess
-from ...models.checks import episode_limit
 from ...models.images import Picture, inline_part, map_images
-from ...models.vision import load_vision
 from ...protocol.run.directory import Run
 from ...rewards.pool import Scores
 from ..engines.base import TokenGenerator
 from ..text import Answered, Problem, TextProducer
-from .episode import Episode, EpisodeContext, EpisodeResult
+from .episode import Episode, EpisodeResult
 from .samples import make_group, reward_batch
 from .transcript import OverLimit, Prompter
 
@@ -31,12 +28,7 @@ class EpisodeProducer(TextProducer[EpisodeResult]):
         self, config: Config, run: Run, data: Path, engine: TokenGenerator, eval_samples: int = 1
     ) -> None:
         super().__init__(config, run, data, engine, eval_samples)
-        vision, stops = load_vision(run.model, config.data.image_args), run.facts.stop_token_ids
-        tokenizer = vision.tokenizer if vision else self._tokenizer
-        encoder = Encoder(tokenizer, config.data, bool(vision), reads_calls=True)
-        limit = episode_limit(config, run.facts.context_length) or 0
-        prompter = Prompter(encoder, tokenizer, vision, stops, config.environment.rerender, limit)
-        self._context = EpisodeContext(config, prompter, self._decode, set(stops))
+        self._prompter = Prompter(config, run, self._tokenizer)
         self._host = EpisodeHost(config)
         self._waiting: deque[tuple[Episode, dict[str, Any]]] = deque()
         """The episodes that have no process yet, each with the row that it will be given."""
@@ -57,7 +49,8 @@ class EpisodeProducer(TextProducer[EpisodeResult]):
         pictures = {picture.name: picture for picture in problem.pictures}
         row = self._row_for_user(problem, pictures)
         for index in range(len(problem.seeds)):
-            self._waiting.append((Episode(self._context, problem, index, pictures), row))
+            episode = Episode(self._prompter, problem, index, pictures)
+            self._waiting.append((episode, row))
 
     def _generate(self) -> list[Answered[EpisodeResult]]:
         while self._waiting and len(self._running) < self._config.environment.concurrency:
@@ -91,12 +84,10 @@ class EpisodeProducer(TextProducer[EpisodeResult]):
         """Queues a call to the model in the engine, or tells the episode why it is refused."""
         try:
             request = self._running[process].ask(asked, process)
+        except BadInput as error:
+            process.refuse(asked["id"], str(error), is_limit=isinstance(error, OverLimit))
         except Exception as error:  # what one episode sends must not end the worker
-            why = (
-                str(error) if isinstance(error, BadInput) else f"cannot use the messages: {error!r}"
-            )
-            is_limit = isinstance(error, OverLimit)
-            process.answer({"id": asked["id"], "refusal": why, "is_limit": is_limit})
+            process.refuse(asked["id"], f"cannot use the messages: {error!r}", is_limit=False)
         else:
             self._engine.add(request)
 

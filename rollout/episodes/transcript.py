@@ -6,11 +6,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...config.errors import BadInput
-from ...data.prompts import Encoder
+from ...config.schema import Config
+from ...data.prompts import Decoder, Encoder
 from ...models.chat.formats import ChatFormat
 from ...models.chat.messages import with_parsed_arguments
+from ...models.checks import episode_limit
 from ...models.images import Message, Picture, image_names
-from ...models.vision import Vision
+from ...models.vision import load_vision
+from ...protocol.run.directory import Run
 from ..engines.base import Completion
 
 _MOST_CHARACTERS_A_TOKEN = 32  # so that a text far past the limit is never tokenized
@@ -64,22 +67,18 @@ class ModelCall:
 
 
 class Prompter:
-    """Turns the messages of a call into tokens.
+    """Turns the messages of a call into tokens, and a reply's tokens into text.
 
     Tokenizing a reply's text again need not give the tokens that were sampled, and a template may
     rewrite earlier turns. So a call that continues another reuses its tokens, unless `rerender`."""
 
-    def __init__(
-        self,
-        encoder: Encoder,
-        tokenizer: Any,
-        vision: Vision | None,
-        stops: list[int],
-        rerender: bool,
-        max_tokens: int,
-    ) -> None:
-        self._encoder, self._tokenizer, self._vision = encoder, tokenizer, vision
-        self._stops, self._rerender, self.max_tokens = set(stops), rerender, max_tokens
+    def __init__(self, config: Config, run: Run, tokenizer: Any) -> None:
+        self.config, self.decode = config, Decoder(tokenizer)
+        self.stops = set(run.facts.stop_token_ids)
+        self.max_tokens = episode_limit(config, run.facts.context_length) or 0
+        self._vision = vision = load_vision(run.model, config.data.image_args)
+        self._tokenizer = tokenizer = vision.tokenizer if vision else tokenizer
+        self._encoder = Encoder(tokenizer, config.data, bool(vision), reads_calls=True)
         self._special = [
             token.content for token in tokenizer.added_tokens_decoder.values() if token.special
         ]
@@ -108,7 +107,7 @@ class Prompter:
         parents = [call for call in earlier if call.is_continued_by(fingerprint)]
         parent = max(parents, key=lambda call: (len(call.fingerprint), call.number), default=None)
         ids = None
-        if parent and not parent.is_trimmed and not self._rerender:
+        if parent and not parent.is_trimmed and not self.config.environment.rerender:
             ids = self._continued(parent, messages, pictures)
         if ids is None:
             try:
@@ -132,8 +131,8 @@ class Prompter:
         if (after := self.chat.render_after_reply(escaped, index, **variables)) is None:
             return None
         ids = self._encode(after, messages[index + 1 :], pictures)
-        if parent.completion.token_ids[-1] in self._stops:  # the model has ended the turn itself
-            end = next((i for i, token in enumerate(ids[:3]) if token in self._stops), None)
+        if parent.completion.token_ids[-1] in self.stops:  # the model has ended the turn itself
+            end = next((i for i, token in enumerate(ids[:3]) if token in self.stops), None)
             ids = ids if end is None else ids[end + 1 :]
         return parent.token_ids + ids
 
