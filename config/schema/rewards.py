@@ -56,7 +56,7 @@ class Environment:
     scorer: str | None = None
     """A `file.py:function` that gives each turn [a reward of its own](agents.md#rewards)."""
     secrets: list[str] = field(default_factory=list)
-    """The [secret variables](sites.md#environment-and-secrets) of your shell that episodes get, as
+    """The [secret variables](privacy.md#secrets) of your shell that episodes get, as
     names or globs. They get all that are not secret."""
     discount: Annotated[float, Bounds(ge=0, le=1)] = 1.0
     """The discount of rewards, per turn."""

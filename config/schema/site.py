@@ -102,7 +102,7 @@ class Tracking:
     """An MLflow server that the nodes can reach. Without one, use `dispatch_job dashboard`."""
     send_samples: bool | None = None
     """Whether that server gets prompts, completions, images and the config's texts. Default: yes,
-    unless it comes from a site's profile or the data is [private](sites.md#private-files)."""
+    unless it comes from a site's profile or the data is [private](privacy.md#private-files)."""
     experiment: Annotated[str | None, FIXED] = None
     """MLflow's experiment. Default: `name`."""
     samples: str = "8"
