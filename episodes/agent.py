@@ -19,9 +19,6 @@ from ..runtime.user_code import forget_folder, load_function
 from .chat_server import ChatServer
 from .link import WorkerLink, as_reward, awaited, loading
 
-_OFFERED = ("row", "base_url", "api_key")
-"""The arguments that an agent's function is given, if it names them."""
-
 
 class UserAgent:
     """Plays episodes with `environment.agent` or `environment.command`."""
@@ -41,18 +38,16 @@ class UserAgent:
                 loading("environment.agent", settings.agent),
             ):
                 function = load_function(settings.agent)
-                inspect.signature(function).bind(
-                    **self._arguments(function, dict.fromkeys(_OFFERED))
-                )
+                inspect.signature(function).bind(**self._arguments(function, {}, "", ""))
 
     def __call__(self, link: WorkerLink, row: dict[str, Any]) -> None:
         server = ChatServer(link, self._settings.policy_names)
         try:
             with _pointing_at(server.url, server.key):
-                agent = self._settings.agent
-                result = (
-                    self._call_function(agent, row, server) if agent else self._run_command(row)
-                )
+                if agent := self._settings.agent:
+                    result = self._call_function(agent, row, server)
+                else:
+                    result = self._run_command(row)
         except BaseException:
             link.result["agent_failed"] = True
             raise
@@ -70,8 +65,7 @@ class UserAgent:
             for name in [name for name in sys.modules if name.partition(".")[0] == package]:
                 del sys.modules[name]
         function = load_function(reference)
-        offered = dict(zip(_OFFERED, (row, server.url, server.key), strict=True))
-        result = function(**self._arguments(function, offered))
+        result = function(**self._arguments(function, row, server.url, server.key))
         return asyncio.run(awaited(result)) if inspect.isawaitable(result) else result
 
     def _run_command(self, row: dict[str, Any]) -> Any:
@@ -94,12 +88,13 @@ class UserAgent:
                 return result
         return None
 
-    def _arguments(self, function: Any, offered: dict[str, Any]) -> dict[str, Any]:
+    def _arguments(self, function: Any, row: dict[str, Any], url: str, key: str) -> dict[str, Any]:
+        """Those of our three that the agent's function names, and `environment.args`."""
+        offered = {"row": row, "base_url": url, "api_key": key}
         parameters = inspect.signature(function).parameters
         takes_all = any(p.kind == p.VAR_KEYWORD for p in parameters.values())
-        return {
-            n: v for n, v in offered.items() if takes_all or n in parameters
-        } | self._settings.args
+        named = {name: value for name, value in offered.items() if takes_all or name in parameters}
+        return named | self._settings.args
 
 
 @contextmanager

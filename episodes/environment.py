@@ -31,11 +31,10 @@ class EnvironmentLoop:
                 _check_environment(self._make, settings.args)
         for index, name in enumerate(settings.tools):
             with loading(f"environment.tools.{index}", name):
-                function = (
-                    python_tool(**settings.python) if name == "python" else load_function(name)
-                )
+                is_builtin = name == "python"
+                function = python_tool(**settings.python) if is_builtin else load_function(name)
                 self._tools.append(Tool(function))
-                _by_name(self._tools)
+                _by_name(self._tools)  # so that the error for a doubled name has this key
 
     def __call__(self, link: WorkerLink, row: dict[str, Any]) -> None:
         asyncio.run(self._play(link, row))
@@ -71,9 +70,8 @@ class EnvironmentLoop:
             if answer["finish_reason"] == "length":
                 return
             if tools and ("tool_calls" in reply or has_broken_call(reply)):
-                results, link.mistakes[turn] = await _use_tools(
-                    tools, reply, self._settings.step_timeout_seconds / 2
-                )
+                seconds = self._settings.step_timeout_seconds / 2
+                results, link.mistakes[turn] = await _use_tools(tools, reply, seconds)
                 messages += results
                 continue
             if not hasattr(env, "step"):
@@ -107,7 +105,8 @@ async def _use_tools(
         )
     if has_broken_call(reply):
         results.append({"role": "tool", "content": BROKEN_CALL})
-    return results, mistakes + has_broken_call(reply)
+        mistakes += 1
+    return results, mistakes
 
 
 def _check_environment(make: Any, arguments: dict[str, Any]) -> None:
@@ -141,10 +140,8 @@ def _opening(prompt: Any, observation: Any) -> list[Message]:
         return _as_turns(observation) if observation else messages
     if (last := messages[-1])["role"] != "user":
         return messages + _as_turns(observation)
-    return [
-        *messages[:-1],
-        last | {"content": joined(last["content"], "\n\n", _content(observation))},
-    ]
+    content = joined(last["content"], "\n\n", _content(observation))
+    return [*messages[:-1], last | {"content": content}]
 
 
 def _as_turns(observation: Any) -> list[Message]:

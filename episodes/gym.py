@@ -40,11 +40,8 @@ class Gymnasium:
         if self._actions:
             names = "|".join(map(re.escape, sorted(self._actions, key=len, reverse=True)))
             if not (named := re.findall(rf"(?<![\w-])({names})(?!\w)", action.casefold())):
-                return (
-                    f"Answer with one of: {', '.join(self._actions)}",
-                    self._invalid_reward,
-                    False,
-                )
+                hint = f"Answer with one of: {', '.join(self._actions)}"
+                return hint, self._invalid_reward, False
             action = self._actions[named[-1]]
         observation, reward, terminated, truncated, _ = self._env.step(action)
         return self._shown(observation), float(reward), terminated or truncated

@@ -39,7 +39,6 @@ class CompletionProducer(TextProducer[Completion]):
             )
             for index, completion in enumerate(answered.answers)
         ]
-        problem, ids = answered.problem, np.array(answered.problem.row.token_ids)
-        return Group(
-            problem.row_index, ids, samples, scores.failures, problem.curves, problem.pictures
-        )
+        problem, failures = answered.problem, scores.failures
+        prompt = np.array(problem.row.token_ids)
+        return Group(problem.row_index, prompt, samples, failures, problem.curves, problem.pictures)

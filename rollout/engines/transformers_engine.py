@@ -183,9 +183,8 @@ class TransformersEngine:
         inputs = {"input_ids": ids[:, new], "attention_mask": mask}
         if self._vision and cache is None and ids.min() < 0:
             shown = [(row, r.pictures) for row, r in zip(ids.cpu().numpy(), requests, strict=True)]
-            inputs["inputs_embeds"] = embed(self._model, self._vision, shown).unflatten(
-                0, ids.shape
-            )
+            embeddings = embed(self._model, self._vision, shown)
+            inputs["inputs_embeds"] = embeddings.unflatten(0, ids.shape)
             del inputs["input_ids"]
         if not mask.all():
             inputs["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)[:, new]
