@@ -15,8 +15,9 @@ from ..cluster.backends.base import JobStatus, NodeGroup, TaskSet
 from ..cluster.side_jobs.job import SideJob, for_side_job
 from ..cluster.side_jobs.probe import Findings, findings_path
 from ..config.errors import BadInput
-from ..config.load import escape, flatten, load_site
+from ..config.load import flatten, load_site
 from ..config.profiles import SECTIONS, user_profile
+from ..config.reading.interpolation import escape
 from ..config.schema import Config
 from ..protocol import files
 from .login_node import log, site

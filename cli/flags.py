@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from ..config.errors import BadInput
-from ..config.load import escape, literal_override
+from ..config.reading.interpolation import escape
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ def _overrides(given: dict[str, Any]) -> list[str]:
     if "signal" in given:
         values["cluster.sbatch.signal"] = f"B:USR1@{given['signal']}"
     values |= _directives(given.get("directives", []))
-    overrides = [literal_override(key, value) for key, value in values.items()]
+    overrides = [f"{key}={escape(value)}" for key, value in values.items()]
     if "mounts" in given:
         mounts = escape([*filter(None, given["mounts"].split(","))])
         overrides.append(f"cluster.container.mounts={json.dumps(mounts, ensure_ascii=False)}")

@@ -54,11 +54,6 @@ def load_site(overrides: Sequence[str], profiles: Sequence[Path]) -> Config:
     return validate(_finish(layers, overrides))
 
 
-def literal_override(key: str, text: str) -> str:
-    """An override whose value is this very text, with no interpolation."""
-    return f"{key}={escape(text)}"
-
-
 def dump_config(config: Config) -> str:
     """YAML that `load_saved` reads back to the same values."""
     return dump_yaml(escape(asdict(config)))

@@ -1,4 +1,8 @@
-"""Recognizing secrets, and keeping them out of a config, which is saved with the run."""
+"""Recognizing secrets, to refuse them in a config and to hide them in what leaves the run.
+
+A config is saved with the run, so it may hold none. A user's template, a sample or the text of an
+error still may, and many more people can read MLflow than a run directory.
+"""
 
 import os
 import re
@@ -45,6 +49,7 @@ _CREDENTIAL = re.compile(
     r"|https?://[^/\s$]+@|://[^/\s:]*:[^/\s$]+@"
 )
 _ASSIGNMENT = re.compile(r"""\b(\w[\w-]*)=["']?([^\s"';,{]*)""")
+_WHOLE_ASSIGNMENT = re.compile(r"""\b(\w+)=(?=((?:'[^']*'|"(?:\\.|[^"\\])*"|\\.|[^\s'";\\])+))""")
 _SCRIPTS = ("cluster.setup", "cluster.container.options", "cluster.sbatch.export")
 
 
@@ -88,9 +93,18 @@ def known_secrets(config: Config) -> list[str]:
 
 
 def hide(text: str, secrets: Iterable[str]) -> str:
+    """Replace the `secrets` in a text. Pass the longest first, since one may hold another."""
     for secret in secrets:
         text = text.replace(secret, HIDDEN)
     return text
+
+
+def hide_in_script(script: str, secrets: Iterable[str]) -> str:
+    """Hide the known `secrets`, and any value that the script assigns to a secret's name."""
+    for name, value in _WHOLE_ASSIGNMENT.findall(script):
+        if looks_secret(name, value):
+            script = script.replace(f"{name}={value}", f"{name}={HIDDEN}")
+    return hide(script, secrets)
 
 
 def refuse_secrets(config: Config, values: Mapping[str, Any]) -> None:

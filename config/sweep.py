@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
@@ -29,16 +30,13 @@ def load_sweep(
     if len(set(labels)) < len(labels):
         labels = [f"{number}-{label}" for number, label in enumerate(labels, 1)]
     have_own_folders = len({config.run_dir for config in configs}) == len(configs)
-    return [
-        config.with_values(
-            {
-                "tracking.experiment": config.tracking.experiment or config.name,
-                "name": f"{config.name}-{label}",
-                "run_dir": config.run_dir if have_own_folders else f"{config.run_dir}/{label}",
-            }
-        )
-        for config, label in zip(configs, labels, strict=True)
-    ]
+    named = []
+    for config, label in zip(configs, labels, strict=True):
+        run_dir = config.run_dir if have_own_folders else f"{config.run_dir}/{label}"
+        tracking = replace(config.tracking, experiment=config.tracking.experiment or config.name)
+        name = f"{config.name}-{label}"
+        named.append(replace(config, name=name, run_dir=run_dir, tracking=tracking))
+    return named
 
 
 def _axis(text: str) -> tuple[str, list[str]]:

@@ -25,7 +25,9 @@ def validate(config: Config) -> Config:
     _validate_data(config)
     _validate_rewards(config)
     check_method(config)
-    _validate_functions(config)
+    for key, reference in user_functions(config).items():
+        if not is_function(reference):
+            raise BadInput(f"{key} must have the form file.py:function")
     _validate_cluster(config)
     _validate_tracking(config)
     return config
@@ -65,12 +67,6 @@ def _refuse_repeats(key: str, names: list[str | None]) -> None:
     for name in names:
         if name and names.count(name) > 1:
             raise BadInput(f"{key}: two entries have the name {name!r}")
-
-
-def _validate_functions(config: Config) -> None:
-    for key, reference in user_functions(config).items():
-        if not is_function(reference):
-            raise BadInput(f"{key} must have the form file.py:function")
 
 
 def _validate_cluster(config: Config) -> None:

@@ -66,12 +66,8 @@ class Key:
         return get_origin(self.kind) is list
 
     @property
-    def is_dict(self) -> bool:
-        return get_origin(self.kind) is dict
-
-    @property
     def is_scalar(self) -> bool:
-        return not (self.is_section or self.is_list or self.is_dict)
+        return not self.is_section and get_origin(self.kind) not in (list, dict)
 
     @property
     def has_entries(self) -> bool:

@@ -12,13 +12,12 @@ from urllib.parse import urlencode
 
 from ...config.load import flatten
 from ...config.schema import Config
-from ...config.secrets import hide, known_secrets
+from ...config.secrets import hide, hide_in_script, known_secrets
 from ...protocol import files
 from ...protocol.run.directory import Run
 from ...protocol.weights.checkpoints import saved_step
 from .. import history
 from ..log import Record
-from ..secrets import hide_in_script
 from .sample_table import IMAGE_FOLDER, SampleTable
 
 # Shown under `live/` as soon as they are logged.

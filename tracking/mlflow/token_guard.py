@@ -5,10 +5,8 @@ import hmac
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
+from typing import Any
+from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 TOKEN_VARIABLE = "SLURMRL_DASHBOARD_TOKEN"
 READY = "ready"
@@ -23,7 +21,7 @@ def post_worker_init(worker: Any) -> None:
     Path(READY).touch()
 
 
-def guarded(application: "WSGIApplication", token: str) -> "WSGIApplication":
+def guarded(application: WSGIApplication, token: str) -> WSGIApplication:
     """A browser gives the token once, as `?token=`, and gets a cookie for it. A program gives it
     as a bearer token, or as the password."""
     from werkzeug import Request, Response
@@ -32,7 +30,7 @@ def guarded(application: "WSGIApplication", token: str) -> "WSGIApplication":
     def is_right(given: str | None) -> bool:
         return hmac.compare_digest((given or "").encode(errors="replace"), token.encode())
 
-    def answer(environ: "WSGIEnvironment", start: "StartResponse") -> Iterable[bytes]:
+    def answer(environ: WSGIEnvironment, start: StartResponse) -> Iterable[bytes]:
         request = Request(environ, populate_request=False, shallow=True)
         # Browsers share cookies among ports, and a user may have several dashboards open.
         cookie, login = f"slurmrl-{request.host.rpartition(':')[2]}", request.authorization

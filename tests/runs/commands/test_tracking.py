@@ -18,11 +18,10 @@ from slurmrl.api.submit import submit
 from slurmrl.config import profiles
 from slurmrl.config.load import load_config
 from slurmrl.config.schema import Config
-from slurmrl.config.secrets import known_secrets
+from slurmrl.config.secrets import hide_in_script, known_secrets
 from slurmrl.protocol.run.directory import Run
 from slurmrl.tracking.log import Tail
 from slurmrl.tracking.mlflow.sync import Mirror
-from slurmrl.tracking.secrets import hide_in_script
 
 SECRETS = {"HF_TOKEN": "hf_" + "k" * 20, "MLFLOW_TRACKING_PASSWORD": "correct-horse"}
 
