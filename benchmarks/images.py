@@ -55,7 +55,7 @@ def agree(root: Path, overrides: list[str]) -> None:
     from slurmrl.rollout.engines.table import start_engine
     from slurmrl.rollout.weights.replica import Replica
     from slurmrl.runtime.device import compute_dtype, gpu_bytes, select_device
-    from slurmrl.trainers.text.batching import Completion, Tree
+    from slurmrl.trainers.text.batching import Tree, TreeCompletion
     from slurmrl.trainers.text.policy import Policy
 
     config = load_config(EXAMPLE / "config.yaml", [*overrides, "trainer.compile=false"])
@@ -74,7 +74,8 @@ def agree(root: Path, overrides: list[str]) -> None:
     while engine.is_busy():
         for row, made in engine.step():
             own = [
-                Completion(np.array(each.token_ids), np.array(each.logprobs), 0) for each in made
+                TreeCompletion(np.array(each.token_ids), np.array(each.logprobs), 0)
+                for each in made
             ]
             trees.append(Tree(np.array(row.token_ids), own, pictures=rows.pictures(row)))
     dtype = compute_dtype(config, device.type == "cuda")

@@ -82,7 +82,7 @@ def measure(name: str, root: Path) -> dict[str, int]:
     from slurmrl.trainers.parallel import storage
     from slurmrl.trainers.parallel.learner import Learner
     from slurmrl.trainers.state.writer import StateWriter
-    from slurmrl.trainers.text.batching import Completion, Tree
+    from slurmrl.trainers.text.batching import Tree, TreeCompletion
 
     (plan, config), device = plan_of(name, root), torch.device("cuda:0")
     torch.cuda.set_device(device)
@@ -97,7 +97,7 @@ def measure(name: str, root: Path) -> dict[str, int]:
     def tree(tokens: int) -> Tree:
         ids = random.integers(learner.model.config.vocab_size, size=tokens)
         prompt, rest = np.split(ids, [synthetic.PROMPT_TOKENS])
-        return Tree(prompt, [Completion(rest, np.full(len(rest), -12.0), random.normal())])
+        return Tree(prompt, [TreeCompletion(rest, np.full(len(rest), -12.0), random.normal())])
 
     whole, rest = divmod(plan.micro_batch_tokens, longest := synthetic.PROMPT_TOKENS + NEW_TOKENS)
     batch = [tree(tokens) for tokens in [longest] * whole + [rest] if tokens]

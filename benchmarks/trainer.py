@@ -23,15 +23,15 @@ from slurmrl.config.schema import Config
 from slurmrl.runtime.device import gpu_bytes
 from slurmrl.trainers.metrics.flops import peak_flops
 from slurmrl.trainers.parallel.learner import Learner
-from slurmrl.trainers.text.batching import Completion, Tree, make_micro_batches
+from slurmrl.trainers.text.batching import Tree, TreeCompletion, make_micro_batches
 
 RANDOM = np.random.default_rng(0)
 
 
 def make_trees(vocabulary: int, prompts: int, group: int, new_tokens: int) -> list[Tree]:
-    def completion() -> Completion:
+    def completion() -> TreeCompletion:
         ids = RANDOM.integers(vocabulary, size=new_tokens)
-        return Completion(ids, np.full(new_tokens, -np.log(vocabulary)), RANDOM.normal())
+        return TreeCompletion(ids, np.full(new_tokens, -np.log(vocabulary)), RANDOM.normal())
 
     return [
         Tree(RANDOM.integers(vocabulary, size=PROMPT_TOKENS), [completion() for _ in range(group)])

@@ -19,9 +19,11 @@ class PendingEvaluation(NamedTuple):
 
 
 class Evaluations:
+    """The scores of the run so far, and the evaluations that are under way."""
+
     def __init__(self, process: Process, kind: PolicyKind, recorder: Recorder) -> None:
         self._run, self._config = process.run, process.config
-        self._kind, self._recorder = kind, recorder
+        self._kind, self.recorder = kind, recorder
         self.rows = self._run.facts.rows.get("eval", 0)
         self.pending: list[PendingEvaluation] = []
         """Oldest first. Workers are given one at a time."""
@@ -35,7 +37,7 @@ class Evaluations:
             if evaluation.step in self._scores or evaluation.step == step:
                 continue  # done meanwhile, or about to be offered with new weights
             if damage := Catalog(self._run.weights).find_damage(evaluation.weights):
-                self._recorder.warn(f"the evaluation of step {evaluation.step} is lost: {damage}")
+                self.recorder.warn(f"the evaluation of step {evaluation.step} is lost: {damage}")
             else:
                 self.pending.append(evaluation)
 
@@ -47,7 +49,7 @@ class Evaluations:
         """Work out and log an evaluation's metrics. Returns False if they cannot be trusted."""
         if (metrics := self._kind.evaluate(step, items)) is None:
             return False
-        self._recorder.evaluation(step, metrics)
+        self.recorder.evaluation(step, metrics)
         self._note_score(step, metrics)
         return True
 

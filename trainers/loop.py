@@ -11,7 +11,6 @@ import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -26,7 +25,7 @@ from .evaluation import Evaluations
 from .interruptions import Interrupted, Interruptions
 from .kind import PolicyKind, ShardedUpdate
 from .metrics.recorder import Recorder
-from .metrics.speed import Stopwatch, speed_metrics, version_metrics
+from .metrics.speed import Stopwatch, speed_metrics, with_version_metrics
 from .metrics.sums import UpdateResult, update_metrics
 from .parallel.ranks import RankGroup
 from .sources.base import BatchSource
@@ -34,13 +33,6 @@ from .state.publisher import Publisher
 from .state.saver import Saver
 
 log = logging.getLogger("slurmrl")
-
-
-@dataclass(frozen=True)
-class _StepReport:
-    step: int
-    examples: Any
-    metrics: Record
 
 
 class _UpdateAbandoned(torch.OutOfMemoryError):
@@ -70,11 +62,12 @@ class Training:
         self.kind = kind(self.config, ranks, self.recorder)
         self.evaluations = Evaluations(process, self.kind, self.recorder)
         self.evaluations.continue_from(state.get("evaluating", []), self.step)
-        self.source = source(process, self.step, self.next_ticket, self.evaluations, self.recorder)
+        self.source = source(process, self.step, self.next_ticket, self.evaluations)
         self.interruptions, self.stopwatch = Interruptions(process), Stopwatch()
         self._event_thread = event_thread or ThreadPoolExecutor(1)
-        self._awaiting_version: _StepReport | None = None
-        """The newest step, if its weights are not yet whole. Its metrics say how writing went."""
+        self._awaiting_version: tuple[Any, Record] | None = None
+        """The newest step's examples and metrics, while its weights are not yet whole. It is logged
+        only then, because its metrics include their size and how long they took."""
 
     def start(self) -> None:
         """Evaluate and publish the weights that this attempt begins with."""
@@ -138,7 +131,7 @@ class Training:
         if self.publisher.is_idle():
             self.kind.record(step, examples, metrics)
         else:
-            self._awaiting_version = _StepReport(step, examples, metrics)
+            self._awaiting_version = examples, metrics
         self.evaluate()
 
         # Save.
@@ -157,10 +150,9 @@ class Training:
         if version := self.publisher.poll():
             self.source.serve(version)
             self.publisher.retire([*self.publisher.served, *self.evaluations.pinned()])
-            if report := self._awaiting_version:
-                self._awaiting_version = None
-                metrics = report.metrics | version_metrics(version, report.metrics)
-                self.kind.record(report.step, report.examples, metrics)
+            if self._awaiting_version:
+                (examples, metrics), self._awaiting_version = self._awaiting_version, None
+                self.kind.record(version.step, examples, with_version_metrics(metrics, version))
 
     def update(self, update: ShardedUpdate, lr: float) -> list[UpdateResult]:
         """Make one optimizer step on all ranks. Returns a result for each shard of the data."""
@@ -172,6 +164,7 @@ class Training:
         return results
 
     def publish(self) -> None:
+        """Begin to write this step's weights, once those of the step before are whole."""
         update_ended = time.monotonic()
         self.finish("the weights", self.publisher.is_idle)
         self.publisher.start(self.step, update_ended)

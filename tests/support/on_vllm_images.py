@@ -19,12 +19,12 @@ from slurmrl.models.images import as_picture
 from slurmrl.models.loading import load_model
 from slurmrl.models.vision import load_vision
 from slurmrl.rollout.engines.base import Request
-from slurmrl.trainers.text.batching import Completion, Tree
+from slurmrl.trainers.text.batching import Tree, TreeCompletion
 from slurmrl.trainers.text.policy import Policy
 
 
 def gap(policy, request, made, pictures):
-    completions = [Completion(np.array(each.token_ids), None, 0) for each in made]
+    completions = [TreeCompletion(np.array(each.token_ids), None, 0) for each in made]
     computed = policy([Tree(np.array(request.prompt_ids), completions, pictures=pictures)])
     return (computed - torch.tensor([p for each in made for p in each.logprobs])).abs().mean()
 

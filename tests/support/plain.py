@@ -14,7 +14,7 @@ from slurmrl.models.loading import load_model
 from slurmrl.trainers.algorithms.objective import make_objective
 from slurmrl.trainers.algorithms.updates import Update
 from slurmrl.trainers.parallel.learner import Learner
-from slurmrl.trainers.text.batching import Completion, Tree, make_micro_batches
+from slurmrl.trainers.text.batching import Tree, TreeCompletion, make_micro_batches
 from slurmrl.trainers.text.networks import Frozen, Trained
 from slurmrl.trainers.text.policy import Policy
 from slurmrl.trainers.text.rows import TextRows
@@ -28,7 +28,7 @@ def make_trees(seed, count):
 
     def completion():
         ids = tokens(14)
-        return Completion(ids, generator.uniform(-5, -3, len(ids)), generator.normal())
+        return TreeCompletion(ids, generator.uniform(-5, -3, len(ids)), generator.normal())
 
     sizes = generator.integers(1, 4, count)
     return [Tree(tokens(9), [completion() for _ in range(size)]) for size in sizes]

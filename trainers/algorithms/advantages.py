@@ -16,12 +16,16 @@ _EPSILON = 1e-6
 
 
 def overlong_penalty(length: int, max_new_tokens: int, buffer_share: float) -> float:
+    """DAPO's soft penalty, which falls from 0 to -1 over the last share of the allowed tokens."""
     buffer = buffer_share * max_new_tokens
     return max(-1.0, min(0.0, (max_new_tokens - buffer - length) / buffer)) if buffer else 0.0
 
 
 def normalised(groups: list[list[float]], algorithm: Algorithm) -> list[list[float]]:
-    """A lone sample has nothing to be compared with: it is its own baseline, and learns nothing."""
+    """Subtract `algorithm.baseline` from each group's rewards, and divide by `algorithm.scale`.
+
+    A lone sample has nothing to be compared with: it is its own baseline, and learns nothing.
+    """
     batch = [reward for group in groups for reward in group]
     of_batch, advantages = (_mean(batch), _deviation(batch)), []
     for group in groups:
@@ -36,41 +40,36 @@ def normalised(groups: list[list[float]], algorithm: Algorithm) -> list[list[flo
 def by_turn(
     groups: list[list[Sample]], rewards: list[list[float]], algorithm: Algorithm, discount: float
 ) -> list[list[np.ndarray]]:
-    """A turn's return is compared with those of the same turn in the other episodes. One that has
-    ended by then stands in with its outcome, so that outcomes alone give what `normalised` does."""
+    """Give each token of an episode the advantage of its turn.
+
+    A turn's return is compared with those of the same turn in the other episodes. One that has
+    ended by then stands in with its outcome, so that outcomes alone give what `normalised` does.
+    """
     returns = [
-        [
-            _returns(sample.turn_rewards, total, discount)
-            for sample, total in zip(*pair, strict=True)
-        ]
-        for pair in zip(groups, rewards, strict=True)
+        [_returns(s.turn_rewards, total, discount) for s, total in zip(group, totals, strict=True)]
+        for group, totals in zip(groups, rewards, strict=True)
     ]
-    turns = max((len(own) - 1 for group in returns for own in group), default=0)
-    columns = [
-        normalised(
-            [[own[min(turn, len(own) - 1)] for own in group] for group in returns], algorithm
-        )
-        for turn in range(turns)
-    ]
+    turns = max((len(episode) - 1 for group in returns for episode in group), default=0)
+    columns = []  # by turn, group and sample
+    for turn in range(turns):
+        at_turn = [[episode[min(turn, len(episode) - 1)] for episode in group] for group in returns]
+        columns.append(normalised(at_turn, algorithm))
     return [
-        [
-            np.array([each[g][s] for each in columns])[sample.extras[TURN]]
-            for s, sample in enumerate(group)
-        ]
+        [np.array([c[g][i] for c in columns])[s.extras[TURN]] for i, s in enumerate(group)]
         for g, group in enumerate(groups)
     ]
 
 
 def _returns(turn_rewards: list[float], total: float, discount: float) -> list[float]:
-    """From each turn on, and then the outcome alone. Rounded, so that equal ones stay equal."""
+    """List each turn's return, and then the outcome. Rounding keeps equal returns equal."""
     backwards = [total - sum(turn_rewards)]
     for place, reward in enumerate(reversed(turn_rewards)):
         backwards.append(reward + (discount if place else 1) * backwards[-1])
-    return [round(each, 12) for each in reversed(backwards)]
+    return [round(value, 12) for value in reversed(backwards)]
 
 
 def at_turns_ends(sample: Sample, total: float) -> np.ndarray:
-    """A reward for each token: each turn's on its last, and the rest on the very last."""
+    """Put each turn's reward on its last token, and the rest of `total` on the very last."""
     rewards = np.zeros(len(sample.token_ids))
     for turn, reward in enumerate(sample.turn_rewards):
         rewards[np.flatnonzero(sample.extras[TURN] == turn)[-1]] = reward
@@ -81,7 +80,7 @@ def at_turns_ends(sample: Sample, total: float) -> np.ndarray:
 def generalised(
     rewards: np.ndarray, values: np.ndarray, last_value: float, critic: Critic
 ) -> tuple[np.ndarray, np.ndarray]:
-    """GAE, from each token's reward: the advantages, and the returns."""
+    """Generalised advantage estimation. Returns each token's advantage, and its return."""
     alpha = critic.length_alpha
     decay = critic.gamma * (max(0.0, 1 - 1 / (alpha * len(values))) if alpha else critic.lam)
     errors = critic.gamma * np.append(values[1:], last_value) - values + rewards
@@ -93,6 +92,7 @@ def generalised(
 
 
 def whitened(arrays: list[np.ndarray]) -> list[np.ndarray]:
+    """Shift and scale the arrays so that together they have mean 0 and deviation 1."""
     joined = np.concatenate(arrays)
     if len(joined) < 2:
         return arrays
@@ -100,9 +100,10 @@ def whitened(arrays: list[np.ndarray]) -> list[np.ndarray]:
     return [(array - mean) / deviation for array in arrays]
 
 
-def by_own_function(
+def by_user_function(
     function: Callable[..., Any], rewards: list[list[float]], lengths: list[list[int]]
 ) -> list[list[Any]]:
+    """Call `algorithm.advantage`, and give each sample an array with a value per token."""
     try:
         wants_lengths = "lengths" in inspect.signature(function).parameters
         groups = function(rewards, lengths=lengths) if wants_lengths else function(rewards)
@@ -110,8 +111,8 @@ def by_own_function(
         raise Fatal(f"algorithm.advantage failed:\n{explain(error)}") from None
     try:
         return [
-            [np.broadcast_to(np.asarray(v, float), n) for v, n in zip(group, own, strict=True)]
-            for group, own in zip(groups, lengths, strict=True)
+            [np.broadcast_to(np.asarray(v, float), n) for v, n in zip(group, ns, strict=True)]
+            for group, ns in zip(groups, lengths, strict=True)
         ]
     except (TypeError, ValueError) as error:
         raise Fatal(
@@ -125,5 +126,5 @@ def _mean(rewards: list[float]) -> float:
 
 
 def _deviation(rewards: list[float]) -> float:
-    """1 where all are equal, or a baseline from elsewhere would be blown up a million times."""
+    """It is 1 where all are equal, or the gap to another baseline would grow a millionfold."""
     return statistics.stdev(rewards) + _EPSILON if len(set(rewards)) > 1 else 1.0

@@ -1,7 +1,6 @@
 """From a micro-batch's tokens to its loss and metrics, each summed."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 from torch.nn.functional import logsigmoid
@@ -16,13 +15,9 @@ Terms = dict[str, torch.Tensor]
 _LARGEST_LOG = 20.0
 
 
-class LossTerms(NamedTuple):
-    terms: Terms
-    """The named terms of the loss, each summed over the micro-batch."""
-    totals: Terms
-    """Metrics, which are logged as their means over the `units`."""
-    units: int
-    """The number of tokens, or of pairs."""
+LossTerms = tuple[Terms, Terms, int]
+"""The loss's named terms and the metrics, all summed over a micro-batch, and then the number of
+tokens or pairs, by which the metrics are to be divided."""
 
 
 class Objective:
@@ -65,9 +60,8 @@ class Reinforcement(Objective):
                 tokens.advantages = tokens.advantages - distill.weight * metrics["teacher_kl"]
         terms = {"policy": self._policy(tokens, metrics)}
         if algorithm.kl:
-            metrics["kl"] = losses.kl(
-                tokens.logprobs, tokens.reference_logprobs, algorithm.kl_estimator
-            )
+            reference = tokens.reference_logprobs
+            metrics["kl"] = losses.kl(tokens.logprobs, reference, algorithm.kl_estimator)
             terms["kl"] = algorithm.kl * metrics["kl"]
         if algorithm.entropy:
             terms["entropy"] = -algorithm.entropy * tokens.entropy
@@ -82,7 +76,7 @@ class Reinforcement(Objective):
         for extra in algorithm.extra_losses:
             terms[extra.label] = extra.weight * self._user_losses[extra.label](tokens)
         sums = {name: (term * tokens.weights(name)).sum() for name, term in terms.items()}
-        return LossTerms(sums, {n: m.sum() for n, m in metrics.items()}, len(tokens.logprobs))
+        return sums, {name: metric.sum() for name, metric in metrics.items()}, len(tokens.logprobs)
 
     def _policy(self, tokens: Tokens, metrics: Terms) -> torch.Tensor:
         """Return the policy loss of each token, and add to `metrics`."""
@@ -91,9 +85,8 @@ class Reinforcement(Objective):
         weights = log_weights.clamp(max=_LARGEST_LOG).exp()
         factors = losses.bound(weights, algorithm)
         if algorithm.correction == "sequence":
-            factors = factors * (
-                tokens.sample_mean(log_weights).abs() <= algorithm.max_sequence_gap
-            )
+            gaps = tokens.sample_mean(log_weights).abs()
+            factors = factors * (gaps <= algorithm.max_sequence_gap)
         if tokens.has("mask"):
             factors = factors * tokens.extra("mask")
         if "policy" in self._user_losses:
@@ -119,7 +112,7 @@ class Supervised(Objective):
 
     def __call__(self, tokens: Tokens) -> LossTerms:
         loss = -(tokens.logprobs * tokens.weights("policy")).sum()
-        return LossTerms({"policy": loss}, {}, len(tokens.logprobs))
+        return {"policy": loss}, {}, len(tokens.logprobs)
 
 
 class Preference(Objective):
@@ -139,7 +132,7 @@ class Preference(Objective):
             margins = (scores[::2] - scores[1::2]) * (beta if self.algorithm.name == "dpo" else 1)
             loss = -logsigmoid(margins)
         metrics = {"accuracy": (margins > 0).sum(), "margin": margins.sum()}
-        return LossTerms({"policy": loss.sum()}, metrics, len(loss))
+        return {"policy": loss.sum()}, metrics, len(loss)
 
 
 def make_objective(config: Config) -> Objective:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..text.batching import MicroBatch
+from ..text.batching import MicroBatch, completions_of
 from ..text.packing import upload
 
 
@@ -14,7 +14,7 @@ class Tokens:
     """The public attributes are in docs/methods.md. Each goes to the device when first read."""
 
     def __init__(self, batch: MicroBatch, device: torch.device) -> None:
-        self._completions = [c for tree in batch for c in tree.completions]
+        self._completions = completions_of(batch)
         self._device = device
         self.outputs: dict[str, torch.Tensor] = {}
         """The networks' outputs, with gradients."""

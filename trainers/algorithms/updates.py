@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from ...config.schema import POLICY_LOSSES, Config
-from ...data.group import Group
+from ...data.group import Group, SampleStatus
 from ...data.order import derive_seed
 from ...runtime.user_code import load_function
-from ..text.batching import Completion, Tree, to_tree
+from ..text.batching import Tree, TreeCompletion, completions_of, to_tree
 from . import advantages
 
 Annotate = Callable[[list[Tree], list[str]], None]
@@ -19,16 +19,20 @@ Annotate = Callable[[list[Tree], list[str]], None]
 
 @dataclass(frozen=True)
 class Update:
+    """The samples of one optimizer step."""
+
     trees: list[Tree]
     divisor: int
-    """Of the summed loss."""
+    """The loss is summed over the samples, and divided by this."""
 
 
 class Planner:
+    """Gives samples their advantages, and divides them into minibatches and epochs."""
+
     def __init__(self, config: Config, annotate: Annotate) -> None:
         self._config, self._algorithm, self._annotate = config, config.algorithm, annotate
         algorithm = config.algorithm
-        self._own = load_function(algorithm.advantage) if algorithm.advantage else None
+        self._user_advantage = load_function(algorithm.advantage) if algorithm.advantage else None
         wanted = {
             "proximal": algorithm.updates > 1 or algorithm.correction == "m2po",
             "reference": algorithm.needs_reference,
@@ -44,9 +48,10 @@ class Planner:
         algorithm = self._algorithm
         groups = [group for group in groups if group.scored]
         trees = self._with_advantages(groups)
-        for tree, group in zip(trees, groups, strict=True) if algorithm.mask_truncated else ():
-            pairs = zip(tree.completions, group.scored, strict=True)
-            tree.completions[:] = [each for each, sample in pairs if not sample.truncated]
+        if algorithm.mask_truncated:
+            for tree, group in zip(trees, groups, strict=True):
+                pairs = zip(tree.completions, group.scored, strict=True)
+                tree.completions[:] = [c for c, s in pairs if s.status is SampleStatus.FINISHED]
         trees = [tree for tree in trees if tree.completions]
         if self._annotations:
             self._annotate(self._useful(trees), self._annotations)
@@ -58,9 +63,8 @@ class Planner:
             if algorithm.minibatches > 1:
                 order.sort(key=lambda place: derive_seed(self._config.seed, step, epoch, place))
             for first in range(max(1, min(algorithm.minibatches, len(trees)))):
-                update = weigh(
-                    [trees[i] for i in order[first :: algorithm.minibatches]], self._config
-                )
+                minibatch = [trees[i] for i in order[first :: algorithm.minibatches]]
+                update = weigh(minibatch, self._config)
                 updates.append(replace(update, trees=self._useful(update.trees)))
         if not any(update.trees for update in updates) and trees and not self._annotations:
             # With nothing to learn, one completion stays, to measure the log-prob gap.
@@ -72,13 +76,13 @@ class Planner:
         penalty = config.rollout.max_new_tokens, algorithm.overlong_buffer
         scored = [group.scored for group in groups]
         rewards = [
-            [(s.reward or 0.0) + advantages.overlong_penalty(s.longest_turn, *penalty) for s in own]
-            for own in scored
+            [(s.reward or 0.0) + advantages.overlong_penalty(s.longest_turn, *penalty) for s in g]
+            for g in scored
         ]
         values: list[list[Any]]
-        if self._own:
-            lengths = [[len(sample.token_ids) for sample in own] for own in scored]
-            values = advantages.by_own_function(self._own, rewards, lengths)
+        if self._user_advantage:
+            lengths = [[len(sample.token_ids) for sample in samples] for samples in scored]
+            values = advantages.by_user_function(self._user_advantage, rewards, lengths)
         elif algorithm.has_critic:
             return self._with_critic(groups, rewards)
         elif config.environment.is_on:
@@ -88,20 +92,21 @@ class Planner:
         return list(map(to_tree, groups, scored, values))
 
     def _with_critic(self, groups: list[Group], rewards: list[list[float]]) -> list[Tree]:
+        """Estimate advantages from the critic's values, which are kept for its own loss."""
         critic = self._config.critic
-        trees = [to_tree(g, g.scored, own) for g, own in zip(groups, rewards, strict=True)]
+        trees = [to_tree(g, g.scored, totals) for g, totals in zip(groups, rewards, strict=True)]
         longer = [
             replace(t, completions=[c.with_last_state() for c in t.completions]) for t in trees
         ]
         self._annotate(longer, ["values"])
-        completions = [each for tree in trees for each in tree.completions]
-        estimates = []
-        for each, sample in zip(completions, (s for g in groups for s in g.scored), strict=True):
-            values, last = each.extras["values"][:-1], each.extras["values"][-1]
-            last *= critic.bootstrap and sample.truncated
-            by_token = advantages.at_turns_ends(sample, float(each.advantage))
+        samples, estimates = [sample for group in groups for sample in group.scored], []
+        for completion, sample in zip(completions_of(trees), samples, strict=True):
+            values, last = completion.extras["values"][:-1], completion.extras["values"][-1]
+            if not (critic.bootstrap and sample.status is SampleStatus.TRUNCATED):
+                last = np.zeros_like(last)  # nothing follows a state that is final
+            by_token = advantages.at_turns_ends(sample, float(completion.advantage))
             estimate, returns = advantages.generalised(by_token, values, last, critic)
-            each.extras.update(values=values, returns=returns)
+            completion.extras.update(values=values, returns=returns)
             estimates.append(estimate)
         scales = self._algorithm.scale == "batch" and estimates
         in_order = iter(advantages.whitened(estimates) if scales else estimates)
@@ -110,6 +115,7 @@ class Planner:
         return trees
 
     def _useful(self, trees: list[Tree]) -> list[Tree]:
+        """Leave out the completions that would have no gradient."""
         if not self._skips:
             return trees
         kept = [
@@ -119,11 +125,14 @@ class Planner:
 
 
 def weigh(trees: list[Tree], config: Config) -> Update:
-    """Each term's weights are worked out over the whole update, so no split of it can matter."""
+    """Give each completion the weights that turn a mean over tokens into each term's aggregation.
+
+    They are worked out over the whole update, so its split into micro-batches cannot matter.
+    """
     algorithm = config.algorithm
     terms = dict.fromkeys(("policy", "kl", "entropy", "distill"), (algorithm.aggregation, "all"))
     terms |= {extra.label: (extra.aggregation, extra.samples) for extra in algorithm.extra_losses}
-    divisor = max(1, sum(_length(each) for tree in trees for each in tree.completions))
+    divisor = max(1, sum(map(_length, completions_of(trees))))
     weighed = [
         replace(t, completions=[replace(c, weights={}) for c in t.completions]) for t in trees
     ]
@@ -132,36 +141,37 @@ def weigh(trees: list[Tree], config: Config) -> Update:
             continue
         groups = [[c for c in tree.completions if _is_among(c, samples)] for tree in weighed]
         groups = [group for group in groups if group]
-        count, tokens = sum(map(len, groups)), sum(_length(c) for own in groups for c in own)
-        for each in (each for tree in weighed for each in tree.completions):
-            each.weights[name] = 0.0
+        count, tokens = sum(map(len, groups)), sum(_length(c) for g in groups for c in g)
+        for completion in completions_of(weighed):
+            completion.weights[name] = 0.0
         for group in groups:
             of_group = sum(map(_length, group))
-            for each in group:
+            for completion in group:
                 shares = {
                     "token": tokens,
-                    "sequence": count * _length(each),
+                    "sequence": count * _length(completion),
                     "prompt": len(groups) * of_group,
                     "constant": count * config.rollout.max_new_tokens,
                 }
-                each.weights[name] = divisor / shares[aggregation]
+                completion.weights[name] = divisor / shares[aggregation]
     return Update(weighed, divisor)
 
 
 def mask_largest(trees: list[Tree], limit: float) -> None:
     """M2PO: leave out the largest squared log-weights, until the others' mean is within `limit`."""
-    completions = [each for tree in trees for each in tree.completions]
-    squares = [np.square(each.extras["proximal"] - each.sampler_logprobs) for each in completions]
+    completions = completions_of(trees)
+    squares = [np.square(c.extras["proximal"] - c.sampler_logprobs) for c in completions]
     ordered = np.sort(np.concatenate([[0.0], *squares]))
     means = ordered.cumsum() / np.maximum(1, np.arange(len(ordered)))
-    for each, own in zip(completions, squares, strict=True):
-        each.extras["mask"] = own <= ordered[np.searchsorted(means, limit, "right") - 1]
+    largest_kept = ordered[np.searchsorted(means, limit, "right") - 1]
+    for completion, square in zip(completions, squares, strict=True):
+        completion.extras["mask"] = square <= largest_kept
 
 
-def _length(completion: Completion) -> int:
+def _length(completion: TreeCompletion) -> int:
     return len(completion.token_ids)
 
 
-def _is_among(completion: Completion, samples: str) -> bool:
+def _is_among(completion: TreeCompletion, samples: str) -> bool:
     sign = {"all": 0, "positive": 1, "negative": -1}[samples]
     return not sign or sign * float(np.mean(completion.advantage)) > 0

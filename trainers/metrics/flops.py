@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from ...models.families import family_of
+from ..parallel.zero import whole_shape
 from ..text.batching import Tree
 
 # Dense bfloat16 TFLOP/s, from the makers' data sheets. The first name that matches counts.
@@ -20,39 +21,35 @@ def peak_flops(device: torch.device) -> float | None:
 
 
 class Flops:
-    """Forward and backward. A prompt counts once per tree, and nothing recomputed counts,
-    nor a vision tower."""
+    """Counts the operations of a forward and a backward pass. A prompt counts once per tree.
+    Recomputation and a vision tower do not count."""
 
     def __init__(self, model: Any) -> None:
-        config, head = (
-            model.config.get_text_config(),
-            (model.get_output_embeddings() or model.score).weight,
-        )
+        config = model.config.get_text_config()
+        head = (model.get_output_embeddings() or model.score).weight
         tables = [m.weight for m in model.modules() if isinstance(m, torch.nn.Embedding)]
-        apart = {id(each) for each in (head, *tables)}
+        apart = {id(weight) for weight in (head, *tables)}
         family = family_of(model.config)
         routed = family.experts_per_token
         self._body = 0.0
         for parameter in family.decoder(model).parameters():
-            shape = _shape(parameter)
+            shape = whole_shape(parameter)
             if id(parameter) not in apart and len(shape) > 1:
-                self._body += _work(parameter) * (routed / shape[0] if routed and shape[2:] else 1)
+                is_experts = len(shape) > 2
+                self._body += _work(parameter) * (routed / shape[0] if routed and is_experts else 1)
         self._head = _work(head)
         heads = getattr(config, "num_attention_heads", 0)
         width = heads * (getattr(config, "head_dim", None) or 0) or (heads and config.hidden_size)
         self._attention = 2 * getattr(config, "num_hidden_layers", 0) * width
 
     def of(self, tree: Tree) -> float:
-        trunk, lengths = len(tree.prompt_ids) - 1, [n for c in tree.completions for n in c.lengths]
-        predicted = sum(len(each.token_ids) for each in tree.completions)
-        pairs = trunk * trunk / 2 + sum(length * (trunk + length / 2) for length in lengths)
+        prefix = len(tree.prompt_ids) - 1
+        lengths = [length for c in tree.completions for length in c.lengths]
+        predicted = sum(len(c.token_ids) for c in tree.completions)
+        pairs = prefix * prefix / 2 + sum(length * (prefix + length / 2) for length in lengths)
         return 6 * (self._body * tree.tokens + self._head * predicted + self._attention * pairs)
 
 
 def _work(parameter: Any) -> float:
-    """A frozen weight needs no gradient of its own."""
-    return _shape(parameter).numel() * (1 if parameter.requires_grad else 2 / 3)
-
-
-def _shape(parameter: Any) -> torch.Size:
-    return torch.Size(getattr(parameter, "ds_shape", parameter.shape))
+    """A frozen weight has no gradient, which spares one of its three matrix products."""
+    return whole_shape(parameter).numel() * (1 if parameter.requires_grad else 2 / 3)

@@ -22,8 +22,8 @@ _WARNINGS = {
 
 
 class Health:
-    """It only gives a verdict, since it may be called in the middle of an update. The training loop
-    acts on that where it can save a checkpoint."""
+    """Warns, and sets `verdict` when the run must stop. It never raises, since it may be called in
+    the middle of an update: the loop acts on the verdict where it can save a checkpoint."""
 
     def __init__(
         self, config: Config, warn: Callable[[str, str], None], past: list[Record]
@@ -40,6 +40,7 @@ class Health:
         self._skips = deque[int](maxlen=_RECENT_STEPS)
 
     def check_batch(self, step: int, outcomes: list[Outcome]) -> None:
+        """Look for failing rewards and tools, before the batch is trained on."""
         for outcome in outcomes:
             failures = Failures.of(outcome)
             for name, error in failures.errors.items():
@@ -51,13 +52,13 @@ class Health:
         self._check_tools(ToolUse.total(ToolUse.of(outcome) for outcome in outcomes))
 
     def check_evaluation(self, step: int, outcomes: list[Outcome]) -> bool:
-        """Returns whether its mean can be trusted."""
+        """Return whether the evaluation's mean can be trusted."""
         watch = FailureWatch(self._config, samples=1)
         watch.declines_completions = self._failures.declines_completions
         for outcome in outcomes:
             watch.add(Failures.of(outcome))
         # A mean over other prompts than before could not be compared with the earlier ones.
-        lost = [each.dropped for each in outcomes if each.dropped and not each.info]
+        lost = [outcome.dropped for outcome in outcomes if outcome.dropped and not outcome.info]
         verdict = watch.verdict()
         if len(lost) > RARE_SHARE * len(outcomes):
             verdict = f"the workers could not answer {len(lost)} prompts: {lost[0]}"
@@ -66,6 +67,7 @@ class Health:
         return not verdict
 
     def check_step(self, row: Record) -> None:
+        """Look in an online step's metrics for signs that nothing sound is being learnt."""
         self._rewards.append(row["reward"])
         for metric, text in _WARNINGS.items():
             is_bad = row[metric] > 0.5 and (self._compares or metric != "no_variance_share")
@@ -155,6 +157,7 @@ class Health:
         return has_risen and not has_checker(self._config)
 
     def _streak(self, name: str, holds: bool) -> int:
+        """Return for how many calls in a row the named condition has held."""
         self._in_a_row[name] = self._in_a_row[name] + 1 if holds else 0
         return self._in_a_row[name]
 

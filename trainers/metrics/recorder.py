@@ -19,6 +19,8 @@ log = logging.getLogger("slurmrl")
 
 
 class Recorder:
+    """Only the first rank has one. Its `health` judges the steps as they are logged."""
+
     def __init__(self, run: Run, attempt: Attempt, config: Config) -> None:
         self._attempt, self._images = attempt, run.images
         kept = config.tracking.samples

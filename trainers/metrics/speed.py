@@ -47,10 +47,10 @@ def speed_metrics(
     }
 
 
-def version_metrics(version: Version, speed: Record) -> Record:
-    """What only a step with published weights reports. `speed` has its `speed_metrics`."""
-    return {
-        "trainer_idle_share": speed["wait_seconds"] / speed["step_seconds"],
+def with_version_metrics(metrics: Record, version: Version) -> Record:
+    """Add to a step's metrics those that only a step with published weights has."""
+    return metrics | {
+        "trainer_idle_share": metrics["wait_seconds"] / metrics["step_seconds"],
         "weights_bytes": version.size,
         "sync_write_seconds": version.seconds,
     }

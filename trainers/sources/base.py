@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 from ...runtime.process import Process
 from ...tracking.log import Record
 from ..evaluation import Evaluations
-from ..metrics.recorder import Recorder
 from ..state.publisher import Version
 
 
 class StepBatch(NamedTuple):
+    """The consecutive tickets that one step consumes."""
+
     tickets: range
     items: list[Any]
     """The outcome or the row of each ticket."""
@@ -26,9 +27,7 @@ class BatchSource:
     needs_weights: bool
     """Whether its batches are sampled from the policy, so that every step must be published."""
 
-    def __init__(
-        self, process: Process, step: int, ticket: int, evaluations: Evaluations, recorder: Recorder
-    ) -> None:
+    def __init__(self, process: Process, step: int, ticket: int, evaluations: Evaluations) -> None:
         """Continue a run that has made `step` steps, and has consumed all before `ticket`."""
 
     def waiting_for(self, step: int) -> str | None:

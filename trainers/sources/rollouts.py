@@ -10,7 +10,6 @@ from ...protocol.exchange.teaching import TeacherRequests
 from ...runtime.process import Process
 from ..evaluation import Evaluations, PendingEvaluation
 from ..interruptions import Interrupted
-from ..metrics.recorder import Recorder
 from ..metrics.speed import worker_metrics
 from ..state.publisher import Version
 from .base import BatchSource, StepBatch
@@ -23,11 +22,9 @@ class RolloutSource(BatchSource):
 
     needs_weights = True
 
-    def __init__(
-        self, process: Process, step: int, ticket: int, evaluations: Evaluations, recorder: Recorder
-    ) -> None:
+    def __init__(self, process: Process, step: int, ticket: int, evaluations: Evaluations) -> None:
         self._config, self._assignment = process.config, process.assignment
-        self._evaluations, self._recorder = evaluations, recorder
+        self._evaluations, self._recorder = evaluations, evaluations.recorder
         self._prompts = self._config.trainer.prompts_per_step
         attempt = process.run.attempt(self._assignment.attempt)
         timeout = self._config.cluster.node_timeout_seconds
@@ -103,8 +100,8 @@ class RolloutSource(BatchSource):
         if not nodes or any(heartbeat.workers for heartbeat in live.values()):
             return
         if all(node in live or heartbeats.is_lost(node, startup) for node in nodes):
-            for failure in failures.values():
-                raise Fatal(f"no rollout worker is left. {failure.message}")
+            if failures:
+                raise Fatal(f"no rollout worker is left. {next(iter(failures.values())).message}")
             raise Interrupted("left", "all rollout nodes are lost")
 
     def check_progress(self, what: str, since: float) -> None:

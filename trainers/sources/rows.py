@@ -5,16 +5,15 @@ from ...data.store import Rows
 from ...protocol.exchange.tickets import Pointer
 from ...runtime.process import Process
 from ..evaluation import Evaluations
-from ..metrics.recorder import Recorder
 from .base import BatchSource, StepBatch
 
 
 class RowSource(BatchSource):
+    """It never waits. Evaluations run on the trainer's ranks, between two steps."""
+
     needs_weights = False
 
-    def __init__(
-        self, process: Process, step: int, ticket: int, evaluations: Evaluations, recorder: Recorder
-    ) -> None:
+    def __init__(self, process: Process, step: int, ticket: int, evaluations: Evaluations) -> None:
         self._config, self._next_ticket, self._evaluations = process.config, ticket, evaluations
         self._train, self._eval = Rows(process.run.data, "train"), Rows(process.run.data, "eval")
         # No worker reads this pointer, but it tells the agents that there is something to save.

@@ -19,6 +19,8 @@ MOST_FAILED = 5
 
 
 class Hook:
+    """Calls the user's function, if there is one, on one checkpoint at a time."""
+
     def __init__(
         self, config: Config, checkpoints: Checkpoints, warn: Callable[[str], None]
     ) -> None:
@@ -27,7 +29,7 @@ class Hook:
         self._new: list[str] = []
         self._failed: list[str] = []
         self._retries: list[str] = []
-        """Those of `_failed` that get another try, since a new checkpoint has just got through."""
+        """The failed checkpoints that get another try, since a new checkpoint has just got through."""
         self._is_failing = False
         self._call: tuple[str, subprocess.Popen[bytes]] | None = None
         self._deadline = 0.0
@@ -36,7 +38,7 @@ class Hook:
         """Take over what earlier attempts left undone. The hook may be new to this one, so it also
         gets the checkpoint that is continued."""
         if self._function:
-            self._failed = [each for each in self._checkpoints.awaiting_hook() if each != name]
+            self._failed = [other for other in self._checkpoints.awaiting_hook() if other != name]
         self.announce(name)
         self.add(name)
 
@@ -82,7 +84,7 @@ class Hook:
     def _record(self, name: str, succeeded: bool) -> None:
         is_new = name in self._new
         (self._new if is_new else self._retries).remove(name)
-        self._failed = [each for each in self._failed if each != name]
+        self._failed = [other for other in self._failed if other != name]
         self._is_failing = not succeeded
         if not succeeded:
             self._failed.append(name)

@@ -19,7 +19,7 @@ from ...models.images import Picture
 
 
 @dataclass(frozen=True)
-class Completion:
+class TreeCompletion:
     """A sample as the loss needs it. `token_ids` are the tokens that are trained on."""
 
     token_ids: np.ndarray
@@ -37,7 +37,7 @@ class Completion:
         """The number of input tokens in each of its branches."""
         return [len(branch.inputs) for branch in self.branches] or [len(self.token_ids)]
 
-    def with_last_state(self) -> "Completion":
+    def with_last_state(self) -> "TreeCompletion":
         """Add a token, at which a critic values the final state. The copy shares `extras`."""
         branches = self.branches[:-1]
         for last in self.branches[-1:]:
@@ -51,7 +51,7 @@ class Tree:
     """A prompt and some of its completions. Packed, the prompt is computed once for them all."""
 
     prompt_ids: np.ndarray
-    completions: list[Completion]
+    completions: list[TreeCompletion]
     stays_together: bool = False
     """Its loss compares its completions, so they stay in one micro-batch."""
     pictures: list[Picture] = field(default_factory=list)
@@ -79,7 +79,7 @@ class Tree:
     def prefix_size(self) -> int:
         return len(self.prompt_ids) - 1 + self.tower_size(self.prompt_ids)
 
-    def size_of(self, completion: Completion) -> int:
+    def size_of(self, completion: TreeCompletion) -> int:
         """The memory that a completion adds, in tokens. Each branch gets a copy of the prompt's
         keys and values, which are at most an eighth of what a token keeps for the backward pass."""
         lengths = completion.lengths
@@ -94,9 +94,13 @@ class Tree:
 MicroBatch = list[Tree]
 
 
+def completions_of(trees: list[Tree]) -> list[TreeCompletion]:
+    return [completion for tree in trees for completion in tree.completions]
+
+
 def to_tree(group: Group, samples: list[Sample], advantages: list[Any]) -> Tree:
     completions = [
-        Completion(s.token_ids, s.logprobs, advantage, dict(s.extras), branches=s.branches)
+        TreeCompletion(s.token_ids, s.logprobs, advantage, dict(s.extras), branches=s.branches)
         for s, advantage in zip(samples, advantages, strict=True)
     ]
     return Tree(group.prompt_ids, completions, pictures=group.pictures)
@@ -104,7 +108,7 @@ def to_tree(group: Group, samples: list[Sample], advantages: list[Any]) -> Tree:
 
 def add_extras(batches: list[MicroBatch], extras: list[dict[str, np.ndarray]]) -> None:
     """Add arrays to each completion's `extras`. Trees that were split share them with the whole."""
-    completions = [c for batch in batches for tree in batch for c in tree.completions]
+    completions = [completion for batch in batches for completion in completions_of(batch)]
     for completion, arrays in zip(completions, extras, strict=True):
         completion.extras.update(arrays)
 
@@ -114,7 +118,7 @@ def split_rows(
 ) -> list[dict[str, np.ndarray]]:
     """Cut tensors with a row per token into arrays for each completion."""
     tick()
-    ends = np.cumsum([len(c.token_ids) for tree in batch for c in tree.completions]).tolist()
+    ends = np.cumsum([len(c.token_ids) for c in completions_of(batch)]).tolist()
     arrays = {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
     spans = zip([0, *ends], ends, strict=False)
     return [{name: array[start:end] for name, array in arrays.items()} for start, end in spans]
@@ -122,7 +126,7 @@ def split_rows(
 
 def filler(trees: int = 1, branches: int = 1, length: int = 2) -> MicroBatch:
     """Make a stand-in for an empty micro-batch, since every rank must run the model."""
-    nothing = Completion(np.zeros(length, np.int32), np.zeros(length, np.float32), 0.0)
+    nothing = TreeCompletion(np.zeros(length, np.int32), np.zeros(length, np.float32), 0.0)
     return [Tree(np.zeros(2, np.int32), [nothing] * branches)] * trees
 
 

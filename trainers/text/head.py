@@ -15,6 +15,9 @@ from ...runtime.device import product_in_fp32
 
 
 class Head:
+    """Stands in for the output layer, over T tokens, D features and a vocabulary of V. If it
+    `recomputes`, the backward pass works the logits out again in place of keeping them."""
+
     def __init__(self, temperature: float, fp32: bool, recomputes: bool, compiles: bool) -> None:
         self.scale, self.fp32, self.recomputes = 1 / temperature, fp32, recomputes
         self.normalizer: Any = torch.compile(_normalizer) if compiles else _normalizer
@@ -25,7 +28,7 @@ class Head:
     def __call__(
         self, weight_VD: torch.Tensor, hidden_TD: torch.Tensor, targets_T: torch.Tensor | None
     ) -> torch.Tensor:
-        """Without targets, all logits."""
+        """Return the targets' log-probs, or all logits if there are no targets."""
         if targets_T is None:
             dtype = torch.float32 if self.fp32 else hidden_TD.dtype
             return linear(hidden_TD.to(dtype), weight_VD.to(dtype))
@@ -43,28 +46,28 @@ def read_logits(
     ids: dict[str, torch.Tensor] | None = None,
     entropy: bool = False,
 ) -> dict[str, torch.Tensor]:
-    """The slower way: for a model that caps or scales its logits, or to learn more of them.
+    """Take log-probs from whole logits. This is slower than `Head`, and serves models that cap or
+    scale their logits, and losses that need more than the targets' log-probs.
 
-    Gives `logprobs`, those of each of `ids` under its name, and perhaps `entropy`.
+    Returns `logprobs`, the log-probs of each of `ids` under its name, and `entropy` if asked.
     """
     ids = {"logprobs": targets_T} | (ids or {})
 
-    def of_chunk(logits: torch.Tensor, *places: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def read_chunk(logits: torch.Tensor, *places: torch.Tensor) -> tuple[torch.Tensor, ...]:
         logprobs = (logits.float() / temperature).log_softmax(1)
-        chosen = [
-            logprobs.gather(1, each.reshape(len(each), -1)).view(each.shape) for each in places
-        ]
+        chosen = [logprobs.gather(1, p.reshape(len(p), -1)).view(p.shape) for p in places]
         return (*chosen, -(logprobs.exp() * logprobs).sum(1)) if entropy else (*chosen,)
 
     rows = max(1, FRUGAL_LOGITS_CHUNK // logits_TV.shape[1])
-    chunks = zip(*(each.split(rows) for each in (logits_TV, *ids.values())), strict=True)
-    parts = zip(
-        *(checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks), strict=True
-    )
+    chunks = zip(*(t.split(rows) for t in (logits_TV, *ids.values())), strict=True)
+    results = [checkpoint(read_chunk, *chunk, use_reentrant=False) for chunk in chunks]
+    parts = zip(*results, strict=True)
     return dict(zip([*ids, "entropy"], map(torch.cat, parts), strict=False))
 
 
 class _Logprobs(torch.autograd.Function):
+    """The output layer and its log-softmax as one operation, with the gradient written out."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -90,22 +93,21 @@ class _Logprobs(torch.autograd.Function):
     def backward(ctx: Any, upstream_T: torch.Tensor) -> tuple[Any, ...]:
         weight_VD, hidden_TD, targets_T = ctx.saved_tensors
         head, count = ctx.head, len(ctx.chunks)
-        of_weight_VD, of_hidden = (
-            torch.zeros_like(weight_VD) if ctx.needs_input_grad[0] else None,
-            [],
-        )
-        chunks = (each.tensor_split(count) for each in (hidden_TD, targets_T, upstream_T))
+        grad_weight_VD = torch.zeros_like(weight_VD) if ctx.needs_input_grad[0] else None
+        grad_hidden = []
+        chunks = (t.tensor_split(count) for t in (hidden_TD, targets_T, upstream_T))
         for hidden, targets, upstream in zip(*chunks, strict=True):
             logits, normalizer, logprobs = ctx.chunks.pop(0)
             logits = head.logits(weight_VD, hidden) if logits is None else logits
             factors, dtype = -head.scale * upstream, weight_VD.dtype
-            of_logits = head.softmax_times(logits, normalizer, factors, head.scale, dtype)
+            grad_logits = head.softmax_times(logits, normalizer, factors, head.scale, dtype)
             # At the target it is p - 1, which must not be worked out from a rounded p.
-            of_logits.scatter_(1, targets[:, None], (factors * logprobs.expm1()).to(dtype)[:, None])
-            of_hidden.append(of_logits @ weight_VD)
-            if of_weight_VD is not None:
-                of_weight_VD.addmm_(of_logits.T, hidden)
-        return of_weight_VD, torch.cat(of_hidden), None, None, None
+            at_targets = (factors * logprobs.expm1()).to(dtype)
+            grad_logits.scatter_(1, targets[:, None], at_targets[:, None])
+            grad_hidden.append(grad_logits @ weight_VD)
+            if grad_weight_VD is not None:
+                grad_weight_VD.addmm_(grad_logits.T, hidden)
+        return grad_weight_VD, torch.cat(grad_hidden), None, None, None
 
 
 def _normalizer(logits_TV: torch.Tensor, scale: float) -> torch.Tensor:

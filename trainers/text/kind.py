@@ -11,6 +11,8 @@ from .batching import MicroBatch, Tree, add_extras, make_micro_batches
 
 
 class TextKind:
+    """The base of `TextRollouts` and `TextRows`. Their micro-batches are lists of `Tree`."""
+
     def __init__(self, config: Config, ranks: RankGroup, recorder: Recorder) -> None:
         self.config, self.ranks, self.recorder = config, ranks, recorder
 

@@ -1,11 +1,10 @@
-"""All networks of a rank: those that train, as one module, and those that only judge."""
+"""All networks of a rank: those that train, as one module, and those that are frozen."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import deepspeed
 import torch
 
 from ...config.errors import Fatal
@@ -23,6 +22,8 @@ Outputs = dict[str, torch.Tensor]
 
 
 class Trained(torch.nn.Module):
+    """The policy or reward model as `main`, and the critic if there is one."""
+
     def __init__(
         self,
         config: Config,
@@ -43,14 +44,14 @@ class Trained(torch.nn.Module):
         self._freeze()
 
     def named(self) -> Outputs:
-        """What trains, and so what a checkpoint holds."""
+        """Return the parameters that train, under the names that a checkpoint gives them."""
         named = dict(self.main.model.named_parameters())
         critic = self.critic.model.named_parameters() if self.critic else ()
         named |= {CRITIC + name: parameter for name, parameter in critic}
         return {name: parameter for name, parameter in named.items() if parameter.requires_grad}
 
     def in_backward_order(self) -> list[torch.Tensor]:
-        """What trains, from the last layer to the first. The critic runs first, so it is last."""
+        """List what trains, from the last layer to the first. The critic runs first, so is last."""
         networks = [self.main, *filter(None, [self.critic])]
         parameters = (p for network in networks for p in reversed([*network.parameters()]))
         return [parameter for parameter in parameters if parameter.requires_grad]
@@ -64,6 +65,7 @@ class Trained(torch.nn.Module):
     def forward(
         self, batch: MicroBatch, ids: Outputs, entropy: bool = False, only: str | None = None
     ) -> Outputs:
+        """Return `logprobs` and `values`, or `only` one. `read_logits` explains the other two."""
         outputs: Outputs = {}
         scorer = self.main if isinstance(self.main, Scorer) else self.critic
         if scorer is not None and only != "logprobs":
@@ -76,7 +78,7 @@ class Trained(torch.nn.Module):
 
     @contextmanager
     def without_adapter(self) -> Iterator[None]:
-        """Scaled by 0 instead of skipped, so that ZeRO-3 sees the modules in their usual order."""
+        """Scale the adapter by 0. Skipping it would change the order of modules under ZeRO-3."""
         layers = adapters.layers(self.main.model)
         for layer in layers:
             layer.set_scale("default", 0.0)
@@ -89,9 +91,8 @@ class Trained(torch.nn.Module):
         for key, patterns in (("freeze", trainer.freeze), ("lr_scales", trainer.lr_scales)):
             for pattern in patterns:
                 if not any(matches(pattern, name) for name in named):
-                    raise Fatal(
-                        f"trainer.{key}: {pattern} matches no parameter, such as {min(named)}"
-                    )
+                    example = min(named)
+                    raise Fatal(f"trainer.{key}: {pattern} matches no parameter, such as {example}")
         for name, parameter in named.items():
             if any(matches(pattern, name) for pattern in trainer.freeze):
                 parameter.requires_grad_(False)
@@ -112,9 +113,8 @@ class Frozen(torch.nn.Module):
         settings = zero.frozen_settings(dtype) if is_rank and plain.trainer.zero_stage == 3 else {}
         model = load_model(folder, dtype, settings, spreads=spreads).requires_grad_(False)
         self.policy = Policy(model if spreads else model.to(device), plain, device)
-        # Without an optimizer, an engine only adds the hooks that gather each layer. It is kept
-        # alive in a list, where torch does not take it for one of our own modules.
-        self._engines = [deepspeed.initialize(model=self, config=settings)[0]] if settings else []
+        # In a list, torch does not take the engine for a submodule.
+        self._engines = [zero.shard_frozen(self, settings)] if settings else []
         self.eval()
 
     @torch.no_grad()
@@ -123,6 +123,8 @@ class Frozen(torch.nn.Module):
 
 
 class Teachers:
+    """The models that are distilled from."""
+
     def __init__(self, config: Config, dtype: str, device: torch.device, vocabulary: int) -> None:
         self._distill, self._vocabulary = config.distill, vocabulary
         paths = [Path(teacher.path) for teacher in config.distill.teachers]
@@ -131,8 +133,8 @@ class Teachers:
 
     @torch.no_grad()
     def __call__(self, batch: MicroBatch) -> Outputs:
-        """The weighted mean of their log-probs; for `jsd`, also each one's likeliest tokens."""
-        own: list[Outputs] = []
+        """Return the weighted mean of their log-probs, and for `jsd` their likeliest tokens."""
+        outputs: list[Outputs] = []
         for model in self._models:
             if self._distill.loss == "jsd":
                 # Models that share a tokenizer may still pad their vocabularies differently.
@@ -140,10 +142,10 @@ class Teachers:
                 targets_T, temperature = model.policy.targets(batch), model.policy.temperature
                 top_TK = logits_TV.topk(min(self._distill.top_k, logits_TV.shape[1])).indices
                 read = read_logits(logits_TV, targets_T, temperature, {"top": top_TK})
-                own.append(read | {"ids": top_TK.int()})
+                outputs.append(read | {"ids": top_TK.int()})
             else:
-                own.append({"logprobs": model(batch)})
-        stacked = {name: torch.stack([each[name] for each in own], 1) for name in own[0]}
+                outputs.append({"logprobs": model(batch)})
+        stacked = {name: torch.stack([o[name] for o in outputs], 1) for name in outputs[0]}
         shares = stacked["logprobs"].new_tensor(self._distill.shares)
         mean_T = (stacked.pop("logprobs") * shares).sum(1)
-        return {"teacher": mean_T} | {f"teacher_{name}": each for name, each in stacked.items()}
+        return {"teacher": mean_T} | {f"teacher_{name}": tensor for name, tensor in stacked.items()}

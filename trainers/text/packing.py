@@ -1,8 +1,7 @@
 """A micro-batch as one row of tokens with no padding, and the attention that keeps them apart.
 
-The row is made of segments. A trunk is a prompt less its last token. A branch is that token and a
-completion less its last, and so predicts the whole completion. It sees its trunk and itself.
-An episode has a branch for each of its branches.
+The row is made of segments. A prefix is a prompt less its last token. A branch is that token and a
+completion less its last, and so predicts the whole completion. It attends to its prefix and itself.
 """
 
 import inspect
@@ -28,7 +27,7 @@ def has_flash(device: torch.device, dtype: torch.dtype) -> bool:
 
 @dataclass  # not frozen, or torch.compile would look inside, and compile again for each batch
 class Segments:
-    """S segments, whose queries are the row's N tokens in order, and which see K keys in all."""
+    """S segments, whose queries are the row's N tokens in order, and which have K keys in all."""
 
     by_flash: bool
     key_places_K: torch.Tensor
@@ -41,40 +40,42 @@ class Segments:
 
 
 @dataclass(frozen=True)
-class Row:
+class PackedRow:
+    """The model's inputs for a micro-batch of N tokens, of which T predict a completion token."""
+
     token_ids_N: torch.Tensor
     positions_N: torch.Tensor
     predictors_T: torch.Tensor
-    """The place of the token before each completion token."""
+    """The index of the token before each completion token."""
     segments: Segments
 
 
-def pack(batch: MicroBatch, device: torch.device, dtype: torch.dtype) -> Row:
+def pack(batch: MicroBatch, device: torch.device, dtype: torch.dtype) -> PackedRow:
     token_ids, positions, predictors, keys, end = [], [], [], [], 0
     for tree in batch:
         shared = len(tree.prompt_ids) - 1
-        trunk, end = np.arange(end, end + shared), end + shared
+        prefix, end = np.arange(end, end + shared), end + shared
         if shared:
             token_ids.append(tree.prompt_ids[:-1])
             positions.append(np.arange(shared))
-            keys.append(trunk)
-        for strand in tree.branches():
-            length = len(strand.inputs)
-            branch, end = np.arange(end, end + length), end + length
-            token_ids.append(strand.inputs)
+            keys.append(prefix)
+        for branch in tree.branches():
+            length = len(branch.inputs)
+            places, end = np.arange(end, end + length), end + length
+            token_ids.append(branch.inputs)
             positions.append(np.arange(shared, shared + length))
-            keys.append(np.concatenate([trunk, branch]))
-            predictors.append(branch[strand.predictors])
+            keys.append(np.concatenate([prefix, places]))
+            predictors.append(places[branch.predictors])
     lengths = [list(map(len, token_ids)), list(map(len, keys))]
-    bounds = [upload([np.cumsum([0, *each])], np.int32, device) for each in lengths]
+    bounds = [upload([np.cumsum([0, *ns])], np.int32, device) for ns in lengths]
     parts: list[Any] = [upload(keys, np.int64, device), *lengths, *bounds, *map(max, lengths)]
     segments = Segments(has_flash(device, dtype), *parts)
-    tensors = [upload(each, np.int64, device) for each in (token_ids, positions, predictors)]
-    return Row(tensors[0], tensors[1], tensors[2], segments)
+    tensors = [upload(part, np.int64, device) for part in (token_ids, positions, predictors)]
+    return PackedRow(tensors[0], tensors[1], tensors[2], segments)
 
 
 def upload(arrays: list[np.ndarray], dtype: type, device: torch.device) -> torch.Tensor:
-    """Joined, and sent without waiting for the GPU to finish the micro-batch before."""
+    """Join arrays, and send them without waiting for the GPU to finish the last micro-batch."""
     tensor = torch.from_numpy(np.concatenate(arrays).astype(dtype))
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
@@ -91,6 +92,7 @@ def _attend(
     sliding_window: int | None = None,
     **unused: Any,
 ) -> tuple[torch.Tensor, None]:
+    """The attention function for transformers. Each branch gets a copy of its prefix's keys."""
     query, key, value = (t.squeeze(0).transpose(0, 1) for t in (query_1HND, key_1HND, value_1HND))
     # By way of float32, in which the copies' gradients add up faster and more exactly.
     key, value = (
@@ -133,20 +135,21 @@ def _one_by_one(
     scale: float | None,
     window: int | None,
 ) -> torch.Tensor:
+    """Attend segment by segment, where there is no FlashAttention."""
     dtype = query_NHD.dtype
     if query_NHD.is_cpu:  # where the bfloat16 kernel is several times slower
         query_NHD, key_KHD, value_KHD = query_NHD.float(), key_KHD.float(), value_KHD.float()
     repeats, outputs = query_NHD.shape[1] // key_KHD.shape[1], []
     keys, values = (
-        each.repeat_interleave(repeats, 1).transpose(0, 1)[None].split(segments.key_lengths, 2)
-        for each in (key_KHD, value_KHD)
+        t.repeat_interleave(repeats, 1).transpose(0, 1)[None].split(segments.key_lengths, 2)
+        for t in (key_KHD, value_KHD)
     )
     queries = query_NHD.transpose(0, 1)[None].split(segments.query_lengths, 2)
     for query, key, value in zip(queries, keys, values, strict=True):
         before = key.shape[2] - query.shape[2]
-        sees = query.new_ones(query.shape[2], key.shape[2], dtype=torch.bool).tril(before)
-        sees = sees.triu(before - window + 1) if window else sees
-        outputs.append(scaled_dot_product_attention(query, key, value, sees, scale=scale))
+        visible = query.new_ones(query.shape[2], key.shape[2], dtype=torch.bool).tril(before)
+        visible = visible.triu(before - window + 1) if window else visible
+        outputs.append(scaled_dot_product_attention(query, key, value, visible, scale=scale))
     return torch.cat(outputs, 2).squeeze(0).transpose(0, 1).contiguous().to(dtype)
 
 

@@ -14,16 +14,18 @@ from ...models.families import family_of
 from ...models.loading import decoder_layers, has_packed_attention, keep_logits_in_fp32
 from ...models.vision import load_vision
 from . import packing
-from .batching import MicroBatch
+from .batching import MicroBatch, completions_of
 from .head import Head, read_logits
 from .routing import Routing
 
 log = logging.getLogger("slurmrl")
-# Or that fusion would compile again for each range of token counts.
-_OPTIONS = {"triton.mix_order_reduction_non_strict_mode": True}
+# Without this, that fusion would compile again for each range of token counts.
+_COMPILER_OPTIONS = {"triton.mix_order_reduction_non_strict_mode": True}
 
 
 class _Network(torch.nn.Module):
+    """Runs a model's decoder on a micro-batch: packed if its family allows, or else padded."""
+
     def __init__(self, model: Any, config: Config, device: torch.device) -> None:
         super().__init__()
         self.model, self.device, trainer = model, device, config.trainer
@@ -44,11 +46,11 @@ class _Network(torch.nn.Module):
             _compile_layers(self.family.decoder(model))
 
     def targets(self, batch: MicroBatch) -> torch.Tensor:
-        token_ids = [each.token_ids for tree in batch for each in tree.completions]
+        token_ids = [completion.token_ids for completion in completions_of(batch)]
         return packing.upload(token_ids, np.int64, self.device)
 
     def _hidden(self, batch: MicroBatch) -> torch.Tensor:
-        """At the token before each completion token."""
+        """Return the hidden states, T by D, of the token before each completion token."""
         layers = self.family.decoder(self.model)
         if not self.packs:
             inputs, wanted_BK = self._padded(batch)
@@ -57,13 +59,8 @@ class _Network(torch.nn.Module):
         row = packing.pack(batch, self.device, self.model.dtype)
         inputs, self.routing.places_T = {"input_ids": row.token_ids_N[None]}, row.predictors_T
         if self.vision:
-            joined = [
-                (
-                    np.concatenate([t.prompt_ids[:-1], *(each.inputs for each in t.branches())]),
-                    t.pictures,
-                )
-                for t in batch
-            ]
+            parts = [[t.prompt_ids[:-1], *(b.inputs for b in t.branches())] for t in batch]
+            joined = [(np.concatenate(p), t.pictures) for p, t in zip(parts, batch, strict=True)]
             inputs = {"inputs_embeds": embed(self.model, self.vision, joined)[None]}
         hidden_1ND = layers(
             **inputs, position_ids=row.positions_N[None], segments=row.segments, use_cache=False
@@ -71,7 +68,8 @@ class _Network(torch.nn.Module):
         return hidden_1ND.squeeze(0).index_select(0, row.predictors_T)
 
     def _padded(self, batch: MicroBatch) -> tuple[dict[str, torch.Tensor], torch.Tensor]:
-        """Padding is on the right, where causal attention never looks: no mask is needed."""
+        """Return the model's inputs with a row for each branch, and a mask of the positions that
+        predict a completion token. Padding is on the right, where causal attention never looks."""
         pairs = [(tree, branch) for tree in batch for branch in tree.branches()]
         rows = [torch.from_numpy(np.append(t.prompt_ids[:-1], b.inputs)).long() for t, b in pairs]
         ids_BL = pad_sequence(rows, batch_first=True)
@@ -82,18 +80,19 @@ class _Network(torch.nn.Module):
         inputs = {"input_ids": ids_BL.to(self.device)}
         if self.vision:
             shown = [(ids, t.pictures) for ids, (t, _) in zip(ids_BL.numpy(), pairs, strict=True)]
-            inputs = {
-                "inputs_embeds": embed(self.model, self.vision, shown).unflatten(0, ids_BL.shape)
-            }
+            embedded = embed(self.model, self.vision, shown)
+            inputs = {"inputs_embeds": embedded.unflatten(0, ids_BL.shape)}
         # Only the last K positions predict a completion token in any row.
         skipped = min(len(tree.prompt_ids) for tree in batch) - 1
         return inputs, wanted_BL[:, skipped:].to(self.device)
 
 
 class Policy(_Network):
+    """Gives the log-probs of a micro-batch's T completion tokens, at the sampling temperature."""
+
     def __init__(self, model: Any, config: Config, device: torch.device) -> None:
         super().__init__(model, config, device)
-        self.temperature = 1.0 if config.algorithm.is_offline else config.rollout.temperature
+        self.temperature = config.rollout.temperature
         trainer = config.trainer
         if self.packs:
             # Inside the module's own call, which is when ZeRO-3 gathers its weight.
@@ -113,6 +112,7 @@ class Policy(_Network):
     def read(
         self, batch: MicroBatch, ids: dict[str, torch.Tensor], entropy: bool
     ) -> dict[str, torch.Tensor]:
+        """Like `forward`, but by way of all logits. See `read_logits`."""
         return read_logits(self.logits(batch), self.targets(batch), self.temperature, ids, entropy)
 
     def logits(self, batch: MicroBatch) -> torch.Tensor:
@@ -125,7 +125,7 @@ class Policy(_Network):
 
 
 class Scorer(_Network):
-    """A number for the text before each completion token: a critic, or a reward model."""
+    """A critic or a reward model, which scores the text before each completion token."""
 
     def forward(self, batch: MicroBatch) -> torch.Tensor:
         return self.model.score(self._hidden(batch)).squeeze(1).float()
@@ -144,6 +144,6 @@ def _compile_layers(model: Any) -> None:
     """All layers share the same compiled code, for any number of tokens."""
     torch._dynamo.config.suppress_errors = True  # a layer that cannot be traced warns, and runs
     known = torch._inductor.list_options()
-    options: dict[str, Any] = {name: value for name, value in _OPTIONS.items() if name in known}
+    options: dict[str, Any] = {name: v for name, v in _COMPILER_OPTIONS.items() if name in known}
     for layer in decoder_layers(model):
         layer.forward = torch.compile(layer.forward, dynamic=True, options=options)

@@ -28,6 +28,8 @@ class _Examples(NamedTuple):
 
 
 class TextRollouts(TextKind):
+    """Plans with `Planner`, and reports rewards, lengths and staleness."""
+
     def __init__(self, config: Config, ranks: RankGroup, recorder: Recorder) -> None:
         super().__init__(config, ranks, recorder)
         self._planner, self._deciding = Planner(config, self.annotate), deciding_rewards(config)

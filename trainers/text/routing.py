@@ -13,7 +13,7 @@ import torch
 from ...config.errors import Fatal
 from ...models.families import family_of
 from ..parallel.mesh import Mesh
-from .batching import MicroBatch
+from .batching import MicroBatch, completions_of
 from .packing import upload
 
 
@@ -27,9 +27,8 @@ class Routing:
             router.register_forward_hook(partial(self._watch, layer))
         self.layers = len(routers)
         if weight and not routers:
-            raise Fatal(
-                f"trainer.router_balance: the routers of {type(model).__name__} are unknown"
-            )
+            name = type(model).__name__
+            raise Fatal(f"trainer.router_balance: the routers of {name} are unknown")
         self.places_T = self._samples_T = torch.empty(0)
         """The network sets `places_T` for each micro-batch, as indices of its flattened input."""
         self._samples, self._tokens, self._data_shards = 0, 0, 1
@@ -41,14 +40,14 @@ class Routing:
 
     def begin_update(self, batches: list[MicroBatch], mesh: Mesh) -> None:
         if self.layers:
-            count = sum(len(c.token_ids) for b in batches for t in b for c in t.completions)
+            count = sum(len(c.token_ids) for batch in batches for c in completions_of(batch))
             mesh.sum_over_data(tokens := torch.tensor(count, device=self._device))
             self._data_shards = mesh.data_shards
             self._tokens, self._counts_LE, self._balance = max(1, int(tokens)), 0, 0
 
     def begin_batch(self, batch: MicroBatch, is_real: bool) -> None:
         if self._tokens:
-            lengths = [len(c.token_ids) for tree in batch for c in tree.completions]
+            lengths = [len(c.token_ids) for c in completions_of(batch)]
             samples = np.repeat(np.arange(len(lengths)), lengths)
             self._samples_T = upload([samples], np.int64, self._device)
             self._samples, self._batch_weight = len(lengths), 1.0 if is_real else 0.0
@@ -74,6 +73,7 @@ class Routing:
         }
 
     def _watch(self, layer: int, router: Any, inputs: Any, outputs: Any) -> Any:
+        """Count a layer's picks, for T trained tokens of S samples and E experts."""
         if not self._tokens:
             return None
         logits_NE, scores_NK, chosen_NK = outputs

@@ -13,13 +13,15 @@ from ..algorithms.updates import Update, weigh
 from ..kind import ShardedUpdate
 from ..metrics.sums import LossSums, loss_metrics
 from ..parallel.ranks import RankGroup
-from .batching import Completion, MicroBatch, Tree
+from .batching import MicroBatch, Tree, TreeCompletion
 from .kind import TextKind
 
 _EVAL_ROWS = 1024  # how many are held in memory at once
 
 
 class TextRows(TextKind):
+    """Plans one update a step, for SFT, DPO or a reward model."""
+
     def read(self, step: int, items: list[Row]) -> list[Tree]:
         """SFT has a tree for each sequence. The other methods compare those of a row."""
         name, trees = self.config.algorithm.name, []
@@ -70,7 +72,7 @@ def _tree(sequences: list[dict[str, list]], for_scores: bool) -> Tree:
     for sequence_ids, mask in zip(all_ids, masks, strict=True):
         rest, counted = sequence_ids[shared:], np.flatnonzero(mask[shared:])
         branch = Branch(np.append(sequence_ids[shared - 1], rest[:-1]), counted)
-        completions.append(Completion(rest[counted], np.zeros(0), 1.0, branches=[branch]))
+        completions.append(TreeCompletion(rest[counted], np.zeros(0), 1.0, branches=[branch]))
     return Tree(all_ids[0][:shared], completions, stays_together=len(completions) > 1)
 
 

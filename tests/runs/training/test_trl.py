@@ -15,7 +15,7 @@ from slurmrl.data.store import Rows
 from slurmrl.rewards.row_check import RewardCheck
 from slurmrl.trainers.algorithms import losses
 from slurmrl.trainers.algorithms.updates import Planner
-from slurmrl.trainers.text.batching import Completion, Tree
+from slurmrl.trainers.text.batching import Tree, TreeCompletion
 
 
 def say(role, content):
@@ -144,7 +144,7 @@ def test_rloo_has_trls_gradient_over_max_new_tokens(both, tmp_path):
     for index in range(3):
         prompt, samples = np.array(rows[index].token_ids), []
         for ids in (each.numpy() for each in completions[4 * index :][:4]):
-            tree = Tree(prompt, [Completion(ids, None, 0)])
+            tree = Tree(prompt, [TreeCompletion(ids, None, 0)])
             own = solo.networks.main([tree]).detach().numpy()
             samples.append(Sample(ids, own, np.zeros(1), "", False, *reward([ids]), {}))
         groups.append(Group(index, prompt, samples))

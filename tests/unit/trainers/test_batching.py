@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from slurmrl.config.schema import Trainer
 from slurmrl.data.group import Group, Sample
 from slurmrl.trainers.algorithms.schedule import learning_rate
-from slurmrl.trainers.text.batching import Completion, Tree, make_micro_batches
+from slurmrl.trainers.text.batching import Tree, TreeCompletion, make_micro_batches
 
 
 def group(*rewards):
@@ -25,7 +25,9 @@ def test_a_group_survives_the_protocol():
 
 
 def tree(number, prompt, lengths):
-    completions = [Completion(np.zeros(n), np.zeros(n), (number, i)) for i, n in enumerate(lengths)]
+    completions = [
+        TreeCompletion(np.zeros(n), np.zeros(n), (number, i)) for i, n in enumerate(lengths)
+    ]
     return Tree(np.full(prompt, number), completions)
 
 

@@ -40,8 +40,9 @@ def test_no_private_part_has_moved(file):
     assert [pattern for pattern in INSIDES[file] if not re.search(pattern, source)] == []
 
 
-def test_only_the_parallel_folder_knows_deepspeed():
+def test_only_the_parallel_folder_and_the_loader_know_deepspeed():
     marks = re.compile(r"(import|from) deepspeed|HfDeepSpeedConfig|\bds_(id|shape|tensor|numel)\b")
     files = [file for init in ROOT.glob("*/__init__.py") for file in init.parent.rglob("*.py")]
+    files.remove(ROOT / "models/loading.py")  # transformers shards a model as it loads it
     knowing = {file.parent.relative_to(ROOT) for file in files if marks.search(file.read_text())}
     assert knowing == {Path("trainers/parallel")}

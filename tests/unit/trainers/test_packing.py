@@ -17,7 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from slurmrl.models.families import PACKED_FAMILIES
 from slurmrl.trainers.metrics.flops import Flops
 from slurmrl.trainers.text import head
-from slurmrl.trainers.text.batching import Completion, Tree
+from slurmrl.trainers.text.batching import Tree, TreeCompletion
 
 
 @pytest.mark.parametrize("family", [*PACKED_FAMILIES, "gemma2", "granite"])
@@ -70,7 +70,7 @@ def test_compiled_layers_give_the_same_for_batches_of_any_size(tmp_path):
 
 
 def test_the_flops_behind_mfu_are_those_that_torch_counts(llama):
-    completion = Completion(np.ones(6, int), np.zeros(6), 1.0)
+    completion = TreeCompletion(np.ones(6, int), np.zeros(6), 1.0)
     tree = Tree(np.ones(5, int), [completion] * 3)
     with FlopCounterMode(display=False) as counter:
         llama[0]([tree]).sum().backward()
