@@ -208,7 +208,7 @@ class World:
         config = Config("x", "x", 0, Model("x"), Data([Source("x")]), [Reward("math")])
         values = {"trainer.steps": steps, "trainer.prompts_per_step": PROMPTS}
         values |= {"checkpoint.keep": keep, "eval.every_steps": 3, "trainer.full_weights_every": 3}
-        values["checkpoint.every_steps"] = every_steps
+        values |= {"checkpoint.every_steps": every_steps, "cluster.backend": "local"}
         values |= {f"checkpoint.{name}": value for name, value in policy.items()}
         config = config.with_values(values)
         with killed_at(None):

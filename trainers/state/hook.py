@@ -29,7 +29,7 @@ class Hook:
         self._new: list[str] = []
         self._failed: list[str] = []
         self._retries: list[str] = []
-        """The failed checkpoints that get another try, since a new checkpoint has just got through."""
+        """The failed checkpoints that get another try, since a new one has just got through."""
         self._is_failing = False
         self._call: tuple[str, subprocess.Popen[bytes]] | None = None
         self._deadline = 0.0
