@@ -69,7 +69,7 @@ class Encoder:
             if indices := [i for i in indices if self.is_bare(prompts[i]) == is_bare]:
                 options = {"add_special_tokens": is_bare, "return_attention_mask": False}
                 encoded = self._tokenizer([texts[i] for i in indices], verbose=False, **options)
-                twice = [self._tokenizer.bos_token_id] * 2
+                twice = [self._tokenizer.bos_token_id] * 2  # the text had one already
                 for index, ids in zip(indices, encoded["input_ids"], strict=True):
                     found[index] = ids[1:] if ids[:2] == twice else ids
         return found

@@ -1,6 +1,7 @@
 """LoRA: putting an adapter into a model, and its files in peft's format."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ _PREFIX, _HEADS = "base_model.model.", ("lm_head", "embed_out", "score")
 
 
 def add_adapter(model: Any, lora: Lora) -> Any:
-    """In place, so that the model keeps its class. Only the adapter and a score's head train."""
+    """Adds an adapter in place, so that the model keeps its class, and freezes the model."""
     from peft import LoraConfig, inject_adapter_in_model
 
     linear = [n for n, m in model.named_modules() if isinstance(m, torch.nn.Linear | Conv1D)]
@@ -28,7 +29,7 @@ def add_adapter(model: Any, lora: Lora) -> Any:
     inject_adapter_in_model(settings, model)
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(is_of_adapter(name))
-    for layer in layers(model):
+    for layer in _layers(model):
         _round_once(layer)
     return model
 
@@ -70,6 +71,7 @@ class _Projection(torch.autograd.Function):
 
 
 def _round_once(layer: Any) -> None:
+    """Makes one of peft's layers compute through `project`."""
     base, is_transposed = layer.base_layer, isinstance(layer.base_layer, Conv1D)
     if not isinstance(layer.base_layer, torch.nn.Linear | Conv1D):
         return
@@ -86,15 +88,17 @@ def _round_once(layer: Any) -> None:
 
 
 def is_of_adapter(name: str) -> bool:
+    """Whether this parameter trains. A scoring head does, since the model comes without one."""
     return ".lora_" in name or name.startswith("score.")
 
 
 def file_name(name: str) -> str:
-    """Of a parameter, in an adapter's file."""
+    """The name that peft gives a parameter in an adapter's file."""
     return _PREFIX + name.replace(".default.", ".")
 
 
 def set_adapter(model: Any, tensors: Tensors) -> None:
+    """Copies the tensors of an adapter's file into a model that has one."""
     for name, parameter in model.named_parameters():
         if file_name(name) in tensors:
             parameter.data.copy_(tensors[file_name(name)])
@@ -120,11 +124,23 @@ def merged(model: Any, adapter: Tensors) -> Iterator[Tensors]:
             yield {"score.weight": module.weight.detach()}
 
 
-def layers(model: Any) -> list[Any]:
+@contextmanager
+def switched_off(model: Any) -> Iterator[None]:
+    """Scales the adapter by 0. Skipping it would show ZeRO-3 the modules in an unusual order."""
+    layers = _layers(model)
+    for layer in layers:
+        layer.set_scale("default", 0.0)
+    yield
+    for layer in layers:
+        layer.set_scale("default", 1.0)
+
+
+def _layers(model: Any) -> list[Any]:
     return [module for module in model.modules() if hasattr(module, "lora_A")]
 
 
 def write_adapter(folder: Path, tensors: Tensors, config: Config) -> None:
+    """Writes tensors that have their file names as an adapter that peft and vLLM load."""
     modules = {name.removeprefix(_PREFIX).partition(".lora_")[0] for name in tensors}
     scores = config.algorithm.name == "reward_model"
     settings = {

@@ -7,20 +7,15 @@ from typing import Any
 from ..config.errors import BadInput, suggest
 from ..config.references import matches
 from ..config.schema import Config
-from ..protocol.weights.manifest import read_header
 from .families import NO_VISION, family_of, read_family
-from .files import (
-    describe_weights,
-    load_tokenizer_and_config,
-    locate_model,
-    weight_files,
-)
+from .files import describe_weights, load_tokenizer_and_config, locate_model, tensor_shapes
 from .trained_weights import trained_weights
 
 _EPISODE_TOKENS = 8192
 
 
 def check_method_fits(config: Config, model: Path, model_config: Any) -> None:
+    """Raises BadInput if the config asks for something that this model cannot do."""
     from transformers.models.auto import modeling_auto
 
     algorithm, text_family = config.algorithm, family_of(model_config)
@@ -37,12 +32,13 @@ def check_method_fits(config: Config, model: Path, model_config: Any) -> None:
         raise BadInput(f"trainer.router_balance: a {kind} has no experts")
     if algorithm.score_centering > model_config.vocab_size:
         raise BadInput("algorithm.score_centering exceeds the model's vocabulary")
-    names: list[str] = []
-    for path in weight_files(model):
-        with path.open("rb") as file:
-            names += read_header(file)
-    names = trained_weights(config).parameter_names(names)
-    if algorithm.name == "reward_model":
+    _check_patterns(config, list(tensor_shapes(model)))
+
+
+def _check_patterns(config: Config, stored: list[str]) -> None:
+    """Each pattern of parameters must match one, given the names in the model's files."""
+    names = trained_weights(config).parameter_names(stored)
+    if config.algorithm.name == "reward_model":
         names.append("score.weight")
     trainer = config.trainer
     for key, patterns in (("freeze", trainer.freeze), ("lr_scales", trainer.lr_scales)):
@@ -55,7 +51,7 @@ def check_method_fits(config: Config, model: Path, model_config: Any) -> None:
 
 
 def episode_limit(config: Config, context: int | None) -> int | None:
-    """The most tokens in one conversation. None without episodes."""
+    """The most tokens that one conversation may have, or None in a run without episodes."""
     if not config.environment.is_on:
         return None
     limit = config.environment.max_tokens or min(context or _EPISODE_TOKENS, _EPISODE_TOKENS)
@@ -65,23 +61,24 @@ def episode_limit(config: Config, context: int | None) -> int | None:
 
 
 def check_teachers(config: Config, tokenizer: Any, model_config: Any, longest: int) -> int:
-    """Returns their parameters."""
+    """Checks that each teacher can read the policy's tokens. Returns their total parameters."""
     parameters = 0
     for index, teacher in enumerate(config.distill.teachers):
         key = f"distill.teachers.{index}.path"
         try:
-            own, settings = load_tokenizer_and_config(folder := locate_model(teacher.path))
+            folder = locate_model(teacher.path)
+            its_tokenizer, its_config = load_tokenizer_and_config(folder)
             parameters += describe_weights(folder)[0]
         except BadInput as error:
             raise BadInput(str(error).replace("model.path", key)) from None
-        if differing := own.get_vocab().items() ^ tokenizer.get_vocab().items():
+        if differing := its_tokenizer.get_vocab().items() ^ tokenizer.get_vocab().items():
             raise BadInput(
                 f"{key}: its tokenizer differs from that of model.path, as in the token "
                 f"{min(differing)[0]!r}. A teacher must read the very tokens that were sampled."
             )
-        if settings.vocab_size < model_config.vocab_size:
+        if its_config.vocab_size < model_config.vocab_size:
             raise BadInput(f"{key}: its vocabulary is smaller than that of model.path")
-        if longest > (getattr(settings, "max_position_embeddings", None) or longest):
+        if longest > (getattr(its_config, "max_position_embeddings", None) or longest):
             raise BadInput(f"{key}: its context is shorter than a prompt and its completion")
     return parameters
 

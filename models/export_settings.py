@@ -18,6 +18,7 @@ _HOLDERS_OF_TEMPLATES = ("tokenizer_config.json", "processor_config.json", "chat
 
 
 def add_training_settings(run: Run, folder: Path) -> None:
+    """Edits the small files of an export in `folder`."""
     config = run.submissions()[0].config
     apply_data_settings(config.data, folder)
     add_stop_tokens(run.facts.stop_token_ids, folder)
@@ -26,7 +27,7 @@ def add_training_settings(run: Run, folder: Path) -> None:
 
 
 def apply_data_settings(data: Data, folder: Path) -> None:
-    """The image processor's settings, and the chat template's defaults."""
+    """Writes the image processor's settings, and the chat template's defaults."""
     if data.image_args:
         with _editing(folder / "preprocessor_config.json") as settings:
             settings |= data.image_args
@@ -43,7 +44,7 @@ def apply_data_settings(data: Data, folder: Path) -> None:
 
 
 def add_stop_tokens(stops: list[int], folder: Path) -> None:
-    """Training also stops at the tokenizer's EOS, and `generate` only at those named here."""
+    """Names all of training's stop tokens in generation_config.json, the one `generate` reads."""
     with _editing(folder / "generation_config.json") as settings:
         named = settings.get("eos_token_id")
         named = [] if named is None else named if isinstance(named, list) else [named]
@@ -77,13 +78,13 @@ def _prefixed(template: Any, start: str) -> Any:
     if isinstance(template, dict):
         return {name: start + text for name, text in template.items()}
     if isinstance(template, list):
-        return [each | {"template": start + each["template"]} for each in template]
+        return [named | {"template": start + named["template"]} for named in template]
     return start + template
 
 
 @contextmanager
 def _editing(path: Path) -> Iterator[dict[str, Any]]:
-    """A file of JSON is written only if it exists and has changed."""
+    """Yields a JSON file's content, and writes it back if the file exists and it has changed."""
     stored = path.read_bytes() if path.exists() else b"{}"
     yield (settings := json.loads(stored))
     if path.exists() and settings != json.loads(stored):

@@ -19,7 +19,7 @@ _FLOATS = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 
 
 def check_model_path(path: str, key: str = "model.path") -> None:
-    """What can be told without the hub."""
+    """Refuses a folder that holds no model. A name on the hub is checked when it is fetched."""
     if os.path.isabs(path):
         if not os.path.isdir(path):
             raise BadInput(f"{key}: there is no folder {path}")
@@ -36,11 +36,12 @@ def locate_model(path: str, key: str = "model.path", weights: bool = True) -> Pa
 
 
 def small_files(folder: Path) -> list[Path]:
-    """The config and the tokenizer."""
+    """The model's files other than weights: its config, tokenizer and templates."""
     return sorted({path for pattern in SMALL_FILES for path in folder.glob(pattern)})
 
 
 def weight_files(folder: Path, key: str = "model.path") -> list[Path]:
+    """The model's safetensors files. If one is missing, the error names the config's `key`."""
     if not (names := weight_names(folder)):
         raise BadInput(
             f"{key}: {folder} has no weights in safetensors. "
@@ -53,7 +54,10 @@ def weight_files(folder: Path, key: str = "model.path") -> list[Path]:
 
 
 def freeze_model(source: Path, target: Path) -> None:
-    """Nodes are offline, and may not see the hub's cache. The large files are hard links."""
+    """Copies a model into a run, because nodes are offline and may not see the hub's cache.
+
+    The weights are hard links where the filesystem allows it.
+    """
     target.mkdir(parents=True, exist_ok=True)
     for path in small_files(source):
         shutil.copyfile(path, target / path.name)
@@ -64,7 +68,7 @@ def freeze_model(source: Path, target: Path) -> None:
 
 
 def _inline_templates(additional: list[Path], model: Path) -> None:
-    """A run's copies of a model have no subfolders, so its tokenizer's config takes the templates.
+    """Moves named templates into the tokenizer's config, since a run's model has no subfolders.
 
     The default template moves too, because transformers ignores the config's if there is a file.
     """
@@ -81,6 +85,15 @@ def _inline_templates(additional: list[Path], model: Path) -> None:
 def _set_template(config: Path, value: Any) -> None:
     settings = json.loads(config.read_bytes()) if config.exists() else {}
     config.write_text(json.dumps(settings | {"chat_template": value}, indent=2))
+
+
+def tensor_shapes(folder: Path) -> dict[str, list[int]]:
+    """The shape of each stored tensor, by name, from the files' headers."""
+    shapes: dict[str, list[int]] = {}
+    for path in weight_files(folder):
+        with path.open("rb") as file:
+            shapes |= {name: entry["shape"] for name, entry in read_header(file).items()}
+    return shapes
 
 
 def describe_weights(folder: Path) -> tuple[int, str]:
@@ -103,12 +116,13 @@ def describe_weights(folder: Path) -> tuple[int, str]:
 
 
 def hide_torch() -> None:
-    """Tokenizers need no torch, and importing it from a shared filesystem can take a minute."""
+    """Keeps transformers from importing torch, which can take a minute on a shared filesystem."""
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 
 
 def load_tokenizer_and_config(model: Path) -> tuple[Any, Any]:
+    """The tokenizer and the language model's config. Refuses a model that cannot be trained."""
     from transformers import AutoConfig, AutoTokenizer
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -129,7 +143,7 @@ def load_tokenizer_and_config(model: Path) -> tuple[Any, Any]:
 
 
 def stop_token_ids(model: Path, tokenizer: Any, model_config: Any) -> list[int]:
-    """Chat models often name their end-of-turn token in only one of these places."""
+    """The tokens that end a turn. Chat models often name one in only one of three places."""
     found = [tokenizer.eos_token_id, getattr(model_config, "eos_token_id", None)]
     if (generation := model / "generation_config.json").exists():
         found.append(json.loads(generation.read_bytes()).get("eos_token_id"))

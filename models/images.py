@@ -21,12 +21,15 @@ _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 
 @dataclass(frozen=True)
 class Picture:
+    """An image file's bytes. They are decoded only on demand, and never encoded again."""
+
     content: bytes
     file: Path | None = field(default=None, compare=False)
     """Where it was read from, if it had a file of its own."""
 
     @cached_property
     def name(self) -> str:
+        """The hash of its content and its format, which is also its file's name in a run."""
         return f"{xxhash.xxh3_128_hexdigest(self.content)}.{self._format}"
 
     @property
@@ -34,7 +37,7 @@ class Picture:
         return f"data:image/{self._format};base64,{base64.b64encode(self.content).decode()}"
 
     def open(self) -> Any:
-        """Upright, in RGB, and on white where it is transparent."""
+        """Decodes it with Pillow: upright, in RGB, and on white where it is transparent."""
         from PIL import Image, ImageOps
 
         with self._header() as file:
@@ -55,6 +58,7 @@ class Picture:
             return file.format.lower().replace("mpo", "jpeg")
 
     def _header(self) -> Any:
+        """Opens it without decoding the pixels."""
         from PIL import Image
 
         too_large = BadInput(f"an image has more than {IMAGE_PIXELS:,} pixels")
@@ -70,7 +74,7 @@ class Picture:
 
 
 def as_picture(value: Any, folder: Path | None = None) -> Picture:
-    """From PIL, NumPy, bytes, `datasets`' form or a data URL; with a `folder`, also from a path."""
+    """Takes PIL, NumPy, bytes, `datasets`' form or a data URL, and with a `folder` a path too."""
     file = None
     if isinstance(value, dict):
         value = value.get("bytes") or value.get("path") or value.get("url") or value.get("image")
@@ -97,9 +101,9 @@ def is_image(part: Any) -> bool:
 
 
 def image_of(part: Mapping[str, Any]) -> Any:
-    """None for a bare placeholder."""
+    """The image in a message's part, or None for a bare placeholder."""
     given = (part.get(key) for key in ("image", "image_url", "url", "path"))
-    return next((each for each in given if each is not None), None)
+    return next((value for value in given if value is not None), None)
 
 
 def map_images(messages: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Any:
@@ -110,16 +114,19 @@ def map_images(messages: Any, change: Callable[[dict[str, Any]], dict[str, Any]]
             return message
         return message | {"content": [change(p) if is_image(p) else p for p in message["content"]]}
 
-    return [changed(each) for each in messages] if isinstance(messages, list) else messages
+    return [*map(changed, messages)] if isinstance(messages, list) else messages
 
 
 def image_names(messages: Any) -> list[str]:
+    """The names of the stored images that these messages show, in order."""
     names: list[str] = []
     map_images(messages, lambda part: names.append(part.get("image", "")) or part)  # type: ignore[func-returns-value]
     return names
 
 
 def text_only(prompt: Any) -> Any:
+    """The prompt without its images, and with each message's content as one string."""
+
     def text(content: Any) -> str:
         return content if isinstance(content, str) else "".join(p.get("text", "") for p in content)
 
@@ -129,10 +136,12 @@ def text_only(prompt: Any) -> Any:
 
 
 def stored_part(picture: Picture) -> dict[str, Any]:
+    """A message's part that refers to an image by name, as a run stores it."""
     return {"type": "image", "image": picture.name}
 
 
 def inline_part(picture: Picture) -> dict[str, Any]:
+    """A message's part that holds the image itself, as OpenAI's API takes it."""
     return {"type": "image_url", "image_url": {"url": picture.url}}
 
 

@@ -54,6 +54,7 @@ def load_model(
 
 
 def auto_class(config: Any, scores: bool) -> Any:
+    """The class that loads a model with this config, with a scoring head if `scores`."""
     return AutoModelForSequenceClassification if scores else family_of(config).auto_class()
 
 
@@ -71,7 +72,7 @@ def has_packed_attention(decoder: Any) -> bool:
 
 def decoder_layers(decoder: Any) -> list[Any]:
     """The repeated blocks, each of which is compiled or recomputed as one."""
-    return [each for each in decoder.modules() if isinstance(each, GradientCheckpointingLayer)]
+    return [m for m in decoder.modules() if isinstance(m, GradientCheckpointingLayer)]
 
 
 def keep_logits_in_fp32(model: Any) -> None:

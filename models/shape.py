@@ -13,22 +13,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..protocol.weights.manifest import read_header
 from .families import read_family
-from .files import weight_files
+from .files import tensor_shapes
 
 _IN_LAYER = re.compile(r"(.*?)\.?(\d+)\.(.*)")
 
 
 @dataclass(frozen=True)
 class Shape:
+    """A model's sizes, in elements."""
+
     parameters: int
     largest_tensor: int
     """In elements, with a layer's experts as one, as transformers holds them."""
     layers: int
     layer_parameters: int
     expert_parameters: int
-    """Over all layers."""
+    """The total over all layers."""
     hidden: int
     vocabulary: int
     attention_width: float
@@ -37,7 +38,7 @@ class Shape:
     """The same for its MLP, with those experts that one token passes through."""
     experts_per_token: int
     norms: int
-    """Of the hidden state, in a layer."""
+    """How often a layer normalizes the hidden state."""
     normalizes_heads: bool
     heads: int
     key_heads: int
@@ -45,19 +46,19 @@ class Shape:
     """Rows plus columns, summed over the layers' linear modules of each name. An adapter has
     that many parameters for each rank."""
     packs: bool
+    """See `Family.packs`."""
     has_vision: bool
 
 
 def read_shape(folder: Path) -> Shape:
+    """Reads the sizes from a model's config.json and the headers of its weights."""
     whole = json.loads((folder / "config.json").read_bytes())
     family, settings = read_family(folder), whole.get("text_config") or whole
-    tensors: dict[str, list[int]] = {}
-    for path in weight_files(folder):
-        with path.open("rb") as file:
-            tensors |= {name: entry["shape"] for name, entry in read_header(file).items()}
+    tensors = tensor_shapes(folder)
     if whole.get("tie_word_embeddings"):
         tensors.pop("lm_head.weight", None)  # some files repeat the embeddings under this name
 
+    # Tensors are grouped by the name of their list of layers, as (layer, name in it, shape).
     stacks: dict[str, list[tuple[int, str, list[int]]]] = {}
     matrices = [[1, 1]]
     for name, shape in tensors.items():
@@ -68,7 +69,7 @@ def read_shape(folder: Path) -> Shape:
     embeddings = max(matrices, key=math.prod)
     hidden = settings.get("hidden_size") or embeddings[1]
     # A vision tower is a stack of layers too, but a smaller one.
-    stack = max(stacks.values(), key=lambda own: sum(math.prod(t[2]) for t in own), default=[])
+    stack = max(stacks.values(), key=lambda s: sum(math.prod(t[2]) for t in s), default=[])
     layers = max(1, len({layer for layer, _, _ in stack}))
 
     elements, sides, norms = Counter[str](), Counter[str](), 0
@@ -110,4 +111,5 @@ def read_shape(folder: Path) -> Shape:
 
 
 def _first(settings: Mapping[str, Any], *names: str) -> int:
+    """The value of the first of these keys that the config has, or else 1."""
     return next((value for name in names if isinstance(value := settings.get(name), int)), 1) or 1

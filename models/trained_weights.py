@@ -73,6 +73,7 @@ class TrainedWeights(Protocol):
 
 
 def trained_weights(config: Config) -> TrainedWeights:
+    """Picks the implementation that the config asks for."""
     return LoraAdapter(config) if config.lora.is_on else AllWeights(config)
 
 

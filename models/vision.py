@@ -21,21 +21,25 @@ _CACHED_IMAGES = 16
 
 
 def load_vision(model: Path, arguments: dict[str, Any]) -> "Vision | None":
+    """None for a model without a vision tower. `arguments` override its image processor's."""
     family = read_family(model)
     return Vision(model, family, arguments) if isinstance(family, VisionLanguage) else None
 
 
 def feature_ids(image: int, count: int) -> range:
+    """The negative ids of the first `count` features of a sequence's image number `image`."""
     first = -1 - image * _MOST_FEATURES
     return range(first, first - count, -1)
 
 
 def decode_features(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Of negative ids: which image, and which of its features."""
+    """For each negative id, the number of its image and the index of its feature in that."""
     return np.divmod(-1 - ids, _MOST_FEATURES)
 
 
 class Vision:
+    """A model's image processor: an image's tokens, and its pixels for the tower."""
+
     def __init__(self, model: Path, family: VisionLanguage, arguments: dict[str, Any]) -> None:
         self.family, self._processor = family, _load_processor(model, family, arguments)
         self.tokenizer, self.token_id = self._processor.tokenizer, self._processor.image_token_id
@@ -44,8 +48,10 @@ class Vision:
         self.pixels = lru_cache(_CACHED_IMAGES)(self._pixels)
 
     def expand(self, ids: list[int], shown: list[Picture], known: dict[str, Picture]) -> list[int]:
-        """Each placeholder becomes its image's tokens. New images join the `known`, whose order
-        numbers them."""
+        """Replaces each placeholder in `ids` by the tokens of the next of the images `shown`.
+
+        New images are added to `known`, whose order gives each image its number.
+        """
         if ids.count(self.token_id) != len(shown):
             raise BadInput(
                 f"the text has {ids.count(self.token_id)} places for an image, and there are "
@@ -58,12 +64,13 @@ class Vision:
                 continue
             layout = self._layout(picture := next(pictures))
             known.setdefault(picture.name, picture)
-            own = iter(feature_ids(list(known).index(picture.name), len(layout)))
-            expanded += [next(own) if each == self.token_id else each for each in layout]
+            features = iter(feature_ids(list(known).index(picture.name), len(layout)))
+            expanded += [next(features) if id_ == self.token_id else id_ for id_ in layout]
         return expanded
 
     def placeholders(self, ids: list[int]) -> list[int]:
-        return [self.token_id if each < 0 else each for each in ids]
+        """The ids as the model's own processor writes them, with one token for all features."""
+        return [self.token_id if token < 0 else token for token in ids]
 
     def blank(self) -> dict[str, np.ndarray]:
         """One tile, for a rank that must run the tower and has no image."""
@@ -72,13 +79,14 @@ class Vision:
         return {n: a[:1] for n, a in self._process(Image.new("RGB", (64, 64), "white"))[1].items()}
 
     def _find_layout(self, picture: Picture) -> list[int]:
+        """The tokens that stand for an image, which depend only on its size."""
         image = picture.open()
         if image.size not in self._layouts:
             self._layouts[image.size] = self._process(image)[0]
         return self._layouts[image.size]
 
     def _pixels(self, picture: Picture) -> dict[str, np.ndarray]:
-        """With a row for each tile."""
+        """The tower's inputs, each with a row for each tile."""
         return self._process(picture.open())[1]
 
     def _process(self, image: Any) -> tuple[list[int], dict[str, np.ndarray]]:
@@ -93,28 +101,28 @@ class Vision:
 
 
 def _load_processor(model: Path, family: VisionLanguage, arguments: dict[str, Any]) -> Any:
-    """Always with Pillow's resizing: torchvision's differs, and not every node has it."""
+    """Builds it with Pillow's resizing, since torchvision's differs and some nodes lack it."""
     from transformers import AutoTokenizer
     from transformers.image_processing_base import ImageProcessingMixin
 
     try:
         settings = ImageProcessingMixin.get_image_processor_dict(model)[0]
         kind = settings["image_processor_type"].partition("ImageProcessor")[0]
-        of_images = _pillow_class(kind)
-        whole = family.processor_class()
-        own = whole.get_processor_dict(model)[0]
+        images_class = _pillow_class(kind)
+        processor_class = family.processor_class()
+        stored = processor_class.get_processor_dict(model)[0]
     except Exception as error:
         raise BadInput(f"model.path: cannot read its image processor: {error!r}") from None
-    known = [name for name in of_images.valid_kwargs.__annotations__ if name != "return_tensors"]
+    known = [name for name in images_class.valid_kwargs.__annotations__ if name != "return_tensors"]
     for name in arguments.keys() - set(known):
         raise BadInput(f"data.image_args: the processor has no {name!r}. {suggest(name, known)}")
     try:
-        images = of_images.from_dict(settings | arguments)
+        images = images_class.from_dict(settings | arguments)
     except Exception as error:
         raise BadInput(f"data.image_args: {error}") from None
     tokenizer = AutoTokenizer.from_pretrained(model)
-    own = {n: v for n, v in own.items() if not n.endswith(("_processor", "_class"))}
-    processor = whole(image_processor=images, tokenizer=tokenizer, **own)
+    options = {n: v for n, v in stored.items() if not n.endswith(("_processor", "_class"))}
+    processor = processor_class(image_processor=images, tokenizer=tokenizer, **options)
     tokenizer.chat_template = processor.chat_template or tokenizer.chat_template
     return processor
 

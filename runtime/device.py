@@ -1,4 +1,4 @@
-"""What a rank or a worker computes on. Imports torch only when called."""
+"""The device and the dtype that a rank or a worker computes with. Imports torch on demand."""
 
 from pathlib import Path
 from typing import Any
@@ -8,6 +8,7 @@ from ..config.schema import Config
 
 
 def select_device(on_gpu: bool, index: int = 0) -> Any:
+    """Makes the GPU `index` current and returns it, or else the CPU."""
     import torch
 
     if not on_gpu:
@@ -22,27 +23,23 @@ def select_device(on_gpu: bool, index: int = 0) -> Any:
 
 
 def gpu_bytes(device: Any) -> int | None:
+    """The GPU's total memory, or None for a CPU."""
     import torch
 
     return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
 
 
 def compute_dtype(config: Config, on_gpu: bool) -> str:
+    """The dtype of the forward pass, with `trainer.dtype=auto` resolved."""
     if config.trainer.dtype != "auto":
         return config.trainer.dtype
-    return "bfloat16" if on_gpu or _cpu_has_bfloat16() else "float32"
-
-
-def _cpu_has_bfloat16() -> bool:
-    """Where it has to be emulated, it is far slower than float32."""
-    try:
-        return "avx512_bf16" in Path("/proc/cpuinfo").read_text()
-    except OSError:
-        return False
+    # On a CPU that has to emulate bfloat16, it is far slower than float32.
+    is_native = on_gpu or "avx512_bf16" in Path("/proc/cpuinfo").read_text()
+    return "bfloat16" if is_native else "float32"
 
 
 def product_in_fp32(left: Any, right: Any) -> Any:
-    """Of two matrices, without rounding it to their own dtype. It has no gradient."""
+    """The product of two matrices, not rounded to their dtype. It has no gradient."""
     import torch
 
     if left.is_cuda and not torch.version.hip and left.dtype != torch.float32:

@@ -10,16 +10,18 @@ _DELTA_SHARE = 0.02
 
 
 def peak_disk_bytes(work: Workload, data_bytes: int) -> int:
-    """Without logs and samples. Hard links count as copies, as they are on some filesystems."""
+    """The most that a run may hold at once, apart from logs and samples.
+
+    Hard links count as copies, which they are on some filesystems.
+    """
     config, facts, stored = work.config, work.facts, work.stored_itemsize
     policy, steps = config.checkpoint, config.trainer.steps
     kept = policy.keep + 1 + (steps // policy.keep_every_steps if policy.keep_every_steps else 0)
-    kept += (1 + _EVALUATIONS) * policy.keep_best + bool(policy.hook)
-    versions = _FULL_VERSIONS + _EVALUATIONS * config.data.evaluates
+    kept += (1 + _EVALUATIONS if policy.keep_best else 0) + (1 if policy.hook else 0)
+    versions = _FULL_VERSIONS + (_EVALUATIONS if config.data.evaluates else 0)
     deltas = min(1, _DELTA_SHARE * min(steps, config.trainer.full_weights_every))
     copies = 1 if config.algorithm.is_offline else versions + 2 * deltas  # the export is a link
-    networks = 1 + config.algorithm.has_critic
-    changing = min(kept, steps) * networks * _CHECKPOINT_BYTES + copies * stored
+    changing = min(kept, steps) * work.networks * _CHECKPOINT_BYTES + copies * stored
     models = (facts.parameters + facts.teacher_parameters) * stored
     return data_bytes + models + round(work.trained * changing)
 
@@ -30,7 +32,6 @@ def least_disk_bytes(work: Workload, data_bytes: int) -> int:
     policy, steps = config.checkpoint, config.trainer.steps
     recent = min(policy.keep + 1, math.ceil(steps / policy.every_steps))
     for_good = steps // policy.keep_every_steps if policy.keep_every_steps else 0
-    networks = 1 + config.algorithm.has_critic
     # Frozen parameters are not counted apart, so with any of them only the weights are sure.
-    checkpoints = 0 if config.trainer.freeze else max(recent, for_good) * networks
+    checkpoints = 0 if config.trainer.freeze else max(recent, for_good) * work.networks
     return data_bytes + work.trained * (checkpoints * _CHECKPOINT_BYTES + work.stored_itemsize)

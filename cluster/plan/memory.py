@@ -33,6 +33,8 @@ _TENSOR_PARALLEL = 1.15  # for each doubling
 
 @dataclass(frozen=True)
 class Hardware:
+    """The memory that a job's plans must fit into."""
+
     gpu_bytes: int | None
     """None stands for CPUs, whose memory is not planned."""
     host_bytes: int | None = None
@@ -47,10 +49,12 @@ class Hardware:
 
 @dataclass(frozen=True)
 class _Limit:
-    own: float
-    """On a role's own bytes."""
+    """The most bytes that a role may plan for on one GPU."""
+
+    alone: float
+    """For the role by itself."""
     peak: float
-    """On those and the other role's together."""
+    """Together with what the other role holds on that GPU meanwhile."""
 
 
 def plans(
@@ -59,7 +63,10 @@ def plans(
     shortages: Sequence[Shortage] = (),
     running: MemoryPlan | None = None,
 ) -> list[MemoryPlan]:
-    """With a plan that is `running`, its trainer stays as it is and only the workers are chosen."""
+    """The plans that fit, fastest first, given the `shortages` that the run has met.
+
+    With a plan that is `running`, its trainer stays as it is and only the workers are chosen.
+    """
     if work.placement.teacher_nodes and teacher_node_bytes(work) > USABLE * hardware.size:
         return []
     lean = list(_with_leanest_workers(work, hardware, None)) if shortages else []
@@ -73,11 +80,11 @@ def plans(
             if _obeys(plan, untried) and _fits_host(work, hardware, plan)
         ]
         if last_resorts:
-            troubled = {each.role for each in shortages} & set(roles_of(last_resorts[0]))
+            troubled = {shortage.role for shortage in shortages} & set(roles_of(last_resorts[0]))
             last = min(last_resorts, key=lambda plan: sum(map(plan.peak, troubled)))
             for role in roles_of(last):
-                own, peak = limits[role].own, limits[role].peak
-                limits[role] = _Limit(max(own, last.of(role).gpu_bytes), max(peak, last.peak(role)))
+                alone = max(limits[role].alone, last.of(role).gpu_bytes)
+                limits[role] = _Limit(alone, max(limits[role].peak, last.peak(role)))
             found = list(_within(work, hardware, limits, running))
     return sorted(found, key=lambda plan: _slowdown(work, plan))
 
@@ -94,11 +101,11 @@ def leanest(work: Workload, hardware: Hardware) -> MemoryPlan:
 
 
 def roles_of(plan: MemoryPlan) -> list[Role]:
-    return [role for role, own in zip(_ROLES, (plan.trainer, plan.worker), strict=True) if own]
+    return [role for role, part in zip(_ROLES, (plan.trainer, plan.worker), strict=True) if part]
 
 
 def host_bytes_per_gpu(work: Workload, plan: MemoryPlan) -> int:
-    """On the node that needs most."""
+    """The host memory that a plan needs for each GPU, on the node that needs most."""
     of_rank = plan.trainer.host_bytes if plan.trainer else 0
     of_worker = plan.worker.host_bytes if plan.worker else 0
     most = max(
@@ -115,9 +122,12 @@ def _least(lean: list[MemoryPlan], role: Role) -> int:
 def _limit(
     role: Role, hardware: Hardware, shortages: Sequence[Shortage], least: int | None
 ) -> _Limit:
-    """`least` is the role's own bytes at its leanest. Without it, any leaner plan will do."""
-    own = peak = USABLE * hardware.size
-    failed = {(each.own_bytes, each.peak_bytes) for each in shortages if each.role == role}
+    """A role's limit, lowered for each time that it has run out of memory.
+
+    `least` is the role's bytes at its leanest. Without it, any leaner plan will do.
+    """
+    alone = peak = USABLE * hardware.size
+    failed = {(s.own_bytes, s.peak_bytes) for s in shortages if s.role == role}
     for count, (own_bytes, peak_bytes) in enumerate(sorted(failed, reverse=True)):
         if least is None:
             cut = 0.0
@@ -125,13 +135,13 @@ def _limit(
             cut = _CUTS[count] * (own_bytes - least)
         else:
             cut = math.inf  # only the last resort is left
-        own, peak = min(own, own_bytes - cut), min(peak, peak_bytes - max(1, cut))
-    return _Limit(own, peak)
+        alone, peak = min(alone, own_bytes - cut), min(peak, peak_bytes - max(1, cut))
+    return _Limit(alone, peak)
 
 
 def _obeys(plan: MemoryPlan, limits: dict[Role, _Limit]) -> bool:
     return all(
-        plan.of(role).gpu_bytes <= limits[role].own and plan.peak(role) <= limits[role].peak
+        plan.of(role).gpu_bytes <= limits[role].alone and plan.peak(role) <= limits[role].peak
         for role in roles_of(plan)
     )
 
@@ -143,7 +153,7 @@ def _fits_host(work: Workload, hardware: Hardware, plan: MemoryPlan) -> bool:
 def _within(
     work: Workload, hardware: Hardware, limits: dict[Role, _Limit], running: MemoryPlan | None
 ) -> Iterator[MemoryPlan]:
-    """For each way to train, the workers that fit beside it."""
+    """The plans within the limits: for each way to train, the workers that fit beside it."""
     known: dict[tuple[float, bool], list[WorkerPlan]] = {}
     for trainer, sleeps in _choices(work, running):
         workers: Sequence[WorkerPlan | None] = [None]
@@ -161,12 +171,12 @@ def _within(
 def _room_for_workers(
     work: Workload, limits: dict[Role, _Limit], trainer: TrainerPlan | None, sleeps: bool
 ) -> float:
-    own, peak = limits["rollout"].own, limits["rollout"].peak
+    alone, peak = limits["rollout"].alone, limits["rollout"].peak
     if trainer is None or not work.shares_gpus:
-        return min(own, peak)
+        return min(alone, peak)
     if sleeps:
-        return min(own, peak - trainer.resting_bytes)
-    return min(own, min(peak, limits["trainer"].peak) - trainer.gpu_bytes)
+        return min(alone, peak - trainer.resting_bytes)
+    return min(alone, min(peak, limits["trainer"].peak) - trainer.gpu_bytes)
 
 
 def _with_leanest_workers(
@@ -194,7 +204,7 @@ def _choices(
         _unless_given(trainer.offload_optimizer, (False, True)),
         _unless_given(trainer.micro_batch_tokens, _token_budgets(work)),
     )
-    trainers = itertools.starmap(lambda *own: trainer_plan(work, *own), settings)
+    trainers = (trainer_plan(work, *setting) for setting in settings)
     turns = _unless_given(sleep, (False, True)) if work.shares_gpus else (False,)
     return itertools.product(trainers, turns)
 
@@ -204,7 +214,7 @@ def _unless_given(value: object, choices: Sequence) -> Sequence:
 
 
 def _token_budgets(work: Workload) -> list[int]:
-    """From the largest that is any faster down to a single sequence."""
+    """Sizes of micro-batch to try, from the largest that is any faster down to one sequence."""
     has_flash = work.on_gpu and work.model.packs and work.itemsize == 2
     budgets = [_MOST_TOKENS if has_flash else USUAL_TOKENS]
     while (smaller := budgets[-1] * 7 // 8 // 64 * 64) > work.smallest_micro_batch:

@@ -5,11 +5,14 @@ from dataclasses import dataclass, replace
 
 from ...config.errors import BadInput
 from ...config.schema import Config
+from ...models.trained_weights import trained_weights
 from ...rollout.engines.table import engine_spec
 
 
 @dataclass(frozen=True)
 class NodePlan:
+    """The roles that run on one node."""
+
     ranks: int = 0
     trainer_gpus: tuple[int, ...] = ()
     """Positions among the GPUs that the node was given."""
@@ -20,7 +23,10 @@ class NodePlan:
 
 @dataclass(frozen=True)
 class Plan:
+    """The roles that run on each node of a job."""
+
     placement: str
+    """A value of `cluster.placement`, or `train` without workers, or `extra` without a trainer."""
     gpus_per_node: int
     nodes: tuple[NodePlan, ...]
     """Those that train come first."""
@@ -90,6 +96,7 @@ def _main_nodes(config: Config) -> int:
 
 
 def make_plan(config: Config) -> Plan:
+    """Places a run's roles. Raises BadInput if they do not fit its nodes and GPUs."""
     plan = _without_teachers(config)
     return replace(plan, nodes=plan.nodes + (NodePlan(teaches=True),) * config.distill.nodes)
 
@@ -119,7 +126,7 @@ def _without_teachers(config: Config) -> Plan:
 
 
 def make_extra_plan(config: Config) -> Plan:
-    """For a job of one more rollout node."""
+    """Places the workers of a job that adds one rollout node to a run."""
     gpus = _gpus_per_node(config, "extra")
     return Plan("extra", gpus, (_node(config, None, tuple(range(gpus))),))
 
@@ -136,7 +143,7 @@ def _gpus_per_node(config: Config, placement: str) -> int:
 def _node(
     config: Config, trainer: tuple[int, ...] | None, rollout: tuple[int, ...] | None
 ) -> NodePlan:
-    """None means that the role is absent; no GPUs, that it runs on CPUs."""
+    """Places roles on their GPUs. None means that a role is absent, and () that it runs on CPUs."""
     ranks = 0 if trainer is None else len(trainer) or config.trainer.cpu_ranks
     return NodePlan(ranks, trainer or (), () if rollout is None else _workers(config, rollout))
 
@@ -144,7 +151,7 @@ def _node(
 def _workers(config: Config, gpus: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
     size = config.rollout.tensor_parallel or 1
     engine = engine_spec(config, on_gpu=bool(gpus))
-    if (most := engine.max_lora_rank) and (config.lora.rank or 0) > most:
+    if (most := engine.max_lora_rank) and trained_weights(config).adapter_rank > most:
         raise BadInput(f"lora.rank: {engine.title} serves no rank above {most}")
     if size > 1 and not (gpus and engine.is_tensor_parallel):
         raise BadInput("rollout.tensor_parallel needs vLLM on GPUs")
@@ -162,4 +169,4 @@ def _grouped(gpus: tuple[int, ...], size: int) -> tuple[tuple[int, ...], ...]:
 
 
 def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"

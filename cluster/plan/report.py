@@ -34,8 +34,8 @@ def _peak(plan: MemoryPlan) -> int:
 
 
 def _settings(plan: MemoryPlan) -> dict[str, Any]:
-    own = plan.trainer.settings() if plan.trainer else {}
-    settings = {f"trainer.{name}": value for name, value in own.items()}
+    of_trainer = plan.trainer.settings() if plan.trainer else {}
+    settings = {f"trainer.{name}": value for name, value in of_trainer.items()}
     if worker := plan.worker:
         settings["rollout.tensor_parallel"] = worker.tensor_parallel
         settings["rollout.sleep"] = worker.sleeps
@@ -45,10 +45,10 @@ def _settings(plan: MemoryPlan) -> dict[str, Any]:
 
 def _fixed_bytes(work: Workload, plan: MemoryPlan) -> dict[str, int]:
     """What does not depend on the micro-batch, and the range of a KV cache."""
-    passing = ("activations", "logits", "buffers", "runtime")
+    transient = ("activations", "logits", "buffers", "runtime")
     parts, worker = plan.of("trainer").parts, plan.worker
     return {
-        "trainer": sum(size for name, size in parts.items() if name not in passing),
+        "trainer": sum(size for name, size in parts.items() if name not in transient),
         "rollout": worker.parts["weights"] if worker else 0,
         "cache_least": one_sequence(work, worker.tensor_parallel) if worker else 0,
         "cache_most": round(full_cache(work, worker)) if worker else 0,

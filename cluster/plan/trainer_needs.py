@@ -24,6 +24,10 @@ _SPAN_ELEMENTS = 1 << 27
 def trainer_plan(
     work: Workload, stage: int, recomputes: bool, offloads: bool, tokens: int
 ) -> TrainerPlan:
+    """The memory of a rank at ZeRO `stage`, with micro-batches of `tokens`.
+
+    `recomputes` is activation checkpointing, and `offloads` puts the optimizer on the host.
+    """
     # In float32, ZeRO-3 keeps master weights apart from the model's only if they are offloaded.
     offloads = offloads or (stage == 3 and work.itemsize > work.stored_itemsize)
     resting = _resting(work, stage, offloads)
@@ -56,65 +60,67 @@ def trainer_plan(
 
 
 def compiles(work: Workload, stage: int) -> bool:
+    """Whether the trainer will compile its layers, which changes what they keep."""
     if (wanted := work.config.trainer.compile) is None:
         wanted = work.on_gpu and stage < 3 and not work.model.expert_parameters
     return wanted and work.model.packs
 
 
 def teacher_node_bytes(work: Workload) -> int:
-    """On each GPU of a teacher's node, over which the teachers' layers are spread."""
-    weights = sum(each.parameters for each in work.teachers) * work.itemsize
+    """The memory on each GPU of a teacher's node, over which the teachers' layers are spread."""
+    weights = sum(teacher.parameters for teacher in work.teachers) * work.itemsize
     budget = work.config.trainer.micro_batch_tokens or buffers.USUAL_TOKENS
     tokens = max(work.smallest_micro_batch, budget)
     logits = tokens * work.model.vocabulary * work.itemsize
     return math.ceil(weights / max(1, work.placement.gpus_per_node)) + 2 * logits + CONTEXT_BYTES
 
 
-def _networks(work: Workload) -> int:
-    return 2 if work.config.algorithm.has_critic else 1
-
-
-def _own_share(work: Workload) -> float:
+def _shard_size(work: Workload) -> float:
     """The parameters whose optimizer state a rank has, the critic's among them."""
-    return _networks(work) * work.trained / work.placement.ranks
+    return work.networks * work.trained / work.placement.ranks
 
 
 def _resting(work: Workload, stage: int, offloads: bool) -> dict[str, float]:
+    """What a rank holds between updates, by part."""
     config, ranks = work.config, work.placement.ranks
-    each = work.itemsize / (ranks if stage == 3 else 1)
-    weights = (work.model.parameters + work.weights.added_parameters(work.model)) * each
-    # Offloaded, all that is left of it is a buffer through which gradients leave.
-    optimizer = _largest_trained(work) * work.itemsize if offloads else 12 * work.trained / ranks
+    per_parameter = work.itemsize / (ranks if stage == 3 else 1)
+    weights = (work.model.parameters + work.weights.added_parameters(work.model)) * per_parameter
+    # All that an offloaded optimizer keeps on the GPU is a buffer through which gradients leave.
+    buffer = work.weights.largest_tensor(work.model) * work.itemsize
+    optimizer = buffer if offloads else 12 * work.trained / ranks
+    reference = work.model.parameters if work.weights.needs_reference_copy else 0
     teachers = () if config.distill.nodes else work.teachers
     return {
         "weights": weights,
         "optimizer": optimizer,
         "critic": weights + optimizer if config.algorithm.has_critic else 0,
-        "reference": work.model.parameters * each if work.weights.needs_reference_copy else 0,
-        "teachers": sum(teacher.parameters for teacher in teachers) * each,
+        "reference": reference * per_parameter,
+        "teachers": sum(teacher.parameters for teacher in teachers) * per_parameter,
         "published": 0 if offloads else _published(work),
     }
 
 
 def _published(work: Workload) -> float:
-    """A rank's files of the last version, which it keeps to find the next one's changes. They count
-    twice, since a full copy that is being written holds on to its version."""
+    """The rank's files of the last version, which it keeps to find the next one's changes.
+
+    They count twice, since a full copy that is being written holds on to its version.
+    """
     whole = work.trained * work.stored_itemsize
     # A file ends between two layers, so it may be short of its size by nearly one.
     layer = work.model.layer_parameters * work.stored_itemsize
     files = math.ceil(whole / max(layer, buffers.SHARD_BYTES - layer))
-    own = min(whole, math.ceil(files / work.placement.ranks) * max(layer, buffers.SHARD_BYTES))
-    return 0 if work.config.algorithm.is_offline else 2 * own
+    of_rank = min(whole, math.ceil(files / work.placement.ranks) * max(layer, buffers.SHARD_BYTES))
+    return 0 if work.config.algorithm.is_offline else 2 * of_rank
 
 
 def _gradients(work: Workload, stage: int, offloads: bool) -> float:
-    """They add up in float32. Below ZeRO-3 they do so on the GPU, wherever the optimizer is."""
+    """Gradients add up in float32, and below ZeRO-3 on the GPU, wherever the optimizer is."""
     if stage == 3 and offloads:
         return 0
-    unsharded = _networks(work) * work.trained if stage == 1 else 0
+    unsharded = work.networks * work.trained if stage == 1 else 0
     # In float32, DeepSpeed holds a micro-batch's gradients beside their sum.
     copies = 2 if stage < 3 and work.itemsize == 4 else 1
-    return 4 * (copies * _own_share(work) + unsharded)
+    return 4 * (copies * _shard_size(work) + unsharded)
 
 
 def _layer_bytes(shape: Shape, is_compiled: bool) -> float:
@@ -139,10 +145,11 @@ def _token_in_layer(work: Workload, stage: int) -> float:
 
 def _activations(work: Workload, stage: int, recomputes: bool, tokens: int) -> float:
     kept = work.model.hidden * work.itemsize if recomputes else _token_in_layer(work, stage)
-    return tokens * _networks(work) * work.model.layers * kept
+    return tokens * work.networks * work.model.layers * kept
 
 
 def _logits(work: Workload, stage: int, recomputes: bool, tokens: int) -> float:
+    """What the head keeps for the backward pass, and its working memory."""
     config, algorithm = work.config, work.config.algorithm
     if algorithm.name == "reward_model":
         return 0
@@ -160,10 +167,6 @@ def _logits(work: Workload, stage: int, recomputes: bool, tokens: int) -> float:
     return (0 if recomputes else elements * itemsize) + working * chunk
 
 
-def _largest_trained(work: Workload) -> int:
-    return work.weights.largest_tensor(work.model)
-
-
 def _gathered(work: Workload, stage: int) -> float:
     """Whole parameters that ZeRO-3 holds beside its shards."""
     if stage < 3 or work.placement.ranks == 1:
@@ -175,12 +178,12 @@ def _gathered(work: Workload, stage: int) -> float:
 
 def _bucket(work: Workload) -> float:
     """The gradients on their way to be summed, and the copy of them that is sent."""
-    return min(buffers.BUCKET_ELEMENTS, _networks(work) * work.trained) * 2 * work.itemsize
+    return min(buffers.BUCKET_ELEMENTS, work.networks * work.trained) * 2 * work.itemsize
 
 
 def _in_backward(work: Workload, stage: int, recomputes: bool, tokens: int) -> float:
     """What comes on top of all activations: first at the head, and then in the last layer."""
-    largest = _largest_trained(work)
+    largest = work.weights.largest_tensor(work.model)
     at_head = _logits(work, stage, recomputes, tokens)
     # A layer's gradients, and with recomputation its own activations too.
     in_layer = (1.4 if recomputes else 0.5) * tokens * _token_in_layer(work, stage)
@@ -192,11 +195,11 @@ def _in_backward(work: Workload, stage: int, recomputes: bool, tokens: int) -> f
 def _at_end_of_update(work: Workload, stage: int, offloads: bool) -> float:
     """DeepSpeed takes each gradient's norm in float64. ZeRO-3 copies a sub-group's gradients, and
     so do the other stages in float32, all at once."""
-    largest = _largest_trained(work)
+    largest = work.weights.largest_tensor(work.model)
     if stage == 3:
-        copied = 0 if offloads else min(_own_share(work), buffers.SUB_GROUP_ELEMENTS + largest)
+        copied = 0 if offloads else min(_shard_size(work), buffers.SUB_GROUP_ELEMENTS + largest)
     else:
-        copied = _own_share(work) if work.itemsize == 4 else 0
+        copied = _shard_size(work) if work.itemsize == 4 else 0
     return max(8 * largest, 4 * copied) + _bucket(work) + _gathered(work, stage)
 
 
@@ -208,12 +211,13 @@ def _while_publishing(work: Workload, stage: int) -> float:
 
 
 def _host_bytes(work: Workload, stage: int, offloads: bool) -> float:
+    """The rank's peak on the host, which comes either as it loads or as it saves."""
     shapes = (work.model, *(() if work.config.distill.nodes else work.teachers))
     # ZeRO-3 loads a tensor at a time, but transformers first merges all experts' tensors.
-    loaded = max(each.expert_parameters if stage == 3 else each.parameters for each in shapes)
-    checkpoint = 2 * min(12 * _own_share(work), buffers.SHARD_BYTES)
+    loaded = max(shape.expert_parameters if stage == 3 else shape.parameters for shape in shapes)
+    checkpoint = 2 * min(12 * _shard_size(work), buffers.SHARD_BYTES)
     # Master weights, gradients and the new weights are pinned, which rounds each buffer up to a
     # power of two. Then there are the two moments.
-    pinned = (8 + work.itemsize) * 2 ** math.ceil(math.log2(max(1, _own_share(work))))
-    offloaded = pinned + 8 * _own_share(work) + _published(work) if offloads else 0
+    pinned = (8 + work.itemsize) * 2 ** math.ceil(math.log2(max(1, _shard_size(work))))
+    offloaded = pinned + 8 * _shard_size(work) + _published(work) if offloads else 0
     return PROCESS_BYTES + max(loaded * work.itemsize, offloaded + checkpoint)

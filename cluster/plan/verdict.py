@@ -1,6 +1,6 @@
 """Whether a job fits its GPUs, and if not, the smallest changes with which it would."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any
@@ -28,6 +28,8 @@ Change = dict[str, Any]
 
 @dataclass(frozen=True)
 class Verdict:
+    """Whether a job fits its GPUs, with the plan to use or the reason to refuse it."""
+
     fits: bool | None
     """None if the GPU is unknown."""
     plan: MemoryPlan
@@ -35,7 +37,7 @@ class Verdict:
     refusal: str | None = None
 
     def enforce(self) -> MemoryPlan | None:
-        """Returns the plan, if the GPU is known."""
+        """Raises BadInput if the job does not fit. Returns the plan, if the GPU is known."""
         if self.refusal:
             raise BadInput(self.refusal)
         return self.plan if self.fits else None
@@ -47,6 +49,7 @@ def judge(
     shortages: Sequence[Shortage] = (),
     is_new_run: bool = True,
 ) -> Verdict:
+    """Chooses a plan. Only a new run is advised to change what a resume cannot."""
     if hardware is None:
         return Verdict(None, plans(work, Hardware(None))[0])
     if found := plans(work, hardware, shortages):
@@ -60,6 +63,7 @@ def judge(
 
 
 def _excess(work: Workload, hardware: Hardware, plan: MemoryPlan) -> str:
+    """Says in words which memory the leanest plan overflows."""
     usable = USABLE * hardware.size
     needs = {
         {"trainer": "a trainer's GPU", "rollout": "a worker's GPU"}[role]: plan.peak(role)
@@ -79,7 +83,7 @@ def _excess(work: Workload, hardware: Hardware, plan: MemoryPlan) -> str:
 def _advice(
     work: Workload, hardware: Hardware, shortages: Sequence[Shortage], is_new_run: bool
 ) -> str:
-    """Of each kind of change the smallest that helps, and the mildest kinds first."""
+    """Suggests, for each kind of change, the smallest that helps, and the mildest kinds first."""
 
     def helps(change: Change) -> bool:
         config, changed = work.config.with_values(change), hardware
@@ -97,24 +101,21 @@ def _advice(
 
     found = []
     for kind in _changes(work, hardware, is_new_run):
-        if change := _first(helps, kind):
+        if change := next(filter(helps, kind), None):
             found.append(_spelled(change))
         if len(found) == _MOST_ADVICE:
             break
     if not found:
         return "No single change is enough. Use more GPUs together with more host memory."
-    others = f" It would also fit with {', or with '.join(found[1:])}." if found[1:] else ""
+    others = f" It would also fit with {', or with '.join(found[1:])}." if len(found) > 1 else ""
     return f"The smallest change that would make it fit: {found[0]}.{others}"
 
 
-def _first(helps: Callable[[Change], bool], changes: Iterable[Change]) -> Change | None:
-    return next(filter(helps, changes), None)
-
-
 def _changes(work: Workload, hardware: Hardware, is_new_run: bool) -> Iterator[list[Change]]:
+    """Yields a list for each kind of change to the config, ordered from small to large."""
     config, placement = work.config, work.placement
     given = [key for key in PLANNED_KEYS if attrgetter(key)(config) is not None]
-    yield [*({key: None} for key in given), *([dict.fromkeys(given)] if given[1:] else [])]
+    yield [*({key: None} for key in given), *([dict.fromkeys(given)] if len(given) > 1 else [])]
     if hardware.can_grow:
         if hardware.host_bytes:
             now = hardware.host_bytes >> 30

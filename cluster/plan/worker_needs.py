@@ -1,4 +1,7 @@
-"""The workers that fit in a given room on each GPU, and the bytes that they need."""
+"""The workers that fit in a given room on each GPU, and the bytes that they need.
+
+Throughout, `size` is the number of GPUs that one worker spans, and bytes are those on one GPU.
+"""
 
 import math
 from collections.abc import Iterator
@@ -21,7 +24,7 @@ def worker_plans(work: Workload, gpu_bytes: float, room: float, sleeps: bool) ->
 
 
 def leanest_workers(work: Workload, gpu_bytes: float, sleeps: bool) -> WorkerPlan:
-    """With the cache of a single sequence, unless the config asks for more."""
+    """The plan that needs least: a cache of one sequence, unless the config asks for more."""
     size = max(sizes(work))
     cache = max(one_sequence(work, size), _cache_of_share(work, size, gpu_bytes) or 0)
     return _plan(work, size, cache, sleeps)
@@ -49,7 +52,7 @@ def one_sequence(work: Workload, size: int) -> int:
 
 
 def full_cache(work: Workload, plan: WorkerPlan) -> float:
-    """What its sequences would fill if all were of the greatest length."""
+    """The cache that a plan's sequences would fill if all were of the greatest length."""
     one = one_sequence(work, plan.tensor_parallel)
     return plan.sequences * one if work.engine.batches_continuously else one
 
@@ -57,6 +60,7 @@ def full_cache(work: Workload, plan: WorkerPlan) -> float:
 def _fill(
     work: Workload, size: int, gpu_bytes: float, room: float, sleeps: bool
 ) -> WorkerPlan | None:
+    """The plan whose cache takes as much of the `room` as is useful, or None if none fits."""
     bare = _plan(work, size, 0, sleeps)
     most = (room - bare.gpu_bytes) / bare.workers_per_gpu
     given = _cache_of_share(work, size, gpu_bytes)
@@ -103,17 +107,18 @@ def _plan(
     # Under tensor parallelism, vLLM's parent process has a context too.
     runtime = CONTEXT_BYTES * min(size, 2) if work.on_gpu else 0
     reward_models = sum(
-        (each.parameters + _REWARD_TOKENS * (each.mlp_width + 8 * each.hidden)) * 2 + CONTEXT_BYTES
-        for each in work.reward_models
+        (model.parameters + _REWARD_TOKENS * (model.mlp_width + 8 * model.hidden)) * 2
+        + CONTEXT_BYTES
+        for model in work.reward_models
     )
-    each = {
+    per_engine = {
         "weights": weights,
         "KV cache": cache,
         "buffers": prefill * widths * work.itemsize + sampler + min(_DELTA_BYTES, weights),
         "reward models": reward_models,
         "runtime": runtime,
     }
-    parts = {name: math.ceil(engines * part) for name, part in each.items() if part}
+    parts = {name: math.ceil(engines * part) for name, part in per_engine.items() if part}
     if has_room_for_second:
         parts["second worker"] = sum(parts.values())
     parks = sleeps and _parks_weights(work, engines * weights)
@@ -136,6 +141,7 @@ def _plan(
 
 
 def _parks_weights(work: Workload, weights: float) -> bool:
+    """Whether a sleeping worker moves its weights to the host, in place of reading them again."""
     if not work.weights.publishes_whole_model:  # no version could restore them
         return True
     granted = (work.config.cluster.memory_gb_per_gpu or 48) << 30
@@ -143,19 +149,23 @@ def _parks_weights(work: Workload, weights: float) -> bool:
 
 
 def _token_bytes(work: Workload, size: int) -> float:
-    """A model without plain attention keeps a state in its place, which is taken to be no larger
-    than the keys and values of as many layers."""
+    """What one token adds to the cache.
+
+    A model without plain attention keeps a state in its place, which is taken to be no larger
+    than the keys and values of as many layers.
+    """
     shape = work.model
     elements = work.facts.cached_per_token or 2 * shape.layers * shape.hidden
     return elements * work.itemsize / min(size, shape.key_heads)
 
 
 def _workers(work: Workload, size: int) -> int:
-    gpus = sum(len(own) for node in work.placement.nodes for own in node.workers)
+    gpus = sum(len(worker) for node in work.placement.nodes for worker in node.workers)
     return max(1, gpus // size if gpus else work.placement.workers)
 
 
 def _in_flight(work: Workload, workers: int) -> int:
+    """How many sequences a worker may be generating at once."""
     config = work.config
     prompts = math.ceil(config.trainer.prompts_per_step / workers)
     return (config.rollout.max_staleness + 1) * prompts * config.rollout.group_size

@@ -18,6 +18,8 @@ from .placement import Plan
 
 @dataclass(frozen=True)
 class Workload:
+    """A job's config, its placement, and the shapes of all the models that it loads."""
+
     config: Config
     facts: Facts
     placement: Plan
@@ -28,7 +30,7 @@ class Workload:
 
     @classmethod
     def read(cls, config: Config, facts: Facts, placement: Plan, model: Path) -> "Workload":
-        teachers = [read_shape(locate_model(each.path)) for each in config.distill.teachers]
+        teachers = [read_shape(locate_model(teacher.path)) for teacher in config.distill.teachers]
         reward_models: list[Shape] = []
         for reward in config.rewards:
             if reward.fn == "reward_model" and reward.args.get("device") != "cpu":
@@ -53,10 +55,12 @@ class Workload:
 
     @cached_property
     def itemsize(self) -> int:
+        """The bytes of an element in the forward pass."""
         return 4 if compute_dtype(self.config, self.on_gpu) == "float32" else 2
 
     @property
     def stored_itemsize(self) -> int:
+        """The bytes of an element in the model's files, and so in published versions."""
         return 4 if self.facts.stored_dtype == "float32" else 2
 
     @cached_property
@@ -69,6 +73,11 @@ class Workload:
         return self.weights.parameters(self.model)
 
     @property
+    def networks(self) -> int:
+        """How many networks train: the policy, and perhaps a critic of the same size."""
+        return 2 if self.config.algorithm.has_critic else 1
+
+    @property
     def longest(self) -> int:
         """The tokens of the longest sequence."""
         new = 0 if self.config.algorithm.is_offline else self.config.rollout.max_new_tokens
@@ -76,7 +85,7 @@ class Workload:
 
     @property
     def smallest_micro_batch(self) -> int:
-        """No budget splits one sequence, or a pair of them that is compared."""
+        """The tokens that no budget can split: one sequence, or a pair that is compared."""
         sequences = 2 if self.config.algorithm.name in ("dpo", "reward_model") else 1
         prompt = self.facts.longest_prompt
         towers = FEATURE_TOKENS * prompt if self.model.has_vision else 0
@@ -84,8 +93,8 @@ class Workload:
 
     @property
     def largest_micro_batch(self) -> int:
-        """A rank's share of a whole step, and the one sequence by which shares may differ."""
+        """The tokens of a rank's share of a step, plus the sequence by which shares may differ."""
         config = self.config
         samples = 1 if config.algorithm.is_offline else config.rollout.group_size
-        each = math.ceil(config.trainer.prompts_per_step * samples / self.placement.ranks)
-        return (each + 1) * self.smallest_micro_batch
+        share = math.ceil(config.trainer.prompts_per_step * samples / self.placement.ranks)
+        return (share + 1) * self.smallest_micro_batch

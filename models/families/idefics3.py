@@ -6,6 +6,8 @@ from .base import VisionLanguage
 
 
 class Idefics3(VisionLanguage):
+    """The tower takes a batch of samples, each with its tiles."""
+
     def processor_class(self) -> Any:
         from transformers.models.idefics3.processing_idefics3 import Idefics3Processor
 

@@ -6,6 +6,8 @@ from .base import VisionLanguage
 
 
 class Llava(VisionLanguage):
+    """The tower returns a list with the features of each image."""
+
     def processor_class(self) -> Any:
         from transformers.models.llava.processing_llava import LlavaProcessor
 

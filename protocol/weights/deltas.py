@@ -32,6 +32,8 @@ Part = tuple[str, int, int, int]
 
 @dataclass(frozen=True)
 class Span:
+    """The changes in a run of whole rows, which may cross from one tensor into the next."""
+
     dtype: torch.dtype
     parts: list[Part]
     planes: torch.Tensor
@@ -68,7 +70,7 @@ class Snapshot:
         self._flats = {dtype: flat.cpu() for dtype, flat in self._flats.items()}
 
     def changes_since(self, before: "Snapshot") -> Iterator[Span]:
-        """On a GPU the planes are still on their way; they have arrived once it is synchronized."""
+        """Yields the spans that differ. On a GPU, synchronize before reading their planes."""
         tensors = self.tensors()
         for dtype, flat in self._flats.items():
             shapes = {name: as_matrix(tensors[name]).shape for name in self._layout[dtype]}
@@ -82,7 +84,7 @@ class Snapshot:
 
 
 def write_delta(path: Path, spans: list[Span]) -> dict[str, Any]:
-    """Returns the file's entry in the manifest."""
+    """Compresses the spans into one file, and returns its entry in the manifest."""
     planes = {
         f"{index}/{number}": plane
         for index, span in enumerate(spans)
@@ -97,6 +99,7 @@ def write_delta(path: Path, spans: list[Span]) -> dict[str, Any]:
 
 
 def read_delta(path: Path, shard: dict[str, Any], pinned: bool = False) -> list[Span]:
+    """Reads a file's spans, given its entry in the manifest. `pinned` is for a GPU's sake."""
     spans = []
     for entry in shard["spans"]:
         dtype = DTYPES[entry["dtype"]]
@@ -130,7 +133,7 @@ def apply(spans: Iterable[Span], pieces: list[Piece]) -> None:
 def read_version(route: list[Path]) -> Iterator[tuple[str, torch.Tensor]]:
     """The tensors that a full copy and the deltas after it add up to, a file at a time."""
     manifests = [read_manifest(folder) for folder in route]
-    for (name, shard), *later in zip(*(each.shards.items() for each in manifests), strict=True):
+    for (name, shard), *later in zip(*(m.shards.items() for m in manifests), strict=True):
         if not later:
             yield from read_file(route[0] / name, shard)
             continue
@@ -144,11 +147,13 @@ def read_version(route: list[Path]) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 def expected_checksums(manifest: Manifest) -> dict[str, str]:
+    """By tensor, the checksum that a worker must find once it holds this version."""
     shards = manifest.shards.values()
     return {name: value for shard in shards for name, value in shard.get("checksums", {}).items()}
 
 
 def _cut(shapes: dict[str, torch.Size], most: int) -> Iterator[list[Part]]:
+    """Cuts matrices into spans of at most `most` elements, but never through a row."""
     parts: list[Part] = []
     room = most
     for name, (rows, columns) in shapes.items():
@@ -169,14 +174,16 @@ def _elements(parts: list[Part]) -> int:
 
 
 def _encode(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+    """The byte planes (4 + itemsize, changes) that turn the integers `old` into `new`."""
     places = (old != new).nonzero().view(-1)
     gaps = places.diff(prepend=places.new_zeros(1)).int()
     differences = new[places] - old[places]
     zigzag = differences << 1 ^ differences >> 8 * new.itemsize - 1
-    return torch.cat([each.view(torch.uint8).view(-1, each.itemsize).T for each in (gaps, zigzag)])
+    return torch.cat([ints.view(torch.uint8).view(-1, ints.itemsize).T for ints in (gaps, zigzag)])
 
 
 def _decode(planes: torch.Tensor, elements: int) -> torch.Tensor:
+    """The difference to add to each of a span's `elements`, most of which are 0."""
     bits = BITS[len(planes) - _GAP_BYTES]
     gaps, zigzag = (part.T.flatten().clone() for part in planes.tensor_split([_GAP_BYTES]))
     zigzag = zigzag.view(bits)

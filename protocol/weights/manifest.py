@@ -15,6 +15,8 @@ MANIFEST = "manifest.json"
 
 @dataclass(frozen=True)
 class Manifest:
+    """What a sealed folder holds. A checkpoint's `state` is all that it saves besides tensors."""
+
     kind: str
     """`full` or `delta` for weights, or `checkpoint`."""
     base: str | None
@@ -31,6 +33,8 @@ class Manifest:
 
 @dataclass(frozen=True)
 class RawTensor:
+    """A tensor as safetensors stores it, with that format's name for its dtype."""
+
     name: str
     dtype: str
     shape: list[int]
@@ -44,7 +48,7 @@ def hash_tensor(dtype: str, shape: list[int], data: Any) -> str:
 
 
 def seal(folder: Path, manifest: Manifest) -> None:
-    """Call this once every shard is on disk."""
+    """Writes the manifest, which marks the folder as whole. Every shard must be on disk."""
     files.write_json(folder / MANIFEST, {**vars(manifest), "hash": _hash_fields(vars(manifest))})
     files.sync(folder.parent)
 
@@ -60,6 +64,7 @@ def remove_sealed(folder: Path) -> None:
 
 
 def read_manifest(folder: Path) -> Manifest:
+    """Raises FileNotFoundError if the folder is not sealed, and Damaged if its hash differs."""
     fields: dict[str, Any] | None = files.read_record(folder / MANIFEST, dict)
     if fields is None:
         raise FileNotFoundError(f"{folder} has no manifest")
@@ -79,7 +84,10 @@ def read_header(file: BinaryIO) -> dict[str, dict[str, Any]]:
 
 
 def read_shard(path: Path, shard: dict[str, Any], prefix: str = "") -> Iterator[RawTensor]:
-    """One checked tensor at a time. Plain reads, since mmap is slow on Lustre and NFS."""
+    """Yields the tensors whose names begin with `prefix`, each checked against its hash.
+
+    The reads are plain ones, since mmap is slow on Lustre and NFS.
+    """
     with path.open("rb") as file:
         size = file.seek(0, 2)
         file.seek(0)
@@ -110,7 +118,7 @@ def read_shard(path: Path, shard: dict[str, Any], prefix: str = "") -> Iterator[
 def find_damage(
     folder: Path, part: int = 0, parts: int = 1, tick: Callable[[], None] = lambda: None
 ) -> str | None:
-    """Check every `parts`-th shard, so that ranks can share the work.
+    """Says what is wrong with a folder, if anything. Ranks share the work by `part` of `parts`.
 
     An I/O error is raised instead: it may pass, and must not cost a good checkpoint.
     """
@@ -124,7 +132,7 @@ def find_damage(
 
 
 def link_folder(source: Path, target: Path) -> bool:
-    """A second name for a sealed folder. False where the filesystem has no hard links."""
+    """Gives a sealed folder a second name. Returns False if the filesystem has no hard links."""
     target.mkdir()
     try:
         for name in sorted(files.list_names(source), key=lambda name: name == MANIFEST):

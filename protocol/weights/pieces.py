@@ -20,6 +20,8 @@ Region = tuple[str, int, int, int, int]
 
 @dataclass(frozen=True)
 class Piece:
+    """The part of the published tensor `name` that begins at `row` and `column`."""
+
     name: str
     row: int
     column: int
@@ -32,7 +34,7 @@ class Piece:
         return cls(name, 0, 0, as_matrix(tensor), dtype or tensor.dtype)
 
     def add_bits(self, first_row: int, differences: torch.Tensor) -> None:
-        """Add our part of `differences`, which covers whole rows of the tensor."""
+        """Adds this piece's part of `differences`, which covers whole rows of the tensor."""
         rows, columns = self.matrix.shape
         top, bottom = max(self.row, first_row), min(self.row + rows, first_row + len(differences))
         if top >= bottom:
@@ -46,34 +48,33 @@ class Piece:
             held.copy_(published)
 
     def checksum(self) -> torch.Tensor:
+        """This piece's term of the tensor's checksum, as a scalar on its device."""
         (rows, columns), device = self.matrix.shape, self.matrix.device
         across = _multipliers(1, self.column, columns, device)
         # Products take 8 bytes each. On a CPU they should stay in the cache.
         at_once = max(1, (1 << (25 if device.type == "cuda" else 17)) // max(1, columns))
-        sums = [
-            (part.to(self.published_dtype).view(BITS[self.published_dtype.itemsize]) * across).sum(
-                1
-            )
-            for part in self.matrix.split(at_once)
-        ]
+        dtype, bits = self.published_dtype, BITS[self.published_dtype.itemsize]
+        sums = [(part.to(dtype).view(bits) * across).sum(1) for part in self.matrix.split(at_once)]
         joined = sums[0] if len(sums) == 1 else torch.cat(sums)
         return (joined * _multipliers(0, self.row, rows, device)).sum()
 
 
 def as_matrix(tensor: torch.Tensor) -> torch.Tensor:
+    """A view whose columns are the tensor's last dimension."""
     if tensor.dim() == 2:
         return tensor
     return tensor.view(tensor.shape[:-1].numel(), tensor.shape[-1] if tensor.dim() else 1)
 
 
 def partial_sums(pieces: list[Piece]) -> list[tuple[Region, int]]:
+    """Each piece's term of its tensor's checksum, with a single wait for the device."""
     sums = torch.stack([piece.checksum() for piece in pieces]).tolist() if pieces else []
     regions = [(p.name, p.row, p.column, len(p.matrix), p.matrix.shape[1]) for p in pieces]
     return list(zip(regions, sums, strict=True))
 
 
 def checksums(partial: Iterable[tuple[Region, int]]) -> dict[str, str]:
-    """By tensor. A piece that several hold counts once, as long as they agree on it."""
+    """Adds the terms up by tensor. A piece that several hold counts once, if they agree on it."""
     totals: dict[str, int] = defaultdict(int)
     for region, value in set(partial):
         totals[region[0]] += value

@@ -54,7 +54,7 @@ def write_shard(path: Path, tensors: Tensors) -> dict[str, Any]:
 def read_file(
     path: Path, shard: dict[str, Any], prefix: str = ""
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    """Each tensor is checked against its hash before it is handed out."""
+    """Yields the tensors whose names begin with `prefix`, each checked against its hash."""
     for raw in read_shard(path, shard, prefix):
         dtype = DTYPES[raw.dtype]
         flat = torch.frombuffer(raw.data, dtype=dtype) if raw.data else torch.empty(0).to(dtype)

@@ -18,7 +18,7 @@ def version_name(attempt: int, version: int) -> str:
 
 
 def parse_name(name: str) -> tuple[int, int]:
-    """The attempt and the version."""
+    """The attempt and the version of a name such as `2-v000040`."""
     attempt, _, version = name.partition("-v")
     return int(attempt), int(version)
 
@@ -49,7 +49,10 @@ class Catalog:
         return route
 
     def needed_by(self, names: Collection[str]) -> set[str]:
-        """A copy's own delta stays too, for workers that hold the version before it."""
+        """The folders from which these versions can be rebuilt.
+
+        A full copy's delta stays too, for workers that hold the version before it.
+        """
         needed = set(names)
         for name in names:
             with suppress(FileNotFoundError, files.Damaged):  # a worker will say so
@@ -59,6 +62,7 @@ class Catalog:
         return needed
 
     def find_damage(self, name: str) -> str | None:
+        """Says what is wrong with any folder that this version needs."""
         try:
             return next(filter(None, map(find_damage, self.route(name))), None)
         except (FileNotFoundError, files.Damaged) as error:
@@ -72,7 +76,10 @@ def show_latest(run: Run, attempt: Attempt, folder: Path) -> None:
 
 
 def remove_unneeded(run: Run, attempt: Attempt, parent: Path, keep: Collection[str]) -> None:
-    """Never touches a later attempt's folders: this one may be a zombie without knowing it."""
+    """Deletes the folders in `parent` other than `keep`.
+
+    It never touches a later attempt's, since this one may be superseded without knowing it.
+    """
     if run.is_superseded(attempt):
         return
     for name in files.list_names(parent):
@@ -90,6 +97,7 @@ def link_model(run: Run, weights: str, folder: Path) -> None:
 
 
 def export(run: Run, attempt: Attempt, fill: Callable[[Path], None]) -> None:
+    """Replaces the run's export by a folder that `fill` writes, which no reader sees half done."""
     staging = run.root / f".export-{secrets.token_hex(4)}"
     staging.mkdir()
     fill(staging)

@@ -1,7 +1,5 @@
 """All networks of a rank: those that train, as one module, and those that are frozen."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +8,6 @@ import torch
 from ...config.errors import Fatal
 from ...config.references import matches
 from ...config.schema import Config
-from ...models import adapters
 from ...models.loading import load_model
 from ...models.trained_weights import CRITIC, trained_weights
 from ..parallel import zero
@@ -75,16 +72,6 @@ class Trained(torch.nn.Module):
         if ids or entropy:
             return outputs | self.main.read(batch, ids, entropy)
         return outputs | {"logprobs": self.main(batch)}
-
-    @contextmanager
-    def without_adapter(self) -> Iterator[None]:
-        """Scale the adapter by 0. Skipping it would change the order of modules under ZeRO-3."""
-        layers = adapters.layers(self.main.model)
-        for layer in layers:
-            layer.set_scale("default", 0.0)
-        yield
-        for layer in layers:
-            layer.set_scale("default", 1.0)
 
     def _freeze(self) -> None:
         trainer, named = self._config.trainer, dict(self.main.model.named_parameters())
