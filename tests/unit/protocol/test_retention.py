@@ -1,5 +1,7 @@
 """Which checkpoints outlast a rewind, a resume and a failing hook, in the real training loop."""
 
+from unittest.mock import patch
+
 import pytest
 from harness import wait_for
 from simulation import World
@@ -34,7 +36,9 @@ def on_disk(world):
 
 
 def rewind(world, step):
-    resume._rewind(world.run, world.run.submission(1), *resume._find_checkpoint(world.run, step))
+    found = resume._find_checkpoint(world.run, step)
+    with patch.object(resume.jobs, "enqueue"):  # the test starts the next trainer itself
+        resume._rewind(world.run, world.run.submission(1), *found)
 
 
 def test_a_rewind_keeps_the_later_checkpoints_that_were_for_good(tmp_path):
