@@ -47,7 +47,7 @@ def placement(run: Run, submission: Submission) -> Plan:
 
 
 def extra_placement(job: Submission) -> Plan:
-    """Return the same for an extra monitorout node's job."""
+    """Return the same for an extra rollout node's job."""
     plan, memory = make_extra_plan(job.config), job.memory_plan()
     return plan.with_tensor_parallel(memory.tensor_parallel) if memory else plan
 
@@ -57,13 +57,13 @@ def describe_memory(run: Run, submission: Submission) -> dict[str, str]:
     plan = run.memory_plan(submission)
     if plan is None or plan.gpu_bytes is None:
         return {}
-    roles = {"trainer": plan.trainer, "monitorout": plan.worker}
+    roles = {"trainer": plan.trainer, "rollout": plan.worker}
     words = {role: chosen.describe() for role, chosen in roles.items() if chosen}
     # A node's workers go to a leaner plan without waiting for the next attempt.
     for shortage in submission.shortages():
         is_current = not plan.shares_gpus or shortage.attempt == run.highest_attempt()
-        if shortage.role == "monitorout" and shortage.next_plan and is_current:
-            words["monitorout"] = shortage.next_plan
+        if shortage.role == "rollout" and shortage.next_plan and is_current:
+            words["rollout"] = shortage.next_plan
     return words
 
 
