@@ -5,6 +5,7 @@ from importlib.util import find_spec
 import psutil
 import pytest
 import tiny
+import warm
 from harness import Project, Sandbox, slurm_sandbox
 from hypothesis import settings
 
@@ -14,6 +15,7 @@ from slurmrl.rewards.batch import Batch
 from slurmrl.rewards.pool import RewardPool
 
 pytest.register_assert_rewrite("plain", "simulation")
+warm.enable()
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -16,7 +16,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[2] / "tests/support"))
 
 import tiny
-from harness import COLD, DELTAS, Project
+from harness import DELTAS, Project
 
 from slurmrl.protocol.weights.checkpoints import saved_step
 
@@ -65,7 +65,7 @@ def main() -> None:
     generator, results = random.Random(options.seed), defaultdict(list)
     folder = Path(tempfile.mkdtemp(prefix="chaos-"))
     print(f"working in {folder}")
-    project = Project(tiny.make_project(folder, tiny.make_model(folder / "model")), env=COLD)
+    project = Project(tiny.make_project(folder, tiny.make_model(folder / "model")))
     with project.start("config.yaml", *OPTIONS, stdout=subprocess.DEVNULL) as command:
         try:
             project.wait_for_steps(1)

@@ -12,11 +12,11 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "tests/support"))
 import tiny
-from harness import COLD, Project
+from harness import Project
 
 
 def measure(folder: Path, model: Path, rows: int) -> tuple[float, int]:
-    project = Project(tiny.make_project(folder, model), env=COLD)
+    project = Project(tiny.make_project(folder, model))
     with (folder / "train.jsonl").open("w") as file:
         for n in range(rows):
             print(json.dumps({"prompt": f"say {n} and then {n * n}", "answer": str(n)}), file=file)

@@ -15,7 +15,7 @@ sys.path.insert(0, str(Path(__file__).parents[2] / "tests/support"))
 
 import psutil
 import tiny
-from harness import COLD, Project
+from harness import Project
 
 from slurmrl.tracking.log import Tail
 
@@ -39,9 +39,7 @@ def read(project: Project) -> dict[str, float]:
 def main(early: int) -> None:
     peaks: dict[int, dict[str, float]] = {early: {}, 10 * early: {}}
     with tempfile.TemporaryDirectory() as name:
-        project = Project(
-            tiny.make_project(Path(name), tiny.make_model(Path(name) / "model")), env=COLD
-        )
+        project = Project(tiny.make_project(Path(name), tiny.make_model(Path(name) / "model")))
         options = [f"trainer.steps={10 * early + 5}", "trainer.lr=1e-5", "eval.every_steps=10"]
         log, step = Tail(project.run.attempt(1).metrics), 0
         with project.start("config.yaml", *options, stdout=subprocess.DEVNULL) as command:

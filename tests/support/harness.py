@@ -36,7 +36,6 @@ QUIET = {
 }
 os.environ.update(QUIET)
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process would compile slurmrl again
-warm.usual_environment()
 # Every process pays for its own imports and has only its own memory; see warm.py.
 COLD = {"COLD_TESTS": "1"}
 # Steps so small that versions are deltas, and chains so short that faults meet full copies too.
@@ -57,7 +56,7 @@ def abandon(submission):
     (submission.folder / "origin.json").write_text(json.dumps(origin))
 
 
-class Command(warm.Popen):
+class Command(subprocess.Popen):
     def __exit__(self, error, *details):
         """A failed test must not wait for a run that will never end."""
         try:
@@ -250,6 +249,7 @@ def slurm_sandbox(accounts=False):
 
 def call_warm(folder, jobs):
     """Runs each list of arguments. Returns all output, in which a failure shows as `== status`."""
+    warm.enable()
     output = []
     for arguments in jobs:
         streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}

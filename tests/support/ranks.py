@@ -3,9 +3,9 @@
 import json
 import os
 import pickle
+import subprocess
 import sys
 
-import warm
 from harness import SUPPORT, wait_for
 from plain import make_trees
 
@@ -24,7 +24,7 @@ def on_ranks(ranks, folder, jobs, environment=ON_CPUS):
     common = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     common |= {"WORLD_SIZE": str(ranks), "LOCAL_SIZE": str(ranks), **os.environ, **environment}
     processes = [
-        warm.Popen(
+        subprocess.Popen(
             [sys.executable, SUPPORT / "scripts/on_ranks.py", jobs_file],
             env=common | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
         )

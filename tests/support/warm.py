@@ -50,27 +50,33 @@ ROOM = "_" * 60_000
 PR_SET_CHILD_SUBREAPER = 36
 
 execute_cold = subprocess.Popen._execute_child
+usual_environment = {}
 starting = threading.Lock()
 kept = []  # the parent's objects, whose files must not be closed under the child's own
 
 
-class Popen(subprocess.Popen):
-    """Starts a Python script, `python -P -m` or `dispatch_job` from the server where it can."""
+def enable():
+    """From now on, `subprocess` starts a Python script, a module of slurmrl or `dispatch_job`
+    from the server where it can. Call this before any test changes an environment variable."""
+    if not usual_environment:
+        usual_environment.update(os.environ)
+    subprocess.Popen._execute_child = execute_by_server
 
-    def _execute_child(self, *arguments):
-        request, streams = describe(arguments)
-        if request is None or not suits_server(request["env"]):
-            return execute_cold(self, *arguments)
+
+def execute_by_server(process, *arguments):
+    request, streams = describe(arguments)
+    if request is None or not suits_server(request["env"]):
+        return execute_cold(process, *arguments)
+    with starting:
         channel, libc = server(), ctypes.CDLL(None)
-        with starting:
-            # The server forks twice. The orphan goes to the nearest subreaper, which is then us.
-            libc.prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-            try:
-                socket.send_fds(channel, [json.dumps(request).encode()], streams)
-                pid = int(channel.recv(32))
-            finally:
-                libc.prctl(PR_SET_CHILD_SUBREAPER, 0, 0, 0, 0)
-        adopt(self, pid, arguments)
+        # The server forks twice. The orphan goes to the nearest subreaper, which is then us.
+        libc.prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        try:
+            socket.send_fds(channel, [json.dumps(request).encode()], streams)
+            pid = int(channel.recv(32))
+        finally:
+            libc.prctl(PR_SET_CHILD_SUBREAPER, 0, 0, 0, 0)
+    adopt(process, pid, arguments)
 
 
 def describe(arguments):
@@ -78,7 +84,9 @@ def describe(arguments):
     given = inspect.signature(execute_cold).bind(None, *arguments).arguments
     if given["shell"] or given["preexec_fn"] or given["pass_fds"] or given["uid"] is not None:
         return None, []
-    command = [os.fspath(word) for word in given["args"]]
+    if not isinstance(given["args"], list | tuple):
+        return None, []
+    command = [os.fsdecode(word) for word in given["args"]]
     if Path(command[0]).name == "dispatch_job":
         if Path(command[0]).parent != Path(sys.executable).parent:
             return None, []
@@ -86,7 +94,7 @@ def describe(arguments):
     is_module = command[1:3] == ["-P", "-m"] and command[3].startswith("slurmrl.")
     if command[0] != sys.executable or (command[1].startswith("-") and not is_module):
         return None, []
-    if is_module and command[3].endswith(".server"):  # users' code gets a clean interpreter
+    if is_module and command[3].endswith("server"):  # users' code gets a clean interpreter
         return None, []
     umask = re.search(r"Umask:\s+(\d+)", Path("/proc/self/status").read_text())[1]
     request = {
@@ -112,23 +120,17 @@ def read_at_start(env):
     return {name: value for name, value in env.items() if READ_AT_START.fullmatch(name)}
 
 
-@cache
-def usual_environment():
-    """harness.py calls this before any test can change a variable."""
-    return dict(os.environ)
-
-
 def suits_server(env):
     if env.get("COLD_TESTS") or shutil.which("nvidia-smi"):
         return False
-    return read_at_start(AT_IMPORT | env) == read_at_start(usual_environment() | AT_IMPORT)
+    return read_at_start(AT_IMPORT | env) == read_at_start(usual_environment | AT_IMPORT)
 
 
 @cache
 def server():
     """Returns the socket to the server, which ends when this process does."""
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-    env = usual_environment() | AT_IMPORT | {"ROOM": ROOM}
+    env = usual_environment | AT_IMPORT | {"ROOM": ROOM}
     with theirs:
         command = [sys.executable, "-P", __file__, ROOM]
         kept.append(subprocess.Popen(command, stdin=theirs.fileno(), cwd="/", env=env))

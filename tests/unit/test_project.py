@@ -1,8 +1,10 @@
 """The layout's rules, and the docs against the code."""
 
+import ast
 import re
 import runpy
 import tomllib
+from collections import Counter
 
 import pytest
 from harness import ROOT
@@ -20,6 +22,33 @@ def test_the_config_reference_is_current_and_has_every_key():
     assert (ROOT / "docs/config.md").read_text() == reference
     for key in flatten(Config(rewards=[Reward()])):
         assert f"| `{key.replace('.0.', '.N.')}` |" in reference
+
+
+def test_no_folder_is_crowded():
+    others = [path for name in ("benchmarks", "tests") for path in (ROOT / name).rglob("*.py")]
+    sizes = Counter(path.parent for path in [*SOURCE, *others])
+    assert [folder for folder, size in sizes.items() if size > 14] == []
+
+
+def test_no_class_name_is_used_twice():
+    nodes = (node for path in SOURCE for node in ast.walk(ast.parse(path.read_text())))
+    uses = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
+    assert [name for name, count in uses.items() if count > 1] == []
+
+
+@pytest.mark.parametrize(
+    ("pattern", "place"),
+    [
+        (r"""["'.]model_type\b""", "models/families/__init__.py"),
+        (
+            r"(if|not|and|or|bool\() ?((\w+\.)*lora|self)\.rank\b(?! [=!<>])",
+            "config/schema/trainer.py",
+        ),
+        (r"""["']</?think>""", "models/chat/thoughts.py"),
+    ],
+)
+def test_a_choice_is_made_in_one_place(pattern, place):
+    assert [path for path in SOURCE if re.search(pattern, path.read_text())] == [ROOT / place]
 
 
 def test_every_package_is_installed():
