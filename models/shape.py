@@ -105,7 +105,7 @@ def read_shape(folder: Path) -> Shape:
         heads=heads,
         key_heads=settings.get("num_key_value_heads") or heads,
         linear_sides=dict(sides),
-        packs=family.text.packs,
+        packs=family.packs,
         has_vision=family.has_vision,
     )
 
