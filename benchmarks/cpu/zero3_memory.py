@@ -50,9 +50,10 @@ def run_rank(folder: Path) -> None:
 
     from slurmrl.config import buffers
     from slurmrl.config.schema import Config, Trainer
+    from slurmrl.models.loading import load_model
     from slurmrl.trainers.parallel import storage, zero
     from slurmrl.trainers.state.writer import StateWriter
-    from slurmrl.trainers.text import policy
+    from slurmrl.trainers.text import packing  # noqa: F401 (registers the packed attention)
 
     rank = int(os.environ["RANK"])
     torch.distributed.init_process_group("gloo", f"file://{folder}/meet", None, RANKS, rank)
@@ -60,7 +61,7 @@ def run_rank(folder: Path) -> None:
     size = sum(path.stat().st_size for path in (folder / "model").glob("*.safetensors"))
     settings = zero.training_settings(Config(trainer=Trainer(zero_stage=3)), "bfloat16", False)
     with peak_growth("loading", size):
-        model = policy.load_model(folder / "model", "bfloat16", settings)
+        model = load_model(folder / "model", "bfloat16", settings)
     buffers.SHARD_BYTES = size // 15  # as 4 GiB is to a 32B model
     holder = SimpleNamespace(model=model, stored_dtype=torch.bfloat16, tick=lambda: None)
     holder.config, holder.mesh = Config(), zero.ZeroMesh()
