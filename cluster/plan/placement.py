@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 from ...config.errors import BadInput
 from ...config.schema import Config
-from ...models.trained_weights import trained_weights
 from ...rollout.engines.table import engine_spec
 
 
@@ -150,10 +149,7 @@ def _node(
 
 def _workers(config: Config, gpus: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
     size = config.rollout.tensor_parallel or 1
-    engine = engine_spec(config, on_gpu=bool(gpus))
-    if (most := engine.max_lora_rank) and trained_weights(config).adapter_rank > most:
-        raise BadInput(f"lora.rank: {engine.title} serves no rank above {most}")
-    if size > 1 and not (gpus and engine.is_tensor_parallel):
+    if size > 1 and not (gpus and engine_spec(config, on_gpu=True).is_tensor_parallel):
         raise BadInput("rollout.tensor_parallel needs vLLM on GPUs")
     if len(gpus) % size:
         raise BadInput(

@@ -42,7 +42,6 @@ class EngineSpec:
     batches_continuously: bool = False
     """Whether a scheduler moves single sequences through a KV cache whose size the memory plan
     sets. Otherwise the engine decodes one whole group at a time, and needs the cache of that."""
-    max_lora_rank: int | None = None
 
     def advice_if_missing(self) -> str | None:
         """What to tell the user if the engine is not installed."""
@@ -121,6 +120,5 @@ ENGINES = {
         _vllm_environment,
         is_tensor_parallel=True,
         batches_continuously=True,
-        max_lora_rank=512,
     ),
 }

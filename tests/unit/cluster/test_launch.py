@@ -214,10 +214,3 @@ def test_a_worker_inherits_no_expandable_segments(configure):
     assert worker["PYTORCH_ALLOC_CONF"] == "max_split_size_mb:64"
     assert worker["CUDA_VISIBLE_DEVICES"] == "4,5,6,7"
     assert node.for_rank(0, False)["PYTORCH_ALLOC_CONF"] == inherited["PYTORCH_ALLOC_CONF"]
-
-
-def test_only_an_engine_that_cannot_serve_an_adapters_rank_refuses_it(configure):
-    options = "cluster.gpus_per_node=8 lora.rank=1024"
-    with pytest.raises(BadInput, match="vLLM serves no rank above 512"):
-        make_plan(configure(options))
-    assert make_plan(configure(f"{options} rollout.engine=transformers")).workers
