@@ -2,7 +2,6 @@
 
 import copy
 from bisect import bisect_left
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -18,13 +17,9 @@ _MOST_CHARACTERS_A_TOKEN = 64  # so that a text far past the limit is never toke
 class Encoder:
     """Renders and tokenizes prompts, which are plain text or lists of messages."""
 
-    def __init__(
-        self, tokenizer: Any, data: Data, has_vision: bool = False, reads_calls: bool = False
-    ) -> None:
-        self._tokenizer, self.chat = (
-            tokenizer,
-            chat_format(tokenizer, data, has_vision, reads_calls),
-        )
+    def __init__(self, tokenizer: Any, data: Data, has_vision: bool = False) -> None:
+        self._tokenizer = tokenizer
+        self.chat = chat_format(tokenizer, data, has_vision, parses_calls=False)
         self.has_template = bool(tokenizer.chat_template)
         self._wraps_text = data.chat_template and self.has_template
 
@@ -32,12 +27,8 @@ class Encoder:
         """An encoder for one row, whose system prompt and variables come before the config's."""
         if not system and not template_args:
             return self
-        encoder, chat = copy.copy(self), self.chat
-        encoder.chat = replace(
-            chat,
-            system_prompt=system or chat.system_prompt,
-            variables=chat.variables | template_args,
-        )
+        encoder = copy.copy(self)
+        encoder.chat = self.chat.with_defaults(system, template_args)
         return encoder
 
     @cached_property

@@ -29,6 +29,9 @@ class _ImagePart(BaseModel):
     image_url: _ImageUrl
 
 
+_Part = Annotated[_TextPart | _ImagePart, Field(discriminator="type")]
+
+
 class _Function(BaseModel):
     name: str
     arguments: str
@@ -42,9 +45,7 @@ class _ToolCall(BaseModel):
 
 class _Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Annotated[_TextPart | _ImagePart, Field(discriminator="type")]] | None = (
-        None
-    )
+    content: str | list[_Part] | None = None
     name: str | None = None
     tool_calls: list[_ToolCall] | None = None
     tool_call_id: str | None = None
@@ -119,9 +120,6 @@ def read_request(body: Any) -> ChatRequest:
         return ChatRequest.model_validate({k: v for k, v in body.items() if v is not None})
     except ValidationError as error:
         first = error.errors()[0]
-        why = (
-            "this parameter is not supported"
-            if first["type"] == "extra_forbidden"
-            else first["msg"]
-        )
+        is_unknown = first["type"] == "extra_forbidden"
+        why = "this parameter is not supported" if is_unknown else first["msg"]
         raise BadInput(f"{'.'.join(map(str, first['loc']))}: {why}") from None

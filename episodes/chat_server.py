@@ -140,11 +140,9 @@ def _reply(request: ChatRequest, answer: dict[str, Any]) -> Response:
     usage = answer["usage"] | {"total_tokens": sum(answer["usage"].values())}
     if request.stream:
         head["object"] = "chat.completion.chunk"
-        events = [
-            *(json.dumps(head | chunk) for chunk in _chunks(request, answer, usage)),
-            "[DONE]",
-        ]
-        return Response("".join(f"data: {e}\n\n" for e in events), media_type="text/event-stream")
+        chunks = [json.dumps(head | chunk) for chunk in _chunks(request, answer, usage)]
+        events = "".join(f"data: {event}\n\n" for event in [*chunks, "[DONE]"])
+        return Response(events, media_type="text/event-stream")
     message = answer["message"]
     if "tool_calls" in message:
         message = message | {"content": message["content"] or None}

@@ -62,7 +62,7 @@ class EnvironmentLoop:
             try:
                 answer = await link.chat(messages, schemas)
             except Refused as refusal:
-                if refusal.is_limit and link.has_answers:
+                if refusal.is_limit and link.conversations:
                     return
                 raise
             reply, turn = answer["message"], answer["id"]

@@ -44,9 +44,6 @@ class EpisodeProcess:
         self.open_calls, self.since = self.open_calls - 1, time.monotonic()
         self.send(packet)
 
-    def refuse(self, call_id: int, why: str, is_limit: bool) -> None:
-        self.answer({"id": call_id, "refusal": why, "is_limit": is_limit})
-
     def flush(self) -> None:
         with suppress(OSError):  # it is full, or closed, which reading will show
             del self.unsent[: self.channel.send(self.unsent)]

@@ -44,7 +44,8 @@ class WorkerLink:
         """The id of the last call with each prompt, by the prompt's hash."""
         self._numbers, self._lock = count(), threading.Lock()
         self._waiting: dict[int, Future[dict[str, Any]]] = {}
-        self._conversations: dict[int, list[Message]] = {}
+        self.conversations: dict[int, list[Message]] = {}
+        """Each answered call's messages and reply, by the call's id."""
         threading.Thread(target=self._listen, daemon=True).start()
 
     async def chat(
@@ -62,18 +63,14 @@ class WorkerLink:
         self._send(asked | options | {"is_retry": earlier in self.abandoned})
         if "refusal" in (answer := await asyncio.wrap_future(reply)):
             raise Refused(answer["refusal"], answer["is_limit"])
-        self._conversations[number] = [*messages, answer["message"]]
+        self.conversations[number] = [*messages, answer["message"]]
         return answer
-
-    @property
-    def has_answers(self) -> bool:
-        return bool(self._conversations)
 
     def score_turns(self, scorer: Callable[..., Any]) -> None:
         """Adds the scorer's value for each answered call to that turn's reward."""
 
         async def score_all() -> None:
-            for number, conversation in list(self._conversations.items()):
+            for number, conversation in list(self.conversations.items()):
                 value = await awaited(scorer(conversation, self.task["row"]))
                 self.add_reward(number, as_reward(value, "environment.scorer"))
 

@@ -4,8 +4,6 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from ...config.errors import BadInput, suggest
@@ -45,7 +43,7 @@ def make_image(
     if isinstance(recipe, Dockerfile):
         sources += recipe.context.rglob("*")
     with _scratch(None) as work, _scratch(out.parent) as beside:
-        image, partial = UnpackedImage(tool, work), beside / out.name
+        image, partial = UnpackedImage(tool, Path(work)), Path(beside, out.name)
         if not recipe and (tool, out.suffix) == ("apptainer", ".sif"):
             image.call("apptainer", "build", partial, apptainer_source(origin))
         elif not recipe and (tool, out.suffix) == ("enroot", ".sqsh") and isinstance(origin, str):
@@ -111,7 +109,5 @@ def _choose_tool(
     return next(filter(shutil.which, choices))
 
 
-@contextmanager
-def _scratch(parent: Path | None) -> Iterator[Path]:
-    with tempfile.TemporaryDirectory("", ".slurmrl-", parent, ignore_cleanup_errors=True) as name:
-        yield Path(name)
+def _scratch(parent: Path | None) -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory("", ".slurmrl-", parent, ignore_cleanup_errors=True)

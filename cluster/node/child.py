@@ -6,6 +6,7 @@ import signal
 import subprocess
 import time
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from ...config.schema import Cluster
@@ -25,7 +26,7 @@ class Child:
     """A process that reports through a mailbox. It can be started again after `stop`."""
 
     def __init__(self, module: str, name: str, scratch: Path, cluster: Cluster) -> None:
-        self.name = name
+        self.name, self._label = name, f"{name} on {os.uname().nodename}"
         self.mailbox = Mailbox(scratch, name)
         self.status = self.mailbox.status()  # what an agent that was killed has left
         self._module, self._cluster = module, cluster
@@ -69,14 +70,9 @@ class Child:
         # An engine's subprocesses say only in the log that they ran out of memory.
         text = f"{failure.message}\n{tail(self._log, 400, self._log_start, 1 << 16)}"
         if found := _OUT_OF_MEMORY.search(text):
-            return Failure(
-                f"{self._label} ran out of GPU memory:\n{found[0]}", "memory", failure.step
-            )
+            message = f"{self._label} ran out of GPU memory:\n{found[0]}"
+            return replace(failure, message=message, kind="memory")
         return failure
-
-    @property
-    def _label(self) -> str:
-        return f"{self.name} on {os.uname().nodename}"
 
     def _failure(self) -> Failure | None:
         if self._process is None:
@@ -87,8 +83,7 @@ class Child:
         label = self._label
         if status.failure:
             failure = Failure(**status.failure)
-            text = f"{label} failed:\n{failure.message}"
-            return Failure(text, failure.kind, failure.step)
+            return replace(failure, message=f"{label} failed:\n{failure.message}")
         if code is not None and code < 0:
             return Failure(f"{label} {describe_exit(code)}", "killed")
         if code:

@@ -84,19 +84,14 @@ def _record(side: SideFolder, step: int, groups: Iterable["Group"]) -> None:
             error = error or group.error
             rewards.append([sample.reward for sample in group.samples])
             watch.add(group.failures)
-            if order.pass_by is None:
+            if (pass_by := order.pass_by) is None:
                 passed.append(sum(reaches(s.reward, order.threshold) for s in group.scored))
             else:
-                passed.append(
-                    sum(passes(order.pass_by, s.rewards, s.details) for s in group.scored)
-                )
+                passed.append(sum(passes(pass_by, s.rewards, s.details) for s in group.scored))
             place = {"row": (row := rows[group.row]).number, "data_set": row.data_set}
             for sample in group.samples:
-                fields = {
-                    "completion": sample.text,
-                    "reward": sample.reward,
-                    **sample.episode_fields,
-                }
+                fields = {"completion": sample.text, "reward": sample.reward}
+                fields |= sample.episode_fields
                 fields |= {"truncated": True} if sample.truncated else {}
                 print(json.dumps({**place, **fields, "rewards": sample.rewards}), file=file)
                 lengths.append(len(sample.token_ids))

@@ -7,7 +7,7 @@ another way to call tools, subclass `ChatFormat` and pick it there.
 import os
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from ...config.errors import BadInput
@@ -53,6 +53,11 @@ class ChatFormat:
 
     call_end = tool_calls.CLOSE
     """The text at which sampling stops, where only one call is wanted."""
+
+    def with_defaults(self, system: str | None, template_args: dict[str, Any]) -> "ChatFormat":
+        """The format for one row, whose system prompt and variables come before the config's."""
+        variables = self.variables | template_args
+        return replace(self, system_prompt=system or self.system_prompt, variables=variables)
 
     def render(self, messages: list[Message], end: Ending = None, **variables: Any) -> str:
         """The text that the model reads.

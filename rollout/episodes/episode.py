@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from ...config.errors import Fatal
+from ...config.errors import BadInput, Fatal
 from ...data.group import ToolUse
 from ...data.order import derive_seed
 from ...models.images import Message, Picture, as_picture, image_of, map_images, stored_part
@@ -56,14 +56,7 @@ class Episode:
     def ask(self, asked: dict[str, Any], caller: object) -> Request:
         """Turns a message of the episode's process into a request with the key `(caller, call)`.
 
-        Raises BadInput for what cannot be generated."""
-        try:
-            return self._request_for(asked, caller)
-        except OverLimit:
-            self._met_limit = True
-            raise
-
-    def _request_for(self, asked: dict[str, Any], caller: object) -> Request:
+        Raises BadInput for what cannot be generated, which the caller passes to `refuse`."""
         number, limits = asked["id"], self._config.environment
         turns = self._turns if asked["is_retry"] else self._turns + 1
         if turns > limits.max_turns or len(self._calls) >= _CALLS_A_TURN * limits.max_turns:
@@ -93,6 +86,13 @@ class Episode:
             (asked.get("presence_penalty", 0.0), asked.get("frequency_penalty", 0.0)),
             partial(self._ends_in, endings) if endings else None,
         )
+
+    def refuse(self, asked: dict[str, Any], error: Exception) -> dict[str, Any]:
+        """Returns the answer to a message at which `ask` has raised an error."""
+        is_limit = isinstance(error, OverLimit)
+        self._met_limit |= is_limit
+        why = str(error) if isinstance(error, BadInput) else f"cannot use the messages: {error!r}"
+        return {"id": asked["id"], "refusal": why, "is_limit": is_limit}
 
     def answer(self, call: ModelCall, completion: Completion) -> dict[str, Any]:
         """Records the completion, and returns the answer to send to the episode's process."""

@@ -4,7 +4,6 @@ from collections import defaultdict, deque
 from pathlib import Path
 from typing import Any
 
-from ...config.errors import BadInput
 from ...config.schema import Config
 from ...data.group import Group
 from ...data.order import derive_seed
@@ -16,7 +15,7 @@ from ..engines.base import TokenGenerator
 from ..text import Answered, Problem, TextProducer
 from .episode import Episode, EpisodeResult
 from .samples import make_group, reward_batch
-from .transcript import OverLimit, Prompter
+from .transcript import Prompter
 
 _IDLE_SECONDS = 0.005
 
@@ -84,10 +83,8 @@ class EpisodeProducer(TextProducer[EpisodeResult]):
         """Queues a call to the model in the engine, or tells the episode why it is refused."""
         try:
             request = self._running[process].ask(asked, process)
-        except BadInput as error:
-            process.refuse(asked["id"], str(error), is_limit=isinstance(error, OverLimit))
         except Exception as error:  # what one episode sends must not end the worker
-            process.refuse(asked["id"], f"cannot use the messages: {error!r}", is_limit=False)
+            process.answer(self._running[process].refuse(asked, error))
         else:
             self._engine.add(request)
 

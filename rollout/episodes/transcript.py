@@ -7,8 +7,8 @@ from typing import Any
 
 from ...config.errors import BadInput
 from ...config.schema import Config
-from ...data.prompts import Decoder, Encoder
-from ...models.chat.formats import ChatFormat
+from ...data.prompts import Decoder
+from ...models.chat.formats import chat_format
 from ...models.chat.messages import with_parsed_arguments
 from ...models.checks import episode_limit
 from ...models.images import Message, Picture, image_names
@@ -78,20 +78,16 @@ class Prompter:
         self.max_tokens = episode_limit(config, run.facts.context_length) or 0
         self._vision = vision = load_vision(run.model, config.data.image_args)
         self._tokenizer = tokenizer = vision.tokenizer if vision else tokenizer
-        self._encoder = Encoder(tokenizer, config.data, bool(vision), reads_calls=True)
+        self.chat = chat_format(tokenizer, config.data, bool(vision), parses_calls=True)
         self._special = [
             token.content for token in tokenizer.added_tokens_decoder.values() if token.special
         ]
         self._image_tokens = [tokenizer.convert_ids_to_tokens(vision.token_id)] if vision else []
 
-    @property
-    def chat(self) -> ChatFormat:
-        return self._encoder.chat
-
     def with_defaults(self, system: str | None, template_args: dict[str, Any]) -> "Prompter":
         """A prompter for the episodes of one row."""
         prompter = copy.copy(self)
-        prompter._encoder = self._encoder.with_defaults(system, template_args)
+        prompter.chat = self.chat.with_defaults(system, template_args)
         return prompter
 
     def call(

@@ -9,12 +9,13 @@ from harness import Project, wait_for
 
 from slurmrl.api.login_node.known_runs import remember
 from slurmrl.cluster.backends.base import JobStatus
-from slurmrl.cluster.nodes import describe_nodes
+from slurmrl.cluster.nodes import describe_memory, describe_nodes
 from slurmrl.cluster.state import job_state
 from slurmrl.config.load import load_config
 from slurmrl.protocol.exchange.heartbeats import Heartbeat, beat
 from slurmrl.protocol.run.attempt import AttemptRecord, Failure
 from slurmrl.protocol.run.directory import Facts, Run
+from slurmrl.protocol.run.memory import MemoryPlan, Shortage, WorkerPlan
 from slurmrl.protocol.run.submission import Origin
 from slurmrl.tracking.gpu import GpuMeter, gpu_metrics
 from slurmrl.tracking.log import append, backwards
@@ -68,6 +69,15 @@ def test_a_node_that_is_not_well_stands_out(project):
     ]
     requeued = describe_nodes(run, run.submission(1), JobStatus("pending", True), {})
     assert {(node.state, node.host) for node in requeued} == {("pending", None)}
+
+
+def test_the_workers_memory_plan_shows_and_follows_a_shortage(project):
+    run = frozen_run(project)
+    submission, worker = run.submission(1), WorkerPlan(1 << 30, cache_tokens=1000)
+    submission.record_memory_plan(MemoryPlan(80 << 30, None, worker))
+    assert describe_memory(run, submission) == {"rollout": worker.describe()}
+    submission.record_shortage(Shortage("rollout", "node0", 1, 1, 1, "a plan", "a leaner one"))
+    assert describe_memory(run, submission) == {"rollout": "a leaner one"}
 
 
 NOTE = "slurmstepd: error: *** JOB 7 ON gpu1 CANCELLED AT 2026-01-01T00:00:00 {}***\n"
