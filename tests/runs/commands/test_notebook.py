@@ -2,11 +2,9 @@
 
 import os
 import signal
-import subprocess
 from pathlib import Path
 
 import pytest
-import warm
 from harness import wait_for
 
 from slurmrl.api.check import check
@@ -24,7 +22,6 @@ from slurmrl.config.load import load_config
 def load(project, monkeypatch, capfd):
     """Loads the project's config. The test fails if it forks, handles a signal or prints."""
     monkeypatch.chdir(project.folder)
-    monkeypatch.setattr(subprocess, "Popen", warm.Popen)
     monkeypatch.setattr(os, "fork", lambda: pytest.fail("the API forked"))
     monkeypatch.setattr(signal, "signal", lambda *_: pytest.fail("the API handles a signal"))
     capfd.readouterr()
