@@ -147,7 +147,8 @@ def test_bad_input_exits_2_before_anything_is_created(project, override, file, c
     result = project.call("config.yaml", override, expect=2)
     assert message in result.stderr and "Traceback" not in result.stderr
     assert result.stdout == ""
-    assert sorted(project.folder.rglob("*")) == before
+    after = [path for path in project.folder.rglob("*") if "__pycache__" not in path.parts]
+    assert sorted(after) == before
 
 
 def test_text_survives_an_ascii_locale(project):
