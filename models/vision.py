@@ -108,7 +108,9 @@ def _load_processor(model: Path, family: VisionLanguage, arguments: dict[str, An
     try:
         settings = ImageProcessingMixin.get_image_processor_dict(model)[0]
         kind = settings["image_processor_type"].partition("ImageProcessor")[0]
-        images_class = _pillow_class(kind)
+        # From its own module, since transformers' index may ask for torchvision needlessly.
+        module = f"transformers.models.{kind.lower()}.image_processing_pil_{kind.lower()}"
+        images_class = getattr(import_module(module), f"{kind}ImageProcessorPil")
         processor_class = family.processor_class()
         stored = processor_class.get_processor_dict(model)[0]
     except Exception as error:
@@ -125,9 +127,3 @@ def _load_processor(model: Path, family: VisionLanguage, arguments: dict[str, An
     processor = processor_class(image_processor=images, tokenizer=tokenizer, **options)
     tokenizer.chat_template = processor.chat_template or tokenizer.chat_template
     return processor
-
-
-def _pillow_class(name: str) -> Any:
-    """From its own module, since transformers' index may ask for torchvision needlessly."""
-    module = f"transformers.models.{name.lower()}.image_processing_pil_{name.lower()}"
-    return getattr(import_module(module), f"{name}ImageProcessorPil")

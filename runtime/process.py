@@ -30,9 +30,7 @@ class Process:
         self.assignment = assignment
         self.run = Run(Path(assignment.run_dir))
         self.submission = self.run.submission(assignment.submission)
-        extra = assignment.extra
-        job = self.submission if extra is None else self.submission.extra(extra)
-        self.config = self.run.with_frozen_code(job)
+        self.config = self.run.with_frozen_code(self.submission.job(assignment.extra))
         self.scratch = Path(assignment.scratch)
         self.status = Status()
         self._mailbox = Mailbox(self.scratch, assignment.name)

@@ -97,7 +97,7 @@ def _advice(
             return False
         # What ran out on a smaller GPU says nothing of a larger one.
         failed = () if "cluster.gpu_memory_gb" in change else shortages
-        return bool(plans(work.with_config(config, placement), changed, failed))
+        return bool(plans(replace(work, config=config, placement=placement), changed, failed))
 
     found = []
     for kind in _changes(work, hardware, is_new_run):

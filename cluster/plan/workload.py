@@ -1,7 +1,7 @@
 """All that a memory plan depends on, apart from the size of the GPU."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -37,9 +37,6 @@ class Workload:
                 shape = read_shape(locate_model(reward.args["path"]))
                 reward_models += [shape] * (reward.processes or 1)
         return cls(config, facts, placement, read_shape(model), (*teachers,), (*reward_models,))
-
-    def with_config(self, config: Config, placement: Plan) -> "Workload":
-        return replace(self, config=config, placement=placement)
 
     @property
     def on_gpu(self) -> bool:

@@ -59,7 +59,8 @@ class Family:
 
     def routers(self, model: Any) -> list[Any]:
         """The modules that choose experts, by layer. Each returns logits, weights and choices."""
-        return [module for module in model.modules() if _is_router(module)]
+        # transformers' routers share no base class, only the ending of their classes' names.
+        return [m for m in model.modules() if type(m).__name__.endswith("TopKRouter")]
 
     def adapter_targets(self, model: Any, linear: list[str], endings: list[str]) -> list[str]:
         """peft's `target_modules`, for those `linear` modules whose names have one of `endings`."""
@@ -107,8 +108,3 @@ class VisionLanguage(Family, ABC):
         in_decoder = {id(module) for module in self.decoder(model).modules()}
         names = [name for name in linear if id(model.get_submodule(name)) in in_decoder]
         return [name for name in names if name.endswith(tuple(f".{end}" for end in endings))]
-
-
-def _is_router(module: Any) -> bool:
-    """transformers' routers share no base class, only the ending of their classes' names."""
-    return type(module).__name__.endswith("TopKRouter")

@@ -31,14 +31,8 @@ class Manifest:
         return sum(shard["size"] for shard in self.shards.values())
 
 
-@dataclass(frozen=True)
-class RawTensor:
-    """A tensor as safetensors stores it, with that format's name for its dtype."""
-
-    name: str
-    dtype: str
-    shape: list[int]
-    data: bytearray
+RawTensor = tuple[str, dict[str, Any], bytearray]
+"""A tensor as safetensors stores it: its name, its entry in the file's header, and its bytes."""
 
 
 def hash_tensor(dtype: str, shape: list[int], data: Any) -> str:
@@ -110,7 +104,7 @@ def read_shard(path: Path, shard: dict[str, Any], prefix: str = "") -> Iterator[
                 file.readinto(data)
                 if hash_tensor(entry["dtype"], entry["shape"], data) != shard["tensors"][name]:
                     raise ValueError(f"the hash of {name} does not match")
-                yield RawTensor(name, entry["dtype"], entry["shape"], data)
+                yield name, entry, data
         except (ValueError, KeyError, TypeError) as error:
             raise files.Damaged(f"{path} is damaged: {error}") from None
 

@@ -55,7 +55,7 @@ def read_file(
     path: Path, shard: dict[str, Any], prefix: str = ""
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """Yields the tensors whose names begin with `prefix`, each checked against its hash."""
-    for raw in read_shard(path, shard, prefix):
-        dtype = DTYPES[raw.dtype]
-        flat = torch.frombuffer(raw.data, dtype=dtype) if raw.data else torch.empty(0).to(dtype)
-        yield raw.name, flat.reshape(raw.shape)
+    for name, entry, data in read_shard(path, shard, prefix):
+        dtype = DTYPES[entry["dtype"]]
+        flat = torch.frombuffer(data, dtype=dtype) if data else torch.empty(0).to(dtype)
+        yield name, flat.reshape(entry["shape"])

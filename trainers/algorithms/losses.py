@@ -8,7 +8,7 @@ from ...config.schema import Algorithm
 from .tokens import Tokens
 
 _SMALLEST = 1e-7  # a mass below it is lost in float32's rounding of the sum
-_LARGEST_LOG = 20.0
+LARGEST_LOG = 20.0
 
 
 def ppo(tokens: Tokens, algorithm: Algorithm) -> tuple[torch.Tensor, torch.Tensor]:
@@ -63,7 +63,7 @@ def centering(
     """Score centering, from the sampler's K likeliest tokens. The result's gradient is the mean of
     the corrected score under the sampler, whose unseen tail is given the shape of the trainer's."""
     p_TK, q_TK = logprobs_TK.detach().exp(), sampler_logprobs_TK.exp()
-    log_weights_TK = (logprobs_TK.detach() - sampler_logprobs_TK).clamp(max=_LARGEST_LOG)
+    log_weights_TK = (logprobs_TK.detach() - sampler_logprobs_TK).clamp(max=LARGEST_LOG)
     tails_T = (1 - q_TK.sum(1)).clamp(min=_SMALLEST) / (1 - p_TK.sum(1)).clamp(min=_SMALLEST)
     share_T = tails_T * bound(1 / tails_T, algorithm)
     factors_TK = q_TK * bound(log_weights_TK.exp(), algorithm) - share_T[:, None] * p_TK
@@ -77,7 +77,7 @@ def kl(logprobs: torch.Tensor, reference_logprobs: torch.Tensor, estimator: str)
         return gaps.detach() * (logprobs - logprobs.detach()).exp()
     if estimator == "k2":
         return gaps.square() / 2
-    gaps = gaps.clamp(min=-_LARGEST_LOG)
+    gaps = gaps.clamp(min=-LARGEST_LOG)
     return (-gaps).expm1() + gaps
 
 

@@ -12,9 +12,6 @@ from . import losses
 from .tokens import Tokens
 
 Terms = dict[str, torch.Tensor]
-_LARGEST_LOG = 20.0
-
-
 LossTerms = tuple[Terms, Terms, int]
 """The loss's named terms and the metrics, all summed over a micro-batch, and then the number of
 tokens or pairs, by which the metrics are to be divided."""
@@ -82,7 +79,7 @@ class Reinforcement(Objective):
         """Return the policy loss of each token, and add to `metrics`."""
         algorithm = self.algorithm
         log_weights = tokens.proximal_logprobs - tokens.sampler_logprobs
-        weights = log_weights.clamp(max=_LARGEST_LOG).exp()
+        weights = log_weights.clamp(max=losses.LARGEST_LOG).exp()
         factors = losses.bound(weights, algorithm)
         if algorithm.correction == "sequence":
             gaps = tokens.sample_mean(log_weights).abs()

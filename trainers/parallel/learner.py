@@ -69,9 +69,6 @@ class Learner:
         if stage < 3:
             zero.link_optimizer_state(self.engine.optimizer)
 
-    def parameters(self) -> dict[str, torch.Tensor]:
-        return self.networks.named()
-
     def update(
         self, batches: list[MicroBatch], divisor: int, lr: float, only_critic: bool = False
     ) -> UpdateResult:
@@ -191,7 +188,7 @@ class Learner:
 
     def _parameter_groups(self) -> list[dict[str, Any]]:
         groups: dict[tuple[float, bool], list[torch.Tensor]] = {}
-        for name, parameter in self.parameters().items():
+        for name, parameter in self.networks.named().items():
             kind = self.networks.lr_scale(name), name.startswith(CRITIC)
             groups.setdefault(kind, []).append(parameter)
         return [{"params": ps, "lr_scale": s, "of_critic": c} for (s, c), ps in groups.items()]

@@ -53,7 +53,7 @@ def weight_files(learner: Learner) -> Files:
 
 def state_files(learner: Learner) -> Files:
     """The files of a checkpoint, as copies on the host."""
-    parameters = learner.parameters()
+    parameters = learner.networks.named()
 
     def fetch(names: list[str], mine: bool) -> Tensors:
         shard: Tensors = {}
@@ -77,7 +77,7 @@ def read_checkpoint(learner: Learner, folder: Path) -> None:
             file = stack.enter_context(safe_open(folder / name, "pt"))
             file_of |= dict.fromkeys(shard["tensors"], file)
         for part in STATE_PARTS:
-            for name, parameter in learner.parameters().items():
+            for name, parameter in learner.networks.named().items():
                 learner.tick()
                 key = f"{part}/{name}"
                 learner.mesh.restore_state(parameter, part, file_of[key].get_tensor(key))
