@@ -25,6 +25,7 @@ def load_model(
 ) -> Any:
     """Loads a model for the trainer: without dropout, and with packed attention if it can pack.
 
+    The caller must have registered `PACKED_ATTENTION`, as importing `trainers.text.packing` does.
     `settings` is DeepSpeed's config. Under ZeRO-3 the model is born sharded, and filled a module at
     a time from mapped files. With `scores`, its head gives one number in place of logits. With
     `spreads`, its layers are spread over all GPUs, and it does not pack.

@@ -15,9 +15,9 @@ from ...protocol.run.access import as_private_as
 from ...protocol.run.directory import Run
 from ...protocol.run.side import Exit, JobFolder, Launch
 from ...protocol.run.submission import Ending, JobRef, Submission, this_process
+from ...runtime.children import python_command
 from ..node.child import tail
 from ..node.environment import visible_gpus
-from ..node.task import run_task
 from ..plan.placement import Plan, make_plan
 from .base import MAX_FAILED_STARTS, Backend, JobStatus, NodeGroup, TaskSet, keeper_command
 
@@ -57,8 +57,16 @@ class LocalBackend(Backend):
         job, environment = JobFolder(tasks.folder), {**os.environ, **config.cluster.env}
         job.record_launch(Launch(*this_process(), len(tasks.arguments), []))
         for index, arguments in enumerate(tasks.arguments):
-            code = run_task(job, index, tasks.cwd, tasks.module, arguments, environment)
-            job.record_exit(index, Exit(code, was_told=False))
+            words = job.folder, index, tasks.cwd, tasks.module, *arguments
+            command = python_command("cluster.node.task", *words)
+            with subprocess.Popen(command, env=environment, start_new_session=True) as task:
+                try:
+                    task.wait()
+                finally:  # on Ctrl-C, let it clean up
+                    task.terminate()
+                    task.wait()
+            if task.returncode:  # it was killed before it could record the task's own exit
+                job.record_exit(index, Exit(task.returncode, was_told=False))
 
     def query(self, jobs: Sequence[JobRef]) -> dict[JobRef, JobStatus]:
         return {job: _command_status(job) for job in jobs}

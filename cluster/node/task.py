@@ -3,14 +3,18 @@
 import os
 import signal
 import subprocess
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+import sys
+from collections.abc import Sequence
 from pathlib import Path
 
-import psutil
-
-from ...protocol.run.side import JobFolder
-from ...runtime.children import adopt_orphans, allow_many_files, on_parent_death, python_command
+from ...protocol.run.side import Exit, JobFolder
+from ...runtime.children import (
+    adopt_orphans,
+    allow_many_files,
+    kill_descendants,
+    on_parent_death,
+    python_command,
+)
 from .keeper import scratch_folder
 
 
@@ -20,11 +24,9 @@ def run_task(
     cwd: Path,
     module: str,
     arguments: Sequence[object],
-    environment: Mapping[str, str],
 ) -> int:
     """Run the module, and return its exit status. Its TMPDIR and its processes end with it."""
     job.record_exit(index, None)
-    earlier = psutil.Process().children(recursive=True)
     adopt_orphans()
     allow_many_files()
     with scratch_folder() as scratch, job.log(index).open("ab") as log:
@@ -32,13 +34,24 @@ def run_task(
             return subprocess.run(
                 python_command(module, *arguments),
                 cwd=cwd if os.path.isdir(cwd) else job.folder,
-                env={**environment, "PYTHONUNBUFFERED": "1", "TMPDIR": scratch},
+                env={**os.environ, "PYTHONUNBUFFERED": "1", "TMPDIR": scratch},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
                 preexec_fn=lambda: on_parent_death(signal.SIGKILL),
             ).returncode
         finally:
-            for leftover in set(psutil.Process().children(recursive=True)) - set(earlier):
-                with suppress(psutil.Error):
-                    leftover.kill()
+            kill_descendants(os.getpid())
+
+
+def main(folder: str, index: str, cwd: str, module: str, *arguments: str) -> None:
+    """A local task has this process to adopt its orphans, since the caller may be a notebook."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    on_parent_death(signal.SIGTERM)
+    job = JobFolder(Path(folder))
+    code = run_task(job, int(index), Path(cwd), module, arguments)
+    job.record_exit(int(index), Exit(code, was_told=False))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

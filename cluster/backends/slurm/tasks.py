@@ -92,7 +92,7 @@ def run_on_node(folder: str, cwd: str, module: str, tasks: list[tuple[int, list[
     job, (index, arguments) = JobFolder(Path(folder)), tasks[int(os.environ["SLURM_PROCID"])]
     if (earlier := job.exit(index)) and not earlier.code and len(tasks) == 1:
         return  # it was requeued just as it had finished
-    code = run_task(job, index, Path(cwd), module, arguments, os.environ)
+    code = run_task(job, index, Path(cwd), module, arguments)
     job.record_exit(index, Exit(code, was_told=bool(received) or code == -signal.SIGTERM))
     if code:
         sys.exit(1)

@@ -1,5 +1,6 @@
 """The API as a notebook uses it: data comes back, errors are raised, and nothing is printed."""
 
+import ctypes
 import os
 import signal
 from pathlib import Path
@@ -9,6 +10,7 @@ from harness import wait_for
 
 from slurmrl.api.check import check
 from slurmrl.api.control import RunningJob, stop
+from slurmrl.api.export import export
 from slurmrl.api.results import metrics, samples, verify
 from slurmrl.api.resume import resume
 from slurmrl.api.score import score
@@ -63,3 +65,11 @@ def test_scoring_leaves_torch_to_the_caller(load, monkeypatch):
     Path("saved.jsonl").write_text('{"prompt": "say 1", "completion": "aaaa"}\n')
     (scored,) = score(load(), Path("saved.jsonl"))
     assert scored["reward"] > 0 and scored["error"] is None
+
+
+def test_a_local_side_job_leaves_the_callers_process_as_it_was(trained, load, tmp_path):
+    export(trained.run, tmp_path / "out")
+    assert (tmp_path / "out/model.safetensors").exists()
+    adopts_orphans, pr_get_child_subreaper = ctypes.c_int(), 37
+    ctypes.CDLL(None).prctl(pr_get_child_subreaper, ctypes.byref(adopts_orphans), 0, 0, 0)
+    assert not adopts_orphans.value
