@@ -15,6 +15,8 @@ from slurmrl.rewards.batch import Batch
 from slurmrl.rewards.pool import RewardPool
 
 pytest.register_assert_rewrite("plain", "simulation")
+# Tiny models gain nothing from threads, which would spin on the cores that other tests need.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 warm.enable()
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

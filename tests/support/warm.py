@@ -65,7 +65,7 @@ def enable():
 
 def execute_by_server(process, *arguments):
     request, streams = describe(arguments)
-    if request is None or not suits_server(request["env"]):
+    if request is None or request["preexec"] or not suits_server(request["env"]):
         return execute_cold(process, *arguments)
     with starting:
         channel, libc = server(), ctypes.CDLL(None)
@@ -82,7 +82,7 @@ def execute_by_server(process, *arguments):
 def describe(arguments):
     """Returns what a fork needs to stand in for the command, or None, and its three streams."""
     given = inspect.signature(execute_cold).bind(None, *arguments).arguments
-    if given["shell"] or given["preexec_fn"] or given["pass_fds"] or given["uid"] is not None:
+    if given["shell"] or given["pass_fds"] or given["uid"] is not None:
         return None, []
     if not isinstance(given["args"], list | tuple):
         return None, []
@@ -104,6 +104,7 @@ def describe(arguments):
         "umask": int(umask, 8),
         "session": given["start_new_session"],
         "group": given["process_group"],
+        "preexec": given["preexec_fn"],
     }
     streams = (given[name] for name in ("p2cread", "c2pwrite", "errwrite"))
     return request, [number if stream == -1 else stream for number, stream in enumerate(streams)]
@@ -214,6 +215,8 @@ def reset_process(request, streams):
         os.setsid()
     if request["group"] >= 0:
         os.setpgid(0, request["group"])
+    if request["preexec"]:
+        request["preexec"]()
     os.umask(request["umask"])
     os.chdir(request["cwd"])
     os.environ.clear()

@@ -33,6 +33,7 @@ def test_a_run_that_was_stopped_halfway_exports_the_same_bytes(project, tmp_path
         assert project.processes("trainers")[0].rlimit(resource.RLIMIT_NOFILE) == (1024, 1024)
         assert "still running" in project.call("resume", "run", expect=2).stderr
         half.send_signal(signal.SIGINT)
+    project.wrapper = ()
     status = project.status()
     assert (half.returncode, status["state"], status["checkpoint_step"]) == (0, "stopped", 5)
     project.allow(10, wait=False)

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import pytest
+from harness import SUPPORT
 
 from slurmrl.cluster.backends.slurm import commands, states
 from slurmrl.cluster.backends.slurm.script import render
@@ -116,9 +117,10 @@ def light_imports(profile):
     return imported
 
 
-def test_help_and_status_import_nothing_heavy(project, trained):
+def test_help_and_status_import_nothing_heavy(project):
+    shutil.unpack_archive(SUPPORT / "releases/format-1.tar.xz", project.folder, filter="data")
     project.env["PYTHONPROFILEIMPORTTIME"] = "1"
-    for command in (["--help"], ["status"], ["status", trained.run.root]):
+    for command in (["--help"], ["status"], ["status", "run"]):
         assert "typer" in light_imports(project.call(*command).stderr)
 
 
