@@ -67,7 +67,7 @@ def _moved(run_dir: str, root: Path) -> str:
 def _run_sweep(configs: list[Config], file: Path, wait: bool) -> None:
     """Queue all of Slurm's runs first. Local ones run in turn, until one is stopped."""
     for config in configs:
-        submit.dry_run(config)  # so that a mistake in the last starts none
+        submit.dry_run(config)  # so that a mistake in the last config's keys starts none
     # Being a generator, it submits a local run only once the one before has ended.
     runs: Iterable[tuple[Run, Submission]] = (_announce(*submit.submit(c, file)) for c in configs)
     if is_queued := all(map(submit.would_queue, configs)):
