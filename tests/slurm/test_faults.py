@@ -166,13 +166,13 @@ def mlflow_inside(slurm, trained):
     command = [inside, DISPATCH_JOB, "dashboard", trained.run.root]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=os.environ | QUIET) as ui:
         try:
-            yield inside, ui.stdout.readline().split()[-1]
+            yield inside, *ui.stdout.readline().split()[-1].split("/?token=")
         finally:
             ui.terminate()
 
 
 @pytest.mark.full
-def test_a_run_finishes_unattended_through_every_fault(project, slurm, trained):
+def test_a_run_finishes_unattended_through_every_fault(project, slurm, trained, monkeypatch):
     project.inject(SLOW_SAVES)
     faults = [
         "time_limit",
@@ -185,7 +185,8 @@ def test_a_run_finishes_unattended_through_every_fault(project, slurm, trained):
         "lost_trainer_node",
         "warning_where_requeue_is_forbidden",
     ]
-    with mlflow_inside(slurm, trained) as (inside, address):
+    with mlflow_inside(slurm, trained) as (inside, address, token):
+        monkeypatch.setenv("MLFLOW_TRACKING_TOKEN", token)
         tracking = [f"tracking.uri={address}", "tracking.experiment=faults"]
         Gauntlet(project, slurm).run(faults, "trainer.nodes=2", "cluster.time=2m", *tracking)
         program = f"""

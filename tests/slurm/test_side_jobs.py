@@ -50,7 +50,7 @@ def test_the_example_chains_sft_rl_and_an_evaluation(project, slurm):
     config = (project.folder / "config.yaml").read_text()
     (project.folder / "sft.yaml").write_text(f"{config}algorithm: {{name: sft}}\n")
     env = os.environ | project.env
-    env["PATH"] = f"{DISPATCH_JOB.parent}:{env['PATH']}"
+    env["PATH"] = f"{os.path.dirname(DISPATCH_JOB)}:{env['PATH']}"
     command = [ROOT / "examples/methods/pipeline.sh", "sft.yaml", "config.yaml", "my runs"]
     subprocess.run(command, cwd=project.folder, env=env, check=True)
     project.wait_for("an empty queue", lambda: not slurm.jobs())
