@@ -19,11 +19,7 @@ from .keeper import scratch_folder
 
 
 def run_task(
-    job: JobFolder,
-    index: int,
-    cwd: Path,
-    module: str,
-    arguments: Sequence[object],
+    job: JobFolder, index: int, cwd: Path, module: str, arguments: Sequence[object]
 ) -> int:
     """Run the module, and return its exit status. Its TMPDIR and its processes end with it."""
     job.record_exit(index, None)
@@ -45,7 +41,11 @@ def run_task(
 
 
 def main(folder: str, index: str, cwd: str, module: str, *arguments: str) -> None:
-    """A local task has this process to adopt its orphans, since the caller may be a notebook."""
+    """Run one task for the local back end, and record its exit.
+
+    `run_task` adopts and kills all descendants of its process. It therefore needs a process of its
+    own, and must not run in the caller of the API, which may be a notebook with other children.
+    """
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     on_parent_death(signal.SIGTERM)
     job = JobFolder(Path(folder))

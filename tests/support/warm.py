@@ -35,7 +35,7 @@ LIBRARIES = """
     torch deepspeed peft torch._inductor.compile_fx transformers.models.llama.modeling_llama
     transformers.models.auto.tokenization_auto transformers.tokenization_utils_tokenizers
 """
-# What a node's agent gives its ranks, and the libraries read as they are imported.
+# The libraries read these as they are imported, so the server needs a rank's values of them.
 AT_IMPORT = {
     "DS_ACCELERATOR": "cpu",
     "HF_HUB_OFFLINE": "1",
@@ -64,7 +64,8 @@ def enable():
 
 
 def execute_by_server(process, *arguments):
-    request, streams = describe(arguments)
+    """How the tests' own process starts its children."""
+    request, streams = fork_request(arguments)
     if request is None or request["preexec"] or not suits_server(request["env"]):
         return execute_cold(process, *arguments)
     with starting:
@@ -76,12 +77,20 @@ def execute_by_server(process, *arguments):
             pid = int(channel.recv(32))
         finally:
             libc.prctl(PR_SET_CHILD_SUBREAPER, 0, 0, 0, 0)
-    adopt(process, pid, arguments)
+    attach(process, pid, arguments)
 
 
-def describe(arguments):
-    """Returns what a fork needs to stand in for the command, or None, and its three streams."""
-    given = inspect.signature(execute_cold).bind(None, *arguments).arguments
+def by_name(arguments):
+    """Names the two dozen positional arguments of `Popen._execute_child`."""
+    return inspect.signature(execute_cold).bind(None, *arguments).arguments
+
+
+def fork_request(arguments):
+    """Returns what a fork needs to stand in for the command, and its stdin, stdout and stderr.
+
+    The request is None for a command that has to be executed as usual.
+    """
+    given = by_name(arguments)
     if given["shell"] or given["pass_fds"] or given["uid"] is not None:
         return None, []
     if not isinstance(given["args"], list | tuple):
@@ -110,8 +119,9 @@ def describe(arguments):
     return request, [number if stream == -1 else stream for number, stream in enumerate(streams)]
 
 
-def adopt(process, pid, arguments):
-    given = inspect.signature(execute_cold).bind(None, *arguments).arguments
+def attach(process, pid, arguments):
+    """Makes the Popen object `process` stand for the fork, as if it had started that itself."""
+    given = by_name(arguments)
     process.pid, process._child_created = pid, True
     pipes = ("p2cread", "p2cwrite", "c2pread", "c2pwrite", "errread", "errwrite")
     process._close_pipe_fds(*(given[name] for name in pipes))
@@ -122,6 +132,7 @@ def read_at_start(env):
 
 
 def suits_server(env):
+    """Whether the server's imports are what a new interpreter with these variables would make."""
     if env.get("COLD_TESTS") or shutil.which("nvidia-smi"):
         return False
     return read_at_start(AT_IMPORT | env) == read_at_start(usual_environment | AT_IMPORT)
@@ -140,6 +151,7 @@ def server():
 
 
 def serve():
+    """The server's main function: import the libraries, then fork for each request on stdin."""
     # As `runtime.process.serve` does, keep the libraries from importing these two to no purpose.
     sys.modules.update(mlflow=None, sklearn=None)
     for name in LIBRARIES.split():
@@ -158,7 +170,7 @@ def serve():
             if pid := os.fork():
                 os.write(tell, str(pid).encode())
                 os._exit(0)
-            become(json.loads(message), streams)
+            run_request(json.loads(message), streams)
         os.waitpid(middle, 0)
         channel.send(os.read(answer, 32))
         for descriptor in (answer, tell, *streams):
@@ -167,15 +179,15 @@ def serve():
 
 def execute_by_fork(process, *arguments):
     """How a warm process starts its children."""
-    request, streams = describe(arguments)
+    request, streams = fork_request(arguments)
     if request is None:
         return execute_cold(process, *arguments)
     if not (pid := os.fork()):
-        become(request, streams)
-    adopt(process, pid, arguments)
+        run_request(request, streams)
+    attach(process, pid, arguments)
 
 
-def become(request, streams):
+def run_request(request, streams):
     """Runs the request in this fork, and ends the process as the interpreter would."""
     status = 1
     try:

@@ -30,6 +30,12 @@ def test_no_folder_is_crowded():
     assert [folder for folder, size in sizes.items() if size > 14] == []
 
 
+def test_the_source_imports_itself_only_by_relative_names():
+    nodes = (node for path in SOURCE for node in ast.walk(ast.parse(path.read_text())))
+    modules = [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)]
+    assert modules and not any(module.startswith("slurmrl") for module in modules)
+
+
 def test_no_class_name_is_used_twice():
     nodes = (node for path in SOURCE for node in ast.walk(ast.parse(path.read_text())))
     uses = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
