@@ -37,15 +37,16 @@ class Progress:
             self._follow_newest_attempt()
 
     def _follow_newest_attempt(self) -> None:
-        attempt = self._run.attempt(self._run.highest_attempt())
-        previous, record = self._following and self._following[0], attempt.record()
+        attempt = self._run.attempt(self._run.highest_attempt(polling=True))
+        previous, record = self._following and self._following[0], attempt.record(polling=True)
         if record is None or record.submission != self._submission.number:
             return
         if not previous or previous.number < attempt.number:
             if previous and (failure := previous.failure()):
                 print(gist(failure.message), file=sys.stderr)
             print(record.note or f"Attempt {attempt.number} starts from step {record.step}.")
-            self._following = (attempt, Tail(attempt.metrics), Tail(attempt.warnings))
+            tails = Tail(attempt.metrics, polling=True), Tail(attempt.warnings, polling=True)
+            self._following = (attempt, *tails)
             self._show_new_lines()
 
     def _show_new_lines(self) -> None:

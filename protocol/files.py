@@ -1,4 +1,12 @@
-"""The few file operations that hold on NFS and Lustre: rename, and exclusive create."""
+"""File operations that hold on NFS and Lustre, where any call may fail, or misreport what it did.
+
+- An error that may pass is retried here for some seconds, and then raised. It is never read as
+  "empty" or "absent".
+- A listing proves that a name is there, and never that it is not: it may be old, or cut short.
+  `exists`, `read_bytes` and `list_numbers` therefore also look up what the listing lacks.
+- NFS remembers a failed look-up. Whoever waits for another host's file passes `polling`, and goes
+  by the listing alone. Nothing may be deleted or given up on such an answer.
+"""
 
 import errno
 import json
@@ -12,55 +20,83 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 T = TypeVar("T")
-_VANISHED = (errno.ENOENT, errno.ESTALE)
-_REOPEN_DELAYS = (0.01, 0.1, 0.5)
+_TRANSIENT = (errno.ESTALE, errno.EIO)
+_RETRY_DELAYS = (0.01, 0.1, 0.5, 1.0, 2.0, 4.0)
 
 
 class Damaged(Exception):
     """A file is there, but does not hold what was written."""
 
 
+def retried(operation: Callable[..., T], *arguments: Any) -> T:
+    """Call `operation` until it gets past transient errors. It must be safe to repeat."""
+    for delay in _RETRY_DELAYS:
+        try:
+            return operation(*arguments)
+        except OSError as error:
+            if error.errno not in _TRANSIENT:
+                raise
+        time.sleep(delay)
+    return operation(*arguments)
+
+
 def list_names(folder: Path) -> list[str]:
-    """A folder's finished entries; none if the folder is gone."""
+    """The finished entries that one listing shows; none if there is no such folder."""
     try:
-        return sorted(name for name in os.listdir(folder) if not name.startswith("."))
-    except OSError as error:
-        if error.errno in _VANISHED:
-            return []
-        raise
+        return sorted(name for name in retried(os.listdir, folder) if not name.startswith("."))
+    except FileNotFoundError:
+        return []
 
 
-def list_numbers(folder: Path) -> list[int]:
-    return sorted(int(name) for name in list_names(folder) if name.isdecimal())
+def list_numbers(folder: Path, polling: bool = False) -> list[int]:
+    """The entries of a folder whose names count up from 1."""
+    numbers = {int(name) for name in list_names(folder) if name.isdecimal()}
+    # Those before the first, in the gaps and after the last are looked up, until one is not there.
+    for number in () if polling else sorted({0, *numbers}):
+        while (number := number + 1) not in numbers and _look_up(folder / str(number)):
+            numbers.add(number)
+    return sorted(numbers)
 
 
-def read_bytes(path: Path) -> bytes | None:
-    """None if the file is not there.
+def exists(path: Path, polling: bool = False) -> bool:
+    """The listing comes first, since it makes NFS forget the look-ups that are out of date."""
+    return path.name in list_names(path.parent) or (not polling and _look_up(path))
 
-    The listing comes first because NFS would remember a failed look-up for a minute.
-    """
-    for delay in _REOPEN_DELAYS:
-        if path.name not in list_names(path.parent):
-            break
-        if (content := read_listed(path)) is not None:
-            return content
-        time.sleep(delay)  # it was replaced between the listing and the read
-    return None
+
+def _look_up(path: Path) -> bool:
+    try:
+        retried(os.lstat, path)
+    except FileNotFoundError:
+        return False
+    return True
+
+
+def read_bytes(path: Path, polling: bool = False) -> bytes | None:
+    """None if the file is not there."""
+
+    def read() -> bytes | None:
+        try:
+            return path.read_bytes()
+        except FileNotFoundError:
+            if polling or not exists(path):
+                return None
+            # It has just been replaced, or this host still remembers a failed look-up.
+            raise OSError(errno.ESTALE, "It is listed, but cannot be opened", str(path)) from None
+
+    return retried(read) if exists(path, polling) else None
 
 
 def read_listed(path: Path) -> bytes | None:
     """Read a file that a listing has shown. None if it has gone since."""
     try:
-        return path.read_bytes()
-    except OSError as error:
-        if error.errno in _VANISHED:
-            return None
-        raise
+        return retried(path.read_bytes)
+    except FileNotFoundError:
+        return None
 
 
-def read_record(path: Path, build: Callable[..., T]) -> T | None:
+def read_record(path: Path, build: Callable[..., T], polling: bool = False) -> T | None:
     """`build(**fields)` of a JSON object, or None if the file is not there."""
-    content = read_bytes(path)
+    content = read_bytes(path, polling)
     return None if content is None else parse_record(content, build, path)
 
 
@@ -81,23 +117,23 @@ def parse_record(content: bytes, build: Callable[..., T], path: Path) -> T:
 def write_atomic(path: Path, content: bytes, durable: bool = True) -> None:
     """Readers see the old content or the new. With `durable`, also after a power cut."""
     temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
-    try:
+
+    def write() -> None:
         with temporary.open("wb") as file:
             file.write(content)
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
-        try:
-            os.replace(temporary, path)
-        except FileNotFoundError:
-            if read_listed(path) != content:  # NFS may repeat a rename that had succeeded
-                raise
-    except OSError:
-        with suppress(OSError):
-            temporary.unlink()
+
+    try:
+        retried(write)
+        _move(temporary, path)
+    except OSError as error:
+        remove(temporary)
+        error.filename = error.filename or str(path)  # a failed write or close names no file
         raise
     if durable:
-        sync(path.parent)
+        sync_folder(path.parent)
 
 
 def write_json(path: Path, value: Any, durable: bool = True) -> None:
@@ -105,59 +141,124 @@ def write_json(path: Path, value: Any, durable: bool = True) -> None:
     write_atomic(path, f"{text}\n".encode(), durable)
 
 
-def create_marker(path: Path) -> bool:
-    """Create an empty file. Of all who try, at most one gets True."""
+def append(path: Path, content: bytes) -> None:
+    """Add to a file that has one writer. A retry first cuts off what the failed try has left."""
+    end: int | None = None
+
+    def write() -> None:
+        nonlocal end
+        with path.open("ab") as file:
+            if end is None:
+                end = file.seek(0, os.SEEK_END)
+            else:
+                file.truncate(end)
+            file.write(content)
+
+    retried(write)
+
+
+def rename(source: Path, target: Path) -> None:
+    """Move a file or a folder that nobody else moves or deletes."""
+    retried(os.lstat, source)  # or a source that was never there would pass for one that has moved
+    _move(source, target)
+
+
+def _move(source: Path, target: Path) -> None:
+    def move() -> None:
+        try:
+            os.replace(source, target)
+        except OSError:
+            # When the server's reply is lost, NFS sends the request again, and that one fails.
+            if _look_up(source) or not _look_up(target):
+                raise
+
+    retried(move)
+
+
+def link(source: Path, target: Path) -> None:
+    """Give a file a second name. Raises OSError where hard links do not work."""
     try:
-        os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o666))
+        retried(os.link, source, target)
+    except OSError:
+        if not (_look_up(target) and retried(os.path.samefile, source, target)):
+            raise
+
+
+def create_marker(path: Path) -> bool:
+    """Create an empty file. Of all who try, at most one gets True.
+
+    Perhaps none does: a creation whose reply was lost looks like somebody else's.
+    """
+    try:
+        retried(lambda: os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o666)))
     except FileExistsError:
         return False
     return True
 
 
 def create_folder(path: Path) -> bool:
-    """Of all who try, at most one gets True."""
+    """Create a folder unless it is there. The result means what that of `create_marker` does."""
     try:
-        path.mkdir()
+        retried(os.mkdir, path)
     except FileExistsError:
         return False
     return True
 
 
 def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+    """Wait until a file is on disk. This is not retried: after a failure, Linux drops the data
+    that it could not write, and a second call would succeed."""
+    descriptor = retried(os.open, path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some filesystems cannot, for folders
+            error.filename = str(path)
             raise
     finally:
         os.close(descriptor)
 
 
+def sync_folder(folder: Path) -> None:
+    """Wait until a folder's names are on disk."""
+    retried(sync, folder)
+
+
+def copy(source: Path, target: Path) -> None:
+    """The copy is on disk when this returns. Its mode is the umask's, not the original's."""
+    retried(lambda: sync(shutil.copyfile(source, target)))
+
+
 def link_or_copy(source: Path, target: Path) -> None:
     """A second name for a file that never changes, at no cost where hard links work."""
     try:
-        os.link(source.resolve(), target)
+        link(source.resolve(), target)
     except OSError:
-        target.unlink(missing_ok=True)
-        shutil.copyfile(source, target)
-        sync(target)
+        delete(target)
+        copy(source, target)
 
 
 def copy_contents(source: Path, target: Path) -> None:
-    """A new folder with the files of `source`. Its modes are the umask's, not the original's."""
-    target.mkdir()
-    for path in source.iterdir():
-        shutil.copyfile(path, target / path.name)
+    """Copy the files of a folder on the local disk into a new folder."""
+    create_folder(target)
+    for name in list_names(source):
+        copy(source / name, target / name)
+
+
+def delete(path: Path) -> None:
+    """Delete a file, where what follows depends on its being gone."""
+    with suppress(FileNotFoundError):
+        retried(os.unlink, path)
 
 
 def remove(path: Path) -> None:
-    """What cannot go now, because a reader on NFS holds it open, goes with a later sweep."""
-    if path.is_dir():
-        shutil.rmtree(path, ignore_errors=True)
-    else:
+    """Try to delete a file or a folder. What cannot go now, perhaps because a reader on NFS holds
+    it open, goes with a later sweep."""
+    try:
+        delete(path)
+    except OSError:
         with suppress(OSError):
-            path.unlink()
+            shutil.rmtree(path, ignore_errors=True)
 
 
 def is_disk_full(error: BaseException) -> bool:

@@ -15,24 +15,22 @@ _BLOCK_BYTES = 1 << 16
 
 def append(path: Path, records: Iterable[Record]) -> None:
     """Add records to a log. NaN and infinity become null, since JSON has neither."""
-    with path.open("a") as file:
-        for record in records:
-            plain = {name: None if _not_finite(value) else value for name, value in record.items()}
-            file.write(json.dumps(plain) + "\n")
+    plain = ({name: None if _not_finite(v) else v for name, v in each.items()} for each in records)
+    files.append(path, "".join(f"{json.dumps(record)}\n" for record in plain).encode())
 
 
 class Tail:
     """Reads what was added to a file since the last time, in whole lines."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, polling: bool = False) -> None:
+        self.path, self._polling = path, polling
         self._offset = 0
 
     def lines(self) -> Iterable[str]:
         """Yield the new lines. One that is still being written is left for the next call."""
-        if self.path.name not in files.list_names(self.path.parent):
+        if not files.exists(self.path, self._polling):
             return
-        with self.path.open("rb") as file:
+        with files.retried(lambda: self.path.open("rb")) as file:
             file.seek(self._offset)
             for line in file:
                 # On NFS, what another host is still appending can show as NULs for a while.
@@ -52,10 +50,10 @@ class Tail:
 
 def backwards(path: Path, field: str) -> Iterator[Record]:
     """The records that have `field`, newest first. The others are not parsed."""
-    if path.name not in files.list_names(path.parent):
+    if not files.exists(path):
         return
     key = f'"{field}":'.encode()
-    with path.open("rb") as file:
+    with files.retried(lambda: path.open("rb")) as file:
         end, rest = file.seek(0, 2), b""
         while end:
             start = file.seek(max(0, end - _BLOCK_BYTES))

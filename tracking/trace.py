@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from ..protocol import files
 from ..protocol.run.attempt import Attempt
 
 
@@ -16,5 +17,5 @@ def traced(attempt: Attempt, role: str, step: int, is_wanted: bool) -> Iterator[
 
     with torch.profiler.profile() as profiler:
         yield
-    attempt.traces.mkdir(exist_ok=True)
+    files.create_folder(attempt.traces)
     profiler.export_chrome_trace(str(attempt.traces / f"{role}-step-{step}.json.gz"))

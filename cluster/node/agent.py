@@ -144,7 +144,7 @@ class NodeAgent:
             self.job.mark("leave", self.launch)
         if self.submission.ending() or self.launch in self.job.marked("over"):
             raise LaunchOver(Ending("completed") if self.is_extra else None)
-        self._follow(self.run.attempt(self.run.highest_attempt()))
+        self._follow(self.run.attempt(self.run.highest_attempt(polling=True)))
         if self.is_extra:
             if self.launch in self.job.marked("leave") or self.job.ending():
                 raise LaunchOver
@@ -165,7 +165,7 @@ class NodeAgent:
         """Move on to `attempt` if it is new and belongs to this launch, and restart the ranks."""
         if attempt is None or (self.following and attempt.number <= self.following.attempt.number):
             return
-        if (record := attempt.record()) is None:
+        if (record := attempt.record(polling=True)) is None:
             return
         # An extra node outlives the main job's requeues, so it follows every launch.
         is_same_launch = self.is_extra or record.launch == self.launch

@@ -141,7 +141,7 @@ class Probe:
 
 def _wait_for(path: Path) -> bytes:
     deadline = time.monotonic() + _RENDEZVOUS_SECONDS
-    while (content := files.read_bytes(path)) is None:
+    while (content := files.read_bytes(path, polling=True)) is None:
         if time.monotonic() > deadline:
             raise TimeoutError(f"the first node's {path} did not show in {_RENDEZVOUS_SECONDS} s")
         time.sleep(0.05)

@@ -70,7 +70,7 @@ class Mailbox:
         self._status_path = scratch / f"{name}.status"
 
     def assign(self, assignment: Assignment) -> None:
-        files.remove(self._status_path)
+        files.delete(self._status_path)
         files.write_json(self.assignment_path, assignment, durable=False)
 
     def assignment(self) -> Assignment | None:
@@ -86,6 +86,6 @@ class Mailbox:
 def mirror_pointer(scratch: Path, pointer: Pointer | None) -> None:
     """Copy the shared pointer to the node's disk, where its workers poll it."""
     if pointer is None:
-        files.remove(scratch / "LATEST")
+        files.delete(scratch / "LATEST")
     else:
         files.write_json(scratch / "LATEST", pointer, durable=False)

@@ -18,7 +18,7 @@ class TeacherRequests:
         self._asked: set[int] = set()
         self._open: dict[str, list[Outcome]] = {}
         if nodes:
-            self._folder.mkdir(exist_ok=True)
+            files.create_folder(self._folder)
 
     def advance(self, unconsumed: Callable[[], list[Outcome]]) -> None:
         """Ask about new outcomes, and add the arrays of each reply to the outcomes in place."""

@@ -75,11 +75,11 @@ class Attempt:
     def begin(self, record: AttemptRecord) -> None:
         """Create the subfolders, and then the record by which the nodes notice the attempt."""
         for folder in (self.claims, self.rollouts, self.heartbeats, self.logs):
-            folder.mkdir()
+            files.create_folder(folder)
         files.write_json(self.folder / "attempt.json", record)
 
-    def record(self) -> AttemptRecord | None:
-        return files.read_record(self.folder / "attempt.json", AttemptRecord.from_fields)
+    def record(self, polling: bool = False) -> AttemptRecord | None:
+        return files.read_record(self.folder / "attempt.json", AttemptRecord.from_fields, polling)
 
     def record_start(self, start: Start) -> None:
         files.write_json(self.folder / "start.json", start)
@@ -99,7 +99,7 @@ class Attempt:
         files.write_json(self.folder / "LATEST", pointer, durable=False)
 
     def pointer(self) -> Pointer | None:
-        return files.read_record(self.folder / "LATEST", Pointer.from_fields)
+        return files.read_record(self.folder / "LATEST", Pointer.from_fields, polling=True)
 
     def remove_transients(self) -> None:
         """Remove what only a running attempt needs. Its logs and metrics stay."""

@@ -60,7 +60,7 @@ class Run:
         return run
 
     def exists(self) -> bool:
-        return "run.json" in files.list_names(self.root)
+        return files.exists(self.root / "run.json")
 
     def create(self) -> None:
         """Create the empty folders. Of two commands that race for the same path, one fails."""
@@ -68,7 +68,7 @@ class Run:
         if not files.create_folder(self.root / "attempts"):
             raise BadInput(f"run_dir {self.root} already holds another run")
         for name in ("submissions", "code", "model", "weights", "checkpoints", "requests"):
-            (self.root / name).mkdir()
+            files.create_folder(self.root / name)
         self.reserve_space()
 
     def seal(self, facts: Facts) -> None:
@@ -137,9 +137,9 @@ class Run:
     def attempts(self) -> list[Attempt]:
         return [self.attempt(number) for number in files.list_numbers(self.root / "attempts")]
 
-    def highest_attempt(self) -> int:
+    def highest_attempt(self, polling: bool = False) -> int:
         """Return the newest attempt's number, or 0 before the first."""
-        return _highest(self.root / "attempts")
+        return _highest(self.root / "attempts", polling)
 
     def new_attempt(self, record: AttemptRecord, after: Attempt | None = None) -> Attempt | None:
         """Begin the next attempt, or return None if another launch has followed `after`."""
@@ -164,5 +164,5 @@ class Run:
         return self.highest_attempt() > attempt.number
 
 
-def _highest(folder: Path) -> int:
-    return max(files.list_numbers(folder), default=0)
+def _highest(folder: Path, polling: bool = False) -> int:
+    return max(files.list_numbers(folder, polling), default=0)

@@ -76,14 +76,14 @@ class JobFolder:
     def record_exit(self, task: int, ended: Exit | None) -> None:
         """Record how the task ended, or with None, forget how an earlier try did."""
         if ended is None:
-            files.remove(self.folder / f"exit-{task}.json")
+            files.delete(self.folder / f"exit-{task}.json")
         else:
             files.write_json(self.folder / f"exit-{task}.json", ended)
             if not (ended.code and ended.was_told):
                 self.release(task)
 
     def exit(self, task: int) -> Exit | None:
-        return files.read_record(self.folder / f"exit-{task}.json", Exit)
+        return files.read_record(self.folder / f"exit-{task}.json", Exit, polling=True)
 
 
 @dataclass(frozen=True)
@@ -170,7 +170,7 @@ class SideFolder:
 
     def prepared_data(self) -> Path:
         """Return the data that was prepared for this job, or else the run's."""
-        return self.data if self.data.name in files.list_names(self.folder) else self.run.data
+        return self.data if files.exists(self.data) else self.run.data
 
     def record_order(self, order: Order) -> None:
         files.write_json(self.folder / "order.json", order)

@@ -82,7 +82,7 @@ class Submission:
         files.write_json(self.folder / "origin.json", origin)
 
     def is_frozen(self) -> bool:
-        return "origin.json" in files.list_names(self.folder)
+        return files.exists(self.folder / "origin.json")
 
     @cached_property
     def config(self) -> Config:
@@ -117,7 +117,7 @@ class Submission:
         files.write_json(self.folder / "end.json", ending)
 
     def ending(self) -> Ending | None:
-        return files.read_record(self.folder / "end.json", Ending)
+        return files.read_record(self.folder / "end.json", Ending, polling=True)
 
     def record_memory_plan(self, plan: MemoryPlan) -> None:
         files.write_json(self.folder / "memory.json", plan)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -44,17 +45,18 @@ def hash_tensor(dtype: str, shape: list[int], data: Any) -> str:
 def seal(folder: Path, manifest: Manifest) -> None:
     """Writes the manifest, which marks the folder as whole. Every shard must be on disk."""
     files.write_json(folder / MANIFEST, {**vars(manifest), "hash": _hash_fields(vars(manifest))})
-    files.sync(folder.parent)
+    files.sync_folder(folder.parent)
 
 
 def is_sealed(folder: Path) -> bool:
-    return MANIFEST in files.list_names(folder)
+    return files.exists(folder / MANIFEST)
 
 
 def remove_sealed(folder: Path) -> None:
     """The manifest goes first, so that a half-deleted folder is never taken for a whole one."""
-    files.remove(folder / MANIFEST)
-    files.remove(folder)
+    with suppress(OSError):  # then a later sweep takes it
+        files.delete(folder / MANIFEST)
+        files.remove(folder)
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -127,15 +129,15 @@ def find_damage(
 
 def link_folder(source: Path, target: Path) -> bool:
     """Gives a sealed folder a second name. Returns False if the filesystem has no hard links."""
-    target.mkdir()
+    files.create_folder(target)
     try:
-        for name in sorted(files.list_names(source), key=lambda name: name == MANIFEST):
-            (target / name).hardlink_to(source / name)
-    except OSError:
+        for name in (*read_manifest(source).shards, MANIFEST):
+            files.link(source / name, target / name)
+    except (OSError, files.Damaged):
         remove_sealed(target)
         return False
-    files.sync(target)
-    files.sync(target.parent)
+    files.sync_folder(target)
+    files.sync_folder(target.parent)
     return True
 
 

@@ -3,7 +3,6 @@
 import secrets
 import shutil
 from collections.abc import Callable, Collection
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -51,12 +50,15 @@ class Catalog:
     def needed_by(self, names: Collection[str]) -> set[str]:
         """The folders from which these versions can be rebuilt.
 
-        A full copy's delta stays too, for workers that hold the version before it.
+        A full copy's delta stays too, for workers that hold the version before it. If a chain
+        cannot be followed, no folder is known to be unneeded.
         """
         needed = set(names)
         for name in names:
-            with suppress(FileNotFoundError, files.Damaged):  # a worker will say so
+            try:
                 needed |= {folder.name for folder in self.route(name)}
+            except (FileNotFoundError, files.Damaged):  # a worker will say so
+                return set(files.list_names(self._parent))
         needed |= {name.removesuffix(copy_name("")) for name in needed}
         self._bases = {name: base for name, base in self._bases.items() if name in needed}
         return needed
@@ -99,15 +101,15 @@ def link_model(run: Run, weights: str, folder: Path) -> None:
 def export(run: Run, attempt: Attempt, fill: Callable[[Path], None]) -> None:
     """Replaces the run's export by a folder that `fill` writes, which no reader sees half done."""
     staging = run.root / f".export-{secrets.token_hex(4)}"
-    staging.mkdir()
+    files.create_folder(staging)
     fill(staging)
     if run.is_superseded(attempt):
         files.remove(staging)
         return
-    if run.export.name in files.list_names(run.root):
-        run.export.rename(f"{staging}-old")
-    staging.rename(run.export)
-    files.sync(run.root)
+    if files.exists(run.export):
+        files.rename(run.export, Path(f"{staging}-old"))
+    files.rename(staging, run.export)
+    files.sync_folder(run.root)
     for leftover in run.root.glob(".export-*"):
         files.remove(leftover)
 

@@ -304,11 +304,11 @@ class FrozenView:
         self._names = files.list_names(self._folder)
 
     def __enter__(self):
-        real = files.list_names
-        self._patch = patch.object(
+        list_names, look_up = files.list_names, files._look_up
+        self._patch = patch.multiple(
             files,
-            "list_names",
-            lambda folder: self._names if folder == self._folder else real(folder),
+            list_names=lambda folder: self._names if folder == self._folder else list_names(folder),
+            _look_up=lambda path: path.parent != self._folder and look_up(path),
         )
         self._patch.start()
 

@@ -47,7 +47,7 @@ class Recorder:
     def image(self, name: str, content: bytes) -> None:
         """Keep an image that a logged sample refers to."""
         if not (self._images / name).exists():
-            self._images.mkdir(exist_ok=True)
+            files.create_folder(self._images)
             files.write_atomic(self._images / name, content, durable=False)
 
     def warn(self, text: str, topic: str | None = None) -> None:

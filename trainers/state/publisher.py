@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from ...models.trained_weights import trained_weights
+from ...protocol import files
 from ...protocol.weights import versions
 from ...runtime.process import Process
 from ..parallel import storage
@@ -66,8 +67,8 @@ class Publisher:
         copy = None
         if as_delta and is_chain_long and self._copy is None:
             copy = self._copy = self.run.weights / versions.copy_name(name)
-            copy.mkdir()
-        (self.run.weights / name).mkdir()
+            files.create_folder(copy)
+        files.create_folder(self.run.weights / name)
         self.ranks.call_all(_write, self.run.weights / name, as_delta, copy)
         base = self.served[-1] if as_delta else None
         self._writing = _Unsealed(step, name, base, copy is not None, update_ended)

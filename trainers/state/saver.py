@@ -89,7 +89,7 @@ class Saver:
             return
         self._saved_step, self._saved_at = step, time.monotonic()
         self.recorder.flush()
-        self.checkpoints.folder(step).mkdir()
+        files.create_folder(self.checkpoints.folder(step))
         self.hook.announce(self.checkpoints.folder(step).name)
         self.ranks.call_all(_write, self.checkpoints.folder(step))
         steps = self.ranks.learner.optimizer_steps()

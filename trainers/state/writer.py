@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...config import buffers
+from ...protocol.files import create_folder, retried
 from ...protocol.weights import manifest
 from ...protocol.weights.deltas import Snapshot, Span, write_delta
 from ...protocol.weights.tensors import Tensors, write_shard
@@ -123,7 +124,7 @@ class StateWriter:
         parts: list[Future[Shards]] = []
         waiting = max(1, self._buffer_bytes // buffers.SHARD_BYTES)
         for suffix, tensors in files:
-            parts.append(self._bulk.submit(_write_state, folder, suffix, tensors))
+            parts.append(self._bulk.submit(retried, _write_state, folder, suffix, tensors))
             if len(parts) >= waiting:
                 parts[-waiting].exception()  # an error is for `join` to pass on
         self._join("checkpoint", self._bulk, folder, parts)
@@ -157,7 +158,7 @@ class StateWriter:
         self, slot: str, queue: WriteQueue, folder: Path, changes: dict[str, list[Span]] | None
     ) -> None:
         def write(suffix: str, snapshot: Snapshot) -> Shards:
-            folder.mkdir(exist_ok=True)
+            create_folder(folder)
             if changes is not None:
                 entry = write_delta(folder / (name := f"delta{suffix}"), changes[suffix])
             else:
@@ -165,7 +166,7 @@ class StateWriter:
                     entry = write_shard(folder / (name := f"model{suffix}"), snapshot.tensors())
             return {name: entry | {"checksums": snapshot.checksums}}
 
-        parts = [queue.submit(write, *item) for item in self._snapshots.items()]
+        parts = [queue.submit(retried, write, *item) for item in self._snapshots.items()]
         self._join(slot, queue, folder, parts)
 
     def _join(
@@ -184,5 +185,5 @@ def _side_stream(device: torch.device) -> AbstractContextManager[Any]:
 
 
 def _write_state(folder: Path, suffix: str, tensors: Tensors) -> Shards:
-    folder.mkdir(exist_ok=True)
+    create_folder(folder)
     return {f"state{suffix}": write_shard(folder / f"state{suffix}", tensors)}

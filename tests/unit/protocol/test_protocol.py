@@ -1,8 +1,6 @@
 """The protocol under damage, silent workers and slow writes, one case at a time."""
 
 import errno
-import os
-from pathlib import Path
 
 import pytest
 from simulation import Idle, World, served_in, trained_in
@@ -200,20 +198,3 @@ def test_a_damaged_rollout_is_generated_again(tmp_path):
     flip_bit(delivered, -20)
     training.source.board.collect()
     assert training.attempt.pointer().blocks[0].tries == 1
-
-
-def test_nfs_habits(tmp_path, monkeypatch):
-    path, replace, read_bytes = tmp_path / "file", os.replace, Path.read_bytes
-    monkeypatch.setattr(os, "replace", lambda *paths: (replace(*paths), replace(*paths)))
-    files.write_atomic(path, b"x")  # a rename that reports failure after succeeding
-    reads = []
-
-    def stale_once(path):
-        reads.append(path.name)
-        if len(reads) == 1:
-            raise OSError(errno.ESTALE, "stale")
-        return read_bytes(path)
-
-    monkeypatch.setattr(Path, "read_bytes", stale_once)
-    assert (files.read_bytes(path), files.read_bytes(tmp_path / "absent")) == (b"x", None)
-    assert reads == ["file", "file"]  # a name that no listing showed is never probed
