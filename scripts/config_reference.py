@@ -25,7 +25,7 @@ A config is a YAML file. Only `model.path`, `data.train` and, for RL, `rewards` 
 - "May change in" names the commands that may override a key of an existing run: `resume`, `scale`,
   `eval` and `export`. The others refuse it. A resume can neither add nor remove a critic, a teacher
   or an environment.
-- A file may have 1 MiB, 32 levels and 10,000 values, counting each use of an alias or of `${...}`.
+- [Limits](limits.md#configs) says how large a config and a sweep may be.
 - The tables are made from `config/schema/` by `scripts/config_reference.py`.
 """
 # What these keys default to in the schema only stands in until the config is loaded.
