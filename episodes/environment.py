@@ -2,7 +2,6 @@
 
 import asyncio
 import inspect
-import time
 from typing import Any
 
 from ..config.errors import BadInput
@@ -10,6 +9,7 @@ from ..config.schema import Environment
 from ..models.chat.messages import as_parts, joined
 from ..models.chat.tool_calls import BROKEN_CALL, has_broken_call
 from ..models.images import Message, as_picture, image_of, inline_part, map_images
+from ..protocol.clock import awake_time
 from ..runtime.user_code import load_function
 from .gym import Gymnasium
 from .link import Refused, WorkerLink, as_reward, awaited, loading
@@ -89,11 +89,11 @@ async def _use_tools(
     """Returns the tools' messages, and how many mistakes the model made.
 
     The calls run in order, since one may depend on the one before."""
-    results, mistakes, deadline = [], 0, time.monotonic() + seconds
+    results, mistakes, deadline = [], 0, awake_time() + seconds
     for call in reply.get("tool_calls", ()):
         name, arguments = call["function"]["name"], call["function"]["arguments"]
         try:
-            if time.monotonic() > deadline:  # or the model could have its episode masked
+            if awake_time() > deadline:  # or the model could have its episode masked
                 raise Mistake("the calls before it have used up the turn's time")
             if name not in tools:
                 raise Mistake(f"there is no tool {name!r}, only {', '.join(tools)}")

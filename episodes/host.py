@@ -4,7 +4,6 @@ import json
 import selectors
 import socket
 import subprocess
-import time
 from contextlib import suppress
 from dataclasses import asdict
 from fnmatch import fnmatchcase
@@ -15,6 +14,7 @@ from ..config.errors import BadInput
 from ..config.limits import REQUEST_BYTES
 from ..config.schema import Config
 from ..config.secrets import hide, known_secrets, secret_variables
+from ..protocol.clock import awake_time, wait_until
 from ..runtime.children import allow_many_files, python_command, user_environment
 from ..runtime.reaper import END
 
@@ -33,7 +33,7 @@ class EpisodeProcess:
         """`secrets`, as JSON spells them, are hidden in all that the episode says."""
         self.number, self.channel, self._secrets = number, channel, secrets
         self.unsent, self.unread = bytearray(), bytearray()
-        self.open_calls, self.seconds, self.since = 0, 0.0, time.monotonic()
+        self.open_calls, self.seconds, self.since = 0, 0.0, awake_time()
 
     def send(self, packet: Packet) -> None:
         self.unsent += json.dumps(packet).encode() + b"\n"
@@ -41,7 +41,7 @@ class EpisodeProcess:
 
     def answer(self, packet: Packet) -> None:
         """Sends the answer to a call, and starts the clock again if that was the last."""
-        self.open_calls, self.since = self.open_calls - 1, time.monotonic()
+        self.open_calls, self.since = self.open_calls - 1, awake_time()
         self.send(packet)
 
     def flush(self) -> None:
@@ -73,7 +73,7 @@ class EpisodeProcess:
 
     def silence(self) -> float:
         """For how many seconds the episode has been due to say something."""
-        return 0.0 if self.open_calls else time.monotonic() - self.since
+        return 0.0 if self.open_calls else awake_time() - self.since
 
 
 class EpisodeHost:
@@ -156,10 +156,14 @@ class EpisodeHost:
             self._server = subprocess.Popen(
                 command, stdin=theirs.fileno(), env=env, process_group=0
             )
-        self._control.settimeout(_IMPORT_SECONDS)
+
+        def receive(seconds: float) -> bytes:
+            self._control.settimeout(seconds)
+            return self._control.recv(1 << 16)
+
         try:
             self._control.send(json.dumps([asdict(settings), for_scorer]).encode())
-            error = json.loads(self._control.recv(1 << 16))
+            error = json.loads(wait_until(awake_time() + _IMPORT_SECONDS, receive))
         except (OSError, ValueError):
             error = "environment: its process died or hung while it loaded the code"
         if error:

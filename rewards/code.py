@@ -3,11 +3,11 @@
 import math
 import re
 import textwrap
-import time
 from dataclasses import dataclass
 
 from ..config.errors import BadInput
 from ..data.store import Row
+from ..protocol.clock import awake_time
 from ..runtime.sandbox.launch import Sandbox
 from .batch import Builtin, after_thinking
 from .code_cases import cases_of, code_prompt
@@ -45,9 +45,9 @@ class Code(Builtin):
             return 0.0  # only a closed block is final, and one more that is begun takes it back
         cases, passed = cases_of(row, self.tests_key), 0
         program = _program(after_thinking(text, row), row, bool(cases[0].tests))
-        deadline = time.monotonic() + self.seconds
+        deadline = awake_time() + self.seconds
         for case in cases if program.strip() else ():
-            if (seconds := deadline - time.monotonic()) <= 0:
+            if (seconds := deadline - awake_time()) <= 0:
                 break
             run = self._sandbox.execute(program, case.tests, case.stdin, seconds)
             if run.ended_well and (case.output is None or _same_lines(run.output, case.output)):

@@ -9,6 +9,7 @@ from typing import Any
 import psutil
 
 from ..config.schema import Config
+from ..protocol.clock import awake_time, wait_until
 from ..runtime.children import python_command, user_environment
 from ..runtime.reaper import END
 from .batch import Batch, Result
@@ -71,7 +72,6 @@ class RewardProcess:
         self._loaded.clear()
         if process is None:
             return 0
-        self._replies.close()
         self._channel.close()
         with suppress(subprocess.TimeoutExpired):  # in a call on a dead filesystem
             process.wait(10)
@@ -86,7 +86,6 @@ class RewardProcess:
 
     def _start(self) -> None:
         self._channel, theirs = socket.socketpair()
-        self._replies = self._channel.makefile("rb")
         with theirs:
             command = python_command("rewards.server")
             self._process = subprocess.Popen(
@@ -97,9 +96,7 @@ class RewardProcess:
         if self._process is None:
             self._start()
         try:
-            self._channel.settimeout(timeout)
-            self._channel.sendall(json.dumps(request).encode() + b"\n")
-            reply = json.loads(self._replies.readline())
+            reply = json.loads(self._exchange(json.dumps(request).encode() + b"\n", timeout))
         except TimeoutError:
             self.kill()
             raise RewardFailed(f"it took more than {timeout:g} s, and was killed") from None
@@ -108,3 +105,20 @@ class RewardProcess:
         if "error" in reply:
             raise RewardFailed(reply["error"], reply["is_outage"])
         return reply
+
+    def _exchange(self, line: bytes, timeout: float) -> bytes:
+        """Send a line and read one, piece by piece: `sendall` cannot go on after a suspension."""
+        unsent, reply = bytearray(line), bytearray()
+
+        def go_on(seconds: float) -> bool:
+            self._channel.settimeout(seconds)
+            if unsent:
+                del unsent[: self._channel.send(unsent)]
+                return True
+            reply.extend(piece := self._channel.recv(1 << 20))
+            return bool(piece) and not piece.endswith(b"\n")
+
+        deadline = awake_time() + timeout
+        while wait_until(deadline, go_on):
+            pass
+        return bytes(reply)

@@ -4,7 +4,6 @@ import json
 import math
 import os
 import re
-import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -14,6 +13,7 @@ from ..config.errors import BadInput
 from ..data.store import Row, prompt_text
 from ..data.template import fields, fill
 from ..models.chat.thoughts import split_thought
+from ..protocol.clock import awake_time
 from .batch import Batch, Builtin, Result, after_thinking
 from .outage import BUSY_STATUSES, ServiceDown
 
@@ -62,14 +62,15 @@ class _Served(Builtin):
         # A data set's NaN is not JSON, so it is sent as null.
         body = json.loads(json.dumps(body), parse_constant=lambda _: None)
         backoff = tenacity.wait_random_exponential(0.1, min(_LONGEST_PAUSE, self._seconds / 8))
+        deadline = awake_time() + self._seconds
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception_type((ServiceDown, _Unreadable)),
             wait=backoff + tenacity.wait_exception(lambda error: getattr(error, "retry_after", 0)),
-            stop=tenacity.stop_before_delay(self._seconds),
+            stop=lambda state: awake_time() + state.upcoming_sleep >= deadline,
             reraise=True,
         )
         try:
-            return retrying(self._try_once, url, body, read, time.monotonic() + self._seconds)
+            return retrying(self._try_once, url, body, read, deadline)
         except (ServiceDown, _Unreadable) as problem:
             count = retrying.statistics["attempt_number"]
             raise type(problem)(f"{url} failed {count} times; at last: {problem}") from None
@@ -77,14 +78,14 @@ class _Served(Builtin):
     def _try_once(self, url: str, body: Any, read: Callable[[Any], T], deadline: float) -> T:
         import httpx
 
-        left = max(deadline - time.monotonic(), 0.01)
+        left = max(deadline - awake_time(), 0.01)
         seconds = min(self.request_seconds or self._seconds / 2, left)
-        until, content = time.monotonic() + seconds, bytearray()
+        until, content = awake_time() + seconds, bytearray()
         try:
             with self._client.stream("POST", url, json=body, timeout=seconds) as reply:
                 for chunk in reply.iter_bytes():
                     content += chunk
-                    if time.monotonic() > until or len(content) > _LONGEST_REPLY:
+                    if awake_time() > until or len(content) > _LONGEST_REPLY:
                         raise ServiceDown("the reply is too slow or too long")
         except httpx.RequestError as error:
             raise ServiceDown(f"{type(error).__name__}: {error}") from None

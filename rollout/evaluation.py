@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from ..config.errors import Fatal
 from ..data.group import Group
+from ..protocol.clock import awake_time
 from ..protocol.exchange.tickets import Block
 from .text import TextProducer
 
@@ -22,11 +23,11 @@ def evaluate(
     A reward's service may be down for `patience` seconds."""
     size = max(1, _BLOCK_SEQUENCES // samples)
     queue = deque(Block(0, "evaluate", i, min(size, rows - i), 0) for i in range(0, rows, size))
-    last_up = time.monotonic()
+    last_up = awake_time()
     while queue or producer.blocks:
         if not producer.outage:
-            last_up = time.monotonic()
-        elif time.monotonic() - last_up > patience:
+            last_up = awake_time()
+        elif awake_time() - last_up > patience:
             raise Fatal(f"after {patience:g} s, {producer.outage}")
         if queue and producer.has_room() and len(producer.blocks) < _MOST_BLOCKS_UNSCORED:
             producer.start(queue.popleft())

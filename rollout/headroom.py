@@ -5,10 +5,11 @@ already busy they are slower than one. Which case holds depends on the host's CP
 """
 
 import logging
-import time
 from collections import deque
 from collections.abc import Callable
 from statistics import fmean
+
+from ..protocol.clock import awake_time
 
 log = logging.getLogger("slurmrl")
 _SAMPLE_SECONDS, _SAMPLES = 0.25, 60
@@ -19,7 +20,7 @@ class Headroom:
     """Samples the GPU's utilization, in percent, and compares its recent mean with a threshold."""
 
     def __init__(
-        self, utilization: Callable[[], float], clock: Callable[[], float] = time.monotonic
+        self, utilization: Callable[[], float], clock: Callable[[], float] = awake_time
     ) -> None:
         self._utilization: Callable[[], float] | None = utilization
         self._clock, self._next_sample = clock, 0.0

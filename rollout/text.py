@@ -2,7 +2,6 @@
 
 import logging
 import os
-import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
@@ -18,6 +17,7 @@ from ..data.order import derive_seed, row_in_mixture
 from ..data.prompts import Decoder
 from ..data.store import Row, Rows
 from ..models.images import Picture
+from ..protocol.clock import awake_time
 from ..protocol.exchange.tickets import Block, Outcome
 from ..protocol.run.directory import Run
 from ..rewards.batch import Batch
@@ -113,7 +113,7 @@ class TextProducer(ABC, Generic[Answer]):
         return self._engine.has_room()
 
     def start(self, block: Block) -> None:
-        self._progress[block] = _Progress(time.monotonic())
+        self._progress[block] = _Progress(awake_time())
         for ticket in block.tickets:
             self._add(self._problem(block, ticket))
 
@@ -123,7 +123,7 @@ class TextProducer(ABC, Generic[Answer]):
             done = self._progress[block]
             done.answered[answered.problem.ticket] = answered, self._rewards.submit(answered.batch)
             if len(done.answered) == block.count:
-                log.info("generated %s in %.1f s", block.name, time.monotonic() - done.started)
+                log.info("generated %s in %.1f s", block.name, awake_time() - done.started)
 
     def is_scored(self, block: Block) -> bool:
         answered = self._progress[block].answered.values()

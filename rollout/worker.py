@@ -9,6 +9,7 @@ import time
 
 from ..models.trained_weights import trained_weights
 from ..protocol import files
+from ..protocol.clock import awake_time
 from ..protocol.exchange import outcomes
 from ..protocol.exchange.tickets import Block, Pointer
 from ..protocol.files import Damaged
@@ -93,8 +94,8 @@ class Worker:
         is_traced = step in self.steps_to_trace
         self.steps_to_trace.discard(step)
         with traced(self.process.run.attempt(self.attempt), "rollout", step, is_traced):
-            until = time.monotonic() + (_TRACED_SLICE_SECONDS if is_traced else seconds)
-            while self.producer.generating and time.monotonic() < until:
+            until = awake_time() + (_TRACED_SLICE_SECONDS if is_traced else seconds)
+            while self.producer.generating and awake_time() < until:
                 self.producer.step()
         # The first blocks do not count: the trainer still compiles, and leaves the GPU idle.
         if self.headroom and self.process.status.delivered > 2 and self.headroom.is_found():

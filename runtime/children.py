@@ -8,10 +8,12 @@ import signal
 import subprocess
 import sys
 from contextlib import suppress
+from subprocess import DEVNULL, PIPE
 
 import psutil
 
 from ..config.schema import Config
+from ..protocol.clock import awake_time, wait_until
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _OPEN_FILES = 1 << 17
@@ -68,10 +70,16 @@ def kill_descendants(pid: int) -> list[psutil.Process]:
     return descendants
 
 
-def output_of(*command: str, timeout: float | None = None) -> str:
+def output_of(*command: str, timeout: float = 600) -> str:
     """Return what a command prints, or an empty string if it is missing or hangs."""
-    with suppress(OSError, subprocess.TimeoutExpired):
-        return subprocess.run(command, capture_output=True, text=True, timeout=timeout).stdout
+    with (
+        suppress(OSError, subprocess.TimeoutExpired),
+        subprocess.Popen(command, stdout=PIPE, stderr=DEVNULL, text=True) as process,
+    ):
+        try:
+            return wait_until(awake_time() + timeout, lambda s: process.communicate(timeout=s))[0]
+        finally:
+            process.kill()
     return ""
 
 

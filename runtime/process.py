@@ -5,7 +5,6 @@ import gc
 import os
 import signal
 import sys
-import time
 import traceback
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,6 +13,7 @@ from typing import Any, NoReturn
 
 from ..config.errors import BadInput, Fatal, OutOfMemory, WorkersNeedRoom
 from ..protocol import files
+from ..protocol.clock import awake_time
 from ..protocol.exchange.mailbox import Assignment, Mailbox, Status
 from ..protocol.exchange.tickets import Pointer
 from ..protocol.run.attempt import Failure
@@ -40,8 +40,8 @@ class Process:
     def report(self, **changes: Any) -> None:
         """Show the agent that the main thread is moving, and tell it what has changed."""
         status = replace(self.status, **changes)
-        if status != self.status or time.monotonic() - self._reported > 0.5:
-            self.status, self._reported = replace(status, beat=status.beat + 1), time.monotonic()
+        if status != self.status or awake_time() - self._reported > 0.5:
+            self.status, self._reported = replace(status, beat=status.beat + 1), awake_time()
             self._mailbox.report(self.status)
 
     def pointer(self) -> Pointer | None:

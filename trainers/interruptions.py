@@ -1,9 +1,9 @@
 """The reasons to save and end before the last step: a request, or the job's time limit."""
 
 import logging
-import time
 from typing import Literal
 
+from ..protocol.exchange.mailbox import seconds_left
 from ..runtime.process import Process
 
 log = logging.getLogger("slurmrl")
@@ -23,6 +23,7 @@ class Interruptions:
 
     def __init__(self, process: Process) -> None:
         self._submission, self._assignment = process.submission, process.assignment
+        self._scratch = process.scratch
         self._longest_step = self._longest_evaluation = 0.0
 
     def note_step(self, seconds: float) -> None:
@@ -38,8 +39,8 @@ class Interruptions:
             raise Interrupted("stopped", "a stop was requested")
         if self._assignment.launch in self._submission.marked("leave"):
             raise Interrupted("left", "the job was told to end")
-        margin, job_end = _EXIT_SECONDS, self._assignment.job_end
+        margin = _EXIT_SECONDS
         if self._longest_step:  # before the first step there is nothing to save
             margin += 1.5 * (self._longest_step + self._longest_evaluation) + 2 * save_seconds
-        if job_end is not None and time.time() + margin > job_end:
+        if margin > seconds_left(self._scratch):
             raise Interrupted("left", "the job's time limit is near")

@@ -6,7 +6,6 @@ when a write ends is all in `Training.handle_events`.
 
 import logging
 import threading
-import time
 import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -16,6 +15,7 @@ from typing import Any
 import torch
 
 from ..config.errors import Fatal, OutOfMemory, WorkersNeedRoom
+from ..protocol.clock import awake_time
 from ..protocol.exchange.outcomes import WeightsRejected
 from ..runtime.process import Process
 from ..tracking.log import Record
@@ -165,7 +165,7 @@ class Training:
 
     def publish(self) -> None:
         """Begin to write this step's weights, once those of the step before are whole."""
-        update_ended = time.monotonic()
+        update_ended = awake_time()
         self.finish("the weights", self.publisher.is_idle)
         self.publisher.start(self.step, update_ended)
 
@@ -197,7 +197,7 @@ class Training:
     def wait(self, waiting_for: Callable[[], str | None]) -> None:
         """Wait for other processes, for as long as `waiting_for` names something. A stop or the
         job's time limit ends the wait with `Interrupted`."""
-        began = time.monotonic()
+        began = awake_time()
         while True:
             self.interruptions.check(self.saver.expected_seconds())
             self.handle_events()
@@ -214,12 +214,12 @@ class Training:
     def finish(self, what: str, is_done: Callable[[], bool]) -> None:
         """Wait for the trainer's own writes. Nothing interrupts this, since a stop needs them."""
         patience = self.config.cluster.patience_seconds
-        deadline = time.monotonic() + patience
+        deadline = awake_time() + patience
         while not is_done():
             self.handle_events()
             if is_done():
                 return
-            if time.monotonic() > deadline:
+            if awake_time() > deadline:
                 raise TimeoutError(f"waited {patience:g} s for {what}")
             self.ranks.keep_alive()
             self._pause()

@@ -29,7 +29,6 @@ from slurmrl.cluster.node import agent, child
 from slurmrl.config.schema import Config, Data, Model, Reward, Source
 from slurmrl.data.group import Group, Sample
 from slurmrl.protocol.exchange import heartbeats
-from slurmrl.protocol.exchange.board import Board
 from slurmrl.protocol.run.attempt import AttemptRecord
 from slurmrl.protocol.run.directory import Facts, Run
 from slurmrl.protocol.run.memory import MemoryPlan, TrainerPlan, WorkerPlan
@@ -185,8 +184,7 @@ def measure(nodes: int, step_seconds: float, meter: Meter) -> None:
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         for change in (
             patch.object(time, "monotonic", clock),
-            patch.object(heartbeats.HeartbeatMonitor.__init__, "__defaults__", (clock,)),
-            patch.object(Board.__init__, "__defaults__", (clock,)),
+            patch("slurmrl.protocol.clock._LONGEST_GAP_SECONDS", math.inf),
             patch("slurmrl.rollout.weights.delta_follower._agree", lambda *_: True),
         ):
             stack.enter_context(change)

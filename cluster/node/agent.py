@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...protocol import files
+from ...protocol.clock import awake_time
 from ...protocol.exchange import heartbeats, mailbox
 from ...protocol.exchange.heartbeats import Heartbeat, HeartbeatMonitor, node_name
 from ...protocol.exchange.tickets import Pointer
@@ -121,9 +122,9 @@ class NodeAgent:
         if self.lead:
             self.lead.tick(self.ranks.result, self.ranks.failure, self.pointer is not None)
             self._follow(self.lead.attempt)
-        if self._got_sigterm or time.monotonic() > self._next_run_check:
+        if self._got_sigterm or awake_time() > self._next_run_check:
             pause = max(_RUN_CHECK_SECONDS, 4 * self.plan.poll_seconds)
-            self._next_run_check = time.monotonic() + pause
+            self._next_run_check = awake_time() + pause
             self._check_run()
         if self.following:
             self._mirror_pointer(self.following.attempt)
@@ -253,12 +254,12 @@ class NodeAgent:
             silent=self.lead.silent_nodes() if self.lead else [],
             outage=self.workers.outage,
         )
-        last, age = self._last_heartbeat, time.monotonic() - self._last_heartbeat_time
+        last, age = self._last_heartbeat, awake_time() - self._last_heartbeat_time
         # The blocks held change all the time, and are not urgent.
         is_news = last is None or replace(heartbeat, holding=[]) != replace(last, holding=[])
         if is_news or age > min(5.0, self.cluster.node_timeout_seconds / 8):
             heartbeats.beat(attempt, self.name, replace(heartbeat, beat=time.monotonic_ns()))
-            self._last_heartbeat, self._last_heartbeat_time = heartbeat, time.monotonic()
+            self._last_heartbeat, self._last_heartbeat_time = heartbeat, awake_time()
 
     def _start(self, child: Child, environment: dict[str, str], memory: MemoryPlan) -> None:
         assert self.following
@@ -280,7 +281,6 @@ class NodeAgent:
             workers=plan.with_tensor_parallel(self._attempt_plan.tensor_parallel).workers,
             worker_nodes=[node_name(i) for i, node in enumerate(plan.nodes) if node.workers],
             poll_seconds=self.plan.poll_seconds,
-            job_end=self.options.job_end,
             memory_limit=self.backend.memory_limit(self.job.config),
             teacher_nodes=[node_name(i) for i, node in enumerate(plan.nodes) if node.teaches],
         )

@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ...config.schema import Cluster
+from ...protocol.clock import awake_time
 from ...protocol.exchange.mailbox import Assignment, Mailbox, Status
 from ...protocol.run.attempt import Failure
 from ...runtime.children import kill_descendants, python_command
@@ -45,12 +46,12 @@ class Child:
     @property
     def is_stalled(self) -> bool:
         """Whether others should take over its work, although it does not count as hung yet."""
-        idle = time.monotonic() - self._last_progress
+        idle = awake_time() - self._last_progress
         return not self.status.is_loading and idle > self._cluster.node_timeout_seconds
 
     def start(self, assignment: Assignment, environment: dict[str, str], logs: Path) -> None:
         self.mailbox.assign(assignment)
-        self.status, self._last_progress = Status(), time.monotonic()
+        self.status, self._last_progress = Status(), awake_time()
         self._log = logs / f"{self.name}.log"
         with self._log.open("ab") as log:
             self._log_start = log.tell()
@@ -79,7 +80,7 @@ class Child:
             return None
         code, status = self._process.poll(), self.mailbox.status()
         if status != self.status:
-            self.status, self._last_progress = status, time.monotonic()
+            self.status, self._last_progress = status, awake_time()
         label = self._label
         if status.failure:
             failure = Failure(**status.failure)
@@ -90,7 +91,7 @@ class Child:
             return Failure(f"{label} {describe_exit(code)}:\n{tail(self._log)}")
         cluster = self._cluster
         limit = cluster.start_timeout_seconds if status.is_loading else cluster.hang_timeout_seconds
-        if code is None and time.monotonic() - self._last_progress > limit:
+        if code is None and awake_time() - self._last_progress > limit:
             return Failure(f"{label} hung for {limit:g} s. Its stacks are in {self._log}", "killed")
         return None
 

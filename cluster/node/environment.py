@@ -20,6 +20,7 @@ _DEFAULTS = {
     "HF_HUB_OFFLINE": "1",
     "PYTHONUNBUFFERED": "1",
     "TOKENIZERS_PARALLELISM": "false",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",  # it would take a suspension for a hang
     # Threads spin briefly. For long, they would starve the node's other role; not at all, and
     # each small operation would wait for them to wake.
     "GOMP_SPINCOUNT": "20000",

@@ -1,7 +1,7 @@
 """The keeper, which is the process that a back end starts on each node.
 
-It does so little that it should not fail. It starts the agent, starts it again if it dies, and
-kills every process that an agent leaves behind, since children can outlive a Slurm step.
+It does so little that it should not fail. It starts the agent, starts it again if it dies, counts
+down the job's time, and kills what an agent leaves behind, since children can outlive a Slurm step.
 """
 
 import argparse
@@ -11,10 +11,13 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
+from ...protocol.clock import awake_time
+from ...protocol.exchange.mailbox import tell_seconds_left
 from ...runtime import children
 
 _LONGEST_TMPDIR = 40  # vLLM makes sockets in it, and their paths hold 107 bytes
@@ -44,10 +47,12 @@ def main() -> int:
     children.allow_many_files()
     children.on_parent_death(signal.SIGTERM)
     errors: list[float] = []
+    if job_end := parse_arguments(sys.argv[1:]).job_end:
+        job_end += awake_time() - time.time()  # Slurm too moves the end by each suspension
     with scratch_folder() as scratch:
-        while code := _run_agent(scratch):
+        while code := _run_agent(scratch, job_end):
             if code > 0:  # only the agent's exceptions count, and not being killed
-                now = time.monotonic()
+                now = awake_time()
                 errors = [*(each for each in errors if now - each < _ERROR_WINDOW_SECONDS), now]
                 if len(errors) >= _MAX_ERRORS:
                     return code
@@ -56,12 +61,15 @@ def main() -> int:
     return 0
 
 
-def _run_agent(scratch: str) -> int:
+def _run_agent(scratch: str, job_end: float | None) -> int:
     """Return the agent's exit status, once it and all its descendants are gone."""
     agent = subprocess.Popen(children.python_command("cluster.node.agent", scratch, *sys.argv[1:]))
     signal.signal(signal.SIGTERM, lambda *_: os.kill(agent.pid, signal.SIGTERM))
-    while (ended := os.wait())[0] != agent.pid:
-        pass  # an orphan that we adopted
+    while (ended := os.waitpid(-1, os.WNOHANG if job_end else 0))[0] != agent.pid:
+        if job_end and not ended[0]:  # otherwise it was an orphan that we adopted
+            with suppress(OSError):
+                tell_seconds_left(Path(scratch), job_end - awake_time())
+            time.sleep(0.2)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     agent.returncode = os.waitstatus_to_exitcode(ended[1])
     for _ in range(5):  # again, for what was forked meanwhile

@@ -3,8 +3,8 @@
 import logging
 import socket
 import subprocess
-import time
 
+from ...protocol.clock import awake_time, wait_until
 from ...protocol.exchange.heartbeats import HeartbeatMonitor, node_name
 from ...protocol.run.attempt import Attempt, AttemptRecord, Failure
 from ...protocol.run.directory import Run
@@ -87,22 +87,22 @@ class Lead:
         self.submission.mark("over", self.launch)
         if self._tracker and ending:  # otherwise the next launch catches up
             try:
-                self._tracker.wait(_LAST_SYNC_SECONDS)
+                wait_until(awake_time() + _LAST_SYNC_SECONDS, self._tracker.wait)
             except subprocess.TimeoutExpired:
                 log.warning("MLflow is behind. Use `dispatch_job dashboard RUN --push`")
 
     def silent_nodes(self) -> list[str]:
         """Return the nodes whose heartbeats have stopped. Only `status` uses it, so it may lag."""
-        if self.attempt and time.monotonic() > self._next_node_poll:
-            self._next_node_poll = time.monotonic() + self.cluster.node_timeout_seconds / 4
+        if self.attempt and awake_time() > self._next_node_poll:
+            self._next_node_poll = awake_time() + self.cluster.node_timeout_seconds / 4
             self._node_monitor.poll(self.attempt)
         silent = self._node_monitor.latest.keys() - self._node_monitor.live().keys()
         return sorted(silent - {node_name(0)})
 
     def _failure(self, attempt: Attempt, local: Failure | None) -> Failure | None:
         """Return why the attempt has failed on any of the trainer's nodes, if it has."""
-        if self._other_trainer_nodes and time.monotonic() > self._next_trainer_poll:
-            self._next_trainer_poll = time.monotonic() + 0.5
+        if self._other_trainer_nodes and awake_time() > self._next_trainer_poll:
+            self._next_trainer_poll = awake_time() + 0.5
             self._trainer_monitor.poll(attempt, self._other_trainer_nodes)
         for node in self._other_trainer_nodes:
             if self._trainer_monitor.is_lost(node, self.cluster.start_timeout_seconds):
@@ -112,8 +112,8 @@ class Lead:
         remote = [beat.trainer_failure for beat in beats if beat.attempt == attempt.number]
         failure = likeliest_cause([local, *remote])
         if failure and failure.kind == "peer":  # give the real cause time to come in
-            self._failing_since = self._failing_since or time.monotonic()
-            if time.monotonic() - self._failing_since < _WAIT_FOR_CAUSE_SECONDS:
+            self._failing_since = self._failing_since or awake_time()
+            if awake_time() - self._failing_since < _WAIT_FOR_CAUSE_SECONDS:
                 return None
         return failure
 

@@ -4,7 +4,6 @@ import json
 import logging
 import os
 import tempfile
-import time
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +14,7 @@ from ...config.errors import Fatal
 from ...config.schema import Config
 from ...data.store import Rows
 from ...protocol import files
+from ...protocol.clock import awake_time
 from ...protocol.run.side import SideFolder
 from ...rollout.engines.table import start_engine
 from ..hardware import found_hardware
@@ -73,7 +73,7 @@ def _record(side: SideFolder, step: int, groups: Iterable["Group"]) -> None:
     from ...tracking.passing import passes, reaches
     from ...tracking.scores import summarize
 
-    order, error, logged = side.order(), None, time.monotonic()
+    order, error, logged = side.order(), None, awake_time()
     rewards: list[list[float | None]] = []
     watch, passed = FailureWatch(side.config, order.samples), []
     by_reward: dict[str, list[float]] = {}
@@ -102,8 +102,8 @@ def _record(side: SideFolder, step: int, groups: Iterable["Group"]) -> None:
                 for name, value in sample.rewards.items():
                     if value is not None:
                         by_reward.setdefault(name, []).append(value)
-            if time.monotonic() - logged > _LOG_SECONDS:
-                logged = time.monotonic()
+            if awake_time() - logged > _LOG_SECONDS:
+                logged = awake_time()
                 log.info("%d of %d prompts", len(rewards), order.prompts)
     if not by_reward:
         raise Fatal(f"no sample got a reward: {error}")

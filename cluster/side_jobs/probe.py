@@ -15,6 +15,7 @@ from typing import Any
 
 from ...config.schema import Config
 from ...protocol import files
+from ...protocol.clock import awake_time
 from ...rollout.engines.table import engine_spec
 from ..node.environment import visible_gpus
 
@@ -115,9 +116,9 @@ class Probe:
             files.write_json(self.folder / "lag.json", None)
             store.set("written", "")
         store.wait(["written"])
-        started = time.monotonic()
+        started = awake_time()
         _wait_for(self.folder / "lag.json")
-        self.found.file_lag_seconds = time.monotonic() - started
+        self.found.file_lag_seconds = awake_time() - started
         dist.barrier()  # the store must outlive the others' use of it
         dist.destroy_process_group()
 
@@ -130,19 +131,19 @@ class Probe:
         numbers, seconds = torch.empty(count, device=device), []
         for _ in range(1 + _REPEATS):
             numbers.fill_(1)[0].item()
-            started = time.monotonic()
+            started = awake_time()
             dist.all_reduce(numbers)
             numbers[0].item()  # waits for the GPU
-            seconds.append(time.monotonic() - started)
+            seconds.append(awake_time() - started)
         if not numbers.eq(self.nodes).all():
             raise RuntimeError("the sum is wrong")
         return {"bytes": numbers.nbytes, "seconds": sorted(seconds[1:])[_REPEATS // 2]}
 
 
 def _wait_for(path: Path) -> bytes:
-    deadline = time.monotonic() + _RENDEZVOUS_SECONDS
+    deadline = awake_time() + _RENDEZVOUS_SECONDS
     while (content := files.read_bytes(path, polling=True)) is None:
-        if time.monotonic() > deadline:
+        if awake_time() > deadline:
             raise TimeoutError(f"the first node's {path} did not show in {_RENDEZVOUS_SECONDS} s")
         time.sleep(0.05)
     return content

@@ -5,12 +5,12 @@ version v is trained on within the window's length, and one number says what has
 """
 
 import itertools
-import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Literal
 
 from .. import files
+from ..clock import awake_time
 from ..run.attempt import Attempt
 from . import outcomes
 from .heartbeats import HeartbeatMonitor
@@ -33,7 +33,7 @@ class Board:
         next_ticket: int,
         timeout: float,
         poll_seconds: float,
-        clock: Callable[[], float] = time.monotonic,
+        clock: Callable[[], float] = awake_time,
     ) -> None:
         self.attempt = attempt
         self.next_ticket = next_ticket

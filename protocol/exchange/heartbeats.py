@@ -1,12 +1,12 @@
 """Who is alive. A node is silent when its file stops changing, by the reader's own clock."""
 
-import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from .. import files
+from ..clock import awake_time
 from ..run.attempt import Attempt, Failure
 
 
@@ -64,7 +64,7 @@ def hosts(attempt: Attempt) -> dict[str, str]:
 class HeartbeatMonitor:
     """Keeps each node's latest heartbeat, and the time at which it last changed."""
 
-    def __init__(self, timeout: float, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, timeout: float, clock: Callable[[], float] = awake_time) -> None:
         self.latest: dict[str, Heartbeat] = {}
         self._timeout = timeout
         self._clock = clock

@@ -32,8 +32,6 @@ class Assignment:
     workers: int
     worker_nodes: list[str]
     poll_seconds: float
-    job_end: float | None
-    """When the job's time runs out, by this node's clock."""
     teacher_nodes: list[str] = field(default_factory=list)
     memory_limit: int | None = None
     """The bytes of host memory that the job has requested for each GPU, if it has."""
@@ -81,6 +79,15 @@ class Mailbox:
 
     def status(self) -> Status:
         return files.read_record(self._status_path, Status) or Status()
+
+
+def tell_seconds_left(scratch: Path, seconds: float) -> None:
+    """Say how long the job still has. Unlike its end, that stays true through a suspension."""
+    files.write_atomic(scratch / "seconds-left", str(seconds).encode(), durable=False)
+
+
+def seconds_left(scratch: Path) -> float:
+    return float(files.read_listed(scratch / "seconds-left") or "inf")
 
 
 def mirror_pointer(scratch: Path, pointer: Pointer | None) -> None:

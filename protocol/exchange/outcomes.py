@@ -2,7 +2,6 @@
 
 import json
 import random
-import time
 from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING
 import xxhash
 
 from .. import files
+from ..clock import awake_time
 from ..run.attempt import Attempt
 from .tickets import Block, Outcome, Pointer
 
@@ -49,13 +49,13 @@ class Claimer:
         for _, group in groupby(free if has_room else [], lambda b: (b.kind, b.version)):
             blocks = list(group)
             reserved = [block for block in blocks if block.meant_for]
-            if reserved or time.monotonic() >= self._next_race:
+            if reserved or awake_time() >= self._next_race:
                 # Among many workers, starting at different places saves most of the lost races.
                 choices = blocks if len(blocks) > 32 else blocks[:1]
                 block = reserved[0] if reserved else random.choice(choices)
                 if self._take(attempt, block):
                     return [block]
-                self._next_race = time.monotonic() + self._pause_seconds
+                self._next_race = awake_time() + self._pause_seconds
                 break
         return []
 

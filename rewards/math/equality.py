@@ -1,6 +1,10 @@
 """Whether two answers are the same mathematics."""
 
+import logging
 import re
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from decimal import Decimal
 from fractions import Fraction
@@ -107,11 +111,11 @@ def _same_formula(given: str, expected: str) -> bool:
         return True
     from math_verify import verify  # a second's import, which plain numbers never need
     from math_verify.errors import TimeoutException
-    from math_verify.utils import timeout
 
     ours, theirs = _parsed(given), _parsed(expected)
     try:
-        verdict = timeout(SYMPY_SECONDS)(_by_value)(ours[0], theirs[0]) if ours and theirs else None
+        with _time_limit():
+            verdict = _by_value(ours[0], theirs[0]) if ours and theirs else None
     except TimeoutException:
         return False
     except Exception:  # SymPy raises anything for what it cannot evaluate
@@ -121,7 +125,27 @@ def _same_formula(given: str, expected: str) -> bool:
     # math-verify rounds to six places, to which all small numbers are equal.
     zeros = max(map(len, re.findall(r"(?<![1-9])0\.(0+)", f"{given} {expected}")), default=0)
     zeros += max(map(int, re.findall(r"10\^\{-(\d{1,3})\}", f"{given} {expected}")), default=0)
-    return verify(theirs, ours, _ROUNDED_DIGITS + zeros, 15 + zeros, timeout_seconds=SYMPY_SECONDS)
+    with _time_limit():
+        return verify(theirs, ours, _ROUNDED_DIGITS + zeros, 15 + zeros, timeout_seconds=None)
+
+
+@contextmanager
+def _time_limit() -> Iterator[None]:
+    """Raise math-verify's timeout after each `SYMPY_SECONDS` of CPU time. Its own alarm would also
+    count the time in which the job was suspended, and call a right answer wrong."""
+    from math_verify.errors import TimeoutException
+
+    def expire(*_: object) -> None:
+        raise TimeoutException
+
+    for name in ("grader", "parser"):  # they warn that their alarm is off
+        logging.getLogger(f"math_verify.{name}").setLevel(logging.ERROR)
+    signal.signal(signal.SIGPROF, expire)
+    signal.setitimer(signal.ITIMER_PROF, SYMPY_SECONDS, SYMPY_SECONDS)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
 
 
 @lru_cache(maxsize=256)
@@ -132,7 +156,8 @@ def _parsed(latex: str) -> list[Any]:
     rules = replace(LatexExtractionConfig().normalization_config, units=False)
     config = LatexExtractionConfig(boxed_match_priority=0, normalization_config=rules)
     boxed = f"\\boxed{{{latex}}}"
-    return parse(boxed, [config], extraction_mode="first_match", parsing_timeout=SYMPY_SECONDS)
+    with _time_limit():
+        return parse(boxed, [config], extraction_mode="first_match", parsing_timeout=None)
 
 
 def _by_value(given: Any, expected: Any) -> bool | None:

@@ -93,6 +93,7 @@ def _vllm_environment(variables: Variables, index: int, on_gpu: bool) -> Variabl
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_CACHE_ROOT": os.path.join(variables["TMPDIR"], "vllm_cache_root"),
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": "1000000",  # it would take a suspension for a hang
         # Ten ports for each worker, below the range from which the system hands them out.
         "VLLM_PORT": str(10000 + (os.getpid() * 32 + index) % 2000 * 10),
     }

@@ -1,10 +1,9 @@
 """Following versions that hold only a LoRA adapter, which is small enough to load whole."""
 
-import time
-
 from ...models import adapters
 from ...models.trained_weights import trained_weights
 from ...protocol import files
+from ...protocol.clock import awake_time
 from ...protocol.weights.manifest import read_manifest
 from ...protocol.weights.tensors import read_file
 from ...runtime.process import Process
@@ -23,7 +22,7 @@ class AdapterFollower(Follower):
         files.remove(self._copies)
 
     def _advance(self, wanted: str) -> None:
-        config, source, started = self._process.config, self._versions / wanted, time.monotonic()
+        config, source, started = self._process.config, self._versions / wanted, awake_time()
         shards = read_manifest(source).shards.items()
         tensors = {n: t for file, shard in shards for n, t in read_file(source / file, shard)}
         self._loads += 1

@@ -1,9 +1,9 @@
 """Following versions of the whole model: in place by deltas where it can, else by loading anew."""
 
 import logging
-import time
 from itertools import chain
 
+from ...protocol.clock import awake_time
 from ...protocol.files import Damaged
 from ...protocol.weights.deltas import expected_checksums
 from ...protocol.weights.manifest import read_manifest
@@ -53,12 +53,12 @@ class DeltaFollower(Follower):
         on_replicas = self._engine.on_replicas
         if self._staging != name:
             on_replicas(Replica.stage, self._versions / name, self._process.scratch / "weights")
-            self._staging, self._staging_since = name, time.monotonic()
+            self._staging, self._staging_since = name, awake_time()
         # An overdue read is waited for below, where the node's agent sees the worker stall.
-        is_overdue = time.monotonic() - self._staging_since > self._patience
+        is_overdue = awake_time() - self._staging_since > self._patience
         if not is_overdue and not all(on_replicas(Replica.is_staged)):
             return
-        self._staging, started = None, time.monotonic()
+        self._staging, started = None, awake_time()
         try:
             expected = on_replicas(Replica.staged_checksums)[0]
         except FileNotFoundError:
@@ -77,7 +77,7 @@ class DeltaFollower(Follower):
         """Loads the last full copy, and then every delta from there to this version."""
         on_replicas = self._engine.on_replicas
         full, *deltas = route = Catalog(self._versions).route(name)
-        started, self.held, self._staging = time.monotonic(), None, None
+        started, self.held, self._staging = awake_time(), None, None
         self._process.report(is_loading=True)
         if not self._can_patch:
             on_replicas(Replica.load, route)

@@ -1,10 +1,10 @@
 """Keeping an engine's weights at the version that is wanted, whatever a version holds."""
 
 import logging
-import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
+from ...protocol.clock import awake_time
 from ...protocol.weights.versions import parse_name
 from ...runtime.process import Process
 from ..engines.base import WeightHolder
@@ -50,19 +50,19 @@ class Follower(ABC):
             self._goal = None
             return True
         if self._goal is None or self._goal.name != wanted:
-            self._goal = _Goal(wanted, time.monotonic())
-        if time.monotonic() < self._next_try:
+            self._goal = _Goal(wanted, awake_time())
+        if awake_time() < self._next_try:
             return True
         try:
             self._advance(wanted)
         except OSError:
-            self._goal.failing_since = self._goal.failing_since or time.monotonic()
-            if time.monotonic() - self._goal.failing_since > self._patience:
+            self._goal.failing_since = self._goal.failing_since or awake_time()
+            if awake_time() - self._goal.failing_since > self._patience:
                 raise
-            self._next_try = time.monotonic() + self._process.assignment.poll_seconds
+            self._next_try = awake_time() + self._process.assignment.poll_seconds
             return False
         if self.held == wanted:
-            self._usage.keep_longest("load_seconds", time.monotonic() - self._goal.since)
+            self._usage.keep_longest("load_seconds", awake_time() - self._goal.since)
             self._goal = None
         return True
 
@@ -71,7 +71,7 @@ class Follower(ABC):
         """Does the next piece of work, and calls `_hold` for each version that it reaches."""
 
     def _hold(self, name: str, paused_since: float) -> None:
-        self.held, paused = name, time.monotonic() - paused_since
+        self.held, paused = name, awake_time() - paused_since
         self._engine.set_version(name, parse_name(name)[1])
         self._usage.keep_longest("pause_seconds", paused)
         log.info("serving %s after a pause of %.3f s", name, paused)

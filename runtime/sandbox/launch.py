@@ -7,7 +7,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import time
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +15,7 @@ from typing import IO
 import psutil
 
 from ...config.errors import BadInput
+from ...protocol.clock import awake_time
 from ..reaper import END, continue_under_reaper
 
 NO_ISOLATION = "generated code cannot be isolated here"
@@ -122,7 +122,7 @@ class Sandbox:
                 preexec_fn=continue_under_reaper,
             )
             try:
-                kept_limits = self._watch(process, time.monotonic() + seconds)
+                kept_limits = self._watch(process, awake_time() + seconds)
             finally:
                 process.send_signal(END)
                 process.wait()
@@ -139,7 +139,7 @@ class Sandbox:
     def _watch(self, process: subprocess.Popen[bytes], deadline: float) -> bool:
         """Wait for the process, and return False once it passes a limit. The kernel limits each
         process's memory, and this limits their sum."""
-        while (left := deadline - time.monotonic()) > 0:
+        while (left := deadline - awake_time()) > 0:
             with suppress(subprocess.TimeoutExpired):
                 process.wait(min(left, _POLL_SECONDS))
                 return True

@@ -225,7 +225,7 @@ class World:
             name="trainer", scratch=str(self.folder), run_dir=str(self.run.root), submission=1,
             extra=None, launch="launch", attempt=attempt.number, starts=0, rendezvous=None,
             on_gpu=False, ranks=1, workers=2, worker_nodes=["node0"], poll_seconds=0,
-            job_end=None, memory=MemoryPlan(None, TrainerPlan(), WorkerPlan()),
+            memory=MemoryPlan(None, TrainerPlan(), WorkerPlan()),
         )  # fmt: skip
         with patch("slurmrl.protocol.run.submission.load_saved", lambda path: self.config):
             process = Process(assignment)

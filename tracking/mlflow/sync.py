@@ -7,13 +7,13 @@ and until then shows under `live/`, where a restart may make the curve double ba
 import json
 import os
 import re
-import time
 from urllib.parse import urlencode
 
 from ...config.load import flatten
 from ...config.schema import Config
 from ...config.secrets import hide, hide_in_script, known_secrets
 from ...protocol import files
+from ...protocol.clock import awake_time
 from ...protocol.run.directory import Run
 from ...protocol.weights.checkpoints import saved_step
 from .. import history
@@ -192,7 +192,7 @@ class Mirror:
             self._sent_submissions.add(submission.number)
 
     def _send_samples(self, state: str) -> None:
-        if state not in _ENDINGS and time.monotonic() < self._table_due:
+        if state not in _ENDINGS and awake_time() < self._table_due:
             return
         self._table_is_stale |= self._table.update()
         if self._table_is_stale:
@@ -203,7 +203,7 @@ class Mirror:
             self._client.log_text(self._id, self._table.to_json(self.secrets), _TABLE)
             listed = json.dumps([{"path": _TABLE, "type": "table"}])
             self._client.set_tag(self._id, "mlflow.loggedArtifacts", listed)  # shown as a table
-            self._table_is_stale, self._table_due = False, time.monotonic() + _TABLE_SECONDS
+            self._table_is_stale, self._table_due = False, awake_time() + _TABLE_SECONDS
 
 
 def chart_link(page: str, mirrors: list[Mirror]) -> str | None:

@@ -1,10 +1,10 @@
 """Where a step's time goes: its phases, and the metrics made of them."""
 
-import time
 from collections import defaultdict
 
 import torch
 
+from ...protocol.clock import awake_time
 from ...protocol.exchange.tickets import Outcome
 from ...tracking.gpu import gpu_metrics
 from ...tracking.log import Record
@@ -20,11 +20,11 @@ class Stopwatch:
 
     def __init__(self) -> None:
         self._seconds: dict[str, float] = defaultdict(float)
-        self._since = time.monotonic()
+        self._since = awake_time()
 
     def lap(self, phase: str) -> float:
         """Add the seconds since the last lap to this phase, and return them."""
-        before, self._since = self._since, time.monotonic()
+        before, self._since = self._since, awake_time()
         self._seconds[phase] += self._since - before
         return self._since - before
 

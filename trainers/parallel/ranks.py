@@ -5,7 +5,6 @@ the first rank waits for rollouts.
 """
 
 import os
-import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -13,11 +12,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ...protocol.clock import awake_time
 from ...runtime.process import Process
 from ..state.writer import StateWriter, WriteQueue
 from .learner import Learner
 
-_FOR_EVER = timedelta(days=30)  # the agent, not the library, decides when a wait is a hang
+# The agent decides when a wait is a hang, since torch's clock runs on while the job is suspended.
+_FOR_EVER = timedelta(days=24)  # its milliseconds fit into 32 bits
 
 _Call = tuple[Callable[..., Any] | None, tuple[Any, ...]]
 """A function and its arguments. No function means that the rank may exit."""
@@ -31,8 +32,7 @@ def connect(process: Process, device: torch.device) -> None:
     else:  # on one node a file does, and no port is opened
         address = f"file://{process.scratch}/rendezvous-{process.assignment.attempt}"
     backend = "nccl" if device.type == "cuda" else "gloo"
-    timeout = timedelta(seconds=2 * process.config.cluster.start_timeout_seconds)
-    dist.init_process_group(backend, address, timeout, world_size=ranks, rank=rank)
+    dist.init_process_group(backend, address, _FOR_EVER, world_size=ranks, rank=rank)
 
 
 def make_write_queue() -> WriteQueue:
@@ -50,7 +50,7 @@ class RankGroup:
     def __init__(self, learner: Learner, writer: StateWriter) -> None:
         self.learner, self.writer, self.mesh = learner, writer, learner.mesh
         self._group = dist.new_group(backend="gloo", timeout=_FOR_EVER)
-        self._last_call = time.monotonic()
+        self._last_call = awake_time()
 
     def call_all(self, function: Callable[..., Any] | None, *arguments: Any) -> list[Any]:
         """Call the function on every rank with the same arguments. Returns each rank's result."""
@@ -64,7 +64,7 @@ class RankGroup:
 
     def keep_alive(self) -> None:
         """Call this while waiting, or the other ranks would look hung to their agents."""
-        if time.monotonic() - self._last_call > 0.5:
+        if awake_time() - self._last_call > 0.5:
             self.call_all(_do_nothing)
 
     def dismiss(self) -> None:
@@ -81,7 +81,7 @@ class RankGroup:
     def _call(self, calls: list[_Call]) -> list[Any]:
         function, arguments = self._scatter(calls)
         results = _gather(function and function(self, *arguments), self._group)
-        self._last_call = time.monotonic()
+        self._last_call = awake_time()
         return results
 
     def _scatter(self, calls: list[_Call] | None) -> _Call:

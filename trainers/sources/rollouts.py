@@ -1,10 +1,10 @@
 """Batches for online methods: each version opens tickets, and workers deliver their outcomes."""
 
 import math
-import time
 
 from ...config.errors import Fatal, WorkersNeedRoom
 from ...data.group import FLAT
+from ...protocol.clock import awake_time
 from ...protocol.exchange.board import HEARTBEAT_POLL_SECONDS, Board
 from ...protocol.exchange.teaching import TeacherRequests
 from ...runtime.process import Process
@@ -71,8 +71,8 @@ class RolloutSource(BatchSource):
         self.board.serve(version.step, version.name, new_steps * self._prompts, share)
 
     def poll(self) -> None:
-        if time.monotonic() >= self._next_heartbeat_poll:
-            self._next_heartbeat_poll = time.monotonic() + HEARTBEAT_POLL_SECONDS
+        if awake_time() >= self._next_heartbeat_poll:
+            self._next_heartbeat_poll = awake_time() + HEARTBEAT_POLL_SECONDS
             self.board.reopen_abandoned()
         self.board.collect()
         self._teachers.advance(self.board.unconsumed)
@@ -106,7 +106,7 @@ class RolloutSource(BatchSource):
 
     def check_progress(self, what: str, since: float) -> None:
         patience = self._config.cluster.patience_seconds
-        if time.monotonic() - max(since, self.board.last_delivery) <= patience:
+        if awake_time() - max(since, self.board.last_delivery) <= patience:
             return
         if outage := self._outage():
             raise Fatal(f"after {patience:g} s, {outage}")

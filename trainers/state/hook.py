@@ -4,12 +4,12 @@ import asyncio
 import inspect
 import subprocess
 import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
 
 from ...config.errors import Fatal
 from ...config.schema import Config
+from ...protocol.clock import awake_time
 from ...protocol.weights.checkpoints import Checkpoints
 from ...runtime.children import become_child, kill_descendants, python_command
 from ...runtime.user_code import load_function
@@ -56,7 +56,7 @@ class Hook:
         have their first try; training does not wait for retries."""
         if self._call:
             name, process = self._call
-            if time.monotonic() > self._deadline and process.poll() is None:
+            if awake_time() > self._deadline and process.poll() is None:
                 kill_descendants(process.pid)
                 process.kill()
             if process.poll() is not None:
@@ -66,7 +66,7 @@ class Hook:
             folder = self._checkpoints.run.checkpoints / name
             command = python_command("trainers.state.hook", self._function, folder)
             self._call = name, subprocess.Popen(command)
-            self._deadline = time.monotonic() + self._seconds
+            self._deadline = awake_time() + self._seconds
         return len(self._new)
 
     def is_idle(self) -> bool:

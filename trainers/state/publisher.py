@@ -1,6 +1,5 @@
 """Publishes each step's weights as a delta or in full, with full copies to keep chains short."""
 
-import time
 from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
@@ -9,6 +8,7 @@ import torch
 
 from ...models.trained_weights import trained_weights
 from ...protocol import files
+from ...protocol.clock import awake_time
 from ...protocol.weights import versions
 from ...runtime.process import Process
 from ..parallel import storage
@@ -86,7 +86,7 @@ class Publisher:
         kind = "delta" if base else "full"
         if not (sealed := writer.seal_if_written(self.run.weights / name, kind, base, {})):
             return None
-        version = Version(step, name, sealed.size, time.monotonic() - update_ended)
+        version = Version(step, name, sealed.size, awake_time() - update_ended)
         self._delta_sizes = [*self._delta_sizes, version.size] if base and not has_copy else []
         self.last_full = self.last_full if base else version
         self.served, self._writing = [*self.served[-1:], name], None

@@ -1,7 +1,6 @@
 """When and how the ranks' state goes to disk, and comes back."""
 
 import logging
-import time
 from collections.abc import Collection
 from functools import partial
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 from ...models.export import write_model, write_version
 from ...models.trained_weights import trained_weights
 from ...protocol import files
+from ...protocol.clock import awake_time
 from ...protocol.weights import manifest, versions
 from ...protocol.weights.checkpoints import Checkpoints, find_lineage, newest_whole, step_of
 from ...runtime.process import Process
@@ -35,7 +35,7 @@ class Saver:
         self.attempt = self.run.attempt(process.assignment.attempt)
         self.checkpoints = Checkpoints(self.run, self.attempt, self.policy)
         self._saved_step = 0
-        self._saved_at = time.monotonic()
+        self._saved_at = awake_time()
         self._save_seconds: float | None = None
         self._writing: dict[str, Any] | None = None
         """The state for the manifest of the checkpoint that is under way."""
@@ -71,7 +71,7 @@ class Saver:
             return True
         # Where no weights are published, only a save tells how early to begin the job's last one.
         is_untimed = self._save_seconds is None and self._publisher.last_full is None
-        is_overdue = time.monotonic() - self._saved_at > 60 * policy.every_minutes
+        is_overdue = awake_time() - self._saved_at > 60 * policy.every_minutes
         return self.is_idle() and (is_untimed or is_overdue)
 
     def is_idle(self) -> bool:
@@ -87,7 +87,7 @@ class Saver:
         """Copy the ranks' state, and begin to write it. Call this when idle."""
         if step == self._saved_step:
             return
-        self._saved_step, self._saved_at = step, time.monotonic()
+        self._saved_step, self._saved_at = step, awake_time()
         self.recorder.flush()
         files.create_folder(self.checkpoints.folder(step))
         self.hook.announce(self.checkpoints.folder(step).name)
@@ -104,7 +104,7 @@ class Saver:
         """Point at the sealed checkpoint, and delete old ones but for the `protected` steps'."""
         self._writing, name = None, self.checkpoints.folder(self._saved_step).name
         self.checkpoints.commit(self._saved_step, protected)
-        self._save_seconds = time.monotonic() - self._saved_at
+        self._save_seconds = awake_time() - self._saved_at
         self._saved_at += self._save_seconds
         log.info("saved %s in %.1f s", name, self._save_seconds)
         self.hook.add(name)

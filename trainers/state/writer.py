@@ -2,7 +2,6 @@
 
 import math
 import threading
-import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...config import buffers
+from ...protocol.clock import awake_time
 from ...protocol.files import create_folder, retried
 from ...protocol.weights import manifest
 from ...protocol.weights.deltas import Snapshot, Span, write_delta
@@ -37,11 +37,11 @@ class WriteQueue:
     ) -> None:
         self._gather = gather
         self._thread = thread or ThreadPoolExecutor(1)
-        self.last_progress = time.monotonic()
+        self.last_progress = awake_time()
 
     def submit(self, work: Callable[..., Shards], *arguments: Any) -> Future[Shards]:
         def run() -> Shards:
-            self.last_progress = time.monotonic()
+            self.last_progress = awake_time()
             return work(*arguments)
 
         return self._thread.submit(run)
@@ -134,7 +134,7 @@ class StateWriter:
         write = next(write for write in self._writes.values() if write.folder == folder)
         if write.shards.done():
             return write.shards.result()
-        if time.monotonic() - max(write.queued_at, write.queue.last_progress) > self._patience:
+        if awake_time() - max(write.queued_at, write.queue.last_progress) > self._patience:
             raise TimeoutError(
                 f"writing {folder} has been stuck at one file for {self._patience:g} s. "
                 "If the filesystem is just slow, raise cluster.hang_timeout_seconds."
@@ -172,7 +172,7 @@ class StateWriter:
     def _join(
         self, slot: str, queue: WriteQueue, folder: Path, parts: list[Future[Shards]]
     ) -> None:
-        self._writes[slot] = _FolderWrite(folder, queue.join(parts), queue, time.monotonic())
+        self._writes[slot] = _FolderWrite(folder, queue.join(parts), queue, awake_time())
         self._writes[slot].shards.add_done_callback(lambda _: self.has_finished.set())
 
 

@@ -3,7 +3,6 @@
 import re
 import shutil
 import subprocess
-import time
 from pathlib import Path
 
 import pytest
@@ -18,6 +17,7 @@ from slurmrl.cluster.plan.placement import NodePlan, make_extra_plan, make_plan
 from slurmrl.config.errors import BadInput
 from slurmrl.config.load import load_config
 from slurmrl.config.schema import Cluster, Config
+from slurmrl.protocol.clock import awake_time
 from slurmrl.protocol.exchange.mailbox import Status
 from slurmrl.protocol.run.attempt import Failure
 
@@ -196,7 +196,7 @@ def test_only_a_worker_that_can_start_at_once_is_given_first_call(tmp_path):
     workers = Workers("unused", ["starting", "loading", "serving"], tmp_path, Cluster(), None)
     for child, is_loading in zip(workers.children[1:], (True, False), strict=True):
         child.status = Status(is_ready=True, is_loading=is_loading)
-        child._last_progress = time.monotonic()
+        child._last_progress = awake_time()
     assert workers.ready == ["serving"]
 
 

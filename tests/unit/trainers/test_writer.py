@@ -12,7 +12,7 @@ from slurmrl.trainers.state.writer import StateWriter, WriteQueue
 
 def test_slow_writes_may_take_any_time_while_a_stuck_one_may_not(tmp_path, monkeypatch):
     clock, disk = SimpleNamespace(now=0), Deferred()
-    monkeypatch.setattr(writer, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(writer, "awake_time", lambda: clock.now)
     queues = WriteQueue(), WriteQueue(thread=disk)
     saving = StateWriter(torch.device("cpu"), 1 << 40, queues=queues, patience=10)
     files = [(f"-{number}", {"w": torch.ones(2)}) for number in range(4)]
