@@ -1,6 +1,5 @@
 """The command that finds mistakes before the queue does."""
 
-import json
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,8 +12,7 @@ from ..config.load import load_config
 from ..config.profiles import find_profiles
 from ..protocol.run.memory import gibibytes
 from .flags import with_slurm_flags
-from .options import Json, Overrides, Profile
-from .results import printable
+from .options import Json, Overrides, Profile, to_json
 
 
 @with_slurm_flags
@@ -31,12 +29,12 @@ def check(
     for warning in report["warnings"]:
         print(f"warning: {warning}", file=sys.stderr)
     if as_json:
-        print(json.dumps(report))
+        print(to_json(report))
     else:
         for name, text in _lines(report).items():
             if text:
-                print(f"{name:<12}" + printable(text).replace("\n", "\n" + " " * 12))
-        print(f"\nThe first prompt, as the model sees it:\n{printable(report['first_prompt'])}")
+                print(f"{name:<12}" + text.replace("\n", "\n" + " " * 12))
+        print(f"\nThe first prompt, as the model sees it:\n{report['first_prompt']}")
     if report["fits"] is False:
         raise BadInput(report["refusal"])
 

@@ -50,11 +50,18 @@ def run(
     if output_root_path:
         configs = [replace(c, run_dir=_moved(c.run_dir or "", output_root_path)) for c in configs]
     if dry_run:
-        sys.stdout.buffer.write("".join(map(submit.dry_run, configs)).encode())
+        _show_script("".join(map(submit.dry_run, configs)))
     elif sweep:
         _run_sweep(configs, Path(words[0]), wait)
     else:
         _accompany(*submit.submit(configs[0], Path(words[0])), wait)
+
+
+def _show_script(script: str) -> None:
+    if sys.stdout.isatty():
+        print(script, end="")
+    else:  # it may be on its way to sbatch, so it stays exact in any locale
+        sys.stdout.buffer.write(script.encode(errors="surrogateescape"))
 
 
 def _moved(run_dir: str, root: Path) -> str:

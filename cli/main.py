@@ -1,11 +1,12 @@
 """The entry point of dispatch_job: it finds the command, and turns errors into exit statuses."""
 
 import gc
-import io
 import logging
 import os
 import sys
+import traceback
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import typer
@@ -13,6 +14,7 @@ from typer.core import TyperGroup
 
 from ..config.errors import BadInput, Fatal, suggest
 from ..protocol.files import Damaged
+from ..runtime.terminal import guard_output
 
 _TOP_LEVEL_FLAGS = ("-h", "--help", "--install-completion", "--show-completion")
 # Each command's module in this folder and its function there, in the order of --help.
@@ -74,8 +76,7 @@ def make_app(only: str | None = None) -> typer.Typer:
 
 def main() -> None:
     """Exit with status 2 for bad input, and with 1 for a run that failed or is damaged."""
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a login node's locale may be plain ASCII
-        sys.stdout.reconfigure(errors="backslashreplace")
+    guard_output()
     api_log = logging.getLogger("slurmrl.api")
     api_log.handlers, api_log.propagate = [_ToStandardError()], False
     api_log.setLevel(logging.INFO)
@@ -85,10 +86,36 @@ def main() -> None:
         app = make_app(arguments[0] if arguments else None)
         gc.freeze()
         gc.enable()
-        app(arguments, prog_name="dispatch_job")
+        try:
+            app(arguments, prog_name="dispatch_job")
+        finally:
+            _flush_output()
     except (BadInput, Fatal, Damaged, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {_describe(error)}", file=sys.stderr)
         sys.exit(2 if isinstance(error, BadInput) else 1)
+
+
+def _flush_output() -> None:
+    """Flush before Python does, which would report a closed pipe or a full disk as a fault."""
+    try:
+        print(end="", flush=True)
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if not isinstance(error, BrokenPipeError):  # a reader such as `head` has had enough
+            raise Fatal(f"<stdout>: {error.strerror}") from None
+
+
+def _describe(error: Exception) -> str:
+    """Put an error into words. One from the system gets its paths in front."""
+    if not isinstance(error, OSError) or not error.strerror:
+        return str(error)
+    if names := [str(name) for name in (error.filename, error.filename2) if name is not None]:
+        return f"{' to '.join(names)}: {error.strerror}"
+    # A read or a write that fails names no file, but the function that made it knows the path.
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if paths := {str(value) for value in frame.f_locals.values() if isinstance(value, Path)}:
+            return f"{error.strerror}, while working on {' and '.join(sorted(paths))}"
+    return error.strerror
 
 
 def _with_command(arguments: list[str]) -> list[str]:

@@ -1,7 +1,8 @@
-"""The arguments that several commands share."""
+"""The arguments that several commands share, and the form of their JSON."""
 
+import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -20,3 +21,11 @@ Profile = Annotated[
     str | None, typer.Option(metavar="NAME|FILE|none", help="In place of your usual profile.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="For programs.")]
+
+
+def to_json(value: Any) -> str:
+    """One line of ASCII, which `guard_output` leaves exact. NaN and infinity become null."""
+    try:
+        return json.dumps(value, allow_nan=False)
+    except ValueError:
+        return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None))

@@ -1,6 +1,5 @@
 """The commands that read what a run has recorded: `logs`, `metrics`, `samples` and `verify`."""
 
-import json
 import math
 import re
 from typing import Annotated
@@ -13,7 +12,9 @@ from ..api.logs import logs as read_logs
 from ..config.errors import BadInput, Fatal
 from ..protocol.run.directory import Run
 from ..tracking.history import texts
-from .options import Json, RunDir
+from .options import Json, RunDir, to_json
+
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
 def logs(
@@ -26,13 +27,15 @@ def logs(
 ) -> None:
     """Print what the job, the ranks and the workers have logged."""
     for name, line in read_logs(Run.open(run_dir), role, node, follow):
-        print(f"[{name}] {line}", flush=follow)
+        # Libraries colour their logs and redraw progress bars. Spelt out, that would be clutter.
+        for part in _COLOUR.sub("", line).strip("\r").split("\r"):
+            print(f"[{name}] {part}", flush=follow)
 
 
 def metrics(run_dir: RunDir) -> None:
     """Print one JSON object per step."""
     for row in results.metrics(Run.open(run_dir)):
-        print(json.dumps(row))
+        print(to_json(row))
 
 
 def samples(
@@ -51,13 +54,13 @@ def samples(
     run, steps = Run.open(run_dir), _parse_steps(step or ":")
     for sample in results.samples(run, steps, min_reward, max_reward, reward):
         if as_json:
-            print(json.dumps(sample))
+            print(to_json(sample))
             continue
         parts = ", ".join(f"{n} {v:.3g}" for n, v in sample["rewards"].items() if v is not None)
         print("--- step {step}, row {row}, reward {reward:.3g}".format(**sample), f"({parts})")
         before, rest = texts(sample)
         images = "".join(f"\nimage: {path}" for path in sample.get("images", ()))
-        print(printable(f"{before}\n>>> {rest}{images}\n"))
+        print(f"{before}\n>>> {rest}{images}\n")
 
 
 def verify(run_dir: RunDir) -> None:
@@ -65,11 +68,6 @@ def verify(run_dir: RunDir) -> None:
     if problems := results.verify(Run.open(run_dir)):
         raise Fatal("the run directory is damaged:\n" + "\n".join(problems))
     print("The run directory is whole.")
-
-
-def printable(text: str) -> str:
-    """Spell out control characters, since a completion may hold a terminal's escape codes."""
-    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
 
 
 def _parse_steps(text: str) -> tuple[float, float]:

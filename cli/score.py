@@ -1,6 +1,5 @@
 """The command that tries the rewards on saved completions."""
 
-import json
 import sys
 from pathlib import Path
 from statistics import fmean
@@ -10,7 +9,7 @@ import typer
 
 from ..config.errors import Fatal
 from ..config.load import load_config
-from .options import Overrides
+from .options import Overrides, to_json
 
 
 def score(
@@ -23,7 +22,7 @@ def score(
 
     rewards, errors, count = [], [], 0
     for scored in score_file(load_config(config, overrides or []), file, hide_torch=True):
-        print(json.dumps(scored))
+        print(to_json(scored))
         count += 1
         if scored["reward"] is not None:
             rewards.append(scored["reward"])

@@ -1,6 +1,5 @@
 """`eval` and `export`, which work on a run's checkpoints in side jobs."""
 
-import json
 import os
 import shlex
 import sys
@@ -16,7 +15,7 @@ from ..api import export as exporting
 from ..config.errors import BadInput, Fatal
 from ..protocol.run.directory import Run
 from .flags import with_slurm_flags
-from .options import Overrides, RunDir
+from .options import Overrides, RunDir, to_json
 
 Wait = Annotated[bool, typer.Option("--wait", help="On Slurm too, stay until the end.")]
 
@@ -65,7 +64,7 @@ def evaluate(
     if wait:
         with _job_outlives_ctrl_c(report["job_id"]):
             report = evaluating.report(side, wait=True)
-    print(json.dumps(report) if as_json else _table(report))
+    print(to_json(report) if as_json else _table(report))
     if report["state"] == "failed":
         failed = [result for result in report["checkpoints"] if result["error"]]
         raise Fatal("\n".join("step {step} failed: {error}".format(**r) for r in failed))

@@ -1,6 +1,5 @@
 """`status`: how one run stands, or each of the user's runs."""
 
-import json
 from collections.abc import Iterator
 from datetime import datetime
 from itertools import groupby
@@ -12,7 +11,7 @@ import typer
 from ..api import status as api
 from ..config.durations import format_duration
 from ..protocol.run.directory import Run
-from .options import Json
+from .options import Json, to_json
 
 _NODES_SHOWN = 16
 
@@ -23,10 +22,10 @@ def status(
     """Show how a run stands, or list your runs."""
     if run_dir is None:
         runs = api.list_runs(in_full=as_json)
-        print(json.dumps(runs) if as_json else "\n".join(map(_listed, runs)) or "You have no runs.")
+        print(to_json(runs) if as_json else "\n".join(map(_listed, runs)) or "You have no runs.")
     else:
         report = api.status(Run.open(run_dir))
-        print(json.dumps(report) if as_json else "\n".join(_lines(report)))
+        print(to_json(report) if as_json else "\n".join(_lines(report)))
 
 
 def _listed(report: dict[str, Any]) -> str:

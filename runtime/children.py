@@ -14,6 +14,7 @@ import psutil
 
 from ..config.schema import Config
 from ..protocol.clock import awake_time, wait_until
+from .terminal import guard_output
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _OPEN_FILES = 1 << 17
@@ -26,6 +27,7 @@ def become_child(runs_user_code: bool = False) -> None:
         signal.signal(number, (lambda *_: None) if runs_user_code else signal.SIG_IGN)
     if runs_user_code:
         os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+        guard_output()  # on the login node, it prints to the user's terminal
     on_parent_death(signal.SIGKILL)
     start_logging()
 
