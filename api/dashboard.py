@@ -1,10 +1,12 @@
 """Bringing MLflow's copies of runs up to date. The run directory stays the record."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 from ..cluster.state import Queue, job_state, last_submission
 from ..config.errors import BadInput, Fatal
 from ..config.secrets import hide
+from ..protocol.files import Damaged
 from ..protocol.run.directory import Run
 from ..tracking.mlflow.sync import Mirror, chart_link
 
@@ -14,10 +16,14 @@ def push(runs: Sequence[Run]) -> Iterator[tuple[Run, str]]:
 
     If any could not be sent, it raises Fatal once all have been tried.
     """
-    uris = {run: last_submission(run).config.tracking.uri or "" for run in runs}
+    uris, problems = {}, []
+    for run in runs:
+        try:
+            uris[run] = last_submission(run).config.tracking.uri or ""
+        except (BadInput, Fatal, Damaged, OSError) as error:
+            problems.append(f"cannot sync {run.root}: {error}")
     if lacking := [str(run.root) for run, uri in uris.items() if not uri]:
         raise BadInput(f"--push: there is no tracking.uri in {', '.join(lacking)}")
-    problems = []
     for run, uri in uris.items():
         if found := sync({run: (mirror := Mirror(run, uri))}):
             problems += found
@@ -29,7 +35,11 @@ def push(runs: Sequence[Run]) -> Iterator[tuple[Run, str]]:
 
 def sync(mirrors: dict[Run, Mirror]) -> list[str]:
     """Send each run's state and new records to its mirror. Returns what went wrong."""
-    queue, problems = Queue(last for run in mirrors for last in run.submissions()[-1:]), []
+    jobs, problems = [], []
+    for run in mirrors:
+        with suppress(OSError, Damaged):  # the loop below meets it again, and reports it
+            jobs.append(last_submission(run))
+    queue = Queue(jobs)
     for run, mirror in mirrors.items():
         try:
             mirror.sync(job_state(last_submission(run), queue).state)

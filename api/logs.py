@@ -48,13 +48,16 @@ def logs(
     while True:
         is_last_pass = not follow or not job_state(last_submission(run)).is_alive
         for _ in range(10):  # Slurm is asked less often than the files are read
+            began = time.thread_time()
             for file in _log_files(run, with_hosts=node is not None):
                 if (path := file.path) and file.matches(role, node):
-                    for line in tails.setdefault(path, Tail(path)).lines():
-                        yield path.stem, line
+                    tail, name = tails.setdefault(path, Tail(path)), path.stem
+                    for line in tail.lines(is_last_pass):
+                        yield name, line.replace(b"\0", b"").rstrip(b"\n").decode(errors="replace")
             if is_last_pass:
                 return
-            time.sleep(0.5)
+            # Thousands of logs are read less often, to spare the login node and the filesystem.
+            time.sleep(min(max(0.5, 10 * (time.thread_time() - began)), 10))
 
 
 def _check_choice(run: Run, role: str | None, node: str | None, may_wait: bool) -> None:

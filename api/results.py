@@ -37,9 +37,9 @@ def samples(
 
     def is_wanted(sample: Record) -> bool:
         value = sample["rewards"].get(reward) if reward else sample["reward"]
-        return steps[0] <= sample["step"] <= steps[1] and value is not None and low <= value <= high
+        return value is not None and low <= value <= high
 
-    return history.samples(run, is_wanted)
+    return history.samples(run, is_wanted, steps)
 
 
 def verify(run: Run) -> list[str]:

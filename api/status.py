@@ -1,5 +1,7 @@
 """How one run stands, or each of the user's runs. docs/commands.md describes the fields."""
 
+import sys
+from bisect import bisect_right
 from contextlib import suppress
 from itertools import pairwise
 from statistics import median
@@ -12,6 +14,7 @@ from ..cluster.plan.placement import Plan, make_plan
 from ..cluster.state import Queue, extra_states, job_state, last_submission
 from ..config.errors import Fatal
 from ..protocol.files import Damaged
+from ..protocol.run.attempt import AttemptRecord
 from ..protocol.run.directory import Run
 from ..protocol.run.submission import Submission
 from ..protocol.weights.checkpoints import saved_step
@@ -75,17 +78,18 @@ def _report(run: Run, queue: Queue) -> dict[str, Any]:
     rows, evaluations, checkpoint_step, nodes = [], [], None, []
     with suppress(Fatal, Damaged):
         rows = history.newest(run, "loss", _RECENT_STEPS)
-        evaluations = history.newest(run, "eval_reward", 4)
+        if run.facts.rows.get("eval") and not submission.config.algorithm.is_offline:
+            evaluations = history.newest(run, "eval_reward", 4)  # if none, it reads the whole log
         checkpoint_step = saved_step(run) or None
     plan, memory, notes, failures = make_plan(submission.config), {}, [], []
     with suppress(Damaged):
         nodes = describe_nodes(run, submission, state, extras)
         plan, memory = placement(run, submission), describe_memory(run, submission)
         notes += [shortage.describe() for job in _jobs(run) for shortage in job.shortages()]
-    for attempt in run.attempts():
+    notes += _rewinds(run)
+    for attempt in history.recent_attempts(run):
         with suppress(Damaged):
-            if (record := attempt.record()) and record.note:
-                notes.append(record.note)
+            record = attempt.record()
             if record and record.submission == submission.number and (failed := attempt.failure()):
                 failures.append(f"attempt {attempt.number}: {failed.message}")
     for earlier, later in pairwise(run.submissions()):
@@ -118,6 +122,26 @@ def _report(run: Run, queue: Queue) -> dict[str, Any]:
         "failures": failures[-5:],
         "error": state.error,
     }
+
+
+def _rewinds(run: Run) -> list[str]:
+    """The note of each rewind. One is its submission's first attempt, so bisection finds it."""
+
+    def next_record(number: int) -> AttemptRecord:
+        for attempt in map(run.attempt, range(number, numbers.stop)):
+            with suppress(Damaged):
+                if record := attempt.record():
+                    return record
+        return AttemptRecord(sys.maxsize, "", 0)
+
+    numbers, notes, place = range(1, run.highest_attempt() + 1), [], 0
+    while place < len(numbers):
+        if (first := next_record(numbers[place])).note:
+            notes.append(first.note)
+        place = bisect_right(
+            numbers, first.submission, place + 1, key=lambda n: next_record(n).submission
+        )
+    return notes
 
 
 def _balance(plan: Plan, extras: list[Submission], rows: list[Record]) -> dict[str, Any]:

@@ -7,9 +7,9 @@ import socket
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -17,6 +17,9 @@ from ..api import dashboard as api
 from ..config.errors import BadInput
 from ..protocol.run.directory import Run
 from ..tracking.mlflow.sync import SYNC_SECONDS, Mirror, chart_link
+
+if TYPE_CHECKING:
+    from ..tracking.mlflow.dashboard import Server
 
 
 def dashboard(
@@ -29,7 +32,7 @@ def dashboard(
     ] = False,
 ) -> None:
     """Compare runs in MLflow's UI, served on loopback behind a token, until Ctrl-C."""
-    runs = list({run.id: run for run in map(Run.open, run_dirs)}.values())
+    runs = list({run.root.resolve(): run for run in map(Run.open, run_dirs)}.values())
     if push and port is not None:
         raise BadInput("--push starts no server, so it takes no --port")
     if push:
@@ -46,25 +49,37 @@ def _serve(runs: list[Run], port: int | None) -> None:
     keep_to_loopback()
     for ending in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(ending, signal.default_int_handler)
-    with suppress(KeyboardInterrupt), ExitStack() as stack:
-        store = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurmrl-")))
-        server = stack.enter_context(mlflow_server(store, port))
-        mirrors = {run: Mirror(run, server.uri, _label(run, runs), is_own=True) for run in runs}
-        link, is_first, reported = None, True, list[str]()
+    with suppress(KeyboardInterrupt):
         while True:
-            server.check()
-            problems = api.sync(mirrors)
-            for problem in problems:
-                if problem not in reported:
-                    print(f"warning: {problem}", file=sys.stderr)
-            if is_first:
-                print(f"MLflow is at {server.page}\nFrom your own machine: {_tunnel(server.port)}")
-            # The link changes with the first checkpoint, and with a rewind.
-            if (newest := chart_link(server.page, list(mirrors.values()))) not in (link, None):
-                print(f"Rewards: {newest}")
-            sys.stdout.flush()
-            link, is_first, reported = newest or link, False, problems
-            time.sleep(SYNC_SECONDS)
+            with (
+                tempfile.TemporaryDirectory(prefix="slurmrl-") as store,
+                mlflow_server(Path(store), port) as server,
+            ):
+                _keep_synced(runs, server)
+            print("warning: MLflow's store is lost. Building it again.", file=sys.stderr)
+            port = server.port
+
+
+def _keep_synced(runs: list[Run], server: "Server") -> None:
+    """Return only if the server's store is lost or damaged."""
+    mirrors = {run: Mirror(run, server.uri, _label(run, runs), is_own=True) for run in runs}
+    link, is_first, reported = None, True, list[str]()
+    while True:
+        server.check()
+        problems = api.sync(mirrors)
+        new = [problem for problem in problems if problem not in reported]
+        if new and not is_first and not server.has_sound_store():
+            return
+        for problem in new:
+            print(f"warning: {problem}", file=sys.stderr)
+        if is_first:
+            print(f"MLflow is at {server.page}\nFrom your own machine: {_tunnel(server.port)}")
+        # The link changes with the first checkpoint, and with a rewind.
+        if (newest := chart_link(server.page, list(mirrors.values()))) not in (link, None):
+            print(f"Rewards: {newest}")
+        sys.stdout.flush()
+        link, is_first, reported = newest or link, False, problems
+        time.sleep(SYNC_SECONDS)
 
 
 def _label(run: Run, runs: list[Run]) -> str | None:

@@ -46,7 +46,7 @@ class _RunByDefault(TyperGroup):
 
 
 class _ToStandardError(logging.Handler):
-    """Shows the API's warnings and progress, and leaves standard output to the result."""
+    """Shows warnings and the API's progress, and leaves standard output to the result."""
 
     def emit(self, record: logging.LogRecord) -> None:
         label = "warning: " if record.levelno >= logging.WARNING else ""
@@ -77,9 +77,9 @@ def make_app(only: str | None = None) -> typer.Typer:
 def main() -> None:
     """Exit with status 2 for bad input, and with 1 for a run that failed or is damaged."""
     guard_output()
-    api_log = logging.getLogger("slurmrl.api")
-    api_log.handlers, api_log.propagate = [_ToStandardError()], False
-    api_log.setLevel(logging.INFO)
+    for log in map(logging.getLogger, ("slurmrl.api", "slurmrl.tracking")):
+        log.handlers, log.propagate = [_ToStandardError()], False
+        log.setLevel(logging.INFO)
     try:
         arguments = _with_command(sys.argv[1:])
         gc.disable()  # importing makes no garbage, and looking for some takes a tenth of the start

@@ -52,9 +52,9 @@ class Progress:
     def _show_new_lines(self) -> None:
         if self._following:
             _, metrics, warnings = self._following
-            for row in metrics.records():
+            for row in metrics.records("step"):
                 print(self._step_line(row) if "loss" in row else _evaluation_line(row))
-            for warning in warnings.records():
+            for warning in warnings.records("text"):
                 print(f"warning: {warning['text']}", file=sys.stderr)
         sys.stdout.flush()
 

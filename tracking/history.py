@@ -8,7 +8,9 @@ from typing import Literal
 from ..data.store import Rows, prompt_text
 from ..protocol.run.attempt import Attempt
 from ..protocol.run.directory import Run
-from .log import Record, Tail, backwards
+from .log import Record, Tail, backwards, from_step
+
+_RECENT_ATTEMPTS = 50
 
 
 def surviving_attempts(run: Run) -> list[tuple[Attempt, float]]:
@@ -22,7 +24,7 @@ def surviving_attempts(run: Run) -> list[tuple[Attempt, float]]:
 def surviving(run: Run, log: Literal["metrics", "samples"]) -> Iterator[Record]:
     """Yield the records of one of the logs, without those of steps that were rolled back."""
     for attempt, last_step in surviving_attempts(run):
-        records = Tail(attempt.metrics if log == "metrics" else attempt.samples).records()
+        records = Tail(attempt.metrics if log == "metrics" else attempt.samples).records("step")
         yield from (record for record in records if record["step"] <= last_step)
 
 
@@ -49,10 +51,25 @@ def _joined(records: Iterable[Record]) -> list[Record]:
     return [rows[step] for step in sorted(rows)]
 
 
-def samples(run: Run, wanted: Callable[[Record], bool] = bool) -> Iterator[Record]:
+def logged_samples(
+    attempts: list[tuple[Attempt, float]], first: float, last: float
+) -> Iterator[Record]:
+    """Yield what `surviving_attempts` logged of the samples of some steps, and read no others."""
+    for attempt, last_step in attempts:
+        if first <= (end := min(last, last_step)):
+            for record in from_step(attempt.samples, first):
+                if record["step"] > end:
+                    break
+                yield record
+            first = end + 1
+
+
+def samples(
+    run: Run, wanted: Callable[[Record], bool] = bool, steps: tuple[float, float] = (0, math.inf)
+) -> Iterator[Record]:
     """Yield the logged training samples, each joined with its row's prompt and columns."""
     rows = Rows(run.data, "train")
-    for record in filter(wanted, surviving(run, "samples")):
+    for record in filter(wanted, logged_samples(surviving_attempts(run), *steps)):
         row = rows[record["row"]]
         sample = record | {"row": row.number, "data_set": row.data_set, "prompt": row.prompt}
         if "images" in record:
@@ -71,6 +88,13 @@ def texts(sample: Record) -> tuple[str, str]:
     return prompt_text(sample["conversation"][:first]), rest
 
 
+def recent_attempts(run: Run) -> list[Attempt]:
+    """The attempts whose warnings and failures are still of interest, oldest first."""
+    highest = run.highest_attempt()
+    return [run.attempt(n + 1) for n in range(max(0, highest - _RECENT_ATTEMPTS), highest)]
+
+
 def warnings(run: Run) -> list[str]:
-    """The warnings of all attempts, even of those that were rolled back."""
-    return [r["text"] for attempt in run.attempts() for r in Tail(attempt.warnings).records()]
+    """The warnings of the recent attempts, even of those that were rolled back."""
+    tails = (Tail(attempt.warnings) for attempt in recent_attempts(run))
+    return [record["text"] for tail in tails for record in tail.records("text")]

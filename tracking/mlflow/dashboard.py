@@ -4,11 +4,12 @@ import os
 import secrets
 import signal
 import socket
+import sqlite3
 import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -44,6 +45,16 @@ class Server:
         """Raise if the server has ended, since another user may then have taken its port."""
         if self.process.poll() is not None:
             raise Fatal(f"MLflow's server has ended:\n{self.log.read_text()[-2000:]}")
+
+    def has_sound_store(self) -> bool:
+        """False if the database is gone or damaged, as after a cleaner of /tmp has come by."""
+        address = f"{self.log.with_name('mlflow.db').as_uri()}?mode=ro"
+        try:
+            with closing(sqlite3.connect(address, timeout=60, uri=True)) as store:
+                store.execute("SELECT 1 FROM runs")
+                return store.execute("PRAGMA quick_check").fetchone() == ("ok",)
+        except sqlite3.Error:
+            return False
 
 
 def keep_to_loopback() -> None:

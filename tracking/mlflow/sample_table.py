@@ -1,15 +1,18 @@
 """A table of samples from all along a run, of bounded size however many the run keeps."""
 
 import json
+from itertools import islice
 
 from ...config.secrets import hide
 from ...data.store import Rows
 from ...protocol.run.directory import Run
 from .. import history
-from ..log import Record, Tail
+from ..log import Record
+from .names import legal_text
 
 IMAGE_FOLDER = "images"
 _STEPS, _PER_STEP, _IMAGES = 50, 8, 8
+_MOST_CELL_CHARACTERS = 1 << 18
 _COLUMNS = ("step", "row", "prompt", "completion", "reward")
 
 
@@ -18,22 +21,20 @@ class SampleTable:
 
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._tails: dict[tuple[int, float], Tail] = {}
-        self._kept: dict[int, list[Record]] = {}
-        self._stride = 1
+        self._kept: dict[tuple[int, int], list[Record]] = {}
+        """By attempt and step."""
 
     def update(self) -> bool:
-        """Read what is new, and say whether there was any."""
+        """Read the samples of the steps that are new to the table, and say whether it changed."""
         attempts = history.surviving_attempts(self._run)
-        tails = {(attempt.number, last): Tail(attempt.samples) for attempt, last in attempts}
-        if changed := tails.keys() != self._tails.keys():  # a restart may have rolled steps back
-            self._tails, self._kept, self._stride = tails, {}, 1
-        for (_, last), tail in self._tails.items():
-            for record in tail.records():
-                if record["step"] <= last:
-                    self._add(record)
-                    changed = True
-        return changed
+        newest = max((row["step"] for row in history.newest(self._run, "loss", 1)), default=0)
+        stride = 1 << (max(0, newest - 1) // _STEPS).bit_length()
+        before, self._kept = self._kept, {}
+        for step in [*range(1, newest, stride), newest] if attempts else ():
+            key = next(attempt.number for attempt, last in attempts if last >= step), step
+            samples = islice(history.logged_samples(attempts, step, step), _PER_STEP)
+            self._kept[key] = before.get(key) or list(samples)
+        return self._kept != before
 
     def images(self) -> set[str]:
         """The names of the images that the table shows."""
@@ -45,7 +46,8 @@ class SampleTable:
         width = min(_IMAGES, max((len(each.get("images", ())) for each in samples), default=0))
         for sample in samples:
             row = rows[sample["row"]]
-            texts = [hide(text, secrets) for text in history.texts(sample | {"prompt": row.prompt})]
+            whole = history.texts(sample | {"prompt": row.prompt})
+            texts = [legal_text(hide(text, secrets), _MOST_CELL_CHARACTERS) for text in whole]
             cells = [*map(_image_cell, sample.get("images", ())), *[None] * width][:width]
             data.append([sample["step"], row.number, *texts, sample["reward"], *cells])
         columns = [*_COLUMNS, *(f"image {number + 1}" for number in range(width))]
@@ -53,14 +55,6 @@ class SampleTable:
 
     def _samples(self) -> list[Record]:
         return [sample for samples in self._kept.values() for sample in samples]
-
-    def _add(self, record: Record) -> None:
-        if (step := record["step"]) not in self._kept:
-            while step > _STEPS * self._stride:
-                self._stride *= 2
-            self._kept = {s: kept for s, kept in self._kept.items() if (s - 1) % self._stride == 0}
-        if len(samples := self._kept.setdefault(step, [])) < _PER_STEP:
-            samples.append(record)
 
 
 def _image_cell(name: str) -> dict[str, str]:

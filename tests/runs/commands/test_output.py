@@ -2,6 +2,7 @@
 
 import errno
 import json
+import logging
 import os
 import shutil
 import subprocess
@@ -14,7 +15,6 @@ from harness import SUPPORT, Project
 from hypothesis import given
 from hypothesis import strategies as st
 
-from slurmrl.api.login_node import log
 from slurmrl.cli.main import main
 from slurmrl.protocol.run.directory import Run
 from slurmrl.runtime.terminal import guard_output, printable
@@ -34,8 +34,9 @@ def run(tmp_path):
 @pytest.fixture
 def call(monkeypatch, capsys):
     """Runs a command in this process. Returns its exit status and all that it printed."""
-    for name in ("handlers", "propagate"):  # which `main` sets
-        monkeypatch.setattr(log, name, getattr(log, name))
+    for log in map(logging.getLogger, ("slurmrl.api", "slurmrl.tracking")):
+        for name in ("handlers", "propagate"):  # which `main` sets
+            monkeypatch.setattr(log, name, getattr(log, name))
 
     def call(*arguments):
         monkeypatch.setattr(sys, "argv", ["dispatch_job", *map(str, arguments)])
