@@ -6,6 +6,7 @@ import sys
 import time
 from collections import deque
 from contextlib import suppress
+from itertools import islice
 from statistics import median
 
 from ..api.control import RunningJob
@@ -19,6 +20,7 @@ from ..tracking.log import Record, Tail
 from .status import gist
 
 _POLL_SECONDS = 0.3
+_MOST_PARTS = 4
 
 
 class Progress:
@@ -62,21 +64,35 @@ class Progress:
         steps = self._submission.config.trainer.steps
         self._step_seconds.append(row["step_seconds"])
         left = format_duration(median(self._step_seconds) * (steps - row["step"]))
-        name = "reward" if self._submission.config.has_rewards and "reward" in row else "loss"
+        has_reward = self._submission.config.has_rewards and row.get("reward") is not None
+        figure = _reward_figures(row, "reward") if has_reward else f"loss {row['loss'] or 0:.3f}"
         return (
-            f"step {row['step']:>{len(str(steps))}}/{steps}  {name} {row[name] or 0:.3f}  "
+            f"step {row['step']:>{len(str(steps))}}/{steps}  {figure}  "
             f"{row['tokens_per_second']:,.0f} tokens/s  {left} left"
         )
 
 
 def _evaluation_line(row: Record) -> str:
-    if "eval_loss" in row:
-        names = [name for name in ("eval_loss", "eval_accuracy") if row.get(name) is not None]
+    if row.get("eval_reward") is not None:
+        figures = _reward_figures(row, "eval_reward")
     else:
-        names = [name for name in row if name.startswith("eval_reward") and row[name] is not None]
-        names = names if len(names) > 2 else names[:1]  # a lone reward would repeat the sum
-    figures = (f"{name.rpartition('/')[2]} {row[name]:.3f}" for name in names)
-    return f"evaluation of step {row['step']}: {', '.join(figures)}"
+        names = [name for name in ("eval_loss", "eval_accuracy") if row.get(name) is not None]
+        figures = ", ".join(f"{name} {row[name]:.3f}" for name in names)
+    return f"evaluation of step {row['step']}: {figures}"
+
+
+def _reward_figures(row: Record, total: str) -> str:
+    """The weighted sum, and then the first of its parts, which show a reward of weight 0 too."""
+    parts = {
+        name.removeprefix(f"{total}/"): value
+        for name, value in row.items()
+        if name.startswith(f"{total}/") and value is not None
+    }
+    figures = f"{total} {row[total]:.3f}"
+    if list(parts.values()) in ([], [row[total]]):
+        return figures
+    shown = (f"{name} {value:.3f}" for name, value in islice(parts.items(), _MOST_PARTS))
+    return f"{figures} ({', '.join(shown)})"
 
 
 def follow(run: Run, submission: Submission) -> None:
