@@ -9,3 +9,7 @@ REQUEST_BYTES = 32 << 20
 IMAGE_PIXELS = 1 << 26
 ROW_TOO_LARGE = f"the row is larger than {ROW_BYTES >> 20} MiB"
 TOO_DEEP = f"it is nested more than {DEPTH} levels deep"
+
+LARGEST_REWARD = 1e15
+"""A critic's loss squares a reward, and adds that up over a batch's tokens in float32."""
+REWARD_RANGE = f"finite, and within the limit of ±{LARGEST_REWARD:g}"

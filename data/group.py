@@ -56,6 +56,8 @@ class EpisodeRecord:
     conversation: list[dict[str, Any]] = field(default_factory=list)
     side_conversations: list[list[dict[str, Any]]] = field(default_factory=list)
     """The conversations that an agent held apart from its last one."""
+    cut_by: str | None = None
+    """The config key of the last limit that it ran into."""
 
 
 @dataclass(frozen=True)

@@ -10,14 +10,17 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import IO, Any
 
 from ..config.errors import BadInput
 from ..config.references import user_file
 from ..config.schema import Environment
-from ..runtime.user_code import forget_folder, load_function
+from ..runtime.user_code import as_reward, forget_folder, load_function
 from .chat_server import ChatServer
-from .link import WorkerLink, as_reward, awaited, loading
+from .link import WorkerLink, awaited, loading
+
+_OUTPUT_BYTES, _LAST_LINE_BYTES = 64 << 20, 1 << 20
+_POLL_SECONDS = 0.2
 
 
 class UserAgent:
@@ -78,11 +81,14 @@ class UserAgent:
         ):
             print(json.dumps(row), file=given)
             given.seek(0)
-            status = subprocess.call(self._settings.command, stdin=given, stdout=out)
-            out.seek(max(0, out.tell() - (1 << 16)))
-            last_line = out.read().strip().rpartition(b"\n")[2]
+            status = _wait(subprocess.Popen(self._settings.command, stdin=given, stdout=out), out)
+            start = out.seek(max(0, out.seek(0, os.SEEK_END) - _LAST_LINE_BYTES))
+            _, is_whole, last_line = out.read().rstrip().rpartition(b"\n")
         if status:
             raise BadInput(f"environment.command ended with status {status}; see the worker's log")
+        if start and not is_whole and last_line.endswith(b"}"):  # it may hold the reward
+            limit = f"{_LAST_LINE_BYTES >> 20} MiB"
+            raise BadInput(f"environment.command's last line is longer than the limit of {limit}")
         with suppress(ValueError):
             if isinstance(result := json.loads(last_line), dict):
                 return result
@@ -95,6 +101,17 @@ class UserAgent:
         takes_all = any(p.kind == p.VAR_KEYWORD for p in parameters.values())
         named = {name: value for name, value in offered.items() if takes_all or name in parameters}
         return named | self._settings.args
+
+
+def _wait(command: subprocess.Popen[bytes], out: IO[bytes]) -> int:
+    """Returns the command's status, unless it first prints too much: its output is in memory."""
+    while os.fstat(out.fileno()).st_size <= _OUTPUT_BYTES:
+        if command.returncode is not None:
+            return command.returncode
+        with suppress(subprocess.TimeoutExpired):
+            command.wait(_POLL_SECONDS)
+    command.kill()
+    raise BadInput(f"environment.command printed more than the limit of {_OUTPUT_BYTES >> 20} MiB")
 
 
 @contextmanager

@@ -1,12 +1,16 @@
 """What a chat-completions request may hold. All else is refused, since it would be ignored."""
 
+import json
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ..config.errors import BadInput
-from ..models.images import Message, as_picture
+from ..models.chat.messages import is_too_deep
+from ..models.images import Message
+from .link import NESTED_TOO_DEEPLY
 
+_MOST_VALUES = 250_000
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Stop = Annotated[str, Field(min_length=1, max_length=256)]
 
@@ -45,18 +49,17 @@ class _ToolCall(BaseModel):
 
 class _Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[_Part] | None = None
+    content: str | Annotated[list[_Part], Field(fail_fast=True)] | None = None
     name: str | None = None
-    tool_calls: list[_ToolCall] | None = None
+    tool_calls: Annotated[list[_ToolCall], Field(fail_fast=True)] | None = None
     tool_call_id: str | None = None
 
     def normalized(self) -> Message:
         """The message as chat templates expect it: its content is text unless it has images."""
         message = self.model_dump(exclude_none=True)
         parts = self.content if isinstance(self.content, list) else []
-        for image in (images := [part for part in parts if isinstance(part, _ImagePart)]):
-            as_picture(image.image_url.url)  # raises for what is no inline image
-        if not images and not isinstance(self.content, str):
+        has_images = any(isinstance(part, _ImagePart) for part in parts)
+        if not has_images and not isinstance(self.content, str):
             message["content"] = "".join(part.text for part in parts if isinstance(part, _TextPart))
         return message | {"role": self.role.replace("developer", "system")}
 
@@ -73,9 +76,9 @@ class _ResponseFormat(_Strict):
 class ChatRequest(_Strict):
     """The body of a POST to /v1/chat/completions."""
 
-    messages: Annotated[list[_Message], Field(min_length=1)]
+    messages: Annotated[list[_Message], Field(min_length=1, fail_fast=True)]
     model: str | None = None
-    tools: list[_Tool] = []
+    tools: Annotated[list[_Tool], Field(fail_fast=True)] = []
     tool_choice: Literal["auto", "none"] = "auto"
     parallel_tool_calls: bool = True
     max_tokens: Annotated[int, Field(ge=1)] | None = None
@@ -112,10 +115,20 @@ class ChatRequest(_Strict):
         }
 
 
-def read_request(body: Any) -> ChatRequest:
-    """Validates parsed JSON, in which null means the default. Raises BadInput at a fault."""
+def read_request(content: bytes) -> ChatRequest:
+    """Parses and validates JSON, in which null means the default. Raises BadInput at a fault."""
+    if _count_values(content) > _MOST_VALUES:
+        raise BadInput(f"the request has more values than the limit of {_MOST_VALUES:,}")
+    try:
+        body = json.loads(content)
+    except ValueError as error:
+        raise BadInput(f"the request is not JSON: {error}") from None
+    except RecursionError:
+        raise BadInput(NESTED_TOO_DEEPLY) from None
     if not isinstance(body, dict):
         raise BadInput("the request must be a JSON object")
+    if is_too_deep(body):
+        raise BadInput(NESTED_TOO_DEEPLY)
     try:
         return ChatRequest.model_validate({k: v for k, v in body.items() if v is not None})
     except ValidationError as error:
@@ -123,3 +136,10 @@ def read_request(body: Any) -> ChatRequest:
         is_unknown = first["type"] == "extra_forbidden"
         why = "this parameter is not supported" if is_unknown else first["msg"]
         raise BadInput(f"{'.'.join(map(str, first['loc']))}: {why}") from None
+
+
+def _count_values(content: bytes) -> int:
+    """Counts without parsing, since parsed values may take thirty times the bytes of their text."""
+    unescaped = content.replace(b"\\\\", b"").replace(b'\\"', b"")
+    outside_strings = b"".join(unescaped.split(b'"', 4 * _MOST_VALUES)[::2])
+    return sum(map(outside_strings.count, b",[{"))

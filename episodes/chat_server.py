@@ -72,11 +72,11 @@ class ChatServer:
             return _refusal(413, f"the request is larger than {REQUEST_BYTES >> 20} MiB")
         hang_up = asyncio.ensure_future(http.receive())  # nothing else can follow the body
         try:
-            request = read_request(json.loads(body))
+            request = read_request(bytes(body))
             self._check_model_name(request.model)
             is_retry = http.headers.get("X-Stainless-Retry-Count", "0") != "0"  # OpenAI's clients
             answer = await self._link.chat(**request.for_worker(), is_retry=is_retry)
-        except (BadInput, ValueError, RecursionError) as error:
+        except (BadInput, ValueError) as error:
             is_limit = isinstance(error, Refused) and error.is_limit
             return _refusal(400, str(error), "context_length_exceeded" if is_limit else None)
         if hang_up.done():

@@ -10,9 +10,9 @@ from ..models.chat.messages import as_parts, joined
 from ..models.chat.tool_calls import BROKEN_CALL, has_broken_call
 from ..models.images import Message, as_picture, image_of, inline_part, map_images
 from ..protocol.clock import awake_time
-from ..runtime.user_code import load_function
+from ..runtime.user_code import as_reward, load_function
 from .gym import Gymnasium
-from .link import Refused, WorkerLink, as_reward, awaited, loading
+from .link import Refused, WorkerLink, awaited, loading
 from .python_tool import python_tool
 from .tools import Mistake, Tool
 
@@ -62,7 +62,7 @@ class EnvironmentLoop:
             try:
                 answer = await link.chat(messages, schemas)
             except Refused as refusal:
-                if refusal.is_limit and link.conversations:
+                if refusal.is_limit and link.answered:
                     return
                 raise
             reply, turn = answer["message"], answer["id"]

@@ -44,7 +44,7 @@ class Gymnasium:
                 return hint, self._invalid_reward, False
             action = self._actions[named[-1]]
         observation, reward, terminated, truncated, _ = self._env.step(action)
-        return self._shown(observation), float(reward), terminated or truncated
+        return self._shown(observation), reward, terminated or truncated
 
     def close(self) -> None:
         self._env.close()

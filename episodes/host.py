@@ -67,8 +67,10 @@ class EpisodeProcess:
         self.seconds += self.silence()
         self.open_calls += len(lines)
         try:
-            return [json.loads(hide(line.decode(), self._secrets)) for line in lines]
-        except ValueError:
+            texts = (hide(line.decode(), self._secrets) for line in lines)
+            # A message may hold a NaN, which the logs must not, since it is not JSON.
+            return [json.loads(text, parse_constant=lambda _: None) for text in texts]
+        except (ValueError, RecursionError):
             return [_failure("it wrote into the socket to its worker")]
 
     def silence(self) -> float:

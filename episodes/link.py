@@ -3,19 +3,23 @@
 import asyncio
 import inspect
 import json
-import math
 import socket
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..config.errors import BadInput
 from ..config.limits import REQUEST_BYTES
+from ..models.chat.messages import DEEPEST, is_too_deep
 from ..models.images import Message
-from ..runtime.user_code import explain
+from ..runtime.user_code import as_reward, explain
+from .prefix import Prefix
+
+_CONVERSATION_BYTES = 256 << 20
+NESTED_TOO_DEEPLY = f"the request is nested more deeply than the limit of {DEEPEST} levels"
 
 
 class Refused(BadInput):
@@ -26,8 +30,26 @@ class Refused(BadInput):
         self.is_limit = is_limit
 
 
+class _Sent(NamedTuple):
+    """The messages of a call, with their hash and their size as JSON."""
+
+    number: int = -1
+    messages: Prefix[Message] = Prefix()
+    digest: int = 0
+    size: int = 0
+
+    def plus(self, number: int, added: list[Message]) -> "_Sent":
+        digest, size = self.digest, self.size
+        for text in map(json.dumps, added):
+            digest, size = hash((digest, text)), size + len(text)
+        return _Sent(number, self.messages.plus(added), digest, size)
+
+
 class WorkerLink:
-    """The episode's end of the socket. It also collects what `finish` sends at the end."""
+    """The episode's end of the socket. It also collects what `finish` sends at the end.
+
+    A call that begins with the messages of the last one names that as its `base`, and sends only
+    the rest. Otherwise an episode's cost would grow with the square of its turns."""
 
     def __init__(self, channel: socket.socket) -> None:
         self._channel, self._lines = channel, channel.makefile("rb")
@@ -44,8 +66,8 @@ class WorkerLink:
         """The id of the last call with each prompt, by the prompt's hash."""
         self._numbers, self._lock = count(), threading.Lock()
         self._waiting: dict[int, Future[dict[str, Any]]] = {}
-        self.conversations: dict[int, list[Message]] = {}
-        """Each answered call's messages and reply, by the call's id."""
+        self.answered: list[tuple[_Sent, Message]] = []
+        """Each answered call, with its reply."""
         threading.Thread(target=self._listen, daemon=True).start()
 
     async def chat(
@@ -54,25 +76,34 @@ class WorkerLink:
         """Asks the model for a reply. Returns its `id`, `message`, `finish_reason` and `usage`."""
         if self.is_over:
             raise Refused("the episode is over", False)
-        number, prompt = next(self._numbers), hash(json.dumps([messages, tools]))
+        base = self.answered[-1][0] if self.answered else _Sent()
+        if messages[: len(base.messages)] != base.messages.to_list():
+            base = _Sent()
+        number, added = next(self._numbers), messages[len(base.messages) :]
+        if is_too_deep([*added, *tools]):
+            raise Refused(NESTED_TOO_DEEPLY, False)
+        if (sent := base.plus(number, added)).size > _CONVERSATION_BYTES:
+            limit = f"{_CONVERSATION_BYTES >> 20} MiB"
+            raise Refused(f"the conversation is larger than the limit of {limit}", False)
+        prompt = hash((sent.digest, json.dumps(tools)))
         earlier, self._latest[prompt] = self._latest.get(prompt), number
         if is_retry and earlier is not None:
             self.abandoned.add(earlier)
         reply = self._waiting[number] = Future()
-        asked = {"id": number, "messages": messages, "tools": tools}
+        asked = {"id": number, "base": base.number, "messages": added, "tools": tools}
         self._send(asked | options | {"is_retry": earlier in self.abandoned})
         if "refusal" in (answer := await asyncio.wrap_future(reply)):
             raise Refused(answer["refusal"], answer["is_limit"])
-        self.conversations[number] = [*messages, answer["message"]]
+        self.answered.append((sent, answer["message"]))
         return answer
 
     def score_turns(self, scorer: Callable[..., Any]) -> None:
         """Adds the scorer's value for each answered call to that turn's reward."""
 
         async def score_all() -> None:
-            for number, conversation in list(self.conversations.items()):
-                value = await awaited(scorer(conversation, self.task["row"]))
-                self.add_reward(number, as_reward(value, "environment.scorer"))
+            for sent, reply in list(self.answered):
+                value = await awaited(scorer([*sent.messages.to_list(), reply], self.task["row"]))
+                self.add_reward(sent.number, as_reward(value, "environment.scorer"))
 
         asyncio.run(score_all())
 
@@ -88,7 +119,8 @@ class WorkerLink:
         # Half of a character, as from a file's odd name, would fail in the tokenizer.
         line = json.dumps(message, ensure_ascii=False).encode(errors="replace") + b"\n"
         if len(line) > REQUEST_BYTES:
-            raise Refused(f"the conversation is larger than {REQUEST_BYTES >> 20} MiB", False)
+            limit = f"{REQUEST_BYTES >> 20} MiB"
+            raise Refused(f"what one turn adds is larger than the limit of {limit}", False)
         with self._lock:
             self._channel.sendall(line)
 
@@ -100,15 +132,6 @@ class WorkerLink:
 async def awaited(result: Any) -> Any:
     """The value of what a user's function returned, whether that is async or not."""
     return await result if inspect.isawaitable(result) else result
-
-
-def as_reward(value: Any, source: str) -> float | None:
-    """Checks a reward from the user's code. `source` names that code in the error."""
-    if value is None:
-        return None
-    if isinstance(value, str) or not hasattr(value, "__float__") or not math.isfinite(value):
-        raise BadInput(f"{source} must give a finite number or None, not {value!r:.200}")
-    return float(value)
 
 
 @contextmanager

@@ -23,8 +23,8 @@ def python_tool(
     def python(code: str) -> str:
         """Run a Python program, and return what it prints. Nothing is kept between calls."""
         ran = sandbox.execute(_printing_last_value(code), None, "", seconds)
-        if not ran.kept_limits:
-            raise Mistake("the program used too much time, memory or output")
+        if ran.exceeded:
+            raise Mistake(f"the program went past its limit of {ran.exceeded}")
         if not ran.ended_well:
             raise Mistake(_shortened(ran.output + ran.errors.strip().rpartition("\n")[2]))
         return _shortened(ran.output)

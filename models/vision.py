@@ -6,6 +6,7 @@ if their images are, and a sequence can be cut or packed anywhere.
 
 from functools import lru_cache
 from importlib import import_module
+from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -47,21 +48,26 @@ class Vision:
         self._layout = lru_cache(4096)(self._find_layout)
         self.pixels = lru_cache(_CACHED_IMAGES)(self._pixels)
 
-    def expand(self, ids: list[int], shown: list[Picture], known: dict[str, Picture]) -> list[int]:
+    def expand(
+        self, ids: list[int], shown: list[Picture], known: dict[str, Picture], most: float = inf
+    ) -> list[int]:
         """Replaces each placeholder in `ids` by the tokens of the next of the images `shown`.
 
-        New images are added to `known`, whose order gives each image its number.
+        New images are added to `known`, whose order gives each image its number. Once there are
+        more than `most` tokens, it returns those, and decodes no more images.
         """
         if ids.count(self.token_id) != len(shown):
             raise BadInput(
                 f"the text has {ids.count(self.token_id)} places for an image, and there are "
                 f"{len(shown)} images. {self._processor.image_token} may not stand in plain text."
             )
-        expanded, pictures = [], iter(shown)
+        expanded, pictures = list[int](), iter(shown)
         for token in ids:
             if token != self.token_id:
                 expanded.append(token)
                 continue
+            if len(expanded) > most:
+                break
             layout = self._layout(picture := next(pictures))
             known.setdefault(picture.name, picture)
             features = iter(feature_ids(list(known).index(picture.name), len(layout)))

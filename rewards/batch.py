@@ -1,15 +1,17 @@
 """What one call of a reward gets and returns, and the base class of the built-in rewards."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from ..config.errors import BadInput
 from ..data.store import Row
 from ..models.chat.thoughts import final_reply
-from ..runtime.user_code import explain
+from ..runtime.user_code import as_reward, explain
 from .outage import looks_like_outage
+
+_MOST_FIELDS, _LONGEST_FIELD_NAME = 256, 200
 
 
 @dataclass(frozen=True)
@@ -54,16 +56,34 @@ class Result:
         return result
 
     def put(self, index: int, value: Any) -> None:
-        """Record a completion's value: a finite number, None, or verl's dict with a `score`."""
-        if isinstance(value, dict) and "score" in value:  # verl's
-            for name in value.keys() - {"score"}:
-                self.details.setdefault(str(name), [None] * len(self.values))[index] = value[name]
+        """Record a completion's value: a number, None, or verl's dict with a `score`."""
+        if isinstance(value, dict) and "score" in value:
+            fields = {str(name): item for name, item in value.items() if name != "score"}
+            check_fields(fields)
+            for name, item in fields.items():
+                self.details.setdefault(name, [None] * len(self.values))[index] = item
             value = value["score"]
-        if value is not None and (isinstance(value, str) or not hasattr(value, "__float__")):
-            raise BadInput(f"it must give a number or None, not {value!r:.200}")
-        if value is not None and not math.isfinite(value):
-            raise BadInput(f"it gave {float(value)}")
-        self.values[index] = None if value is None else float(value)
+        self.values[index] = as_reward(value)
+
+    def check_weighted(self, weight: float) -> None:
+        """Count a value as failed if it is too large once it is weighted."""
+        for index, value in enumerate(self.values):
+            if value and index not in self.errors:
+                try:
+                    as_reward(weight * value, f"with its weight of {weight:g}, it")
+                except BadInput as error:
+                    self.errors[index] = str(error)
+
+
+def check_fields(names: Collection[str]) -> None:
+    """Refuse what a reward reports beside a completion's score, if it would swamp the logs."""
+    if len(names) > _MOST_FIELDS:
+        raise BadInput(f"it reports more fields than the limit of {_MOST_FIELDS}")
+    if len(name := max(names, key=len, default="")) > _LONGEST_FIELD_NAME:
+        raise BadInput(
+            f"it reports a field whose name is past the limit of {_LONGEST_FIELD_NAME} characters: "
+            f"{name!r:.80}"
+        )
 
 
 class Builtin:

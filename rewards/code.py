@@ -66,12 +66,12 @@ def _same_lines(*outputs: str) -> bool:
 def _program(text: str, row: Row, has_tests: bool) -> str:
     """Extract the last block that is marked as Python, else the last block, else all the text."""
     blocks = re.findall(
-        r"```[ \t]*(\w*)[^\n`]*\n(.*?)(?:```(?!`)(?=[ \t]*(?:\n|<|\Z))|\Z)", text, re.S
+        r"```[ \t]*+(\w*+)[^\n`]*+\n(.*?)(?:```(?!`)(?=[ \t]*(?:\n|<|\Z))|\Z)", text, re.S
     )
     marked = [code for language, code in blocks if language.lower().startswith("py")]
     programs = marked or [code for _, code in blocks] or [text]
     # Unit tests need a definition, and not the example of its use that follows.
-    defining = [p for p in programs if has_tests and re.search(r"(?m)^\s*(def|class) ", p)]
+    defining = [p for p in programs if has_tests and re.search(r"(?m)^[ \t]*(def|class) ", p)]
     program, name = (defining or programs)[-1], row.columns.get("entry_point")
     start = str(row.columns.get("prompt"))
     if not (program.strip() and code_prompt(row)):

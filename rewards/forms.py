@@ -3,7 +3,6 @@
 import asyncio
 import copy
 import inspect
-import math
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,8 +10,9 @@ from ..config.errors import BadInput, suggest
 from ..config.schema import Reward
 from ..data.columns import fold, spelling
 from ..runtime.user_code import load_function
-from .batch import Batch, Result
+from .batch import Batch, Result, check_fields
 
+_LARGEST_DETAIL, _LONGEST_DETAIL = 1e30, 1000
 _VERL_BATCH = {
     "data_sources": "data_source",
     "solution_strs": "solution_str",
@@ -91,6 +91,11 @@ class UserReward:
 
 def _for_trl(batch: Batch, steps: int, details: dict[str, list[Any]]) -> dict[str, Any]:
     """Return TRL's keyword arguments. What the function logs goes into `details`."""
+
+    def log_extra(column: Any, values: Any) -> None:
+        details[str(column)] = list(values)
+        check_fields(details)
+
     row, count = batch.row, len(batch.texts)
     columns = {fold(name): value for name, value in row.columns.items()} | row.columns
     as_messages = [[{"role": "assistant", "content": text}] for text in batch.texts]
@@ -106,8 +111,8 @@ def _for_trl(batch: Batch, steps: int, details: dict[str, list[Any]]) -> dict[st
         "completions": list(batch.texts) if isinstance(row.prompt, str) else as_messages,
         "completion_ids": batch.token_ids,
         "trainer_state": SimpleNamespace(global_step=batch.step, max_steps=steps),
-        "log_extra": lambda column, values: details.update({str(column): list(values)}),
-        "log_metric": lambda name, value: details.update({str(name): [value] * count}),
+        "log_extra": log_extra,
+        "log_metric": lambda name, value: log_extra(name, [value] * count),
     }
 
 
@@ -124,13 +129,15 @@ def _for_verl(batch: Batch, text: str) -> dict[str, Any]:
 
 
 def plain_detail(value: Any) -> float | str | None:
-    """Reduce a value that a reward logged to a finite number, a short text or None."""
+    """Reduce what a reward logged to a number that can be averaged, a short text or None."""
     if value is None or isinstance(value, str):
-        return value and value[:1000]
+        return value and value[:_LONGEST_DETAIL]
     try:
-        return number if math.isfinite(number := float(value)) else None
-    except (TypeError, ValueError, OverflowError):
-        return str(value)[:1000]
+        return number if abs(number := float(value)) <= _LARGEST_DETAIL else None
+    except OverflowError:
+        return None
+    except (TypeError, ValueError, RuntimeError):  # the last is torch's, for several numbers
+        return str(value)[:_LONGEST_DETAIL]
 
 
 async def _gather(waiting: dict[int, Any]) -> list[Any]:

@@ -74,6 +74,7 @@ class Scoring:
         unscored: set[int] = set()
         for index, call in self._calls.items():
             name, result, fallback = names[index], call.result(), rewards[index].on_failure
+            result.check_weighted(rewards[index].weight)
             scores.parts[name] = list(result.values)
             scores.details |= {f"{name}/{key}": column for key, column in result.details.items()}
             scores.failures.counts[name] = 0
@@ -94,9 +95,6 @@ class Scoring:
                     unscored.add(place)
             values = (scores.parts[name][place] or 0.0 for name in names)
             total = sum((r.weight * value for r, value in zip(rewards, values, strict=True)), 0.0)
-            if place not in unscored and not math.isfinite(total):
-                self._add_failure(scores, DECLINED, place, "the rewards' sum is not finite")
-                unscored.add(place)
             scores.totals.append(None if place in unscored else total)
         return scores
 

@@ -54,9 +54,8 @@ class RewardProcess:
         if self._process and not self._calls % _CALLS_BETWEEN_COUNTS and self._has_leaked():
             self.kill()
         self.load(index)
-        reply = self._ask(
-            {"index": index, "batch": vars(batch) | {"row": vars(batch.row)}}, timeout
-        )
+        request = {"index": index, "batch": vars(batch) | {"row": vars(batch.row)}}
+        reply = self._ask(request, timeout, f"rewards.{index}.timeout_seconds")
         errors = {int(place): text for place, text in reply["errors"].items()}
         return Result(reply["values"], errors, reply["details"], reply["is_outage"])
 
@@ -92,14 +91,18 @@ class RewardProcess:
                 command, stdin=theirs.fileno(), env=user_environment(self._config), process_group=0
             )
 
-    def _ask(self, request: dict[str, Any], timeout: float) -> dict[str, Any]:
+    def _ask(
+        self, request: dict[str, Any], timeout: float, limit: str = "the limit for loading"
+    ) -> dict[str, Any]:
         if self._process is None:
             self._start()
         try:
             reply = json.loads(self._exchange(json.dumps(request).encode() + b"\n", timeout))
         except TimeoutError:
             self.kill()
-            raise RewardFailed(f"it took more than {timeout:g} s, and was killed") from None
+            raise RewardFailed(
+                f"it took more than {timeout:g} s ({limit}), and was killed"
+            ) from None
         except (OSError, ValueError):
             raise RewardFailed(f"its process died with status {self.kill()}") from None
         if "error" in reply:

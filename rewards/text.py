@@ -169,7 +169,7 @@ def _choice(text: str, has_ended: bool) -> str | None:
         letters = {_letter(_CHOICE.match(content)) for content in final_boxes(text, boxes)}
         return letters.pop() if len(letters) == 1 else None
     starts = [mark.end() for mark in re.finditer(_ANNOUNCED, text)]
-    is_list = re.search(r"(?m)^\W*A[.)].*\n+\W*B[.)]", text)  # the options, restated
+    is_list = re.search(r"(?m)^[^\w\n]*+A[.)].*+\n\W*+B[.)]", text)  # the options, restated
     # A letter alone counts even without an end, since one token may be all that was allowed.
     if not is_list and (has_ended or re.fullmatch(r"\W*[A-Za-z]\W*", text)):
         starts.insert(0, 0)

@@ -1,6 +1,7 @@
-"""A user's `file.py:function`: loading it, and explaining its errors."""
+"""A user's `file.py:function`: loading it, checking its rewards, and explaining its errors."""
 
 import importlib.util
+import math
 import os
 import sys
 import traceback
@@ -10,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from ..config.errors import BadInput, suggest
+from ..config.limits import LARGEST_REWARD, REWARD_RANGE
 from ..config.references import user_file
 
 _HEADING = "Traceback (most recent call last):\n"
@@ -24,6 +26,21 @@ def load_function(reference: str) -> Callable[..., Any]:
         defined = [n for n, value in vars(module).items() if callable(value) and n[0] != "_"]
         raise BadInput(f"{path} has no function {name!r}. {suggest(name, defined)}")
     return function
+
+
+def as_reward(value: Any, source: str = "it") -> float | None:
+    """Check a reward, which may be any library's scalar. `source` names the code that gave it."""
+    if value is None:
+        return None
+    if isinstance(value, str) or not hasattr(value, "__float__"):
+        raise BadInput(f"{source} must give a number or None, not {value!r:.200}")
+    try:
+        number = float(value)
+    except OverflowError:
+        number = math.inf
+    if not abs(number) <= LARGEST_REWARD:
+        raise BadInput(f"{source} gave {number:g}, but a reward must be {REWARD_RANGE}")
+    return number
 
 
 def explain(error: BaseException) -> str:

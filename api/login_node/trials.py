@@ -25,7 +25,8 @@ _TRIAL_SECONDS = 10.0
 _SERVED = ("judge", "remote")
 # No other completion, and no other machine, would mend these errors.
 _CERTAIN = re.compile(
-    r"^(TypeError: .* missing \d+ required|NameError: |the row has no |it must return a list)",
+    r"^(TypeError: .* missing \d+ required|NameError: |the row has no |it must return a list"
+    r"|it reports (more fields|a field whose name))",
     re.MULTILINE,
 )
 _MISSING_KEY = re.compile(rf"^KeyError: (?!'?{MADE_UP_COMPLETION}'?$)", re.MULTILINE)

@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 
 from ..durations import parse_duration
 from ..errors import BadInput, suggest
+from ..limits import LARGEST_REWARD, REWARD_RANGE
 from ..references import EPISODE_REWARDS, is_function, reward_names, user_functions
 from ..schema import BUILTIN_REWARDS, Config
 from .combinations import check_method
@@ -61,6 +62,12 @@ def _validate_rewards(config: Config) -> None:
         if reward.fn not in BUILTIN_REWARDS and not is_function(reward.fn):
             advice = suggest(reward.fn, [*BUILTIN_REWARDS, "file.py:function"])
             raise BadInput(f"rewards.{index}.fn: unknown reward {reward.fn!r}. {advice}")
+        if max(1, abs(reward.weight)) * max(1, abs(reward.on_failure or 0)) > LARGEST_REWARD:
+            raise BadInput(
+                f"rewards.{index}: weight, on_failure and their product must be {REWARD_RANGE}"
+            )
+    if max(abs(config.environment.on_failure or 0), config.environment.penalty) > LARGEST_REWARD:
+        raise BadInput(f"environment.on_failure and environment.penalty must be {REWARD_RANGE}")
 
 
 def _refuse_repeats(key: str, names: list[str | None]) -> None:

@@ -6,13 +6,14 @@ from contextlib import suppress
 from typing import Any
 
 from ..images import Message
-from .messages import joined
+from .messages import is_too_deep, joined
 from .thoughts import split_thought
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 BROKEN_CALL = 'Error: a call is <tool_call>{"name": ..., "arguments": {...}}</tool_call>'
 """What the model is told about a call that cannot be read."""
-_CALL = re.compile(f"{OPEN}(.*?){CLOSE}", re.S)
+# A call that is never closed matches too, or each opening tag would be followed to the text's end.
+_CALL = re.compile(rf"{OPEN}(?:(.*?){CLOSE}|.*)", re.S)
 _OFFER = (
     "You can call these tools:\n{tools}\nTo call one, write "
     '<tool_call>{{"name": NAME, "arguments": {{...}}}}</tool_call>'
@@ -59,7 +60,8 @@ def read_reply(text: str, id_prefix: str) -> Message:
             call = json.loads(found[1])
             arguments = call.get("arguments", {})
             arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-            if isinstance(call["name"], str) and isinstance(arguments, dict):
+            is_object = isinstance(arguments, dict) and not is_too_deep(arguments)
+            if isinstance(call["name"], str) and is_object:
                 function = {"name": call["name"], "arguments": _json(arguments)}
                 _json(function).encode()  # an escape may be half of a character
                 calls.append(

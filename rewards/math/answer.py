@@ -20,7 +20,7 @@ _SYMBOL = r"(?:\\[a-zA-Z]+|(?<![a-zA-Z])[a-zA-Z](?![a-zA-Z])|[\d_]|[^\w=\n])"
 _BARE_LATEX = r"(?<![^\s=])[^\s=$]{0,40}?(?:\\[a-zA-Z]|[\d)]\^|\d_\{?\d)[^\s=$]{0,200}"
 _VALUE = re.compile(rf"(?P<formula>{_FORMULA})|(?P<number>{_NUMBER})", re.DOTALL)
 _LISTS = r"\s*(?:,|,?\s*(?:and|or)(?: maybe| perhaps| possibly)?|to)\s*(?:[a-z]\s*=\s*)?|-"
-_OR_ANOTHER = re.compile(rf"(?i)[\s$,(]*(?:\\[)\]])?[\s,(]*or (?:maybe |perhaps )?({_NUMBER})")
+_OR_ANOTHER = re.compile(rf"(?i)[\s$,(]*+(?:\\[)\]])?[\s,(]*+or (?:maybe |perhaps )?({_NUMBER})")
 _MARK = re.compile(r"(?i)####(?!#)(?![ \t]*\d+[.)][ \t]+\S)|\banswers?(?: is\b:?| are\b:?|\s*:)")
 _SUPPOSES = re.compile(r"(?i)\b(?:maybe|perhaps|if|whether|suppose)\b[^.,\n]*\Z")
 _RETRACTS = re.compile(r"(?i)\b(?:wait|actually|mistake|oops)\b|\bno,")
@@ -138,7 +138,7 @@ def _announced(text: str, expected: list[Part], has_ended: bool) -> list[Part] |
         # "Answer:" may also head the whole working, whose first line is not its result.
         is_last = mark[0] == "####" or not re.search(r"\d", after)
         parts = read(statement)
-        if not is_last and re.search(r"\d[^=]*=", statement):
+        if not is_last and re.search(r"\d", statement.rpartition("=")[0]):
             continue
         if parts and not any(_is_text(part, expected) for part in parts):
             return parts + ([*read(hedge[1])] if (hedge := _OR_ANOTHER.match(after)) else [])

@@ -51,6 +51,9 @@ _SEPARATOR = re.compile(
     rf"(?<![\d.])(?<!\d,){_GROUPED}|((?:\s*(?:[,;]|\b(?:and|or)\b|\\text\{{\s*(?:and|or)\s*\}}))+)"
 )
 _SHORT = {"k": " thousand", "K": " thousand", "M": " million", "B": " billion"}
+_CURRENCY = f"[{DOLLAR}€£¥₹]"
+_BEFORE_UNIT = re.compile(r"(?:[\d})\]]|\\pi)(?=\s*(?:[^\W\d_]|[°%]|\\text|\\mu|\\Omega))")
+_MOST_FACTORS = 16  # each power in a unit looks like the end of a value too
 _NAME = r"(?:\\?[a-zA-Z]+|\\text\{[^{}]*\})(?:_\{?\w+\}?)?"
 
 
@@ -83,7 +86,9 @@ def tidy(text: str) -> str:
         text = re.sub("[⁻⁰¹²³⁴-⁹]+", r"^{\g<0>}", text)
         text = re.sub("[₀-₉]+", r"_{\g<0>}", text)
         signs = str.maketrans(_SIGNS)
-        text = unicodedata.normalize("NFKC", text.translate(signs)).translate(signs)
+        # In pieces, because normalizing takes quadratic time on a run of combining marks.
+        pieces = re.findall(r"(?s).{1,500}", text.translate(signs))
+        text = "".join(unicodedata.normalize("NFKC", piece) for piece in pieces).translate(signs)
     for pattern, replacement in _REWRITES:
         text = pattern.sub(replacement, text)
     return text
@@ -143,7 +148,7 @@ def _value(text: str) -> Part:
     text = text.partition("\\approx")[0].strip() or text  # the exact value comes first
     text = re.sub(r"\\text\{([\d\s.,:()-]*)\}", r"\1", text).strip()
     text = re.sub(r"^\((-?[\d.]+)\)$", r"\1", text)
-    if priced := re.fullmatch(rf"(-?)\s*([{DOLLAR}€£¥₹])\s*(.+)", text):
+    if priced := re.fullmatch(rf"(-?)\s*({_CURRENCY})(?![-\s]*{_CURRENCY})\s*(.+)", text):
         amount = re.sub(r"\s*(?:\\text\{\s*)?([kKMB])\}?$", lambda m: _SHORT[m[1]], priced[3])
         part = _value(priced[1] + amount)
         dollars = read_unit(" dollars", True) if priced[2] == DOLLAR else None
@@ -155,7 +160,7 @@ def _value(text: str) -> Part:
     if re.search(r"\\(?:sin|cos|tan|cot|sec|csc)", text):  # degrees are then no unit of the answer
         text = re.sub(r"(?<![\d.])([\d.]+)°", r"(\\frac{\1 \\pi}{180})", text)
     outside = _outside_brackets(text)
-    for end in re.finditer(r"(?:[\d})\]]|\\pi)(?=\s*(?:[^\W\d_]|[°%]|\\text|\\mu|\\Omega))", text):
+    for end in list(_BEFORE_UNIT.finditer(text))[-_MOST_FACTORS:]:
         head, tail = text[: end.end()], text[end.end() :]
         if not outside[end.end()] or head.startswith("\\text") or _words_in(head):
             continue

@@ -71,6 +71,8 @@ _SPELT_OUT = {
     r"\\cdot": " ",
 }
 _POWERS = {"square": 2, "sq": 2, "cubic": 3, "cu": 3}
+# Repeated words, as in `square square ... km`, would make numbers too long to work with.
+_HIGHEST_POWER, _LARGEST_MAGNITUDE = 9, 10**100
 # These change or hedge the number before them, so they cannot be dropped as a unit can.
 _NO_UNIT = re.compile(
     r"(?i)or|not|no|maybe|perhaps|least|most|than|plus|minus|over|factorial|squared|cubed|root|pi"
@@ -154,6 +156,8 @@ def read_unit(text: str, follows_number: bool) -> Unit | None:
                 return None
             factors.add((*(known or (singular, Fraction(1))), power * int(token[3] or 1)))
             power = 1
+        if abs(power) > _HIGHEST_POWER or magnitude > _LARGEST_MAGNITUDE:
+            return None
     return Unit(" ".join(text.split()), magnitude, frozenset(factors))
 
 

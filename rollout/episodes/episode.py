@@ -5,15 +5,27 @@ from functools import partial
 from typing import Any
 
 from ...config.errors import BadInput, Fatal
+from ...config.limits import LARGEST_REWARD, REWARD_RANGE
 from ...data.group import ToolUse
 from ...data.order import derive_seed
-from ...models.images import Message, Picture, as_picture, image_of, map_images, stored_part
+from ...models.images import (
+    Message,
+    Picture,
+    as_picture,
+    image_names,
+    image_of,
+    map_images,
+    stored_part,
+)
 from ..engines.base import Completion, Request
 from ..text import Problem
-from .transcript import ModelCall, OverLimit, Prompter, without_retries
+from .transcript import MAX_TOKENS, ModelCall, OverLimit, Prompter, without_retries
 
 _CALLS_A_TURN = 4
 """Retries count as no turn, so the calls have a limit of their own: this many for each turn."""
+_MOST_IMAGES = 1024
+_MOST_GROUP_IMAGES = 32_767  # the ids of their features are int32
+_MAX_TURNS = "environment.max_turns"
 
 
 @dataclass
@@ -27,7 +39,8 @@ class EpisodeResult:
     reward: float | None = None
     turn_rewards: list[float] = field(default_factory=list)
     mistakes: int = 0
-    truncated: bool = False
+    cut_by: str | None = None
+    """The config key of the last limit that it ran into."""
     error: str | None = None
     has_given_up: bool = False
     """The user's agent failed after it ran into a limit, and so gave no reward."""
@@ -43,15 +56,18 @@ class Episode:
         """`index` is its sample's in the group, whose episodes all add to the same `pictures`."""
         self.problem, self.index, self.seed = problem, index, problem.seeds[index]
         self._config, self._pictures = prompter.config, pictures
-        self._prompter = prompter.with_defaults(problem.row.system, problem.row.template_args)
-        self._calls: list[ModelCall] = []
+        self._prompter = prompter.for_episode(problem.row.system, problem.row.template_args)
+        self._calls: dict[int, ModelCall] = {}
+        self._images: dict[int, int] = {}
+        """Both are by the call's number. The second counts the images in its messages."""
         self._asked: dict[int, dict[str, Any]] = {}
         """What the process sent for each unanswered call, by the call's number."""
-        self._turns, self._met_limit = 0, False
+        self._turns = 0
+        self._refused_by: str | None = None
 
     @property
     def unanswered_calls(self) -> list[ModelCall]:
-        return [call for call in self._calls if call.reply is None]
+        return [call for call in self._calls.values() if call.reply is None]
 
     def ask(self, asked: dict[str, Any], caller: object) -> Request:
         """Turns a message of the episode's process into a request with the key `(caller, call)`.
@@ -59,17 +75,20 @@ class Episode:
         Raises BadInput for what cannot be generated, which the caller passes to `refuse`."""
         number, limits = asked["id"], self._config.environment
         turns = self._turns if asked["is_retry"] else self._turns + 1
-        if turns > limits.max_turns or len(self._calls) >= _CALLS_A_TURN * limits.max_turns:
-            raise OverLimit(f"the episode has had its environment.max_turns={limits.max_turns}")
-        messages = map_images(asked["messages"], self._store)
-        call = self._prompter.call(number, messages, asked["tools"], self._calls, self._pictures)
-        if (room := self._prompter.max_tokens - len(call.prompt_ids)) < 1:
-            raise OverLimit(
-                f"the {len(call.prompt_ids)} tokens leave no room in environment.max_tokens="
-                f"{self._prompter.max_tokens}"
-            )
-        self._turns = turns
-        self._calls.append(call)
+        if turns > limits.max_turns:
+            raise OverLimit("the episode has had its", _MAX_TURNS, limits.max_turns)
+        if len(self._calls) >= _CALLS_A_TURN * limits.max_turns:
+            retried = f"with its retries, the episode has made {_CALLS_A_TURN} calls for each of"
+            raise OverLimit(retried, _MAX_TURNS, limits.max_turns)
+        images = self._images.get(asked["base"], 0) + len(image_names(asked["messages"]))
+        if images > _MOST_IMAGES:
+            raise BadInput(f"the conversation has more images than the limit of {_MOST_IMAGES:,}")
+        base, added = self._calls.get(asked["base"]), map_images(asked["messages"], self._store)
+        call = self._prompter.call(number, base, added, asked["tools"], self._pictures)
+        if (room := self._prompter.max_tokens - len(call.prompt)) < 1:
+            too_long = f"the {len(call.prompt)} tokens leave no room in"
+            raise OverLimit(too_long, MAX_TOKENS, self._prompter.max_tokens)
+        self._turns, self._calls[number], self._images[number] = turns, call, images
         self._asked[number] = asked
         most = min(room, self._config.rollout.max_new_tokens, asked.get("max_tokens") or room)
         endings = list(asked.get("stop", ()))
@@ -77,7 +96,7 @@ class Episode:
             endings.append(self._prompter.chat.call_end)
         return Request(
             (caller, call),
-            call.prompt_ids,
+            call.prompt.to_list(),
             [derive_seed(self.seed, len(self._calls))],
             self.problem.temperature,
             self.problem.top,
@@ -89,10 +108,10 @@ class Episode:
 
     def refuse(self, asked: dict[str, Any], error: Exception) -> dict[str, Any]:
         """Returns the answer to a message at which `ask` has raised an error."""
-        is_limit = isinstance(error, OverLimit)
-        self._met_limit |= is_limit
+        if isinstance(error, OverLimit):
+            self._refused_by = error.key
         why = str(error) if isinstance(error, BadInput) else f"cannot use the messages: {error!r}"
-        return {"id": asked["id"], "refusal": why, "is_limit": is_limit}
+        return {"id": asked["id"], "refusal": why, "is_limit": isinstance(error, OverLimit)}
 
     def answer(self, call: ModelCall, completion: Completion) -> dict[str, Any]:
         """Records the completion, and returns the answer to send to the episode's process."""
@@ -106,25 +125,27 @@ class Episode:
         reply: Message = {"role": "assistant", "content": text}
         if call.tools and asked.get("may_call", True):
             reply = chat.parse_reply(text, f"call_{self.seed:x}_{call.number}")
-        call.completion, call.reply = completion, reply
-        call.is_cut = not has_ended and len(ids) != asked.get("max_tokens")
+        self._prompter.record(call, completion, reply)
+        if not has_ended and len(ids) != asked.get("max_tokens"):
+            had_room = len(ids) >= self._config.rollout.max_new_tokens
+            call.cut_by = "rollout.max_new_tokens" if had_room else MAX_TOKENS
         finish = "length" if not has_ended else "tool_calls" if "tool_calls" in reply else "stop"
-        tokens = {"prompt_tokens": len(call.prompt_ids), "completion_tokens": len(ids)}
+        tokens = {"prompt_tokens": len(call.prompt), "completion_tokens": len(ids)}
         return {"id": call.number, "message": reply, "finish_reason": finish, "usage": tokens}
 
     def result(self, end: dict[str, Any]) -> EpisodeResult:
         """Sums the episode up, given the last message of its process."""
         if "fatal" in end:
             raise Fatal(end["fatal"])
-        calls = without_retries(self._calls, end.get("abandoned", []))
+        calls = without_retries([*self._calls.values()], {*end.get("abandoned", ())})
         result = EpisodeResult(calls, self._pictures, end.get("reward"), error=end.get("error"))
         result.tools = {name: ToolUse(**use) for name, use in end.get("tools", {}).items()}
         if not calls:
             result.error = result.error or "the episode ended before the model said anything"
             return result
-        hit_limit = [call.is_cut for call in calls]
-        hit_limit[-1] |= self._met_limit
-        result.truncated = any(hit_limit)
+        hit_limit = [call.cut_by for call in calls]
+        hit_limit[-1] = hit_limit[-1] or self._refused_by
+        result.cut_by = next(filter(None, reversed(hit_limit)), None)
         if hit_limit[-1] and end.get("agent_failed"):
             result.has_given_up, result.error = True, None
         rewards, mistakes = (dict(end.get(name, ())) for name in ("rewards", "mistakes"))
@@ -133,10 +154,14 @@ class Episode:
             result.mistakes += count
             penalty = self._config.environment.penalty * (count + 1 if is_at_limit else count)
             result.turn_rewards.append(rewards.get(call.number, 0.0) - penalty)
+        if (total := sum(map(abs, result.turn_rewards))) > LARGEST_REWARD:
+            result.error = f"its turns' rewards add up to {total:g}, which must be {REWARD_RANGE}"
         return result
 
     def _store(self, part: dict[str, Any]) -> dict[str, Any]:
         """Moves an inline image into the group's pictures, and returns a part that names it."""
+        if len(self._pictures) >= _MOST_GROUP_IMAGES:
+            raise BadInput(f"its group has more images than the limit of {_MOST_GROUP_IMAGES:,}")
         picture = as_picture(image_of(part))
         return stored_part(self._pictures.setdefault(picture.name, picture))
 

@@ -29,7 +29,7 @@ def reward_batch(problem: Problem, results: list[EpisodeResult]) -> Batch:
         problem.block.version,
         [call.conversation for call in lasts],
         [call.first_reply_index for call in lasts],
-        [call.is_cut for call in lasts],
+        [bool(call.cut_by) for call in lasts],
     )
 
 
@@ -76,7 +76,7 @@ def _describe_failure(problem: Problem, result: EpisodeResult, why: str) -> str:
 def _shared_prefix(sequences: list[list[ModelCall]]) -> np.ndarray:
     """The group's prompt, of one token at least. Each branch repeats the prompt's last token, so
     that one may be a placeholder."""
-    prompts = [sequence[0].prompt_ids for sequence in sequences]
+    prompts = [sequence[0].prompt.to_list() for sequence in sequences]
     return np.array(os.path.commonprefix(prompts) or [0])  # noqa: RUF071
 
 
@@ -85,12 +85,13 @@ def _sample(
 ) -> Sample:
     """Each sequence becomes a branch, which begins at the position `start`."""
     sampled, turns, branches = Completion(), [], []
+    turn_of = {call: turn for turn, call in enumerate(result.calls)}
     for sequence in sequences:
         for call in sequence:
             sampled.extend(call.completion)
-            turns += [result.calls.index(call)] * len(call.sampled_positions)
+            turns += [turn_of[call]] * len(call.sampled_positions)
         predictors = np.concatenate([call.sampled_positions for call in sequence]) - 1 - start
-        branches.append(Branch(np.array(sequence[-1].token_ids[start:-1]), predictors))
+        branches.append(Branch(np.array(sequence[-1].tokens.to_list()[start:-1]), predictors))
     parts = dict(zip(EPISODE_REWARDS, (result.reward, sum(result.turn_rewards)), strict=True))
     reward = scored["reward"]
     continued = {call.parent for call in result.calls}
@@ -100,11 +101,11 @@ def _sample(
         np.array(sampled.logprobs),
         np.array(sampled.versions),
         text=last[-1]["content"] if last else "",
-        truncated=result.truncated,
+        truncated=bool(result.cut_by),
         reward=None if reward is None else reward + sum(part or 0.0 for part in parts.values()),
         rewards=scored["rewards"] | parts,
         details=scored["details"],
         extras=top_token_arrays(sampled) | {TURN: np.array(turns, np.int32)},
         branches=branches,
-        episode=EpisodeRecord(result.turn_rewards, result.mistakes, last, others),
+        episode=EpisodeRecord(result.turn_rewards, result.mistakes, last, others, result.cut_by),
     )

@@ -2,12 +2,15 @@
 
 import copy
 import json
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any
 
 from ...config.errors import BadInput
 from ...config.schema import Config
 from ...data.prompts import Decoder
+from ...episodes.prefix import Prefix
 from ...models.chat.formats import chat_format
 from ...models.chat.messages import with_parsed_arguments
 from ...models.checks import episode_limit
@@ -17,10 +20,15 @@ from ...protocol.run.directory import Run
 from ..engines.base import Completion
 
 _MOST_CHARACTERS_A_TOKEN = 32  # so that a text far past the limit is never tokenized
+MAX_TOKENS = "environment.max_tokens"
 
 
 class OverLimit(BadInput):
-    """An episode has used up its turns or its tokens."""
+    """An episode has used up its turns or its tokens. `key` is that limit's in the config."""
+
+    def __init__(self, what: str, key: str, limit: int) -> None:
+        super().__init__(f"{what} {key}={limit}")
+        self.key = key
 
 
 @dataclass(eq=False)
@@ -28,42 +36,31 @@ class ModelCall:
     """One call to the model. The fields with defaults are set when the engine has answered."""
 
     number: int
-    messages: list[Message]
+    messages: Prefix[Message]
+    digests: Prefix[int]
+    """For each message, a hash of the conversation up to it."""
     tools: list[dict[str, Any]]
-    fingerprint: list[Any]
-    """The tools and the messages in a form that can be compared across calls."""
-    prompt_ids: list[int]
+    prompt: Prefix[int]
     parent: "ModelCall | None"
     """The earlier call whose conversation it goes on with."""
+    first_reply_index: int
+    """The index of the model's first reply among the conversation's messages."""
     completion: Completion = field(default_factory=Completion)
+    tokens: Prefix[int] = field(default_factory=Prefix)
+    """The prompt and the completion."""
     reply: Message | None = None
     is_trimmed: bool = False
     """A stop string was sampled, which the reply leaves out."""
-    is_cut: bool = False
-    """A limit of the run ended the reply, and not one that the user's agent asked for."""
-
-    @property
-    def token_ids(self) -> list[int]:
-        return self.prompt_ids + self.completion.token_ids
+    cut_by: str | None = None
+    """The config key whose limit ended the reply. One that the agent asked for does not count."""
 
     @property
     def sampled_positions(self) -> range:
-        return range(len(self.prompt_ids), len(self.token_ids))
-
-    @property
-    def first_reply_index(self) -> int:
-        """The index of the model's first reply among the conversation's messages."""
-        return self.parent.first_reply_index if self.parent else len(self.messages)
+        return range(len(self.prompt), len(self.tokens))
 
     @property
     def conversation(self) -> list[Message]:
-        return [*self.messages, self.reply or {}]
-
-    def is_continued_by(self, fingerprint: list[Any]) -> bool:
-        """Whether those messages begin with this call's and its reply, and then go on."""
-        if self.reply is None or len(fingerprint) <= (length := len(self.fingerprint) + 1):
-            return False
-        return fingerprint[:length] == [*self.fingerprint, _fingerprint(self.reply)]
+        return [*self.messages.to_list(), self.reply or {}]
 
 
 class Prompter:
@@ -83,54 +80,99 @@ class Prompter:
             token.content for token in tokenizer.added_tokens_decoder.values() if token.special
         ]
         self._image_tokens = [tokenizer.convert_ids_to_tokens(vision.token_id)] if vision else []
+        self._answered: dict[tuple[str, int], ModelCall] = {}
+        """By the call's tools, and the digest of its messages and its reply."""
+        self._turns_of_form, self._needs_history = Counter[tuple](), False
 
-    def with_defaults(self, system: str | None, template_args: dict[str, Any]) -> "Prompter":
-        """A prompter for the episodes of one row."""
+    def for_episode(self, system: str | None, template_args: dict[str, Any]) -> "Prompter":
+        """A prompter for one episode, with its row's defaults."""
         prompter = copy.copy(self)
         prompter.chat = self.chat.with_defaults(system, template_args)
+        prompter._answered, prompter._turns_of_form = {}, Counter()
         return prompter
 
     def call(
         self,
         number: int,
-        messages: list[Message],
+        base: ModelCall | None,
+        added: list[Message],
         tools: list[dict[str, Any]],
-        earlier: list[ModelCall],
         pictures: dict[str, Picture],
     ) -> ModelCall:
-        """Makes a call, whose parent is the longest of the `earlier` ones that it continues."""
-        fingerprint = [tools, *map(_fingerprint, messages)]
-        parents = [call for call in earlier if call.is_continued_by(fingerprint)]
-        parent = max(parents, key=lambda call: (len(call.fingerprint), call.number), default=None)
-        ids = None
+        """Makes a call whose messages are those of `base`, and then the `added` ones."""
+        self._check_size(added)
+        messages, digests = (base.messages, base.digests) if base else (Prefix(), Prefix())
+        _, *more = accumulate(added, _digest, initial=digests.to_list()[-1] if digests else 0)
+        messages, digests = messages.plus(added), digests.plus(more)
+        parent, listed, ids = self._find_parent(digests, tools), messages.to_list(), None
         if parent and not parent.is_trimmed and not self.config.environment.rerender:
-            ids = self._continued(parent, messages, pictures)
+            ids = self._continued(parent, listed, pictures)
         if ids is None:
             try:
-                escaped, variables = self._for_template(messages, tools)
+                escaped, variables = self._for_template(listed, tools)
                 text = self.chat.render(escaped, **variables)
             except Exception as error:  # a chat template can raise anything
                 raise BadInput(f"the chat template refuses these messages: {error}") from None
-            ids = self._encode(text, messages, pictures)
+            ids = Prefix[int]().plus(self._encode(text, listed, pictures))
         if not ids:
             raise BadInput("the prompt has no tokens")
-        return ModelCall(number, messages, tools, fingerprint, ids, parent)
+        first_reply_index = parent.first_reply_index if parent else len(messages)
+        return ModelCall(number, messages, digests, tools, ids, parent, first_reply_index)
+
+    def record(self, call: ModelCall, completion: Completion, reply: Message) -> None:
+        """Completes a call, from which later ones may then go on."""
+        call.completion, call.reply = completion, reply
+        call.tokens = call.prompt.plus(completion.token_ids)
+        key = json.dumps(call.tools, sort_keys=True), _digest(call.digests.to_list()[-1], reply)
+        self._answered[key] = max(call, self._answered.get(key, call), key=lambda c: c.number)
+
+    def _check_size(self, added: list[Message]) -> None:
+        """Spares the template what cannot fit. A reply is left out, as its thought may be too."""
+        size = sum(len(str(m["content"])) for m in added if m["role"] != "assistant")
+        if size > _MOST_CHARACTERS_A_TOKEN * self.max_tokens:
+            raise OverLimit(f"{size:,} characters exceed", MAX_TOKENS, self.max_tokens)
+        if len(added) > self.max_tokens:
+            raise OverLimit(f"{len(added):,} messages exceed", MAX_TOKENS, self.max_tokens)
+
+    def _find_parent(self, digests: Prefix[int], tools: list[dict[str, Any]]) -> ModelCall | None:
+        """The longest earlier call whose messages and reply these begin with, and go on from."""
+        offered = json.dumps(tools, sort_keys=True)
+        keys = ((offered, digest) for digest in reversed(digests.to_list()[:-1]))
+        return next(filter(None, map(self._answered.get, keys)), None)
 
     def _continued(
         self, parent: ModelCall, messages: list[Message], pictures: dict[str, Picture]
-    ) -> list[int] | None:
+    ) -> Prefix[int] | None:
         """The parent's tokens, and then what the template renders after the parent's reply.
 
         Returns None if the template does not show where that begins."""
-        index = len(parent.messages)
-        escaped, variables = self._for_template(messages, parent.tools)
-        if (after := self.chat.render_after_reply(escaped, index, **variables)) is None:
+        if (after := self._render_after(parent, messages)) is None:
             return None
-        ids = self._encode(after, messages[index + 1 :], pictures)
+        ids = self._encode(after, messages[len(parent.messages) + 1 :], pictures)
         if parent.completion.token_ids[-1] in self.stops:  # the model has ended the turn itself
             end = next((i for i, token in enumerate(ids[:3]) if token in self.stops), None)
             ids = ids if end is None else ids[end + 1 :]
-        return parent.token_ids + ids
+        return parent.tokens.plus(ids)
+
+    def _render_after(self, parent: ModelCall, messages: list[Message]) -> str | None:
+        """Renders what follows the parent's reply as if that were the first, or each turn would
+        render all before it. But a template may number its turns or images. So the 1st, 2nd, 4th
+        and so on of each form are compared with the whole, which takes over if they differ."""
+
+        def render(shown: list[Message], index: int) -> str | None:
+            escaped, variables = self._for_template(shown, parent.tools)
+            return self.chat.render_after_reply(escaped, index, **variables)
+
+        first, index = parent.first_reply_index, len(parent.messages)
+        if first == index or self._needs_history:
+            return render(messages, index)
+        after = render(messages[:first] + messages[index:], first)
+        form = tuple((m["role"], bool(image_names([m]))) for m in messages[index + 1 :])
+        self._turns_of_form[form] += 1
+        if self._turns_of_form[form].bit_count() == 1:
+            short, after = after, render(messages, index)
+            self._needs_history = after != short
+        return after
 
     def _for_template(
         self, messages: list[Message], tools: list[dict[str, Any]]
@@ -145,29 +187,32 @@ class Prompter:
         self, text: str, messages: list[Message], pictures: dict[str, Picture]
     ) -> list[int]:
         if len(text) > _MOST_CHARACTERS_A_TOKEN * self.max_tokens:
-            raise OverLimit(
-                f"{len(text):,} characters exceed environment.max_tokens={self.max_tokens}"
-            )
+            raise OverLimit(f"{len(text):,} characters exceed", MAX_TOKENS, self.max_tokens)
         ids = self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
         shown = [pictures[name] for name in image_names(messages)]
-        return self._vision.expand(ids, shown, pictures) if self._vision else ids
+        return self._vision.expand(ids, shown, pictures, self.max_tokens) if self._vision else ids
 
 
-def without_retries(calls: list[ModelCall], abandoned: list[int]) -> list[ModelCall]:
+def without_retries(calls: list[ModelCall], abandoned: set[int]) -> list[ModelCall]:
     """The calls whose answers reached the user's agent, less those that it threw away: it asked
     again with the same prompt, and went on from the other answer."""
     continued = {call.parent for call in calls if call.parent}
-    settled = [call.prompt_ids for call in continued]
+    settled = defaultdict[int, list[Prefix[int]]](list)  # their prompts, by length
+    for call in continued:
+        settled[len(call.prompt)].append(call.prompt)
     received = [call for call in calls if call.reply is not None and call.number not in abandoned]
-    return [call for call in received if call in continued or call.prompt_ids not in settled]
+    return [
+        call
+        for call in received
+        if call in continued or not any(map(call.prompt.starts_with, settled[len(call.prompt)]))
+    ]
 
 
 def as_sequences(calls: list[ModelCall]) -> list[list[ModelCall]]:
     """Groups the calls into sequences, in which each call's tokens are a prefix of the next's."""
     sequences: list[list[ModelCall]] = []
     for call in reversed(calls):
-        ids = call.token_ids
-        following = (s for s in reversed(sequences) if s[0].prompt_ids[: len(ids)] == ids)
+        following = (s for s in reversed(sequences) if s[0].prompt.starts_with(call.tokens))
         if sequence := next(following, None):
             sequence.insert(0, call)
         else:
@@ -186,9 +231,9 @@ def _escape_tokens(value: Any, tokens: list[str]) -> Any:
     return value
 
 
-def _fingerprint(message: Message) -> Any:
-    """What stays the same when a user's agent sends a reply back in its client's own form."""
+def _digest(before: int, message: Message) -> int:
+    """Hashes what stays the same when an agent sends a reply back in its client's own form."""
     content, calls = message["content"], with_parsed_arguments([message])[0].get("tool_calls")
     named = [[call["function"].get(key) for key in ("name", "arguments")] for call in calls or ()]
     text = content.strip() if isinstance(content, str) else content
-    return message["role"], text, json.dumps(named, sort_keys=True)
+    return hash((before, json.dumps([message["role"], text, named], sort_keys=True)))

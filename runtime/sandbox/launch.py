@@ -63,10 +63,10 @@ class Execution:
 
     output: str
     errors: str
-    kept_limits: bool
-    """Whether it stayed within the limits on time, memory, processes and output."""
+    exceeded: str | None
+    """The limit that it ran into, in words: of time, memory, processes or output."""
     ended_well: bool
-    """Whether it also exited with status 0, after its tests, if any, had all passed."""
+    """Whether it kept its limits and exited with status 0, after any tests had passed."""
 
 
 class Sandbox:
@@ -122,34 +122,38 @@ class Sandbox:
                 preexec_fn=continue_under_reaper,
             )
             try:
-                kept_limits = self._watch(process, awake_time() + seconds)
+                exceeded = self._watch(process, seconds)
             finally:
                 process.send_signal(END)
                 process.wait()
             reported = os.pread(report.fileno(), 100, 0).decode(errors="replace")
             # If the job is still there, the sandbox failed before the program began.
-            if kept_limits and reported.startswith('{"program"'):
+            if not exceeded and reported.startswith('{"program"'):
                 raise OSError(os.pread(err.fileno(), 1000, 0).decode(errors="replace").strip())
             sizes = {file: os.fstat(file.fileno()).st_size for file in (out, err)}
-            kept_limits = kept_limits and max(sizes.values()) < self._output_bytes
+            if max(sizes.values()) >= self._output_bytes:
+                exceeded = f"{self._output_bytes >> 20} MiB of output"
             texts = [os.pread(f.fileno(), sizes[f], 0).decode(errors="replace") for f in (out, err)]
-            ended_well = kept_limits and not process.returncode and reported == job["proof"]
-            return Execution(texts[0], texts[1], kept_limits, ended_well)
+            ended_well = not exceeded and not process.returncode and reported == job["proof"]
+            return Execution(texts[0], texts[1], exceeded, ended_well)
 
-    def _watch(self, process: subprocess.Popen[bytes], deadline: float) -> bool:
-        """Wait for the process, and return False once it passes a limit. The kernel limits each
+    def _watch(self, process: subprocess.Popen[bytes], seconds: float) -> str | None:
+        """Wait for the process, or return the limit that it passes. The kernel limits each
         process's memory, and this limits their sum."""
+        deadline = awake_time() + seconds
         while (left := deadline - awake_time()) > 0:
             with suppress(subprocess.TimeoutExpired):
                 process.wait(min(left, _POLL_SECONDS))
-                return True
+                return None
             resident, descendants = 0, psutil.Process(process.pid).children(recursive=True)
             for descendant in descendants:
                 with suppress(psutil.Error):
                     resident += descendant.memory_info().rss
-            if resident > self._memory_bytes or len(descendants) > 2 * _MOST_PROCESSES:
-                break
-        return False
+            if resident > self._memory_bytes:
+                return f"{self._memory_bytes >> 20} MiB of memory"
+            if len(descendants) > 2 * _MOST_PROCESSES:
+                return f"{_MOST_PROCESSES} processes"
+        return f"{seconds:g} s"
 
     def _bubblewrap(self) -> list[str]:
         """Return the command's prefix. It mounts only the system and Python, so neither the user's

@@ -71,8 +71,10 @@ def _returns(turn_rewards: list[float], total: float, discount: float) -> list[f
 def at_turns_ends(sample: Sample, total: float) -> np.ndarray:
     """Put each turn's reward on its last token, and the rest of `total` on the very last."""
     rewards = np.zeros(len(sample.token_ids))
-    for turn, reward in enumerate(sample.turn_rewards):
-        rewards[np.flatnonzero(sample.extras[TURN] == turn)[-1]] = reward
+    if sample.turn_rewards:
+        ends = np.zeros(len(sample.turn_rewards), int)
+        np.maximum.at(ends, sample.extras[TURN], np.arange(len(rewards)))
+        rewards[ends] = sample.turn_rewards
     rewards[-1] += total - rewards.sum()
     return rewards
 
@@ -114,7 +116,7 @@ def by_user_function(
             [np.broadcast_to(np.asarray(v, float), n) for v, n in zip(group, ns, strict=True)]
             for group, ns in zip(groups, lengths, strict=True)
         ]
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, OverflowError) as error:
         raise Fatal(
             "algorithm.advantage must return a list for each group, with a number or an array "
             f"of one per token for each sample: {error}"

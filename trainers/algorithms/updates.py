@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ...config.limits import LARGEST_REWARD
 from ...config.schema import POLICY_LOSSES, Config
 from ...data.group import Group, SampleStatus
 from ...data.order import derive_seed
@@ -43,6 +44,8 @@ class Planner:
         others = others or config.trainer.router_balance
         # Then a sample without an advantage has no gradient, and need not be run.
         self._skips = algorithm.loss in POLICY_LOSSES and not (others or config.distill.teachers)
+        self.extreme_advantages = 0
+        """In the last plan, the samples whose advantage from the user's function was set to 0."""
 
     def plan(self, groups: list[Group], step: int) -> list[Update]:
         algorithm = self._algorithm
@@ -83,6 +86,7 @@ class Planner:
         if self._user_advantage:
             lengths = [[len(sample.token_ids) for sample in samples] for samples in scored]
             values = advantages.by_user_function(self._user_advantage, rewards, lengths)
+            values = self._without_extremes(values)
         elif algorithm.has_critic:
             return self._with_critic(groups, rewards)
         elif config.environment.is_on:
@@ -90,6 +94,16 @@ class Planner:
         else:
             values = advantages.normalised(rewards, algorithm)
         return list(map(to_tree, groups, scored, values))
+
+    def _without_extremes(self, groups: list[list[np.ndarray]]) -> list[list[np.ndarray]]:
+        """One sample's NaN, as from dividing by a deviation of 0, would cost the whole update."""
+        self.extreme_advantages = 0
+        for group in groups:
+            for index, values in enumerate(group):
+                if not (np.abs(values) <= LARGEST_REWARD).all():
+                    group[index] = np.zeros_like(values)
+                    self.extreme_advantages += 1
+        return groups
 
     def _with_critic(self, groups: list[Group], rewards: list[list[float]]) -> list[Tree]:
         """Estimate advantages from the critic's values, which are kept for its own loss."""

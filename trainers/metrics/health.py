@@ -1,8 +1,10 @@
 """Noticing a run that goes on without learning, or that learns the wrong thing."""
 
+import math
 from collections import Counter, deque
 from collections.abc import Callable
 
+from ...config.limits import REWARD_RANGE
 from ...config.schema import POLICY_LOSSES, Config
 from ...data.group import FLAT, Failures, ToolUse
 from ...protocol.exchange.tickets import Outcome
@@ -14,11 +16,8 @@ _STEPS_TO_WARN, _STEPS_WITH_GAP = 10, 10
 _MOST_SKIPS, _RECENT_STEPS = 10, 100
 _SOLVED_SHARE = 0.9
 _CALLS_OF_UNPROVEN_TOOL, _CALLS_OF_PROVEN_TOOL = 32, 1024
-_WARNINGS = {
-    "no_variance_share": "most prompts' completions all got the same reward, which teaches "
-    "nothing. The task is learnt, too hard, or wrongly scored.",
-    "truncated_share": "most completions were cut off. Raise rollout.max_new_tokens.",
-}
+CUT_BY = "truncated_by/"
+"""With a config key after it, this names the share of a step's episodes that the key cut off."""
 
 
 class Health:
@@ -69,20 +68,35 @@ class Health:
     def check_step(self, row: Record) -> None:
         """Look in an online step's metrics for signs that nothing sound is being learnt."""
         self._rewards.append(row["reward"])
-        for metric, text in _WARNINGS.items():
+        warnings = {
+            "no_variance_share": "most prompts' completions all got the same reward, which teaches "
+            "nothing. The task is learnt, too hard, or wrongly scored.",
+            "truncated_share": f"most completions were cut off. Raise {_limits_hit(row)}.",
+        }
+        for metric, text in warnings.items():
             is_bad = row[metric] > 0.5 and (self._compares or metric != "no_variance_share")
             if self._streak(metric, is_bad) == self._steps_to_warn:
                 self._warn(f"for {self._steps_to_warn} steps, {text}", metric)
+        if count := row.get("extreme_advantages"):
+            self._warn(
+                f"step {row['step']}: {count} samples got an advantage of 0, because what "
+                f"algorithm.advantage gives must be {REWARD_RANGE}",
+                "advantages",
+            )
         self._check_gap(row)
         self._check_gradient(row)
 
     def check_skips(self, row: Record) -> None:
         self._skips.append(row["skipped"])
-        if row["skipped"]:
-            self._warn(f"step {row['step']} was skipped: its gradient is not finite", "skipped")
+        if not row["skipped"]:
+            return
+        # Such as `teacher_kl` or `loss/value`, which show where it began.
+        names = [name for name, v in row.items() if isinstance(v, float) and not math.isfinite(v)]
+        others = f" (nor is {', '.join(names)})" if names else ""
+        self._warn(f"step {row['step']} was skipped: its gradient is not finite{others}", "skipped")
         if sum(self._skips) >= _MOST_SKIPS:
             steps = f"{_MOST_SKIPS} of the last {len(self._skips)} steps"
-            self._conclude(f"the gradient was not finite in {steps}")
+            self._conclude(f"the gradient was not finite in {steps}{others}")
 
     def _check_tools(self, uses: dict[str, ToolUse]) -> None:
         """A tool's KeyError counts as the model's mistake, which is wrong if it never works."""
@@ -137,7 +151,9 @@ class Health:
         if limit is None or self._streak("gradient", is_stuck) < limit:
             return
         if row["truncated_share"] > 0.9:
-            cause = "Nearly all completions were cut off: raise rollout.max_new_tokens."
+            cause = f"Nearly all completions were cut off: raise {_limits_hit(row)}."
+        elif row.get("extreme_advantages"):
+            cause = f"What algorithm.advantage gives must be {REWARD_RANGE}."
         elif row["no_variance_share"] < 1:
             cause = "The rewards differ, so the loss, its correction or a mask drops every token."
         elif row["entropy"] < 0.01:
@@ -163,3 +179,11 @@ class Health:
 
     def _conclude(self, verdict: str | None) -> None:
         self.verdict = self.verdict or verdict
+
+
+def _limits_hit(row: Record) -> str:
+    """Name the keys that cut a step's samples off. A plain completion has only one such limit."""
+    shares = {name.removeprefix(CUT_BY): v for name, v in row.items() if name.startswith(CUT_BY)}
+    ranked = sorted(shares, key=lambda key: -shares[key])
+    named = [f"{key} (which {shares[key]:.0%} of the episodes reached)" for key in ranked]
+    return " or ".join(named) or "rollout.max_new_tokens"

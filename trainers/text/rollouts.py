@@ -1,6 +1,6 @@
 """The text kind for online methods: outcomes hold groups of scored completions."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -16,15 +16,20 @@ from ...tracking.passing import deciding_rewards, passes
 from ...tracking.scores import pass_at_k
 from ..algorithms.updates import Planner
 from ..kind import ShardedUpdate
+from ..metrics.health import CUT_BY
 from ..metrics.recorder import Recorder
 from ..parallel.ranks import RankGroup
 from .kind import TextKind
+
+_MOST_CURVES = 256
 
 
 class _Examples(NamedTuple):
     outcomes: list[Outcome]
     groups: list[Group]
     """The groups of the outcomes that were not dropped."""
+    of_plan: Record
+    """The metrics that planning adds."""
 
 
 class TextRollouts(TextKind):
@@ -33,27 +38,33 @@ class TextRollouts(TextKind):
     def __init__(self, config: Config, ranks: RankGroup, recorder: Recorder) -> None:
         super().__init__(config, ranks, recorder)
         self._planner, self._deciding = Planner(config, self.annotate), deciding_rewards(config)
+        self._curves = defaultdict[str, set[str]](set)
+        """By reward, the fields that have a curve."""
 
     def read(self, step: int, items: list[Outcome]) -> _Examples:
         self.recorder.health.check_batch(step, items)
-        return _Examples(items, _groups(items, dropped=None))
+        return _Examples(items, _groups(items, dropped=None), {})
 
     def plan(self, step: int, examples: _Examples) -> list[ShardedUpdate]:
-        return [self.shard(update) for update in self._planner.plan(examples.groups, step)]
+        updates = self._planner.plan(examples.groups, step)
+        if self.config.algorithm.advantage:
+            examples.of_plan["extreme_advantages"] = self._planner.extreme_advantages
+        return [self.shard(update) for update in updates]
 
     def record(self, step: int, examples: _Examples, metrics: Record) -> None:
-        outcomes, groups = examples
+        outcomes, groups, of_plan = examples
         samples = [sample for group in groups for sample in group.scored]
         tokens = sum(len(sample.token_ids) for sample in samples)
         # A reward curve without the replaced groups would lean towards the middle.
         replaced = _groups(outcomes, dropped=FLAT)
         row = {
-            **_mean_rewards("reward", [*groups, *replaced]),
+            **self._mean_rewards("reward", [*groups, *replaced]),
             **_pass_rates([*groups, *replaced], self._deciding),
             **_failure_counts(outcomes),
             **_episode_metrics(samples),
             "logprob_gap": None,  # where no sample was run
             **metrics,
+            **of_plan,
             "entropy": -sum(float(np.sum(sample.logprobs)) for sample in samples) / tokens,
             "staleness_max": step - 1 - min(int(sample.versions.min()) for sample in samples),
             "staleness_mean": step - 1 - sum(int(s.versions.sum()) for s in samples) / tokens,
@@ -77,8 +88,34 @@ class TextRollouts(TextKind):
         if dropped := [outcome.dropped for outcome in outcomes if outcome.dropped is not None]:
             warning = f"evaluation leaves out {len(dropped)} prompts: {dropped[0]}"
             self.recorder.warn(warning, "evaluation")
-        rewards = _mean_rewards("eval_reward", _groups(outcomes, dropped=None))
+        rewards = self._mean_rewards("eval_reward", _groups(outcomes, dropped=None))
         return rewards | {"eval_dropped_prompts": len(dropped)}
+
+    def _mean_rewards(self, prefix: str, groups: list[Group]) -> Record:
+        """Average the total reward, each of its parts, and the total on each part of the data."""
+        columns: dict[str, list[float]] = {prefix: []}
+        for group in groups:
+            for sample in group.scored:
+                details = sample.details.items()
+                numbers = {n: v for n, v in details if isinstance(v, float) and self._has_curve(n)}
+                values = {f"{prefix}/{name}": v for name, v in (sample.rewards | numbers).items()}
+                totals = [prefix, *(f"{prefix}_on/{curve}" for curve in group.curves)]
+                for name, value in (values | dict.fromkeys(totals, sample.reward)).items():
+                    columns.setdefault(name, []).extend([] if value is None else [value])
+        return {name: fmean(column) if column else None for name, column in columns.items()}
+
+    def _has_curve(self, field: str) -> bool:
+        """A reward may make up new names without end, so only its first ones get curves."""
+        reward = field.partition("/")[0]
+        if len(known := self._curves[reward]) < _MOST_CURVES:
+            known.add(field)
+        elif field not in known:
+            self.recorder.warn(
+                f"the reward {reward} reports numbers under more names than the limit of "
+                f"{_MOST_CURVES} curves. The others, such as {field!r}, are only in the samples.",
+                f"curves {reward}",
+            )
+        return field in known
 
     def _logged_samples(self, step: int, groups: list[Group]) -> Iterator[Record]:
         """This is lazy, so that images are kept only for the samples that the log takes."""
@@ -110,19 +147,6 @@ def _images_of(sample: Sample, group: Group) -> list[str]:
     return list(dict.fromkeys(name for messages in conversations for name in image_names(messages)))
 
 
-def _mean_rewards(prefix: str, groups: list[Group]) -> Record:
-    """Average the total reward, each of its parts, and the total on each part of the data."""
-    columns: dict[str, list[float]] = {prefix: []}
-    for group in groups:
-        for sample in group.scored:
-            numbers = {name: v for name, v in sample.details.items() if isinstance(v, float)}
-            values = {f"{prefix}/{name}": v for name, v in (sample.rewards | numbers).items()}
-            totals = [prefix, *(f"{prefix}_on/{curve}" for curve in group.curves)]
-            for name, value in (values | dict.fromkeys(totals, sample.reward)).items():
-                columns.setdefault(name, []).extend([] if value is None else [value])
-    return {name: fmean(column) if column else None for name, column in columns.items()}
-
-
 def _pass_rates(groups: list[Group], deciding: list[str]) -> dict[str, float]:
     """Estimate pass@k for each power of two up to the groups' size."""
     counts = [
@@ -144,7 +168,9 @@ def _episode_metrics(samples: list[Sample]) -> dict[str, float]:
     if not (episodes := [sample.episode for sample in samples if sample.episode]):
         return {}
     messages = [message for episode in episodes for message in episode.conversation]
+    limits = Counter(episode.cut_by for episode in episodes if episode.cut_by)
     return {
+        **{CUT_BY + limit: count / len(episodes) for limit, count in limits.items()},
         "turns": fmean(len(episode.turn_rewards) for episode in episodes),
         "tool_calls": sum(len(m.get("tool_calls", ())) for m in messages) / len(episodes),
         "mistakes": fmean(episode.mistakes for episode in episodes),

@@ -236,7 +236,7 @@ def test_a_hung_or_crashed_environment_costs_its_episode_only_and_leaves_no_proc
         "dawdles": "it took more than environment.timeout_seconds=6",
         "dies": "its process died",
         "raises": "KeyError: 'no such room'",
-        "nan": "step() must give a finite number",
+        "nan": "step() gave nan, but a reward must be finite",
     }
     rows = [{"prompt": "play", "fault": fault} for fault in ("none", *faults, "none")]
     limits = "environment={fn: own.py:World, step_timeout_seconds: 4, timeout_seconds: 6}"
@@ -285,7 +285,7 @@ def test_the_python_tool_runs_in_the_sandbox_and_a_scorer_rewards_each_turn(tmp_
     results = [each["content"] for each in episode.conversation if each["role"] == "tool"]
     assert results[0] == "42"
     assert results[1].startswith("Error: FileNotFoundError")
-    assert "too much time" in results[2]
+    assert "past its limit of 2 s" in results[2]
     assert episode.turn_rewards == pytest.approx([0, -0.1, -0.1, -0.04])
 
 

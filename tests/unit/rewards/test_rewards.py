@@ -16,6 +16,8 @@ def role(completions, prompts, **_): return [c[0]["role"] == "assistant" for c i
 def partial(completions, **columns): return [None, float("nan")]
 def scaled(completions, by): return [by] * len(completions)
 def wrong(completions, result, **_): return eval(result[0], {"np": __import__("numpy")})
+def evaluated(solution_str, **_): return eval(solution_str)
+def chatty(completions, log_metric): return [log_metric(i, 1) for i in range(40_000)][:1]
 
 async def later(completions, **columns):
     loops.add(asyncio.get_running_loop())
@@ -117,6 +119,7 @@ def test_none_does_not_apply_and_nan_masks_the_sample_unless_configured(scorer, 
         ("['1', '2']", "must give a number or None, not '1'"),
         ("[[1], [2]]", "must give a number or None, not [1]"),
         ("[1e999, 10**999]", "it gave inf"),
+        ("[-1e20, np.float32(3e38)]", "within the limit of ±1e+15"),
     ],
 )
 def test_a_wrong_result_is_masked_and_explained(scorer, own, result, message):
@@ -166,3 +169,18 @@ def test_children_that_each_call_leaks_do_not_pile_up(scorer, own, tmp_path):
 
 def test_a_reward_can_terminate_its_own_subprocesses(scorer, own):
     assert scorer(own("terminates", timeout_seconds=10))("a", "b").totals == [-15, -15]
+
+
+def test_a_weighted_reward_that_is_too_large_has_failed(scorer, own):
+    scores = scorer(own("length", weight=1e15, on_failure=-1))("a", "ab")
+    assert scores.totals == [1e15, -1e15] and "with its weight of 1e+15, it gave" in scores.error
+
+
+def test_fields_are_limited_and_can_be_averaged(scorer, own):
+    score = scorer(own("evaluated"))
+    many = "{'score': 1} | dict.fromkeys(range(40_000), 1)"
+    scores = score(many, "{'score': 1, 'x' * 201: 1}", "{'score': 1, 'a': 1e308, 'b': 10**5000}")
+    assert scores.totals == [None, None, 1]
+    assert "limit of 256" in scores.errors[0] and "limit of 200 characters" in scores.errors[1]
+    assert scores.of(2)["details"] == {"evaluated/a": None, "evaluated/b": None}
+    assert "more fields than the limit of 256" in scorer(own("chatty"))("a").error

@@ -8,6 +8,9 @@ import pytest
 from servers import Server
 
 from slurmrl.config.schema import Reward
+from slurmrl.data.store import Row
+from slurmrl.rewards.batch import Batch
+from slurmrl.rewards.served import Judge, Remote
 
 
 def verdict(text, **choice):
@@ -40,7 +43,7 @@ def asking(request, scorer):
         [(429, b"", {"Retry-After": "0.3"}), (500, b"oops"), (503, b"")],
         ["slow", None, (200, b"{", {"Content-Length": 99})],
         [(200, b"<html>"), (200, []), (200, {"rewards": [1, 2], "choices": []})],
-        [(200, b'{"rewards": [NaN]}'), verdict("Score: 11"), verdict(None)],
+        [verdict("Score: 1e9"), verdict("Score: 11"), verdict(None)],
     ],
     ids=["busy", "slow or gone", "malformed", "out of range"],
 )
@@ -91,8 +94,7 @@ def test_the_remote_format_and_its_batches(scorer):
 
 
 def test_the_judge_sees_the_task_and_the_reference_but_not_the_thought(scorer):
-    replies = [verdict("Score: 9", finish_reason="length"), verdict(" 4 ")]
-    with Server(lambda request: replies.pop(0)) as server:
+    with Server(lambda request: verdict([{"type": "text", "text": " 4 "}])) as server:
         args = {"url": server.url, "model": "m", "max_score": 5, "body": {"max_tokens": 9}}
         score = scorer(Reward("judge", args=args), prompt="the task", answer="the truth")
         assert score("<think>hidden</think>the reply").totals == [0.8]
@@ -100,3 +102,63 @@ def test_the_judge_sees_the_task_and_the_reference_but_not_the_thought(scorer):
     question = body.pop("messages")[0]["content"]
     assert body == {"model": "m", "temperature": 0, "max_tokens": 9} and "hidden" not in question
     assert all(text in question for text in ("the task", "the truth", "the reply", "0 to 5"))
+
+
+def judged(answer, *texts, path="", **body):
+    """The judge's result in this process, and the requests that it made."""
+    with Server(answer) as server:
+        judge = Judge(url=server.url + path, model="m", body=body)
+        judge.start(60)
+        results = [judge(Batch(Row("p"), [text], [[1]])) for text in texts]
+    return results[-1], server.requests
+
+
+@pytest.mark.parametrize(
+    ("reply", "body", "requests", "says"),
+    [
+        (verdict(None, finish_reason="length"), {}, 1, "its server's default"),
+        (verdict("Score: 9", finish_reason="length"), {"max_tokens": 9}, 1, "body.max_tokens=9"),
+        (verdict(None, finish_reason="content_filter"), {}, 1, "refused to rate"),
+        ((200, b" " * (17 << 20)), {}, 1, "larger than the limit of 16 MiB"),
+        ((400, {"error": "temperature"}), {"temperature": 0.5}, 1, "status 400"),
+        (verdict("It is fine."), {}, 4, 'has no "Score: N"'),
+    ],
+    ids=["thought", "cut off", "filtered", "large", "own temperature", "no score"],
+)
+def test_what_would_only_happen_again_is_not_paid_for_again(reply, body, requests, says):
+    result, made = judged(lambda _: reply, "a", **body)
+    assert says in result.errors[0] and len(made) == requests and not result.is_outage
+
+
+def test_a_reasoning_model_on_azure_is_asked_in_its_own_terms():
+    def answer(request):
+        body = json.loads(request.body)
+        if "max_tokens" in body:
+            why = "'max_tokens' is not supported. Use 'max_completion_tokens' instead."
+            return 400, {"error": {"message": why, "param": "max_tokens"}}
+        if "temperature" in body:
+            return 400, {"error": {"message": "Unsupported value", "param": "temperature"}}
+        return verdict("Score: 5")
+
+    result, made = judged(answer, "a", "b", path="/deployments/m/?api-version=1", max_tokens=9)
+    assert result.values == [0.5] and len(made) == 3 + 1
+    assert {each.path for each in made} == {"/deployments/m/chat/completions?api-version=1"}
+    assert json.loads(made[-1].body)["max_completion_tokens"] == 9
+
+
+def test_a_refusal_that_only_quotes_the_word_leaves_the_temperature():
+    def answer(request):
+        return (400, request.body) if b"too long" in request.body else verdict("5")
+
+    made = judged(answer, "this temperature is too long", "fine")[1]
+    assert json.loads(made[-1].body)["temperature"] == 0
+
+
+def test_an_extreme_number_from_a_server_costs_only_its_sample():
+    reply = b'{"rewards": [NaN, 1e308, 1%s, "1", null, 2]}' % (b"0" * 400)
+    with Server(lambda _: (200, reply)) as server:
+        remote = Remote(url=server.url)
+        remote.start(60)
+        result = remote(Batch(Row("p"), ["a"] * 6, [[1]] * 6))
+    assert ([*result.errors], result.values[4:]) == ([0, 1, 2, 3], [None, 2])
+    assert len(server.requests) == 1
