@@ -4,6 +4,7 @@ import dis
 import inspect
 import json
 from collections.abc import Callable
+from numbers import Rational
 from typing import Any
 
 from docstring_parser import ParseError
@@ -71,11 +72,14 @@ class Tool:
                 self.use["error"] = f"with the arguments {arguments:.400}\n{explain(error)}"
             raise Mistake(f"{type(error).__name__}: {error}") from None
         self.use["returned"] += 1
-        is_data = isinstance(result, dict | list)
         try:
-            return json.dumps(result, ensure_ascii=False) if is_data else result
+            if isinstance(result, dict | list):
+                return json.dumps(result, ensure_ascii=False)
+            return str(result) if isinstance(result, Rational) else result
         except TypeError:  # there may be images in it
             return result
+        except ValueError as error:  # the model has asked a calculator for thousands of digits
+            raise Mistake(f"the result cannot be shown: {error}".partition(";")[0]) from None
 
 
 def _read_docstring(text: str) -> tuple[str, dict[str, str]]:

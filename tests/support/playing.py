@@ -1,6 +1,8 @@
 """A worker's side of episodes in this process: the real engine, processes, rewards and groups."""
 
 import json
+import socket
+import threading
 from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -12,10 +14,17 @@ from safetensors.torch import load_file
 from slurmrl.config.load import load_config
 from slurmrl.data.group import Group
 from slurmrl.data.preparation.prepare import prepare
+from slurmrl.data.store import Row
+from slurmrl.episodes.environment import EnvironmentLoop
+from slurmrl.episodes.host import EpisodeProcess
+from slurmrl.episodes.link import WorkerLink
 from slurmrl.models.loading import load_model
 from slurmrl.protocol.exchange import outcomes
 from slurmrl.rewards.row_check import RewardCheck
 from slurmrl.rollout.engines import transformers_engine
+from slurmrl.rollout.engines.base import Completion
+from slurmrl.rollout.episodes.episode import Episode
+from slurmrl.rollout.episodes.transcript import Prompter
 from slurmrl.rollout.evaluation import evaluate
 from slurmrl.rollout.main import make_producer
 from slurmrl.trainers.text.batching import to_tree
@@ -106,6 +115,41 @@ class Stage:
     def episode_processes(self):
         (server,) = psutil.Process(self.producer._host._server.pid).children()
         return server.children(recursive=True)
+
+
+def play_at_once(config, model, tokenizer, reply="ok"):
+    """One long episode, with its environment in a thread and an engine that takes no time.
+
+    Returns its problem and its result."""
+    facts = SimpleNamespace(stop_token_ids=[2], context_length=None)
+    prompter = Prompter(config, SimpleNamespace(model=model, facts=facts), tokenizer)
+    problem = SimpleNamespace(row=Row("go"), row_index=0, seeds=[0], temperature=1, top=0)
+    episode, (ours, theirs) = Episode(prompter, problem, 0, {}), socket.socketpair()
+    ids = [*tokenizer.encode(reply, add_special_tokens=False), 2]
+
+    def play():
+        link = WorkerLink(theirs)
+        try:
+            EnvironmentLoop(config.environment)(link, {"prompt": "go"})
+        except Exception as error:
+            link.result["error"] = str(error)
+        link.finish()
+
+    process = EpisodeProcess(0, ours, [])
+    process.send({})
+    threading.Thread(target=play, daemon=True).start()
+    with ours:
+        while True:
+            for asked in process.read():
+                if "end" in asked:
+                    return problem, episode.result(asked["end"])
+                try:
+                    _, made = episode.ask(asked, None).key
+                except Exception as error:
+                    process.answer(episode.refuse(asked, error))
+                else:
+                    completion = Completion(ids, [-1.0] * len(ids), [0] * len(ids))
+                    process.answer(episode.answer(made, completion))
 
 
 def call(name, **arguments):

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...config.errors import Fatal
+from ...config.limits import LARGEST_REWARD
 from ...config.schema import Algorithm, Critic
 from ...data.group import TURN, Sample
 from ...runtime.user_code import explain
@@ -33,7 +34,9 @@ def normalised(groups: list[list[float]], algorithm: Algorithm) -> list[list[flo
         scale = {"batch": of_batch[1], "none": 1.0}.get(algorithm.scale) or _deviation(group)
         if algorithm.baseline == "leave_one_out" and len(group) > 1:
             scale *= (len(group) - 1) / len(group)
-        advantages.append([(reward - mean) / scale for reward in group])
+        # A group whose rewards barely differ may lie very far from the batch's mean.
+        scaled = ((reward - mean) / scale for reward in group)
+        advantages.append([max(-LARGEST_REWARD, min(value, LARGEST_REWARD)) for value in scaled])
     return advantages
 
 

@@ -16,6 +16,10 @@ from deepspeed.utils import groups
 from ...config.buffers import BUCKET_ELEMENTS, LIVE_ELEMENTS, SUB_GROUP_ELEMENTS
 from ...config.schema import Config
 
+# Even with clipping off, a gradient's square must fit Adam's float32. DeepSpeed mostly skips a step
+# whose square does not, but under ZeRO-3 in bfloat16 it takes the norm in float64.
+_LARGEST_NORM = 1e18
+
 
 class ZeroMesh:
     """The `Mesh` of plain data parallelism: every rank has a shard of the data, and one of the
@@ -102,7 +106,7 @@ def training_settings(config: Config, dtype: str, rounds_weights: bool) -> dict[
     if trainer.offload_optimizer or (rounds_weights and trainer.zero_stage == 3):
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": torch.cuda.is_available()}
     return _settings(dtype, zero) | {
-        "gradient_clipping": trainer.max_grad_norm,
+        "gradient_clipping": min(trainer.max_grad_norm or _LARGEST_NORM, _LARGEST_NORM),
         "data_types": {"grad_accum_dtype": "fp32"},
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW needs no compiler on the node

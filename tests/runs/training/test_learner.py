@@ -99,6 +99,10 @@ def out(tmp_path_factory, model):
         one.append(job | {"name": f"{name}-one", "actions": actions})
         actions = [("load", f"{name}-one.state"), ("state",), update(2), ("state-next",)]
         back.append(job | {"name": f"{name}-back", "actions": actions})
+    huge = [replace(TREES[0], completions=[replace(poisoned[0], advantage=1e25)]), *TREES[1:]]
+    job = {"name": "huge", "model": odd, "stored_dtype": "bfloat16"}
+    job["trainer"] = {"zero_stage": 3, "dtype": "bfloat16", "max_grad_norm": 0}
+    two.append(job | {"actions": [update(2, trees=huge), ("state",)]})
     for family, settings in FAMILIES.items():
         source = tiny.make_model(folder / family, family, "float32", **settings)
         for stage in (2, 3):
@@ -243,6 +247,10 @@ def test_a_gradient_that_is_not_finite_on_one_rank_changes_nothing(out, name):
     for rank in results(out, name):
         assert [step["skipped"] for step in rank] == [False, False, True, False, False, False]
     assert read_manifest(out / f"{name}.state-skipped") == read_manifest(out / f"{name}.state")
+
+
+def test_a_gradient_whose_square_overflows_leaves_adams_state_finite(out):
+    assert all(tensor.isfinite().all() for tensor in tensors(out / "huge.state").values())
 
 
 @pytest.mark.parametrize("stage", [2, 3])

@@ -9,7 +9,9 @@ from urllib.request import ProxyHandler, Request, build_opener
 import httpx
 import pytest
 
+from slurmrl.config.errors import BadInput
 from slurmrl.config.limits import REQUEST_BYTES
+from slurmrl.episodes.chat_request import read_request
 from slurmrl.episodes.chat_server import ChatServer
 from slurmrl.episodes.link import WorkerLink
 
@@ -54,3 +56,21 @@ def test_a_call_whose_client_hung_up_is_abandoned(served, characters):
     while link.abandoned != {number}:
         assert time.monotonic() < deadline
         time.sleep(0.01)
+
+
+@pytest.mark.parametrize(
+    ("value", "says"),
+    [
+        ("[" * 70 + "]" * 70, "limit of 64 levels"),
+        ("[" * 9999 + "]" * 9999, "limit of 64 levels"),
+        ("[" + "0," * 250_000 + "0]", "limit of 250,000"),
+    ],
+    ids=["deep", "too deep to parse", "many"],
+)
+def test_a_request_past_a_limit_is_refused_but_its_text_does_not_count(value, says):
+    def request(value):
+        return b'{"messages": [{"role": "user"}], "metadata": {"a": %s}}' % value.encode()
+
+    assert read_request(request(json.dumps(f'"\\{value}'))).messages
+    with pytest.raises(BadInput, match=says):
+        read_request(request(value))

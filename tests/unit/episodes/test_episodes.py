@@ -1,5 +1,6 @@
 """Environments and tools, in real processes and on a real engine."""
 
+import asyncio
 import math
 from dataclasses import replace
 
@@ -18,7 +19,7 @@ from slurmrl.config.load import load_config
 from slurmrl.config.schema import Algorithm, Data
 from slurmrl.data.group import TURN, EpisodeRecord, Sample
 from slurmrl.data.prompts import Encoder
-from slurmrl.episodes.tools import tool_schema
+from slurmrl.episodes.tools import Mistake, Tool, tool_schema
 from slurmrl.models.chat.tool_calls import read_reply
 from slurmrl.trainers.algorithms import advantages
 from slurmrl.trainers.algorithms.updates import Planner
@@ -156,10 +157,13 @@ def test_a_mistake_of_the_model_is_told_to_it_and_scores_low(stage, said, told):
     assert sample.reward == pytest.approx(1 + 4 - 0.1)
 
 
-@pytest.mark.parametrize(("said", "turns"), [(call("divide", a=1), 3), ("x" * 200, 1)])
-def test_running_into_a_limit_scores_low(stage, said, turns):
+@pytest.mark.parametrize(
+    ("said", "turns", "limit"),
+    [(call("divide", a=1), 3, "environment.max_turns"), ("x" * 200, 1, "rollout.max_new_tokens")],
+)
+def test_running_into_a_limit_scores_low(stage, said, turns, limit):
     sample = stage.play(lambda _: said)[0].samples[0]
-    assert sample.truncated
+    assert sample.truncated and sample.episode.cut_by == limit
     assert sample.episode.turn_rewards == [0] * (turns - 1) + [-0.1]
 
 
@@ -333,6 +337,15 @@ def test_outcomes_alone_give_the_usual_advantages_and_equal_episodes_none():
     assert [set(each) for each in found] == [{each} for each in usual]
     same = advantages.by_turn([[episode(0.1, 0.2)] * 3], [[1.3] * 3], Algorithm(), 0.9)
     assert not np.any(same)
+
+
+def test_a_number_too_long_to_show_is_no_way_to_have_an_episode_masked():
+    def power(exponent: int):
+        return 10**exponent
+
+    assert asyncio.run(Tool(power).call('{"exponent": 2}')) == "100"
+    with pytest.raises(Mistake, match="cannot be shown"):
+        asyncio.run(Tool(power).call('{"exponent": 5000}'))
 
 
 def test_a_schema_comes_from_the_signature_and_the_docstring():

@@ -73,6 +73,14 @@ def test_flat_rewards_and_cut_completions_are_warned_of():
     assert topics == ["truncated_share", "no_variance_share"]
 
 
+def test_a_broken_run_names_the_limits_that_cut_its_episodes_off():
+    row = FLAT | {"reward": 0.0, "pass_at_1": 0.0, "truncated_share": 1}
+    row |= {"truncated_by/environment.max_tokens": 0.25, "truncated_by/environment.max_turns": 0.75}
+    verdict = health_after([row] * 25)
+    assert "raise environment.max_turns (which 75%" in verdict and "max_new_tokens" not in verdict
+    assert "or environment.max_tokens" in verdict
+
+
 def test_no_gradient_stops_only_an_unsolved_task():
     stuck = FLAT | {"reward": 0.0, "pass_at_1": 0.0}
     assert health_after([*[stuck] * 24, {}] * 4, "math") is None
