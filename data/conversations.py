@@ -5,6 +5,7 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 from ..config.errors import BadInput
+from ..models.chat.transcripts import FEW_REPLIES, transcripts
 from ..models.images import image_names
 from .prompts import Encoder
 from .store import Prompt, Row
@@ -17,11 +18,23 @@ TrainingSequence = dict[str, list]
 
 
 class Conversations:
-    """Tokenizes rows that come with their replies, for the offline method `method`."""
+    """Tokenizes rows that come with their replies, for the offline method `method`.
 
-    def __init__(self, encoder: Encoder, tokenizer: Any, stops: list[int], method: str) -> None:
+    A sequence of more than `limit` tokens may lack its end, but still has more than `limit`.
+    Unless the caller `cuts` such sequences, one of them may stand for all of a reply's.
+    """
+
+    def __init__(
+        self,
+        encoder: Encoder,
+        tokenizer: Any,
+        stops: list[int],
+        method: str,
+        limit: int | None = None,
+        cuts: bool = False,
+    ) -> None:
         self._encoder, self._tokenizer, self._stops = encoder, tokenizer, set(stops)
-        self._method = method
+        self._method, self._limit, self._cuts = method, limit, cuts
 
     def sequences(self, row: Row, vision: "Vision | None" = None) -> list[TrainingSequence]:
         """The sequences of a row, whose `answer` is one reply, or the chosen and the rejected."""
@@ -29,8 +42,7 @@ class Conversations:
         found = []
         for reply in row.answer:
             shown = [row.pictures.get(n) for n in image_names(row.prompt) + image_names(reply)]
-            for text in self._texts(row.prompt, reply, encoder):
-                sequence = self._encode(*text)
+            for sequence in self._of_reply(row.prompt, reply, encoder):
                 found.append(_with_images(sequence, shown, row, vision) if vision else sequence)
         if self._method == "sft":
             return found
@@ -45,38 +57,36 @@ class Conversations:
     def is_bare(self, prompt: Prompt, reply: Prompt) -> bool:
         return isinstance(reply, str) and (not prompt or self._encoder.is_bare(prompt))
 
-    def _texts(
-        self, prompt: Prompt, reply: Any, encoder: Encoder
-    ) -> list[tuple[str, list[range], bool]]:
-        """Each rendered text, with the characters that the model writes, and whether it is bare.
-
-        There are several where the template rewrites a turn once others follow it.
-        """
-        scores = self._method == "reward_model"
+    def _of_reply(self, prompt: Prompt, reply: Any, encoder: Encoder) -> list[TrainingSequence]:
+        """There are several where the template rewrites a turn once others follow it."""
+        scores, chat = self._method == "reward_model", encoder.chat
         if self.is_bare(prompt, reply):
             start, end = encoder.render(prompt) if prompt else "", self._tokenizer.eos_token or ""
             text = start + reply if scores or reply.endswith(end) else start + reply + end
-            return [(text, [range(len(start), len(text))], True)]
-        turns, later = as_turns(prompt, "user"), as_turns(reply, "assistant")
-        texts: list[tuple[str, list[range], bool]] = []
-        for turn in later:
-            before, turns = turns, [*turns, turn]
-            if turn["role"] != "assistant" or not before:
-                continue
-            if turn is later[0] and before[-1]["role"] == "assistant":  # the prompt has begun it
-                turns[-2:] = [turn | {"content": before[-1]["content"] + turn["content"]}]
-            text, span = encoder.chat.find_turn(before, turns)
-            extends_last = texts and (scores or text.startswith(texts[-1][0]))
-            earlier_spans = texts.pop()[1] if extends_last else []
-            texts.append((text, [*earlier_spans, span], False))
-        if not texts:
+            return [self._encode(text, [range(len(start), len(text))], is_bare=True)]
+        given, later = as_turns(prompt, "user"), as_turns(reply, "assistant")
+        is_begun = bool(given and later) and given[-1]["role"] == later[0]["role"] == "assistant"
+        if is_begun:  # the prompt has the start of the first reply
+            later[0] = later[0] | {"content": given[-1]["content"] + later[0]["content"]}
+        turns = [*(given[:-1] if is_begun else given), *later]
+        own = range(len(turns) - len(later), len(turns))
+        replies = [i for i in own if turns[i]["role"] == "assistant" and (i or is_begun)]
+        if not replies:
             raise BadInput("there is no assistant's turn to learn from")
-        return texts
+        if scores:
+            return [self._encode(chat.render(turns[: replies[-1] + 1], "whole"), [])]
+        if self._limit and not self._cuts and len(replies) > FEW_REPLIES:
+            text, span = chat.find_turn(turns[: replies[-1]], turns[: replies[-1] + 1])
+            if len((last := self._encode(text, [span]))["token_ids"]) > self._limit:
+                return [last]
+        opening = given if is_begun else turns[: replies[0]]
+        return [self._encode(*each) for each in transcripts(chat, turns, replies, opening)]
 
-    def _encode(self, text: str, spans: list[range], is_bare: bool) -> TrainingSequence:
+    def _encode(self, text: str, spans: list[range], is_bare: bool = False) -> TrainingSequence:
         """Tokenizes the text whole, so that tokens merge across turns as they always do."""
+        start = self._encoder.overlong_start(text, self._limit)
         encoded = self._tokenizer(
-            text, add_special_tokens=is_bare, return_offsets_mapping=True, verbose=False
+            start or text, add_special_tokens=is_bare, return_offsets_mapping=True, verbose=False
         )
         ids, offsets = encoded["input_ids"], encoded["offset_mapping"]
         if ids[:2] == [self._tokenizer.bos_token_id] * 2:
@@ -85,6 +95,8 @@ class Conversations:
             return {"token_ids": ids, "spans": [[len(ids) - 1, len(ids)]]}
         turns = (self._encoder.chat.turn_tokens(span, ids, offsets, self._stops) for span in spans)
         counted = [[turn.start, turn.stop] for turn in turns if turn]
+        if start:  # an empty span stands for the replies in the rest
+            counted.append([len(ids), len(ids)])
         if not counted:
             raise BadInput("the reply has no tokens")
         return {"token_ids": ids[: counted[-1][1]], "spans": counted}

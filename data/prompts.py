@@ -11,7 +11,8 @@ from ..models.chat.formats import VISIBLE_TAGS, Ending, chat_format
 from ..models.images import image_names
 from .store import Prompt
 
-_MOST_CHARACTERS_A_TOKEN = 64  # so that a text far past the limit is never tokenized
+_MOST_CHARACTERS_A_TOKEN, _AMPLE_CHARACTERS_A_TOKEN = 64, 6
+_SPARE_TOKENS = 64  # the last tokens of a text may change when more text follows
 
 
 class Encoder:
@@ -54,16 +55,27 @@ class Encoder:
     ) -> list[list[int] | None]:
         """The token ids of each prompt's rendered text, or None where it is far past the limit."""
         found: list[list[int] | None] = [None] * len(texts)
-        most = _MOST_CHARACTERS_A_TOKEN * (limit or 1 << 60)
+        near = [i for i, text in enumerate(texts) if not self.overlong_start(text, limit)]
         for is_bare in (False, True):  # a chat template brings its own BOS
-            indices = [i for i, text in enumerate(texts) if len(text) <= most]
-            if indices := [i for i in indices if self.is_bare(prompts[i]) == is_bare]:
+            if indices := [i for i in near if self.is_bare(prompts[i]) == is_bare]:
                 options = {"add_special_tokens": is_bare, "return_attention_mask": False}
                 encoded = self._tokenizer([texts[i] for i in indices], verbose=False, **options)
                 twice = [self._tokenizer.bos_token_id] * 2  # the text had one already
                 for index, ids in zip(indices, encoded["input_ids"], strict=True):
                     found[index] = ids[1:] if ids[:2] == twice else ids
         return found
+
+    def overlong_start(self, text: str, limit: int | None) -> str | None:
+        """A start of the text that is already past `limit` tokens, if the text is far longer.
+
+        With it, the cost of an overlong text follows the limit, and not the text.
+        """
+        size = _AMPLE_CHARACTERS_A_TOKEN * (limit + _SPARE_TOKENS) if limit else len(text)
+        while limit and size < len(text):
+            if len(self._tokenizer(text[:size], verbose=False).input_ids) > limit + _SPARE_TOKENS:
+                return text[:size]
+            size *= 2
+        return None
 
     def cut(self, prompt: Prompt, limit: int) -> tuple[Prompt, list[int]] | None:
         """Shortens a prompt to `limit` tokens, and returns it with them, or None if it cannot be.

@@ -57,7 +57,8 @@ def check_first_rows(config: Config, make_check: Callable[[Config], RowCheck]) -
         if not os.path.isabs(data_set.source.path):
             continue
         data_set.skips_images = takes_images is None
-        if not data_set.transform and not list(islice(_checked(data_set, row_check), _FIRST_ROWS)):
+        first_rows = islice(_checked(data_set, row_check), _FIRST_ROWS)
+        if not data_set.transform and not sum(1 for _ in first_rows):
             raise BadInput(f"{data_set.key}: {data_set.source.path} has no rows")
 
 
@@ -92,7 +93,10 @@ def prepare(
         raise BadInput("an environment needs a model with a chat template")
     method, is_offline = config.algorithm.name, config.algorithm.is_offline
     row_check, budget = make_check(config), _token_limit(config, limit or context)
-    conversations = Conversations(encoder, tokenizer, stops, method) if is_offline else None
+    conversations = None
+    if is_offline:
+        cuts = config.data.overlong == "cut"
+        conversations = Conversations(encoder, tokenizer, stops, method, budget[0], cuts)
     writer = Writer(target)
     preparation = _Preparation(config, encoder, vision, conversations, writer, row_check, *budget)
     sets = data_sets(config.data, method, bool(vision))
@@ -223,7 +227,7 @@ class _Preparation:
         if self.limit and length > self.limit:
             if (overlong := self.config.data.overlong) == "refuse":
                 advice = "Set data.overlong to drop or cut."
-                raise BadInput(f"{where}: its {length} tokens {self.why}. {advice}")
+                raise BadInput(f"{where}: its {length} or more tokens {self.why}. {advice}")
             kept = [short for s in row.sequences if (short := cut(s, self.limit, is_ranking))]
             needed = 1 if self.config.algorithm.name == "sft" else 2
             if overlong == "drop" or (is_ranking and kept[0] == kept[1]) or len(kept) < needed:

@@ -4,8 +4,9 @@
 another way to call tools, subclass `ChatFormat` and pick it there.
 """
 
-import os
+import math
 import re
+from bisect import bisect_left, bisect_right
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -92,7 +93,9 @@ class ChatFormat:
         """
         text = self.render(after, "whole")
         prompt = self.render(before, "ask" if len(after) > len(before) else None)
-        return text, range(len(os.path.commonprefix([prompt, text])), len(text))  # noqa: RUF071
+        sizes = range(1, len(prompt) + 1)
+        shared = bisect_left(sizes, True, key=lambda size: not text.startswith(prompt[:size]))
+        return text, range(shared, len(text))
 
     def turn_tokens(
         self, span: range, ids: list[int], offsets: list[tuple[int, int]], stops: Collection[int]
@@ -101,7 +104,10 @@ class ChatFormat:
 
         Nothing predicts a text's first token, and what follows a stop token is the template's.
         """
-        inside = [i for i, (a, b) in enumerate(offsets) if i and b > span.start and a < span.stop]
+        # A token that the tokenizer adds has the offsets (0, 0), also at the end of the text.
+        first = bisect_right(offsets, span.start, key=lambda pair: pair[1] or math.inf)
+        near = range(max(first, 1), bisect_left(offsets, span.stop, key=lambda pair: pair[0]))
+        inside = [i for i in near if offsets[i][1] > span.start and offsets[i][0] < span.stop]
         if not inside:
             return range(0)
         last = max((i for i in inside if ids[i] in stops), default=inside[-1])
