@@ -10,9 +10,11 @@ from pathlib import Path
 
 from ..config.errors import BadInput
 from ..config.secrets import SHORTEST, is_secret
+from .watching import FileWatch
 
 MOST_BYTES, MOST_FILES = 1 << 29, 5000
 """The limits on what is copied from one folder, besides the code."""
+_MOST_CODE_FILES, _MOST_BYTES_A_MODULE = 20_000, 16 << 20
 _LITTER = ("__pycache__", ".git")
 _IN_USE = {"run.json", "pyvenv.cfg", "conda-meta"}  # these mark a run, or a Python installation
 _PATTERN = re.compile(r"(?=.*\*)[\w.*-]+\.\w+")  # with a suffix, or f"{seconds}s" would be one
@@ -42,7 +44,9 @@ class CodeSnapshot:
         """These are linked, so a later change to them reaches the run."""
         self.credentials: list[Path] = []
         """These are linked, so that no secret is written down again."""
+        self._watch = FileWatch()
         self._add_code(waiting)
+        self._around_code = {folder for file in self._copies for folder in file.parents}
         for folder in sorted({file.parent for file in self._copies}):
             self._add_named(folder)
 
@@ -57,7 +61,9 @@ class CodeSnapshot:
             (target / folder.relative_to(self._folder)).mkdir(parents=True, exist_ok=True)
         for path in self._copies:
             try:
-                _copy(path, target / path.relative_to(self._folder))
+                self._watch.add(path)  # code is watched from when its imports were read
+                with self._watch.reading(path):
+                    _copy(path, target / path.relative_to(self._folder))
             except OSError as error:
                 raise BadInput(f"cannot copy {path} into the run: {error.strerror}") from None
         for path in self._links:
@@ -66,14 +72,15 @@ class CodeSnapshot:
     def _add_code(self, waiting: list[Path]) -> None:
         """Add the files and all that they import from the folder, and note the names in their
         strings."""
+        self._copies.update(waiting)
+        imported: set[str] = set()
         while waiting:
-            if (file := waiting.pop()) in self._copies:
-                continue
-            self._copies.add(file)
-            nodes = _nodes(file)
-            for module in _imports(nodes):
-                waiting += self._folder.glob(f"{module}.py")
-                waiting += self._folder.glob(f"{module}/**/*.py")
+            self._watch.add(file := waiting.pop())
+            nodes, found = _nodes(file), set[Path]()
+            for module in _imports(nodes) - imported:
+                imported.add(module)
+                found.update(self._folder.glob(f"{module}.py"))
+                found.update(self._folder.glob(f"{module}/**/*.py"))
             names = {part for text in _strings(nodes, file) for part in text.split("/")}
             self._names |= names
             # Only code that looks for its own folder can mean a file there by a pattern.
@@ -81,7 +88,14 @@ class CodeSnapshot:
                 self._patterns |= set(filter(_PATTERN.fullmatch, names))
             # A script that the code runs has imports of its own.
             scripts = [file.parent / name for name in names if name.endswith(".py")]
-            waiting += filter(os.path.isfile, scripts)
+            found = set(filter(os.path.isfile, [*found, *scripts])) - self._copies
+            self._copies |= found
+            waiting += found
+            if len(self._copies) > _MOST_CODE_FILES:
+                raise BadInput(
+                    f"the code in {self._folder} has more than {_MOST_CODE_FILES:,} Python files. "
+                    "Install its packages in the environment instead."
+                )
 
     def _add_named(self, folder: Path) -> None:
         """Add the entries that the code names: files before folders, and small ones first, since
@@ -119,10 +133,9 @@ class CodeSnapshot:
             self._copies.add(path)
 
     def _link_large(self, paths: list[Path]) -> None:
-        taken = self._folders | self._links | self._copies
-        taken |= {folder for copy in self._copies for folder in copy.parents}
+        taken = (self._folders, self._links, self._copies, self._around_code)
         for path in paths:
-            if path not in taken and not self._holds_run(path):
+            if not any(path in each for each in taken) and not self._holds_run(path):
                 self._links.add(path)
                 self.too_large.append(path)
                 self._files_left -= 1
@@ -171,7 +184,10 @@ def _entries(path: Path) -> list[Path]:
 
 
 def _size(path: Path) -> int:
-    return path.stat().st_size if os.path.isfile(path) else 0
+    try:
+        return path.stat().st_size if os.path.isfile(path) else 0
+    except FileNotFoundError:  # copying it gives the better message
+        return 0
 
 
 def _is_credential(file: Path) -> bool:
@@ -186,9 +202,13 @@ def _is_credential(file: Path) -> bool:
 
 
 def _nodes(file: Path) -> list[ast.AST]:
+    if _size(file) > _MOST_BYTES_A_MODULE:
+        raise BadInput(f"{file} is larger than {_MOST_BYTES_A_MODULE >> 20} MiB")
     try:
         return list(ast.walk(ast.parse(file.read_bytes())))
-    except (SyntaxError, ValueError):
+    except OSError as error:
+        raise BadInput(f"cannot read {file}: {error.strerror}") from None
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
         return []  # importing it gives the better message
 
 
