@@ -5,6 +5,7 @@ import re
 _UNITS = re.compile(r"(?:([\d.]+)d)?(?:([\d.]+)h)?(?:([\d.]+)m(?:in)?)?(?:([\d.]+)s)?", re.ASCII)
 _SLURM = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?", re.ASCII)
 _SECONDS = (86400, 3600, 60, 1)
+_LONGEST = 60 << 32  # Slurm keeps minutes in 32 bits
 
 
 def parse_duration(text: str) -> int | None:
@@ -21,6 +22,8 @@ def parse_duration(text: str) -> int | None:
     else:
         raise ValueError(f"{text!r} is not a duration")
     seconds = sum(float(part or 0) * unit for part, unit in zip(parts, _SECONDS, strict=True))
+    if seconds > _LONGEST:
+        raise ValueError(f"{text!r} is longer than Slurm can count")
     return round(seconds) or None  # Slurm takes 0 for no limit
 
 

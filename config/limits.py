@@ -1,13 +1,22 @@
-"""How large a config, a row and a request may be. Without limits, one could fill the memory."""
+"""How large each input may be, so that none can fill the memory. docs/limits.md lists them all."""
 
 DEPTH = 32
 CONFIG_BYTES = 1 << 20
 CONFIG_VALUES = 10_000
+WHOLE_NUMBER = 2**64 - 1
+SWEEP_RUNS = 1000
 ROW_BYTES = 16 << 20
 COLUMNS = 1024
+TURNS = 50_000
+SEQUENCES = 512
 REQUEST_BYTES = 32 << 20
 IMAGE_PIXELS = 1 << 26
+ROW_IMAGES, ROW_IMAGE_BYTES = 1024, 512 << 20
+EXPANSION = 100
+"""How many times its size a large file may unpack to, where all of it is unpacked at once."""
+CONFIG_SIZE = f"a config may have {CONFIG_BYTES >> 20} MiB and {CONFIG_VALUES:,} values"
 ROW_TOO_LARGE = f"the row is larger than {ROW_BYTES >> 20} MiB"
+TOO_WIDE = f"the row has more than {COLUMNS:,} columns"
 TOO_DEEP = f"it is nested more than {DEPTH} levels deep"
 
 LARGEST_REWARD = 1e15

@@ -4,6 +4,7 @@ Loading merges the layers, resolves `${...}`, validates every value against the 
 method's defaults, makes paths absolute, and then checks the keys against each other.
 """
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import asdict, replace
@@ -22,6 +23,9 @@ from .reading.yaml_text import dump_yaml, read_yaml
 from .schema import ROOT, Config
 
 _STARTED = datetime.now()  # once, so that a sweep's runs share a folder
+_LONGEST_STEM = 200  # a folder's name may have 255 bytes
+_ROOM_WHEN_SAVED = 32
+"""A saved config spells out every default, path and `${...}`, and so outgrows the limits."""
 
 
 def load_config(path: Path, overrides: Sequence[str] = (), profiles: Sequence[Path] = ()) -> Config:
@@ -37,7 +41,7 @@ def load_saved(path: Path, overrides: Sequence[str] | None = None) -> Config:
     A later job passes its `overrides`, even if there are none, and gets a validated config. Without
     them the file is only read, which is quick enough for `status`.
     """
-    content = _read_config(path)
+    content = _read_config(path, _ROOM_WHEN_SAVED)
     environment = content.get("environment") or {}
     if any(map(environment.get, ("fn", "tools", "agent", "command"))):
         environment.setdefault("secrets", ["*"])  # in format 1, episodes got every variable
@@ -64,8 +68,8 @@ def flatten(config: Config) -> dict[str, Any]:
     return dict(ROOT.leaves(asdict(config) | {"derived": {}}))
 
 
-def _read_config(path: Path) -> dict[str, Any]:
-    if not isinstance(content := read_yaml(path), dict):
+def _read_config(path: Path, room: int = 1) -> dict[str, Any]:
+    if not isinstance(content := read_yaml(path, room), dict):
         raise BadInput(f"{path} must hold keys and values, such as `model: {{path: ...}}`")
     return content
 
@@ -85,9 +89,9 @@ def _finish(layers: Layers, overrides: Sequence[str]) -> Config:
 
 
 def _new_run_dir(name: str) -> Path:
-    stem = re.sub(r"[^\w.-]+", "-", name) + f"-{_STARTED:%Y%m%d-%H%M%S}"
+    stem = re.sub(r"[^\w.-]+", "-", name)[:_LONGEST_STEM] + f"-{_STARTED:%Y%m%d-%H%M%S}"
     folder, copy = Path.cwd() / "runs" / stem, 1
-    while folder.exists():
+    while os.path.exists(folder):
         copy += 1
         folder = folder.with_name(f"{stem}-{copy}")
     return folder

@@ -48,8 +48,11 @@ _CREDENTIAL = re.compile(
     r"|AKIA[A-Z0-9]{16}|AIza[\w-]{35}|xox[abp]-[\w-]{20,})|-----BEGIN [A-Z ]*PRIVATE KEY"
     r"|https?://[^/\s$]+@|://[^/\s:]*:[^/\s$]+@"
 )
-_ASSIGNMENT = re.compile(r"""\b(\w[\w-]*)=["']?([^\s"';,{]*)""")
-_WHOLE_ASSIGNMENT = re.compile(r"""\b(\w+)=(?=((?:'[^']*'|"(?:\\.|[^"\\])*"|\\.|[^\s'";\\])+))""")
+_ASSIGNMENT = re.compile(r"""(?<![\w-])-*(\w[\w-]*)=["']?([^\s"';,{]*)""")
+# A value may hold further assignments. It ends after 256 pieces, or each would scan all the rest.
+_WHOLE_ASSIGNMENT = re.compile(
+    r"""\b(\w+)=(?=((?:'[^']*'|"(?:\\.|[^"\\])*"|\\.|=|[^\s'";\\=]+){1,256}))"""
+)
 _SCRIPTS = ("cluster.setup", "cluster.container.options", "cluster.sbatch.export")
 
 

@@ -1,5 +1,6 @@
 """One config for each combination of `--sweep key=a,b`."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,6 +8,7 @@ from itertools import product
 from pathlib import Path
 
 from .errors import BadInput
+from .limits import SWEEP_RUNS
 from .load import flatten, load_config
 from .schema import Config
 
@@ -18,6 +20,8 @@ def load_sweep(
     axes = dict(map(_axis, sweeps))
     if len(axes) < len(sweeps):
         raise BadInput("--sweep names a key twice. Give all its values at once: key=a,b")
+    if math.prod(map(len, axes.values())) > SWEEP_RUNS:
+        raise BadInput(f"--sweep gives more than {SWEEP_RUNS:,} runs, the most for one command")
     points = [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
     configs = [
         load_config(path, [*overrides, *map("=".join, point.items())], profiles) for point in points
@@ -42,14 +46,14 @@ def load_sweep(
 def _axis(text: str) -> tuple[str, list[str]]:
     """Split `key=a,b` into the key and its values. Commas in brackets or quotes do not split."""
     key, _, listed = text.partition("=")
-    values, depth = [""], 0
+    pieces, depth = [list[str]()], 0
     for part in re.findall(r"""'[^']*'|"[^"]*"|.""", listed, re.DOTALL):
         depth += {"[": 1, "{": 1, "]": -1, "}": -1}.get(part, 0)
         if part == "," and not depth:
-            values.append("")
+            pieces.append([])
         else:
-            values[-1] += part
-    if not all(values := [value.strip() for value in values]):
+            pieces[-1].append(part)
+    if not all(values := ["".join(value).strip() for value in pieces]):
         raise BadInput(f"--sweep takes key=a,b with no empty value, not {text!r}")
     return key, values
 

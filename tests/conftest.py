@@ -19,6 +19,7 @@ pytest.register_assert_rewrite("plain", "simulation")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 warm.enable()
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.register_profile("long", settings.get_profile("seeded"), max_examples=4000)
 settings.load_profile("seeded")
 
 

@@ -110,7 +110,7 @@ def host_bytes_per_gpu(work: Workload, plan: MemoryPlan) -> int:
     of_worker = plan.worker.host_bytes if plan.worker else 0
     most = max(
         node.ranks * of_rank + sum(map(len, node.workers)) * of_worker
-        for node in work.placement.nodes
+        for node in work.placement.distinct_nodes
     )
     return math.ceil(most / max(1, work.placement.gpus_per_node))
 

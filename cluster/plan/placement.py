@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from ...config.errors import BadInput
 from ...config.schema import Config
@@ -30,15 +31,19 @@ class Plan:
     nodes: tuple[NodePlan, ...]
     """Those that train come first."""
 
-    @property
+    @cached_property
+    def distinct_nodes(self) -> set[NodePlan]:
+        return set(self.nodes)
+
+    @cached_property
     def ranks(self) -> int:
         return sum(node.ranks for node in self.nodes)
 
-    @property
+    @cached_property
     def workers(self) -> int:
         return sum(len(node.workers) for node in self.nodes)
 
-    @property
+    @cached_property
     def trainer_nodes(self) -> int:
         return sum(node.ranks > 0 for node in self.nodes)
 

@@ -1,6 +1,7 @@
 """The rules that a key's type and bounds cannot state: forms of text, and names that must exist."""
 
 import re
+from collections import Counter
 from operator import attrgetter
 from urllib.parse import urlsplit
 
@@ -71,8 +72,8 @@ def _validate_rewards(config: Config) -> None:
 
 
 def _refuse_repeats(key: str, names: list[str | None]) -> None:
-    for name in names:
-        if name and names.count(name) > 1:
+    for name, count in Counter(names).items():
+        if name and count > 1:
             raise BadInput(f"{key}: two entries have the name {name!r}")
 
 
@@ -105,7 +106,7 @@ def _validate_cluster(config: Config) -> None:
 
 
 def _validate_tracking(config: Config) -> None:
-    if not re.fullmatch(r"all|[0-9]+", config.tracking.samples):
+    if not re.fullmatch(r"all|[0-9]{1,18}", config.tracking.samples):
         raise BadInput(f"tracking.samples must be a count or all, not {config.tracking.samples!r}")
     if config.tracking.uri is None:
         return

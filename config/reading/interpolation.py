@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from ..errors import BadInput
-from ..limits import CONFIG_BYTES, CONFIG_VALUES, DEPTH, TOO_DEEP
+from ..limits import CONFIG_BYTES, CONFIG_SIZE, CONFIG_VALUES, DEPTH, TOO_DEEP
 from ..schema import ROOT
 
 _HINT = (
@@ -12,7 +12,8 @@ _HINT = (
     "or \\${...} for the text itself."
 )
 _MOST_REFERENCES = 500
-_REFERENCE = re.compile(r"(?<!\\)\$\{(?:oc\.(?!env)[\w.]+:)?\s*\.*([\w.\[\]-]*)")
+_OPENING = re.compile(r"(?<!\\)(\\*)\$\{")
+_REFERENCE = re.compile(r"(?<!\\)(?:\\\\)*\$\{(?:oc\.(?!env)[\w.]+:)?\s*\.*([\w.\[\]-]*)")
 
 
 def resolve(tree: dict[str, Any]) -> Any:
@@ -23,16 +24,18 @@ def resolve(tree: dict[str, Any]) -> Any:
         return tree
     from omegaconf import OmegaConf, errors
 
+    _check_growth(leaves)
     for key, value in interpolated.items():
         try:
             OmegaConf.create([value])
         except (errors.GrammarParseError, RecursionError):
             raise BadInput(f"{key}: cannot read {value!r}. {_HINT}") from None
-    _check_growth(leaves)
     try:
         return OmegaConf.to_container(OmegaConf.create(tree), resolve=True)
     except errors.OmegaConfBaseException as error:
         raise BadInput(f"{error.full_key}: {str(error).splitlines()[0]}. {_HINT}") from None
+    except RecursionError:
+        raise BadInput(f"the config: through ${{...}}, {TOO_DEEP}") from None
 
 
 def escape(value: Any) -> Any:
@@ -41,7 +44,7 @@ def escape(value: Any) -> Any:
         return {name: escape(item) for name, item in value.items()}
     if isinstance(value, list):
         return [escape(item) for item in value]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+    return _OPENING.sub(r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 def _check_growth(leaves: dict[str, Any]) -> None:
@@ -71,4 +74,4 @@ def _check_growth(leaves: dict[str, Any]) -> None:
     values, length = map(sum, zip(*map(size, texts), strict=True))
     if values > 2 * CONFIG_VALUES or length > 2 * CONFIG_BYTES:
         largest = max(sizes, key=lambda key: sizes[key][1]).strip(".")
-        raise BadInput(f"{largest}: through ${{...}}, the config grows too large")
+        raise BadInput(f"{largest}: through ${{...}}, the config grows too large: {CONFIG_SIZE}")

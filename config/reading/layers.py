@@ -102,7 +102,7 @@ class Layers:
             node = node[name]
             if key.kind in _LISTS_OF_PATHS and len(node) == 1 and not part.isdecimal():
                 node, key = node[0], key.child(0)
-            if key.is_list and not (part.isdecimal() and int(part) < len(node)):
+            if key.is_list and not (re.fullmatch(r"\d{1,9}", part) and int(part) < len(node)):
                 raise BadInput(f"unknown key {dotted!r}: {key.name} has {len(node)} entries")
             name = int(part) if key.is_list else part
             key = _child(key, name)

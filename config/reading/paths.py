@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from ..errors import BadInput
 from ..references import is_hub_name, other_models, user_file, user_functions
 from ..schema import Config
 
@@ -15,6 +16,8 @@ def absolute_paths(config: Config, folders: dict[str, Path]) -> Iterator[tuple[s
     """Yield each key that holds a path, with its new value. `folders` is `Layers.folders`."""
 
     def absolute(key: str, path: str) -> str:
+        if "\0" in path:
+            raise BadInput(f"{key} must be a path")
         return os.path.abspath(folders[key] / os.path.expanduser(path))
 
     for key, reference in user_functions(config).items():

@@ -4,6 +4,7 @@ from functools import cache
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 from ..errors import BadInput
+from ..limits import WHOLE_NUMBER
 from ..schema import Bounds, Key
 from .yaml_text import typed
 
@@ -17,9 +18,13 @@ def validate_scalar(key: Key, value: Any) -> Any:
     # It is validated as text, wherever it came from, so that `true` is no number and 7 is a name.
     given = str(value) if isinstance(value, str | int | float) else value
     try:
-        return _adapter(key.kind, key.bounds).validate_python(given)
+        converted = _adapter(key.kind, key.bounds).validate_python(given)
     except ValidationError as error:
         problem = error.errors()[0]["type"]
+    else:
+        if isinstance(converted, int) and converted > WHOLE_NUMBER:
+            raise BadInput(f"{key.name} is too large: a whole number may have 64 bits")
+        return converted
     if problem.startswith(("greater_than", "less_than")):
         message = f"{key.name} must be {key.bounds.describe()}, not {value}. {key.bounds.why}"
         raise BadInput(message.removesuffix(". "))

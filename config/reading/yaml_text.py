@@ -1,5 +1,6 @@
 """YAML whose scalars stay as typed. The schema, not YAML, then decides what `4:00:00` means."""
 
+import math
 import re
 from pathlib import Path
 from typing import Any
@@ -7,32 +8,31 @@ from typing import Any
 import yaml
 
 from ..errors import BadInput
-from ..limits import CONFIG_BYTES, CONFIG_VALUES, DEPTH, TOO_DEEP
+from ..limits import CONFIG_BYTES, CONFIG_SIZE, CONFIG_VALUES, DEPTH, TOO_DEEP
 from ..text import read_lines
 
 _NULLS = ("", "~", "null", "Null", "NULL")
 _NUMBER = r"-?(0|[1-9][0-9]{0,30})(\.[0-9]+)?([eE][+-]?[0-9]{1,3})?|-?\.[0-9]+"
-_TOO_LARGE = f"a config may have {CONFIG_BYTES >> 20} MiB and {CONFIG_VALUES:,} values"
 
 
 class Unquoted(str):
     """A scalar without quotes. Where the schema gives no type, it may be a number or a boolean."""
 
 
-def read_yaml(path: Path) -> Any:
-    """Parse a file, reading no more of it than a config may have."""
+def read_yaml(path: Path, room: int = 1) -> Any:
+    """Parse a file, reading no more of it than `room` times what a config may have."""
     lines, size = [], 0
     for line in read_lines(path):
         lines.append(line)
-        if (size := size + len(line)) > CONFIG_BYTES:
-            raise BadInput(f"{path}: {_TOO_LARGE}")
-    return parse_yaml("".join(lines), str(path))
+        if (size := size + len(line)) > room * CONFIG_BYTES:
+            raise BadInput(f"{path}: {CONFIG_SIZE}")
+    return parse_yaml("".join(lines), str(path), room)
 
 
-def parse_yaml(text: str, source: str) -> Any:
+def parse_yaml(text: str, source: str, room: int = 1) -> Any:
     """Dicts and lists whose scalars are all text or None. Messages name `source`."""
     try:
-        loader = _Loader(text, source)
+        loader = _Loader(text, source, room)
         root = loader.get_single_node()
         loader.values = 0
         return None if root is None else loader.plain(root, 0)
@@ -40,7 +40,7 @@ def parse_yaml(text: str, source: str) -> Any:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         problem = ", ".join(filter(None, [error.context, error.problem]))
         raise BadInput(f"{source}, line {line}: not valid YAML: {problem}") from None
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, ValueError, OverflowError) as error:  # as for the escape \UFFFFFFFF
         raise BadInput(f"{source}: not valid YAML: {error}") from None
     except RecursionError:
         raise BadInput(f"{source}: {TOO_DEEP}") from None
@@ -62,7 +62,8 @@ def typed(value: Any) -> Any:
     if not isinstance(value, Unquoted):
         return value
     if re.fullmatch(_NUMBER, value):
-        return int(value) if value.lstrip("-").isdecimal() else float(value)
+        number = int(value) if value.lstrip("-").isdecimal() else float(value)
+        return number if math.isfinite(number) else str(value)
     return {"true": True, "false": False}.get(value.lower(), str(value))
 
 
@@ -76,15 +77,17 @@ class _Dumper(yaml.SafeDumper):
     def represent_data(self, data: Any) -> yaml.Node:
         if isinstance(data, str) and typed(Unquoted(data)) != data:
             return self.represent_scalar("tag:yaml.org,2002:str", data, "'")
+        if isinstance(data, str) and "\x85" in data:  # unescaped, it is read back as a space
+            return self.represent_scalar("tag:yaml.org,2002:str", data, '"')
         return super().represent_data(data)
 
 
 class _Loader(yaml.BaseLoader):
     """Counts values while it parses and again while it expands aliases, to stop at the limits."""
 
-    def __init__(self, text: str, source: str) -> None:
+    def __init__(self, text: str, source: str, room: int) -> None:
         super().__init__(text)
-        self.source, self.values, self.characters = source, 0.0, 0
+        self.source, self.room, self.values, self.characters = source, room, 0.0, 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         self.count(0.5)  # keys are nodes too
@@ -92,12 +95,12 @@ class _Loader(yaml.BaseLoader):
 
     def count(self, values: float, characters: int = 0) -> None:
         self.values, self.characters = self.values + values, self.characters + characters
-        if self.values > CONFIG_VALUES or self.characters > CONFIG_BYTES:
-            raise BadInput(f"{self.source}: {_TOO_LARGE}")
+        if self.values > self.room * CONFIG_VALUES or self.characters > self.room * CONFIG_BYTES:
+            raise BadInput(f"{self.source}: {CONFIG_SIZE}")
 
     def plain(self, node: yaml.Node, depth: int) -> Any:
         """Turn a node into dicts, lists and text. An alias counts each time that it is used."""
-        if depth > DEPTH:
+        if depth > self.room * DEPTH:
             raise BadInput(f"{self.source}, line {node.start_mark.line + 1}: {TOO_DEEP}")
         self.count(1, len(node.value))
         if isinstance(node, yaml.ScalarNode):

@@ -41,9 +41,15 @@ class Bounds:
 
     def describe(self) -> str:
         if self.ge is not None and self.le is not None:
-            return f"from {self.ge:g} to {self.le:g}"
+            return f"from {self.ge:g} to {self.le:,}"
         limits = {"at least": self.ge, "above": self.gt, "at most": self.le, "below": self.lt}
         return " and ".join(f"{word} {n:g}" for word, n in limits.items() if n is not None)
+
+
+NODES = Bounds(ge=1, le=16_384)
+PER_NODE = Bounds(ge=1, le=256)
+"""A count of a node's GPUs or processes. The login node lists them all, to plan the job."""
+TOKENS = Bounds(ge=1, le=100_000_000)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
-from .keys import FIXED, REQUIRED, Bounds
+from .keys import FIXED, NODES, REQUIRED, Bounds
 
 MethodName = Literal[
     "grpo", "dapo", "dr_grpo", "rloo", "reinforce++", "gspo", "cispo", "sapo", "ppo", "distill",
@@ -81,7 +81,7 @@ class Algorithm:
     """More terms of the loss, each with the keys below."""
     minibatches: Annotated[int, Bounds(ge=1)] = 1
     """Updates that a step's prompts are divided among."""
-    epochs: Annotated[int, Bounds(ge=1)] = 1
+    epochs: Annotated[int, Bounds(ge=1, le=1000)] = 1
     """Passes over a step's prompts."""
     replace_flat: bool = False
     """Put another prompt in the place of one whose completions all got the same reward."""
@@ -156,7 +156,7 @@ class Distill:
     """The teacher's share in `jsd`'s mixture. 0 is the forward KL, and 1 the reverse."""
     weight: Annotated[float, Bounds(ge=0)] = 1.0
     """The weight of distillation against the rewards."""
-    nodes: Annotated[int, Bounds(ge=0)] = 0
+    nodes: Annotated[int, Bounds(ge=0, le=NODES.le)] = 0
     """Nodes that only serve the teachers. With 0, the trainer holds them."""
 
     @property

@@ -6,7 +6,7 @@ Nodes that `scale` adds may differ in how they generate, but not in what they ge
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
-from .keys import EVAL, RESUME, SCALE, Bounds
+from .keys import EVAL, NODES, PER_NODE, RESUME, SCALE, TOKENS, Bounds
 
 _TEMPERATURES = Bounds(ge=0.01, why="vLLM would raise a lower one to that.")
 _SHARE_OF_GPU = Bounds(gt=0, lt=1, why="It is a share of the GPU.")
@@ -16,25 +16,25 @@ _SHARE_OF_GPU = Bounds(gt=0, lt=1, why="It is a share of the GPU.")
 class Rollout:
     """The workers that generate, and how they sample."""
 
-    nodes: Annotated[int | None, Bounds(ge=1)] = None
+    nodes: Annotated[int | None, NODES] = None
     """Nodes that generate. Default: 1 under `separate`, else `trainer.nodes`."""
-    cpu_workers: Annotated[int, Bounds(ge=1), RESUME | SCALE] = 1
+    cpu_workers: Annotated[int, PER_NODE, RESUME | SCALE] = 1
     """Workers on each node without GPUs."""
     engine: Annotated[Literal["auto", "vllm", "transformers"], RESUME | SCALE | EVAL] = "auto"
     """`auto` is vLLM on GPUs and transformers on CPUs."""
-    tensor_parallel: Annotated[int | None, Bounds(ge=1), RESUME | SCALE | EVAL] = None
+    tensor_parallel: Annotated[int | None, PER_NODE, RESUME | SCALE | EVAL] = None
     """GPUs per vLLM worker. Default: [planned](memory.md)."""
-    workers_per_gpu: Annotated[int | None, Bounds(ge=1), RESUME | SCALE] = None
+    workers_per_gpu: Annotated[int | None, PER_NODE, RESUME | SCALE] = None
     """vLLM workers on each GPU. For a small model, vLLM's scheduler is slower than the GPU.
     Default: 1, and a second joins if there is memory to spare and the GPU is seen to wait."""
-    group_size: Annotated[int, Bounds(ge=1)] = 8
+    group_size: Annotated[int, Bounds(ge=1, le=65_536)] = 8
     """Completions per prompt."""
-    max_new_tokens: Annotated[int, Bounds(ge=1), RESUME | EVAL] = 256
+    max_new_tokens: Annotated[int, TOKENS, RESUME | EVAL] = 256
     """The longest completion, or turn. One that is cut off is still scored and trained on.
     Default: [from the model](training.md#the-longest-completion)."""
     temperature: Annotated[float, _TEMPERATURES, RESUME | EVAL] = 1.0
     """The temperature of sampling, and of the trainer's log-probs."""
-    max_staleness: Annotated[int, Bounds(ge=0)] = 1
+    max_staleness: Annotated[int, Bounds(ge=0, le=10_000)] = 1
     """How many steps old a trained token may be. With 0, the roles take turns."""
     sleep: bool | None = None
     """Under `shared`, vLLM frees its memory for each update. Default: [planned](memory.md)."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
-from .keys import FIXED, Bounds
+from .keys import FIXED, PER_NODE, Bounds
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,9 @@ class Cluster:
     placement: Literal["separate", "colocate", "shared"] | None = None
     """Roles have their own nodes, their own GPUs on every node, or the same GPUs.
     Default: `separate` if `rollout.nodes` is given, else `shared`."""
-    gpus_per_node: Annotated[int | None, Bounds(ge=0)] = None
+    gpus_per_node: Annotated[int | None, Bounds(ge=0, le=PER_NODE.le)] = None
     """0 runs on CPUs. Default: locally all GPUs; on Slurm the fewest that fit the placement."""
-    rollout_gpus: Annotated[int | None, Bounds(ge=1)] = None
+    rollout_gpus: Annotated[int | None, PER_NODE] = None
     """Under `colocate`, how many of a node's GPUs generate. Default: half."""
     gpu_type: str | None = None
     """Slurm's name for the kind of GPU, such as `h100`."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
-from .keys import EVAL, FIXED, RESUME, Bounds
+from .keys import EVAL, FIXED, NODES, PER_NODE, RESUME, TOKENS, Bounds
 
 
 @dataclass(frozen=True)
@@ -26,19 +26,19 @@ class Lora:
 class Trainer:
     """The trainer's ranks, its optimizer and its use of memory."""
 
-    nodes: Annotated[int | None, Bounds(ge=1)] = None
+    nodes: Annotated[int | None, NODES] = None
     """Nodes that train. Default: 1, or `rollout.nodes` where both roles are on every node."""
-    cpu_ranks: Annotated[int, Bounds(ge=1)] = 1
+    cpu_ranks: Annotated[int, PER_NODE] = 1
     """Ranks on each node without GPUs. With GPUs there is one rank per GPU."""
-    steps: Annotated[int, Bounds(ge=1)] = 100
+    steps: Annotated[int, Bounds(ge=1, le=10**12)] = 100
     """How many batches to train on. Each is one update, unless `algorithm.minibatches` or `epochs`
     says otherwise. Methods without rollouts default to
     [a number of epochs](methods.md#length-and-rate) instead."""
-    epochs: Annotated[float | None, Bounds(gt=0)] = None
+    epochs: Annotated[float | None, Bounds(gt=0, le=10**6)] = None
     """In place of `trainer.steps`: passes over the data, rounded up to a whole step."""
-    prompts_per_step: Annotated[int, Bounds(ge=1)] = 32
+    prompts_per_step: Annotated[int, Bounds(ge=1, le=10**6)] = 32
     """Prompts in one batch, each with `rollout.group_size` completions; without rollouts, rows."""
-    micro_batch_tokens: Annotated[int | None, Bounds(ge=1)] = None
+    micro_batch_tokens: Annotated[int | None, TOKENS] = None
     """Tokens in one forward pass of one rank. Default: [planned](memory.md)."""
     lr: Annotated[float, Bounds(ge=0)] = 1e-6
     """AdamW's peak learning rate. LoRA and some methods have

@@ -133,7 +133,7 @@ def test_any_text_survives_freezing(load, text):
         ("", "lora.rank=600", "lora.rank must be from 1 to 512, not 600. vLLM serves"),
         ("", "data.eval_fraction=1", "data.eval_fraction must be at least 0 and below 1"),
         ("", "rewards=math", "rewards must be a list"),
-        ("", "trainer.steps=0", "trainer.steps must be at least 1"),
+        ("", "trainer.steps=0", "trainer.steps must be from 1 to"),
         ("", "rollout.group_size=1", "rollout.group_size must be at least 2"),
         ("", "trainer.zero_stage=0", "trainer.zero_stage must be from 1 to 3"),
         ("", "cluster.placement=both", "must be one of separate, colocate, shared"),
