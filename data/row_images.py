@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..config.errors import BadInput
+from ..config.limits import ROW_IMAGE_BYTES, ROW_IMAGES
 from ..models.chat.messages import as_parts
 from ..models.families import NO_VISION
 from ..models.images import Picture, as_picture, image_names, image_of, map_images, stored_part
@@ -31,6 +32,7 @@ class RowImages:
         self._key, self._folder = key, folder
         self._pictures: dict[str, Picture] = {}
         self._unplaced: list[dict[str, Any]] = []
+        self._count = self._bytes = 0
 
     def take_out(self, stored: dict[str, Any]) -> dict[str, Any]:
         """Return all columns but the image column, with names where messages held images."""
@@ -68,7 +70,7 @@ class RowImages:
         texts = [map_images(text, filled) for text in texts]
         if places not in (0, len(self._unplaced)):
             raise BadInput(f"the messages have {places} places for {len(self._unplaced)} images")
-        held = [name for text in texts for name in image_names(text)]
+        held = {name for text in texts for name in image_names(text)}
         if waiting := [part for part in waiting if part["image"] not in held]:
             turns = (m for text in texts if isinstance(text, list) for m in text)
             if not (turn := next((m for m in turns if m["role"] == "user"), None)):
@@ -78,6 +80,11 @@ class RowImages:
 
     def _part(self, value: Any) -> dict[str, Any]:
         picture = as_picture(value, self._folder)
+        self._count, self._bytes = self._count + 1, self._bytes + len(picture.content)
+        if self._count > ROW_IMAGES or self._bytes > ROW_IMAGE_BYTES:
+            raise BadInput(
+                f"a row may have {ROW_IMAGES:,} images, of {ROW_IMAGE_BYTES >> 20} MiB in all"
+            )
         self._pictures[picture.name] = picture
         return stored_part(picture)
 

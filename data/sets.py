@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,6 +10,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from ..config.errors import BadInput, suggest
+from ..config.limits import TURNS
 from ..config.schema import Data, Source
 from ..models.chat.messages import as_parts
 from ..models.images import image_names, is_image
@@ -215,6 +217,8 @@ def as_prompt(value: Any) -> Prompt:
         if not _MESSAGES.match(value):
             return value
         value = parsed_cell(value)  # a table's cell can hold messages only as text
+    if isinstance(value, list) and len(value) > TURNS:
+        raise BadInput(f"the conversation has more than {TURNS:,} turns")
     if isinstance(value, list) and all(isinstance(message, dict) for message in value):
         messages = list(map(_plain_message, value))
         if all(isinstance(m.get("role"), str) and m["content"] is not None for m in messages):
@@ -229,6 +233,9 @@ def _plain_message(stored: dict[str, Any]) -> dict[str, Any]:
     """Make the content text, or parts where it has images. Any other content becomes None."""
     # Parquet gives every message the fields of all others.
     message = {name: value for name, value in stored.items() if value is not None}
+    calls = message.get("tool_calls") or []
+    if not isinstance(calls, list) or not all(map(_is_call, calls)):
+        raise BadInput('tool_calls must be a list such as [{"function": {"name": ...}}]')
     content = message.get("content", "" if "tool_calls" in message else None)
     if isinstance(content, list) and all(map(_is_text_part, content)):
         content = "".join(part["text"] for part in content)
@@ -244,6 +251,10 @@ def _with_image_parts(value: Any) -> Any:
     """Parse a table's cell of messages early if it holds images, so that they can be found."""
     parsed = parsed_cell(value) if isinstance(value, str) and _MESSAGES.match(value) else None
     return parsed if image_names(parsed) else value
+
+
+def _is_call(call: Any) -> bool:
+    return isinstance(call, dict) and isinstance(call.get("function") or call, dict)
 
 
 def _is_text_part(part: Any) -> bool:
@@ -277,7 +288,8 @@ def _names(sources: list[Source]) -> list[str]:
         return [stem, part, f"{path.parent.name}/{part}", f"{part}.{place + 1}"]
 
     listed = [choices(*entry) for entry in enumerate(sources)]
+    uses = Counter(choice for options in listed for choice in enumerate(options))
     return [
-        next((n for i, n in enumerate(options) if sum(o[i] == n for o in listed) == 1), options[-1])
+        next((name for rank, name in enumerate(options) if uses[rank, name] == 1), options[-1])
         for options in listed
     ]

@@ -69,8 +69,9 @@ def _message_text(message: dict[str, Any]) -> str:
         content = "".join(
             p["text"] if "text" in p else f"[image {p.get('image', '')}]" for p in content
         )
-    calls = (call.get("function", call) for call in message.get("tool_calls") or ())
-    return " ".join(filter(None, [content, *(f"{c['name']}({c.get('arguments')})" for c in calls)]))
+    calls = (call.get("function") or call for call in message.get("tool_calls") or ())
+    written = (f"{call.get('name')}({call.get('arguments')})" for call in calls)
+    return " ".join(filter(None, [content, *written]))
 
 
 @dataclass

@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from ..config.errors import BadInput, suggest
+from ..config.limits import ROW_BYTES
 from .columns import look_up
 
 _NAME = r"[^\W\d][\w.]*(?: [\w.]+)*"
@@ -22,7 +23,10 @@ def fill(template: str, row: dict[str, Any], key: str) -> str:
     Other braces stay as they are. `key` is what error messages call the template.
     """
 
+    size = 0
+
     def replace(found: re.Match[str]) -> str:
+        nonlocal size
         literal, command, name = found.groups()
         if name is None:
             return f"{{{literal or ''}}}"
@@ -42,6 +46,9 @@ def fill(template: str, row: dict[str, Any], key: str) -> str:
             )
         if value is None:
             raise BadInput(f"column {name!r} is empty, and {key} asks for it")
-        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        if (size := size + len(text)) > 2 * ROW_BYTES:
+            raise BadInput(f"once it is filled in, {key} is larger than {2 * ROW_BYTES >> 20} MiB")
+        return text
 
     return _FIELD.sub(replace, template)

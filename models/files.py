@@ -16,6 +16,7 @@ from .families import VISION_FAMILIES, family_of
 from .hub import SMALL_FILES, TEMPLATES, fetch_model, weight_names
 
 _FLOATS = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+_MOST_SETTINGS_BYTES = 64 << 20
 
 
 def check_model_path(path: str, key: str = "model.path") -> None:
@@ -27,6 +28,9 @@ def check_model_path(path: str, key: str = "model.path") -> None:
             raise BadInput(f"{key}: {path} is an adapter. Use `dispatch_job export --merge` first.")
         if not os.path.isfile(os.path.join(path, "config.json")):
             raise BadInput(f"{key}: {path} has no config.json")
+        for file in (*Path(path).glob("*config.json"), *Path(path).glob("*.index.json")):
+            if file.is_file() and file.stat().st_size > _MOST_SETTINGS_BYTES:
+                raise BadInput(f"{key}: {file} is larger than {_MOST_SETTINGS_BYTES >> 20} MiB")
         weight_files(Path(path), key)
 
 
@@ -146,6 +150,9 @@ def stop_token_ids(model: Path, tokenizer: Any, model_config: Any) -> list[int]:
     """The tokens that end a turn. Chat models often name one in only one of three places."""
     found = [tokenizer.eos_token_id, getattr(model_config, "eos_token_id", None)]
     if (generation := model / "generation_config.json").exists():
-        found.append(json.loads(generation.read_bytes()).get("eos_token_id"))
+        try:
+            found.append(json.loads(generation.read_bytes()).get("eos_token_id"))
+        except (ValueError, AttributeError, RecursionError) as error:
+            raise BadInput(f"model.path: cannot read {generation}: {error}") from None
     listed = [ids if isinstance(ids, list) else [ids] for ids in found if ids is not None]
     return sorted({token for ids in listed for token in ids})

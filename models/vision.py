@@ -18,7 +18,7 @@ from .families.base import VisionLanguage
 from .images import Picture
 
 _MOST_FEATURES = 1 << 16
-_CACHED_IMAGES = 16
+_CACHED_IMAGES, _CACHED_SIZES = 16, 4096
 
 
 def load_vision(model: Path, arguments: dict[str, Any]) -> "Vision | None":
@@ -45,7 +45,7 @@ class Vision:
         self.family, self._processor = family, _load_processor(model, family, arguments)
         self.tokenizer, self.token_id = self._processor.tokenizer, self._processor.image_token_id
         self._layouts: dict[tuple[int, int], list[int]] = {}
-        self._layout = lru_cache(4096)(self._find_layout)
+        self._sizes: dict[str, tuple[int, int]] = {}
         self.pixels = lru_cache(_CACHED_IMAGES)(self._pixels)
 
     def expand(
@@ -84,12 +84,16 @@ class Vision:
 
         return {n: a[:1] for n, a in self._process(Image.new("RGB", (64, 64), "white"))[1].items()}
 
-    def _find_layout(self, picture: Picture) -> list[int]:
+    def _layout(self, picture: Picture) -> list[int]:
         """The tokens that stand for an image, which depend only on its size."""
-        image = picture.open()
-        if image.size not in self._layouts:
-            self._layouts[image.size] = self._process(image)[0]
-        return self._layouts[image.size]
+        if picture.name not in self._sizes:  # by name, so that no image stays in memory
+            if len(self._sizes) == _CACHED_SIZES:
+                self._sizes.clear()
+            image = picture.open()
+            if image.size not in self._layouts:
+                self._layouts[image.size] = self._process(image)[0]
+            self._sizes[picture.name] = image.size
+        return self._layouts[self._sizes[picture.name]]
 
     def _pixels(self, picture: Picture) -> dict[str, np.ndarray]:
         """The tower's inputs, each with a row for each tile."""

@@ -12,6 +12,7 @@ from ..sets import DataSet
 from ..store import Row, prompt_text
 
 _PARTS_OF_A_QUESTION = ("input", "context", "choices", "options")
+_MOST_PARTS = 32  # each is searched for in the whole prompt
 _CLOSING = " \n.$*}"
 
 
@@ -82,5 +83,6 @@ class PromptCheck:
 def _is_unshown(row: Row, name: str) -> bool:
     value = optional(row.columns, name)
     items = value if isinstance(value, list) else [value]
-    texts = (item.strip() for item in items if isinstance(item, str))
-    return any(text not in prompt_text(row.prompt) for text in texts)
+    texts = [item.strip() for item in items[:_MOST_PARTS] if isinstance(item, str)]
+    shown = prompt_text(row.prompt) if texts else ""
+    return any(text not in shown for text in texts)

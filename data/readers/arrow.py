@@ -4,40 +4,54 @@ pyarrow and `datasets` are imported only when needed, since they would slow ever
 """
 
 import json
+import mmap
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, count
 from typing import IO, Any
 
 from ...config.errors import BadInput
-from ...config.limits import ROW_BYTES, ROW_TOO_LARGE
+from ...config.limits import COLUMNS, ROW_BYTES, ROW_TOO_LARGE, TOO_WIDE
 from ...config.schema import Source
 from .split_names import default_split
 
-_BATCH = 256
+_BATCH = 8
+"""Rows that are decoded at a time. No metadata tells how large they are, so it is few enough for
+the largest."""
+_BYTES_A_VALUE = 3  # the least that an item of a list takes as JSON
 
 
 def read_parquet(file: IO[bytes], name: str) -> Iterator[tuple[str, Any]]:
     """Yield the rows. Sizes in the metadata refuse a huge row before it is decompressed."""
     from pyarrow.parquet import ParquetFile
 
-    table, first = ParquetFile(file, buffer_size=1 << 20), 1
+    table, first = ParquetFile(file, buffer_size=1 << 20, pre_buffer=False), 1
     for group in map(table.metadata.row_group, range(table.num_row_groups)):
-        if group.total_byte_size > max(group.num_rows, 1) * ROW_BYTES:
+        values = sum(group.column(index).num_values for index in range(group.num_columns))
+        if max(group.total_byte_size, _BYTES_A_VALUE * values) > max(group.num_rows, 1) * ROW_BYTES:
             raise BadInput(f"{name}, row {first} or a later one: {ROW_TOO_LARGE}")
         first += group.num_rows
-    return _rows(table.iter_batches(_BATCH, use_threads=False), name)
+    return _rows(table.iter_batches(_BATCH, use_threads=False), table.schema_arrow, name)
 
 
 def read_arrow(file: IO[bytes], name: str) -> Iterator[tuple[str, Any]]:
-    """Yield the rows of an Arrow file (Feather), or of a stream, as `datasets` saves them."""
-    from pyarrow import ipc
+    """Yield the rows of an Arrow file (Feather), or of a stream, as `datasets` saves them.
 
-    is_stream = file.read(6) != b"ARROW1"
-    file.seek(0)
-    if is_stream:
-        return _rows(ipc.open_stream(file), name)
-    reader = ipc.open_file(file)
-    return _rows(map(reader.get_batch, range(reader.num_record_batches)), name)
+    One batch may hold the whole table, so the file is mapped, and its pages are let go once read.
+    """
+    from pyarrow import ipc, py_buffer
+
+    mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    if mapped[:6] == b"ARROW1":
+        reader = ipc.open_file(py_buffer(mapped))
+        batches = map(reader.get_batch, range(reader.num_record_batches))
+    else:
+        batches = reader = ipc.open_stream(py_buffer(mapped))
+    for number, found in enumerate(_rows(batches, reader.schema, name), 1):
+        if number % _BATCH == 0:
+            mapped.madvise(mmap.MADV_DONTNEED)
+        yield found
 
 
 def read_hub(source: Source, key: str, for_training: bool) -> Iterator[tuple[str, Any]]:
@@ -60,20 +74,32 @@ def read_hub(source: Source, key: str, for_training: bool) -> Iterator[tuple[str
         ) from None
 
 
-def _rows(batches: Iterable[Any], name: str) -> Iterator[tuple[str, Any]]:
-    number = 0
-    for batch in batches:
-        if len(set(names := batch.schema.names)) < len(names):
-            raise BadInput(f"{name}: two columns are called {max(names, key=names.count)!r}")
-        parse = _json_parser_of_fields(batch.schema) or dict
-        # Where one row could be too large, rows are measured singly before Python copies them.
-        size = 1 if batch.nbytes > ROW_BYTES * max(1, len(batch) // _BATCH) else _BATCH
-        for start in range(0, len(batch), size):
-            if (part := batch.slice(start, size)).nbytes > size * ROW_BYTES:
-                raise BadInput(f"{name}, row {number + 1}: {ROW_TOO_LARGE}")
-            for row in part.to_pylist(maps_as_pydicts="strict"):
-                number += 1
-                yield f"{name}, row {number}", parse(row)
+def _rows(batches: Iterable[Any], schema: Any, name: str) -> Iterator[tuple[str, Any]]:
+    if len(names := schema.names) > COLUMNS:
+        raise BadInput(f"{name}, row 1: {TOO_WIDE}")
+    if len(set(names)) < len(names):
+        raise BadInput(f"{name}: two columns are called {Counter(names).most_common(1)[0][0]!r}")
+    parse, numbers = _json_parser_of_fields(schema) or dict, count(1)
+    # The size of a dictionary or a view takes in the values of all other rows.
+    measured = [f.name for f in schema if not re.search(r"dictionary<|_view\b", str(f.type))]
+
+    def of_batch(batch: Any) -> Iterator[tuple[str, Any]]:
+        for start in range(0, len(batch), _BATCH):
+            part = batch.slice(start, _BATCH)
+            # Where one row could be too large, rows are measured singly before Python copies them.
+            if part.select(measured).nbytes <= ROW_BYTES:
+                yield from of_part(part)
+                continue
+            for single in (part.slice(index, 1) for index in range(len(part))):
+                if single.select(measured).nbytes > ROW_BYTES:
+                    raise BadInput(f"{name}, row {next(numbers)}: {ROW_TOO_LARGE}")
+                yield from of_part(single)
+
+    def of_part(part: Any) -> Iterator[tuple[str, Any]]:
+        for row in part.to_pylist(maps_as_pydicts="strict"):
+            yield f"{name}, row {next(numbers)}", parse(row)
+
+    return chain.from_iterable(map(of_batch, batches))  # which holds one batch at a time
 
 
 def _json_parser(kind: Any) -> Callable[[Any], Any] | None:
@@ -104,5 +130,5 @@ def _parse_json(text: str | None) -> Any:
     """`datasets` stores a text unquoted if its lax parser takes it for JSON, as it does 007."""
     try:
         return text and json.loads(text)
-    except ValueError:
+    except (ValueError, RecursionError):
         return text

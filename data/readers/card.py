@@ -1,19 +1,44 @@
 """The subsets and splits that a data set's README.md declares under `configs`, as on the hub."""
 
 import re
-from collections.abc import Collection, Sequence
+from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from glob import escape
 from pathlib import PurePath
-from typing import Any
+from typing import IO, Any
 
 import yaml
 
 from ...config.errors import BadInput
+from ...config.limits import DEPTH, TOO_DEEP
 from .split_names import TRAIN
 
 CARD = "README.md"
-_FRONT_MATTER = re.compile(r"\s*---\s*\n(.*?)\n---", re.S)
+_MOST_BYTES = 4 << 20
+_TOO_LARGE = f"its YAML is larger than {_MOST_BYTES >> 20} MiB"
+_FRONT_MATTER = re.compile(r"\s*---[^\S\n]*\n(.*?)(\n---|\Z)", re.S)
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+class NameIndex:
+    """A folder's files by the start of their paths. A card may have thousands of subsets, so none
+    may look at every file."""
+
+    def __init__(self, names: Sequence[PurePath]) -> None:
+        self._names = names
+        self._sorted = sorted((str(name), place) for place, name in enumerate(names))
+
+    def matching(self, globs: list[PurePath]) -> list[PurePath]:
+        """Return the files that match one of the globs, in the order in which they were given."""
+        places: set[int] = set()
+        for glob in globs:
+            fixed = re.split(r"[*?[]", str(glob), maxsplit=1)[0]
+            first, end = (bisect_left(self._sorted, (s,)) for s in (fixed, f"{fixed}\U0010ffff"))
+            near = (place for _, place in self._sorted[first:end])
+            places.update(p for p in near if glob_matches(glob.parts, self._names[p].parts))
+        return [self._names[place] for place in sorted(places)]
 
 
 @dataclass(frozen=True)
@@ -26,35 +51,57 @@ class Subset:
     patterns: dict[str, list[str]] | None
     """The globs of each split. With None, the names of the folder's files give the splits."""
 
-    def splits(self, names: Collection[PurePath]) -> dict[str, list[PurePath]]:
+    def splits(self, names: NameIndex) -> dict[str, list[PurePath]]:
         """Return those of `names` in each declared split, leaving out the empty splits."""
-        found = {}
-        for split, globs in (self.patterns or {}).items():
-            patterns = [(self.folder / glob).parts for glob in globs]
-            found[split] = [n for n in names if any(_matches(glob, n.parts) for glob in patterns)]
+        found = {
+            split: names.matching([self.folder / glob for glob in globs])
+            for split, globs in (self.patterns or {}).items()
+        }
         return {split: files for split, files in found.items() if files}
 
-    def files(self, names: Collection[PurePath]) -> set[PurePath]:
+    def files(self, names: NameIndex) -> set[PurePath]:
         """Return those of `names` that belong to this subset."""
         if self.patterns is None:
-            return {name for name in names if name.is_relative_to(self.folder)}
+            return set(names.matching([PurePath(escape(str(self.folder)), "**")]))
         return {name for files in self.splits(names).values() for name in files}
 
 
-def read_card(content: bytes, folder: PurePath, where: str) -> list[Subset]:
+def read_card(file: IO[bytes], folder: PurePath, where: str) -> list[Subset]:
     """Return the subsets that a README declares, if any. Its paths are relative to `folder`."""
+    content = file.read(_MOST_BYTES)
     front = _FRONT_MATTER.match(content.decode("utf-8-sig", "replace"))
-    if not front or not re.search("^configs:", front[1], re.M):
+    if front and not front[2] and len(content) == _MOST_BYTES:
+        raise BadInput(f"{where}: {_TOO_LARGE}")
+    if not front or not front[2] or not re.search("^configs:", front[1], re.M):
         return []
     try:
-        configs = yaml.load(front[1], getattr(yaml, "CSafeLoader", yaml.SafeLoader))["configs"]
+        _check_size(front[1], where)
+        configs = yaml.load(front[1], _LOADER)["configs"]
         # Older cards list only their subsets' names.
         return [_subset(c, folder) for c in configs or () if not isinstance(c, str)]
-    except (yaml.YAMLError, LookupError, TypeError, AttributeError) as error:
+    except (yaml.YAMLError, LookupError, TypeError, AttributeError, ValueError) as error:
         cause = " ".join(str(error).split())[:200]
         raise BadInput(
             f"{where}: cannot read its `configs`: {type(error).__name__}: {cause}"
         ) from None
+
+
+def _check_size(text: str, where: str) -> None:
+    """Refuse YAML that its aliases blow up, or whose depth would overflow the loader's stack."""
+    size, anchored, opened = 0, dict[str, int](), list[tuple[str, int]]()
+    for event in yaml.parse(text, _LOADER):
+        if isinstance(event, yaml.ScalarEvent | yaml.CollectionStartEvent):
+            opened.append((event.anchor or "", size))
+            size += 1 + len(getattr(event, "value", ""))
+        if isinstance(event, yaml.ScalarEvent | yaml.CollectionEndEvent):
+            anchor, start = opened.pop()
+            anchored[anchor] = size - start
+        if isinstance(event, yaml.AliasEvent):
+            size += anchored.get(event.anchor or "", _MOST_BYTES)  # or it holds itself
+        if len(opened) > DEPTH:
+            raise BadInput(f"{where}: {TOO_DEEP}")
+        if size > _MOST_BYTES:
+            raise BadInput(f"{where}: {_TOO_LARGE}, counting each use of an alias")
 
 
 def _subset(config: dict[str, Any], folder: PurePath) -> Subset:
@@ -70,12 +117,20 @@ def _subset(config: dict[str, Any], folder: PurePath) -> Subset:
     return Subset(name, is_default, folder / str(config.get("data_dir") or ""), patterns or None)
 
 
-def _matches(pattern: Sequence[str], parts: Sequence[str]) -> bool:
+def glob_matches(pattern: Sequence[str], parts: Sequence[str]) -> bool:
     """Match a path against a glob, both split at `/`. A `*` stays within a folder, and `**` does
     not. An archive stands for all its members."""
-    if not pattern or not parts:
-        return not pattern and not parts
-    if pattern[0] == "**":
-        return _matches(pattern[1:], parts) or len(pattern) == 1 or _matches(pattern, parts[1:])
-    is_archive = len(pattern) == 1 and parts[0].lower().endswith(".zip")
-    return fnmatchcase(parts[0], pattern[0]) and (is_archive or _matches(pattern[1:], parts[1:]))
+    if not pattern:
+        return False
+    *folders, last = pattern
+    reached: Sequence[int] = [0]  # the parts at which the rest of the pattern may begin
+    for glob in folders:
+        if glob == "**":
+            reached = range(min(reached, default=len(parts)), len(parts))
+        else:
+            reached = [i + 1 for i in reached if i + 1 < len(parts) and fnmatchcase(parts[i], glob)]
+    return any(
+        fnmatchcase(parts[i], last)
+        and (last == "**" or i + 1 == len(parts) or parts[i].lower().endswith(".zip"))
+        for i in reached
+    )

@@ -6,19 +6,19 @@ import gzip
 import lzma
 import os
 import re
-import shutil
 import tempfile
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 from typing import IO, Any
 
 from ...config.errors import BadInput
+from ...config.limits import EXPANSION
 from ...config.references import COMPRESSIONS, FORMATS
 from ...config.schema import Source
-from .card import CARD, Subset, read_card
+from .card import CARD, Subset, glob_matches, read_card
 from .layout import FolderLayout, Selection
 from .split_names import is_for_training, splits_by_name
 
@@ -27,6 +27,7 @@ _NOT_DATA = (
     CARD, _DATASET_DICT, "config.json", "dataset_info.json", "dataset_infos.json", "state.json",
 )  # fmt: skip
 _UNREADABLE_TABLES = (".xls", ".ods", ".avro", ".orc")
+_ANY_UNPACKED_BYTES = 512 << 20
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class DataFile:
     path: Path
     member: str | None = None
     """The member's name, if `path` is an archive."""
+    archive: zipfile.ZipFile | None = field(default=None, compare=False)
+    """That archive, if it is open already."""
 
     def __str__(self) -> str:
         return f"{self.path}/{self.member}" if self.member else str(self.path)
@@ -52,13 +55,28 @@ class DataFile:
             raw = stack.enter_context(self.path.open("rb"))
             file: IO[bytes] = raw
             if self.member:
-                file = stack.enter_context(zipfile.ZipFile(raw).open(self.member))
+                file = stack.enter_context((self.archive or zipfile.ZipFile(raw)).open(self.member))
             if decompress := _DECOMPRESSORS.get(PurePath(str(self)).suffix.lower()):
                 file = stack.enter_context(decompress(file))
             if seekable and file is not raw:
-                shutil.copyfileobj(file, file := stack.enter_context(tempfile.TemporaryFile()))
-                file.seek(0)
+                self._unpack(file, file := stack.enter_context(tempfile.TemporaryFile()))
             yield file
+
+    def _unpack(self, source: IO[bytes], target: IO[bytes]) -> None:
+        most = max(_ANY_UNPACKED_BYTES, EXPANSION * self.path.stat().st_size)
+        while target.write(source.read(1 << 20)):
+            if target.tell() > most:
+                raise BadInput(f"{self}: it unpacks to over {EXPANSION} times its size")
+        target.seek(0)
+
+
+def sharing_archive(files: list[DataFile]) -> Iterator[DataFile]:
+    """Yield the files of one path. An archive stays open, since opening it reads all its names."""
+    if not files[0].member:
+        yield from files
+        return
+    with _archive(files[0].path) as archive:
+        yield from (replace(file, archive=archive) for file in files)
 
 
 def uncompressed(name: str) -> PurePath:
@@ -81,8 +99,8 @@ def find_files(source: Source, key: str, for_training: bool) -> Selection[DataFi
     if path.exists():
         return Selection([DataFile(path)])
     root = next(parent for parent in path.parents if parent.exists())  # its name may hold a [
-    names = glob.glob(str(path.relative_to(root)), root_dir=root, recursive=True)
-    found = _by_name(root, [root / name for name in names])
+    names = _glob(root, path.relative_to(root))
+    found = _by_name(root, names)
     data, skipped = _data_among(found, source)
     if not data:
         raise BadInput(f"{key}: there is no {'data file' if names else 'file'} {path}")
@@ -90,13 +108,39 @@ def find_files(source: Source, key: str, for_training: bool) -> Selection[DataFi
     return Selection(data, passed_over=skipped, is_mixed=len(kinds) > 1).map(found.__getitem__)
 
 
+def _glob(root: Path, pattern: PurePath) -> list[Path]:
+    if "**" not in pattern.parts:
+        return [root / name for name in glob.glob(str(pattern), root_dir=root)]
+    # The standard library's `**` goes round a circle of links, and finds each file many times.
+    fixed = pattern.parts.index("**")
+    tops = _glob(root, PurePath(*pattern.parts[:fixed])) if fixed else [root]
+    below = ((top, path) for top in tops if top.is_dir() for path in _walk(top))
+    return [p for top, p in below if glob_matches(pattern.parts[fixed:], p.relative_to(top).parts)]
+
+
+def _walk(folder: Path, above: tuple[str, ...] = ()) -> Iterator[Path]:
+    """Yield the files under a folder. Links are followed, except back to a folder `above`."""
+    if (real := os.path.realpath(folder)) in above:
+        return
+    try:
+        entries = list(os.scandir(folder))
+    except PermissionError:  # such as lost+found
+        return
+    except OSError as error:
+        raise BadInput(f"cannot list {folder}: {error.strerror}") from None
+    for entry in entries:
+        if os.path.isdir(entry):
+            yield from _walk(folder / entry.name, (*above, real))
+        else:
+            yield folder / entry.name
+
+
 def _in_folder(path: Path, source: Source, key: str, for_training: bool) -> Selection[DataFile]:
-    walked = [Path(top, n) for top, _, names in os.walk(path, followlinks=True) for n in names]
-    found = _by_name(path, walked or [path])
+    found = _by_name(path, list(_walk(path)) if path.is_dir() else [path])
     data, skipped = _data_among(found, source)
     if not data:
         raise BadInput(f"{key}: there is no data file in {path}")
-    saved = [name.parent for name in found if name.name == _DATASET_DICT]
+    saved = {name.parent for name in found if name.name == _DATASET_DICT}
     selection = FolderLayout(source, key, for_training, saved).choose(data, _card(found, data))
     selection.passed_over += skipped
     stems: dict[PurePath, DataFile] = {}
@@ -109,7 +153,8 @@ def _in_folder(path: Path, source: Source, key: str, for_training: bool) -> Sele
 
 def _by_name(root: Path, paths: list[Path]) -> dict[PurePath, DataFile]:
     """Return each file and each member of an archive, by its path relative to `root`."""
-    files = (file for path in sorted(paths) for file in _unzipped(path))
+    shown = (path for path in sorted(paths) if not _is_hidden(path.relative_to(root)))
+    files = (file for path in shown for file in _unzipped(path))
     return {PurePath(str(file)).relative_to(root): file for file in files}
 
 
@@ -118,7 +163,7 @@ def _card(found: dict[PurePath, DataFile], data: list[PurePath]) -> list[Subset]
     for folder in reversed(PurePath(os.path.commonpath([n.parent for n in data]), CARD).parents):
         if card := found.get(folder / CARD):
             with suppress(OSError), card.open() as file:
-                return read_card(file.read(), folder, str(card))
+                return read_card(file, folder, str(card))
     return []
 
 
@@ -137,10 +182,15 @@ def _data_among(
     return data, skipped
 
 
+def _is_hidden(name: PurePath) -> bool:
+    """`~$` marks Excel's lock."""
+    return any(part.startswith((".", "__", "~$")) for part in name.parts)
+
+
 def _is_litter(name: PurePath) -> bool:
-    """`~$` marks Excel's lock, and `cache-` what the datasets library leaves beside its files."""
-    is_hidden = any(part.startswith((".", "__", "~$")) for part in name.parts)
-    return is_hidden or name.name in _NOT_DATA or bool(re.match(r"cache-\w+\.arrow", name.name))
+    """`cache-` marks what the datasets library leaves beside its files."""
+    is_cache = bool(re.match(r"cache-\w+\.arrow", name.name))
+    return _is_hidden(name) or name.name in _NOT_DATA or is_cache
 
 
 def _unzipped(path: Path) -> list[DataFile]:
@@ -148,10 +198,15 @@ def _unzipped(path: Path) -> list[DataFile]:
         return []
     if path.suffix.lower() != ".zip":
         return [DataFile(path)]
+    with _archive(path) as archive:
+        members = sorted(archive.namelist())
+    return [DataFile(path, name) for name in members if name and not name.endswith("/")]
+
+
+def _archive(path: Path) -> zipfile.ZipFile:
     try:
-        with zipfile.ZipFile(path) as archive:
-            return [DataFile(path, name) for name in sorted(archive.namelist()) if name[-1] != "/"]
-    except (OSError, zipfile.BadZipFile) as error:
+        return zipfile.ZipFile(path)
+    except (OSError, zipfile.BadZipFile, ValueError, NotImplementedError) as error:
         raise BadInput(f"cannot read {path}: {error}") from None
 
 

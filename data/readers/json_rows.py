@@ -53,7 +53,8 @@ class _JsonStream:
         while True:
             try:
                 value, end = self._decoder.raw_decode(self._text, self._at)
-                if end < len(self._text) or not self._read_more():  # a number may go on
+                # A number may go on, also after a `.` or an `e+` that is not yet part of it.
+                if end < len(self._text) - 2 or not self._read_more():
                     self._move(end)
                     return where, value
             except json.JSONDecodeError as error:
@@ -99,7 +100,8 @@ class _JsonStream:
                 self._expect(",")
         self._expect("}")
         if field not in names:
-            raise BadInput(f"{self._name}: no key {field!r}, which args.field asks for, in {names}")
+            shown = f"{names!s:.500}"
+            raise BadInput(f"{self._name}: no key {field!r}, which args.field asks for, in {shown}")
 
     def _expect(self, character: str) -> None:
         if (found := self.peek()) != character:

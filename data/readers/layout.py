@@ -12,7 +12,7 @@ from typing import Generic, TypeVar
 
 from ...config.errors import BadInput, suggest
 from ...config.schema import Source
-from .card import Subset
+from .card import NameIndex, Subset
 from .split_names import (
     TRAIN,
     default_split,
@@ -62,8 +62,9 @@ class FolderLayout:
 
     def choose(self, names: list[PurePath], card: list[Subset]) -> Selection[PurePath]:
         """Select files as the data set's card declares, or else by what their names say."""
+        index = NameIndex(names)
         # A download may hold only some of the subsets that its card declares, or none.
-        present = {s.name: s for s in card if s.files(names)}
+        present = {s.name: s for s in card if s.files(index)}
         wanted = self.source.subset
         if not present or (wanted and wanted not in present):
             root = PurePath(wanted or "")
@@ -74,10 +75,10 @@ class FolderLayout:
             raise BadInput(f"{self.key}.subset: there is no subset {wanted!r}. {advice}")
         subset = present[wanted] if wanted else self._default(present)
         if subset.patterns is None:
-            selection = self._by_names(sorted(subset.files(names)), subset.folder)
+            selection = self._by_names(sorted(subset.files(index)), subset.folder)
         else:
-            selection = self._as_declared(subset.splits(names))
-        declared = set().union(*(s.files(names) for s in card))
+            selection = self._as_declared(subset.splits(index))
+        declared = {name for s in card for name in s.files(index)}
         selection.passed_over += [name for name in names if name not in declared]
         return selection
 
@@ -96,7 +97,7 @@ class FolderLayout:
 
     def _by_names(self, names: list[PurePath], root: PurePath) -> Selection[PurePath]:
         relative = [name.relative_to(root) for name in names]
-        saved = [path.relative_to(root) for path in self.saved if path.is_relative_to(root)]
+        saved = {path.relative_to(root) for path in self.saved if path.is_relative_to(root)}
         splits, unplaced, passed_over = splits_by_name(relative, saved), [], []
         if not splits and (self.source.split or TRAIN) == TRAIN:
             return Selection(names, is_mixed=len({_table_of(name.parent) for name in relative}) > 1)

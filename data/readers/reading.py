@@ -14,15 +14,17 @@ from contextlib import suppress
 from datetime import date, time, timedelta
 from decimal import Decimal
 from functools import partial
+from itertools import groupby
 from typing import Any
 from uuid import UUID
 
 from ...config.errors import BadInput, suggest
-from ...config.limits import COLUMNS, DEPTH, ROW_BYTES, ROW_TOO_LARGE, TOO_DEEP
+from ...config.limits import COLUMNS, DEPTH, ROW_BYTES, ROW_TOO_LARGE, TOO_DEEP, TOO_WIDE
 from ...config.references import FORMATS
 from ...config.schema import Source
+from ...runtime.watching import FileWatch
 from .arrow import read_arrow, read_hub, read_parquet
-from .files import DataFile, find_files
+from .files import DataFile, find_files, sharing_archive
 from .json_rows import read_json
 from .sheets import read_sheet
 from .tables import read_csv
@@ -58,8 +60,12 @@ def read_rows(
             raise BadInput(f"{key}.args: files take no {name!r}. {suggest(name, _ARGUMENTS)}")
         if type(value) is not _ARGUMENTS[name] or (name == "header_line" and source.args[name] < 1):
             raise BadInput(f"{key}.args.{name} cannot be {value!r}")
-    for file in find_files(source, key, for_training).files:
-        yield from read_file(file, source, key, wanted)
+    files = find_files(source, key, for_training).files
+    watch = FileWatch(file.path for file in files)
+    for path, members in groupby(files, lambda file: file.path):
+        with watch.reading(path):
+            for file in sharing_archive(list(members)):
+                yield from read_file(file, source, key, wanted)
 
 
 def read_file(
@@ -75,7 +81,7 @@ def read_file(
 def plain_row(row: dict[str, Any]) -> dict[str, Any]:
     """Convert the row to what JSON can hold, and refuse it if it is too large, wide or deep."""
     if len(row) > COLUMNS:
-        raise BadInput(f"the row has more than {COLUMNS:,} columns")
+        raise BadInput(TOO_WIDE)
     plain = {}
     for name, value in row.items():
         try:
@@ -132,6 +138,11 @@ def _values(
             yield from _READERS[kind](opened, str(file), **arguments)
     except BadInput:
         raise
+    except MemoryError:
+        raise BadInput(
+            f"there is too little memory to unpack a part of {file}. Write it in smaller parts: "
+            "Parquet with a lower row_group_size, and Arrow with a lower chunksize."
+        ) from None
     except Exception as error:  # each library has errors of its own for a damaged file
         cause = getattr(error, "strerror", None) or " ".join(str(error).split())[:300]
         raise BadInput(f"cannot read {file} as {kind}: {cause or type(error).__name__}") from None

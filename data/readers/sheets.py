@@ -10,10 +10,12 @@ from itertools import islice
 from typing import IO, Any
 
 from ...config.errors import BadInput, suggest
+from ...config.limits import EXPANSION, ROW_BYTES, ROW_TOO_LARGE
 from ..columns import fold
 from .tables import LINES_FOR_HEADER, Record, find_header, table_rows
 
-_MOST_EXPANSION, _ANY_EXPANSION_BYTES = 100, 32 << 20
+_ANY_EXPANSION_BYTES = 32 << 20
+_MOST_ROWS = 1 << 20  # as in Excel
 
 
 class AmbiguousCell(str):
@@ -40,8 +42,8 @@ def read_sheet(
     import openpyxl
 
     for part in zipfile.ZipFile(file).infolist():  # openpyxl holds all strings at once
-        if part.file_size > max(_ANY_EXPANSION_BYTES, _MOST_EXPANSION * part.compress_size):
-            raise BadInput(f"{name}: it unpacks to over {_MOST_EXPANSION} times its size")
+        if part.file_size > max(_ANY_EXPANSION_BYTES, EXPANSION * part.compress_size):
+            raise BadInput(f"{name}: it unpacks to over {EXPANSION} times its size")
     warnings.filterwarnings("ignore", module="openpyxl")  # about styles
     book = openpyxl.load_workbook(file, read_only=True, data_only=True)
     sheets = {page.title: page for page in book.worksheets}
@@ -49,7 +51,7 @@ def read_sheet(
         raise BadInput(f"{name}: there is no sheet {sheet!r}. {suggest(sheet, sheets)}")
     headers = {}
     for title in [sheet] if sheet else [t for t in sheets if sheets[t].sheet_state == "visible"]:
-        head = islice(_records(sheets[title]), header_line or LINES_FOR_HEADER)
+        head = islice(_records(sheets[title], name), header_line or LINES_FOR_HEADER)
         if found := find_header(head, wanted, header_line):
             headers[title] = found
     most = max((merit[0] for merit, _ in headers.values()), default=0)
@@ -57,17 +59,23 @@ def read_sheet(
     if len(titles) > 1:
         raise BadInput(f"{name}: the sheets {titles} could hold the rows. Set args.sheet.")
     for title in titles:
-        place = f"{name}, sheet {title}, row"
-        for where, row in table_rows(_records(sheets[title]), headers[title][1], place, True):
+        records, place = _records(sheets[title], name), f"{name}, sheet {title}, row"
+        for where, row in table_rows(records, headers[title][1], place, True):
             for column, text in row.items():
                 if isinstance(text, AmbiguousCell) and fold(column) in wanted:
                     raise BadInput(f"{where}: {text.explain(column)}")
             yield where, row
 
 
-def _records(sheet: Any) -> Iterator[Record]:
+def _records(sheet: Any, name: str) -> Iterator[Record]:
     sheet.reset_dimensions()  # some programs state too few rows
-    return ((number, list(map(_text, cells))) for number, cells in enumerate(sheet.iter_rows(), 1))
+    for number, cells in enumerate(sheet.iter_rows(), 1):
+        if number > _MOST_ROWS:  # a gap in the rows' numbers is filled with empty ones
+            raise BadInput(f"{name}, sheet {sheet.title}: it has more than {_MOST_ROWS:,} rows")
+        # The file holds a text only once, however many cells show it.
+        if sum(len(cell.value) for cell in cells if isinstance(cell.value, str)) > ROW_BYTES:
+            raise BadInput(f"{name}, sheet {sheet.title}, row {number}: {ROW_TOO_LARGE}")
+        yield number, list(map(_text, cells))
 
 
 def _text(cell: Any) -> str:

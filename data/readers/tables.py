@@ -6,7 +6,7 @@ from itertools import chain, islice
 from typing import IO, Any
 
 from ...config.errors import BadInput
-from ...config.limits import ROW_BYTES, ROW_TOO_LARGE
+from ...config.limits import COLUMNS, ROW_BYTES, ROW_TOO_LARGE, TOO_WIDE
 from ...config.text import decode_lines
 from ..columns import fold
 
@@ -23,12 +23,17 @@ def find_header(
     The merit is the count of `wanted` names and the count of filled cells. The first line with the
     most wanted names wins, and among those, one with at least two cells. `line` forces the choice.
     """
-    candidates = [
-        ((len(wanted & set(map(fold, cells))), sum(map(bool, map(fold, cells)))), (number, cells))
+    candidates = (
+        ((len(wanted.intersection(names)), len(names)), (number, cells))
         for number, cells in records
-        if any(map(fold, cells)) and line in (None, number)
-    ]
+        if line in (None, number) and (names := list(map(fold, _filled(cells))))
+    )
     return max(candidates, key=lambda found: (found[0][0], found[0][1] > 1), default=None)
+
+
+def _filled(cells: list[str]) -> list[str]:
+    """The cells that are not blank, up to one more than a row may have."""
+    return list(islice(filter(None, map(str.strip, cells)), COLUMNS + 1))
 
 
 def table_rows(
@@ -39,10 +44,15 @@ def table_rows(
     `place` goes before a line's number in messages. With `is_ragged`, as in a spreadsheet, a record
     may have fewer cells than the header.
     """
-    start, names = header[0], [name.strip() for name in header[1]]
+    start, named = header[0], _filled(header[1])
+    if len(named) > COLUMNS:
+        raise BadInput(f"{place} {start}: {TOO_WIDE}")
+    if not named:
+        raise BadInput(f"{place} {start}: the header names no column")
+    names = [name.strip() for name in header[1]]
     while not names[-1]:
         names.pop()
-    if len(set(named := list(filter(None, names)))) < len(named):
+    if len(set(named)) < len(named):
         raise BadInput(f"{place} {start}: two columns are called {max(named, key=named.count)!r}")
     folded, first = list(map(fold, names)), names.index(named[0])
     for number, cells in records:
@@ -88,9 +98,9 @@ def read_csv(
         raise BadInput(f"{name}: args.delimiter must be one character, not {given!r}")
     headers = {}  # for each delimiter, the merit and the line of the best header that it gives
     for mark in given or dict.fromkeys(usual + ",;\t|"):
-        split = [
+        split = (
             (n, next(csv.reader([line], delimiter=mark), [])) for n, line in enumerate(head, 1)
-        ]
+        )
         if found := find_header(split, wanted, header_line):
             (matches, width), (number, _) = found
             headers[mark] = ((matches, width > 1, -number, width), number)

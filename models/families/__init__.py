@@ -47,5 +47,5 @@ def read_family(folder: Path) -> Family:
     try:
         stored = (folder / "config.json").read_bytes()
         return family_of(json.loads(stored, object_hook=lambda keys: SimpleNamespace(**keys)))
-    except (OSError, ValueError):
+    except (OSError, ValueError, RecursionError):
         return family_of(None)
