@@ -8,7 +8,7 @@ from ..cluster import state
 from ..cluster.backends.base import JobStatus
 from ..cluster.backends.local import LocalJob
 from ..cluster.plan.placement import make_extra_plan, make_plan
-from ..config.errors import BadInput
+from ..config.errors import BadInput, Fatal
 from ..config.schema import LaterJob, may_change
 from ..protocol import files
 from ..protocol.run.access import as_private_as
@@ -28,6 +28,8 @@ class RunningJob:
 
     def poll(self) -> JobStatus | None:
         """Return how the job ended, or None while it lives. It is cheap enough to call often."""
+        if not files.exists(folder := self._submission.folder):
+            raise Fatal(f"{folder} has been moved or deleted. Resume the run where it is now.")
         if self._local:
             return None if self._local.is_alive() else state.job_state(self._submission)
         if time.monotonic() < self._next_query and not self._submission.ending():
@@ -46,9 +48,11 @@ def describe_plan(run: Run, submission: Submission) -> tuple[str, dict[str, str]
 def stop(run: Run, now: bool = False) -> str:
     """Ask a run to stop, after a save unless `now`. Returns the state in which it was found."""
     submission = state.last_submission(run)
-    if (found := state.job_state(submission).state) in ("pending", "running"):
+    if (found := state.job_state(submission)).state in ("pending", "running"):
         state.request_stop(submission, now)
-    return found
+    elif found.is_alive:  # an earlier `stop` did not get through to Slurm
+        state.dequeue(submission, even_if_suspended=True)
+    return found.state
 
 
 def scale(run: Run, nodes: int, overrides: Sequence[str] = ()) -> list[str]:
@@ -61,9 +65,10 @@ def scale(run: Run, nodes: int, overrides: Sequence[str] = ()) -> list[str]:
         if not may_change(LaterJob.SCALE, key):
             raise BadInput(f"{key} must be the same on all rollout nodes")
     state.cancel_extras(submission, keep=nodes)
-    missing = nodes - len(state.live_extras(submission))
-    if missing <= 0:
+    if not (indexes := _missing_extras(submission, nodes)):
         return []
+    if (job := submission.job_ref()).place == "moved":
+        raise BadInput(f"the run was moved, but its job looks in {job.folder}. Resume it first.")
     if (found := state.job_state(submission).state) not in ("pending", "running"):
         raise BadInput(f"the run is {found}. Resume it first.")
 
@@ -73,17 +78,26 @@ def scale(run: Run, nodes: int, overrides: Sequence[str] = ()) -> list[str]:
     config = site.settle_backend(config, submission.config)
     plan, added = make_extra_plan(config), []
     warn(site.check_job(config, plan))
-    for _ in range(missing):
-        index = max(submission.extras(), default=0) + 1
-        extra = submission.extra(index)
+    while indexes:
+        extra, code = submission.extra(index := indexes.pop(0)), submission.origin.code
         with as_private_as(run.root):
-            extra.folder.mkdir(parents=True)
             try:
-                jobs.freeze(run, submission, config, plan, submission.origin.code, index)
-                jobs.plan_memory(run, extra, plan)
+                with jobs.publishing(run, submission, config, plan, code, index) as draft:
+                    jobs.plan_memory(run, draft, plan)
+            except jobs.Overtaken:  # by another `scale`, whose nodes count too
+                indexes = _missing_extras(submission, nodes, after=index)
+                continue
+            try:
                 jobs.enqueue(extra)
             except BaseException:
-                files.remove(extra.folder)
+                extra.withdraw()
                 raise
         added += extra.job_ids()
     return added
+
+
+def _missing_extras(submission: Submission, nodes: int, after: int = 0) -> list[int]:
+    """Return the numbers for the extra nodes that are lacking."""
+    first = max([after, *submission.extras()]) + 1
+    live = [index for index in state.live_extras(submission) if index < first]
+    return list(range(first, first + nodes - len(live)))

@@ -1,6 +1,7 @@
 """Continuing a run that has ended, perhaps with other settings or from an earlier step."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 from ..cluster.plan.verdict import PLANNED_KEYS
@@ -13,7 +14,7 @@ from ..protocol import files
 from ..protocol.run.access import as_private_as
 from ..protocol.run.attempt import AttemptRecord
 from ..protocol.run.directory import Run
-from ..protocol.run.submission import Ending, JobRef, Submission, this_process
+from ..protocol.run.submission import Ending, Submission
 from ..protocol.weights import checkpoints
 from ..protocol.weights.manifest import find_damage
 from ..rewards.row_check import RewardCheck
@@ -39,13 +40,12 @@ def resume(
     It keeps the user's code as it was frozen, unless `refresh_code`. As with `submit`, a local run
     runs while a `RunningJob` is polled.
     """
-    last = last_submission(run)
-    status = job_state(last)
-    # A local job counts as alive while its command is, and a notebook outlives its runs.
-    ended_here = last.ending() and last.job_ref() == JobRef(*this_process(), job_id=None)
-    if status.is_alive and not ended_here:
+    # The number comes first. If another resume gets in from here on, it takes that number.
+    submission, last = run.next_submission(), last_submission(run)
+    if (status := job_state(last)).is_alive:
         why = f" ({status.reason})" if status.reason else ""
-        raise BadInput(f"{run.root} is still {status.state}{why}. Stop it, or wait for it to end.")
+        advice = "Stop it, or wait for it to end" if status.is_known else "`stop --now` gives it up"
+        raise BadInput(f"{run.root} is still {status.state}{why}. {advice}.")
     config = jobs.config_after(last, overrides)
     _check_changes(run, last.config, config)
     config = jobs.count_steps(config, run.facts)
@@ -66,22 +66,22 @@ def resume(
     template = [Path(config.cluster.template)] if config.cluster.template else []
     keep_private(run.root, [*(code.sources() if code else ()), *template])
 
+    changes_memory = any(k.startswith(_MEMORY_KEYS) for k in jobs.changed_keys(last.config, config))
     with as_private_as(run.root):
-        submission = run.new_submission()
-        try:
-            copies = code.freeze(run.code(submission), run) if code else last.origin.code
-            jobs.freeze(run, submission, config, plan, copies)
-            changed = jobs.changed_keys(last.config, config)
-            if status.state != "failed" and not any(k.startswith(_MEMORY_KEYS) for k in changed):
-                for shortage in last.shortages():
-                    submission.record_shortage(shortage)
-            jobs.plan_memory(run, submission, plan)
+        with ExitStack() as undo:
+            copies = last.origin.code
+            if code:
+                undo.callback(files.remove, folder := run.new_code_folder(submission))
+                copies = code.freeze(folder, run)
+            with jobs.publishing(run, submission, config, plan, copies) as draft:
+                if status.state != "failed" and not changes_memory:
+                    for shortage in last.shortages():
+                        draft.record_shortage(shortage)
+                jobs.plan_memory(run, draft, plan)
+            undo.callback(submission.withdraw)
             if rewind is None:
                 jobs.enqueue(submission)
-        except BaseException:
-            files.remove(submission.folder)
-            files.remove(run.code(submission))
-            raise
+            undo.pop_all()
         run.show(submission)
         if rewind:  # it cannot be undone, so it comes after all that can
             _rewind(run, submission, *rewind)

@@ -1,5 +1,6 @@
 """Starting a new run: check it, freeze it into its directory, and hand it to a back end."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from ..cluster.backends import backend_for
@@ -47,10 +48,11 @@ def submit(config: Config, config_file: Path | None = None) -> tuple[Run, Submis
                 if config.algorithm.name == "reward_model":
                     describe_as_scorer(run.model, prepared.facts.stop_token_ids)
                 run.seal(prepared.facts)
-                submission = run.new_submission()
-                jobs.freeze(run, submission, config, plan, code.freeze(run.code(submission), run))
-                if memory:
-                    submission.record_memory_plan(memory)
+                submission = run.submission(1)
+                copies = code.freeze(run.code(submission), run)
+                with jobs.publishing(run, submission, config, plan, copies) as job:
+                    if memory:
+                        job.record_memory_plan(memory)
                 jobs.enqueue(submission)
         except BaseException:
             _undo(run, created)
@@ -76,6 +78,7 @@ def would_queue(config: Config) -> bool:
 
 def _create_folder(run: Run, sources: list[Path]) -> list[Path]:
     """Make the run directory, private before anything is in it. Returns the new folders."""
+    checks.check_run_dir(run)  # again, since preparing the data can take long
     created = [folder for folder in (run.root, *run.root.parents) if not folder.exists()]
     try:
         run.root.mkdir(parents=True, exist_ok=True)
@@ -89,8 +92,9 @@ def _create_folder(run: Run, sources: list[Path]) -> list[Path]:
 
 def _undo(run: Run, created: list[Path]) -> None:
     """The folder was empty or missing before, so all in it is ours."""
-    for path in run.root.iterdir():
+    # `attempts` keeps other commands out, so it goes last.
+    for path in sorted(run.root.iterdir(), key=lambda path: path.name == "attempts"):
         files.remove(path)
     for folder in created:
-        if not any(folder.iterdir()):
+        with suppress(OSError):  # it holds another run by now
             folder.rmdir()

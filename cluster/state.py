@@ -4,11 +4,13 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 
+from ..config.errors import BadInput
+from ..protocol import files
 from ..protocol.files import Damaged
 from ..protocol.run.directory import Run
 from ..protocol.run.submission import Ending, JobRef, Submission
 from . import backends
-from .backends.base import JobStatus
+from .backends.base import SUSPENDED, JobStatus
 
 
 class Queue:
@@ -40,13 +42,17 @@ def job_state(submission: Submission, queue: Queue | None = None) -> JobStatus:
     """Return the submission's status. Only its run directory can say that it has completed."""
     job = submission.job_ref()
     status = (queue or Queue()).status(job)
+    if not job.job_id and job.place != "copied":
+        status = _without_id(submission, job, status)
     # The ending is read last, so that a run that ends meanwhile is not taken for one that vanished.
     if ending := submission.ending():
         is_alive = status.is_alive and status.is_known
-        return JobStatus(ending.state, is_alive, job.job_id, error=ending.error)
+        return JobStatus(ending.state, is_alive, status.job_id, error=ending.error)
     if not status.is_known:
         status = replace(status, reason=f"as last seen: {status.reason}")
         return status if submission.marked("began") else replace(status, state="pending")
+    if status.is_alive and job.place == "moved":
+        return replace(status, reason=f"the run was moved, but its job looks in {job.folder}")
     if status.is_alive:
         return status
     if submission.job_ref() != job:  # the job has just submitted its successor
@@ -55,14 +61,44 @@ def job_state(submission: Submission, queue: Queue | None = None) -> JobStatus:
     return replace(status, state="stopped") if status.state == "completed" else status
 
 
+def _without_id(submission: Submission, job: JobRef, command: JobStatus) -> JobStatus:
+    """Return the status of a job that is known only by its command, which may not be all of it."""
+    has_ended = submission.ending() is not None
+    if not has_ended and command.is_alive and command.is_known:
+        return command
+    if keeper := submission.keeper():
+        ref = replace(job, **vars(keeper))
+        if (status := backends.query([ref])[ref]).is_alive and status.is_known:
+            return replace(status, reason="its command was killed, so it saves and stops")
+    if has_ended:  # a notebook or a sweep outlives its runs
+        return replace(command, is_alive=False)
+    if files.exists(submission.script_path):  # the command may have been killed after sbatch
+        try:
+            found = backends.backend_for(submission.config).find(submission)
+        except BadInput as error:
+            return JobStatus("pending", True, reason=str(error), is_known=False)
+        if found and found.job_id:
+            with suppress(OSError):  # a reader may have no right to write
+                submission.record_job(found.job_id, found.cluster)
+            return backends.query([found])[found]
+    return command
+
+
+def dequeue(submission: Submission, even_if_suspended: bool = False) -> None:
+    """Cancel a job that waits, and so cannot see in the run directory that it should end."""
+    if (job := submission.job_ref()).job_id:
+        status = backends.query([job])[job]
+        if status.state == "pending" or (even_if_suspended and status.reason == SUSPENDED):
+            if not submission.ending():  # first, so that it holds even if Slurm does not answer
+                submission.end(Ending("stopped"))
+            backends.cancel(job)
+
+
 def request_stop(submission: Submission, now: bool) -> None:
     """Ask the agents to stop, after a save unless `now`. A job that still waits is cancelled."""
     submission.request_stop(now)
-    status = job_state(submission)
-    if status.state == "pending" and status.is_known:
-        backends.cancel(submission.job_ref())
-        submission.end(Ending("stopped"))
-    elif now and not status.is_known:
+    dequeue(submission, even_if_suspended=now)
+    if now and not job_state(submission).is_known:
         submission.end(Ending("stopped"))  # agents that are still there end when they see it
     cancel_extras(submission, keep=0, only_waiting=True)
 
@@ -83,7 +119,7 @@ def cancel_extras(submission: Submission, keep: int, only_waiting: bool = False)
     """End all but `keep` of the extra nodes. Those that are still in the queue go first."""
     live = sorted(live_extras(submission).items(), key=lambda item: item[1].state == "pending")
     for index, status in live[keep:]:
-        if status.state == "pending" and status.job_id:
-            backends.cancel(submission.extra(index).job_ref())
-        elif not only_waiting:
+        if not only_waiting:
             submission.extra(index).end(Ending("stopped"))
+        if status.state == "pending" or status.reason == SUSPENDED:
+            dequeue(submission.extra(index), even_if_suspended=True)

@@ -7,8 +7,10 @@ import resource
 import signal
 import subprocess
 import sys
+from collections.abc import Mapping
 from contextlib import suppress
 from subprocess import DEVNULL, PIPE
+from typing import Any
 
 import psutil
 
@@ -18,6 +20,14 @@ from .terminal import guard_output
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _OPEN_FILES = 1 << 17
+_PARENT = "SLURMRL_PARENT"
+
+
+def start_child(
+    command: list[str], environment: Mapping[str, str] = os.environ, **options: Any
+) -> subprocess.Popen[bytes]:
+    """Start a process that calls `on_parent_death`, and let it notice if that comes too late."""
+    return subprocess.Popen(command, env={**environment, _PARENT: str(os.getpid())}, **options)
 
 
 def become_child(runs_user_code: bool = False) -> None:
@@ -54,6 +64,8 @@ def start_logging() -> None:
 def on_parent_death(send: signal.Signals) -> None:
     """Have the kernel send this process a signal when the thread that started it ends."""
     _prctl(_PR_SET_PDEATHSIG, send)
+    if os.environ.pop(_PARENT, None) not in (None, str(os.getppid())):  # it has ended already
+        signal.raise_signal(send)
 
 
 def adopt_orphans() -> None:

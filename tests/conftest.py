@@ -103,8 +103,6 @@ def accounting_slurm(require):
 @pytest.fixture
 def slurm(cluster, project):
     """The sandbox, with `project` set to submit to it."""
-    project.env |= cluster.env
-    config = project.folder / "config.yaml"
-    config.write_text(config.read_text().replace("backend: local", "backend: auto"))
+    cluster.admit(project)
     yield cluster
     cluster.clear()

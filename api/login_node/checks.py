@@ -15,6 +15,12 @@ from ...rewards.row_check import RewardCheck
 
 def check_run_dir(run: Run) -> None:
     """Refuse a folder in which no new run can be created."""
+    is_begun = (run.root / "attempts").is_dir()
+    if is_begun and not run.highest_attempt() and not run.submissions():
+        raise BadInput(
+            f"run_dir {run.root} holds the beginning of a run. "
+            "Delete it, unless another command is still creating that run."
+        )
     if run.root.is_dir() and run.exists():
         raise BadInput(
             f"run_dir {run.root} already holds a run. "

@@ -2,7 +2,8 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from fractions import Fraction
 
 from ...cluster.backends import backend_for
@@ -10,11 +11,17 @@ from ...cluster.hardware import expected_hardware
 from ...cluster.plan.placement import Plan
 from ...cluster.plan.verdict import judge
 from ...cluster.plan.workload import Workload
+from ...cluster.state import dequeue
 from ...config.errors import BadInput
 from ...config.load import flatten, load_saved
 from ...config.schema import Config
+from ...protocol import files
 from ...protocol.run.directory import Facts, Run
 from ...protocol.run.submission import Origin, Submission, this_process
+
+
+class Overtaken(BadInput):
+    """Another command has published a job in the place that this one was writing for."""
 
 
 def config_after(submission: Submission, overrides: Sequence[str]) -> Config:
@@ -52,20 +59,30 @@ def check_context(config: Config, facts: Facts) -> None:
         )
 
 
-def freeze(
+@contextmanager
+def publishing(
     run: Run,
     submission: Submission,
     config: Config,
     plan: Plan,
     code: dict[str, str],
     extra: int | None = None,
-) -> None:
-    """Write the config and the script of a submission's main job, or of an `extra` node's.
+) -> Iterator[Submission]:
+    """Draft a submission's main job, or an `extra` node's, and publish it after the block.
 
     `code` gives the frozen copy of each of the user's files, as `UserCode.freeze` returns them.
     """
-    script = backend_for(config).stage(config, plan, run, submission, extra)
-    submission.job(extra).freeze(config, Origin(*this_process(), os.getcwd(), code), script)
+    job, config = submission.job(extra), config.with_values({"run_dir": str(run.root)})
+    draft = job.draft()
+    try:
+        script = backend_for(config).stage(config, plan, run, submission, extra, draft.folder)
+        origin = Origin(*this_process(), os.getcwd(), code, str(job.folder), draft.folder.name)
+        draft.freeze(config, origin, script)
+        yield draft
+        if not job.publish(draft):
+            raise Overtaken(f"another command has just resumed {run.root}")
+    finally:
+        files.remove(draft.folder)
 
 
 def plan_memory(run: Run, job: Submission, plan: Plan) -> None:
@@ -77,4 +94,15 @@ def plan_memory(run: Run, job: Submission, plan: Plan) -> None:
 
 
 def enqueue(job: Submission) -> None:
-    backend_for(job.config).submit(job)
+    """Hand a published job to its back end. If that fails, no job is left in the queue."""
+    backend = backend_for(job.config)
+    try:
+        backend.submit(job)
+        if job.stop_request() or job.ending():  # from a command that found no job to cancel yet
+            dequeue(job)
+    except BaseException:
+        # Slurm may have taken it before a timeout or Ctrl-C. One that stays ends as it starts.
+        with suppress(BadInput, OSError):
+            if found := backend.find(job):
+                backend.cancel(found)
+        raise

@@ -122,7 +122,7 @@ class Cluster:
         self.run = run = Run(folder / "run")
         run.create()
         run.seal(Facts("x", 1, "float32", [], None, 1, {"train": 9}))
-        run.new_submission().freeze(config, Origin("host", 0, 0, "", {}), None)
+        run.next_submission().freeze(config, Origin("host", 0, 0, "", {}), None)
         memory = MemoryPlan(None, TrainerPlan(), WorkerPlan())
         self.attempt = run.new_attempt(AttemptRecord(1, "launch", 0, memory=memory))
         meter.root, self.workers, self.agents, self.due = str(run.root), [], [], {}

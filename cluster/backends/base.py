@@ -16,6 +16,7 @@ State = Literal["pending", "running", "completed", "stopped", "failed"]
 
 MAX_FAILED_STARTS = 3
 """A job gives up after this many launches in which no agent began."""
+SUSPENDED = "the job is suspended"
 
 
 @dataclass(frozen=True)
@@ -112,14 +113,26 @@ class Backend(ABC):
         return None, []
 
     def stage(
-        self, config: Config, plan: Plan, run: Run, submission: Submission, extra: int | None
+        self,
+        config: Config,
+        plan: Plan,
+        run: Run,
+        submission: Submission,
+        extra: int | None,
+        draft: Path,
     ) -> str | None:
-        """Put what the nodes need into the job's folder, and return its batch script, if any."""
+        """Put what the nodes need into `draft`, which will become the job's folder, and return its
+        batch script, if any. The draft's name is the submission's token."""
         return None
 
     @abstractmethod
     def submit(self, job: Submission) -> None:
         """Queue the job of a frozen submission, and record its id there."""
+
+    def find(self, job: Submission) -> JobRef | None:
+        """Look in the queue for a job whose id was never recorded. Raise `BadInput` if the queue
+        gives no answer."""
+        return None
 
     @abstractmethod
     def run_tasks(self, config: Config, tasks: TaskSet) -> None:

@@ -14,8 +14,8 @@ from ...config.schema import Config
 from ...protocol.run.access import as_private_as
 from ...protocol.run.directory import Run
 from ...protocol.run.side import Exit, JobFolder, Launch
-from ...protocol.run.submission import Ending, JobRef, Submission, this_process
-from ...runtime.children import python_command
+from ...protocol.run.submission import CommandProcess, Ending, JobRef, Submission, this_process
+from ...runtime.children import python_command, start_child
 from ..node.child import tail
 from ..node.environment import visible_gpus
 from ..plan.placement import Plan, make_plan
@@ -55,11 +55,11 @@ class LocalBackend(Backend):
 
     def run_tasks(self, config: Config, tasks: TaskSet) -> None:
         job, environment = JobFolder(tasks.folder), {**os.environ, **config.cluster.env}
-        job.record_launch(Launch(*this_process(), len(tasks.arguments), []))
+        job.record_launch(Launch(*this_process(), len(tasks.arguments), [], str(job.folder)))
         for index, arguments in enumerate(tasks.arguments):
             words = job.folder, index, tasks.cwd, tasks.module, *arguments
             command = python_command("cluster.node.task", *words)
-            with subprocess.Popen(command, env=environment, start_new_session=True) as task:
+            with start_child(command, environment, start_new_session=True) as task:
                 try:
                     task.wait()
                 finally:  # on Ctrl-C, let it clean up
@@ -93,6 +93,8 @@ class LocalJob:
             return True
         if self._submission.ending():
             return False
+        if (recorded := self._submission.keeper()) and _is_running(recorded):
+            return True  # another caller has launched it
         if self._launches - len(self._submission.marked("began")) >= MAX_FAILED_STARTS:
             self._submission.end(Ending("failed", f"no agent starts:\n{tail(self._log)}"))
             return False
@@ -107,23 +109,33 @@ class LocalJob:
         with as_private_as(self._run.root), self._log.open("ab") as log:
             for index in range(len(plan.nodes)):
                 devices = ",".join(gpus[index * plan.gpus_per_node :][: plan.gpus_per_node])
-                keeper = subprocess.Popen(
+                keeper = start_child(
                     [*command, f"--node={index}"],
-                    env={**os.environ, "CUDA_VISIBLE_DEVICES": devices, **config.cluster.env},
+                    {**os.environ, "CUDA_VISIBLE_DEVICES": devices, **config.cluster.env},
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,
                     start_new_session=True,  # Ctrl-C is for the command, which asks for a stop
                 )
                 self._keepers.append(keeper)
+            self._submission.record_keeper(CommandProcess(*this_process(self._keepers[0].pid)))
 
 
 def _command_status(job: JobRef) -> JobStatus:
+    if job.place == "copied":
+        return JobStatus("stopped", False, reason=f"this is a copy, and the job is {job.folder}'s")
     if job.host != socket.gethostname():
         return JobStatus("running", True, reason=f"cannot ask its host, {job.host}", is_known=False)
-    with suppress(psutil.Error):
-        process = psutil.Process(job.pid)
-        is_same = abs(process.create_time() - job.process_started) < 2  # ids are used again
-        if is_same and process.status() != psutil.STATUS_ZOMBIE:
-            return JobStatus("running", True)
+    if _is_running(job):
+        return JobStatus("running", True)
     return JobStatus("stopped", False, reason="the command that ran it was killed")
+
+
+def _is_running(wanted: CommandProcess) -> bool:
+    """Return whether the process is alive on this host."""
+    with suppress(psutil.Error):
+        process = psutil.Process(wanted.pid)
+        is_same = abs(process.create_time() - wanted.process_started) < 2  # ids are used again
+        is_here = wanted.host == socket.gethostname()
+        return is_here and is_same and process.status() != psutil.STATUS_ZOMBIE
+    return False

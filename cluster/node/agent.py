@@ -23,7 +23,7 @@ from ...protocol.run.attempt import Attempt, AttemptRecord, Failure
 from ...protocol.run.directory import Run
 from ...protocol.run.memory import MemoryPlan
 from ...protocol.run.submission import Ending
-from ...runtime.children import become_child
+from ...runtime.children import on_parent_death, start_logging
 from ...runtime.process import describe
 from ..backends import backend_for
 from ..plan.placement import make_extra_plan, make_plan
@@ -112,7 +112,9 @@ class NodeAgent:
             self.workers.stop()
             self._send_heartbeat()
         # Only the first node decides how the run ends, and an extra node how its own job does.
-        if self.lead:
+        if not files.exists(self.job.folder):
+            log.warning("%s leaves: %s has been moved or deleted", self.name, self.run.root)
+        elif self.lead:
             self.lead.finish(ending)
         elif self.is_extra and ending:
             self.job.end(ending)
@@ -145,7 +147,12 @@ class NodeAgent:
             self.job.mark("leave", self.launch)
         if self.submission.ending() or self.launch in self.job.marked("over"):
             raise LaunchOver(Ending("completed") if self.is_extra else None)
-        self._follow(self.run.attempt(self.run.highest_attempt(polling=True)))
+        highest = self.run.highest_attempt(polling=True)
+        if self.following and highest < self.following.attempt.number:
+            if not files.exists(self.following.attempt.folder):  # another run may take the path
+                raise LaunchOver
+        else:
+            self._follow(self.run.attempt(highest))
         if self.is_extra:
             if self.launch in self.job.marked("leave") or self.job.ending():
                 raise LaunchOver
@@ -288,5 +295,6 @@ class NodeAgent:
 
 
 if __name__ == "__main__":
-    become_child()
+    on_parent_death(signal.SIGKILL)  # and until `serve` handles TERM, that ends the agent
+    start_logging()
     NodeAgent(Path(sys.argv[1]), sys.argv[2:]).serve()

@@ -13,7 +13,7 @@ from ...config.schema import Cluster
 from ...protocol.clock import awake_time
 from ...protocol.exchange.mailbox import Assignment, Mailbox, Status
 from ...protocol.run.attempt import Failure
-from ...runtime.children import kill_descendants, python_command
+from ...runtime.children import kill_descendants, python_command, start_child
 
 # These are the messages of torch, CUDA, ROCm, NCCL, cuBLAS, and vLLM as it starts.
 _OUT_OF_MEMORY = re.compile(
@@ -55,9 +55,9 @@ class Child:
         self._log = logs / f"{self.name}.log"
         with self._log.open("ab") as log:
             self._log_start = log.tell()
-            self._process = subprocess.Popen(
+            self._process = start_child(
                 python_command(self._module, self.mailbox.assignment_path),
-                env=environment,
+                environment,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -7,7 +7,6 @@ down the job's time, and kills what an agent leaves behind, since children can o
 import argparse
 import os
 import signal
-import subprocess
 import sys
 import tempfile
 import time
@@ -22,6 +21,7 @@ from ...runtime import children
 
 _LONGEST_TMPDIR = 40  # vLLM makes sockets in it, and their paths hold 107 bytes
 _MAX_ERRORS, _ERROR_WINDOW_SECONDS = 3, 600
+_POLL_SECONDS = 0.2
 
 
 def parse_arguments(arguments: list[str]) -> argparse.Namespace:
@@ -46,11 +46,13 @@ def main() -> int:
     children.adopt_orphans()
     children.allow_many_files()
     children.on_parent_death(signal.SIGTERM)
+    signals: list[int] = []
+    signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
     errors: list[float] = []
     if job_end := parse_arguments(sys.argv[1:]).job_end:
         job_end += awake_time() - time.time()  # Slurm too moves the end by each suspension
     with scratch_folder() as scratch:
-        while code := _run_agent(scratch, job_end):
+        while (code := _run_agent(scratch, job_end, signals)) and not signals:
             if code > 0:  # only the agent's exceptions count, and not being killed
                 now = awake_time()
                 errors = [*(each for each in errors if now - each < _ERROR_WINDOW_SECONDS), now]
@@ -61,16 +63,20 @@ def main() -> int:
     return 0
 
 
-def _run_agent(scratch: str, job_end: float | None) -> int:
-    """Return the agent's exit status, once it and all its descendants are gone."""
-    agent = subprocess.Popen(children.python_command("cluster.node.agent", scratch, *sys.argv[1:]))
-    signal.signal(signal.SIGTERM, lambda *_: os.kill(agent.pid, signal.SIGTERM))
-    while (ended := os.waitpid(-1, os.WNOHANG if job_end else 0))[0] != agent.pid:
-        if job_end and not ended[0]:  # otherwise it was an orphan that we adopted
+def _run_agent(scratch: str, job_end: float | None, signals: list[int]) -> int:
+    """Return the agent's exit status, once it and all its descendants are gone. `signals` gets
+    an entry when the keeper is told to end."""
+    command = children.python_command("cluster.node.agent", scratch, *sys.argv[1:])
+    agent = children.start_child(command)
+    while (ended := os.waitpid(-1, os.WNOHANG))[0] != agent.pid:
+        if ended[0]:
+            continue  # an orphan that we adopted
+        if signals:
+            os.kill(agent.pid, signal.SIGTERM)
+        if job_end:
             with suppress(OSError):
                 tell_seconds_left(Path(scratch), job_end - awake_time())
-            time.sleep(0.2)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        time.sleep(_POLL_SECONDS)
     agent.returncode = os.waitstatus_to_exitcode(ended[1])
     for _ in range(5):  # again, for what was forked meanwhile
         psutil.wait_procs(children.kill_descendants(os.getpid()), timeout=5)

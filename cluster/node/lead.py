@@ -11,7 +11,7 @@ from ...protocol.run.directory import Run
 from ...protocol.run.memory import MemoryPlan
 from ...protocol.run.submission import Ending, Submission
 from ...protocol.weights.checkpoints import saved_step
-from ...runtime.children import python_command
+from ...runtime.children import python_command, start_child
 from ..backends import backend_for
 from ..plan.placement import Plan
 from .memory import NodeMemory
@@ -49,7 +49,7 @@ class Lead:
         self._tracker: subprocess.Popen[bytes] | None = None
         if submission.config.tracking.uri:
             command = python_command("tracking.mlflow.tracker", run.root, submission.number, launch)
-            self._tracker = subprocess.Popen(command)
+            self._tracker = start_child(command)
 
     def tick(self, result: str | None, local_failure: Failure | None, has_published: bool) -> None:
         """Begin an attempt if one is needed, or raise `LaunchOver`.
@@ -81,7 +81,8 @@ class Lead:
     def finish(self, ending: Ending | None) -> None:
         """Record the ending unless another launch has taken over, and tell the other nodes."""
         if self.attempt is None or not self.run.is_superseded(self.attempt):
-            self.run.release_space()
+            if not self.run.was_resumed_after(self.submission):
+                self.run.release_space()
             if ending:
                 self.submission.end(ending)
         self.submission.mark("over", self.launch)
@@ -129,6 +130,9 @@ class Lead:
         return failures
 
     def _begin_attempt(self) -> None:
+        # A job that was taken for dead must not supersede the one that `resume` put in its place.
+        if (ending := self.submission.ending()) or self.run.was_resumed_after(self.submission):
+            raise LaunchOver(ending or Ending("stopped"))
         step = saved_step(self.run)
         if reason := reason_to_give_up(self._failures_since(step), self.cluster.max_restarts):
             raise LaunchOver(Ending("failed", reason))

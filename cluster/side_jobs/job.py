@@ -30,8 +30,8 @@ class SideJob:
         self._job = JobFolder(folder)
         if (launch := self._job.launch()) is None:
             raise files.Damaged(f"{folder} holds no job")
-        self._refs = launch.job_refs()
-        self.job_id = launch.job_ids[0].partition("_")[0] if launch.job_ids else None
+        self._refs = launch.job_refs(folder)
+        self.job_id = (first := self._refs[0].job_id) and first.partition("_")[0]
         self._ended: dict[int, JobStatus] = {}
         self._result_missed_since: dict[int, float] = {}
 

@@ -99,6 +99,14 @@ class Run:
         """Return the folder for the submission's copies of the user's code."""
         return self.root / "code" / str(submission.number)
 
+    def new_code_folder(self, submission: Submission) -> Path:
+        """Create that folder, or one beside it if a command that raced or was killed has it."""
+        files.create_folder(self.root / "code")
+        folder, tries = self.code(submission), 1
+        while not files.create_folder(folder):
+            folder = folder.with_name(f"{submission.number}.{(tries := tries + 1)}")
+        return folder
+
     def with_frozen_code(self, submission: Submission) -> Config:
         """Return the submission's config, pointed at the run's copies of code and models."""
         config, copies = submission.config, submission.origin.code
@@ -118,11 +126,12 @@ class Run:
         found = map(self.submission, files.list_numbers(self.root / "submissions"))
         return [submission for submission in found if submission.is_frozen()]
 
-    def new_submission(self) -> Submission:
-        submission = self.submission(_highest(self.root / "submissions") + 1)
-        if not files.create_folder(submission.folder):
-            raise BadInput(f"{self.root} is being resumed by another command")
-        return submission
+    def next_submission(self) -> Submission:
+        """Return the submission that comes next. It does not exist until it is published."""
+        return self.submission(_highest(self.root / "submissions") + 1)
+
+    def was_resumed_after(self, submission: Submission) -> bool:
+        return _highest(self.root / "submissions", polling=True) > submission.number
 
     def show(self, submission: Submission) -> None:
         """Copy the newest config and script to the top, for people."""

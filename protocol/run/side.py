@@ -13,7 +13,7 @@ from .. import files
 from ..weights.checkpoints import step_of
 from ..weights.manifest import is_sealed, link_folder, remove_sealed
 from .directory import Run
-from .submission import CommandProcess, JobRef
+from .submission import CommandProcess, JobRef, place_of
 
 Kind = Literal["evals", "exports"]
 
@@ -25,11 +25,16 @@ class Launch(CommandProcess):
     tasks: int
     job_ids: list[str]
     """The queue's id for each task. Without any, the command itself runs the tasks."""
+    folder: str = ""
+    cluster: str | None = None
 
-    def job_refs(self) -> list[JobRef]:
-        """Return the job that runs each task."""
-        job_ids: Sequence[str | None] = self.job_ids or [None for _ in range(self.tasks)]
-        return [JobRef(self.host, self.pid, self.process_started, job_id) for job_id in job_ids]
+    def job_refs(self, found_in: Path) -> list[JobRef]:
+        """Return the job that runs each task. `found_in` is the folder that holds this record."""
+        place = place_of(found_in / "launch.json", self.folder)
+        has_ids = self.job_ids and place != "copied"
+        job_ids: Sequence[str | None] = self.job_ids if has_ids else [None] * self.tasks
+        command = self.host, self.pid, self.process_started
+        return [JobRef(*command, job_id, self.cluster, self.folder, place) for job_id in job_ids]
 
 
 @dataclass(frozen=True)
@@ -69,6 +74,9 @@ class JobFolder:
 
     def record_launch(self, launch: Launch) -> None:
         files.write_json(self.folder / "launch.json", launch)
+
+    def forget_launch(self) -> None:
+        files.remove(self.folder / "launch.json")
 
     def launch(self) -> Launch | None:
         return files.read_record(self.folder / "launch.json", Launch)

@@ -3,8 +3,11 @@
 A *launch* is one start of the agents. A requeue is a new launch of the same submission.
 """
 
+import errno
 import os
+import secrets
 import socket
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -19,11 +22,13 @@ from .memory import MemoryPlan, Shortage
 
 # Markers are empty files named `<marker>-<launch or job id>`. The batch script knows them too.
 #   job        A job with this id was submitted.
+#   cluster    Its jobs are on the Slurm cluster of this name, which may not be the default one.
 #   began      The launch got as far as an attempt.
 #   leave      The launch must save and end soon, because of the time limit or a preemption.
 #   over       The first node's agent has ended the launch, so the other nodes should end too.
 #   stillborn  The launch ended before any agent began.
-Marker = Literal["job", "began", "leave", "over", "stillborn"]
+Marker = Literal["job", "cluster", "began", "leave", "over", "stillborn"]
+Place = Literal["here", "copied", "moved"]
 
 
 @dataclass(frozen=True)
@@ -40,11 +45,32 @@ class JobRef(CommandProcess):
     """Names a job by the id that its queue gave it, or else by the command that started it."""
 
     job_id: str | None
+    cluster: str | None = None
+    folder: str = ""
+    """Where the job was told to work, which tells it from a later job that got the same id."""
+    place: Place = "here"
+    """How the folder that we read relates to `folder`. A copy has no job, and so no `job_id`."""
 
 
-def this_process() -> tuple[str, int, float]:
-    """Return the fields of `CommandProcess` for this process."""
-    return socket.gethostname(), os.getpid(), psutil.Process().create_time()
+def place_of(record: Path, folder: str) -> Place:
+    """Tell whether a job's record, which was written in `folder`, has been copied or moved."""
+    if not folder or Path(folder) == record.parent:
+        return "here"
+    try:
+        if files.retried(os.path.samefile, folder, record.parent):
+            return "here"
+        original = files.read_listed(Path(folder, record.name))
+    except (FileNotFoundError, NotADirectoryError):
+        return "moved"
+    except PermissionError:  # it is somebody else's
+        return "copied"
+    return "copied" if original == files.read_listed(record) else "moved"
+
+
+def this_process(child: int | None = None) -> tuple[str, int, float]:
+    """Return the fields of `CommandProcess` for this process, or for its child with that pid."""
+    process = psutil.Process(child)
+    return socket.gethostname(), process.pid, process.create_time()
 
 
 @dataclass(frozen=True)
@@ -54,6 +80,10 @@ class Origin(CommandProcess):
     cwd: str
     code: dict[str, str]
     """For each of the user's files, its frozen copy, relative to the run directory."""
+    folder: str = ""
+    """The submission's folder at that time. Format 1 lacks this field and the next."""
+    token: str = ""
+    """The batch script has it too, and does nothing if it finds another submission in `folder`."""
 
 
 @dataclass(frozen=True)
@@ -76,10 +106,43 @@ class Submission:
 
     def freeze(self, config: Config, origin: Origin, script: str | None) -> None:
         """Write the submission. The origin comes last, since it marks the rest as complete."""
+        files.create_folder(self.folder)
         files.write_atomic(self.config_path, dump_config(config).encode())
         if script is not None:
             files.write_atomic(self.script_path, script.encode())
         files.write_json(self.folder / "origin.json", origin)
+
+    def draft(self) -> "Submission":
+        """Create a hidden folder in which to write this submission, before `publish`."""
+        folder = self.folder.with_name(f".{self.folder.name}.{secrets.token_hex(8)}")
+        for each in (folder.parent, folder):
+            files.create_folder(each)
+        return Submission(folder, self.number, self._requests)
+
+    def publish(self, draft: "Submission") -> bool:
+        """Move a frozen draft into place. Of all the commands that try, one gets True.
+
+        No lock is needed, and none can be left behind: a rename never replaces a folder that has
+        files in it.
+        """
+        try:
+            files.rename(draft.folder, self.folder)
+        except OSError as error:
+            if error.errno in (errno.ENOTEMPTY, errno.EEXIST):
+                return False
+            raise
+        for beaten in self.folder.parent.glob(f".{int(self.folder.name) - 1}.*"):
+            files.remove(beaten)  # the drafts of commands that were killed
+        return True
+
+    def withdraw(self) -> None:
+        """Remove a submission that was not queued. Other commands see all of it or nothing."""
+        hidden = self.folder.with_name(f".{self.folder.name}.{secrets.token_hex(8)}")
+        files.rename(self.folder, hidden)
+        files.remove(hidden)
+        if self.folder.parent.name != "extra":  # or they would stop the next of this number
+            for request in ("stop", "abort"):
+                files.remove(self._requests / f"{request}-{self.number}")
 
     def is_frozen(self) -> bool:
         return files.exists(self.folder / "origin.json")
@@ -106,8 +169,26 @@ class Submission:
 
     def job_ref(self) -> JobRef:
         """Return the newest of the submission's jobs."""
-        job_id, origin = next(reversed(self.job_ids()), None), self.origin
-        return JobRef(origin.host, origin.pid, origin.process_started, job_id)
+        origin = self.origin
+        place = place_of(self.folder / "origin.json", origin.folder)
+        job_id = None if place == "copied" else next(reversed(self.job_ids()), None)
+        cluster = next(iter(self.marked("cluster")), None) if job_id else None
+        command = origin.host, origin.pid, origin.process_started
+        return JobRef(*command, job_id, cluster, origin.folder, place)
+
+    def record_job(self, job_id: str, cluster: str | None) -> None:
+        if cluster:  # first, since the id means another job without it
+            self.mark("cluster", cluster)
+        self.mark("job", job_id)
+
+    def record_keeper(self, keeper: CommandProcess) -> None:
+        files.write_json(self.folder / "keeper.json", keeper, durable=False)
+
+    def keeper(self) -> CommandProcess | None:
+        """Return a local job's first keeper. It outlives the command while the trainer saves."""
+        with suppress(files.Damaged):  # by a power cut, which the keeper did not survive
+            return files.read_record(self.folder / "keeper.json", CommandProcess)
+        return None
 
     def job_logs(self) -> list[Path]:
         names = files.list_names(self.folder)

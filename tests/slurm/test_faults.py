@@ -5,12 +5,16 @@ import re
 import shutil
 import subprocess
 import sys
+import time
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import pytest
 from harness import DISPATCH_JOB, QUIET, wait_for
 from mlflow import MlflowClient
 from watching import dashboard_of, drawn_curves, missing_browser, only_run
+
+from slurmrl.protocol.exchange.mailbox import seconds_left
 
 # Even without grace, a tiny model is saved between TERM and KILL. A large one would not be.
 SLOW_SAVES = """
@@ -22,6 +26,16 @@ if "slurmrl.trainers.main" in sys.orig_argv:
         time.sleep(600 if os.path.exists("slow") else 0)
         real(*arguments)
     manifest.seal = seal
+"""
+TIMEOUT = 12
+# No config can make these two shorter than ten minutes. Starting must not count against them.
+SHORT_WAITS = f"""
+import os, sys
+if "slurmrl.cluster.node.agent" in sys.orig_argv or "slurmrl.trainers.main" in sys.orig_argv:
+    from slurmrl.config.schema import Cluster
+    Cluster.patience_seconds = Cluster.start_timeout_seconds = property(
+        lambda _: {TIMEOUT} if os.path.exists("short") else 600
+    )
 """
 
 
@@ -240,6 +254,39 @@ def test_after_stop_or_scancel_nothing_requeues_but_resume_continues(project, sl
     project.allow(6, wait=False)
     project.call("resume", "run", "--wait")
     project.assert_each_prompt_trained_once(6)
+
+
+@pytest.mark.full
+def test_a_job_that_is_suspended_beyond_every_timeout_goes_on_with_no_restart(project, slurm):
+    """It is stopped in the middle of a reward's call, and Slurm has to move its end."""
+    project.inject(SHORT_WAITS)
+    timeouts = ["cluster.node_timeout_seconds", "cluster.hang_timeout_seconds"]
+    options = [f"{key}={TIMEOUT}" for key in (*timeouts, "rewards.0.timeout_seconds")]
+    arguments = project.add_gate(4)
+    project.allow(2, wait=False)
+    project.call(*arguments, *options, "rollout.nodes=1", "trainer.cpu_ranks=2", "cluster.time=1h")
+    project.allow(2)
+    (job,) = slurm.jobs()
+    (scratch,) = {process.environ()["TMPDIR"] for process in project.processes("trainers")}
+    left = seconds_left(Path(scratch))
+    slurm.call(f"scontrol suspend {job}")
+    processes = project.processes()
+    project.wait_for("all to stop", lambda: all(p.status() == "stopped" for p in processes))
+    (project.folder / "short").touch()
+    time.sleep(TIMEOUT + 2)
+    assert project.status()["reason"] == "the job is suspended"
+    project.allow(3, wait=False)
+    slurm.call(f"scontrol resume {job}")
+    project.allow(3)
+    assert all(process.is_running() for process in processes)
+    assert left - seconds_left(Path(scratch)) < TIMEOUT
+
+    project.allow(4)
+    project.wait_for("an empty queue", lambda: not slurm.jobs())
+    status = project.status()
+    assert (status["state"], status["attempt"], status["warnings"]) == ("completed", 1, [])
+    assert {sample["reward"] is None for sample in project.lines("samples", "--json")} == {False}
+    project.assert_each_prompt_trained_once(4)
 
 
 def test_a_job_whose_agents_cannot_start_is_not_requeued_for_ever(project, slurm):

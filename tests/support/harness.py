@@ -198,6 +198,12 @@ class Sandbox:
         env = os.environ | {"SLURM_SANDBOX_DB": "1" * self.accounts}
         subprocess.run([ROOT / "tests/tools/slurm-sandbox", "up", self.folder], env=env, check=True)
 
+    def admit(self, project):
+        """Have the project submit to this cluster."""
+        project.env |= self.env
+        config = project.folder / "config.yaml"
+        config.write_text(config.read_text().replace("backend: local", "backend: auto"))
+
     def down(self):
         subprocess.run([ROOT / "tests/tools/slurm-sandbox", "down", self.folder], check=True)
 

@@ -215,7 +215,7 @@ class World:
             self.run.create()
             self.run.seal(Facts("x", 1, "float32", [], None, 1, {"train": 9, "eval": 1}))
             code = {file: file for file in map(str, folder.glob("*.py"))}
-            self.run.new_submission().freeze(config, Origin("host", 0, 0, "", code), None)
+            self.run.next_submission().freeze(config, Origin("host", 0, 0, "", code), None)
         self.run.release_space()
         self.config = self.run.submission(1).config
 

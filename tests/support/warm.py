@@ -6,7 +6,8 @@ process: it has its own command line, environment, files and signals, it imports
 runs an injected `sitecustomize`, and it is a real child of whoever started it. It starts its own
 ranks and workers in the same way.
 
-Jobs under Slurm start cold, and so does everything on a GPU, or with COLD_TESTS=1.
+Jobs under Slurm start cold, since Slurm could neither signal nor track a fork of a server outside
+the job. So does everything on a GPU, or with COLD_TESTS=1.
 """
 
 import atexit
@@ -25,6 +26,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 import traceback
 import weakref
 from contextlib import suppress
@@ -150,8 +152,9 @@ def server():
     return ours
 
 
-def serve():
-    """The server's main function: import the libraries, then fork for each request on stdin."""
+def fork_children():
+    """Import the libraries, and from now on start this process's children as forks of it."""
+    os.environ.update(AT_IMPORT)
     # As `runtime.process.serve` does, keep the libraries from importing these two to no purpose.
     sys.modules.update(mlflow=None, sklearn=None)
     for name in LIBRARIES.split():
@@ -159,6 +162,11 @@ def serve():
     del sys.modules["mlflow"], sys.modules["sklearn"]
     subprocess.Popen._execute_child = execute_by_fork
     gc.freeze()
+
+
+def serve():
+    """The server's main function: fork for each request on stdin."""
+    fork_children()
     channel = socket.socket(fileno=os.dup(0))
     channel.send(b"ready")
     while True:
@@ -167,9 +175,12 @@ def serve():
             return
         answer, tell = os.pipe()
         if not (middle := os.fork()):
+            middle = os.getpid()
             if pid := os.fork():
                 os.write(tell, str(pid).encode())
                 os._exit(0)
+            while os.getppid() == middle:  # a child may check who its parent is
+                time.sleep(0.001)
             run_request(json.loads(message), streams)
         os.waitpid(middle, 0)
         channel.send(os.read(answer, 32))

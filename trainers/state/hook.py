@@ -11,7 +11,7 @@ from ...config.errors import Fatal
 from ...config.schema import Config
 from ...protocol.clock import awake_time
 from ...protocol.weights.checkpoints import Checkpoints
-from ...runtime.children import become_child, kill_descendants, python_command
+from ...runtime.children import become_child, kill_descendants, python_command, start_child
 from ...runtime.user_code import load_function
 
 MOST_FAILED = 5
@@ -65,7 +65,7 @@ class Hook:
         if not self._call and (name := next(iter(self._new + self._retries), "")):
             folder = self._checkpoints.run.checkpoints / name
             command = python_command("trainers.state.hook", self._function, folder)
-            self._call = name, subprocess.Popen(command)
+            self._call = name, start_child(command)
             self._deadline = awake_time() + self._seconds
         return len(self._new)
 

@@ -2,6 +2,8 @@
 
 import shutil
 from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from ....config.errors import BadInput
@@ -22,7 +24,7 @@ class SlurmBackend(Backend):
     runs_here = False
 
     def survey(self, config: Config) -> tuple[list[NodeGroup], dict[str, Any]]:
-        if not (groups := site.node_groups()):
+        if not (groups := site.node_groups(_clusters(config))):
             raise BadInput("Slurm does not answer: `sinfo` lists no partition that is up")
         return groups, site.propose(groups, config.cluster.partition, config.cluster.gpu_type)
 
@@ -54,20 +56,32 @@ class SlurmBackend(Backend):
         if not shutil.which("sbatch"):
             return None, ["there is no sbatch here, so Slurm was not asked"]
         check_runtime(config.cluster.container)
-        return site.try_script(script)
+        return site.try_script(script, _clusters(config))
 
     def stage(
-        self, config: Config, plan: Plan, run: Run, submission: Submission, extra: int | None
+        self,
+        config: Config,
+        plan: Plan,
+        run: Run,
+        submission: Submission,
+        extra: int | None,
+        draft: Path,
     ) -> str:
         from .script import render
 
-        script = render(config, plan, run, submission, extra)
-        freeze_package(submission.job(extra).folder)
+        script = render(config, plan, run, submission, extra, token=draft.name)
+        freeze_package(draft)
         return script
 
     def submit(self, job: Submission) -> None:
         answer = commands.sbatch("--parsable", job.script_path).stdout  # JOB or JOB;CLUSTER
-        job.mark("job", answer.split()[-1].partition(";")[0])
+        job_id, _, cluster = answer.split()[-1].partition(";")
+        job.record_job(job_id, cluster)
+
+    def find(self, job: Submission) -> JobRef | None:
+        known = job.job_ref()
+        found = states.find(known.folder, _clusters(job.config))
+        return found and replace(known, job_id=found[0], cluster=found[1])
 
     def run_tasks(self, config: Config, tasks: TaskSet) -> None:
         from .tasks import submit_tasks
@@ -75,12 +89,18 @@ class SlurmBackend(Backend):
         submit_tasks(config, tasks)
 
     def query(self, jobs: Sequence[JobRef]) -> dict[JobRef, JobStatus]:
-        found = states.query({job.job_id for job in jobs if job.job_id})
-        return {job: found[job.job_id] for job in jobs if job.job_id}
+        found: dict[JobRef, JobStatus] = {}
+        for cluster in {job.cluster for job in jobs}:
+            found |= states.query([job for job in jobs if job.cluster == cluster], cluster)
+        return found
 
     def explain_end(self, submission: Submission, status: JobStatus) -> JobStatus:
         return states.explain_end(submission, status)
 
     def cancel(self, job: JobRef) -> None:
         assert job.job_id
-        commands.call("scancel", job.job_id)
+        commands.call("scancel", *commands.on_cluster(job.cluster), job.job_id)
+
+
+def _clusters(config: Config) -> str | None:
+    return config.cluster.sbatch.get("clusters")

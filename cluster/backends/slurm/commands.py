@@ -49,7 +49,14 @@ def call(
 ) -> subprocess.CompletedProcess[str]:
     """Run one of Slurm's commands, and capture its output."""
     scrubbed = environment(directives)
-    return subprocess.run(command, env=scrubbed, capture_output=True, text=True, timeout=timeout)
+    return subprocess.run(
+        command, env=scrubbed, capture_output=True, errors="surrogateescape", timeout=timeout
+    )
+
+
+def on_cluster(name: str | None) -> list[str]:
+    """Return the option that sends a command to another cluster than the default one."""
+    return [f"--clusters={name}"] if name else []
 
 
 def environment(directives: Collection[str] = ()) -> dict[str, str]:

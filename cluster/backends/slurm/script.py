@@ -22,7 +22,12 @@ _OPEN_BLOCKS = ("directives", "prologue", "epilogue")
 
 
 def render(
-    config: Config, plan: Plan, run: Run, submission: Submission, extra: int | None = None
+    config: Config,
+    plan: Plan,
+    run: Run,
+    submission: Submission,
+    extra: int | None = None,
+    token: str = "",
 ) -> str:
     """Return the script of the submission's job, or of its extra node with that number."""
     folder = submission.job(extra).folder
@@ -32,6 +37,8 @@ def render(
         "plan": plan,
         "run_dir": run.root,
         "folder": folder,
+        "token": token,
+        "names_cluster": "clusters" in directives,
         "directives": [
             f"--{name}" if value == "true" else f"--{name}={quote_directive(value)}"
             for name, value in directives.items()

@@ -15,14 +15,15 @@ from . import commands
 _KEPT_FOR_THE_SYSTEM = 0.05
 
 
-def node_groups() -> list[NodeGroup]:
+def node_groups(clusters: str | None) -> list[NodeGroup]:
     """Return the nodes of the partitions that are up, or none if Slurm does not answer."""
-    return parse_sinfo(commands.ask("sinfo", "-h", "--exact", "-o", "%P|%a|%l|%D|%c|%m|%G"))
+    options = ("-h", "--exact", "-o", "%P|%a|%l|%D|%c|%m|%G", *commands.on_cluster(clusters))
+    return parse_sinfo(commands.ask("sinfo", *options))
 
 
 def parse_sinfo(text: str) -> list[NodeGroup]:
     groups = []
-    for line in text.splitlines():
+    for line in re.findall(r".*\|.*", text):  # other lines name a cluster
         name, state, time, *numbers, gres = line.split("|")
         count, cpus, memory = (int(number.rstrip("+")) for number in numbers)
         # As in gpu:4, gpu:h100:8(S:0-1) or gpu:a100:2,gpu:1g.10gb:7,scratch:100
@@ -66,7 +67,7 @@ def _overview(groups: list[NodeGroup]) -> str:
     return f"\nThe cluster has:{lines}" if groups else ""
 
 
-def try_script(script: str) -> tuple[str | None, list[str]]:
+def try_script(script: str, clusters: str | None) -> tuple[str | None, list[str]]:
     """Return when Slurm would start the job, and warnings. Nothing is queued."""
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "job.sbatch")).write_text(script, "utf-8")
@@ -77,7 +78,7 @@ def try_script(script: str) -> tuple[str | None, list[str]]:
         except BadInput as refusal:
             asked = re.findall(r"^#SBATCH (.*)", script, re.MULTILINE)
             asked = [each for each in asked if not each.startswith(("--output", "--open-mode"))]
-            details = f"\nThe job asks for: {' '.join(asked)}{_overview(node_groups())}"
+            details = f"\nThe job asks for: {' '.join(asked)}{_overview(node_groups(clusters))}"
             raise BadInput(f"{refusal}{details}") from None
     return re.sub(r"^sbatch: Job \d+ to", "it would", answer.strip().rpartition("\n")[2]), []
 

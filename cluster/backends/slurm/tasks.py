@@ -5,12 +5,14 @@ submitit is not asked how they stand, because it needs sacct for that, which not
 
 import io
 import os
+import re
 import shlex
 import shutil
 import signal
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import chdir, contextmanager, redirect_stderr
+from dataclasses import replace
 from pathlib import Path
 
 from ....config.errors import BadInput
@@ -28,7 +30,7 @@ _SET_BY_SUBMITIT = ("array-inx", "error", "open-mode", "signal")
 _AFTER_SRUN = """status=$?
 job=$SLURM_JOB_ID
 [[ $SLURM_ARRAY_JOB_ID ]] && job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
-((status)) && [[ $(scontrol show job "$job") =~ PreemptTime=[0-9] ]] && scontrol requeue "$job"
+((status)) && [[ $($scontrol show job "$job") =~ PreemptTime=[0-9] ]] && $scontrol requeue "$job"
 exit "$status\""""
 
 
@@ -37,10 +39,21 @@ def submit_tasks(config: Config, tasks: TaskSet) -> None:
     from submitit import SlurmExecutor
     from submitit.core.utils import FailedJobError
 
+    clusters: list[str] = []
+
+    class Executor(SlurmExecutor):
+        """Keeps the name of the cluster that took the job, which submitit drops."""
+
+        @staticmethod
+        def _get_job_id_from_submission_command(string: bytes | str) -> str:
+            clusters.extend(re.findall(r"on cluster (\S+)", os.fsdecode(string)))
+            return SlurmExecutor._get_job_id_from_submission_command(string)
+
     if not shutil.which("srun"):
         raise BadInput("there is no srun here. cluster.backend=local uses this machine.")
     job, gpus = JobFolder(tasks.folder), config.cluster.gpus_per_node or 0
     directives = task_directives(config, tasks)
+    names_cluster = "clusters" in directives
     job.submitit.mkdir()
     freeze_package(job.folder)
     entry = make_entry(config, job.folder, [job.submitit, job.folder, *tasks.shared], gpus)
@@ -50,6 +63,7 @@ def submit_tasks(config: Config, tasks: TaskSet) -> None:
         *entry.setup,
         f"cd {shlex.quote(str(job.submitit))} || exit",
         "export SUBMITIT_LOG_LEVEL=ERROR",
+        'scontrol="scontrol -M $SLURM_CLUSTER_NAME"' if names_cluster else "scontrol=scontrol",
     ]
     # submitit quotes as for a shell, but sbatch also takes a backslash within quotes for an escape.
     flags = {
@@ -62,7 +76,7 @@ def submit_tasks(config: Config, tasks: TaskSet) -> None:
     calls = [(str(job.folder), str(tasks.cwd), tasks.module, group) for group in per_job]
     with chdir(job.submitit), _scrubbed_environment([*directives, *_SET_BY_SUBMITIT]):
         # The folder has this name here and on the nodes. submitit would expand %j in the real one.
-        executor = SlurmExecutor("/proc/self/cwd", python=python)
+        executor = Executor("/proc/self/cwd", python=python)
         executor.update_parameters(
             time=None,  # its default is five minutes
             wckey=None,
@@ -73,15 +87,20 @@ def submit_tasks(config: Config, tasks: TaskSet) -> None:
             teardown=[_AFTER_SRUN],
             additional_parameters=flags,
         )
+        # Should this command be killed before it learns the ids, the next one finds this record.
+        job.record_launch(launch := Launch(*this_process(), len(numbered), [], str(job.folder)))
         try:
             with redirect_stderr(io.StringIO()):  # or a refusal would show twice
                 queued = executor.map_array(run_on_node, *zip(*calls, strict=True))
-        except FailedJobError as error:
-            raise BadInput(f"Slurm refused the job:\n{str(error).strip()}") from None
+        except BaseException as error:
+            job.forget_launch()
+            if isinstance(error, FailedJobError):
+                raise BadInput(f"Slurm refused the job:\n{str(error).strip()}") from None
+            raise
+    job_ids = [each.job_id for each, group in zip(queued, per_job, strict=True) for _ in group]
+    job.record_launch(replace(launch, job_ids=job_ids, cluster=next(iter(clusters), None)))
     for link in job.submitit.glob(".submission_file_*"):
         link.unlink()  # it leads through /proc
-    job_ids = [each.job_id for each, group in zip(queued, per_job, strict=True) for _ in group]
-    job.record_launch(Launch(*this_process(), len(numbered), job_ids))
 
 
 def run_on_node(folder: str, cwd: str, module: str, tasks: list[tuple[int, list[str]]]) -> None:

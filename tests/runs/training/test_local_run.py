@@ -10,6 +10,7 @@ import torch
 from harness import DELTAS, wait_for
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from slurmrl.cluster.state import job_state
 from slurmrl.protocol.weights.deltas import read_version
 
 # Loaded by the worker's interpreter at start-up. It makes an engine keep its first weights.
@@ -192,6 +193,7 @@ def test_when_the_command_is_killed_the_run_saves_and_nothing_stays(project):
     project.wait_for_steps(2)
     command.kill()
     command.wait()
-    wait_for("the processes to end", lambda: not project.processes())
+    wait_for("the run to stop", lambda: not job_state(project.run.submission(1)).is_alive)
+    assert project.processes() == []
     status = project.status()
     assert status["state"] == "stopped" and status["checkpoint_step"] == status["step"] >= 2

@@ -27,7 +27,7 @@ def frozen_run(project, *options, name="run"):
     run.create()
     run.seal(Facts("tiny", 1, "float32", [], None, 1, {}))
     config = load_config(project.folder / "config.yaml", options)
-    run.new_submission().freeze(config, Origin("elsewhere", 1, 0.0, "/", {}), None)
+    run.next_submission().freeze(config, Origin("elsewhere", 1, 0.0, "/", {}), None)
     return run
 
 

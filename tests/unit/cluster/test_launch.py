@@ -20,6 +20,7 @@ from slurmrl.config.schema import Cluster, Config
 from slurmrl.protocol.clock import awake_time
 from slurmrl.protocol.exchange.mailbox import Status
 from slurmrl.protocol.run.attempt import Failure
+from slurmrl.protocol.run.submission import JobRef
 
 
 @pytest.fixture
@@ -163,7 +164,8 @@ def test_a_failed_query_means_unknown_not_dead(monkeypatch, tmp_path):
     (tmp_path / "squeue").write_text("#!/bin/sh\necho 'Socket timed out' >&2; exit 1\n")
     (tmp_path / "squeue").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    assert (status := states.query(["1"])["1"]).is_alive and not status.is_known
+    (status,) = states.query([JobRef("login", 1, 0.0, "1")], None).values()
+    assert status.is_alive and not status.is_known
     assert states.translate("1", "SUSPENDED").is_alive
     assert states.translate("1", "CONFIGURING").state == "pending"
 
@@ -180,6 +182,7 @@ def test_the_batch_script_outlasts_an_outage_of_the_controller(project, configur
         (tmp_path / name).write_text(f'#!/bin/bash\necho {name} "$1" >>{calls}\n{recovers}\n')
         (tmp_path / name).chmod(0o755)
     script = render(config, make_plan(config), project.run, submission)
+    (submission.folder / "origin.json").mkdir()  # unreadable, which is no proof that it is gone
     environment = {"PATH": f"{tmp_path}:/usr/bin:/bin", "SLURM_JOB_ID": "7"}
     assert subprocess.run(["bash", "-c", script], env=environment).returncode == 0
     assert calls.read_text().count("scontrol requeue") == 3

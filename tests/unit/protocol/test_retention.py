@@ -74,7 +74,7 @@ def test_a_resume_with_another_interval_takes_back_no_promise(tmp_path):
     world.finish(world.start_trainer())
     changes = {"checkpoint.keep_every_steps": None, "trainer.steps": 7}
     world.config = world.config.with_values(changes)
-    world.run.new_submission().freeze(world.config, world.run.submission(1).origin, None)
+    world.run.next_submission().freeze(world.config, world.run.submission(1).origin, None)
     world.finish(world.start_trainer())
     assert sorted(map(step_of, on_disk(world))) == [2, 4, 7]
 
