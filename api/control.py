@@ -9,6 +9,7 @@ from ..cluster.backends.base import JobStatus
 from ..cluster.backends.local import LocalJob
 from ..cluster.plan.placement import make_extra_plan, make_plan
 from ..config.errors import BadInput, Fatal
+from ..config.limits import NODES
 from ..config.schema import LaterJob, may_change
 from ..protocol import files
 from ..protocol.run.access import as_private_as
@@ -57,6 +58,8 @@ def stop(run: Run, now: bool = False) -> str:
 
 def scale(run: Run, nodes: int, overrides: Sequence[str] = ()) -> list[str]:
     """Set the number of extra rollout nodes, each a Slurm job. Returns the ids of the new jobs."""
+    if nodes > NODES:
+        raise BadInput(f"--nodes must be at most {NODES:,}")
     submission = state.last_submission(run)
     config = jobs.config_after(submission, overrides)
     if config.algorithm.is_offline:

@@ -15,6 +15,7 @@ from ..cluster.backends.base import JobStatus, NodeGroup, TaskSet
 from ..cluster.side_jobs.job import SideJob, for_side_job
 from ..cluster.side_jobs.probe import Findings, findings_path
 from ..config.errors import BadInput
+from ..config.limits import NODES
 from ..config.load import flatten, load_site
 from ..config.profiles import SECTIONS, user_profile
 from ..config.reading.interpolation import escape
@@ -86,6 +87,8 @@ def try_nodes(proposal: Proposal, parent: Path, nodes: int | None = None) -> lis
         partitions = (config.cluster.partition or "").split(",")
         usable = (g.count for g in proposal.groups if g.partition in partitions and g.gpus >= gpus)
         nodes = max(1, min(2, sum(usable)))
+    if nodes > NODES:
+        raise BadInput(f"--nodes must be at most {NODES:,}")
     if nodes > 1 and not proposal.groups:
         raise BadInput("--nodes: without Slurm there is only this machine")
     backend.check(config)

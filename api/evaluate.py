@@ -12,6 +12,7 @@ from ..cluster.plan.verdict import judge
 from ..cluster.plan.workload import Workload
 from ..cluster.side_jobs.job import SideJob
 from ..config.errors import BadInput
+from ..config.limits import SAMPLES_PER_PROMPT
 from ..config.references import frozen_references
 from ..config.schema import Config, Environment, LaterJob, Reward
 from ..data.preparation.splits import HELD_OUT
@@ -43,6 +44,8 @@ def evaluate(
     if threshold is not None and not math.isfinite(threshold):
         raise BadInput("--threshold must be finite")
     samples = samples or max(ks, default=1)
+    if samples > SAMPLES_PER_PROMPT:
+        raise BadInput(f"--samples and --k must be at most {SAMPLES_PER_PROMPT:,}")
     ks = sorted(set(ks or (1, samples)))
     if samples < ks[-1]:
         raise BadInput(f"pass@{ks[-1]} needs at least {ks[-1]} samples, not --samples {samples}")

@@ -12,6 +12,8 @@ from dataclasses import dataclass, is_dataclass
 from enum import Flag, auto
 from typing import Annotated, Any, get_args, get_origin
 
+from .. import limits
+
 REQUIRED: Any = "???"
 """The default of a key that the user must give. It is OmegaConf's mark for a missing value."""
 
@@ -46,7 +48,7 @@ class Bounds:
         return " and ".join(f"{word} {n:g}" for word, n in limits.items() if n is not None)
 
 
-NODES = Bounds(ge=1, le=16_384)
+NODES = Bounds(ge=1, le=limits.NODES)
 PER_NODE = Bounds(ge=1, le=256)
 """A count of a node's GPUs or processes. The login node lists them all, to plan the job."""
 TOKENS = Bounds(ge=1, le=100_000_000)

@@ -6,6 +6,7 @@ Nodes that `scale` adds may differ in how they generate, but not in what they ge
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
+from ..limits import SAMPLES_PER_PROMPT
 from .keys import EVAL, NODES, PER_NODE, RESUME, SCALE, TOKENS, Bounds
 
 _TEMPERATURES = Bounds(ge=0.01, why="vLLM would raise a lower one to that.")
@@ -27,7 +28,7 @@ class Rollout:
     workers_per_gpu: Annotated[int | None, PER_NODE, RESUME | SCALE] = None
     """vLLM workers on each GPU. For a small model, vLLM's scheduler is slower than the GPU.
     Default: 1, and a second joins if there is memory to spare and the GPU is seen to wait."""
-    group_size: Annotated[int, Bounds(ge=1, le=65_536)] = 8
+    group_size: Annotated[int, Bounds(ge=1, le=SAMPLES_PER_PROMPT)] = 8
     """Completions per prompt."""
     max_new_tokens: Annotated[int, TOKENS, RESUME | EVAL] = 256
     """The longest completion, or turn. One that is cut off is still scored and trained on.

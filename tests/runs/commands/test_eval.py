@@ -66,6 +66,8 @@ def test_the_export_of_the_last_checkpoint_is_the_runs_own(trained, tmp_path):
     [
         (["eval", "--steps", "3"], "The run keeps: 0, 10, 12"),
         (["eval", "--k", "4", "--samples", "2"], "pass@4 needs at least 4"),
+        (["eval", "--k", "65537"], "--k must be at most 65,536"),
+        (["scale", "--nodes", "16385"], "--nodes must be at most 16,384"),
         (["eval", "--show", "99"], "there is no evaluation '99'"),
         (["eval", "trainer.lr=1"], "trainer.lr has no meaning here"),
         (["eval", "rollout.temperature=0.5"], "a single sample is greedy"),
