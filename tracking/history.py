@@ -1,6 +1,7 @@
 """The surviving history: what all attempts logged, less the steps that a restart rolled back."""
 
 import math
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Literal
@@ -47,7 +48,9 @@ def newest(run: Run, field: str, count: int) -> list[Record]:
 def _joined(records: Iterable[Record]) -> list[Record]:
     rows: dict[int, Record] = {}
     for record in records:
-        rows[record["step"]] = record | rows.get(record["step"], {})
+        # Each line is parsed into its own copies of the names, which would be most of the memory.
+        row = {sys.intern(name): value for name, value in record.items()}
+        rows[row["step"]] = row | rows.get(row["step"], {})
     return [rows[step] for step in sorted(rows)]
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from ...config.limits import REWARD_RANGE
 from ...config.schema import POLICY_LOSSES, Config
@@ -25,7 +25,7 @@ class Health:
     the middle of an update: the loop acts on the verdict where it can save a checkpoint."""
 
     def __init__(
-        self, config: Config, warn: Callable[[str, str], None], past: list[Record]
+        self, config: Config, warn: Callable[[str, str], None], past: Iterable[Record]
     ) -> None:
         """`past` has the metrics of the run's earlier steps."""
         self.verdict: str | None = None
@@ -33,7 +33,10 @@ class Health:
         self._failures = FailureWatch(config, config.rollout.group_size)
         self._steps_to_warn = min(_STEPS_TO_WARN, config.trainer.steps)
         self._compares = config.rollout.group_size > 1 and not config.distill.teachers
-        self._rewards = [row["reward"] for row in past if row.get("reward") is not None]
+        self._first_reward: float | None = None
+        self._best_reward = -math.inf
+        for row in past:
+            self._note_reward(row)
         self._in_a_row, self._raised_in_a_row = Counter[str](), Counter[str]()
         self._proven_tools: set[str] = set()
         self._skips = deque[int](maxlen=_RECENT_STEPS)
@@ -67,7 +70,7 @@ class Health:
 
     def check_step(self, row: Record) -> None:
         """Look in an online step's metrics for signs that nothing sound is being learnt."""
-        self._rewards.append(row["reward"])
+        self._note_reward(row)
         warnings = {
             "no_variance_share": "most prompts' completions all got the same reward, which teaches "
             "nothing. The task is learnt, too hard, or wrongly scored.",
@@ -169,8 +172,13 @@ class Health:
         """A user's reward may have any scale, so it is enough to have risen to its best."""
         if row["pass_at_1"] >= _SOLVED_SHARE:
             return True
-        has_risen = self._rewards[0] < row["reward"] >= max(self._rewards)
+        has_risen = self._first_reward != row["reward"] == self._best_reward
         return has_risen and not has_checker(self._config)
+
+    def _note_reward(self, row: Record) -> None:
+        if (reward := row.get("reward")) is not None:
+            self._first_reward = reward if self._first_reward is None else self._first_reward
+            self._best_reward = max(self._best_reward, reward)
 
     def _streak(self, name: str, holds: bool) -> int:
         """Return for how many calls in a row the named condition has held."""

@@ -26,7 +26,7 @@ class Recorder:
         kept = config.tracking.samples
         self._samples_per_step = None if kept == "all" else int(kept)
         self._warned: set[str] = set()
-        self.health = Health(config, self.warn, history.metrics(run))
+        self.health = Health(config, self.warn, history.surviving(run, "metrics"))
         self._gpus = GpuMeter()  # a rank sees all of its node's training GPUs
 
     def step(self, step: int, metrics: Record) -> None:
