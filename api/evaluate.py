@@ -23,7 +23,7 @@ from ..protocol.run.directory import Facts, Run
 from ..protocol.run.side import Order, SideFolder
 from ..rewards.row_check import RewardCheck
 from ..tracking.passing import deciding_rewards
-from .login_node import checks, jobs, side_jobs, site, trials, warn
+from .login_node import checks, jobs, repair, side_jobs, site, trials, warn
 from .login_node.preparation import prepare_in_child
 from .login_node.sources import UserCode, data_sources, keep_private
 
@@ -55,6 +55,8 @@ def evaluate(
     if samples == 1 and "rollout.temperature" in given:
         raise BadInput("a single sample is greedy. For rollout.temperature, add --samples N.")
     side_jobs.choose_checkpoints(run, steps, "--steps")  # to refuse a mistake before slow work
+    repair.ensure_code(run)
+    repair.ensure_data(run)
     new, plan = _only_new_code(run, config), make_extra_plan(config)
     checks.check_function_files(new, with_transforms=False)
     warn([*trials.load_functions(new), *site.check_engine(config, plan)])

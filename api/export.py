@@ -9,9 +9,11 @@ from pathlib import Path
 from ..cluster.backends.base import JobStatus
 from ..config.errors import BadInput
 from ..config.schema import LaterJob
+from ..models.trained_weights import trained_weights
 from ..protocol import files
 from ..protocol.run.access import as_private_as
 from ..protocol.run.directory import Run
+from ..protocol.run.parts import model_of
 from ..protocol.run.side import SideFolder
 from .login_node import side_jobs
 from .login_node.sources import keep_private
@@ -29,8 +31,11 @@ def export(
     """
     out = Path(os.path.abspath(out))
     config, _ = side_jobs.configure(run, LaterJob.EXPORT, overrides)
-    if len(side_jobs.choose_checkpoints(run, step, "--step")) > 1:
+    if len(chosen := side_jobs.choose_checkpoints(run, step, "--step")) > 1:
         raise BadInput(f"--step takes one step, not {step!r}")
+    weights = trained_weights(config)
+    if 0 in chosen or not weights.exports_from_checkpoint_alone or (merge and weights.adapter_rank):
+        model_of(run).require()
     reserved = (run.model, run.data, run.weights, run.checkpoints, run.requests, run.export)
     if any(out.resolve().is_relative_to(folder.resolve()) for folder in reserved):
         raise BadInput(f"{out} belongs to the run itself. Choose another folder.")
@@ -45,7 +50,8 @@ def export(
         raise BadInput(f"cannot write to {out}: {error.strerror}") from None
     try:
         keep_private(out, [run.root])
-        with side_jobs.new_folder(run, "exports") as side, as_private_as(out):
+        beside = out.with_name(f".{out.name}.jobs")
+        with side_jobs.new_folder(run, "exports", beside) as side, as_private_as(out):
             side_jobs.hold_checkpoints(side, step, "--step")
             side_jobs.launch(side, config, "export", [run.root, out], staging, merge)
     except BaseException:

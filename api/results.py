@@ -43,5 +43,8 @@ def samples(
 
 
 def verify(run: Run) -> list[str]:
-    """Check every pointer, manifest and hash, and the ledger of tickets. Returns the problems."""
-    return list(dict.fromkeys(find_problems(run)))
+    """Check every file that the run needs, and that each prompt was trained on once.
+
+    Returns a line for each problem, which ends with what can still be done.
+    """
+    return list(find_problems(run))

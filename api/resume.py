@@ -16,9 +16,9 @@ from ..protocol.run.attempt import AttemptRecord
 from ..protocol.run.directory import Run
 from ..protocol.run.submission import Ending, Submission
 from ..protocol.weights import checkpoints
-from ..protocol.weights.manifest import find_damage
+from ..protocol.weights.manifest import find_damage, find_loss
 from ..rewards.row_check import RewardCheck
-from .login_node import checks, jobs, site, trials, warn
+from .login_node import checks, jobs, repair, site, trials, warn
 from .login_node.known_runs import remember
 from .login_node.sources import UserCode, keep_private
 
@@ -40,6 +40,7 @@ def resume(
     It keeps the user's code as it was frozen, unless `refresh_code`. As with `submit`, a local run
     runs while a `RunningJob` is polled.
     """
+    repair.restore_records(run)
     # The number comes first. If another resume gets in from here on, it takes that number.
     submission, last = run.next_submission(), last_submission(run)
     if (status := job_state(last)).is_alive:
@@ -47,14 +48,18 @@ def resume(
         advice = "Stop it, or wait for it to end" if status.is_known else "`stop --now` gives it up"
         raise BadInput(f"{run.root} is still {status.state}{why}. {advice}.")
     config = jobs.config_after(last, overrides)
+    repair.ensure_inputs(run, with_code=not refresh_code)
     _check_changes(run, last.config, config)
     config = jobs.count_steps(config, run.facts)
     rewind = None if from_step is None else _find_checkpoint(run, from_step)
     step = checkpoints.saved_step(run) if from_step is None else from_step
     if config.trainer.steps < step:
         raise BadInput(f"trainer.steps={config.trainer.steps}, but the run is at step {step}")
-    if status.state == "completed" and from_step is None and config.trainer.steps == step:
-        raise BadInput(f"the run has completed its {step} steps. Raise trainer.steps to go on.")
+    if from_step is None:
+        if status.state == "completed" and config.trainer.steps == step and repair.has_results(run):
+            raise BadInput(f"the run has completed its {step} steps. Raise trainer.steps to go on.")
+        if lineage := checkpoints.find_lineage(run):
+            checkpoints.newest_whole(run, lineage, find_loss)  # or the job would queue in vain
     config, plan = site.settle(config, last.config)
     warn(site.check_job(config, plan))
     if refresh_code:

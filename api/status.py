@@ -16,6 +16,8 @@ from ..config.errors import Fatal
 from ..protocol.files import Damaged
 from ..protocol.run.attempt import AttemptRecord
 from ..protocol.run.directory import Run
+from ..protocol.run.inventory import SIZES
+from ..protocol.run.parts import export_of
 from ..protocol.run.submission import Submission
 from ..protocol.weights.checkpoints import saved_step
 from ..tracking import history
@@ -95,6 +97,10 @@ def _report(run: Run, queue: Queue) -> dict[str, Any]:
     for earlier, later in pairwise(run.submissions()):
         if earlier.origin.code != later.origin.code:
             notes.append(f"submission {later.number} refreshed the code")
+    warnings, is_exported = history.warnings(run)[-5:], state.state == "completed"
+    if is_exported and (lost := export_of(run).find_damage(SIZES)):
+        warnings.append(f"{min(lost.values())}. `resume` exports the model again.")
+        is_exported = False
     running = [submission.extra(i) for i, job in extras.items() if job.state == "running"]
     step, steps = rows[-1]["step"] if rows else 0, submission.config.trainer.steps
     pace = rows and state.is_alive and median(row["step_seconds"] for row in rows[-9:])
@@ -116,9 +122,9 @@ def _report(run: Run, queue: Queue) -> dict[str, Any]:
         "reward": rows[-1].get("reward") if rows else None,
         "eval_reward": evaluations[-1]["eval_reward"] if evaluations else None,
         **_balance(plan, running, rows),
-        "export": str(run.export) if state.state == "completed" else None,
+        "export": str(run.export) if is_exported else None,
         "notes": notes,
-        "warnings": history.warnings(run)[-5:],
+        "warnings": warnings,
         "failures": failures[-5:],
         "error": state.error,
     }

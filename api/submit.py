@@ -7,8 +7,6 @@ from ..cluster.backends import backend_for
 from ..cluster.backends.slurm.script import render
 from ..config.errors import BadInput
 from ..config.schema import Config
-from ..models.checks import describe_as_scorer
-from ..models.files import freeze_model
 from ..protocol import files
 from ..protocol.run.access import as_private_as, find_barriers
 from ..protocol.run.directory import Run
@@ -16,7 +14,13 @@ from ..protocol.run.submission import Submission
 from .login_node import checks, jobs, site, warn
 from .login_node.draft import draft_run
 from .login_node.known_runs import remember
-from .login_node.sources import UserCode, data_sources, keep_private, model_sources
+from .login_node.sources import (
+    UserCode,
+    data_sources,
+    freeze_run_model,
+    keep_private,
+    model_sources,
+)
 
 
 def submit(config: Config, config_file: Path | None = None) -> tuple[Run, Submission]:
@@ -44,10 +48,8 @@ def submit(config: Config, config_file: Path | None = None) -> tuple[Run, Submis
         try:
             with as_private_as(run.root):
                 files.copy_contents(prepared.rows, run.data)
-                freeze_model(prepared.model, run.model)
-                if config.algorithm.name == "reward_model":
-                    describe_as_scorer(run.model, prepared.facts.stop_token_ids)
-                run.seal(prepared.facts)
+                model = freeze_run_model(run, config, prepared.model, prepared.facts)
+                run.seal(prepared.facts, model)
                 submission = run.submission(1)
                 copies = code.freeze(run.code(submission), run)
                 with jobs.publishing(run, submission, config, plan, copies) as job:

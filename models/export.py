@@ -1,6 +1,5 @@
 """Turning a checkpoint back into a model, with the tensor names and the dtype of its source."""
 
-import shutil
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -11,14 +10,15 @@ from safetensors import safe_open
 from transformers import AutoConfig
 
 from ..config import buffers
-from ..protocol.files import Damaged
+from ..protocol import files
 from ..protocol.run.directory import Run
+from ..protocol.run.parts import is_weights, model_of
 from ..protocol.weights.manifest import read_manifest
 from ..protocol.weights.tensors import Tensors, read_file, write_shard
-from ..protocol.weights.versions import complete_model, link_model
+from ..protocol.weights.versions import complete_model, link_model, model_settings
 from . import adapters
 from .export_settings import add_training_settings
-from .files import small_files, weight_files
+from .files import weight_files
 from .loading import as_stored, auto_class
 from .trained_weights import CRITIC, trained_weights
 
@@ -31,14 +31,20 @@ def read_weights(run: Run, checkpoint: Path | None) -> Iterator[tuple[str, torch
     Tensors that do not train come from the run's model, and without a checkpoint all do.
     """
     config = run.submissions()[0].config
-    scores = config.algorithm.name == "reward_model"
-    model_class = auto_class(AutoConfig.from_pretrained(run.model), scores)
+    scores, weights = config.algorithm.name == "reward_model", trained_weights(config)
+    has_all = bool(checkpoint and weights.trains_everything)
+    (model := model_of(run)).require(unless=lambda path: has_all and is_weights(path))
+    model_class = auto_class(settings := AutoConfig.from_pretrained(run.model), scores)
     load = partial(model_class.from_pretrained, run.model)
     # Only for its names: transformers knows how each family's files map to its modules.
-    outline = load(device_map="meta")
+    if has_all and model.find_damage():  # the first weights are lost, so the usual names must do
+        with torch.device("meta"):
+            outline = model_class.from_config(settings)
+    else:
+        outline = load(device_map="meta")
     if not checkpoint:
         return _completed(run, iter(()), outline)
-    return _completed(run, trained_weights(config).merged(_saved(run, checkpoint), load), outline)
+    return _completed(run, weights.merged(_saved(run, checkpoint), load), outline)
 
 
 def write_model(run: Run, checkpoint: Path | None, folder: Path, merge: bool = False) -> None:
@@ -65,15 +71,15 @@ def write_whole_model(run: Run, checkpoint: Path | None, folder: Path) -> None:
     for number, shard in enumerate(written):
         numbered = f"-{number + 1:05}-of-{len(written):05}" if len(written) > 1 else ""
         shards[name := f"model{numbered}.safetensors"] = shard
-        (folder / str(number)).rename(folder / name)
+        files.rename(folder / str(number), folder / name)
     complete_model(run, folder, shards)
 
 
 def write_peft_adapter(run: Run, checkpoint: Path, folder: Path) -> None:
     """Writes an adapter in peft's format, with the model's tokenizer beside it."""
-    for path in small_files(run.model):
+    for path in model_settings(run):
         if path.name != "config.json" and not path.name.endswith(".index.json"):
-            shutil.copyfile(path, folder / path.name)
+            files.copy(path, folder / path.name)
     tensors = adapters.with_file_names(_saved(run, checkpoint))
     adapters.write_adapter(folder, tensors, run.submissions()[0].config)
 
@@ -97,6 +103,8 @@ def _completed(
         left = {name: tensor for name, tensor in left.items() if name not in part}
         yield from as_stored(outline, part).items()
     wanted = set(as_stored(outline, left))
+    if wanted:
+        model_of(run).require()
     for path in weight_files(run.model) if wanted else ():
         with safe_open(path, "pt") as original:
             for stored in sorted(original.keys()):
@@ -105,7 +113,7 @@ def _completed(
                     wanted.remove(name)
                     yield name, original.get_tensor(stored)
     if wanted:
-        raise Damaged(f"{run.model} lacks {len(wanted)} tensors, such as {min(wanted)}")
+        raise files.Damaged(f"{run.model} lacks {len(wanted)} tensors, such as {min(wanted)}")
 
 
 def _in_shards(tensors: Iterator[tuple[str, torch.Tensor]]) -> Iterator[Tensors]:

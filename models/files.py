@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import shutil
 import sys
 from collections import Counter
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 
 from ..config.errors import BadInput
 from ..protocol import files
+from ..protocol.run.inventory import FileFacts, Listing, copy_file, for_each, link_file
 from ..protocol.weights.manifest import read_header
 from .families import VISION_FAMILIES, family_of
 from .hub import SMALL_FILES, TEMPLATES, fetch_model, weight_names
@@ -57,18 +57,36 @@ def weight_files(folder: Path, key: str = "model.path") -> list[Path]:
     return [folder / name for name in names]
 
 
-def freeze_model(source: Path, target: Path) -> None:
+def freeze_model(source: Path, target: Path) -> Listing:
     """Copies a model into a run, because nodes are offline and may not see the hub's cache.
 
-    The weights are hard links where the filesystem allows it.
+    Returns what copying has found out about the weights' files, which spares reading them again.
     """
     target.mkdir(parents=True, exist_ok=True)
     for path in small_files(source):
-        shutil.copyfile(path, target / path.name)
-    for path in weight_files(source):
-        files.link_or_copy(path, target / path.name)
+        files.copy(path, target / path.name)
     if additional := sorted((source / TEMPLATES).glob("*.jinja")):
         _inline_templates(additional, target)
+
+    def freeze(path: Path) -> FileFacts:
+        return (link_file if _stays_as_it_is(path) else copy_file)(path, target / path.name)
+
+    try:
+        frozen = for_each(freeze, {path: path.stat().st_size for path in weight_files(source)})
+    except OSError as error:
+        if not files.is_disk_full(error):
+            raise
+        raise BadInput(
+            f"there is no room to copy {source} to {target}. Weights that are read-only "
+            "(chmod a-w) and on the same filesystem are linked instead."
+        ) from None
+    return {target / path.name: facts for path, facts in frozen.items()}
+
+
+def _stays_as_it_is(weights: Path) -> bool:
+    """Whether a hard link is safe. Saving a model over another writes into the old files, unless
+    they are read-only. The hub's cache names its files by their hash, and never rewrites one."""
+    return weights.resolve().parent.name == "blobs" or not weights.stat().st_mode & 0o222
 
 
 def _inline_templates(additional: list[Path], model: Path) -> None:

@@ -31,6 +31,8 @@ class TrainedWeights(Protocol):
     """A version is all that a worker needs. Otherwise the worker loads the run's model itself."""
     publishes_deltas: bool
     """A step changes few enough elements that a version is worth sending as a delta."""
+    exports_from_checkpoint_alone: bool
+    """An export needs none of the tensors of the model that the run began with."""
     adapter_rank: int
     adapter_slots: int
     """How many adapters an engine holds at once."""
@@ -84,7 +86,7 @@ class AllWeights:
     adapter_rank = adapter_slots = 0
 
     def __init__(self, config: Config) -> None:
-        self.trains_everything = not config.trainer.freeze
+        self.trains_everything = self.exports_from_checkpoint_alone = not config.trainer.freeze
         self.needs_reference_copy = config.algorithm.needs_reference
 
     def exports_last_version(self, stored_dtype: str) -> bool:
@@ -127,6 +129,7 @@ class LoraAdapter:
     """A LoRA adapter trains on the frozen model, which with the adapter off is the reference."""
 
     trains_everything = needs_reference_copy = publishes_whole_model = False
+    exports_from_checkpoint_alone = True
     publishes_deltas = False  # every element of an adapter changes in each step
 
     def __init__(self, config: Config) -> None:

@@ -9,6 +9,7 @@ from typing import Literal
 from ..data.store import Rows, prompt_text
 from ..protocol.run.attempt import Attempt
 from ..protocol.run.directory import Run
+from ..protocol.weights.checkpoints import find_start
 from .log import Record, Tail, backwards, from_step
 
 _RECENT_ATTEMPTS = 50
@@ -16,8 +17,8 @@ _RECENT_ATTEMPTS = 50
 
 def surviving_attempts(run: Run) -> list[tuple[Attempt, float]]:
     """The attempts behind the run's state, oldest first, each with its last surviving step."""
-    for attempt in reversed(run.attempts()):
-        if start := attempt.start():
+    for attempt in map(run.attempt, range(run.attempts_begun(), 0, -1)):
+        if start := find_start(run, attempt):
             return [*((run.attempt(n), last) for n, last in start.history), (attempt, math.inf)]
     return []
 

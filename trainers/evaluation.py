@@ -28,12 +28,23 @@ class Evaluations:
         self.pending: list[PendingEvaluation] = []
         """Oldest first. Workers are given one at a time."""
         self._scores: dict[int, float | None] = {}
+        self._inherited: dict[int, float | None] = {}
+        """The steps that the checkpoint protected. They stay so even if the log is lost."""
         for row in history.metrics(self._run):
             self._note_score(row["step"], row)
 
-    def continue_from(self, saved: list[dict[str, Any]], step: int) -> None:
+    def state(self) -> dict[str, Any]:
+        """What a checkpoint holds for `continue_from`."""
+        scores = self._inherited | self._scores
+        return {
+            "evaluating": [evaluation._asdict() for evaluation in self.pending],
+            "protected": [[step, scores.get(step)] for step in self.protected_steps()],
+        }
+
+    def continue_from(self, state: dict[str, Any], step: int) -> None:
         """Take up the evaluations that were under way when the checkpoint of `step` was saved."""
-        for evaluation in (PendingEvaluation(**fields) for fields in saved):
+        self._inherited = dict(state.get("protected", ()))
+        for evaluation in (PendingEvaluation(**fields) for fields in state.get("evaluating", ())):
             if evaluation.step in self._scores or evaluation.step == step:
                 continue  # done meanwhile, or about to be offered with new weights
             if damage := Catalog(self._run.weights).find_damage(evaluation.weights):
@@ -58,12 +69,17 @@ class Evaluations:
         return [evaluation.weights for evaluation in self.pending]
 
     def protected_steps(self) -> list[int]:
-        """The checkpoints that `checkpoint.keep_best` keeps: the best, and any that may yet be."""
-        if not self._config.checkpoint.keep_best:
-            return []
-        scored = {step: score for step, score in self._scores.items() if step and score is not None}
+        """The checkpoints that `checkpoint.keep_best` keeps: the best, and any that may yet be.
+
+        A resume that turns the key off adds no candidates, and takes back no promise.
+        """
+        steps = set(self._inherited)
+        if self._config.checkpoint.keep_best:
+            steps |= {*self._scores, *(evaluation.step for evaluation in self.pending)} - {0}
+        scores = self._inherited | self._scores
+        scored = {step: score for step in steps if (score := scores.get(step)) is not None}
         best = [max(scored, key=lambda step: (scored[step], -step))] if scored else []
-        return best + [evaluation.step for evaluation in self.pending]
+        return best + sorted(steps - scored.keys() - self._scores.keys())
 
     def _note_score(self, step: int, metrics: Record) -> None:
         if "eval_reward" in metrics:

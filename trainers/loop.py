@@ -18,6 +18,7 @@ from ..config.errors import Fatal, OutOfMemory, WorkersNeedRoom
 from ..protocol.clock import awake_time
 from ..protocol.exchange.outcomes import WeightsRejected
 from ..runtime.process import Process
+from ..tracking.ledger import Ledger
 from ..tracking.log import Record
 from ..tracking.trace import traced
 from .algorithms.schedule import learning_rate
@@ -59,9 +60,10 @@ class Training:
         self.step: int = state.get("step", 0)
         self.next_ticket: int = state.get("next_ticket", 0)
         """The first that has not been trained on. The source is already past the batch in hand."""
+        self.ledger = Ledger.of(state)
         self.kind = kind(self.config, ranks, self.recorder)
         self.evaluations = Evaluations(process, self.kind, self.recorder)
-        self.evaluations.continue_from(state.get("evaluating", []), self.step)
+        self.evaluations.continue_from(state, self.step)
         self.source = source(process, self.step, self.next_ticket, self.evaluations)
         self.interruptions, self.stopwatch = Interruptions(process), Stopwatch()
         self._event_thread = event_thread or ThreadPoolExecutor(1)
@@ -113,6 +115,8 @@ class Training:
             with self.handling_events_meanwhile(), self.keeping_last_step():
                 updates = self.kind.plan(step, examples)
                 results = [self.update(update, lr) for update in updates]
+                applied = sum(not shards[0].skipped for shards in results)
+                self.ledger = self.ledger.after(batch.tickets, applied)
             self.step, self.next_ticket = step, batch.tickets.stop
             self.stopwatch.lap("update")
             log.info("updated to version %d", step)
@@ -178,8 +182,8 @@ class Training:
         the log, and its evaluation among those that the checkpoint lists."""
         self.finish("the weights", self.publisher.is_idle)
         self.finish("the last checkpoint", self.saver.is_idle)
-        evaluating = [evaluation._asdict() for evaluation in self.evaluations.pending]
-        self.saver.start(self.step, {"next_ticket": self.next_ticket, "evaluating": evaluating})
+        position = {"next_ticket": self.next_ticket, "ledger": vars(self.ledger)}
+        self.saver.start(self.step, position | self.evaluations.state())
 
     def save(self) -> None:
         self.start_saving()

@@ -7,6 +7,7 @@ from typing import Any
 
 import psutil
 
+from ..protocol.run.parts import inputs_of
 from ..runtime.device import gpu_bytes, select_device
 from ..runtime.process import Process, serve
 
@@ -46,6 +47,9 @@ def main(process: Process) -> None:
         # Or torch's cache would grow into the room that a restarted vLLM needs.
         allowed = plan.gpu_bytes - plan.beside("trainer") - plan.trainer.parts["runtime"]
         torch.cuda.set_per_process_memory_fraction(min(1.0, allowed / total), device)
+    if torch.distributed.get_rank() == 0:  # a job may wait for days, and cleaners do not
+        for part in inputs_of(run, process.submission):
+            part.require()
     learner = Learner(config, run.model, run.facts.stored_dtype, device, process.report)
     offloads, patience = plan.trainer.offload_optimizer, config.cluster.start_timeout_seconds
     layout = "packed" if learner.packs else "padded"

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,16 +13,19 @@ from ...cluster.plan.memory import Hardware, plans
 from ...cluster.plan.placement import make_extra_plan, make_plan
 from ...cluster.plan.workload import Workload
 from ...cluster.side_jobs.job import SideJob, for_side_job
+from ...cluster.state import last_submission
 from ...config import schema
-from ...config.errors import BadInput, Fatal
+from ...config.errors import BadInput
 from ...config.load import load_saved
 from ...config.schema import Config, LaterJob
 from ...protocol import files
 from ...protocol.run.access import as_private_as
 from ...protocol.run.directory import Run
+from ...protocol.run.parts import is_weights
 from ...protocol.run.side import Kind, SideFolder
 from ...protocol.weights import checkpoints
-from . import jobs, log, site, warn
+from ...protocol.weights.manifest import find_loss
+from . import jobs, log, repair, site, warn
 
 # One engine has the GPU to itself, and no checkpoint is saved.
 _ALONE = (
@@ -33,7 +36,10 @@ _ALONE = (
 
 def configure(run: Run, job: LaterJob, overrides: Sequence[str]) -> tuple[Config, set[str]]:
     """Return the side job's config, and the keys that the user gave."""
-    last = run.submissions()[-1]
+    repair.restore_records(run)
+    last = last_submission(run)
+    # Planning a worker reads the model. An export finds out later whether it needs the tensors.
+    repair.ensure_model(run, unless=lambda path: job is LaterJob.EXPORT and is_weights(path))
     usual = load_saved(last.config_path, for_side_job(_ALONE))
     config = load_saved(last.config_path, for_side_job([*_ALONE, *overrides]))
     changed = jobs.changed_keys(usual, config)
@@ -88,9 +94,10 @@ def choose_checkpoints(run: Run, steps: str, flag: str) -> dict[int, str | None]
     chosen: dict[int, str | None] = {}
     for word in map(str.strip, steps.split(",")):
         if word in ("all", "last"):
-            if not (lineage := checkpoints.find_lineage(run)) or not kept:
+            if not (lineage := checkpoints.find_lineage(run)) or not lineage.checkpoints:
                 raise BadInput(f"the run has no checkpoint yet. {flag} 0 is its first model.")
-            names = [name for name in lineage.checkpoints if name in kept.values()]
+            *older, newest = lineage.checkpoints
+            names = [*(name for name in older if name in kept.values()), newest]
             chosen |= {checkpoints.step_of(n): n for n in (names if word == "all" else names[-1:])}
         elif word.isdecimal() and int(word) in (0, *kept):
             chosen[int(word)] = kept.get(int(word))
@@ -104,23 +111,32 @@ def choose_checkpoints(run: Run, steps: str, flag: str) -> dict[int, str | None]
 
 def hold_checkpoints(side: SideFolder, steps: str, flag: str) -> None:
     """Link the chosen checkpoints into the job's folder, where pruning does not reach them."""
-    for _ in range(5):  # a live run may prune one between the choice and the links
-        if side.hold(list(choose_checkpoints(side.run, steps, flag).values())):
+    names = None
+    # A live run may prune one between the choice and the links. Then the next choice differs.
+    while names != (names := list(choose_checkpoints(side.run, steps, flag).values())):
+        if side.hold(names):
             return
-    raise Fatal("the run prunes its checkpoints faster than they can be held")
+    losses = (find_loss(side.run.checkpoints / name) for name in names if name)
+    advice = f"`dispatch_job verify {side.run.root}` says what can still be done."
+    raise files.Damaged("\n".join([*filter(None, losses), advice]))
 
 
 @contextmanager
-def new_folder(run: Run, kind: Kind) -> Iterator[SideFolder]:
-    """Create a side job's folder. It is removed again if the block fails before the launch."""
+def new_folder(run: Run, kind: Kind, elsewhere: Path | None = None) -> Iterator[SideFolder]:
+    """Create a side job's folder. It is removed again if the block fails before the launch.
+
+    It goes into the folder `elsewhere`, if there is one, when the run's own disk has no room.
+    """
     for earlier in (*SideFolder.all(run, "evals"), *SideFolder.all(run, "exports")):
         if earlier.job.is_holding():
-            task_statuses(earlier)  # it releases what killed tasks still hold
+            with suppress(files.Damaged):  # then it is not known to have ended
+                task_statuses(earlier)  # it releases what killed tasks still hold
     with as_private_as(run.root):
+        elsewhere = elsewhere if elsewhere and not run.has_room() else None
         try:
-            side = SideFolder.create(run, kind)
+            side = SideFolder.create(run, kind, elsewhere)
         except OSError as error:
-            raise BadInput(f"cannot write to {run.root}: {error.strerror}") from None
+            raise BadInput(f"cannot write to {elsewhere or run.root}: {error.strerror}") from None
         try:
             yield side
         except BaseException:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ...config.references import (
@@ -15,11 +15,15 @@ from ...config.references import (
 from ...config.schema import Config
 from ...data.readers.files import find_files
 from ...data.store import image_files
+from ...models.checks import describe_as_scorer
 from ...models.files import freeze_model, locate_model, small_files, weight_files
 from ...protocol.run.access import restrict
-from ...protocol.run.directory import Run
+from ...protocol.run.directory import Facts, Run
+from ...protocol.run.inventory import Inventory, Listing, survey
 from ...runtime.freezing import CodeSnapshot
 from . import log
+
+_SLOW_BYTES = 5e9
 
 
 @dataclass(frozen=True)
@@ -53,15 +57,46 @@ class UserCode:
     def freeze(self, target: Path, run: Run) -> dict[str, str]:
         """Copy all into `target`. Returns each file's and model's copy, relative to the run."""
         copies: dict[str, Path] = {}
+        originals: dict[Path, Path] = {}
+        weights: Listing = {}
         for index, (folder, snapshot) in enumerate(self.snapshots.items()):
             snapshot.write(copy := target / (f"folder-{index + 1}" if index else ""))
             copies |= {str(file): copy / file.name for file in self.files if file.parent == folder}
+            originals[copy] = folder
             _warn_of_links(snapshot.too_large, "it is too large")
             _warn_of_links(snapshot.credentials, "it seems to hold credentials")
-        for index, (name, folder) in enumerate(self.models.items()):
-            copies[name] = target / f"model-{index}"
-            freeze_model(folder, copies[name])
+        models = {target / f"model-{index}": name for index, name in enumerate(self.models)}
+        for copy, name in models.items():
+            copies[name], originals[copy] = copy, self.models[name]
+            weights |= freeze_model(self.models[name], copy)
+        if copies and target.is_relative_to(run.root / "code"):  # an evaluation uses it only once
+            listing = _with_sources(survey(target, weights), originals)
+            for path, facts in listing.items():
+                # Code may keep a cache or a log beside itself, in a file that was frozen with it.
+                if path.suffix != ".py" and path.parent not in models:
+                    listing[path] = replace(facts, may_change=True)
+            Inventory(run.root, target).record(listing | weights)
         return {name: str(copy.relative_to(run.root)) for name, copy in copies.items()}
+
+
+def freeze_run_model(run: Run, config: Config, source: Path, facts: Facts) -> Listing:
+    """Copy the model that a run begins with, and return the facts of its files."""
+    if (size := sum(path.stat().st_size for path in weight_files(source))) > _SLOW_BYTES:
+        log.info(f"Freezing the model's {size / 1e9:,.0f} GB into the run.")
+    weights = freeze_model(source, run.model)
+    if config.algorithm.name == "reward_model":
+        describe_as_scorer(run.model, facts.stop_token_ids)
+    return _with_sources(survey(run.model, weights), {run.model: source}) | weights
+
+
+def _with_sources(listing: Listing, originals: dict[Path, Path]) -> Listing:
+    """Say of each copied file where it came from, given the original of each copied folder."""
+    found = {}
+    for path, facts in listing.items():
+        copy = next(folder for folder in path.parents if folder in originals)
+        source = None if facts.symlink else str(originals[copy] / path.relative_to(copy))
+        found[path] = replace(facts, source=source)
+    return found
 
 
 def data_sources(config: Config, prepared: Path, run: Run) -> Iterator[Path]:

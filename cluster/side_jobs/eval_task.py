@@ -15,6 +15,7 @@ from ...config.schema import Config
 from ...data.store import Rows
 from ...protocol import files
 from ...protocol.clock import awake_time
+from ...protocol.run.parts import model_of
 from ...protocol.run.side import SideFolder
 from ...rollout.engines.table import start_engine
 from ..hardware import found_hardware
@@ -36,6 +37,7 @@ def main(side: SideFolder, index: int) -> None:
     if side.scores(step):
         return  # it was requeued just as it had finished
     config, order, run = side.config, side.order(), side.run
+    model_of(run).require()
     checkpoint, placement = side.checkpoint(index), make_extra_plan(config)
     facts = replace(run.facts, longest_prompt=order.longest_prompt)
     work = Workload.read(config, facts, placement, run.model)

@@ -26,11 +26,13 @@ def main(side: SideFolder, index: int, staging: str, merge: str) -> None:
         write_model(side.run, side.checkpoint(index), folder, merge == "True")
         # The config comes last, since no library takes the folder for a model without it.
         for path in sorted(folder.iterdir(), key=lambda path: path.name in _CONFIGS):
-            path.rename(out / path.name)
-        files.sync(out)
-    except BaseException:
+            files.rename(path, out / path.name)
+        files.sync_folder(out)
+    except BaseException as error:
         for name in files.list_names(folder):
             files.remove(folder / name)
+        if files.is_disk_full(error):
+            raise Fatal(f"there is no room left for {out}, on its disk or in its quota") from None
         raise
     folder.rmdir()
 

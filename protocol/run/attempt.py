@@ -70,6 +70,7 @@ class Attempt:
         self.metrics = folder / "metrics.jsonl"
         self.samples = folder / "samples.jsonl"
         self.warnings = folder / "warnings.jsonl"
+        self.start_path = folder / "start.json"
         self.checkpoint_pointer = folder / "LATEST_CHECKPOINT"
 
     def begin(self, record: AttemptRecord) -> None:
@@ -82,10 +83,10 @@ class Attempt:
         return files.read_record(self.folder / "attempt.json", AttemptRecord.from_fields, polling)
 
     def record_start(self, start: Start) -> None:
-        files.write_json(self.folder / "start.json", start)
+        files.write_json(self.start_path, start)
 
     def start(self) -> Start | None:
-        return files.read_record(self.folder / "start.json", Start)
+        return files.read_record(self.start_path, Start)
 
     def record_failure(self, failure: Failure) -> None:
         files.write_json(self.folder / "failure.json", failure)

@@ -1,6 +1,7 @@
 """The run directory, which holds all of a run's state. docs/protocol.md gives its layout."""
 
 import os
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,11 +13,13 @@ from ...config.schema import Config
 from .. import files
 from .access import as_private_as
 from .attempt import Attempt, AttemptRecord
+from .inventory import FileFacts, Inventory, Listing, survey
 from .memory import MemoryPlan
 from .submission import Submission
 
 FORMAT = 2
-_RESERVE_BYTES = 1 << 20
+_RESERVE_BYTES, _JOB_BYTES = 1 << 20, 1 << 22
+_OWNED = re.compile(r"(\d+)-(step-|v)\d+(\.full)?")
 
 
 @dataclass(frozen=True)
@@ -44,18 +47,19 @@ class Run:
         self.data = self.root / "data"
         self.weights = self.root / "weights"
         self.checkpoints = self.root / "checkpoints"
-        self.awaiting_hook = self.root / "awaiting-hook"
         self.requests = self.root / "requests"
         self.export = self.root / "export"
         self.images = self.root / "images"
+        self._spare_identity = self.root / "manifests" / "run.json"
 
     @classmethod
     def open(cls, root: Path) -> "Run":
         """Return an existing run, or raise `BadInput` if this release cannot read one there."""
         run = cls(root)
-        if not run.root.is_dir() or not run.exists():
+        # A run that has trained and then lost run.json is told apart, so that the error names it.
+        if not run.root.is_dir() or not (run.exists() or files.exists(run.attempt(1).start_path)):
             raise BadInput(f"{root} is not a run directory")
-        if run._identity["format"] > FORMAT:
+        if run.format > FORMAT:
             raise BadInput(f"{root} was written by a newer slurmrl. Upgrade to open it.")
         return run
 
@@ -71,14 +75,35 @@ class Run:
             files.create_folder(self.root / name)
         self.reserve_space()
 
-    def seal(self, facts: Facts) -> None:
-        """Write `run.json`, which makes the folder a run. The model and data must be there."""
+    def restore_folders(self) -> None:
+        """Create again the folders that may be empty, which is why a cleaner may remove them."""
+        for name in ("attempts", "code", "weights", "checkpoints", "requests"):
+            files.create_folder(self.root / name)
+
+    def seal(self, facts: Facts, model: Listing | None = None) -> None:
+        """Write `run.json`, which makes the folder a run. The model and data must be there.
+
+        `model` is what is known of the model's files, as `freeze_model` returns it.
+        """
+        Inventory(self.root, self.model).record(model or {})
+        Inventory(self.root, self.data).record(survey(self.data) if self.data.exists() else {})
         identity = {"format": FORMAT, "id": os.urandom(16).hex(), "facts": facts}
+        files.write_json(self._spare_identity, identity)
         files.write_json(self.root / "run.json", identity)
 
     @cached_property
     def _identity(self) -> dict:
-        return files.read_record(self.root / "run.json", dict) or {}
+        try:
+            return files.read_required(self.root / "run.json", dict)
+        except files.Damaged as error:
+            advice = "Nothing can be done with the run without it."
+            if files.exists(self._spare_identity):
+                advice = f"Copy {self._spare_identity} in its place."
+            raise files.Damaged(f"{error}. {advice}") from None
+
+    @property
+    def format(self) -> int:
+        return self._identity["format"]
 
     @property
     def id(self) -> str:
@@ -91,6 +116,16 @@ class Run:
     def reserve_space(self) -> None:
         """Hold back enough to record why the run stopped, should the disk fill up."""
         files.write_atomic(self.root / ".reserve", os.urandom(_RESERVE_BYTES))
+
+    def has_room(self) -> bool:
+        """Whether a job could keep its records and logs here. Only writing reveals a quota."""
+        probe = self.root / f".probe-{os.urandom(4).hex()}"
+        try:
+            files.write_atomic(probe, os.urandom(_JOB_BYTES))
+        except OSError:
+            return False
+        files.remove(probe)
+        return True
 
     def release_space(self) -> None:
         files.remove(self.root / ".reserve")
@@ -134,7 +169,12 @@ class Run:
         return _highest(self.root / "submissions", polling=True) > submission.number
 
     def show(self, submission: Submission) -> None:
-        """Copy the newest config and script to the top, for people."""
+        """Copy a submission that has been accepted: its records into their manifest, and its
+        config and script to the top, for people."""
+        records = (submission.config_path, submission.folder / "origin.json")
+        texts = {path: FileFacts(text=files.retried(path.read_text, "utf-8")) for path in records}
+        with as_private_as(self.root):
+            Inventory(self.root, submission.folder).record(texts)
         for path in (submission.config_path, submission.script_path):
             if (content := files.read_bytes(path)) is not None:
                 with as_private_as(self.root):
@@ -150,9 +190,16 @@ class Run:
         """Return the newest attempt's number, or 0 before the first."""
         return _highest(self.root / "attempts", polling)
 
+    def attempts_begun(self) -> int:
+        """Like `highest_attempt`, but counts one whose folder is lost and whose output is not."""
+        names = (*files.list_names(self.checkpoints), *files.list_names(self.weights))
+        owners = (int(found[1]) for name in names if (found := _OWNED.fullmatch(name)))
+        return max([self.highest_attempt(), *owners])
+
     def new_attempt(self, record: AttemptRecord, after: Attempt | None = None) -> Attempt | None:
         """Begin the next attempt, or return None if another launch has followed `after`."""
-        number = (after.number if after else self.highest_attempt()) + 1
+        self.restore_folders()
+        number = (after.number if after else self.attempts_begun()) + 1
         while not files.create_folder(self.attempt(number).folder):
             if after:
                 return None

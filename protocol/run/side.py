@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from ...config.errors import Fatal
 from ...config.load import dump_config, load_saved
 from ...config.schema import Config
 from .. import files
 from ..weights.checkpoints import step_of
-from ..weights.manifest import is_sealed, link_folder, remove_sealed
+from ..weights.manifest import find_loss, is_sealed, link_folder, remove_sealed
 from .directory import Run
 from .submission import CommandProcess, JobRef, place_of
 
@@ -114,23 +114,30 @@ class SideFolder:
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.number, self.job = folder, int(folder.name), JobFolder(folder)
-        self.run = Run(folder.parents[1])
         self.code, self.data = folder / "code", folder / "data"
 
+    @cached_property
+    def run(self) -> Run:
+        if self.folder.parent.name in get_args(Kind):
+            return Run(self.folder.parents[1])
+        return Run(files.read_required(self.folder / "owner.json", lambda run_dir: Path(run_dir)))
+
     @classmethod
-    def create(cls, run: Run, kind: Kind) -> "SideFolder":
-        files.create_folder(parent := run.root / kind)
+    def create(cls, run: Run, kind: Kind, elsewhere: Path | None = None) -> "SideFolder":
+        """With `elsewhere`, that folder stands in for the run's own folder of this kind."""
+        files.create_folder(parent := elsewhere or run.root / kind)
         number = max(files.list_numbers(parent), default=0) + 1
         while not files.create_folder(parent / str(number)):
             number += 1
+        if elsewhere:
+            files.write_json(parent / str(number) / "owner.json", {"run_dir": str(run.root)})
         return cls(parent / str(number))
 
     @classmethod
     def all(cls, run: Run, kind: Kind) -> list["SideFolder"]:
         """Return the run's side jobs of this kind that were launched, oldest first."""
-        numbers = files.list_numbers(run.root / kind) if kind in files.list_names(run.root) else []
-        found = [cls(run.root / kind / str(number)) for number in numbers]
-        return [each for each in found if each.job.launch()]
+        found = (cls(run.root / kind / str(n)) for n in files.list_numbers(run.root / kind))
+        return [each for each in found if files.exists(each.folder / "launch.json")]
 
     def freeze(self, config: Config) -> None:
         files.write_atomic(self.folder / "config.yaml", dump_config(config).encode())
@@ -148,8 +155,7 @@ class SideFolder:
             self.job.release(task)
             if name:
                 source, held = self.run.checkpoints / name, self.job.held(task)
-                link_folder(source, held)
-                if not is_sealed(held) and not is_sealed(source):
+                if find_loss(held if link_folder(source, held) else source):
                     for linked in range(task + 1):
                         self.job.release(linked)
                     return False

@@ -6,16 +6,19 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
-from ...config.errors import Fatal
+from ...config.errors import BadInput, Fatal
 from ...config.schema import Checkpoint
 from .. import files
 from ..run.attempt import Attempt, Start
 from ..run.directory import Run
-from .manifest import is_sealed, link_folder
-from .versions import remove_unneeded, show_latest
+from ..run.inventory import Inventory
+from .manifest import is_sealed, link_folder, read_manifest
+from .versions import remove_folders, show_latest
 
 _NAME = re.compile(r"\d+-step-\d+")
+_HOOK, _PENDING, _DONE = "hook", b"pending\n", b"done\n"
 
 
 def step_of(name: str) -> int:
@@ -38,27 +41,69 @@ class Lineage:
     warning: str | None = None
 
 
+def _names(run: Run) -> list[str]:
+    """The folders of checkpoints, whether whole or not."""
+    return [name for name in files.list_names(run.checkpoints) if _NAME.fullmatch(name)]
+
+
+def _saved_by(run: Run, attempt: Attempt) -> list[str]:
+    own = [name for name in _names(run) if _attempt_of(name) == attempt.number]
+    return [name for name in own if is_sealed(run.checkpoints / name)]
+
+
+def _pointed_at(attempt: Attempt) -> list[str] | None:
+    return files.read_record(attempt.checkpoint_pointer, lambda kept: kept)
+
+
+def _history_to(step: int, attempt: int, earlier: list[list[int]]) -> list[list[int]]:
+    """The history of a run that continues from this step of an attempt."""
+    return [[number, min(last, step)] for number, last in (*earlier, [attempt, step])]
+
+
+def find_start(run: Run, attempt: Attempt) -> Start | None:
+    """Where an attempt began, or None if it never chose. Its checkpoints replace a lost record."""
+    has_pointer = files.exists(attempt.checkpoint_pointer)  # which is written after the record
+    with suppress(files.Damaged):
+        if start := attempt.start():
+            return start
+    names = _saved_by(run, attempt)
+    with suppress(files.Damaged):
+        names += _pointed_at(attempt) or []
+    # Otherwise the names may be just the first links of an attempt that died as it inherited them.
+    has_chosen = has_pointer or bool(names and not files.exists(attempt.folder))
+    for name in sorted(names, key=step_of, reverse=True):
+        with suppress(FileNotFoundError, files.Damaged):
+            state, step = read_manifest(run.checkpoints / name).state, step_of(name)
+            if state.get("attempt") == attempt.number:
+                return Start(**state["start"])
+            if has_chosen and "start" in state:
+                history = _history_to(step, state["attempt"], state["start"]["history"])
+                return Start(step, sorted(set(names), key=step_of), history)
+    if has_chosen:
+        raise Fatal(f"{attempt.start_path} is missing or damaged, and no checkpoint repeats it")
+    return None
+
+
 def find_lineage(run: Run, before: int | None = None) -> Lineage | None:
     """The lineage of the newest attempt, below the number `before`, that chose where to start.
 
     Returns None if that attempt has no checkpoint.
     """
     on_disk = files.list_names(run.checkpoints)
-    for attempt in map(run.attempt, range((before or run.highest_attempt() + 1) - 1, 0, -1)):
-        saved = [name for name in on_disk if name.startswith(f"{attempt.number}-step-")]
-        names = [name for name in saved if is_sealed(run.checkpoints / name)]
-        start, warning = attempt.start(), None
+    for attempt in map(run.attempt, range(before - 1 if before else run.attempts_begun(), 0, -1)):
+        if (start := find_start(run, attempt)) is None:
+            continue
+        names, warning = _saved_by(run, attempt), None
         try:
-            pointed = files.read_record(attempt.checkpoint_pointer, lambda kept: kept)
+            pointed = _pointed_at(attempt)
         except files.Damaged as error:
             pointed, warning = None, f"{error}; going by the checkpoints' own manifests"
-        if start is None and (pointed or warning):
-            raise Fatal(f"{attempt.folder} has a checkpoint, but its start.json is missing")
-        names += pointed or (start.checkpoints if start else [])
-        if start and not (names or warning):
+        # What the attempt inherited, it may have pruned since.
+        inherited = [n for n in start.checkpoints if not names or is_sealed(run.checkpoints / n)]
+        names += pointed or inherited
+        if not (names or warning):
             return None  # it began afresh; what an older attempt saved since does not count
-        if start:
-            return Lineage(attempt, sorted(set(names), key=step_of), start.history, warning)
+        return Lineage(attempt, sorted(set(names), key=step_of), start.history, warning)
     if "LATEST" in on_disk or any(is_sealed(run.checkpoints / name) for name in on_disk):
         raise Fatal(f"{run.checkpoints} has checkpoints, but their folder in attempts/ is missing")
     return None
@@ -72,8 +117,7 @@ def saved_step(run: Run) -> int:
 
 def sealed_checkpoints(run: Run) -> list[str]:
     """The names of all whole checkpoints, also of steps that the run has gone back from."""
-    names = [name for name in files.list_names(run.checkpoints) if _NAME.fullmatch(name)]
-    return [name for name in names if is_sealed(run.checkpoints / name)]
+    return [name for name in _names(run) if is_sealed(run.checkpoints / name)]
 
 
 def checkpoints_by_step(run: Run) -> dict[int, str]:
@@ -81,8 +125,10 @@ def checkpoints_by_step(run: Run) -> dict[int, str]:
 
     If a step was trained more than once, it is that of the run's lineage, or else the newest.
     """
-    lineage, sealed = find_lineage(run), sorted(sealed_checkpoints(run), key=_attempt_of)
-    present = [name for name in lineage.checkpoints if name in sealed] if lineage else []
+    sealed, present = sorted(sealed_checkpoints(run), key=_attempt_of), []
+    with suppress(Fatal):  # a checkpoint can be exported without its history
+        if lineage := find_lineage(run):
+            present = [name for name in lineage.checkpoints if is_sealed(run.checkpoints / name)]
     return dict(sorted({step_of(name): name for name in (*sealed, *present)}.items()))
 
 
@@ -107,50 +153,55 @@ def newest_whole(
 
 
 class Checkpoints:
-    """One attempt's checkpoints. Only its first rank uses this."""
+    """One attempt's checkpoints. Only its first rank uses this.
+
+    It deletes one only if every reason to keep it is known not to hold.
+    """
 
     def __init__(self, run: Run, attempt: Attempt, policy: Checkpoint) -> None:
         self.policy = policy
         self.run = run
         self.attempt = attempt
         self.kept: list[str] = []
+        self._start = Start(0, [], [])
 
     def folder(self, step: int) -> Path:
         return self.run.checkpoints / f"{self.attempt.number}-step-{step:06}"
 
+    def provenance(self) -> dict[str, Any]:
+        """What each checkpoint's manifest repeats, should the records outside it be lost."""
+        has_hook = bool(self.policy.hook)
+        return {"attempt": self.attempt.number, "start": vars(self._start), "has_hook": has_hook}
+
     def start_afresh(self) -> None:
-        self.attempt.record_start(Start(0, [], []))
+        self.attempt.record_start(self._start)
 
     def continue_from(self, lineage: Lineage, name: str) -> Path:
         """Starts this attempt from `name`, and inherits older ones. Returns the folder to load."""
         step = step_of(name)
         spares = [older for older in lineage.checkpoints if step_of(older) < step]
-        spares = [older for older in spares if is_sealed(self.run.checkpoints / older)]
-        inherited, awaiting = [*spares, name], self.awaiting_hook()
+        inherited = [*(older for older in spares if is_sealed(self.run.checkpoints / older)), name]
         self.kept = [self._adopt(old) for old in inherited]
-        moved = {old: new for old, new in zip(inherited, self.kept, strict=True) if old != new}
-        for old in moved.keys() & awaiting:
-            self.await_hook(moved[old])
-        history = [*lineage.history, [lineage.attempt.number, step]]
-        capped = [[number, min(last, step)] for number, last in history]
-        self.attempt.record_start(Start(step, self.kept, capped))
+        history = _history_to(step, lineage.attempt.number, lineage.history)
+        self._start = Start(step, list(self.kept), history)
+        self.attempt.record_start(self._start)
         self._write_pointer()
-        for old in moved.keys() & awaiting:
-            self.release_from_hook(old)
+        for old in inherited:
+            if old not in self.kept and self._awaits_hook(old):  # its new name awaits it instead
+                self.release_from_hook(old)
         return self.run.checkpoints / self.kept[-1]
 
     def await_hook(self, name: str) -> None:
         """Marks it, so that no attempt prunes it until `checkpoint.hook` has succeeded on it."""
-        files.create_folder(self.run.awaiting_hook)
-        files.write_atomic(self.run.awaiting_hook / name, b"")
+        files.write_atomic(self.run.checkpoints / name / _HOOK, _PENDING)
 
     def release_from_hook(self, name: str) -> None:
-        files.remove(self.run.awaiting_hook / name)
+        with suppress(FileNotFoundError):  # the hook may have moved it away
+            files.write_atomic(self.run.checkpoints / name / _HOOK, _DONE)
 
     def awaiting_hook(self) -> list[str]:
-        """The marked checkpoints, oldest first."""
-        marked = files.list_names(self.run.awaiting_hook)
-        return sorted((n for n in marked if is_sealed(self.run.checkpoints / n)), key=step_of)
+        """The checkpoints on which the hook has yet to succeed, oldest first."""
+        return sorted(filter(self._awaits_hook, _names(self.run)), key=step_of)
 
     def commit(self, step: int, protected_steps: Collection[int]) -> None:
         """Adds the checkpoint of `step`, whose folder must be sealed, and prunes the others."""
@@ -162,46 +213,82 @@ class Checkpoints:
 
         One that is permanent or awaits the hook stays even if the run has gone back to before it.
         """
-        names, on_disk = self.kept, sealed_checkpoints(self.run)
-        lasting = {*self.awaiting_hook(), *filter(self._is_permanent, on_disk)}
+        newest = self.kept[-self.policy.keep :]
         self.kept = [
             name
-            for name in names
-            if name in names[-self.policy.keep :]
-            or step_of(name) in protected_steps
-            or name in lasting
+            for name in self.kept
+            if name in newest or step_of(name) in protected_steps or self._is_lasting(name)
         ]
         self._write_pointer()
-        remove_unneeded(self.run, self.attempt, self.run.checkpoints, {*self.kept, *lasting})
+        others = sorted(set(_names(self.run)) - set(self.kept))
+        self._remove([name for name in others if not self._is_lasting(name)])
 
     def remove_unfinished(self) -> None:
         """Free what earlier attempts left half written."""
         with suppress(OSError):
-            whole = sealed_checkpoints(self.run)
-            remove_unneeded(self.run, self.attempt, self.run.checkpoints, [*whole, *self.kept])
+            self._remove(list(filter(self._is_unfinished, _names(self.run))))
+
+    def _remove(self, names: list[str]) -> None:
+        remove_folders(self.run, self.attempt, self.run.checkpoints, names)
+
+    def _is_unfinished(self, name: str) -> bool:
+        """One that its attempt has pointed at was whole once, and has only lost its manifest."""
+        if is_sealed(self.run.checkpoints / name):
+            return False
+        attempt = self.run.attempt(_attempt_of(name))
+        with suppress(files.Damaged):
+            return files.exists(attempt.folder) and name not in (_pointed_at(attempt) or ())
+        return False
+
+    def _is_lasting(self, name: str) -> bool:
+        return self._is_permanent(name) or self._awaits_hook(name)
+
+    def _awaits_hook(self, name: str) -> bool:
+        folder = self.run.checkpoints / name
+        if not is_sealed(folder):
+            return False
+        if (mark := files.read_bytes(folder / _HOOK)) is not None:
+            return mark != _DONE
+        with suppress(FileNotFoundError, files.Damaged):  # then it is of no use to a hook
+            return read_manifest(folder).state.get("has_hook", False)
+        return False
 
     def _is_permanent(self, name: str) -> bool:
         """Whether `checkpoint.keep_every_steps` has covered it at any time since it was saved."""
-        earlier = [every for attempt, every in self._intervals if attempt >= _attempt_of(name)]
-        intervals = {self.policy.keep_every_steps, *earlier}
+        earlier = [every for every, last in self._intervals.items() if last >= _attempt_of(name)]
+        intervals = (self.policy.keep_every_steps, *earlier)
         return any(every and step_of(name) % every == 0 for every in intervals)
 
     @cached_property
-    def _intervals(self) -> list[tuple[int, int | None]]:
-        """The number and the `checkpoint.keep_every_steps` of earlier submissions' attempts."""
-        submissions, intervals = {job.number: job for job in self.run.submissions()[:-1]}, []
+    def _intervals(self) -> dict[int | None, int]:
+        """Each earlier submission's `checkpoint.keep_every_steps`, and the last attempt with it.
+
+        One that cannot be read counts as 1, which keeps whatever was there at the time.
+        """
+        intervals: dict[int | None, int] = {}
+        *earlier, current = self.run.submissions()
+        configs = {submission.number: submission for submission in earlier}
         for attempt in map(self.run.attempt, range(1, self.attempt.number)):
-            with suppress(files.Damaged):
-                if (record := attempt.record()) and (job := submissions.get(record.submission)):
-                    intervals.append((attempt.number, job.config.checkpoint.keep_every_steps))
+            try:
+                if (record := attempt.record()) is None:
+                    if files.exists(attempt.start_path) or not files.exists(attempt.folder):
+                        intervals[1] = attempt.number
+                elif record.submission != current.number:
+                    Inventory(self.run.root, configs[record.submission].folder).require()
+                    every = configs[record.submission].config.checkpoint.keep_every_steps
+                    intervals[every] = attempt.number
+            except (files.Damaged, BadInput, KeyError):
+                intervals[1] = attempt.number
         return intervals
 
     def _adopt(self, name: str) -> str:
         """Links it under this attempt's number, where no older attempt can delete it."""
-        link = self.folder(step_of(name))
-        if not self._is_permanent(name) and link_folder(self.run.checkpoints / name, link):
-            return link.name
-        return name
+        source, link = self.run.checkpoints / name, self.folder(step_of(name))
+        if self._is_permanent(name) or not link_folder(source, link):
+            return name
+        if (mark := files.read_bytes(source / _HOOK)) is not None:
+            files.write_atomic(link / _HOOK, mark)
+        return link.name
 
     def _write_pointer(self) -> None:
         files.write_json(self.attempt.checkpoint_pointer, {"kept": self.kept})

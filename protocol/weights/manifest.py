@@ -63,7 +63,7 @@ def read_manifest(folder: Path) -> Manifest:
     """Raises FileNotFoundError if the folder is not sealed, and Damaged if its hash differs."""
     fields: dict[str, Any] | None = files.read_record(folder / MANIFEST, dict)
     if fields is None:
-        raise FileNotFoundError(f"{folder} has no manifest")
+        raise FileNotFoundError(f"{folder / MANIFEST} is missing")
     if fields.pop("hash", None) != _hash_fields(fields):
         raise files.Damaged(f"{folder / MANIFEST} is damaged: its hash does not match")
     return Manifest(**fields)
@@ -118,13 +118,42 @@ def find_damage(
 
     An I/O error is raised instead: it may pass, and must not cost a good checkpoint.
     """
+    return next(all_damage(folder, part, parts, tick), None)
+
+
+def find_loss(folder: Path) -> str | None:
+    """Like `find_damage`, but it reads no tensors, and so finds only missing or cut files."""
+    return next(all_damage(folder, prefix="\0"), None)
+
+
+def all_damage(
+    folder: Path,
+    part: int = 0,
+    parts: int = 1,
+    tick: Callable[[], None] = lambda: None,
+    prefix: str = "",
+) -> Iterator[str]:
+    """Yields a sentence for each file of a folder that is missing or damaged."""
+
+    def check(name: str) -> None:
+        for _ in read_shard(folder / name, shards[name], prefix):
+            tick()
+
     try:
-        for name, shard in list(read_manifest(folder).shards.items())[part::parts]:
-            for _ in read_shard(folder / name, shard):
-                tick()
-    except (files.Damaged, FileNotFoundError) as error:
-        return str(error)
-    return None
+        shards = read_manifest(folder).shards
+    except FileNotFoundError:
+        yield f"{folder / MANIFEST if files.exists(folder) else folder} is missing"
+        return
+    except files.Damaged as error:
+        yield str(error)
+        return
+    for name in list(shards)[part::parts]:
+        try:
+            files.retried(check, name)
+        except FileNotFoundError:
+            yield f"{folder / name} is missing"
+        except files.Damaged as error:
+            yield str(error)
 
 
 def link_folder(source: Path, target: Path) -> bool:

@@ -1,7 +1,7 @@
 """The life of published versions: their names, chains and deletion, and the final export."""
 
+import re
 import secrets
-import shutil
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,11 @@ from typing import Any
 from .. import files
 from ..run.attempt import Attempt
 from ..run.directory import Run
+from ..run.inventory import FileFacts, survey
+from ..run.parts import export_of, is_weights, model_of
 from .manifest import find_damage, is_sealed, read_manifest, remove_sealed
+
+_NAME = re.compile(r"\d+-v\d+(\.full)?")
 
 
 def version_name(attempt: int, version: int) -> str:
@@ -47,21 +51,19 @@ class Catalog:
             step = self._bases[step]
         return route
 
-    def needed_by(self, names: Collection[str]) -> set[str]:
-        """The folders from which these versions can be rebuilt.
+    def unneeded(self, wanted: Collection[str]) -> list[str]:
+        """The folders without which these versions can still be rebuilt.
 
         A full copy's delta stays too, for workers that hold the version before it. If a chain
         cannot be followed, no folder is known to be unneeded.
         """
-        needed = set(names)
-        for name in names:
-            try:
-                needed |= {folder.name for folder in self.route(name)}
-            except (FileNotFoundError, files.Damaged):  # a worker will say so
-                return set(files.list_names(self._parent))
+        try:
+            needed = {*wanted, *(folder.name for name in wanted for folder in self.route(name))}
+        except (FileNotFoundError, files.Damaged):  # a worker will say so
+            return []
         needed |= {name.removesuffix(copy_name("")) for name in needed}
         self._bases = {name: base for name, base in self._bases.items() if name in needed}
-        return needed
+        return [n for n in files.list_names(self._parent) if _NAME.fullmatch(n) and n not in needed]
 
     def find_damage(self, name: str) -> str | None:
         """Says what is wrong with any folder that this version needs."""
@@ -77,16 +79,15 @@ def show_latest(run: Run, attempt: Attempt, folder: Path) -> None:
         files.write_atomic(folder.parent / "LATEST", f"{folder.name}\n".encode())
 
 
-def remove_unneeded(run: Run, attempt: Attempt, parent: Path, keep: Collection[str]) -> None:
-    """Deletes the folders in `parent` other than `keep`.
+def remove_folders(run: Run, attempt: Attempt, parent: Path, names: Collection[str]) -> None:
+    """Deletes these versions or checkpoints.
 
     It never touches a later attempt's, since this one may be superseded without knowing it.
     """
     if run.is_superseded(attempt):
         return
-    for name in files.list_names(parent):
-        owner = name.partition("-")[0]
-        if owner.isdecimal() and int(owner) <= attempt.number and name not in keep:
+    for name in names:
+        if int(name.partition("-")[0]) <= attempt.number:
             remove_sealed(parent / name)
 
 
@@ -98,31 +99,47 @@ def link_model(run: Run, weights: str, folder: Path) -> None:
     complete_model(run, folder, manifest.shards)
 
 
-def export(run: Run, attempt: Attempt, fill: Callable[[Path], None]) -> None:
-    """Replaces the run's export by a folder that `fill` writes, which no reader sees half done."""
+def export(
+    run: Run, attempt: Attempt, fill: Callable[[Path], None], version: str | None = None
+) -> None:
+    """Replaces the run's export by a folder that `fill` writes, which no reader sees half done.
+
+    If its tensors are the files of a `version`, their hashes are known and need no second reading.
+    """
     staging = run.root / f".export-{secrets.token_hex(4)}"
     files.create_folder(staging)
-    fill(staging)
-    if run.is_superseded(attempt):
+    try:
+        fill(staging)
+        shards = read_manifest(run.weights / version).shards if version else {}
+        known = {staging / n: FileFacts(s["size"], tensors=s["tensors"]) for n, s in shards.items()}
+        listing, inventory = survey(staging, known) | known, export_of(run)
+        if run.is_superseded(attempt):
+            return
+        files.delete(inventory.path)
+        if files.exists(run.export):
+            files.rename(run.export, Path(f"{staging}-old"))
+        files.rename(staging, run.export)
+    finally:
         files.remove(staging)
-        return
-    if files.exists(run.export):
-        files.rename(run.export, Path(f"{staging}-old"))
-    files.rename(staging, run.export)
     files.sync_folder(run.root)
+    inventory.record({run.export / path.name: facts for path, facts in listing.items()})
+    inventory.require()
     for leftover in run.root.glob(".export-*"):
         files.remove(leftover)
 
 
+def model_settings(run: Run) -> list[Path]:
+    """The files of the run's model other than its tensors, once they have been found whole."""
+    (model := model_of(run)).require(unless=is_weights)
+    return [path for path in model.listing if not is_weights(path)]
+
+
 def complete_model(run: Run, folder: Path, shards: dict[str, dict[str, Any]]) -> None:
     """Add to a folder of weights their index, and the original config and tokenizer."""
-    for name in files.list_names(run.model):
-        if not name.endswith((".safetensors", ".safetensors.index.json")):
-            shutil.copyfile(run.model / name, folder / name)
+    for path in model_settings(run):
+        files.copy(path, folder / path.name)
     if len(shards) > 1:
         places = {tensor: name for name, shard in shards.items() for tensor in shard["tensors"]}
         size = sum(shard["size"] for shard in shards.values())
         index = {"metadata": {"total_size": size}, "weight_map": places}
         files.write_json(folder / "model.safetensors.index.json", index)
-    for path in folder.iterdir():
-        files.sync(path)

@@ -183,7 +183,7 @@ class FakeLearner:
         self.trained = trained_in(folder)
 
     def optimizer_steps(self):
-        return 0
+        return len(self.trained) // PROMPTS
 
     def tick(self):
         pass

@@ -94,9 +94,9 @@ class Publisher:
 
     def retire(self, wanted: Collection[str]) -> None:
         """Delete all that neither these versions nor the work under way need."""
-        keep = self.catalog.needed_by(wanted) | ({self._copy.name} if self._copy else set())
         versions.show_latest(self.run, self.attempt, self.run.weights / self.served[-1])
-        versions.remove_unneeded(self.run, self.attempt, self.run.weights, keep)
+        names = [n for n in self.catalog.unneeded(wanted) if self.run.weights / n != self._copy]
+        versions.remove_folders(self.run, self.attempt, self.run.weights, names)
 
 
 def _compare(ranks: RankGroup, wants_delta: bool) -> bool:

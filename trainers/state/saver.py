@@ -89,11 +89,13 @@ class Saver:
             return
         self._saved_step, self._saved_at = step, awake_time()
         self.recorder.flush()
+        self.run.restore_folders()
         files.create_folder(self.checkpoints.folder(step))
         self.hook.announce(self.checkpoints.folder(step).name)
         self.ranks.call_all(_write, self.checkpoints.folder(step))
         steps = self.ranks.learner.optimizer_steps()
         self._writing = {**state, "step": step, "optimizer_steps": steps}
+        self._writing |= self.checkpoints.provenance()
 
     def poll(self) -> bool:
         """Seal the checkpoint if the ranks have written it. Returns whether it did so."""
@@ -115,7 +117,7 @@ class Saver:
             raise files.Damaged(damage)
         config, last = self.process.config, self.run.checkpoints / self.checkpoints.kept[-1]
         if trained_weights(config).exports_last_version(self.run.facts.stored_dtype):
-            versions.export(self.run, self.attempt, partial(write_version, self.run, name))
+            versions.export(self.run, self.attempt, partial(write_version, self.run, name), name)
         else:
             versions.export(self.run, self.attempt, partial(write_model, self.run, last))
         self.checkpoints.prune(protected)

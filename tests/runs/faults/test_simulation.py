@@ -140,12 +140,12 @@ def test_the_invariants_hold():
 
 
 def test_they_fail_if_an_old_attempt_may_delete_a_newer_ones_folders(monkeypatch):
-    def unfenced(run, attempt, parent, keep):
-        for name in set(files.list_names(parent)) - {"LATEST", *keep}:
+    def unfenced(run, attempt, parent, names):
+        for name in names:
             manifest.remove_sealed(parent / name)
 
-    monkeypatch.setattr(versions, "remove_unneeded", unfenced)
-    monkeypatch.setattr(checkpoints, "remove_unneeded", unfenced)
+    monkeypatch.setattr(versions, "remove_folders", unfenced)
+    monkeypatch.setattr(checkpoints, "remove_folders", unfenced)
     with pytest.raises((AssertionError, Fatal)):
         explore()
 
@@ -165,7 +165,10 @@ def test_they_fail_if_the_pointer_moves_before_the_checkpoint_is_whole(monkeypat
 
 
 def test_they_fail_if_a_version_that_a_delta_builds_on_is_deleted(monkeypatch):
-    monkeypatch.setattr(versions.Catalog, "needed_by", lambda self, names: set(names))
+    def all_others(self, wanted):
+        return set(files.list_names(self._parent)) - {"LATEST", *wanted}
+
+    monkeypatch.setattr(versions.Catalog, "unneeded", all_others)
     with pytest.raises((AssertionError, FileNotFoundError)):
         explore()
 

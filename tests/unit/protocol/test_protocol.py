@@ -51,13 +51,11 @@ def test_an_empty_pointer_never_means_start_afresh(world):
     assert "LATEST_CHECKPOINT is damaged" in history.warnings(world.run)[0]
 
 
-@pytest.mark.parametrize(
-    "lost", ["checkpoints/*/state-a", "checkpoints/1-*", "attempts/1/start.json", "attempts/*"]
-)
+@pytest.mark.parametrize("lost", ["checkpoints/*/state-a", "checkpoints/1-*", "checkpoints"])
 def test_with_no_whole_checkpoint_the_run_stops(world, lost):
     for path in list(world.run.root.glob(lost)):
         files.remove(path)
-    with pytest.raises(Fatal, match=r"no whole checkpoint|is missing"):
+    with pytest.raises(Fatal, match="no whole checkpoint"):
         world.start_trainer()
 
 
@@ -70,11 +68,12 @@ def test_verify_finds_a_step_that_is_missing_or_repeated(world, edit):
 
 
 def test_a_passing_read_error_does_not_cost_a_checkpoint(world, monkeypatch):
-    def fails(path, shard):
+    def fails(*arguments):
         raise OSError(errno.EIO, "I/O error")
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="I/O error"):
         patch.setattr(manifest, "read_shard", fails)
+        patch.setattr(files, "_RETRY_DELAYS", (0,))
         world.start_trainer()
     assert world.start_trainer().step == 4
 

@@ -1,0 +1,268 @@
+"""Manifests of the plain files that a run needs: its model, data, code, configs and export.
+
+Each is a JSON file in the run's `manifests/`. It proves the files whole, and says where a lost one
+can be had again. Weights and checkpoints carry their own manifests.
+"""
+
+import hashlib
+import json
+import math
+import os
+import secrets
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+import xxhash
+
+from .. import files
+from ..weights.manifest import read_header, read_shard
+
+T = TypeVar("T")
+EVERY_BYTE, QUICK, SIZES = math.inf, 1 << 24, -1
+"""How thorough a check is, as the size of the largest file that it hashes."""
+_BLOCK_BYTES = 1 << 23
+_STREAMS = 8  # one stream gets only a fraction of what Lustre or NFS can deliver
+
+
+@dataclass(frozen=True)
+class FileFacts:
+    """What is known of one file. With nothing, it must be there and look whole for its type."""
+
+    size: int | None = None
+    hash: str | None = None
+    tensors: dict[str, str] | None = None
+    """The hash of each tensor, where that was known already."""
+    source: str | None = None
+    """The file that it is a copy of."""
+    linked_at: int | None = None
+    """For a hard link to its source, the time of the last change, in nanoseconds."""
+    may_change: bool | None = None
+    """The user's code may write to it."""
+    text: str | None = None
+    """The whole content of a small record."""
+    symlink: str | None = None
+
+
+Listing = dict[Path, FileFacts]
+
+
+class Inventory:
+    """The manifest of one folder of a run. Without one, as in format 1, `guess` stands in."""
+
+    def __init__(self, root: Path, folder: Path, guess: Callable[[], Listing] = dict) -> None:
+        self.root, self.folder, self._guess = root, folder, guess
+        self.path = root / "manifests" / f"{'-'.join(folder.relative_to(root).parts)}.json"
+
+    def record(self, listing: Listing) -> None:
+        fields = {
+            str(path.relative_to(self.folder)): {
+                name: value for name, value in vars(facts).items() if value is not None
+            }
+            for path, facts in sorted(listing.items())
+        }
+        files.create_folder(self.path.parent)
+        files.write_json(self.path, {"entries": fields})
+
+    def read(self) -> Listing:
+        """Raises `Damaged` if the manifest is missing or damaged."""
+
+        def build(entries: dict[str, dict[str, Any]]) -> Listing:
+            return {self.folder / name: FileFacts(**facts) for name, facts in entries.items()}
+
+        return files.read_required(self.path, build)
+
+    @cached_property
+    def listing(self) -> Listing:
+        try:
+            return self.read()
+        except files.Damaged:
+            return self._guess()
+
+    def find_damage(self, depth: float = QUICK) -> dict[Path, str]:
+        """A sentence for each file that is not as it was. An I/O error is raised instead."""
+        sizes = {path: facts.size or 0 for path, facts in self.listing.items()}
+        found = for_each(lambda path: _damage(path, self.listing[path], depth), sizes)
+        return {path: f"{path} {damage}" for path, damage in found.items() if damage}
+
+    def require(self, unless: Callable[[Path], bool] = lambda path: False) -> None:
+        """Raise `Damaged` unless a quick check passes, but for the files that `unless` names."""
+        if damage := [text for path, text in self.find_damage().items() if not unless(path)]:
+            advice = f"`dispatch_job verify {self.root}` says what can still be done."
+            raise files.Damaged("\n".join([*damage[:10], advice]))
+
+    def broken_links(self) -> list[str]:
+        """What was too large or too secret to freeze is linked, and its original may go."""
+        links = {path: facts.symlink for path, facts in self.listing.items() if facts.symlink}
+        lost = {path: to for path, to in links.items() if not os.path.exists(to)}
+        return [f"{path} leads to {to}, which is missing" for path, to in lost.items()]
+
+    def is_lost(self, path: Path) -> bool:
+        """Whether the file holds nothing that restoring it would destroy, such as an edit."""
+        facts = self.listing[path]
+        if facts.text or facts.symlink or facts.may_change:
+            return bool(_damage(path, facts, SIZES))
+        status = _stat(path)
+        return status is None or (status.st_size == 0 and bool(facts.size))
+
+    def can_restore(self, path: Path) -> bool:
+        return _has_spare(self.listing[path], EVERY_BYTE)
+
+    def restore(self, made_again: Path | None = None) -> list[Path]:
+        """Put back each lost file whose source, or namesake in `made_again`, has the same hash.
+
+        Returns those that it has put back.
+        """
+
+        def put_back(path: Path) -> None:
+            facts = self.listing[path]
+            if made_again:
+                facts = replace(facts, source=str(made_again / path.name))
+            if _has_spare(facts, QUICK):
+                _put_back(path, facts)
+
+        lost = {path: f.size or 0 for path, f in self.listing.items() if self.is_lost(path)}
+        return [path for path in for_each(put_back, lost) if not self.is_lost(path)]
+
+
+def for_each(work: Callable[[Path], T], sizes: Mapping[Path, int]) -> dict[Path, T]:
+    """Call `work` for each file, and for several at a time if any is large."""
+    if max(sizes.values(), default=0) <= QUICK:
+        return {path: work(path) for path in sizes}
+    with ThreadPoolExecutor(_STREAMS) as pool:
+        return dict(zip(sizes, pool.map(work, sizes), strict=True))
+
+
+def survey(folder: Path, known: Collection[Path] = ()) -> Listing:
+    """Sync and hash the files under a folder that was just written, other than those `known`."""
+
+    def describe(path: Path) -> FileFacts:
+        if path.is_symlink():
+            return FileFacts(symlink=os.readlink(path))
+        files.sync(path)
+        return FileFacts(sizes[path], files.retried(_hash, path))
+
+    def walk(parent: Path) -> dict[Path, int]:
+        found: dict[Path, int] = {}
+        for path in (parent / name for name in files.retried(os.listdir, parent)):
+            if path.is_dir() and not path.is_symlink():
+                found |= walk(path)
+            elif path not in known:
+                found[path] = files.retried(os.lstat, path).st_size
+        return found
+
+    return for_each(describe, sizes := walk(folder))
+
+
+def copy_file(source: Path, target: Path) -> FileFacts:
+    """Copy a file, and hash it on the way."""
+
+    def copy() -> FileFacts:
+        digest = xxhash.xxh3_64()
+        with source.open("rb") as original, target.open("wb") as file:
+            while block := original.read(_BLOCK_BYTES):
+                digest.update(block)
+                file.write(block)
+            size = file.tell()
+        files.sync(target)
+        return FileFacts(size, digest.hexdigest(), source=str(source))
+
+    try:
+        return files.retried(copy)
+    except OSError as error:
+        error.filename = error.filename or str(target)
+        raise
+
+
+def link_file(source: Path, target: Path) -> FileFacts:
+    """Give a file a second name, or else copy it. A later change to either shows in both."""
+    try:
+        files.link(source.resolve(), target)
+    except OSError:
+        files.delete(target)
+        return copy_file(source, target)
+    status = files.retried(os.stat, target)
+    facts = FileFacts(status.st_size, files.retried(_hash, target), source=str(source))
+    return replace(facts, linked_at=status.st_mtime_ns)
+
+
+def _damage(path: Path, facts: FileFacts, depth: float) -> str | None:
+    if facts.symlink:
+        return None if files.exists(path) else "is missing"
+    if (status := _stat(path)) is None:
+        return "is missing"
+    if facts.may_change:
+        return None
+    if facts.text:  # an edit by hand is the user's own business
+        content, whole = files.retried(path.read_bytes), facts.text.encode()
+        return "is cut short" if content != whole and whole.startswith(content) else None
+    if facts.size not in (None, status.st_size):
+        return f"is damaged: it has {status.st_size:,} bytes, not {facts.size:,}"
+    is_touched = facts.linked_at not in (None, status.st_mtime_ns)
+    if facts.hash and (status.st_size <= depth or is_touched):
+        if files.retried(_hash, path) != facts.hash:
+            return f"has changed along with {facts.source}" if is_touched else "has changed"
+    elif not facts.hash and depth != SIZES:
+        try:
+            files.retried(_check_content, path, facts, status.st_size, depth)
+        except (files.Damaged, ValueError, LookupError) as error:
+            return f"is damaged: {str(error).removeprefix(f'{path} is damaged: ')}"
+    return None
+
+
+def _check_content(path: Path, facts: FileFacts, size: int, depth: float) -> None:
+    """Check a file that has no hash of its own: by its tensors' hashes, or else by its format."""
+    if facts.tensors and size <= depth:
+        for _ in read_shard(path, vars(facts)):
+            pass
+    elif path.suffix == ".json":
+        json.loads(path.read_bytes())
+    elif path.suffix in (".safetensors", ".jsonl"):
+        with path.open("rb") as file:
+            if path.suffix == ".jsonl":
+                is_whole = size and os.pread(file.fileno(), 1, size - 1) == b"\n"
+            else:
+                ends = [entry["data_offsets"][1] for entry in read_header(file).values()]
+                is_whole = file.tell() + max(ends, default=0) == size
+        if not is_whole:
+            raise ValueError("it is cut short")
+
+
+def _put_back(path: Path, facts: FileFacts) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if facts.text:
+        files.write_atomic(path, facts.text.encode())
+    elif facts.symlink:
+        path.symlink_to(facts.symlink)
+    elif facts.source:
+        temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+        try:
+            if copy_file(Path(facts.source), temporary).hash == facts.hash:
+                temporary.chmod(temporary.stat().st_mode | os.stat(facts.source).st_mode & 0o100)
+                files.rename(temporary, path)
+        finally:
+            files.remove(temporary)
+
+
+def _has_spare(facts: FileFacts, depth: float) -> bool:
+    if not facts.source:
+        return bool(facts.text or facts.symlink)
+    with suppress(OSError):  # a source that cannot be read is as good as gone
+        return not _damage(Path(facts.source).resolve(), FileFacts(facts.size, facts.hash), depth)
+    return False
+
+
+def _stat(path: Path) -> os.stat_result | None:
+    try:
+        return files.retried(os.stat, path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def _hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
