@@ -42,9 +42,10 @@ def samples(
     return history.samples(run, is_wanted, steps)
 
 
-def verify(run: Run) -> list[str]:
+def verify(run: Run, quick: bool = False) -> list[str]:
     """Check every file that the run needs, and that each prompt was trained on once.
 
-    Returns a line for each problem, which ends with what can still be done.
+    Returns a line for each problem, which ends with what can still be done. With `quick`,
+    large files are not hashed.
     """
-    return list(find_problems(run))
+    return list(find_problems(run, quick))

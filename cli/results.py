@@ -63,11 +63,18 @@ def samples(
         print(f"{before}\n>>> {rest}{images}\n")
 
 
-def verify(run_dir: RunDir) -> None:
-    """Check every pointer, manifest and hash, and that each prompt was trained on once."""
-    if problems := results.verify(Run.open(run_dir)):
+def verify(
+    run_dir: RunDir,
+    quick: Annotated[bool, typer.Option("--quick", help="Do not hash large files.")] = False,
+) -> None:
+    """Check every file that the run needs, and that each prompt was trained on once."""
+    if problems := results.verify(Run.open(run_dir), quick):
         raise Fatal("the run directory is damaged:\n" + "\n".join(problems))
-    print("The run directory is whole.")
+    print(
+        "Nothing is missing. Large files were not hashed."
+        if quick
+        else "The run directory is whole."
+    )
 
 
 def _parse_steps(text: str) -> tuple[float, float]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..config.errors import BadInput
 from ..protocol import files
-from ..protocol.run.inventory import FileFacts, Listing, copy_file, for_each, link_file
+from ..protocol.run.inventory import FileFacts, Listing, for_each, link_file
 from ..protocol.weights.manifest import read_header
 from .families import VISION_FAMILIES, family_of
 from .hub import SMALL_FILES, TEMPLATES, fetch_model, weight_names
@@ -60,7 +60,7 @@ def weight_files(folder: Path, key: str = "model.path") -> list[Path]:
 def freeze_model(source: Path, target: Path) -> Listing:
     """Copies a model into a run, because nodes are offline and may not see the hub's cache.
 
-    Returns what copying has found out about the weights' files, which spares reading them again.
+    The weights are linked unread where the filesystem allows it. Returns the facts of their files.
     """
     target.mkdir(parents=True, exist_ok=True)
     for path in small_files(source):
@@ -69,22 +69,19 @@ def freeze_model(source: Path, target: Path) -> Listing:
         _inline_templates(additional, target)
 
     def freeze(path: Path) -> FileFacts:
-        return (link_file if _stays_as_it_is(path) else copy_file)(path, target / path.name)
+        return link_file(path, target / path.name, needs_copy=not _stays_as_it_is(path))
 
     try:
         frozen = for_each(freeze, {path: path.stat().st_size for path in weight_files(source)})
     except OSError as error:
         if not files.is_disk_full(error):
             raise
-        raise BadInput(
-            f"there is no room to copy {source} to {target}. Weights that are read-only "
-            "(chmod a-w) and on the same filesystem are linked instead."
-        ) from None
+        raise BadInput(f"there is no room to copy {source} to {target}") from None
     return {target / path.name: facts for path, facts in frozen.items()}
 
 
 def _stays_as_it_is(weights: Path) -> bool:
-    """Whether a hard link is safe. Saving a model over another writes into the old files, unless
+    """Whether a hard link is safe. Saving a model over another may write into the old files, unless
     they are read-only. The hub's cache names its files by their hash, and never rewrites one."""
     return weights.resolve().parent.name == "blobs" or not weights.stat().st_mode & 0o222
 

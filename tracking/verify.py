@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -11,7 +12,7 @@ from ..models.trained_weights import trained_weights
 from ..protocol import files
 from ..protocol.run import parts
 from ..protocol.run.directory import Run
-from ..protocol.run.inventory import EVERY_BYTE, Inventory
+from ..protocol.run.inventory import EVERY_BYTE, QUICK, Inventory
 from ..protocol.weights import checkpoints
 from ..protocol.weights.manifest import all_damage, find_loss, is_sealed, read_manifest
 from ..protocol.weights.versions import Catalog
@@ -31,10 +32,15 @@ class _Finding:
     can be made again, or one checkpoint."""
 
 
-def find_problems(run: Run) -> Iterator[str]:
-    """Yield a line for each thing that is wrong. It is safe while the run is live."""
+def find_problems(run: Run, quick: bool = False) -> Iterator[str]:
+    """Yield a line for each thing that is wrong. It is safe while the run is live.
+
+    With `quick`, tensors and other large files are checked only for their size and their header.
+    """
     findings: list[_Finding] = []
-    checks = (_submissions, _model, _data, _code, _attempts, _pointers, _folders, _export, _promise)
+    depth = QUICK if quick else EVERY_BYTE
+    contents = (partial(check, depth=depth) for check in (_model, _data, _code, _folders, _export))
+    checks = (_submissions, _attempts, _pointers, *contents, _promise)
     for check in checks:
         try:
             findings.extend(check(run))
@@ -75,15 +81,17 @@ def _options(run: Run, costs: set[object]) -> Iterator[str]:
         yield "`export`" if is_newest else f"`export --step {best}`"
 
 
-def _inspect(part: Inventory, has_manifest: bool) -> Iterator[tuple[Path | None, _Finding]]:
+def _inspect(
+    part: Inventory, has_manifest: bool, depth: float
+) -> Iterator[tuple[Path | None, _Finding]]:
     """Yield each finding, with the file's path if that file cannot be had again."""
     if has_manifest or files.exists(part.path):
         try:
             part.read()
         except files.Damaged as error:
             yield None, _Finding(str(error), f"{part.folder} cannot be proved whole without it.")
-    for path, text in part.find_damage(EVERY_BYTE).items():
-        if not part.can_restore(path):
+    for path, text in part.find_damage(depth).items():
+        if not part.can_restore(path, depth):
             yield path, _Finding(text)
             continue
         first = "The" if part.is_lost(path) else "Delete it, and the"
@@ -94,7 +102,7 @@ def _inspect(part: Inventory, has_manifest: bool) -> Iterator[tuple[Path | None,
 def _submissions(run: Run) -> Iterator[_Finding]:
     copied = parts.records_of(run)
     for records in copied:
-        yield from (finding for _, finding in _inspect(records, has_manifest=True))
+        yield from (finding for _, finding in _inspect(records, True, QUICK))
     restorable = {path for records in copied for path in records.find_damage()}
     used = 1
     with suppress(files.Damaged):  # `_attempts` reports it
@@ -114,8 +122,8 @@ def _submissions(run: Run) -> Iterator[_Finding]:
             yield _Finding(str(error), _NEEDLESS)
 
 
-def _model(run: Run) -> Iterator[_Finding]:
-    for lost, finding in _inspect(model := parts.model_of(run), run.format > 1):
+def _model(run: Run, depth: float) -> Iterator[_Finding]:
+    for lost, finding in _inspect(model := parts.model_of(run), run.format > 1, depth):
         if lost is None:
             yield finding
         else:
@@ -134,8 +142,8 @@ def _exports_without_model(run: Run) -> bool:
     return not last or trained_weights(last[0].config).exports_from_checkpoint_alone
 
 
-def _data(run: Run) -> Iterator[_Finding]:
-    for lost, finding in _inspect(data := parts.data_of(run), run.format > 1):
+def _data(run: Run, depth: float) -> Iterator[_Finding]:
+    for lost, finding in _inspect(data := parts.data_of(run), run.format > 1, depth):
         if lost is None:
             yield finding
         elif data.listing[lost].hash:
@@ -145,11 +153,11 @@ def _data(run: Run) -> Iterator[_Finding]:
             yield _Finding(finding.text, costs="resume")
 
 
-def _code(run: Run) -> Iterator[_Finding]:
+def _code(run: Run, depth: float) -> Iterator[_Finding]:
     """Only the newest submission's, since no job will run an older one's again."""
     for last in run.submissions()[-1:]:
         for code in parts.code_of(run, last):
-            for lost, finding in _inspect(code, run.format > 1):
+            for lost, finding in _inspect(code, run.format > 1, depth):
                 yield finding if lost is None else _Finding(finding.text, costs="code")
             yield from (_Finding(text, "Put that back.") for text in code.broken_links())
 
@@ -212,23 +220,23 @@ def _dead_end(run: Run, parent: Path, name: str) -> str | None:
     return None
 
 
-def _folders(run: Run) -> Iterator[_Finding]:
+def _folders(run: Run, depth: float) -> Iterator[_Finding]:
     """Every sealed folder must match its manifest."""
     for parent in (run.checkpoints, run.weights):
         advice = "A resume publishes the weights again." if parent == run.weights else ""
         for folder in (parent / name for name in files.list_names(parent)):
             # Without a manifest, a live trainer is writing or deleting it.
             if folder.is_dir() and is_sealed(folder):
-                damage = list(all_damage(folder))
+                damage = list(all_damage(folder, reads_tensors=depth == EVERY_BYTE))
                 if is_sealed(folder):
                     yield from (_Finding(text, advice, folder) for text in damage)
 
 
-def _export(run: Run) -> Iterator[_Finding]:
+def _export(run: Run, depth: float) -> Iterator[_Finding]:
     export, has_completed = parts.export_of(run), _has_completed(run)
     if not (has_completed or files.exists(export.path)):
         return
-    manifest, found = files.read_bytes(export.path), list(_inspect(export, run.format > 1))
+    manifest, found = files.read_bytes(export.path), list(_inspect(export, run.format > 1, depth))
     if files.read_bytes(export.path) == manifest:  # or a live trainer has replaced the export
         for lost, finding in found:
             first = "A" if lost and export.is_lost(lost) else "Delete the export, and a"

@@ -3,10 +3,14 @@
 import gc
 import logging
 import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
 import psutil
 
+from ..protocol.run.inventory import Inventory
 from ..protocol.run.parts import inputs_of
 from ..runtime.device import gpu_bytes, select_device
 from ..runtime.process import Process, serve
@@ -47,9 +51,9 @@ def main(process: Process) -> None:
         # Or torch's cache would grow into the room that a restarted vLLM needs.
         allowed = plan.gpu_bytes - plan.beside("trainer") - plan.trainer.parts["runtime"]
         torch.cuda.set_per_process_memory_fraction(min(1.0, allowed / total), device)
-    if torch.distributed.get_rank() == 0:  # a job may wait for days, and cleaners do not
-        for part in inputs_of(run, process.submission):
-            part.require()
+    inputs = inputs_of(run, process.submission) if torch.distributed.get_rank() == 0 else []
+    for part in inputs:  # a job may wait for days, and cleaners do not
+        part.require()
     learner = Learner(config, run.model, run.facts.stored_dtype, device, process.report)
     offloads, patience = plan.trainer.offload_optimizer, config.cluster.start_timeout_seconds
     layout = "packed" if learner.packs else "padded"
@@ -59,12 +63,28 @@ def main(process: Process) -> None:
     writer = StateWriter(device, buffer_bytes, offloads, queues, patience)
     ranks = RankGroup(learner, writer)
     if ranks.mesh.rank == 0:
+        _secure(inputs, ranks.keep_alive)
         training = Training(process, ranks, *seams)
         training.start()
         process.report(result=training.run())
         ranks.dismiss()
     else:
         ranks.answer_calls()
+
+
+def _secure(inputs: list[Inventory], keep_alive: Callable[[], None]) -> None:
+    """Make the run independent of its models' sources, whose files were just read and are cached.
+
+    The ranks show signs of life only while bytes move, so that a stuck disk counts as a hang.
+    """
+    has_moved, thread = threading.Event(), ThreadPoolExecutor(1)
+    for part in inputs:
+        securing = thread.submit(part.secure, has_moved.set)
+        while not wait([securing], timeout=1).done:
+            if has_moved.is_set():
+                has_moved.clear()
+                keep_alive()
+        securing.result()
 
 
 def _buffer_bytes(memory_limit: int | None) -> int:

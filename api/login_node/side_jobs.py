@@ -21,6 +21,7 @@ from ...config.schema import Config, LaterJob
 from ...protocol import files
 from ...protocol.run.access import as_private_as
 from ...protocol.run.directory import Run
+from ...protocol.run.inventory import refusal
 from ...protocol.run.parts import is_weights
 from ...protocol.run.side import Kind, SideFolder
 from ...protocol.weights import checkpoints
@@ -117,8 +118,7 @@ def hold_checkpoints(side: SideFolder, steps: str, flag: str) -> None:
         if side.hold(names):
             return
     losses = (find_loss(side.run.checkpoints / name) for name in names if name)
-    advice = f"`dispatch_job verify {side.run.root}` says what can still be done."
-    raise files.Damaged("\n".join([*filter(None, losses), advice]))
+    raise refusal(side.run.root, [*filter(None, losses)])
 
 
 @contextmanager

@@ -81,8 +81,9 @@ class UserCode:
 
 def freeze_run_model(run: Run, config: Config, source: Path, facts: Facts) -> Listing:
     """Copy the model that a run begins with, and return the facts of its files."""
-    if (size := sum(path.stat().st_size for path in weight_files(source))) > _SLOW_BYTES:
-        log.info(f"Freezing the model's {size / 1e9:,.0f} GB into the run.")
+    device, found = run.model.stat().st_dev, [path.stat() for path in weight_files(source)]
+    if (size := sum(each.st_size for each in found if each.st_dev != device)) > _SLOW_BYTES:
+        log.info(f"Copying the model's {size / 1e9:,.0f} GB, since it is on another filesystem.")
     weights = freeze_model(source, run.model)
     if config.algorithm.name == "reward_model":
         describe_as_scorer(run.model, facts.stop_token_ids)

@@ -4,12 +4,13 @@ Each is a JSON file in the run's `manifests/`. It proves the files whole, and sa
 can be had again. Weights and checkpoints carry their own manifests.
 """
 
-import hashlib
+import glob
 import json
+import logging
 import math
 import os
 import secrets
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -22,10 +23,12 @@ import xxhash
 from .. import files
 from ..weights.manifest import read_header, read_shard
 
+log = logging.getLogger("slurmrl")
 T = TypeVar("T")
 EVERY_BYTE, QUICK, SIZES = math.inf, 1 << 24, -1
 """How thorough a check is, as the size of the largest file that it hashes."""
 _BLOCK_BYTES = 1 << 23
+_SAMPLES, _SAMPLE_BYTES = 32, 1 << 15
 _STREAMS = 8  # one stream gets only a fraction of what Lustre or NFS can deliver
 
 
@@ -39,8 +42,13 @@ class FileFacts:
     """The hash of each tensor, where that was known already."""
     source: str | None = None
     """The file that it is a copy of."""
-    linked_at: int | None = None
-    """For a hard link to its source, the time of the last change, in nanoseconds."""
+    sample: str | None = None
+    """For a file that began as a hard link to its source, the hash of some evenly spread pieces.
+    It shows an overwritten model at once, where reading all would take minutes."""
+    modified: int | None = None
+    """For such a file, the time of its last change, in nanoseconds."""
+    needs_copy: bool | None = None
+    """Its source may be overwritten, so a job replaces the link by a copy."""
     may_change: bool | None = None
     """The user's code may write to it."""
     text: str | None = None
@@ -92,8 +100,22 @@ class Inventory:
     def require(self, unless: Callable[[Path], bool] = lambda path: False) -> None:
         """Raise `Damaged` unless a quick check passes, but for the files that `unless` names."""
         if damage := [text for path, text in self.find_damage().items() if not unless(path)]:
-            advice = f"`dispatch_job verify {self.root}` says what can still be done."
-            raise files.Damaged("\n".join([*damage[:10], advice]))
+            raise refusal(self.root, damage)
+
+    def secure(self, tick: Callable[[], None] = lambda: None) -> None:
+        """Hash the files that were linked unread, and copy those that need it.
+
+        This is left to a job, since a model may have hundreds of GB. It is done once, and again
+        only for a file that has been touched. `tick` is called for each block, from any thread.
+        """
+        sizes = {path: facts.size or 0 for path, facts in self.listing.items() if facts.sample}
+        try:
+            secured = for_each(lambda path: _secure(path, self.listing[path], tick), sizes)
+        except files.Damaged as error:
+            raise refusal(self.root, [str(error)]) from None
+        if (listing := self.listing | secured) != self.listing:
+            self.record(listing)
+            self.listing = listing
 
     def broken_links(self) -> list[str]:
         """What was too large or too secret to freeze is linked, and its original may go."""
@@ -109,8 +131,8 @@ class Inventory:
         status = _stat(path)
         return status is None or (status.st_size == 0 and bool(facts.size))
 
-    def can_restore(self, path: Path) -> bool:
-        return _has_spare(self.listing[path], EVERY_BYTE)
+    def can_restore(self, path: Path, depth: float) -> bool:
+        return _has_spare(self.listing[path], depth)
 
     def restore(self, made_again: Path | None = None) -> list[Path]:
         """Put back each lost file whose source, or namesake in `made_again`, has the same hash.
@@ -127,6 +149,12 @@ class Inventory:
 
         lost = {path: f.size or 0 for path, f in self.listing.items() if self.is_lost(path)}
         return [path for path in for_each(put_back, lost) if not self.is_lost(path)]
+
+
+def refusal(root: Path, damage: list[str]) -> files.Damaged:
+    """The error for a job that cannot do without these damaged files."""
+    advice = f"`dispatch_job verify {root} --quick` says what can still be done."
+    return files.Damaged("\n".join([*damage[:10], advice]))
 
 
 def for_each(work: Callable[[Path], T], sizes: Mapping[Path, int]) -> dict[Path, T]:
@@ -158,13 +186,13 @@ def survey(folder: Path, known: Collection[Path] = ()) -> Listing:
     return for_each(describe, sizes := walk(folder))
 
 
-def copy_file(source: Path, target: Path) -> FileFacts:
+def copy_file(source: Path, target: Path, tick: Callable[[], None] = lambda: None) -> FileFacts:
     """Copy a file, and hash it on the way."""
 
     def copy() -> FileFacts:
         digest = xxhash.xxh3_64()
-        with source.open("rb") as original, target.open("wb") as file:
-            while block := original.read(_BLOCK_BYTES):
+        with target.open("wb") as file:
+            for block in _blocks(source, tick):
                 digest.update(block)
                 file.write(block)
             size = file.tell()
@@ -178,16 +206,64 @@ def copy_file(source: Path, target: Path) -> FileFacts:
         raise
 
 
-def link_file(source: Path, target: Path) -> FileFacts:
-    """Give a file a second name, or else copy it. A later change to either shows in both."""
+def link_file(source: Path, target: Path, needs_copy: bool = False) -> FileFacts:
+    """Give a file a second name, or else copy it. A link is whole only after `Inventory.secure`."""
     try:
         files.link(source.resolve(), target)
     except OSError:
         files.delete(target)
         return copy_file(source, target)
-    status = files.retried(os.stat, target)
-    facts = FileFacts(status.st_size, files.retried(_hash, target), source=str(source))
-    return replace(facts, linked_at=status.st_mtime_ns)
+    status, sample = files.retried(os.stat, target), files.retried(_sample, target)
+    facts = FileFacts(status.st_size, source=str(source), needs_copy=needs_copy or None)
+    return replace(facts, sample=sample, modified=status.st_mtime_ns)
+
+
+def _secure(path: Path, facts: FileFacts, tick: Callable[[], None]) -> FileFacts:
+    before = files.retried(os.stat, path)
+    must_copy = facts.needs_copy and before.st_nlink > 1
+    if facts.hash and facts.modified == before.st_mtime_ns and not must_copy:
+        return facts
+    temporary = _temporary(path)
+    try:
+        found = _copy_if_room(path, temporary, tick) if must_copy else None
+        digest = found or files.retried(_hash, path, tick)
+        is_still = files.retried(os.stat, path).st_mtime_ns == before.st_mtime_ns
+        if not is_still or facts.hash not in (None, digest):
+            raise files.Damaged(f"{path} {_changed(facts, before)}")
+        if (
+            found
+        ):  # with the same time, it matches the manifest both before and after the next write
+            files.retried(lambda: os.utime(temporary, ns=(before.st_atime_ns, before.st_mtime_ns)))
+            files.rename(temporary, path)
+            files.sync_folder(path.parent)
+        elif must_copy:
+            log.warning("%s stays a link to %s, for lack of room", path, facts.source)
+            facts = replace(facts, needs_copy=None)
+    finally:
+        files.remove(temporary)
+    return replace(facts, hash=digest, modified=before.st_mtime_ns)
+
+
+def _copy_if_room(source: Path, target: Path, tick: Callable[[], None]) -> str | None:
+    """Returns the hash of the copy, or None if the disk is too full for it."""
+    for left_by_a_kill in source.parent.glob(f".{glob.escape(source.name)}.*"):
+        files.remove(left_by_a_kill)
+    try:
+        return copy_file(source, target, tick).hash
+    except OSError as error:
+        if not files.is_disk_full(error):
+            raise
+    files.remove(target)
+    return None
+
+
+def _temporary(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+
+
+def _changed(facts: FileFacts, status: os.stat_result) -> str:
+    is_linked = facts.sample and status.st_nlink > 1
+    return f"has changed along with {facts.source}" if is_linked else "has changed"
 
 
 def _damage(path: Path, facts: FileFacts, depth: float) -> str | None:
@@ -201,12 +277,14 @@ def _damage(path: Path, facts: FileFacts, depth: float) -> str | None:
         content, whole = files.retried(path.read_bytes), facts.text.encode()
         return "is cut short" if content != whole and whole.startswith(content) else None
     if facts.size not in (None, status.st_size):
+        if facts.sample and status.st_nlink > 1:
+            return _changed(facts, status)
         return f"is damaged: it has {status.st_size:,} bytes, not {facts.size:,}"
-    is_touched = facts.linked_at not in (None, status.st_mtime_ns)
-    if facts.hash and (status.st_size <= depth or is_touched):
-        if files.retried(_hash, path) != facts.hash:
-            return f"has changed along with {facts.source}" if is_touched else "has changed"
-    elif not facts.hash and depth != SIZES:
+    if facts.hash and status.st_size <= depth:
+        return None if files.retried(_hash, path) == facts.hash else _changed(facts, status)
+    if facts.sample and depth != SIZES:
+        return None if files.retried(_sample, path) == facts.sample else _changed(facts, status)
+    if not facts.hash and depth != SIZES:
         try:
             files.retried(_check_content, path, facts, status.st_size, depth)
         except (files.Damaged, ValueError, LookupError) as error:
@@ -239,10 +317,13 @@ def _put_back(path: Path, facts: FileFacts) -> None:
     elif facts.symlink:
         path.symlink_to(facts.symlink)
     elif facts.source:
-        temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+        source, temporary = Path(facts.source), _temporary(path)
         try:
-            if copy_file(Path(facts.source), temporary).hash == facts.hash:
-                temporary.chmod(temporary.stat().st_mode | os.stat(facts.source).st_mode & 0o100)
+            # A link is not read here. If its time differs, the job hashes it.
+            made = (link_file if facts.sample else copy_file)(source, temporary)
+            if None in (made.hash, facts.hash) or made.hash == facts.hash:
+                if made.hash:
+                    temporary.chmod(temporary.stat().st_mode | source.stat().st_mode & 0o100)
                 files.rename(temporary, path)
         finally:
             files.remove(temporary)
@@ -252,7 +333,7 @@ def _has_spare(facts: FileFacts, depth: float) -> bool:
     if not facts.source:
         return bool(facts.text or facts.symlink)
     with suppress(OSError):  # a source that cannot be read is as good as gone
-        return not _damage(Path(facts.source).resolve(), FileFacts(facts.size, facts.hash), depth)
+        return not _damage(Path(facts.source).resolve(), replace(facts, may_change=None), depth)
     return False
 
 
@@ -263,6 +344,25 @@ def _stat(path: Path) -> os.stat_result | None:
         return None
 
 
-def _hash(path: Path) -> str:
+def _blocks(path: Path, tick: Callable[[], None]) -> Iterator[bytes]:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
+        while block := file.read(_BLOCK_BYTES):
+            tick()
+            yield block
+
+
+def _hash(path: Path, tick: Callable[[], None] = lambda: None) -> str:
+    digest = xxhash.xxh3_64()
+    for block in _blocks(path, tick):
+        digest.update(block)
+    return digest.hexdigest()
+
+
+def _sample(path: Path) -> str:
+    digest = xxhash.xxh3_64()
+    with path.open("rb") as file:
+        size = file.seek(0, os.SEEK_END)
+        for start in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
+            file.seek(start)
+            digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()

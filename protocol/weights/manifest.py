@@ -123,7 +123,7 @@ def find_damage(
 
 def find_loss(folder: Path) -> str | None:
     """Like `find_damage`, but it reads no tensors, and so finds only missing or cut files."""
-    return next(all_damage(folder, prefix="\0"), None)
+    return next(all_damage(folder, reads_tensors=False), None)
 
 
 def all_damage(
@@ -131,9 +131,10 @@ def all_damage(
     part: int = 0,
     parts: int = 1,
     tick: Callable[[], None] = lambda: None,
-    prefix: str = "",
+    reads_tensors: bool = True,
 ) -> Iterator[str]:
     """Yields a sentence for each file of a folder that is missing or damaged."""
+    prefix = "" if reads_tensors else "\0"  # with which no tensor's name begins
 
     def check(name: str) -> None:
         for _ in read_shard(folder / name, shards[name], prefix):
