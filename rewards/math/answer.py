@@ -1,6 +1,7 @@
 """Finding the final answer of a completion, and that of a row."""
 
 import re
+from bisect import bisect_right
 from collections.abc import Iterator
 
 from ...config.errors import BadInput
@@ -179,7 +180,7 @@ def _unmarked(text: str, expected: list[Part]) -> list[Part]:
         return []
     start, end = values.pop()
     listed = [text[start:end] + _unit_after(text[end:])]
-    runs_on = re.match(r" [a-z]", text[end:]) and len(expected) == 1
+    runs_on, last_end = re.match(r" [a-z]", text[end:]) and len(expected) == 1, end
     while values:
         between = text[values[-1][1] : start]
         # Neither "in 2020, 18 were sold" nor "it falls from 20 to 18" offers two answers.
@@ -187,6 +188,8 @@ def _unmarked(text: str, expected: list[Part]) -> list[Part]:
         if is_apart or not re.fullmatch(rf"(?: [a-z]+(?= or))?{_LISTS}", between):
             break
         start, end = values.pop()
+        if last_end - start > LONGEST_ANSWER:
+            return []
         listed.insert(0, text[start:end])
     if re.search(r"(?i)(?:\bnot|n't|(?:more|less|greater|fewer) than)\s*$", text[:start][-20:]):
         return []
@@ -206,7 +209,8 @@ def _values(text: str, wants_number: bool) -> Iterator[tuple[int, int]]:
         if start < covered:
             continue
         if not found["formula"]:
-            around = next((span for span in bare if span[0] <= start < span[1]), (start, end))
+            place = bisect_right(bare, start, key=lambda span: span[0])
+            around = bare[place - 1] if place and start < bare[place - 1][1] else (start, end)
             covered = max(end, around[0] + len(text[slice(*around)].rstrip(".,")))
             yield around[0], covered
         elif any(part.kind == "prose" for part in read(found[0].rpartition("=")[2])):

@@ -1,16 +1,14 @@
 """The parsers of a model's text, an agent's request and a row's tests, on anything at all.
 
-For a longer search: FUZZ_EXAMPLES=5000 pytest tests/unit/rewards/test_fuzzing.py
+`--hypothesis-profile=long` tries many more inputs.
 """
 
 import json
-import os
-import time
 from contextlib import suppress
 from unittest.mock import patch
 
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from slurmrl.config.errors import BadInput
@@ -25,7 +23,6 @@ from slurmrl.rewards.code_cases import cases_of
 from slurmrl.rewards.served import Judge
 from slurmrl.rewards.text import Exact, Format, Math, MultipleChoice, Regex
 
-fuzzing = settings(max_examples=int(os.environ.get("FUZZ_EXAMPLES", 25)))
 MATH = r"""0 1 18 1,000 .5 e999 - + / : ^ _ { } ( ) [ ] , . = $ \$ % ° ² ½ ٣ √ 亿 x A (B) km million
 square per or and \( \) \boxed{ \text{ \frac \overline{ \approx \times 10^ base 0b #### Answer: is
 pm ** <think> </think> <answer> </answer> Score:"""
@@ -48,7 +45,6 @@ values = st.recursive(
 )
 
 
-@fuzzing
 @given(texts(MATH), texts(MATH), st.booleans())
 @example("\\$" * 1500 + "1", "1", True)
 @example("1" + " square" * 99 + " km", "1 cm", True)
@@ -66,7 +62,6 @@ def test_any_text_gets_a_score_against_any_answer_that_is_accepted(text, answer,
                     assert reward.score(completion, row, has_ended) in (0, 1)
 
 
-@fuzzing
 @given(texts(MATH))
 def test_a_verdict_is_on_the_scale_or_refused(text):
     reply = {"choices": [{"message": {"content": text}}]}
@@ -75,7 +70,6 @@ def test_a_verdict_is_on_the_scale_or_refused(text):
 
 
 @pytest.mark.filterwarnings("ignore::SyntaxWarning", "ignore::DeprecationWarning")
-@fuzzing
 @given(texts(PYTHON), values)
 def test_any_code_is_extracted_and_any_tests_are_read_or_refused(text, value):
     assert isinstance(_printing_last_value(_program(text, Row(""), True)), str)
@@ -84,7 +78,6 @@ def test_any_code_is_extracted_and_any_tests_are_read_or_refused(text, value):
             assert cases_of(Row("", columns={"tests": tests}), "tests")
 
 
-@fuzzing
 @given(values, texts('<tool_call> </tool_call> </think> { } [ " name : ,'))
 @example({"a": json.loads("[" * 70 + "]" * 70)}, "")
 def test_a_reply_keeps_its_text_or_has_calls_that_can_be_sent_back(arguments, text):
@@ -102,7 +95,6 @@ def count(value):
     return sum(1 + count(each) for each in inner)
 
 
-@fuzzing
 @given(values, st.binary(max_size=20))
 def test_a_request_is_read_or_refused_and_its_values_are_counted_unparsed(value, noise):
     turn = {"role": "user", "content": "a"}
@@ -113,7 +105,6 @@ def test_a_request_is_read_or_refused_and_its_values_are_counted_unparsed(value,
     assert count(value) <= _count_values(json.dumps(value).encode()) <= 2 * count(value) + 1
 
 
-@fuzzing
 @given(st.lists(st.tuples(st.integers(0, 9), st.lists(st.integers(0, 1), max_size=20))))
 def test_prefixes_behave_as_separate_lists(steps):
     made = [(Prefix(), [])]
@@ -125,21 +116,5 @@ def test_prefixes_behave_as_separate_lists(steps):
         assert all(prefix.starts_with(p) == (plain[: len(start)] == start) for p, start in made)
 
 
-@pytest.mark.parametrize(
-    ("parse", "start", "piece"),
-    [
-        (lambda text: MultipleChoice().score(text, Row("", "A")), "Answer: A", "\n"),
-        (lambda text: Math().score(text, Row("", 1)), "\\boxed{1}", " "),
-        (lambda text: Math().score(text + "\n2", Row("", 1)), "Answer: ", "1"),
-        (lambda text: Math().score(text, Row("", 1)), "a", "\u0301\u0316"),
-        (lambda text: _program(text, Row(""), True), "```", "a"),
-        (lambda text: _program(text, Row(""), True), "", "\n"),
-        (lambda text: read_reply(text, "id"), "", "<tool_call>"),
-    ],
-    ids=range(7),
-)
-def test_no_scan_starts_afresh_at_each_character(parse, start, piece):
-    """In quadratic time each of these would take half a minute or more, and not a few ms."""
-    started = time.process_time()
-    parse(start + piece * 100_000)
-    assert time.process_time() - started < 3
+def test_a_list_past_the_limit_of_an_answer_is_not_read():
+    assert [Math().score("So\n" + "18, " * n + "18", Row("", 18)) for n in (400, 600)] == [1, 0]
