@@ -20,7 +20,7 @@ from .chat_server import ChatServer
 from .link import WorkerLink, awaited, loading
 
 _OUTPUT_BYTES, _LAST_LINE_BYTES = 64 << 20, 1 << 20
-_POLL_SECONDS = 0.2
+_POLL_SECONDS = 0.05  # a program can print gigabytes in a second
 
 
 class UserAgent:
@@ -111,6 +111,7 @@ def _wait(command: subprocess.Popen[bytes], out: IO[bytes]) -> int:
         with suppress(subprocess.TimeoutExpired):
             command.wait(_POLL_SECONDS)
     command.kill()
+    command.wait()
     raise BadInput(f"environment.command printed more than the limit of {_OUTPUT_BYTES >> 20} MiB")
 
 

@@ -21,11 +21,8 @@ def divided(rewards):
     return [[float("nan"), 1e39, -1.0, 1.0] for _ in rewards]
 
 class Endless:
-    def reset(self, row):
-        self.reward_of_turn = 1e20 if row["seed"] % 2 else 1.0
-
     def step(self, reply):
-        return "on", self.reward_of_turn, False
+        return "on", 1.0 if len(reply) % 5 else 1e20, False
 """
 SHORT = ["trainer.steps=2", "checkpoint.every_steps=2"]
 RUNS = {
@@ -38,7 +35,7 @@ RUNS = {
     "episodes": [
         "rewards=[own.py:rank]",
         "environment={fn: own.py:Endless, max_turns: 1, on_failure: 0}",
-        "rollout.max_new_tokens=60",
+        "rollout.max_new_tokens=100",
         "data.eval=null",
         "trainer.steps=1",
     ],
@@ -50,7 +47,8 @@ def runs(tmp_path_factory, model):
     folder = tiny.make_project(tmp_path_factory.mktemp("extreme"), model)
     (folder / "own.py").write_text(OWN)
     jobs = [["config.yaml", f"run_dir={name}", *SHORT, *own] for name, own in RUNS.items()]
-    call_warm(folder, jobs)
+    output = call_warm(folder, jobs)
+    assert "== status" not in output, output
     return {name: Project(folder, name) for name in RUNS}
 
 
