@@ -24,6 +24,7 @@ import psutil
 from slurmrl.cli.main import main
 
 MOST_RATIO = 13  # linear work scatters this far above ten, through caches and the clock
+MOST_TRIES = 3
 NOISE_SECONDS, NOISE_MEGABYTES = 0.05, 10  # smaller readings count as these
 REFUSAL_SECONDS, REFUSAL_MEGABYTES = 5, 1000
 _failed = []
@@ -47,8 +48,14 @@ def command(*arguments):
 
 def growth(name, size, prepare, most=MOST_RATIO):
     """Measure `prepare(size)()` and `prepare(10 * size)()`. `prepare` itself is not measured."""
-    small, large = (cost(partial(prepare, n)) for n in (size, 10 * size))
-    time = max(large.seconds, NOISE_SECONDS) / max(small.seconds, NOISE_SECONDS)
+    smalls, larges = [], []
+    for _ in range(MOST_TRIES):  # a busy machine only adds time, so each size's least counts
+        smalls.append(cost(partial(prepare, size)))
+        larges.append(cost(partial(prepare, 10 * size)))
+        small, large = (next((c for c in cs if c.error), min(cs)) for cs in (smalls, larges))
+        time = max(large.seconds, NOISE_SECONDS) / max(small.seconds, NOISE_SECONDS)
+        if time <= most or small.error or large.error:
+            break
     memory = max(large.megabytes, NOISE_MEGABYTES) / max(small.megabytes, NOISE_MEGABYTES)
     _row(
         f"{name}, {size:,} to {10 * size:,}",
