@@ -3,6 +3,7 @@
 The jobs are held, so nothing trains. Each command is interrupted at the moments that matter.
 """
 
+import multiprocessing
 import os
 import shutil
 import socket
@@ -97,6 +98,39 @@ def test_a_stop_during_a_resume_leaves_no_job(run, cluster, moment, now):
     with meanwhile(moment, elsewhere(stop, run, now)):
         queue(run)
     assert (status(run)["state"], cluster.jobs()) == ("stopped", [])
+
+
+def test_of_four_resumes_at_once_one_is_accepted(run, cluster):
+    """These race freely, as processes that leave the same barrier."""
+    context = multiprocessing.get_context("fork")
+    barrier = context.Barrier(4)
+
+    def race():
+        barrier.wait()
+        try:
+            queue(run)
+        except BadInput:
+            os._exit(2)
+
+    racers = [context.Process(target=race) for _ in range(4)]
+    for racer in racers:
+        racer.start()
+    for racer in racers:
+        racer.join()
+    assert sorted(racer.exitcode for racer in racers) == [0, 2, 2, 2]
+    assert names(run.root / "submissions") == ["1", "2"]
+    assert cluster.jobs() == run.submission(2).job_ids()
+
+
+def test_a_suspended_job_is_alive_and_only_stop_now_cancels_it(run, cluster):
+    (job,) = queue(run, "cluster.sbatch.hold=null", "cluster.setup=sleep 600").job_ids()
+    wait_for("the job to start", lambda: status(run)["state"] == "running")
+    cluster.call(f"scontrol suspend {job}")
+    with pytest.raises(BadInput, match="the job is suspended"):
+        queue(run)
+    assert stop(run) == "running" and cluster.jobs() == [job]
+    assert stop(run, now=True) == "running" and status(run)["state"] == "stopped"
+    wait_for("an empty queue", lambda: not cluster.jobs())
 
 
 def test_scale_counts_the_nodes_of_another_and_gives_way_to_a_stop(run, cluster):
