@@ -27,6 +27,7 @@ from .login_node import log
 from .login_node.known_runs import known_runs
 
 _RECENT_STEPS = 100  # `balance` wants ten with the workers' figures, which not every step has
+_STEP_FIELDS = {"attempt", "step_seconds"}  # a line without them is damaged
 
 
 def status(run: Run) -> dict[str, Any]:
@@ -79,7 +80,7 @@ def _report(run: Run, queue: Queue) -> dict[str, Any]:
     state, extras = job_state(submission, queue), extra_states(submission, queue)
     rows, evaluations, checkpoint_step, nodes = [], [], None, []
     with suppress(Fatal, Damaged):
-        rows = history.newest(run, "loss", _RECENT_STEPS)
+        rows = [r for r in history.newest(run, "loss", _RECENT_STEPS) if r.keys() >= _STEP_FIELDS]
         if run.facts.rows.get("eval") and not submission.config.algorithm.is_offline:
             evaluations = history.newest(run, "eval_reward", 4)  # if none, it reads the whole log
         checkpoint_step = saved_step(run) or None

@@ -46,7 +46,10 @@ def load_saved(path: Path, overrides: Sequence[str] | None = None) -> Config:
     if any(map(environment.get, ("fn", "tools", "agent", "command"))):
         environment.setdefault("secrets", ["*"])  # in format 1, episodes got every variable
     if overrides is None:
-        return _load(Layers(restore_scalar), path, content, ())
+        try:
+            return _load(Layers(restore_scalar), path, content, ())
+        except BadInput as error:  # the user has typed no key, and needs to know where it stands
+            raise BadInput(f"{path} is damaged: {error}") from None
     return validate(_load(Layers(validate_scalar), path, content, overrides))
 
 

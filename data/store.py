@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from ..models.images import Picture
+from ..protocol import files
 
 Prompt = str | list[dict[str, Any]]
 _SPAN = struct.Struct("<QQ")
@@ -96,7 +97,7 @@ class Summary:
 
     @classmethod
     def read(cls, folder: Path) -> "Summary":
-        return cls(**json.loads((folder / "summary.json").read_bytes()))
+        return files.read_required(folder / "summary.json", cls)
 
 
 class Writer:
@@ -142,6 +143,7 @@ class Rows:
         for name in (f"{split}.index", "rows.jsonl"):
             self._files.append((folder / name).open("rb"))
         self._count = os.fstat(self._files[0].fileno()).st_size // _SPAN.size
+        self._size = os.fstat(self._files[1].fileno()).st_size
 
     @cached_property
     def summary(self) -> Summary:
@@ -155,7 +157,13 @@ class Rows:
             raise IndexError(index)
         spans, rows = (file.fileno() for file in self._files[:2])
         start, end = _SPAN.unpack(os.pread(spans, _SPAN.size, index * _SPAN.size))
-        row = Row(**json.loads(os.pread(rows, end - start, start)))
+        try:
+            if not start < end <= self._size:
+                raise ValueError(f"there is no row from byte {start} to {end}")
+            row = Row(**json.loads(os.pread(rows, end - start, start)))
+        except (ValueError, TypeError) as error:
+            names = " or ".join(file.name for file in self._files[:2])
+            raise files.Damaged(f"{names} is damaged: {error}") from None
         folded = {name.casefold(): value for name, value in row.columns.items()}
         row.columns = {n: folded.get(n.casefold()) for n in self.summary.columns} | row.columns
         return row

@@ -7,6 +7,7 @@ from .log import Record
 
 _RECENT_STEPS = 10
 _NOTABLE_GAP = 0.1
+_SHARES = ("trainer_idle_share", "rollout_idle_share")
 
 
 def balance(rows: list[Record], ranks: int, workers: int, gpus_per_worker: int) -> dict[str, Any]:
@@ -14,12 +15,10 @@ def balance(rows: list[Record], ranks: int, workers: int, gpus_per_worker: int) 
 
     Pass 0 for `gpus_per_worker` where no GPUs can move from one role to the other.
     """
-    steps = [row for row in rows if row.get("rollout_idle_share") is not None]
+    steps = [row for row in rows if None not in map(row.get, _SHARES)]
     # An attempt's first step includes the wait for the workers' start.
     recent = [row for row in steps if row["attempt"] == steps[-1]["attempt"]][1:][-_RECENT_STEPS:]
-    found: dict[str, Any] = dict.fromkeys(
-        ("trainer_idle_share", "rollout_idle_share", "bottleneck", "balanced_gpus")
-    )
+    found: dict[str, Any] = dict.fromkeys((*_SHARES, "bottleneck", "balanced_gpus"))
     if not recent:
         return found
     seconds = [row["step_seconds"] for row in recent]

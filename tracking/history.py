@@ -7,12 +7,14 @@ from itertools import islice
 from typing import Literal
 
 from ..data.store import Rows, prompt_text
+from ..protocol.files import Damaged
 from ..protocol.run.attempt import Attempt
 from ..protocol.run.directory import Run
 from ..protocol.weights.checkpoints import find_start
 from .log import Record, Tail, backwards, from_step
 
 _RECENT_ATTEMPTS = 50
+_SAMPLE_FIELDS = ("row", "completion", "reward", "rewards")
 
 
 def surviving_attempts(run: Run) -> list[tuple[Attempt, float]]:
@@ -61,7 +63,7 @@ def logged_samples(
     """Yield what `surviving_attempts` logged of the samples of some steps, and read no others."""
     for attempt, last_step in attempts:
         if first <= (end := min(last, last_step)):
-            for record in from_step(attempt.samples, first):
+            for record in from_step(attempt.samples, first, *_SAMPLE_FIELDS):
                 if record["step"] > end:
                     break
                 yield record
@@ -74,6 +76,8 @@ def samples(
     """Yield the logged training samples, each joined with its row's prompt and columns."""
     rows = Rows(run.data, "train")
     for record in filter(wanted, logged_samples(surviving_attempts(run), *steps)):
+        if record["row"] not in range(len(rows)):
+            raise Damaged(f"{run.data / 'train.index'} lacks row {record['row']} of the samples")
         row = rows[record["row"]]
         sample = record | {"row": row.number, "data_set": row.data_set, "prompt": row.prompt}
         if "images" in record:

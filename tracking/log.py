@@ -73,8 +73,8 @@ def backwards(path: Path, field: str) -> Iterator[Record]:
                     yield record
 
 
-def from_step(path: Path, step: float) -> Iterator[Record]:
-    """The records from `step` on, of a log whose steps never fall. It finds them by bisection."""
+def from_step(path: Path, step: float, *fields: str) -> Iterator[Record]:
+    """The records from `step` on that have `fields`. Steps never fall, so bisection finds them."""
     if not files.exists(path):
         return
     with files.retried(lambda: path.open("rb")) as file:
@@ -93,7 +93,7 @@ def from_step(path: Path, step: float) -> Iterator[Record]:
             return math.inf
 
         offset = seek_line(bisect_left(range(file.seek(0, 2)), step, key=next_step))
-    yield from Tail(path, offset=offset).records("step")
+    yield from Tail(path, offset=offset).records("step", *fields)
 
 
 def _parse(line: bytes, *fields: str) -> Record | None:

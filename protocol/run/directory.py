@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from ...config.errors import BadInput
 from ...config.references import frozen_references, user_file
@@ -94,7 +95,7 @@ class Run:
     @cached_property
     def _identity(self) -> dict:
         try:
-            return files.read_required(self.root / "run.json", dict)
+            return files.read_required(self.root / "run.json", _parse_identity)
         except files.Damaged as error:
             advice = "Nothing can be done with the run without it."
             if files.exists(self._spare_identity):
@@ -111,7 +112,7 @@ class Run:
 
     @property
     def facts(self) -> Facts:
-        return Facts(**self._identity["facts"])
+        return self._identity["facts"]
 
     def reserve_space(self) -> None:
         """Hold back enough to record why the run stopped, should the disk fill up."""
@@ -218,6 +219,15 @@ class Run:
 
     def is_superseded(self, attempt: Attempt) -> bool:
         return self.highest_attempt() > attempt.number
+
+
+def _parse_identity(format: int, **fields: Any) -> dict[str, Any]:
+    """Of a newer release's record, only the format can be understood."""
+
+    def known(id: str, facts: dict[str, Any]) -> dict[str, Any]:
+        return {"id": id, "facts": Facts(**facts)}
+
+    return {"format": format} | (known(**fields) if format <= FORMAT else {})
 
 
 def _highest(folder: Path, polling: bool = False) -> int:

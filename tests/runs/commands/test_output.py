@@ -126,3 +126,30 @@ def test_an_error_from_the_system_names_its_path(run, call, monkeypatch):
     monkeypatch.setattr(Path, "read_bytes", fail)
     status, said = call("status", run.root)
     assert status == 1 and "Bad message" in said and str(path) in said
+
+
+@pytest.mark.parametrize(
+    "name, command",
+    [
+        ("run.json", "status"),
+        ("submissions/1/config.yaml", "status"),
+        ("submissions/1/origin.json", "status"),
+        ("data/summary.json", "samples"),
+        ("data/rows.jsonl", "samples"),
+        ("data/train.index", "samples"),
+    ],
+)
+def test_a_damaged_file_is_named(run, call, name, command):
+    size = (path := run.root / name).stat().st_size
+    for content in (b"", b"{}", b"[]", bytes(size), b"\xff" * size):
+        path.write_bytes(content)
+        status, said = call(command, run.root)
+        assert status and str(path) in said, content
+
+
+@pytest.mark.parametrize("log, command", [("metrics", "status"), ("samples", "samples")])
+def test_a_line_that_has_lost_a_field_stops_no_command(run, call, log, command):
+    text = (path := getattr(run.attempt(1), log)).read_text()
+    for name in {name for line in text.splitlines() for name in json.loads(line)}:
+        path.write_text(text.replace(f'"{name}":', '"other":'))
+        assert call(command, run.root)[0] == 0, name
