@@ -27,10 +27,7 @@ def samples(
 
     The bounds on the reward apply to the weighted sum, or to the function that `reward` names.
     """
-    names = {name for submission in run.submissions() for name in reward_names(submission.config)}
-    if run.submissions()[0].config.environment.is_on:
-        names.update(EPISODE_REWARDS)
-    if reward is not None and reward not in names:
+    if reward is not None and reward not in (names := _reward_names(run)):
         raise BadInput(f"--reward: the run has no reward {reward!r}. {suggest(reward, names)}")
     low = -math.inf if min_reward is None else min_reward
     high = math.inf if max_reward is None else max_reward
@@ -40,6 +37,15 @@ def samples(
         return value is not None and low <= value <= high
 
     return history.samples(run, is_wanted, steps)
+
+
+def _reward_names(run: Run) -> set[str]:
+    """This is slow for a run that has been resumed often, since it loads every config."""
+    configs = [submission.config for submission in run.submissions()]
+    names = {name for config in configs for name in reward_names(config)}
+    if any(config.environment.is_on for config in configs):
+        names.update(EPISODE_REWARDS)
+    return names
 
 
 def verify(run: Run, quick: bool = False) -> list[str]:
