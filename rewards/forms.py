@@ -105,7 +105,8 @@ def _for_trl(batch: Batch, steps: int, details: dict[str, list[Any]]) -> dict[st
         as_messages = [
             chat[start:] for chat, start in zip(conversations, batch.starts, strict=True)
         ]
-    return {name: [value] * count for name, value in columns.items()} | {
+    return {
+        **{name: [value] * count for name, value in columns.items()},
         **episodes,
         "prompts": [copy.deepcopy(row.prompt) for _ in range(count)],
         "completions": list(batch.texts) if isinstance(row.prompt, str) else as_messages,
