@@ -98,6 +98,8 @@ def report(side: SideFolder, wait: bool = False) -> dict[str, Any]:
         state = "completed" if scores else task.state
         reason = task.reason if state in ("pending", "running") else None
         error = task.error if state == "failed" else None
+        if state == "completed" and not scores:
+            state, error = "failed", f"{side.scores_path(step)} is missing"
         of_task = {"job_id": task.job_id, "reason": reason, "error": error}
         checkpoints.append({"step": step, "state": state, **of_task, **scores})
     states = {checkpoint["state"] for checkpoint in checkpoints}

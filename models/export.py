@@ -30,7 +30,7 @@ def read_weights(run: Run, checkpoint: Path | None) -> Iterator[tuple[str, torch
 
     Tensors that do not train come from the run's model, and without a checkpoint all do.
     """
-    config = run.submissions()[0].config
+    config = run.first_config()
     scores, weights = config.algorithm.name == "reward_model", trained_weights(config)
     has_all = bool(checkpoint and weights.trains_everything)
     (model := model_of(run)).require(unless=lambda path: has_all and is_weights(path))
@@ -50,7 +50,7 @@ def read_weights(run: Run, checkpoint: Path | None) -> Iterator[tuple[str, torch
 def write_model(run: Run, checkpoint: Path | None, folder: Path, merge: bool = False) -> None:
     """Exports what a checkpoint has trained. With `merge` that is always a whole model."""
     if checkpoint and not merge:
-        trained_weights(run.submissions()[0].config).export(run, checkpoint, folder)
+        trained_weights(run.first_config()).export(run, checkpoint, folder)
     else:
         write_whole_model(run, checkpoint, folder)
     add_training_settings(run, folder)
@@ -81,7 +81,7 @@ def write_peft_adapter(run: Run, checkpoint: Path, folder: Path) -> None:
         if path.name != "config.json" and not path.name.endswith(".index.json"):
             files.copy(path, folder / path.name)
     tensors = adapters.with_file_names(_saved(run, checkpoint))
-    adapters.write_adapter(folder, tensors, run.submissions()[0].config)
+    adapters.write_adapter(folder, tensors, run.first_config())
 
 
 def _saved(run: Run, checkpoint: Path) -> Iterator[Tensors]:

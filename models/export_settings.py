@@ -19,7 +19,7 @@ _HOLDERS_OF_TEMPLATES = ("tokenizer_config.json", "processor_config.json", "chat
 
 def add_training_settings(run: Run, folder: Path) -> None:
     """Edits the small files of an export in `folder`."""
-    config = run.submissions()[0].config
+    config = run.first_config()
     apply_data_settings(config.data, folder)
     add_stop_tokens(run.facts.stop_token_ids, folder)
     for path in [*folder.glob("*.json"), *folder.glob("*.jinja")]:

@@ -1,4 +1,5 @@
 import os
+import subprocess
 from contextlib import suppress
 from importlib.util import find_spec
 
@@ -51,6 +52,16 @@ def project(tmp_path, model):
     for process in project.processes():  # after a failed test
         with suppress(psutil.Error):
             process.kill()
+
+
+@pytest.fixture
+def small_disk(project, require):
+    disk = project.folder / "disk"
+    disk.mkdir()
+    mount = ["mount", "-t", "tmpfs", "-o", "size=12m", "tmpfs", disk]
+    require(subprocess.run(mount, capture_output=True).returncode and "needs to mount a tmpfs")
+    yield disk
+    subprocess.run(["umount", "--lazy", disk], check=True)
 
 
 @pytest.fixture

@@ -13,6 +13,7 @@ from ..protocol import files
 from ..protocol.run import parts
 from ..protocol.run.directory import Run
 from ..protocol.run.inventory import EVERY_BYTE, QUICK, Inventory
+from ..protocol.run.side import SideFolder
 from ..protocol.weights import checkpoints
 from ..protocol.weights.manifest import all_damage, find_loss, is_sealed, read_manifest
 from ..protocol.weights.versions import Catalog
@@ -40,7 +41,7 @@ def find_problems(run: Run, quick: bool = False) -> Iterator[str]:
     findings: list[_Finding] = []
     depth = QUICK if quick else EVERY_BYTE
     contents = (partial(check, depth=depth) for check in (_model, _data, _code, _folders, _export))
-    checks = (_submissions, _attempts, _pointers, *contents, _promise)
+    checks = (_submissions, _attempts, _pointers, *contents, _evaluations, _promise)
     for check in checks:
         try:
             findings.extend(check(run))
@@ -138,8 +139,7 @@ def _model(run: Run, depth: float) -> Iterator[_Finding]:
 
 
 def _exports_without_model(run: Run) -> bool:
-    last = run.submissions()[-1:]
-    return not last or trained_weights(last[0].config).exports_from_checkpoint_alone
+    return trained_weights(run.first_config()).exports_from_checkpoint_alone
 
 
 def _data(run: Run, depth: float) -> Iterator[_Finding]:
@@ -241,6 +241,16 @@ def _export(run: Run, depth: float) -> Iterator[_Finding]:
         for lost, finding in found:
             first = "A" if lost and export.is_lost(lost) else "Delete the export, and a"
             yield _Finding(finding.text, f"{first} resume writes it again from the checkpoint.")
+
+
+def _evaluations(run: Run) -> Iterator[_Finding]:
+    """One that has scored anything must be whole. Deleting its whole folder is the user's right."""
+    for number in files.list_numbers(run.root / "evals"):
+        side = SideFolder(run.root / "evals" / str(number))
+        try:
+            side.check_results()
+        except files.Damaged as error:
+            yield _Finding(str(error), f"Delete {side.folder}, and run `eval` again.")
 
 
 def _has_completed(run: Run) -> bool:

@@ -162,6 +162,16 @@ class Run:
         found = map(self.submission, files.list_numbers(self.root / "submissions"))
         return [submission for submission in found if submission.is_frozen()]
 
+    def first_config(self) -> Config:
+        """Return a config for the keys that no resume can change: the oldest that can be read."""
+        error: Exception = files.Damaged(f"{self.submission(1).folder / 'origin.json'} is missing")
+        for submission in self.submissions():
+            try:
+                return submission.config
+            except BadInput as unreadable:
+                error = unreadable
+        raise error
+
     def next_submission(self) -> Submission:
         """Return the submission that comes next. It does not exist until it is published."""
         return self.submission(_highest(self.root / "submissions") + 1)

@@ -195,8 +195,23 @@ class SideFolder:
     def samples(self, step: int) -> Path:
         return self.folder / f"samples-{step:06}.jsonl"
 
+    def scores_path(self, step: int) -> Path:
+        return self.folder / f"scores-{step:06}.json"
+
     def record_scores(self, step: int, scores: dict[str, Any]) -> None:
-        files.write_json(self.folder / f"scores-{step:06}.json", scores)
+        files.write_json(self.scores_path(step), scores)
 
     def scores(self, step: int) -> dict[str, Any] | None:
-        return files.read_record(self.folder / f"scores-{step:06}.json", dict)
+        return files.read_record(self.scores_path(step), dict)
+
+    def check_results(self) -> None:
+        """Raise `Damaged` if an evaluation has lost a result, or a record that its report needs."""
+        if not any(name.startswith(("scores-", "exit-")) for name in files.list_names(self.folder)):
+            return
+        files.read_required(self.folder / "launch.json", Launch)
+        self.order()
+        for task, step in enumerate(self.steps):
+            if (ended := self.job.exit(task)) and not ended.code:
+                files.read_required(self.scores_path(step), dict)
+                if not files.exists(self.samples(step)):
+                    raise files.Damaged(f"{self.samples(step)} is missing")

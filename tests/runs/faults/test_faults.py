@@ -146,16 +146,6 @@ ORDER = """
     project.call("verify", "run")
 
 
-@pytest.fixture
-def small_disk(project, require):
-    disk = project.folder / "disk"
-    disk.mkdir()
-    mount = ["mount", "-t", "tmpfs", "-o", "size=12m", "tmpfs", disk]
-    require(subprocess.run(mount, capture_output=True).returncode and "needs to mount a tmpfs")
-    yield disk
-    subprocess.run(["umount", "--lazy", disk], check=True)
-
-
 def test_a_full_disk_stops_the_run_and_freeing_space_lets_it_resume(project, small_disk):
     project.run = Run(small_disk / "run")
     with project.start(*project.add_gate(6), "run_dir=disk/run", stderr=subprocess.PIPE) as command:

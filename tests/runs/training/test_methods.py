@@ -10,6 +10,7 @@ from harness import Project, call_warm
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from slurmrl.api.results import verify
 from slurmrl.protocol.weights.manifest import read_manifest
 from slurmrl.tracking import history
 
@@ -90,6 +91,7 @@ def test_each_trains_and_resumes_exactly(runs, name):
     assert read_manifest(checkpoint(resumed, 3)).shards == last
     assert read_manifest(checkpoint(straight, 2)).shards != last
     assert resumed.run.submissions()[-1].ending().state == "completed"
+    assert verify(straight.run) == verify(resumed.run) == []
 
 
 @pytest.mark.parametrize("name", ELSEWHERE)

@@ -3,7 +3,7 @@
 import errno
 
 import pytest
-from simulation import Idle, World, served_in, trained_in
+from simulation import RESULT, Idle, World, served_in, trained_in
 
 from slurmrl.config.errors import BadInput, Fatal
 from slurmrl.protocol import files
@@ -65,6 +65,28 @@ def test_verify_finds_a_step_that_is_missing_or_repeated(world, edit):
     steps = [line for line in log.read_text().splitlines(keepends=True) if "tickets" in line]
     log.write_text("".join(edit(steps)))
     assert list(find_problems(world.run))
+
+
+def test_verify_finds_a_batch_that_was_saved_as_consumed_without_its_update(tmp_path):
+    world = World(tmp_path, steps=9)
+    training = world.start_trainer()
+    for _ in range(5):
+        world.work(training.attempt.pointer())
+    world.try_step(training)
+    training.next_ticket += 2  # the position in the data moves, and the weights do not
+    training.save()
+    assert "tickets 2 to 3 were taken, but never trained on" in next(find_problems(world.run))
+
+
+def test_verify_finds_an_update_that_never_reached_the_optimizer(tmp_path):
+    world = World(tmp_path, steps=2)
+    training = world.start_trainer()
+    training.ranks.learner.update = lambda *arguments: RESULT
+    for _ in range(5):
+        world.work(training.attempt.pointer())
+    world.try_step(training)
+    training.save()
+    assert "the optimizer has made 0 updates" in next(find_problems(world.run))
 
 
 def test_a_passing_read_error_does_not_cost_a_checkpoint(world, monkeypatch):

@@ -9,6 +9,7 @@ from simulation import World
 from slurmrl.api import resume
 from slurmrl.api.login_node.side_jobs import choose_checkpoints
 from slurmrl.config.errors import Fatal
+from slurmrl.protocol import files
 from slurmrl.protocol.weights.checkpoints import step_of
 from slurmrl.protocol.weights.manifest import is_sealed
 from slurmrl.tracking import history
@@ -69,14 +70,33 @@ def test_a_rewind_can_be_undone(tmp_path):
     assert {row["attempt"] for row in history.metrics(world.run)} == {1}
 
 
-def test_a_resume_with_another_interval_takes_back_no_promise(tmp_path):
+@pytest.mark.parametrize(
+    "lost",
+    [
+        "nothing",
+        "attempts/1",
+        "attempts/1/attempt.json",
+        "attempts/1/LATEST_CHECKPOINT",
+        "submissions/1/config.yaml",
+        "weights",
+    ],
+)
+def test_a_resume_with_another_interval_takes_back_no_promise(tmp_path, lost):
     world = World(tmp_path, steps=4, keep_every_steps=2)
     world.finish(world.start_trainer())
+    files.remove(world.run.root / lost)
     changes = {"checkpoint.keep_every_steps": None, "trainer.steps": 7}
     world.config = world.config.with_values(changes)
     world.run.next_submission().freeze(world.config, world.run.submission(1).origin, None)
     world.finish(world.start_trainer())
     assert sorted(map(step_of, on_disk(world))) == [2, 4, 7]
+
+
+def test_a_checkpoint_that_has_lost_only_its_manifest_is_not_taken_for_half_written(tmp_path):
+    world = World(tmp_path, steps=4, keep=2)
+    world.finish(world.start_trainer())
+    ((folder := world.run.checkpoints / "1-step-000004") / "manifest.json").unlink()
+    assert world.start_trainer().step == 2 and (folder / "state-a").exists()
 
 
 def hooked(folder, name="upload"):
@@ -106,6 +126,7 @@ def test_a_checkpoint_stays_until_its_hook_succeeds_even_in_a_later_job(tmp_path
     train(world, world.start_trainer(), 3)
     assert on_disk(world) == ["1-step-000001", "1-step-000002", "1-step-000003"]
     assert "checkpoint.hook failed" in history.warnings(world.run)[0]
+    (world.run.checkpoints / "1-step-000003/hook").unlink()  # a lost mark is no proof of success
 
     rewind(world, 2)
     train(world, training := world.start_trainer(), 1)

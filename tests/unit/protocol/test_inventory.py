@@ -1,0 +1,91 @@
+"""A run's model begins as hard links to its source, and must not change along with that."""
+
+import errno
+import os
+
+import pytest
+import torch
+from safetensors.torch import save
+
+from slurmrl.models.files import freeze_model
+from slurmrl.protocol import files
+from slurmrl.protocol.run import inventory
+from slurmrl.protocol.run.inventory import EVERY_BYTE, Inventory
+
+FIRST, SECOND = (save({"w": torch.full([1 << 22], value)}) for value in (1.0, 2.0))
+
+
+@pytest.fixture
+def source(tmp_path):
+    (tmp_path / "source").mkdir()
+    (path := tmp_path / "source/model.safetensors").write_bytes(FIRST)
+    return path
+
+
+def freeze(source):
+    """Returns a function that opens the manifest anew, and the path of the run's weights."""
+    root = source.parents[1] / "run"
+    listing = freeze_model(source.parent, root / "model")
+    Inventory(root, root / "model").record(listing)
+    return lambda: Inventory(root, root / "model"), root / "model" / source.name
+
+
+def forbid_reading_whole(monkeypatch):
+    monkeypatch.setattr(inventory, "_blocks", lambda path, tick: pytest.fail(f"it read {path}"))
+
+
+def test_the_login_node_reads_no_large_file_and_a_job_reads_it_once(source, monkeypatch):
+    with monkeypatch.context() as patch:
+        forbid_reading_whole(patch)
+        model, weights = freeze(source)
+        model().require()
+    model().secure()
+    forbid_reading_whole(monkeypatch)
+    model().secure()
+    weights.unlink()
+    assert model().restore() == [weights] and weights.samefile(source)
+
+
+def test_once_a_job_has_begun_the_source_may_be_overwritten(source):
+    model, weights = freeze(source)
+    model().secure()
+    source.write_bytes(SECOND)
+    assert weights.read_bytes() == FIRST and not model().find_damage(EVERY_BYTE)
+    assert os.listdir(weights.parent) == [weights.name]
+    weights.unlink()
+    assert model().restore() == []
+
+
+@pytest.mark.parametrize("content", [SECOND, SECOND[:99]], ids=["same size", "shorter"])
+def test_a_source_that_is_overwritten_while_the_job_waits_is_refused_by_name(source, content):
+    model, _ = freeze(source)
+    source.write_bytes(content)
+    with pytest.raises(files.Damaged, match=f"has changed along with {source}"):
+        model().require()
+
+
+def test_a_read_only_source_stays_linked_and_one_changed_byte_is_noticed(source):
+    source.chmod(0o444)
+    model, weights = freeze(source)
+    model().secure()
+    assert weights.samefile(source)
+    os.utime(source, (1, 1))  # as people do to keep a cleaner away
+    model().require()
+    model().secure()
+    source.chmod(0o644)
+    source.write_bytes(FIRST[:100_000] + b"\xff" + FIRST[100_001:])  # between two samples
+    assert model().find_damage(EVERY_BYTE)
+    with pytest.raises(files.Damaged, match="has changed along with"):
+        model().secure()
+
+
+def test_without_room_for_a_copy_the_link_stays_and_is_guarded(source, monkeypatch, caplog):
+    def full(path):
+        raise OSError(errno.EDQUOT, os.strerror(errno.EDQUOT))
+
+    model, weights = freeze(source)
+    monkeypatch.setattr(files, "sync", lambda path: path.parent == weights.parent and full(path))
+    model().secure()
+    assert os.listdir(weights.parent) == [weights.name] and "stays a link" in caplog.text
+    source.write_bytes(SECOND)
+    assert model().find_damage()
