@@ -10,7 +10,8 @@ SAMPLES_PER_PROMPT = 65_536
 ROW_BYTES = 16 << 20
 COLUMNS = 1024
 TURNS = 50_000
-SEQUENCES = 512
+ROW_TOKENS = 1 << 26
+"""In all sequences of a conversation together, which the trainer holds at once."""
 REQUEST_BYTES = 32 << 20
 IMAGE_PIXELS = 1 << 26
 ROW_IMAGES, ROW_IMAGE_BYTES = 1024, 512 << 20

@@ -1,20 +1,20 @@
 """Rows of SFT, DPO and reward models as token sequences, with the spans that the loss counts."""
 
 import operator
+from collections.abc import Iterable
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 from ..config.errors import BadInput
-from ..models.chat.transcripts import FEW_REPLIES, transcripts
+from ..config.limits import ROW_TOKENS
+from ..models.chat.transcripts import FEW_REPLIES, Transcript, transcripts
 from ..models.images import image_names
 from .prompts import Encoder
+from .sequences import TokenizedText, TrainingSequence, border_tokens, length, stored, whole
 from .store import Prompt, Row
 
 if TYPE_CHECKING:
     from ..models.vision import Vision
-
-TrainingSequence = dict[str, list]
-"""The `token_ids`, and as `spans` the [start, end) of each run of them that the loss counts."""
 
 
 class Conversations:
@@ -35,6 +35,7 @@ class Conversations:
     ) -> None:
         self._encoder, self._tokenizer, self._stops = encoder, tokenizer, set(stops)
         self._method, self._limit, self._cuts = method, limit, cuts
+        self._borders = border_tokens(tokenizer)
 
     def sequences(self, row: Row, vision: "Vision | None" = None) -> list[TrainingSequence]:
         """The sequences of a row, whose `answer` is one reply, or the chosen and the rejected."""
@@ -42,8 +43,10 @@ class Conversations:
         found = []
         for reply in row.answer:
             shown = [row.pictures.get(n) for n in image_names(row.prompt) + image_names(reply)]
-            for sequence in self._of_reply(row.prompt, reply, encoder):
-                found.append(_with_images(sequence, shown, row, vision) if vision else sequence)
+            sequences = self._of_reply(row.prompt, reply, encoder)
+            if vision:
+                sequences = [_with_images(each, shown, row, vision) for each in whole(sequences)]
+            found += sequences
         if self._method == "sft":
             return found
         if len(found) != 2:
@@ -63,7 +66,7 @@ class Conversations:
         if self.is_bare(prompt, reply):
             start, end = encoder.render(prompt) if prompt else "", self._tokenizer.eos_token or ""
             text = start + reply if scores or reply.endswith(end) else start + reply + end
-            return [self._encode(text, [range(len(start), len(text))], is_bare=True)]
+            return self._encode([Transcript(0, text, [range(len(start), len(text))])], is_bare=True)
         given, later = as_turns(prompt, "user"), as_turns(reply, "assistant")
         is_begun = bool(given and later) and given[-1]["role"] == later[0]["role"] == "assistant"
         if is_begun:  # the prompt has the start of the first reply
@@ -73,33 +76,45 @@ class Conversations:
         replies = [i for i in own if turns[i]["role"] == "assistant" and (i or is_begun)]
         if not replies:
             raise BadInput("there is no assistant's turn to learn from")
+        last = replies[-1]
         if scores:
-            return [self._encode(chat.render(turns[: replies[-1] + 1], "whole"), [])]
+            return self._encode([Transcript(0, chat.render(turns[: last + 1], "whole"), [])])
         if self._limit and not self._cuts and len(replies) > FEW_REPLIES:
-            text, span = chat.find_turn(turns[: replies[-1]], turns[: replies[-1] + 1])
-            if len((last := self._encode(text, [span]))["token_ids"]) > self._limit:
-                return [last]
+            text, span = chat.find_turn(turns[:last], turns[: last + 1])
+            if len(text) > 2 * self._limit:  # it may be overlong, and then the rest is not needed
+                found = self._encode([Transcript(0, text, [span])])
+                if length(found[0]) > self._limit:
+                    return found
         opening = given if is_begun else turns[: replies[0]]
-        return [self._encode(*each) for each in transcripts(chat, turns, replies, opening)]
+        return self._encode(transcripts(chat, turns, replies, opening))
 
-    def _encode(self, text: str, spans: list[range], is_bare: bool = False) -> TrainingSequence:
-        """Tokenizes the text whole, so that tokens merge across turns as they always do."""
-        start = self._encoder.overlong_start(text, self._limit)
-        encoded = self._tokenizer(
-            start or text, add_special_tokens=is_bare, return_offsets_mapping=True, verbose=False
-        )
-        ids, offsets = encoded["input_ids"], encoded["offset_mapping"]
-        if ids[:2] == [self._tokenizer.bos_token_id] * 2:
-            ids, offsets = ids[1:], offsets[1:]
-        if self._method == "reward_model":
-            return {"token_ids": ids, "spans": [[len(ids) - 1, len(ids)]]}
-        turns = (self._encoder.chat.turn_tokens(span, ids, offsets, self._stops) for span in spans)
-        counted = [[turn.start, turn.stop] for turn in turns if turn]
-        if start:  # an empty span stands for the replies in the rest
-            counted.append([len(ids), len(ids)])
-        if not counted:
-            raise BadInput("the reply has no tokens")
-        return {"token_ids": ids[: counted[-1][1]], "spans": counted}
+    def _encode(self, texts: Iterable[Transcript], is_bare: bool = False) -> list[TrainingSequence]:
+        """Tokenizes each text as a whole, so that tokens merge across turns as they always do."""
+        text, chat = TokenizedText(self._tokenizer, self._borders, is_bare), self._encoder.chat
+        found, total, limit = list[TrainingSequence](), 0, self._limit or ROW_TOKENS
+        for kept, added, spans in texts:
+            rest = text.replace(kept, added, spans[0].start if spans else 0)
+            shared = min(len(text.ids), length(found[-1])) if found else 0
+            start = self._encoder.overlong_start(rest, self._limit)
+            text.tokenize(start or rest)
+            end = len(text.ids)
+            if self._method == "reward_model":
+                counted = [[end - 1, end]]
+            else:
+                turns = (chat.turn_tokens(s, text.ids, text.offsets, self._stops) for s in spans)
+                counted = [[turn.start, turn.stop] for turn in turns if turn]
+                if start:  # an empty span stands for the replies in the rest
+                    counted.append([end, end])
+            if not counted:
+                raise BadInput("the reply has no tokens")
+            found.append(stored(text.ids, shared, counted[-1][1], counted))
+            if counted[0][0] < limit and (total := total + min(end, limit)) > ROW_TOKENS:
+                raise BadInput(
+                    "the chat template rewrites earlier turns, so each reply has its own sequence, "
+                    f"and together they have more than the {ROW_TOKENS:,} tokens that a row may "
+                    "have. A transform can split the conversation."
+                )
+        return found
 
 
 def _with_images(
@@ -148,11 +163,3 @@ def without_repeats(prompt: Prompt, replies: list[Any]) -> tuple[Prompt, list[Pr
             raise BadInput("chosen and rejected must begin with the same prompt")
     system = [turn for turn in given[:1] if turn["role"] == "system" != first[0]["role"]]
     return system + first[:count], [reply[count:] for reply in replies]
-
-
-def cut(sequence: TrainingSequence, limit: int, scores: bool) -> TrainingSequence | None:
-    """The first `limit` tokens of a sequence, or None if the loss counts none of them."""
-    ids = sequence["token_ids"][:limit]
-    spans = [[start, min(end, limit)] for start, end in sequence["spans"] if start < limit]
-    spans = [[len(ids) - 1, len(ids)]] if scores else spans
-    return {"token_ids": ids, "spans": spans} if spans else None

@@ -18,6 +18,7 @@ from typing import IO, Any
 
 from ..models.images import Picture
 from ..protocol import files
+from .sequences import TrainingSequence
 
 Prompt = str | list[dict[str, Any]]
 _SPAN = struct.Struct("<QQ")
@@ -39,8 +40,8 @@ class Row:
     token_ids: list[int] = field(default_factory=list)
     is_thinking: bool = False
     """Whether the rendered prompt ends inside a thought, which the completion continues."""
-    sequences: list[dict[str, list]] = field(default_factory=list)
-    """What an offline method learns from: `token_ids`, and the `spans` that count in the loss."""
+    sequences: list[TrainingSequence] = field(default_factory=list)
+    """What an offline method learns from. `sequences.whole` gives each with all its tokens."""
     images: dict[str, list[int]] = field(default_factory=dict)
     """The offset and size of each image in the file of images, by the image's name."""
     pictures: dict[str, Picture] = field(default_factory=dict)

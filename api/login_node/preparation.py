@@ -74,9 +74,11 @@ def _row_as_text(tokenizer: Any, row: Row) -> str:
 
     texts = [] if row.sequences else [decode(row.token_ids)]
     for sequence in row.sequences:
-        bounds = pairwise([0, *(place for span in sequence["spans"] for place in span)])
+        shared = sequence.get("shared", 0)
+        bounds = pairwise([0, *(place - shared for span in sequence["spans"] for place in span)])
         parts = [decode(sequence["token_ids"][start:end]) for start, end in bounds]
-        texts.append("".join(f"«{part}»" if i % 2 else part for i, part in enumerate(parts)))
+        text = "".join(f"«{part}»" if i % 2 else part for i, part in enumerate(parts))
+        texts.append(f"[{shared} tokens as above]{text}" if shared else text)
     return "\n".join(texts)
 
 

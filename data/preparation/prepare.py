@@ -16,7 +16,8 @@ from ...models.checks import check_method_fits, check_teachers, episode_limit
 from ...models.families import family_of, read_family
 from ...models.images import image_names
 from ...protocol.run.directory import Facts
-from ..conversations import Conversations, cut
+from .. import sequences
+from ..conversations import Conversations
 from ..prompts import Encoder, ends_in_thought
 from ..sets import DataSet, data_sets
 from ..store import Row, Rows, Summary, Writer
@@ -218,7 +219,7 @@ class _Preparation:
 
     def store_example(self, part: StoredSet, where: str, row: Row) -> None:
         """Store a row of an offline method, whose `sequences` are tokenized already."""
-        length = max(len(sequence["token_ids"]) for sequence in row.sequences)
+        length = max(map(sequences.length, row.sequences))
         is_ranking = self.config.algorithm.name == "reward_model"
         if is_ranking and self.conversations and self.encoder.has_template:
             is_bare = self.conversations.is_bare(row.prompt, row.answer[0])
@@ -228,7 +229,7 @@ class _Preparation:
             if (overlong := self.config.data.overlong) == "refuse":
                 advice = "Set data.overlong to drop or cut."
                 raise BadInput(f"{where}: its {length} or more tokens {self.why}. {advice}")
-            kept = [short for s in row.sequences if (short := cut(s, self.limit, is_ranking))]
+            kept = sequences.cut(row.sequences, self.limit, is_ranking)
             needed = 1 if self.config.algorithm.name == "sft" else 2
             if overlong == "drop" or (is_ranking and kept[0] == kept[1]) or len(kept) < needed:
                 part.counts["dropped"] += 1

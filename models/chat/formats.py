@@ -93,9 +93,7 @@ class ChatFormat:
         """
         text = self.render(after, "whole")
         prompt = self.render(before, "ask" if len(after) > len(before) else None)
-        sizes = range(1, len(prompt) + 1)
-        shared = bisect_left(sizes, True, key=lambda size: not text.startswith(prompt[:size]))
-        return text, range(shared, len(text))
+        return text, range(shared_length(prompt, text), len(text))
 
     def turn_tokens(
         self, span: range, ids: list[int], offsets: list[tuple[int, int]], stops: Collection[int]
@@ -158,6 +156,14 @@ class PlainTurnsFormat(ChatFormat):
     ) -> tuple[list[Message], dict[str, Any]]:
         tools = variables.pop("tools", None)
         return tool_calls.as_plain_turns(with_parsed_arguments(messages), tools), variables
+
+
+def shared_length(first: str, second: str) -> int:
+    """The length of two texts' common start. `os.path.commonprefix` would loop in Python."""
+    if second.startswith(first):
+        return len(first)
+    sizes = range(1, len(first) + 1)
+    return bisect_left(sizes, True, key=lambda size: not second.startswith(first[:size]))
 
 
 def _without_defaults(template: str | dict[str, str] | None) -> str:

@@ -10,6 +10,7 @@ from .messages import is_too_deep, joined
 from .thoughts import split_thought
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
+RESULT = "<tool_response>"
 BROKEN_CALL = 'Error: a call is <tool_call>{"name": ..., "arguments": {...}}</tool_call>'
 """What the model is told about a call that cannot be read."""
 # A call that is never closed matches too, or each opening tag would be followed to the text's end.
@@ -35,7 +36,7 @@ def as_plain_turns(messages: list[Message], tools: list[dict[str, Any]] | None) 
     for index, message in enumerate(messages):
         content = message["content"]
         if message["role"] == "tool":
-            content = joined("<tool_response>", content, "</tool_response>")
+            content = joined(RESULT, content, "</tool_response>")
             if index and messages[index - 1]["role"] == "tool":
                 content = joined(turns.pop()["content"], "\n", content)
             turns.append({"role": "user", "content": content})

@@ -1,99 +1,132 @@
 """The texts in which a conversation's replies are learnt, each as the model would have written it.
 
 A reply's text is the conversation rendered up to it. Rendering that for every reply would take time
-in the square of the turns, so what a reply adds is predicted from the few turns before it. A
+in the square of the turns, so how a reply changes the text is predicted from the turns near it. A
 stretch of predictions is kept only if it adds up to what the template makes of all the turns.
 """
 
+import io
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
 from itertools import takewhile
 from typing import NamedTuple
 
-from ...config.errors import BadInput
-from ...config.limits import SEQUENCES
 from ..images import Message
-from .formats import ChatFormat
+from .formats import ChatFormat, shared_length
+from .tool_calls import RESULT
 
 FEW_REPLIES = 8
 """The first replies of a conversation are too cheap to be worth predicting."""
 
 
-class Addition(NamedTuple):
-    """What a reply, with the turns that lead up to it, appends to the text of the reply before."""
+class Transcript(NamedTuple):
+    """A text that consists of the first `kept` characters of the one before, and then `added`."""
 
-    text: str
+    kept: int
+    added: str
+    spans: list[range]
+    """The characters of the whole text that the model writes."""
+
+
+class _Edit(NamedTuple):
+    """How a reply, with the turns that lead up to it, changes the end of the last reply's text."""
+
+    removed: int
+    added: str
     written: int
-    """How many characters at the end of the whole text the model writes."""
+    """How many characters at the end of the new text the model writes."""
+
+    @classmethod
+    def between(cls, old: str, new: str, span: range) -> "_Edit":
+        kept = shared_length(old, new)
+        return cls(len(old) - kept, new[kept:], len(span))
 
 
 def transcripts(
     chat: ChatFormat, turns: list[Message], replies: list[int], opening: list[Message]
-) -> Iterator[tuple[str, list[range]]]:
-    """Yield each text with the characters that the model writes in it.
+) -> Iterator[Transcript]:
+    """Yield one text, or several where the template rewrites a turn once others follow it.
 
-    There are several where the template rewrites a turn once others follow it. `replies` are the
-    indices of the turns to learn, and `opening` is what the model has read before the first.
+    `replies` are the indices of the turns to learn, and `opening` is what the model has read before
+    the first.
     """
-    additions = _predict_all(chat, turns, replies)
-    text, spans = "", list[range]()
-    done, stride, count = 0, 1, 1
+    kept, end, pieces, spans = 0, 0, list[str](), list[range]()
+    for edit in _edits(chat, turns, replies, opening):
+        if edit.removed:
+            yield Transcript(kept, "".join(pieces), spans)
+            kept, pieces, spans = end - edit.removed, [], []
+        end += len(edit.added) - edit.removed
+        pieces.append(edit.added)
+        spans.append(range(end - edit.written, end))
+    yield Transcript(kept, "".join(pieces), spans)
+
+
+def _edits(
+    chat: ChatFormat, turns: list[Message], replies: list[int], opening: list[Message]
+) -> Iterator[_Edit]:
+    """Yield each reply's edit. Stretches double while they come out right, and else are halved."""
+    predict = _predictor(chat, turns, replies)
+    text, done, stride = "", 0, 1
     while done < len(replies):
-        stretch = list(filter(None, takewhile(bool, additions[done : done + stride])))
-        taken = max(len(stretch), 1)
-        last = replies[done + taken - 1]
+        numbers = range(done, min(done + stride, len(replies)))
+        stretch = list(filter(None, takewhile(bool, map(predict, numbers))))
+        last = replies[done + max(len(stretch) - 1, 0)]
         longer, span = chat.find_turn(turns[:last] if done else opening, turns[: last + 1])
-        if taken > 1:
-            predicted = text + "".join(addition.text for addition in stretch)
-            if predicted != longer or stretch[-1].written != len(span):
-                stride = taken // 2
-                continue
-            end = len(text)
-            for addition in stretch[:-1]:
-                end += len(addition.text)
-                spans.append(range(end - addition.written, end))
-        elif not longer.startswith(text):
-            _check_count(count := count + 1)
-            yield text, spans
-            spans = []
-        spans.append(span)
-        text, done, stride = longer, done + taken, 2 * taken
-    yield text, spans
+        if len(stretch) < 2:
+            stretch = [_Edit.between(text, longer, span)]
+        elif stretch[-1].written != len(span) or _edited(text, stretch) != longer:
+            stride = len(stretch) // 2
+            continue
+        yield from stretch
+        text, done, stride = longer, done + len(stretch), 2 * len(stretch)
 
 
-def _predict_all(
+def _edited(text: str, edits: list[_Edit]) -> str | None:
+    """The text after the edits, or None if one removes more than there is."""
+    buffer = io.StringIO()
+    buffer.write(text)
+    for edit in edits:
+        if (kept := buffer.tell() - edit.removed) < 0:
+            return None
+        buffer.seek(buffer.truncate(kept))
+        buffer.write(edit.added)
+    return buffer.getvalue()
+
+
+def _predictor(
     chat: ChatFormat, turns: list[Message], replies: list[int]
-) -> list[Addition | None]:
-    """Each reply's addition, or None for one that must be rendered with all the turns before it.
+) -> Callable[[int], _Edit | None]:
+    """A function from a reply's number to its likely edit, or to None if there is no telling.
 
-    Templates treat the system turn and the user's latest turn specially, so the few turns that are
+    Templates treat the system turn and the user's latest question specially, so the turns that are
     rendered always begin with those.
     """
     system = [turn for turn in turns[:1] if turn["role"] == "system"]
-    users = [index for index, turn in enumerate(turns) if turn["role"] == "user"]
-    additions: list[Addition | None] = [None] * FEW_REPLIES
-    count = 1
-    for number in range(FEW_REPLIES, len(replies)):
+    questions = [index for index, turn in enumerate(turns) if _is_question(turn)]
+
+    @cache
+    def predict(number: int) -> _Edit | None:
+        if number < FEW_REPLIES:
+            return None
         start, previous, reply = replies[number - 2 : number + 1]
-        asked = bisect_left(users, start)
-        head = system + [turns[index] for index in users[asked - 1 : asked]]
+        head = system
+        if asked := bisect_left(questions, start):
+            head = [*system, turns[questions[asked - 1]]]
+            # The final answer or the next question may drop all thoughts since the last question.
+            if any(map(_is_question, turns[previous : reply + 2])):
+                start = questions[asked - 1] + 1
         try:
-            earlier = chat.render(head + turns[start : previous + 1], "whole")
-            text, span = chat.find_turn(head + turns[start:reply], head + turns[start : reply + 1])
+            old = chat.render(head + turns[start : previous + 1], "whole")
+            found = chat.find_turn(head + turns[start:reply], head + turns[start : reply + 1])
         except Exception:  # the template wants more of the conversation
-            additions.append(None)
-            continue
-        if text.startswith(earlier):
-            additions.append(Addition(text[len(earlier) :], len(span)))
-        else:
-            _check_count(count := count + 1)
-            additions.append(None)
-    return additions
+            return None
+        return _Edit.between(old, *found)
+
+    return predict
 
 
-def _check_count(count: int) -> None:
-    if count > SEQUENCES:
-        raise BadInput(
-            f"the chat template rewrites earlier turns, so its replies need more than {SEQUENCES} "
-            "sequences, the most that a row may have. A transform can split the conversation."
-        )
+def _is_question(turn: Message) -> bool:
+    """Some data sets give a tool's result as the user's turn, which templates tell by its tag."""
+    content = turn["content"]
+    return turn["role"] == "user" and not (isinstance(content, str) and content.startswith(RESULT))

@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+from slurmrl.data.sequences import whole
+
 CHARACTERS = "abcdefghijklmnopqrstuvwxyz0123456789 :"
 TEMPLATE = (
     "<s>{% for m in messages %}{{ m.role }}:{{ m.content }}</s>{% endfor %}"
@@ -110,5 +112,5 @@ def learnt(prepared):
             for i, token in enumerate(tokenizer.convert_ids_to_tokens(each["token_ids"]))
         )
         for row in prepared.train
-        for each in row.sequences
+        for each in whole(row.sequences)
     ]

@@ -7,6 +7,7 @@ from itertools import islice
 import numpy as np
 
 from ...data.group import Branch
+from ...data.sequences import TrainingSequence, whole
 from ...data.store import Row
 from ...tracking.log import Record
 from ..algorithms.updates import Update, weigh
@@ -26,7 +27,8 @@ class TextRows(TextKind):
         """SFT has a tree for each sequence. The other methods compare those of a row."""
         name, trees = self.config.algorithm.name, []
         for row in items:
-            parts = [[sequence] for sequence in row.sequences] if name == "sft" else [row.sequences]
+            sequences = whole(row.sequences)
+            parts = ([each] for each in sequences) if name == "sft" else [list(sequences)]
             pictures = list(row.pictures.values())
             trees += [replace(_tree(p, name == "reward_model"), pictures=pictures) for p in parts]
         return trees
@@ -51,7 +53,7 @@ class TextRows(TextKind):
         return {f"eval_{name}": value for name, value in loss_metrics(sums, divisor).items()}
 
 
-def _tree(sequences: list[dict[str, list]], for_scores: bool) -> Tree:
+def _tree(sequences: list[TrainingSequence], for_scores: bool) -> Tree:
     """The prefix that the sequences share, before any token that counts, becomes the prompt.
 
     With `for_scores` only the end of a sequence counts: its score stands in for one more token.
