@@ -9,7 +9,7 @@ NODES = 16_384
 SAMPLES_PER_PROMPT = 65_536
 ROW_BYTES = 16 << 20
 COLUMNS = 1024
-TURNS = 50_000
+TURNS = 20_000
 ROW_TOKENS = 1 << 26
 """In all sequences of a conversation together, which the trainer holds at once."""
 REQUEST_BYTES = 32 << 20

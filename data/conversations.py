@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from ..config.errors import BadInput
 from ..config.limits import ROW_TOKENS
+from ..models.chat.formats import ChatFormat
 from ..models.chat.transcripts import FEW_REPLIES, Transcript, transcripts
-from ..models.images import image_names
+from ..models.images import Message, image_names
 from .prompts import Encoder
 from .sequences import TokenizedText, TrainingSequence, border_tokens, length, stored, whole
 from .store import Prompt, Row
@@ -76,17 +77,27 @@ class Conversations:
         replies = [i for i in own if turns[i]["role"] == "assistant" and (i or is_begun)]
         if not replies:
             raise BadInput("there is no assistant's turn to learn from")
-        last = replies[-1]
         if scores:
-            return self._encode([Transcript(0, chat.render(turns[: last + 1], "whole"), [])])
-        if self._limit and not self._cuts and len(replies) > FEW_REPLIES:
+            return self._encode([Transcript(0, chat.render(turns[: replies[-1] + 1], "whole"), [])])
+        if overlong := self._overlong_sequence(chat, turns, replies):
+            return overlong
+        opening = given if is_begun else turns[: replies[0]]
+        return self._encode(transcripts(chat, turns, replies, opening))
+
+    def _overlong_sequence(
+        self, chat: ChatFormat, turns: list[Message], replies: list[int]
+    ) -> list[TrainingSequence] | None:
+        """A sequence past the limit, if a few tries find one, which spares the work on the rest."""
+        if not self._limit or self._cuts:
+            return None
+        counts = (len(replies) // share for share in (64, 8, 1))
+        for last in (replies[count - 1] for count in counts if count > FEW_REPLIES):
             text, span = chat.find_turn(turns[:last], turns[: last + 1])
-            if len(text) > 2 * self._limit:  # it may be overlong, and then the rest is not needed
+            if len(text) > self._limit:  # or its tokens are not worth counting
                 found = self._encode([Transcript(0, text, [span])])
                 if length(found[0]) > self._limit:
                     return found
-        opening = given if is_begun else turns[: replies[0]]
-        return self._encode(transcripts(chat, turns, replies, opening))
+        return None
 
     def _encode(self, texts: Iterable[Transcript], is_bare: bool = False) -> list[TrainingSequence]:
         """Tokenizes each text as a whole, so that tokens merge across turns as they always do."""

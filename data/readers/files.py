@@ -1,7 +1,6 @@
 """From a path, folder or glob to data files, and opening them through any compression."""
 
 import bz2
-import glob
 import gzip
 import lzma
 import os
@@ -11,6 +10,7 @@ import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 from pathlib import Path, PurePath
 from typing import IO, Any
 
@@ -91,7 +91,14 @@ def find_files(source: Source, key: str, for_training: bool) -> Selection[DataFi
     `key` is the source's place in the config, for messages. `for_training` decides which split is
     the default.
     """
-    path = Path(source.path)
+    try:
+        return _find_files(Path(source.path), source, key, for_training)
+    except OSError as error:  # to pass over it would leave rows out in silence
+        name = error.filename or source.path
+        raise BadInput(f"{key}: cannot read {name}: {error.strerror or error}") from None
+
+
+def _find_files(path: Path, source: Source, key: str, for_training: bool) -> Selection[DataFile]:
     if path.is_dir() or (path.is_file() and path.suffix.lower() == ".zip"):
         return _in_folder(path, source, key, for_training)
     if source.split or source.subset:
@@ -109,30 +116,35 @@ def find_files(source: Source, key: str, for_training: bool) -> Selection[DataFi
 
 
 def _glob(root: Path, pattern: PurePath) -> list[Path]:
-    if "**" not in pattern.parts:
-        return [root / name for name in glob.glob(str(pattern), root_dir=root)]
-    # The standard library's `**` goes round a circle of links, and finds each file many times.
-    fixed = pattern.parts.index("**")
-    tops = _glob(root, PurePath(*pattern.parts[:fixed])) if fixed else [root]
-    below = ((top, path) for top in tops if top.is_dir() for path in _walk(top))
-    return [p for top, p in below if glob_matches(pattern.parts[fixed:], p.relative_to(top).parts)]
+    """The standard library's takes a failed listing for an empty folder, and with `**` it goes
+    round a circle of links."""
+    found = [root]
+    for place, part in enumerate(pattern.parts):
+        if part == "**":
+            rest, below = pattern.parts[place:], ((top, p) for top in found for p in _walk(top))
+            return [path for top, path in below if glob_matches(rest, path.relative_to(top).parts)]
+        found = [path for top in found for path in _entries(top) if fnmatchcase(path.name, part)]
+    return found
 
 
 def _walk(folder: Path, above: tuple[str, ...] = ()) -> Iterator[Path]:
     """Yield the files under a folder. Links are followed, except back to a folder `above`."""
-    if (real := os.path.realpath(folder)) in above:
-        return
+    if (real := os.path.realpath(folder)) not in above:
+        for path in _entries(folder):
+            yield from _walk(path, (*above, real)) if _is_folder(path) else [path]
+
+
+def _entries(folder: Path) -> list[Path]:
     try:
-        entries = list(os.scandir(folder))
-    except PermissionError:  # such as lost+found
-        return
-    except OSError as error:
-        raise BadInput(f"cannot list {folder}: {error.strerror}") from None
-    for entry in entries:
-        if os.path.isdir(entry):
-            yield from _walk(folder / entry.name, (*above, real))
-        else:
-            yield folder / entry.name
+        return [folder / name for name in os.listdir(folder)]
+    except (NotADirectoryError, FileNotFoundError, PermissionError):  # such as lost+found
+        return []
+
+
+def _is_folder(path: Path) -> bool:
+    with suppress(PermissionError):
+        return path.is_dir()
+    return False
 
 
 def _in_folder(path: Path, source: Source, key: str, for_training: bool) -> Selection[DataFile]:
@@ -162,7 +174,7 @@ def _card(found: dict[PurePath, DataFile], data: list[PurePath]) -> list[Subset]
     """Read the outermost README above all the data, since an archive often wraps one folder."""
     for folder in reversed(PurePath(os.path.commonpath([n.parent for n in data]), CARD).parents):
         if card := found.get(folder / CARD):
-            with suppress(OSError), card.open() as file:
+            with suppress(FileNotFoundError, PermissionError), card.open() as file:
                 return read_card(file, folder, str(card))
     return []
 
@@ -194,7 +206,7 @@ def _is_litter(name: PurePath) -> bool:
 
 
 def _unzipped(path: Path) -> list[DataFile]:
-    if path.is_dir():
+    if _is_folder(path):
         return []
     if path.suffix.lower() != ".zip":
         return [DataFile(path)]

@@ -117,9 +117,9 @@ class _JsonStream:
         self._at = to
 
     def _next_piece(self, text: IO[str]) -> str:
-        """Read enough to double the window, so that a long row is parsed only a few times."""
+        """Read enough to quadruple the window, so that a long row is parsed only a few times."""
         held = len(self._text) - self._at
-        return text.read(max(_CHUNK, min(held, ROW_BYTES - held)))
+        return text.read(max(_CHUNK, min(3 * held, ROW_BYTES + 1 - held)))
 
     def _read_more(self) -> bool:
         if more := next(self._pieces, ""):

@@ -18,6 +18,8 @@ from .tool_calls import RESULT
 
 FEW_REPLIES = 8
 """The first replies of a conversation are too cheap to be worth predicting."""
+_LEAST_REACH, _MOST_REACH = 2, 32
+"""How many replies back a prediction looks. It looks further after each wrong one."""
 
 
 class Transcript(NamedTuple):
@@ -67,16 +69,16 @@ def _edits(
 ) -> Iterator[_Edit]:
     """Yield each reply's edit. Stretches double while they come out right, and else are halved."""
     predict = _predictor(chat, turns, replies)
-    text, done, stride = "", 0, 1
+    text, done, stride, reach = "", 0, 1, _LEAST_REACH
     while done < len(replies):
         numbers = range(done, min(done + stride, len(replies)))
-        stretch = list(filter(None, takewhile(bool, map(predict, numbers))))
+        stretch = list(filter(None, takewhile(bool, (predict(n, reach) for n in numbers))))
         last = replies[done + max(len(stretch) - 1, 0)]
         longer, span = chat.find_turn(turns[:last] if done else opening, turns[: last + 1])
         if len(stretch) < 2:
             stretch = [_Edit.between(text, longer, span)]
         elif stretch[-1].written != len(span) or _edited(text, stretch) != longer:
-            stride = len(stretch) // 2
+            stride, reach = len(stretch) // 2, min(2 * reach, _MOST_REACH)
             continue
         yield from stretch
         text, done, stride = longer, done + len(stretch), 2 * len(stretch)
@@ -96,8 +98,8 @@ def _edited(text: str, edits: list[_Edit]) -> str | None:
 
 def _predictor(
     chat: ChatFormat, turns: list[Message], replies: list[int]
-) -> Callable[[int], _Edit | None]:
-    """A function from a reply's number to its likely edit, or to None if there is no telling.
+) -> Callable[[int, int], _Edit | None]:
+    """A function from a reply's number and a reach to its likely edit, or to None if it has none.
 
     Templates treat the system turn and the user's latest question specially, so the turns that are
     rendered always begin with those.
@@ -106,15 +108,15 @@ def _predictor(
     questions = [index for index, turn in enumerate(turns) if _is_question(turn)]
 
     @cache
-    def predict(number: int) -> _Edit | None:
+    def predict(number: int, reach: int) -> _Edit | None:
         if number < FEW_REPLIES:
             return None
-        start, previous, reply = replies[number - 2 : number + 1]
+        start, previous, reply = (replies[max(number - back, 0)] for back in (reach, 1, 0))
         head = system
         if asked := bisect_left(questions, start):
             head = [*system, turns[questions[asked - 1]]]
             # The final answer or the next question may drop all thoughts since the last question.
-            if any(map(_is_question, turns[previous : reply + 2])):
+            if reply == replies[-1] or any(map(_is_question, turns[previous : reply + 2])):
                 start = questions[asked - 1] + 1
         try:
             old = chat.render(head + turns[start : previous + 1], "whole")

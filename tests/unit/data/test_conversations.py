@@ -21,7 +21,7 @@ from slurmrl.data.store import Row
 from slurmrl.models.chat.formats import ChatFormat
 
 REAL = Path(find_spec("trl").origin).parent / "chat_templates"
-QWEN3 = (REAL / "qwen3.jinja").read_text()
+QWEN3, DEEPSEEK = ((REAL / f"{n}.jinja").read_text() for n in ("qwen3", "deepseek_r1_distill"))
 COMMON = ["qwen3", "qwen2_5", "deepseek_r1_distill", "llama3_1", "gemma3", "gptoss"]
 OTHERS = sorted({p.stem for p in REAL.glob("*.jinja") if "training" not in p.stem} - set(COMMON))
 FAR_SIGHTED = {
@@ -133,6 +133,7 @@ SHAPES = {
     "questions": (QWEN3, "sft", talk),
     "tools": (QWEN3, "sft", lambda replies: talk(replies, calls=1)),
     "thoughts": (QWEN3, "sft", lambda replies: talk(replies, 0, 0.8, 0.9)),
+    "long memory": (DEEPSEEK, "sft", lambda replies: talk(replies, calls=0.5)),
     "results": (QWEN3, "sft", lambda n: with_results_from_the_user(talk(n, 0, 0.8, 0.9))),
 }
 
