@@ -73,7 +73,7 @@ def read_header(file: BinaryIO) -> dict[str, dict[str, Any]]:
     """A safetensors file's entries, in the order of their data, which follows."""
     length = int.from_bytes(file.read(8), "little")
     if length > 100_000_000:  # the format's own limit
-        raise ValueError("not a safetensors file")
+        raise ValueError("not a safetensors file, whose header may have 100 MB")
     header = json.loads(file.read(length))
     header.pop("__metadata__", None)
     return dict(sorted(header.items(), key=lambda item: item[1]["data_offsets"]))

@@ -38,6 +38,12 @@ def file(tmp_path_factory):
 
 
 @quickly
+@example(["data.train=a\0"])
+@example(["name=" + "a" * 300])
+@example(['rewards.0.args.a="a\\Nb"'])
+@example(["rewards." + "9" * 5000 + ".fn=math"])
+@example(["tracking.samples=" + "9" * 5000])
+@example(["rewards.0.args.a=${oc.create:${rewards}}"])
 @given(st.lists(overrides, min_size=1, max_size=2))
 def test_overrides_are_refused_or_survive_freezing(file, given):
     try:
@@ -51,6 +57,8 @@ def test_overrides_are_refused_or_survive_freezing(file, given):
 
 @quickly
 @given(st.lists(texts, max_size=3).map("".join))
+@example('"\\UFFFFFFFF"')
+@example("1e999")
 def test_any_text_is_yaml_or_is_refused(text):
     with suppress(BadInput):
         assert json.dumps(typed(parse_yaml(text, "text")), allow_nan=False)

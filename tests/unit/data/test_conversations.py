@@ -5,12 +5,14 @@ import random
 import re
 from importlib.util import find_spec
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import tiny
 import tiny_chat
 from tokenizers import AddedToken, pre_tokenizers
 
+from slurmrl.api.login_node.preparation import _row_as_text
 from slurmrl.config.errors import BadInput
 from slurmrl.config.schema import Data
 from slurmrl.data import conversations
@@ -19,6 +21,7 @@ from slurmrl.data.prompts import Encoder
 from slurmrl.data.sequences import TokenizedText, cut, length, whole
 from slurmrl.data.store import Row
 from slurmrl.models.chat.formats import ChatFormat
+from slurmrl.trainers.text.rows import TextRows
 
 REAL = Path(find_spec("trl").origin).parent / "chat_templates"
 QWEN3, DEEPSEEK = ((REAL / f"{n}.jinja").read_text() for n in ("qwen3", "deepseek_r1_distill"))
@@ -158,6 +161,19 @@ def test_the_work_and_the_stored_tokens_grow_as_the_turns_do(monkeypatch, shape)
         found = sequences(tokenizer_for(template), make(replies), method)
         costs[-1].append(sum(len(sequence["token_ids"]) for sequence in found))
     assert all(large < 14 * small for small, large in zip(*costs, strict=True)), costs
+
+
+def test_the_trainer_gets_whole_sequences_and_check_shows_what_each_adds():
+    tokenizer, turns = tokenizer_for(QWEN3), talk(3)
+    row, kind = Row("", sequences=sequences(tokenizer, turns)), Mock()
+    kind.config.algorithm.name = "sft"
+    trees = TextRows.read(kind, 1, [row])
+    for tree, expected in zip(trees, one_by_one(tokenizer, turns), strict=True):
+        assert [*tree.prompt_ids, *tree.completions[0].token_ids] == expected["token_ids"]
+        assert expected["spans"] == [[len(tree.prompt_ids), len(expected["token_ids"])]]
+    shown = _row_as_text(tokenizer, row)
+    assert shown.count("begin") == 1 and shown.count(" tokens as above]") == 2
+    assert shown.endswith("assistant\n«<think>\n\n</think>\n\nab 2<|im_end|>\n»")
 
 
 def plainly_cut(sequences, limit, scores):

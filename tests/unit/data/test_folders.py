@@ -1,6 +1,8 @@
 """Which files of a folder are read: as the datasets library would, and none dropped in silence."""
 
+import errno
 import json
+import os
 import re
 import zipfile
 from pathlib import Path
@@ -12,6 +14,7 @@ from pyarrow import parquet
 from slurmrl.config.errors import BadInput
 from slurmrl.config.schema import Config, Data, Model, Source
 from slurmrl.data.preparation.prepare import check_first_rows, prepare
+from slurmrl.data.readers.reading import read_rows
 from slurmrl.data.sets import data_sets
 from slurmrl.data.store import Summary
 from slurmrl.rewards.row_check import RewardCheck
@@ -200,3 +203,35 @@ def test_a_column_of_the_json_type_holds_its_values(tmp_path, form):
     table.to_parquet(tmp_path / "a.parquet") if form == "parquet" else table.save_to_disk(tmp_path)
     (data_set,) = data_sets(Data([Source(str(tmp_path))]))
     assert [row.columns for _, row in data_set.rows()] == rows
+
+
+def prompts(path):
+    return (row["prompt"] for _, row in read_rows(Source(str(path)), "data", True, set()))
+
+
+@pytest.mark.parametrize("pattern", ["", "**/*.jsonl", "*/?.jsonl"])
+def test_a_circle_of_links_is_not_followed_and_a_failed_listing_is_no_empty_folder(
+    tmp_path, monkeypatch, pattern
+):
+    make(tmp_path, names := ["a/1.jsonl", "b/2.jsonl"])
+    (tmp_path / "a/up").symlink_to("..")
+    assert list(prompts(tmp_path / pattern)) == names
+
+    def fail_in_b(folder, listdir=os.listdir):
+        if Path(folder).name == "b":
+            raise OSError(errno.ESTALE, "Stale file handle", str(folder))
+        return listdir(folder)
+
+    monkeypatch.setattr(os, "listdir", fail_in_b)
+    with pytest.raises(BadInput, match=r"cannot read .*/b: Stale file handle"):
+        list(prompts(tmp_path / pattern))
+
+
+@pytest.mark.parametrize(("slip", "says"), [(Path.unlink, "went away"), (Path.touch, "changed")])
+def test_a_file_that_changes_while_the_set_is_read_is_named(tmp_path, slip, says):
+    make(tmp_path, ["1.jsonl", "2.jsonl"])
+    os.utime(tmp_path / "2.jsonl", (0, 0))
+    next(rows := prompts(tmp_path))
+    slip(tmp_path / "2.jsonl")
+    with pytest.raises(BadInput, match=f"2.jsonl {says} while it was being read"):
+        list(rows)

@@ -69,6 +69,7 @@ def test_a_table_is_read_as_it_was_written(rows, delimiter, has_title):
 
 @quickly
 @given(made_of(*'a,;\t" \n\r\ufeff', "prompt", most=12), st.booleans())
+@example('""\n" "\n', False)
 def test_any_text_is_a_table_or_is_refused(text, quoted):
     with suppress(BadInput):
         for _, row in read_csv(io.BytesIO(text.encode()), "", {"prompt"}, ",", quoted=quoted):
@@ -191,6 +192,8 @@ def loaded(model):
 
 @quickly
 @given(rows, st.sampled_from(["grpo", "sft", "dpo", "reward_model"]))
+@example({"prompt": [{"role": "user", "content": "a", "tool_calls": [1]}], "answer": "a"}, "grpo")
+@example({"prompt": [{"role": "user", "tool_calls": [{}]}], "answer": "a", "input": "b"}, "grpo")
 def test_any_row_is_prepared_or_is_refused(folder, model, loaded, row, method):
     (folder / "row.json").write_text(json.dumps(row))
     settings = {"model": {"path": str(model)}, "data": {"train": "row.json"}}
