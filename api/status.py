@@ -16,8 +16,7 @@ from ..config.errors import Fatal
 from ..protocol.files import Damaged
 from ..protocol.run.attempt import AttemptRecord
 from ..protocol.run.directory import Run
-from ..protocol.run.inventory import SIZES
-from ..protocol.run.parts import export_of
+from ..protocol.run.parts import export_losses
 from ..protocol.run.submission import Submission
 from ..protocol.weights.checkpoints import saved_step
 from ..tracking import history
@@ -99,8 +98,8 @@ def _report(run: Run, queue: Queue) -> dict[str, Any]:
         if earlier.origin.code != later.origin.code:
             notes.append(f"submission {later.number} refreshed the code")
     warnings, is_exported = history.warnings(run)[-5:], state.state == "completed"
-    if is_exported and (lost := export_of(run).find_damage(SIZES)):
-        warnings.append(f"{min(lost.values())}. `resume` exports the model again.")
+    if is_exported and (lost := export_losses(run)):
+        warnings.append(f"{lost[0]}. `resume` exports the model again.")
         is_exported = False
     running = [submission.extra(i) for i, job in extras.items() if job.state == "running"]
     step, steps = rows[-1]["step"] if rows else 0, submission.config.trainer.steps

@@ -4,12 +4,15 @@ import gc
 import logging
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from typing import Any
 
 import psutil
 
+from ..config.errors import Fatal
+from ..protocol.files import Damaged
 from ..protocol.run.inventory import Inventory
 from ..protocol.run.parts import inputs_of
 from ..runtime.device import gpu_bytes, select_device
@@ -52,8 +55,9 @@ def main(process: Process) -> None:
         allowed = plan.gpu_bytes - plan.beside("trainer") - plan.trainer.parts["runtime"]
         torch.cuda.set_per_process_memory_fraction(min(1.0, allowed / total), device)
     inputs = inputs_of(run, process.submission) if torch.distributed.get_rank() == 0 else []
-    for part in inputs:  # a job may wait for days, and cleaners do not
-        part.require()
+    with _damage_is_fatal():
+        for part in inputs:  # a job may wait for days, and cleaners do not
+            part.require()
     learner = Learner(config, run.model, run.facts.stored_dtype, device, process.report)
     offloads, patience = plan.trainer.offload_optimizer, config.cluster.start_timeout_seconds
     layout = "packed" if learner.packs else "padded"
@@ -63,13 +67,23 @@ def main(process: Process) -> None:
     writer = StateWriter(device, buffer_bytes, offloads, queues, patience)
     ranks = RankGroup(learner, writer)
     if ranks.mesh.rank == 0:
-        _secure(inputs, ranks.keep_alive)
+        with _damage_is_fatal():
+            _secure(inputs, ranks.keep_alive)
         training = Training(process, ranks, *seams)
         training.start()
         process.report(result=training.run())
         ranks.dismiss()
     else:
         ranks.answer_calls()
+
+
+@contextmanager
+def _damage_is_fatal() -> Iterator[None]:
+    """No restart brings back an input, and its error needs no traceback."""
+    try:
+        yield
+    except Damaged as error:
+        raise Fatal(str(error)) from None
 
 
 def _secure(inputs: list[Inventory], keep_alive: Callable[[], None]) -> None:

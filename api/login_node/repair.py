@@ -11,7 +11,7 @@ from ...protocol import files
 from ...protocol.run.access import as_private_as
 from ...protocol.run.directory import Run
 from ...protocol.run.inventory import Inventory
-from ...protocol.run.parts import code_of, data_of, export_of, model_of, records_of
+from ...protocol.run.parts import code_of, data_of, export_losses, model_of, records_of
 from ...protocol.weights.manifest import find_loss
 from . import log, warn
 from .preparation import prepare_in_child
@@ -63,7 +63,7 @@ def has_results(run: Run) -> bool:
         name = (files.read_bytes(parent / "LATEST") or b"").decode(errors="replace").strip()
         if not name.isprintable() or find_loss(parent / name):
             return False
-    return not export_of(run).find_damage()
+    return not export_losses(run)
 
 
 def _restore(part: Inventory, made_again: Path | None = None) -> None:

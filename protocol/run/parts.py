@@ -5,7 +5,7 @@ from pathlib import Path
 
 from .. import files
 from .directory import Run
-from .inventory import FileFacts, Inventory, Listing
+from .inventory import SIZES, FileFacts, Inventory, Listing
 from .submission import Submission
 
 _INDEX = "model.safetensors.index.json"
@@ -28,6 +28,13 @@ def export_of(run: Run) -> Inventory:
         return _named(run.export, "adapter_config.json", "adapter_model.safetensors")
 
     return Inventory(run.root, run.export, guess)
+
+
+def export_losses(run: Run) -> list[str]:
+    """What the export has lost, going by sizes. A setting that the user has edited is no loss."""
+    export = export_of(run)
+    damage = sorted(export.find_damage(SIZES).items())
+    return [text for path, text in damage if is_weights(path) or export.is_lost(path)]
 
 
 def data_of(run: Run) -> Inventory:

@@ -2,13 +2,17 @@
 
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 import torch
 from damage.deletions import STEPS, Sweep, call_here, make_run
-from harness import Project
+from harness import Project, wait_for
 from safetensors.torch import load_file
 
+from slurmrl.api.control import RunningJob
+from slurmrl.api.submit import submit
+from slurmrl.config.load import load_config
 from slurmrl.protocol import files
 
 LORA = ("lora.rank=4", "algorithm.kl=0.1")
@@ -51,6 +55,26 @@ def test_each_deletion_is_harmless_or_reported_by_name(request, kind):
 def test_overwriting_the_source_leaves_a_lora_runs_base_as_it_was(stopped, model):
     assert contents(stopped.run.model) == contents(model)
     assert call_here("verify", stopped.run.root) == (True, "The run directory is whole.\n")
+
+
+def test_a_source_that_is_overwritten_in_the_queue_fails_the_job_by_name(
+    project, model, monkeypatch
+):
+    source = shutil.copytree(model, project.folder / "source") / "model.safetensors"
+    monkeypatch.chdir(project.folder)
+    run, submission = submit(load_config(Path("config.yaml"), ["model.path=source"]))
+    source.write_bytes(source.read_bytes()[:-64] + bytes(64))
+    ended = wait_for("the job's end", RunningJob(run, submission).poll)
+    assert ended.state == "failed" and not project.steps()
+    assert f"has changed along with {source}" in ended.error and "Traceback" not in ended.error
+
+
+def test_an_edited_export_is_not_taken_for_a_lost_one(copy):
+    (settings := copy.run.export / "generation_config.json").write_text("{}")
+    assert copy.status()["export"] == str(copy.run.export)
+    assert "has completed" in call_here("resume", copy.run.root)[1]
+    settings.unlink()
+    assert copy.status()["export"] is None
 
 
 def test_all_that_can_be_made_again_is(copy, finished):

@@ -7,6 +7,7 @@ the run still gives all that it gave before. Anything else is a fault.
 import io
 import shlex
 import shutil
+import subprocess
 import traceback
 from collections import Counter
 from contextlib import redirect_stderr, redirect_stdout
@@ -41,7 +42,9 @@ def make_run(folder: Path, model: Path, is_stopped: bool, *options: str) -> Proj
         project.allow(2, wait=False)
         project.call(*arguments, "trainer.steps=2")
         project.call("eval", "run", "--steps", "last")
-        with project.start("resume", "run", f"trainer.steps={STEPS + 1}"):
+        with project.start(
+            "resume", "run", f"trainer.steps={STEPS + 1}", stdout=subprocess.DEVNULL
+        ):
             project.allow(STEPS)
             project.call("stop", "run")
         project.allow(STEPS + 1, wait=False)
