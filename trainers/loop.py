@@ -70,6 +70,9 @@ class Training:
         self._awaiting_version: tuple[Any, Record] | None = None
         """The newest step's examples and metrics, while its weights are not yet whole. It is logged
         only then, because its metrics include their size and how long they took."""
+        self._is_mid_step = False
+        """From a step's first update until it is recorded, the weights, the position in the data
+        and the log disagree, so nothing may be saved."""
 
     def start(self) -> None:
         """Evaluate and publish the weights that this attempt begins with."""
@@ -95,7 +98,8 @@ class Training:
                 self.finish("checkpoint.hook", lambda: hook.advance() == 0)
             return interruption.result
         except (WeightsRejected, Fatal, OutOfMemory, WorkersNeedRoom):
-            self.save()  # the fault lies elsewhere, and the weights in hand are sound
+            if not self._is_mid_step:  # the fault lies elsewhere, and the state in hand is sound
+                self.save()
             raise
 
     def train_step(self) -> None:
@@ -136,6 +140,7 @@ class Training:
             self.kind.record(step, examples, metrics)
         else:
             self._awaiting_version = examples, metrics
+        self._is_mid_step = False
         self.evaluate()
 
         # Save.
@@ -162,6 +167,7 @@ class Training:
         """Make one optimizer step on all ranks. Returns a result for each shard of the data."""
         only_critic = self.step < self.config.critic.warmup_steps
         arguments = [(shard, update.divisor, lr, only_critic) for shard in update.shards]
+        self._is_mid_step = True
         results = self.ranks.call_by_shard(_update, arguments)
         if any(result.ran_out_of_memory for result in results):
             raise _UpdateAbandoned("a rank ran out of GPU memory in its forward pass")
@@ -247,21 +253,22 @@ class Training:
         finally:
             is_over.set()
             self.ranks.writer.has_finished.set()  # ends its pause
-            error = handling.exception()
-        if error:
-            raise error
+            handling.result()  # its error goes first, since the body's may lead to a save
 
     @contextmanager
     def keeping_last_step(self) -> Iterator[None]:
-        """Turn running out of memory into `OutOfMemory` if the ranks can still save the last step:
-        no weight has changed since, and no rank waits for another in a collective."""
+        """Let the last step be saved after an error, if no weight has changed since and no rank
+        waits for another in a collective. Running out of memory then becomes `OutOfMemory`."""
         learner = self.ranks.learner
         learner.has_changed = False
         try:
             yield
-        except torch.OutOfMemoryError as error:
+        except (torch.OutOfMemoryError, Fatal) as error:
             are_all_back = self.ranks.mesh.size == 1 or isinstance(error, _UpdateAbandoned)
             if learner.has_changed or not are_all_back:
+                raise
+            self._is_mid_step = False
+            if isinstance(error, Fatal):
                 raise
             traceback.clear_frames(error.__traceback__)  # they hold the activations
             raise OutOfMemory(str(error)) from error

@@ -197,6 +197,26 @@ def test_a_kill_at_every_write_leaves_a_run_that_resumes(tmp_path):
     assert point > 100
 
 
+def test_an_error_after_the_weights_have_changed_saves_nothing(tmp_path):
+    """A user's loss may fail in a step's second update. The weights then belong to no step."""
+    world = World(tmp_path, steps=3)
+    training = world.start_trainer()
+    learner = training.ranks.learner
+
+    def update(*arguments, real=learner.update):
+        result, learner.has_changed = real(*arguments), True
+        if training.step == 1:
+            raise Fatal("the loss failed")
+        return result
+
+    learner.update = update
+    with pytest.raises(Fatal, match="the loss failed"):
+        world.finish(training)
+    assert world.check() == 0
+    world.finish(world.start_trainer())
+    assert world.check() == 3
+
+
 def test_the_load_on_the_filesystem_does_not_grow_with_the_nodes():
     command = [sys.executable, ROOT / "benchmarks/cpu/scale.py", "--nodes", "4", "16"]
     *_, small, large = subprocess.check_output(command, text=True).splitlines()
