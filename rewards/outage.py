@@ -1,5 +1,7 @@
 """Telling a service that is down from a reward that fails on a completion."""
 
+import errno
+
 from ..config.errors import BadInput
 
 BUSY_STATUSES = (408, 409, 425, 429)
@@ -8,6 +10,7 @@ _NO_CONNECTION = {
     "ConnectionError", "NetworkError", "RemoteProtocolError", "ConnectTimeout", "ReadTimeout",
     "ClientConnectionError", "APIConnectionError", "gaierror",
 }  # fmt: skip
+_FILESYSTEM_DOWN = (errno.ESTALE, errno.EIO, errno.ENOSPC, errno.EDQUOT)
 _LONGEST_CHAIN = 16
 
 
@@ -19,13 +22,16 @@ class ServiceDown(BadInput):
 
 
 def looks_like_outage(error: BaseException) -> bool:
-    """Return whether the error, or one that led to it, is how a client reports a service down."""
+    """Return whether the error, or one that led to it, is how a client reports a service down.
+    A filesystem counts as a service."""
     cause: BaseException | None = error
     for _ in range(_LONGEST_CHAIN):
         if cause is None:
             break
         kinds = {kind.__name__ for kind in type(cause).__mro__}
         if isinstance(cause, ServiceDown) or kinds & _NO_CONNECTION or _has_busy_status(cause):
+            return True
+        if isinstance(cause, OSError) and cause.errno in _FILESYSTEM_DOWN:
             return True
         cause = cause.__cause__ or cause.__context__
     return False

@@ -188,13 +188,16 @@ class RewardPool:
             self._is_closed.wait(pause := min(2 * pause, _LONGEST_PAUSE_SECONDS))
         return False
 
-    def _call(self, index: int, batch: Batch) -> Result:
+    def _call(self, index: int, batch: Batch, is_second_try: bool = False) -> Result:
         builtin, count = self._builtins[index], len(batch.texts)
         timeout = self._config.rewards[index].timeout_seconds
         timeout += builtin.extra_seconds(count) if builtin else 0
         try:
             return self._thread_local.process.call(index, batch, timeout)
         except RewardFailed as failure:
+            if self._outlasts_outages and failure.may_be_chance and not is_second_try:
+                self._thread_local.process.kill()  # Python remembers an import that failed
+                return self._call(index, batch, is_second_try=True)
             errors = dict.fromkeys(range(count), str(failure))
             return Result([math.nan] * count, errors, is_outage=failure.is_outage)
 

@@ -21,9 +21,10 @@ _CALLS_BETWEEN_COUNTS, _MOST_DESCENDANTS = 16, 128
 class RewardFailed(Exception):
     """A whole request failed: the code raised an error, took too long, or killed its process."""
 
-    def __init__(self, message: str, is_outage: bool = False) -> None:
+    def __init__(self, message: str, is_outage: bool = False, may_be_chance: bool = False) -> None:
         super().__init__(message)
-        self.is_outage = is_outage
+        self.is_outage, self.may_be_chance = is_outage, may_be_chance
+        """The process died or could not load, which may be no completion's fault."""
 
 
 class RewardProcess:
@@ -104,9 +105,11 @@ class RewardProcess:
                 f"it took more than {timeout:g} s ({limit}), and was killed"
             ) from None
         except (OSError, ValueError):
-            raise RewardFailed(f"its process died with status {self.kill()}") from None
+            raise RewardFailed(
+                f"its process died with status {self.kill()}", may_be_chance=True
+            ) from None
         if "error" in reply:
-            raise RewardFailed(reply["error"], reply["is_outage"])
+            raise RewardFailed(reply["error"], reply["is_outage"], "batch" not in request)
         return reply
 
     def _exchange(self, line: bytes, timeout: float) -> bytes:

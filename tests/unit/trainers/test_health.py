@@ -181,3 +181,28 @@ def test_a_judge_is_waited_for_but_a_completion_that_breaks_it_has_failed():
         scores = pool.submit(Batch(Row("p", "a", {}, "set"), ["ok", "poison"], [[1]] * 2)).result()
         pool.close()
     assert scores.totals == [0.5, None] and "status 500" in scores.error and not pool.outage
+
+
+@pytest.mark.parametrize(
+    ("on_load", "on_call"),
+    [
+        ("raise ModuleNotFoundError", "pass"),  # what Python makes of a failed look-up
+        ("pass", "os._exit(9)"),
+        ("pass", "raise OSError(errno.ESTALE, 'stale')"),
+    ],
+)
+def test_a_passing_fault_of_a_rewards_process_costs_no_sample(tmp_path, on_load, on_call):
+    (tmp_path / "own.py").write_text(
+        "import errno, os\n"
+        "def is_first(name):\n"
+        "    return not os.path.exists(__file__ + name) and open(__file__ + name, 'w')\n"
+        f"if is_first('load'): {on_load}\n"
+        "def reward(completions):\n"
+        f"    if is_first('call'): {on_call}\n"
+        "    return [1.0] * len(completions)\n"
+    )
+    reward = Reward(f"{tmp_path}/own.py:reward", on_failure=0.0)
+    pool = RewardPool(Config(rewards=[reward]), 1, outlasts_outages=True)
+    scores = pool.submit(Batch(Row("p", "a", {}, "set"), ["x"], [[1]])).result()
+    pool.close()
+    assert (scores.totals, scores.error) == ([1.0], None)
