@@ -1,6 +1,7 @@
 """Reading a user's text file, however their editor saved it."""
 
 import codecs
+import errno
 import io
 import json
 from collections.abc import Callable, Iterator
@@ -21,6 +22,8 @@ def read_lines(path: Path) -> Iterator[str]:
         with path.open("rb") as file:
             yield from decode_lines(file, str(path))
     except OSError as error:
+        if error.errno in (errno.ESTALE, errno.EIO):  # no fault of the user's, and it may pass
+            raise OSError(error.errno, error.strerror, str(path)) from None
         raise BadInput(f"cannot read {path}: {error.strerror}") from None
 
 

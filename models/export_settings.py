@@ -22,8 +22,6 @@ def add_training_settings(run: Run, folder: Path) -> None:
     config = run.first_config()
     apply_data_settings(config.data, folder)
     add_stop_tokens(run.facts.stop_token_ids, folder)
-    for path in [*folder.glob("*.json"), *folder.glob("*.jinja")]:
-        files.sync(path)
 
 
 def apply_data_settings(data: Data, folder: Path) -> None:
@@ -35,8 +33,8 @@ def apply_data_settings(data: Data, folder: Path) -> None:
             settings.get("image_processor", {}).update(data.image_args)
     if not (defaults := _template_defaults(data)):
         return
-    if (template := folder / "chat_template.jinja").exists():
-        template.write_text(defaults + template.read_text("utf-8"), "utf-8")
+    if (template := files.read_bytes(path := folder / "chat_template.jinja")) is not None:
+        files.write_atomic(path, defaults.encode() + template)
     for name in _HOLDERS_OF_TEMPLATES:
         with _editing(folder / name) as settings:
             if settings.get("chat_template"):
@@ -85,7 +83,7 @@ def _prefixed(template: Any, start: str) -> Any:
 @contextmanager
 def _editing(path: Path) -> Iterator[dict[str, Any]]:
     """Yields a JSON file's content, and writes it back if the file exists and it has changed."""
-    stored = path.read_bytes() if path.exists() else b"{}"
-    yield (settings := json.loads(stored))
-    if path.exists() and settings != json.loads(stored):
-        path.write_text(json.dumps(settings, indent=2))
+    stored = files.read_bytes(path)
+    yield (settings := json.loads(stored or "{}"))
+    if stored and settings != json.loads(stored):
+        files.write_atomic(path, json.dumps(settings, indent=2).encode())

@@ -5,6 +5,7 @@ import math
 import os
 import sys
 from collections import Counter
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +42,8 @@ def locate_model(path: str, key: str = "model.path", weights: bool = True) -> Pa
 
 def small_files(folder: Path) -> list[Path]:
     """The model's files other than weights: its config, tokenizer and templates."""
-    return sorted({path for pattern in SMALL_FILES for path in folder.glob(pattern)})
+    names = files.list_all(folder)
+    return [folder / name for name in names if any(fnmatch(name, each) for each in SMALL_FILES)]
 
 
 def weight_files(folder: Path, key: str = "model.path") -> list[Path]:

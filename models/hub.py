@@ -69,7 +69,8 @@ def weight_names(folder: Path) -> list[str]:
     """The files that should hold the weights. There are none if the index is absent or damaged."""
     if (folder / _WEIGHTS).exists():
         return [_WEIGHTS]
-    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+    unusable = FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError
+    with suppress(*unusable, ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return sorted(set(json.loads((folder / _INDEX).read_bytes())["weight_map"].values()))
     return []
 

@@ -48,6 +48,19 @@ def list_names(folder: Path) -> list[str]:
         return []
 
 
+def list_all(folder: Path, may_be_empty: bool = False) -> list[str]:
+    """Every entry of a folder that no longer changes, for a caller that cannot know their names
+    and must miss none. It takes two listings that agree."""
+
+    def list_twice() -> list[str]:
+        names, again = (sorted(os.listdir(folder)) for _ in range(2))
+        if names != again or not (names or may_be_empty):
+            raise OSError(errno.ESTALE, "Its listing is cut short", str(folder))
+        return names
+
+    return retried(list_twice)
+
+
 def list_numbers(folder: Path, polling: bool = False) -> list[int]:
     """The entries of a folder whose names count up from 1."""
     numbers = {int(name) for name in list_names(folder) if name.isdecimal()}
@@ -241,7 +254,7 @@ def link_or_copy(source: Path, target: Path) -> None:
 def copy_contents(source: Path, target: Path) -> None:
     """Copy the files of a folder on the local disk into a new folder."""
     create_folder(target)
-    for name in list_names(source):
+    for name in list_all(source):
         copy(source / name, target / name)
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from ...config.schema import Cluster
 from ...protocol.clock import awake_time
 from ...protocol.exchange.mailbox import Assignment, Mailbox, Status
+from ...protocol.files import retried
 from ...protocol.run.attempt import Failure
 from ...runtime.children import kill_descendants, python_command, start_child
 
@@ -53,7 +54,7 @@ class Child:
         self.mailbox.assign(assignment)
         self.status, self._last_progress = Status(), awake_time()
         self._log = logs / f"{self.name}.log"
-        with self._log.open("ab") as log:
+        with retried(self._log.open, "ab") as log:
             self._log_start = log.tell()
             self._process = start_child(
                 python_command(self._module, self.mailbox.assignment_path),

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from ...config.errors import Fatal
+from ...protocol.files import retried
 from ...protocol.run.directory import Run
 from ...protocol.run.memory import MemoryPlan, Role, Shortage
 from ...protocol.run.submission import Submission
@@ -74,7 +75,7 @@ class NodeMemory:
     @cached_property
     def _work(self) -> Workload:
         config = self._run.with_frozen_code(self._job)
-        return Workload.read(config, self._run.facts, self._placement, self._run.model)
+        return retried(Workload.read, config, self._run.facts, self._placement, self._run.model)
 
     @cached_property
     def _hardware(self) -> Hardware:

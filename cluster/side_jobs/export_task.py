@@ -18,6 +18,7 @@ def main(side: SideFolder, index: int, staging: str, merge: str) -> None:
     if not folder.is_dir():
         raise Fatal(f"{out} is not shared with this node, or was removed or exported to since")
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    names: list[str] = []
     try:
         from ...models.export import write_model
 
@@ -25,16 +26,19 @@ def main(side: SideFolder, index: int, staging: str, merge: str) -> None:
             files.remove(folder / name)
         write_model(side.run, side.checkpoint(index), folder, merge == "True")
         # The config comes last, since no library takes the folder for a model without it.
-        for path in sorted(folder.iterdir(), key=lambda path: path.name in _CONFIGS):
-            files.rename(path, out / path.name)
+        names = sorted(files.list_all(folder), key=lambda name: name in _CONFIGS)
+        for name in names:
+            files.rename(folder / name, out / name)
         files.sync_folder(out)
     except BaseException as error:
+        for name in reversed(names):  # or `out` would be refused as not empty the next time
+            files.remove(out / name)
         for name in files.list_names(folder):
             files.remove(folder / name)
         if files.is_disk_full(error):
             raise Fatal(f"there is no room left for {out}, on its disk or in its quota") from None
         raise
-    folder.rmdir()
+    files.remove(folder)
 
 
 if __name__ == "__main__":

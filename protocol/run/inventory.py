@@ -10,6 +10,7 @@ import logging
 import math
 import os
 import secrets
+import stat
 from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -169,18 +170,18 @@ def survey(folder: Path, known: Collection[Path] = ()) -> Listing:
     """Sync and hash the files under a folder that was just written, other than those `known`."""
 
     def describe(path: Path) -> FileFacts:
-        if path.is_symlink():
+        if files.retried(path.is_symlink):
             return FileFacts(symlink=os.readlink(path))
         files.sync(path)
         return FileFacts(sizes[path], files.retried(_hash, path))
 
     def walk(parent: Path) -> dict[Path, int]:
         found: dict[Path, int] = {}
-        for path in (parent / name for name in files.retried(os.listdir, parent)):
-            if path.is_dir() and not path.is_symlink():
+        for path in (parent / name for name in files.list_all(parent, parent != folder)):
+            if stat.S_ISDIR((status := files.retried(os.lstat, path)).st_mode):
                 found |= walk(path)
             elif path not in known:
-                found[path] = files.retried(os.lstat, path).st_size
+                found[path] = status.st_size
         return found
 
     return for_each(describe, sizes := walk(folder))

@@ -144,7 +144,7 @@ class SideFolder:
 
     @cached_property
     def config(self) -> Config:
-        return load_saved(self.folder / "config.yaml")
+        return files.retried(load_saved, self.folder / "config.yaml")
 
     def hold(self, names: list[str | None]) -> bool:
         """Link each task's checkpoint, where pruning does not reach. Return False if one is gone.

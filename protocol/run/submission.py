@@ -149,7 +149,7 @@ class Submission:
 
     @cached_property
     def config(self) -> Config:
-        return load_saved(self.config_path)
+        return files.retried(load_saved, self.config_path)
 
     @cached_property
     def origin(self) -> Origin:

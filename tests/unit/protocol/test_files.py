@@ -84,3 +84,11 @@ def test_an_append_that_is_tried_again_adds_its_lines_once(tmp_path, monkeypatch
     monkeypatch.setattr(Path, "open", fails_at_close)
     files.append(path, b"two\n")
     assert path.read_bytes() == b"one\ntwo\n"
+
+
+def test_a_whole_listing_takes_two_that_agree_and_is_never_empty(tmp_path, monkeypatch):
+    listings = iter([["a"], ["a", "b"], [], [], ["a", "b"], ["b", "a"]])
+    monkeypatch.setattr(os, "listdir", lambda folder: next(listings, []))
+    assert files.list_all(tmp_path) == ["a", "b"]
+    with pytest.raises(OSError, match="cut short"):
+        files.list_all(tmp_path)
