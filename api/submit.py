@@ -42,10 +42,10 @@ def submit(config: Config, config_file: Path | None = None) -> tuple[Run, Submis
         sources = [*data, *code.sources(), *model_sources(config.model.path, prepared.model)]
         sources += map(Path, filter(None, [config_file, config.cluster.template]))
         created = _create_folder(run, sources)
-        if config.tracking.send_samples is None and find_barriers(run.root, data):
-            # The data is private, and we cannot tell who reads the server.
-            config = config.with_values({"tracking.send_samples": False})
         try:
+            if config.tracking.send_samples is None and find_barriers(run.root, data):
+                # The data is private, and we cannot tell who reads the server.
+                config = config.with_values({"tracking.send_samples": False})
             with as_private_as(run.root):
                 files.copy_contents(prepared.rows, run.data)
                 model = freeze_run_model(run, config, prepared.model, prepared.facts)

@@ -72,9 +72,15 @@ class Run:
         self.root.mkdir(parents=True, exist_ok=True)
         if not files.create_folder(self.root / "attempts"):
             raise BadInput(f"run_dir {self.root} already holds another run")
-        for name in ("submissions", "code", "model", "weights", "checkpoints", "requests"):
-            files.create_folder(self.root / name)
-        self.reserve_space()
+        names = ("submissions", "code", "model", "weights", "checkpoints", "requests")
+        try:
+            for name in names:
+                files.create_folder(self.root / name)
+            self.reserve_space()
+        except OSError:
+            for name in (*names, ".reserve", "attempts"):  # or the path would be refused next time
+                files.remove(self.root / name)
+            raise
 
     def restore_folders(self) -> None:
         """Create again the folders that may be empty, which is why a cleaner may remove them."""
