@@ -11,7 +11,7 @@ from typing import Any
 
 from ..config.errors import BadInput
 from ..protocol import files
-from ..protocol.run.inventory import FileFacts, Listing, for_each, link_file
+from ..protocol.run.inventory import FileFacts, Listing, for_each, link_again, link_file
 from ..protocol.weights.manifest import read_header
 from .families import VISION_FAMILIES, family_of
 from .hub import SMALL_FILES, TEMPLATES, fetch_model, weight_names
@@ -59,10 +59,11 @@ def weight_files(folder: Path, key: str = "model.path") -> list[Path]:
     return [folder / name for name in names]
 
 
-def freeze_model(source: Path, target: Path) -> Listing:
+def freeze_model(source: Path, target: Path, earlier: Listing | None = None) -> Listing:
     """Copies a model into a run, because nodes are offline and may not see the hub's cache.
 
     The weights are linked unread where the filesystem allows it. Returns the facts of their files.
+    Those that the run has frozen before, and that `earlier` lists, are not copied a second time.
     """
     target.mkdir(parents=True, exist_ok=True)
     for path in small_files(source):
@@ -71,7 +72,8 @@ def freeze_model(source: Path, target: Path) -> Listing:
         _inline_templates(additional, target)
 
     def freeze(path: Path) -> FileFacts:
-        return link_file(path, target / path.name, needs_copy=not _stays_as_it_is(path))
+        again = link_again(path, target / path.name, earlier or {})
+        return again or link_file(path, target / path.name, needs_copy=not _stays_as_it_is(path))
 
     try:
         frozen = for_each(freeze, {path: path.stat().st_size for path in weight_files(source)})

@@ -124,7 +124,8 @@ def _submissions(run: Run) -> Iterator[_Finding]:
 
 
 def _model(run: Run, depth: float) -> Iterator[_Finding]:
-    for lost, finding in _inspect(model := parts.model_of(run), run.format > 1, depth):
+    model = parts.model_of(run, going_by_export=True)
+    for lost, finding in _inspect(model, run.format > 1, depth):
         if lost is None:
             yield finding
         else:

@@ -20,6 +20,7 @@ from ...models.files import freeze_model, locate_model, small_files, weight_file
 from ...protocol.run.access import restrict
 from ...protocol.run.directory import Facts, Run
 from ...protocol.run.inventory import Inventory, Listing, survey
+from ...protocol.run.parts import code_of
 from ...runtime.freezing import CodeSnapshot
 from . import log
 
@@ -66,9 +67,11 @@ class UserCode:
             _warn_of_links(snapshot.too_large, "it is too large")
             _warn_of_links(snapshot.credentials, "it seems to hold credentials")
         models = {target / f"model-{index}": name for index, name in enumerate(self.models)}
+        frozen = [part for last in run.submissions()[-1:] for part in code_of(run, last)]
+        earlier = {path: facts for part in frozen for path, facts in part.listing.items()}
         for copy, name in models.items():
             copies[name], originals[copy] = copy, self.models[name]
-            weights |= freeze_model(self.models[name], copy)
+            weights |= freeze_model(self.models[name], copy, earlier)
         if copies and target.is_relative_to(run.root / "code"):  # an evaluation uses it only once
             listing = _with_sources(survey(target, weights), originals)
             for path, facts in listing.items():

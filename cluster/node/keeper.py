@@ -67,11 +67,12 @@ def _run_agent(scratch: str, job_end: float | None, signals: list[int]) -> int:
     """Return the agent's exit status, once it and all its descendants are gone. `signals` gets
     an entry when the keeper is told to end."""
     command = children.python_command("cluster.node.agent", scratch, *sys.argv[1:])
-    agent = children.start_child(command)
+    agent, passed_on = children.start_child(command), 0
     while (ended := os.waitpid(-1, os.WNOHANG))[0] != agent.pid:
         if ended[0]:
             continue  # an orphan that we adopted
-        if signals:
+        if passed_on < len(signals):
+            passed_on += 1
             os.kill(agent.pid, signal.SIGTERM)
         if job_end:
             with suppress(OSError):

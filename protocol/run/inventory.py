@@ -10,14 +10,15 @@ import logging
 import math
 import os
 import secrets
+import shutil
 import stat
 from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import xxhash
 
@@ -109,11 +110,22 @@ class Inventory:
         This is left to a job, since a model may have hundreds of GB. It is done once, and again
         only for a file that has been touched. `tick` is called for each block, from any thread.
         """
-        sizes = {path: facts.size or 0 for path, facts in self.listing.items() if facts.sample}
-        try:
-            secured = for_each(lambda path: _secure(path, self.listing[path], tick), sizes)
-        except files.Damaged as error:
-            raise refusal(self.root, [str(error)]) from None
+        linked = {path: facts for path, facts in self.listing.items() if facts.sample}
+        before = {path: files.retried(os.stat, path) for path in linked}
+        sizes = {path: status.st_size for path, status in before.items()}
+        shared = [path for path in linked if linked[path].needs_copy and before[path].st_nlink > 1]
+        with _copies({path: sizes[path] for path in shared}, tick) as copies:
+            if shared and not copies:
+                log.warning("%s stays a link to its source, for lack of room", self.folder)
+                linked |= {path: replace(linked[path], needs_copy=None) for path in shared}
+
+            def secure(path: Path) -> FileFacts:
+                return _secure(path, linked[path], before[path], copies.get(path), tick)
+
+            try:
+                secured = for_each(secure, sizes)
+            except files.Damaged as error:
+                raise refusal(self.root, [str(error)]) from None
         if (listing := self.listing | secured) != self.listing:
             self.record(listing)
             self.listing = listing
@@ -219,43 +231,73 @@ def link_file(source: Path, target: Path, needs_copy: bool = False) -> FileFacts
     return replace(facts, sample=sample, modified=status.st_mtime_ns)
 
 
-def _secure(path: Path, facts: FileFacts, tick: Callable[[], None]) -> FileFacts:
-    before = files.retried(os.stat, path)
-    must_copy = facts.needs_copy and before.st_nlink > 1
-    if facts.hash and facts.modified == before.st_mtime_ns and not must_copy:
-        return facts
-    temporary = _temporary(path)
-    try:
-        found = _copy_if_room(path, temporary, tick) if must_copy else None
-        digest = found or files.retried(_hash, path, tick)
-        is_still = files.retried(os.stat, path).st_mtime_ns == before.st_mtime_ns
-        if not is_still or facts.hash not in (None, digest):
-            raise files.Damaged(f"{path} {_changed(facts, before)}")
-        if (
-            found
-        ):  # with the same time, it matches the manifest both before and after the next write
-            files.retried(lambda: os.utime(temporary, ns=(before.st_atime_ns, before.st_mtime_ns)))
-            files.rename(temporary, path)
-            files.sync_folder(path.parent)
-        elif must_copy:
-            log.warning("%s stays a link to %s, for lack of room", path, facts.source)
-            facts = replace(facts, needs_copy=None)
-    finally:
-        files.remove(temporary)
-    return replace(facts, hash=digest, modified=before.st_mtime_ns)
-
-
-def _copy_if_room(source: Path, target: Path, tick: Callable[[], None]) -> str | None:
-    """Returns the hash of the copy, or None if the disk is too full for it."""
-    for left_by_a_kill in source.parent.glob(f".{glob.escape(source.name)}.*"):
-        files.remove(left_by_a_kill)
-    try:
-        return copy_file(source, target, tick).hash
-    except OSError as error:
-        if not files.is_disk_full(error):
-            raise
-    files.remove(target)
+def link_again(source: Path, target: Path, earlier: Listing) -> FileFacts | None:
+    """Link to a file of `earlier` that was made from `source`, unless either has changed since."""
+    status = files.retried(os.stat, source)
+    for path, facts in earlier.items():
+        is_same = (facts.source, facts.modified) == (str(source), status.st_mtime_ns)
+        if is_same and not any(_damage(each, facts, QUICK) for each in (source, path)):
+            files.link(path, target)
+            return facts if path.samefile(source) else replace(facts, needs_copy=None)
     return None
+
+
+class _Copy(NamedTuple):
+    path: Path
+    hash: str | None
+
+
+@contextmanager
+def _copies(sizes: Mapping[Path, int], tick: Callable[[], None]) -> Iterator[dict[Path, _Copy]]:
+    """Copy all of these files to temporary names, or none: the checkpoints need the room more."""
+    temporaries = {path: _temporary(path) for path in sizes}
+
+    def copy(path: Path) -> _Copy:
+        return _Copy(temporaries[path], copy_file(path, temporaries[path], tick).hash)
+
+    def discard() -> None:
+        for temporary in temporaries.values():
+            files.remove(temporary)
+
+    def has_room(path: Path) -> bool:
+        total, _, free = files.retried(shutil.disk_usage, path)
+        return not total or sum(sizes.values()) <= free / 2  # some FUSE mounts report no size
+
+    for path in sizes:
+        for left_by_a_kill in path.parent.glob(f".{glob.escape(path.name)}.*"):
+            files.remove(left_by_a_kill)
+    try:
+        try:
+            copies = for_each(copy, sizes) if all(map(has_room, sizes)) else {}
+        except OSError as error:  # a quota does not show in the free space
+            if not files.is_disk_full(error):
+                raise
+            copies = {}
+            discard()
+        yield copies
+    finally:
+        discard()
+
+
+def _secure(
+    path: Path,
+    facts: FileFacts,
+    before: os.stat_result,
+    copy: _Copy | None,
+    tick: Callable[[], None],
+) -> FileFacts:
+    if facts.hash and facts.modified == before.st_mtime_ns and not copy:
+        return facts
+    digest = copy.hash if copy else files.retried(_hash, path, tick)
+    is_still = files.retried(os.stat, path).st_mtime_ns == before.st_mtime_ns
+    if not is_still or facts.hash not in (None, digest):
+        raise files.Damaged(f"{path} {_changed(facts, before)}")
+    if copy:
+        # With the same time, the copy matches the manifest both before and after its next write.
+        files.retried(lambda: os.utime(copy.path, ns=(before.st_atime_ns, before.st_mtime_ns)))
+        files.rename(copy.path, path)
+        files.sync_folder(path.parent)
+    return replace(facts, hash=digest, modified=before.st_mtime_ns)
 
 
 def _temporary(path: Path) -> Path:

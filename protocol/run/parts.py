@@ -17,8 +17,10 @@ def is_weights(path: Path) -> bool:
     return path.name.endswith((".safetensors", ".safetensors.index.json"))
 
 
-def model_of(run: Run) -> Inventory:
-    return Inventory(run.root, run.model, lambda: _guess_model(run.model, like=run.export))
+def model_of(run: Run, going_by_export: bool = False) -> Inventory:
+    """Users add files to an export, so what it suggests is worth a report, but never a refusal."""
+    like = run.export if going_by_export else run.model
+    return Inventory(run.root, run.model, lambda: _guess_model(run.model, like))
 
 
 def export_of(run: Run) -> Inventory:

@@ -62,8 +62,9 @@ def place_of(record: Path, folder: str) -> Place:
         original = files.read_listed(Path(folder, record.name))
     except (FileNotFoundError, NotADirectoryError):
         return "moved"
-    except PermissionError:  # it is somebody else's
-        return "copied"
+    except PermissionError:
+        # The path may lead here through its owner's private home. A copy belongs to its maker.
+        return "copied" if files.retried(os.stat, record).st_uid == os.getuid() else "here"
     return "copied" if original == files.read_listed(record) else "moved"
 
 

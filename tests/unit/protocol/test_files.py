@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from slurmrl.protocol import files
+from slurmrl.protocol.run.submission import place_of
 
 
 @pytest.fixture(autouse=True)
@@ -92,3 +93,14 @@ def test_a_whole_listing_takes_two_that_agree_and_is_never_empty(tmp_path, monke
     assert files.list_all(tmp_path) == ["a", "b"]
     with pytest.raises(OSError, match="cut short"):
         files.list_all(tmp_path)
+
+
+def test_a_run_that_its_owner_reaches_through_a_private_folder_is_no_copy(tmp_path, monkeypatch):
+    def forbidden(*paths):
+        raise PermissionError
+
+    (record := tmp_path / "origin.json").write_text("{}")
+    monkeypatch.setattr(os.path, "samefile", forbidden)
+    assert place_of(record, "/home/owner/scratch/run") == "copied"
+    monkeypatch.setattr(os, "getuid", lambda: record.stat().st_uid + 1)
+    assert place_of(record, "/home/owner/scratch/run") == "here"

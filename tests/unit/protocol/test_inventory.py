@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 
 import pytest
 import torch
@@ -10,7 +11,9 @@ from safetensors.torch import save
 from slurmrl.models.files import freeze_model
 from slurmrl.protocol import files
 from slurmrl.protocol.run import inventory
+from slurmrl.protocol.run.directory import Run
 from slurmrl.protocol.run.inventory import EVERY_BYTE, Inventory
+from slurmrl.protocol.run.parts import model_of
 
 FIRST, SECOND = (save({"w": torch.full([1 << 22], value)}) for value in (1.0, 2.0))
 
@@ -89,3 +92,56 @@ def test_without_room_for_a_copy_the_link_stays_and_is_guarded(source, monkeypat
     assert os.listdir(weights.parent) == [weights.name] and "stays a link" in caplog.text
     source.write_bytes(SECOND)
     assert model().find_damage()
+
+
+def test_a_copy_never_takes_most_of_the_free_space(source, monkeypatch):
+    model, weights = freeze(source)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: (1 << 40, 0, len(FIRST) * 3 // 2))
+    model().secure()
+    assert weights.samefile(source) and model().listing[weights].hash
+
+
+def test_a_quota_that_holds_only_some_shards_keeps_no_copy(tmp_path, monkeypatch):
+    sources = [tmp_path / name for name in ("a", "b")]
+    (folder := tmp_path / "run/model").mkdir(parents=True)
+    listing = {}
+    for path in sources:
+        path.write_bytes(FIRST)
+        listing[folder / path.name] = inventory.link_file(path, folder / path.name, needs_copy=True)
+    Inventory(folder.parent, folder).record(listing)
+
+    def sync(path):
+        if path.name.startswith(".b."):
+            raise OSError(errno.EDQUOT, os.strerror(errno.EDQUOT))
+
+    monkeypatch.setattr(files, "sync", sync)
+    Inventory(folder.parent, folder).secure()
+    assert sorted(os.listdir(folder)) == ["a", "b"]
+    assert all((folder / path.name).samefile(path) for path in sources)
+
+
+def test_refreshed_code_shares_the_copy_of_an_unchanged_model(source, monkeypatch):
+    model, weights = freeze(source)
+    model().secure()
+    root = weights.parents[1]
+    Inventory(root, root / "2").record(freeze_model(source.parent, root / "2", model().listing))
+    with monkeypatch.context() as patch:
+        forbid_reading_whole(patch)
+        Inventory(root, root / "2").secure()
+    assert (root / "2" / source.name).samefile(weights)
+    source.write_bytes(SECOND)
+    freeze_model(source.parent, root / "3", model().listing)
+    assert (root / "3" / source.name).read_bytes() == SECOND
+
+
+def test_a_file_added_to_the_export_of_format_1_is_not_asked_of_its_model(tmp_path):
+    run = Run(tmp_path)
+    for folder in (run.model, run.export):
+        folder.mkdir()
+        (folder / "config.json").write_text("{}")
+        (folder / "model.safetensors").write_bytes(FIRST)
+    (run.export / "chat_template.jinja").write_text("")
+    assert not model_of(run).find_damage()
+    assert list(model_of(run, going_by_export=True).find_damage()) == [
+        run.model / "chat_template.jinja"
+    ]
