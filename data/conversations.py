@@ -1,6 +1,7 @@
 """Rows of SFT, DPO and reward models as token sequences, with the spans that the loss counts."""
 
 import operator
+import math
 from collections.abc import Iterable
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
@@ -112,7 +113,14 @@ class Conversations:
             if self._method == "reward_model":
                 counted = [[end - 1, end]]
             else:
-                turns = (chat.turn_tokens(s, text.ids, text.offsets, self._stops) for s in spans)
+                # A reply that goes on past these tokens does not end at a stop token among them.
+                seen = max(stop for _, stop in text.offsets[-2:]) if start else math.inf
+                turns = (
+                    chat.turn_tokens(
+                        s, text.ids, text.offsets, self._stops if s.stop <= seen else ()
+                    )
+                    for s in spans
+                )
                 counted = [[turn.start, turn.stop] for turn in turns if turn]
                 if start:  # an empty span stands for the replies in the rest
                     counted.append([end, end])

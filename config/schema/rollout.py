@@ -35,7 +35,7 @@ class Rollout:
     Default: [from the model](training.md#the-longest-completion)."""
     temperature: Annotated[float, _TEMPERATURES, RESUME | EVAL] = 1.0
     """The temperature of sampling, and of the trainer's log-probs."""
-    max_staleness: Annotated[int, Bounds(ge=0, le=10_000)] = 1
+    max_staleness: Annotated[int, Bounds(ge=0, le=10**6)] = 1
     """How many steps old a trained token may be. With 0, the roles take turns."""
     sleep: bool | None = None
     """Under `shared`, vLLM frees its memory for each update. Default: [planned](memory.md)."""

@@ -131,7 +131,8 @@ def _walk(folder: Path, above: tuple[str, ...] = ()) -> Iterator[Path]:
     """Yield the files under a folder. Links are followed, except back to a folder `above`."""
     if (real := os.path.realpath(folder)) not in above:
         for path in _entries(folder):
-            yield from _walk(path, (*above, real)) if _is_folder(path) else [path]
+            if not _is_hidden(PurePath(path.name)):  # a .venv alone may hold 100,000 files
+                yield from _walk(path, (*above, real)) if _is_folder(path) else [path]
 
 
 def _entries(folder: Path) -> list[Path]:

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from ...config.errors import BadInput, Fatal
-from ...config.limits import LARGEST_REWARD, REWARD_RANGE
+from ...config.limits import LARGEST_REWARD, REWARD_RANGE, ROW_IMAGES
 from ...data.group import ToolUse
 from ...data.order import derive_seed
 from ...models.images import (
@@ -23,7 +23,6 @@ from .transcript import MAX_TOKENS, ModelCall, OverLimit, Prompter, without_retr
 
 _CALLS_A_TURN = 4
 """Retries count as no turn, so the calls have a limit of their own: this many for each turn."""
-_MOST_IMAGES = 1024
 _MOST_GROUP_IMAGES = 32_767  # the ids of their features are int32
 _MAX_TURNS = "environment.max_turns"
 
@@ -81,8 +80,8 @@ class Episode:
             retried = f"with its retries, the episode has made {_CALLS_A_TURN} calls for each of"
             raise OverLimit(retried, _MAX_TURNS, limits.max_turns)
         images = self._images.get(asked["base"], 0) + len(image_names(asked["messages"]))
-        if images > _MOST_IMAGES:
-            raise BadInput(f"the conversation has more images than the limit of {_MOST_IMAGES:,}")
+        if images > ROW_IMAGES:
+            raise BadInput(f"the conversation has more images than the limit of {ROW_IMAGES:,}")
         base, added = self._calls.get(asked["base"]), map_images(asked["messages"], self._store)
         call = self._prompter.call(number, base, added, asked["tools"], self._pictures)
         if (room := self._prompter.max_tokens - len(call.prompt)) < 1:

@@ -195,6 +195,14 @@ def test_a_cut_is_the_same_without_tokenizing_the_rest(shape, limit):
     assert list(whole(cut(starts, limit, scores))) == list(plainly_cut(full, limit, scores))
 
 
+def test_a_cut_reply_is_not_ended_by_a_stop_token_inside_it():
+    tokenizer = tokenizer_for(tiny.TEMPLATE)
+    reply = f"a{tokenizer.decode([2])}{'long' * 2000}"
+    turns = [{"role": "user", "content": "q"}, {"role": "assistant", "content": reply}]
+    (found,) = whole(cut(sequences(tokenizer, turns, limit=100, cuts=True), 100, scores=False))
+    assert 2 in found["token_ids"][found["spans"][0][0] :] and found["spans"][-1][1] == 100
+
+
 def test_a_cut_keeps_a_sequence_whose_start_was_in_one_that_it_drops():
     first = {"token_ids": [1, 2, 3], "spans": [[1, 3]]}
     dropped = {"shared": 1, "token_ids": [4, 5, 6, 7, 8], "spans": [[5, 6]]}
