@@ -115,7 +115,7 @@ class Disk:
         self.recover()
 
     def recover(self):
-        self.lasting = None
+        self.lasting = {}
 
     def watched(self, target, dir_fd=None):
         """The absolute path of a name or a descriptor, if its calls are subject to faults."""
@@ -130,24 +130,20 @@ class Disk:
         return path if f"{path}/".startswith(self.roots) else None
 
     def fault_at(self, site):
-        if self.lasting:
-            fault, name, victim, began = self.lasting
-            is_full = FAULTS[fault] is NEED_SPACE
-            is_forgotten = not is_full and machine.now > self.last_met + PAUSE_SECONDS
-            if is_forgotten or machine.now > began + LASTING_SECONDS:
-                self.recover()
-            elif (
-                site.call in NEED_SPACE
-                if is_full
-                else (site.name, machine.process) == (name, victim)
-            ):
-                self.last_met = machine.now
-                return fault
-        if (fault := self.choose(site)) and fault.endswith("lasting"):
-            self.lasting, self.last_met = (
-                (fault, site.name, machine.process, machine.now),
-                machine.now,
+        here, now = (site.name, machine.process), machine.now
+        self.lasting = {key: each for key, each in self.lasting.items() if now <= each[1]}
+        key = here if here in self.lasting or site.call not in NEED_SPACE else "everywhere"
+        if key in self.lasting:
+            fault, _, latest = self.lasting[key]
+        elif (fault := self.choose(site)) and fault.endswith("lasting"):
+            key, latest = (
+                "everywhere" if FAULTS[fault] is NEED_SPACE else here,
+                now + LASTING_SECONDS,
             )
+        else:
+            return fault
+        until = min(latest, now + PAUSE_SECONDS) if key == here else latest
+        self.lasting[key] = fault, until, latest
         return fault
 
     def call(self, name, path, act, on_failure=None):

@@ -19,6 +19,7 @@ from .machine import machine
 OUTCOMES = "no restart", "restarted by itself", "resumed or repeated", "failed"
 SURVIVED, RESTARTED, REPEATED, FAILED = OUTCOMES
 MOST_RESTARTS = 20
+MILD = ("short", "empty", "empty lasting", "misreport")  # these should cost no restart anywhere
 
 
 class Case(NamedTuple):
@@ -49,7 +50,8 @@ class Trial:
         for case in cases:
             self.waiting.setdefault(case.site.name, []).append(case)
         self.sites, self.outcomes, self.retries = {}, {}, Counter()
-        self.last = self.victim = None
+        self.last, self.victim, self.struck = None, None, set()
+        self.victims = {}
         self.last_time, self.failed_commands = 0.0, 0
 
     def choose(self, site):
@@ -62,6 +64,8 @@ class Trial:
         self.last, self.victim, self.last_time = case, machine.process, machine.now
         self.outcomes[case], self.failed_commands = SURVIVED, 0
         self.retries[retry_loop(site)] += 1
+        self.struck.add(site.name)
+        self.victims[self.victim] = case
         return case.fault
 
     def may_begin(self, case):
@@ -73,14 +77,17 @@ class Trial:
             return len(self.outcomes) < MOST_RESTARTS
         if self.last in self.suspects or case in self.suspects:
             return False
-        is_settled = not disk.lasting and machine.now > self.last_time + 0.01
-        is_tolerated = case.fault.startswith(("short", "empty")) or family(case) in self.tolerant
-        return is_settled and is_tolerated and self.victim.returncode in (None, 0)
+        if not is_tolerated(case, self.tolerant) or self.victim.returncode not in (None, 0):
+            return False
+        if case.fault in MILD and self.last.fault in MILD:
+            return case.site.name not in self.struck
+        return not disk.lasting and machine.now > self.last_time + 0.01
 
     def on_start(self, process):
-        is_successor = self.last and process.module == self.victim.module and self.victim.returncode
-        if is_successor and self.outcomes[self.last] == SURVIVED:
-            self.recovered(RESTARTED)
+        for victim, case in self.victims.items():
+            if victim.module == process.module and victim.returncode:
+                self.last = case
+                self.recovered(RESTARTED)
 
     def on_repeat(self):
         """Returns whether there is hope: a command without a fault must not fail."""
@@ -91,7 +98,8 @@ class Trial:
 
     def recovered(self, outcome):
         disk.recover()
-        self.outcomes[self.last] = outcome
+        del self.outcomes[self.last]  # it goes after all that the restart may have masked
+        self.outcomes[self.last], self.victims = outcome, {}
 
     def sort_out(self):
         """Returns the outcomes that are proven, and the cases that may have caused a restart."""
@@ -114,7 +122,11 @@ def retry_loop(site):
 
 def family(case):
     """Faults that a call site will probably treat alike."""
-    return case.site.name, case.fault == "crash", case.fault == "misreport"
+    return case.site.name, case.fault == "crash", case.fault.startswith(("ENOSPC", "EDQUOT"))
+
+
+def is_tolerated(case, tolerant):
+    return case.fault in MILD or family(case) in tolerant
 
 
 def difference(found, expected):
@@ -166,20 +178,23 @@ class Sweep:
             problem = "the story did not reach this site again"
         return case, FAILED if problem else trial.outcomes[case], problem
 
+    def group(self, case):
+        """Cases of one group can share a run. Those that need a restart stay among themselves."""
+        kind = self.stories[case.story].kind
+        if case.is_absorbed or case.fault in MILD:
+            return kind, "absorbed" if case.is_absorbed else "mild"
+        return kind, "tolerated" if family(case) in self.tolerant else "restarts"
+
     def run(self, cases, until):
         """Yields each case with its outcome, and with the problem if it failed."""
         waiting = dict.fromkeys(cases)
         while waiting and not until():
             first = next(iter(waiting))
-            kind = self.stories[first.story].kind
-            alike = [
-                c
-                for c in waiting
-                if c.is_absorbed == first.is_absorbed and self.stories[c.story].kind == kind
-            ]
+            group = self.group(first)
+            alike = [case for case in waiting if self.group(case) == group]
             trial, problem = self.attempt(first.story, alike)
             if problem or not trial.outcomes:
-                results = list(self.blame(list(trial.outcomes) or [first], problem))
+                results = list(self.blame(first.story, list(trial.outcomes) or [first], problem))
             else:
                 proven, suspects = trial.sort_out()
                 results = [(case, outcome, None) for case, outcome in proven.items()]
@@ -191,12 +206,17 @@ class Sweep:
                 waiting.pop(case, None)
                 if outcome != SURVIVED:
                     self.tolerant.discard(family(case))
-                elif not case.is_absorbed:
+                elif not case.is_absorbed and case.fault not in MILD:
                     self.tolerant.add(family(case))
                 yield case, outcome, problem
 
-    def blame(self, cases, problem):
-        """Try the cases of a failed run one by one, the last first, until one fails."""
+    def blame(self, story, cases, problem):
+        """Halve the cases of a failed run, and then try them one by one until one fails."""
+        while len(cases) > MOST_RESTARTS:
+            halves = cases[: len(cases) // 2], cases[len(cases) // 2 :]
+            if not (half := next((h for h in halves if self.attempt(story, h)[1]), None)):
+                break
+            cases = half
         for case in reversed(cases):
             yield (result := self.alone(case))
             if result[1] == FAILED:
