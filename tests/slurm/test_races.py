@@ -202,6 +202,16 @@ def test_a_run_that_was_moved_in_the_queue_keeps_its_job_until_it_is_stopped(run
     assert not run.root.exists()
 
 
+def test_a_job_whose_run_is_moved_ends_and_does_not_requeue(run, cluster):
+    waits = "touch began; until test -d moved; do sleep 0.1; done; exit 1"
+    (job,) = queue(run, "cluster.sbatch.hold=null", f"cluster.setup={waits}").job_ids()
+    wait_for("the job to start", Path("began").exists)
+    moved = Run(run.root.rename("moved"))
+    wait_for("an empty queue", lambda: not cluster.jobs(), 60)
+    assert "is gone" in (moved.submission(2).folder / f"slurm-{job}.log").read_text()
+    assert queue(moved).job_ids() == cluster.jobs() and not run.root.exists()
+
+
 def test_jobs_are_recognized_behind_a_link_with_an_odd_name(run, cluster):
     Path("100%j é").symlink_to(run.root)
     linked = Run(Path("100%j é"))
