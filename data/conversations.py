@@ -1,7 +1,7 @@
 """Rows of SFT, DPO and reward models as token sequences, with the spans that the loss counts."""
 
-import operator
 import math
+import operator
 from collections.abc import Iterable
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
