@@ -1,6 +1,6 @@
 """Checking a whole run directory, and working out what can still be done with it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -21,6 +21,7 @@ from . import history
 from .ledger import find_breaches
 
 _UNREADABLE = (files.Damaged, Fatal, BadInput, OSError)
+_PROVISOS = {"code": " if you have your files", "data": " if the data's sources are unchanged"}
 _NEEDLESS = "Delete it, since the run can do without it."
 
 
@@ -41,7 +42,8 @@ def find_problems(run: Run, quick: bool = False) -> Iterator[str]:
     findings: list[_Finding] = []
     depth = QUICK if quick else EVERY_BYTE
     contents = (partial(check, depth=depth) for check in (_model, _data, _code, _folders, _export))
-    checks = (_submissions, _attempts, _pointers, *contents, _evaluations, _promise)
+    checks: list[Callable[[Run], Iterator[_Finding]]] = [_submissions, _attempts, _pointers]
+    checks += [*contents, _evaluations, _promise]
     for check in checks:
         try:
             findings.extend(check(run))
@@ -76,8 +78,8 @@ def _options(run: Run, costs: set[object]) -> Iterator[str]:
     if "resume" not in costs and (best or not lineage):
         flags = f" --from-step {best}" if lineage and not is_newest else ""
         flags += " --refresh-code" if "code" in costs else ""
-        proviso = " if the data's sources are unchanged" if "data" in costs else ""
-        yield f"`resume{flags}`{proviso}"
+        provisos = " and".join(text for cost, text in _PROVISOS.items() if cost in costs)
+        yield f"`resume{flags}`{provisos}"
     if best:
         yield "`export`" if is_newest else f"`export --step {best}`"
 

@@ -97,7 +97,7 @@ def test_a_lost_file_whose_source_has_changed_is_refused_and_nothing_starts(copy
         succeeded, error = call_here("resume trainer.steps=5", copy.run.root)
     finally:
         rewards.write_text(original)
-    assert f"{lost} is missing. Can still do: `resume --refresh-code`, `export`." in report
+    assert f"{lost} is missing. Can still do: `resume --refresh-code` if you have" in report
     assert not succeeded and f"{lost} is missing" in error and len(copy.run.submissions()) == 1
 
 
