@@ -4,8 +4,8 @@
 another way to call tools, subclass `ChatFormat` and pick it there.
 """
 
-import math
 import re
+import sys
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -103,7 +103,7 @@ class ChatFormat:
         Nothing predicts a text's first token, and what follows a stop token is the template's.
         """
         # A token that the tokenizer adds has the offsets (0, 0), also at the end of the text.
-        first = bisect_right(offsets, span.start, key=lambda pair: pair[1] or math.inf)
+        first = bisect_right(offsets, span.start, key=lambda pair: pair[1] or sys.maxsize)
         near = range(max(first, 1), bisect_left(offsets, span.stop, key=lambda pair: pair[0]))
         inside = [i for i in near if offsets[i][1] > span.start and offsets[i][0] < span.stop]
         if not inside:
