@@ -1,6 +1,6 @@
 """Preparing data at ten times the rows and the turns, and the limits of data, configs and models.
 
-    python benchmarks/cpu/growth/rows_and_turns.py [rows] [turns] [limits]
+    python benchmarks/cpu/growth/rows_and_turns.py [rows] [pages] [turns] [limits]
 
 `check` and submission spend seconds on importing transformers, which would hide a square. So the
 preparation is also measured alone.
@@ -42,6 +42,13 @@ TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"
 CHAT_MODELS = ("qwen2_5", "qwen3", "glm5")
 SFT = ("algorithm.name=sft", "rewards=[]", "data.eval=null")
 MIB = 1 << 20
+
+
+def apart(function):
+    """Call it in a fork, so that no later work finds its imports, or reuses its memory."""
+    process = multiprocessing.get_context("fork").Process(target=function)
+    process.start()
+    process.join()
 
 
 def make_models():
@@ -111,8 +118,12 @@ def on_files(count):
 
 def on_large_rows(rows_a_page, count):
     """Rows of 8 MB. Left to itself, pyarrow puts up to 1,024 rows into one page."""
-    texts = pa.array((f"{n} {'x' * 8_000_000}" for n in range(count)), pa.large_string())
-    parquet.write_table(pa.table({"prompt": texts}), "a.parquet", write_batch_size=rows_a_page)
+
+    def make():
+        texts = pa.array((f"{n} {'x' * 8_000_000}" for n in range(count)), pa.large_string())
+        parquet.write_table(pa.table({"prompt": texts}), "a.parquet", write_batch_size=rows_a_page)
+
+    apart(make)
     return reading("a.parquet")
 
 
@@ -123,6 +134,9 @@ def measure_rows():
     growth("preparing files", 300, on_files)
     growth("`check` of rows", 3000, partial(on_rows, checking, "jsonl"))
     growth("submitting rows", 3000, partial(on_rows, submitting, "jsonl"))
+
+
+def measure_pages():
     growth("reading Parquet with a page for each row of 8 MB", 20, partial(on_large_rows, 1))
     growth("reading Parquet with one page for all rows of 8 MB", 20, partial(on_large_rows, 1024))
 
@@ -259,14 +273,17 @@ def measure_limits():
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        maker = multiprocessing.get_context("fork").Process(target=make_models)  # it needs torch
-        maker.start()
-        maker.join()
+        apart(make_models)
         hide_torch()
         load_tokenizer_and_config(Path("qwen3"))
         tiny.make_project(Path(), Path("qwen2_5").absolute())
         Path("prepared").mkdir()
-        parts = {"rows": measure_rows, "turns": measure_turns, "limits": measure_limits}
+        parts = {
+            "rows": measure_rows,
+            "pages": measure_pages,
+            "turns": measure_turns,
+            "limits": measure_limits,
+        }
         for part in sys.argv[1:] or parts:
             parts[part]()
     finish()
