@@ -14,7 +14,7 @@ class Gymnasium:
         self,
         id: str,
         actions: list[str] | None = None,
-        invalid_reward: float = -0.1,
+        invalid_reward: float = 0.0,
         **options: Any,
     ) -> None:
         import gymnasium

@@ -299,7 +299,7 @@ def test_gymnasium_is_played_in_words(tmp_path, chat_model):
     with Stage(tmp_path, chat_model, ROW, settings) as stage:
         sample = stage.play(in_turn("upset", "Not down. Right!"))[0].samples[0]
     assert sample.episode.conversation[0]["content"].endswith("[S]G\nFH")
-    assert sample.episode.turn_rewards == [-0.1, 1]
+    assert sample.episode.turn_rewards == [0, 1]  # a penalty would make babbling a way out
 
 
 def test_the_simulated_user_of_the_example(tmp_path, chat_model):
