@@ -31,4 +31,4 @@ def test_it_finds_a_failed_listing_that_reads_as_empty():
 def test_it_finds_a_batch_that_is_saved_as_consumed_without_its_update():
     status, output = inject("--stories", "reward", "--sample", "0", put_back="consumed_batch")
     assert status == 1, output
-    assert "the story reward goes wrong" in output or "verify: " in output, output
+    assert "tickets 1 to 9 were taken, but never trained on" in output, output

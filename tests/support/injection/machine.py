@@ -168,7 +168,6 @@ class Process:
         for name in re.findall(r"\n(_user_.*)", "\n".join(sys.modules)):
             del sys.modules[name]  # each process reads the user's code for itself
         sys.modules["slurmrl.runtime.user_code"]._folders.clear()
-        sys.path[:] = dict.fromkeys(sys.path)
         try:
             prepare and prepare()
             exec(*main_of(self.module))
@@ -474,7 +473,12 @@ def install(write_log):
             _exit=exit_now,
             register_at_fork=nothing,
         ),
-        Altered(sys, argv=property(lambda: machine.process.argv), setswitchinterval=nothing),
+        Altered(
+            sys,
+            argv=property(lambda: machine.process.argv),
+            path=property(sys.path.copy),  # or one process's folders would be searched by all
+            setswitchinterval=nothing,
+        ),
         Altered(
             time,
             sleep=machine.sleep,
