@@ -168,12 +168,14 @@ class User:
         if problems := results.verify(run):
             raise Lost(f"verify: {problems}")
         kept = checkpoints.checkpoints_by_step(run)
+        hooked = [path.name for path in self.root.parent.glob("tmp/hooked-*")]
+        awaiting = checkpoints.Checkpoints(run, None, None).awaiting_hook()
         rows = history.metrics(run)
         fields = ("step", "tickets", "dropped", "loss", "reward", "eval_reward", "eval_loss")
         return self.found | {
             "state": self.state,
             "export": digests(run.export),
-            "hooked": sorted(path.name for path in self.root.parent.glob("tmp/hooked-*")),
+            "hooked or kept for it": {name[-1] for name in (*hooked, *awaiting)},
             "manifests": [list(part(run).read()) for part in (model_of, data_of, export_of)],
             "metrics": [{name: row[name] for name in fields if name in row} for row in rows],
             "samples": [
