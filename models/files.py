@@ -11,7 +11,8 @@ from typing import Any
 
 from ..config.errors import BadInput
 from ..protocol import files
-from ..protocol.run.inventory import FileFacts, Listing, for_each, link_again, link_file
+from ..protocol.run.copies import link_again, link_file
+from ..protocol.run.file_facts import FileFacts, Listing, for_each
 from ..protocol.weights.manifest import read_header
 from .families import VISION_FAMILIES, family_of
 from .hub import SMALL_FILES, TEMPLATES, fetch_model, weight_names

@@ -127,9 +127,14 @@ def parse_record(content: bytes, build: Callable[..., T], path: Path) -> T:
         raise Damaged(f"{path} is damaged: {error}") from None
 
 
+def hidden_name(path: Path) -> Path:
+    """A new name beside `path` for unfinished work, which `list_names` does not show."""
+    return path.with_name(f".{path.name}.{secrets.token_hex(8)}")
+
+
 def write_atomic(path: Path, content: bytes, durable: bool = True) -> None:
     """Readers see the old content or the new. With `durable`, also after a power cut."""
-    temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    temporary = hidden_name(path)
 
     def write() -> None:
         with temporary.open("wb") as file:

@@ -12,7 +12,8 @@ from ..models.trained_weights import trained_weights
 from ..protocol import files
 from ..protocol.run import parts
 from ..protocol.run.directory import Run
-from ..protocol.run.inventory import EVERY_BYTE, QUICK, Inventory
+from ..protocol.run.file_facts import EVERY_BYTE, QUICK
+from ..protocol.run.inventory import Inventory
 from ..protocol.run.side import SideFolder
 from ..protocol.weights import checkpoints
 from ..protocol.weights.manifest import all_damage, find_loss, is_sealed, read_manifest

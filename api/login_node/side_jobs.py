@@ -112,11 +112,13 @@ def choose_checkpoints(run: Run, steps: str, flag: str) -> dict[int, str | None]
 
 def hold_checkpoints(side: SideFolder, steps: str, flag: str) -> None:
     """Link the chosen checkpoints into the job's folder, where pruning does not reach them."""
-    names = None
-    # A live run may prune one between the choice and the links. Then the next choice differs.
-    while names != (names := list(choose_checkpoints(side.run, steps, flag).values())):
+    tried = None
+    # A live run may prune one between the choice and the links, and then the next choice differs.
+    # The same choice twice means that a checkpoint is damaged.
+    while (names := list(choose_checkpoints(side.run, steps, flag).values())) != tried:
         if side.hold(names):
             return
+        tried = names
     losses = (find_loss(side.run.checkpoints / name) for name in names if name)
     raise refusal(side.run.root, [*filter(None, losses)])
 

@@ -19,7 +19,8 @@ from ...models.checks import describe_as_scorer
 from ...models.files import freeze_model, locate_model, small_files, weight_files
 from ...protocol.run.access import restrict
 from ...protocol.run.directory import Facts, Run
-from ...protocol.run.inventory import Inventory, Listing, survey
+from ...protocol.run.file_facts import Listing, survey
+from ...protocol.run.inventory import Inventory
 from ...protocol.run.parts import code_of
 from ...runtime.freezing import CodeSnapshot
 from . import log

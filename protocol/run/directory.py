@@ -14,7 +14,8 @@ from ...config.schema import Config
 from .. import files
 from .access import as_private_as
 from .attempt import Attempt, AttemptRecord
-from .inventory import FileFacts, Inventory, Listing, survey
+from .file_facts import FileFacts, Listing, survey
+from .inventory import Inventory
 from .memory import MemoryPlan
 from .submission import Submission
 

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from .. import files
 from .directory import Run
-from .inventory import SIZES, FileFacts, Inventory, Listing
+from .file_facts import SIZES, FileFacts, Listing
+from .inventory import Inventory
 from .submission import Submission
 
 _INDEX = "model.safetensors.index.json"

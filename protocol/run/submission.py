@@ -5,7 +5,6 @@ A *launch* is one start of the agents. A requeue is a new launch of the same sub
 
 import errno
 import os
-import secrets
 import socket
 from contextlib import suppress
 from dataclasses import dataclass
@@ -115,7 +114,7 @@ class Submission:
 
     def draft(self) -> "Submission":
         """Create a hidden folder in which to write this submission, before `publish`."""
-        folder = self.folder.with_name(f".{self.folder.name}.{secrets.token_hex(8)}")
+        folder = files.hidden_name(self.folder)
         for each in (folder.parent, folder):
             files.create_folder(each)
         return Submission(folder, self.number, self._requests)
@@ -138,7 +137,7 @@ class Submission:
 
     def withdraw(self) -> None:
         """Remove a submission that was not queued. Other commands see all of it or nothing."""
-        hidden = self.folder.with_name(f".{self.folder.name}.{secrets.token_hex(8)}")
+        hidden = files.hidden_name(self.folder)
         files.rename(self.folder, hidden)
         files.remove(hidden)
         if self.folder.parent.name != "extra":  # or they would stop the next of this number

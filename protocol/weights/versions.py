@@ -9,7 +9,7 @@ from typing import Any
 from .. import files
 from ..run.attempt import Attempt
 from ..run.directory import Run
-from ..run.inventory import FileFacts, survey
+from ..run.file_facts import FileFacts, survey
 from ..run.parts import export_of, is_weights, model_of
 from .manifest import find_damage, is_sealed, read_manifest, remove_sealed
 

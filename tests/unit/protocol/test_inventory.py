@@ -10,9 +10,10 @@ from safetensors.torch import save
 
 from slurmrl.models.files import freeze_model
 from slurmrl.protocol import files
-from slurmrl.protocol.run import inventory
+from slurmrl.protocol.run import copies, file_facts
 from slurmrl.protocol.run.directory import Run
-from slurmrl.protocol.run.inventory import EVERY_BYTE, Inventory
+from slurmrl.protocol.run.file_facts import EVERY_BYTE
+from slurmrl.protocol.run.inventory import Inventory
 from slurmrl.protocol.run.parts import model_of
 
 FIRST, SECOND = (save({"w": torch.full([1 << 22], value)}) for value in (1.0, 2.0))
@@ -34,7 +35,10 @@ def freeze(source):
 
 
 def forbid_reading_whole(monkeypatch):
-    monkeypatch.setattr(inventory, "_blocks", lambda path, tick: pytest.fail(f"it read {path}"))
+    for module in (copies, file_facts):
+        monkeypatch.setattr(
+            module, "read_blocks", lambda path, tick: pytest.fail(f"it read {path}")
+        )
 
 
 def test_the_login_node_reads_no_large_file_and_a_job_reads_it_once(source, monkeypatch):
@@ -107,7 +111,7 @@ def test_a_quota_that_holds_only_some_shards_keeps_no_copy(tmp_path, monkeypatch
     listing = {}
     for path in sources:
         path.write_bytes(FIRST)
-        listing[folder / path.name] = inventory.link_file(path, folder / path.name, needs_copy=True)
+        listing[folder / path.name] = copies.link_file(path, folder / path.name, needs_copy=True)
     Inventory(folder.parent, folder).record(listing)
 
     def sync(path):
