@@ -41,7 +41,7 @@ def load_model(
 ) -> Any:
     """Loads a model for the trainer: without dropout, and with packed attention if it can pack.
 
-    The caller must have registered `PACKED_ATTENTION`, as `trainers.text.attention` does.
+    The caller must have registered `PACKED_ATTENTION`, as `trainers.text.layers.attention` does.
     `settings` is DeepSpeed's config. Under ZeRO-3 the model is born sharded, and each rank reads
     only its shards. With `scores`, its head gives one number in place of logits. With `spreads`,
     its layers are spread over all GPUs, and it does not pack. Without `images` it has no tower.

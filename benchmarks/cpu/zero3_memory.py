@@ -53,7 +53,7 @@ def run_rank(folder: Path) -> None:
     from slurmrl.models.loading import load_model
     from slurmrl.trainers.parallel import storage, zero
     from slurmrl.trainers.state.writer import StateWriter
-    from slurmrl.trainers.text import attention  # noqa: F401 (registers the packed attention)
+    from slurmrl.trainers.text.layers import attention  # noqa: F401 (registers the packed attention)
 
     rank = int(os.environ["RANK"])
     torch.distributed.init_process_group("gloo", f"file://{folder}/meet", None, RANKS, rank)

@@ -20,10 +20,11 @@ from ...models.loading import (
 from ...models.vision import vision_of_run
 from ...models.vision.embedding import Embedder, Shown
 from ...runtime.device import compiler_works
-from . import attention, packing, recurrence  # noqa: F401 (`attention` registers itself)
+from . import packing
 from .batching import MicroBatch, completions_of
 from .head import Head, read_logits
-from .routing import Routing
+from .layers import attention, recurrence  # noqa: F401 (`attention` registers itself)
+from .layers.routing import Routing
 
 # Without this, that fusion would compile again for each range of token counts.
 _COMPILER_OPTIONS = {"triton.mix_order_reduction_non_strict_mode": True}

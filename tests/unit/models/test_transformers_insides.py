@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 from slurmrl.models import loading
 from slurmrl.models.families import family_of
-from slurmrl.trainers.text import attention  # noqa: F401 (registers the packed attention)
+from slurmrl.trainers.text.layers import attention  # noqa: F401 (registers the packed attention)
 
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 

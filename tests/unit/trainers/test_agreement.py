@@ -10,8 +10,9 @@ from plain import assert_same_loss_and_gradients, make_pair, make_trees
 from slurmrl.config.errors import Fatal
 from slurmrl.models import families
 from slurmrl.models.families.base import PlainAttention
-from slurmrl.trainers.text import attention, packing
+from slurmrl.trainers.text import packing
 from slurmrl.trainers.text.agreement import confirm
+from slurmrl.trainers.text.layers import attention
 
 MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 32, "mamba_d_state": 16, "mamba_chunk_size": 8}
 NO_ENTRY = {

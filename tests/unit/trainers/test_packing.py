@@ -17,8 +17,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from slurmrl.models.loading import load_model
 from slurmrl.trainers.metrics.flops import Flops
-from slurmrl.trainers.text import attention, head
+from slurmrl.trainers.text import head
 from slurmrl.trainers.text.batching import Tree, TreeCompletion
+from slurmrl.trainers.text.layers import attention
 
 
 @pytest.mark.parametrize("family", ["qwen3_next", "nemotron_h", "gpt_oss", "gemma2"])

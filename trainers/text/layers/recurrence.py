@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from torch.nn.functional import pad, silu, softplus
 
-from ...models.families.hybrids import Recurrences
-from .packing import Runs, Segments
+from ....models.families.hybrids import Recurrences
+from ..packing import Runs, Segments
 
 log = logging.getLogger("slurmrl")
 _CHUNK = 64

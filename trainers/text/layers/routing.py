@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...config.errors import Fatal
-from ...models.families import family_of
-from ..parallel.mesh import Mesh
-from .batching import MicroBatch, completions_of
-from .packing import upload
+from ....config.errors import Fatal
+from ....models.families import family_of
+from ...parallel.mesh import Mesh
+from ..batching import MicroBatch, completions_of
+from ..packing import upload
 
 
 class Routing:

@@ -19,9 +19,9 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
-from ...models.loading import PACKED_ATTENTION
-from ...runtime.device import compiler_works
-from .packing import Segments, upload
+from ....models.loading import PACKED_ATTENTION
+from ....runtime.device import compiler_works
+from ..packing import Segments, upload
 
 _GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 _WIDEST_FLASH_HEAD, _FLEX_TILE = 256, 128
