@@ -30,6 +30,11 @@ class Block:
     def tickets(self) -> range:
         return range(self.first, self.first + self.count)
 
+    @property
+    def cache_scope(self) -> str:
+        """Blocks of one scope accept the same weights, and so each other's KV cache too."""
+        return self.pinned or f"{self.attempt}-since-v{self.version}"
+
 
 @dataclass(frozen=True)
 class Pointer:

@@ -159,29 +159,20 @@ class VllmEngine:
         version = self._versions_in_flight.pop(0) if self._versions_in_flight else self._version
         finished: Finished = []
         for output in self._core.get_output().outputs:
-            if (completion := self._running.get(output.request_id)) is None:
+            name = output.request_id
+            if (completion := self._running.get(name)) is None:
                 continue  # aborted
-            if len(output.new_token_ids) != 1:
-                raise RuntimeError(f"vLLM ended a request early: {output.finish_reason}")
-            completion.token_ids += output.new_token_ids
-            completion.logprobs.append(output.new_logprobs.logprobs.item(0))
-            if not self._adapter:
-                completion.versions.append(version)
-            pending = self._pending[output.request_id]
-            request = pending.request
-            if request.top:  # the sampled token comes first
-                scores, top = output.new_logprobs, slice(1, 1 + request.top)
-                completion.top.append((scores.logprob_token_ids[0, top], scores.logprobs[0, top]))
-            is_done = request.is_done
-            if is_cut := is_done and output.finish_reason is None and is_done(completion.token_ids):
-                self._core.abort_requests([output.request_id])
-            if is_cut or output.finish_reason is not None:
-                del self._running[output.request_id], self._pending[output.request_id]
-                if self._adapter:
-                    completion.versions *= len(completion.token_ids)
-                pending.unfinished.remove(output.request_id)
-                if not pending.unfinished:
-                    finished.append((request.key, pending.completions))
+            pending = self._pending[name]
+            if not self._take(output, pending.request, completion, version):
+                continue
+            if output.finish_reason is None:
+                self._core.abort_requests([name])
+            del self._running[name], self._pending[name]
+            if self._adapter:
+                completion.versions *= len(completion.token_ids)
+            pending.unfinished.remove(name)
+            if not pending.unfinished:
+                finished.append((pending.request.key, pending.completions))
         if not self._running:
             self._drain()
         return finished
@@ -237,6 +228,24 @@ class VllmEngine:
         if self._asleep:
             self._engine.wake_up()
             self._asleep = False
+
+    def _take(self, output: Any, request: Request, completion: Completion, version: int) -> bool:
+        """Adds a step's tokens, of which speculation makes several. Returns whether it has ended."""
+        token_ids, scores = output.new_token_ids, output.new_logprobs
+        if not token_ids:
+            raise RuntimeError(f"vLLM ended a request early: {output.finish_reason}")
+        last = len(token_ids) - 1 if output.finish_reason is not None else None
+        for place, token_id in enumerate(token_ids):
+            completion.token_ids.append(token_id)
+            completion.logprobs.append(scores.logprobs.item(place, 0))
+            if not self._adapter:
+                completion.versions.append(version)
+            if request.top:  # the sampled token comes first
+                top = place, slice(1, 1 + request.top)
+                completion.top.append((scores.logprob_token_ids[top], scores.logprobs[top]))
+            if place == last or (request.is_done and request.is_done(completion.token_ids)):
+                return True
+        return False
 
     def _steps_in_flight(self) -> int:
         return len(self._core.engine_core.batch_queue or ())
