@@ -114,6 +114,8 @@ def _check_offline(config: Config) -> None:
     for key in _changed(config.algorithm):
         if key not in _OFFLINE_KEYS[name]:
             raise BadInput(f"algorithm.{key} does nothing in {name}, which has no rollouts")
+    for key in {"top_p", "top_k", "router_replay"}.intersection(_changed(config.rollout)):
+        raise BadInput(f"rollout.{key} does nothing in {name}, which has no rollouts")
     if config.algorithm.aggregation == "constant":
         raise BadInput("algorithm.aggregation=constant needs rollouts, for their max_new_tokens")
     if config.distill.teachers:

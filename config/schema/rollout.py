@@ -10,6 +10,8 @@ from ..limits import SAMPLES_PER_PROMPT
 from .keys import EVAL, NODES, PER_NODE, RESUME, SCALE, TOKENS, Bounds
 
 _TEMPERATURES = Bounds(ge=0.01, why="vLLM would raise a lower one to that.")
+_TOP_KS = Bounds(ge=2, le=1024, why="Each token stores that many ids, and one has no gradient.")
+_TOP_K_FOR_TOP_P = 64
 _SHARE_OF_GPU = Bounds(gt=0, lt=1, why="It is a share of the GPU.")
 
 
@@ -35,12 +37,24 @@ class Rollout:
     Default: [from the model](training.md#the-longest-completion)."""
     temperature: Annotated[float, _TEMPERATURES, RESUME | EVAL] = 1.0
     """The temperature of sampling, and of the trainer's log-probs."""
+    top_p: Annotated[float, Bounds(gt=0, le=1), RESUME | EVAL] = 1.0
+    """Sample among the likeliest tokens that have this share of the probability of the `top_k`.
+    The trainer [replays the mask](methods.md#top-p-and-top-k)."""
+    top_k: Annotated[int | None, _TOP_KS, RESUME | EVAL] = None
+    """Sample among this many likeliest tokens. Default: all, or 64 if `top_p` is below 1."""
+    router_replay: Annotated[bool, RESUME] = False
+    """The trainer [uses the experts that the sampler chose](experts.md#router-replay)."""
     max_staleness: Annotated[int, Bounds(ge=0, le=10**6)] = 1
     """How many steps old a trained token may be. With 0, the roles take turns."""
     sleep: bool | None = None
     """Under `shared`, vLLM frees its memory for each update. Default: [planned](memory.md)."""
     gpu_memory: Annotated[float | None, _SHARE_OF_GPU, RESUME | SCALE | EVAL] = None
     """vLLM's share of a GPU. Default: [planned](memory.md)."""
+
+    @property
+    def most_kept(self) -> int:
+        """The most tokens that the sampler chooses among, or 0 if it has the whole vocabulary."""
+        return self.top_k or (_TOP_K_FOR_TOP_P if self.top_p < 1 else 0)
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,8 @@ def replace_kernel(device: torch.device) -> None:
     try:
         module: Any = import_module("vllm.v1.worker.gpu.sample.logprob")
         logits_BV = torch.linspace(-9, 9, 4 * _BLOCK, device=device).sin().mul(9).view(2, -1)
-        arguments = logits_BV[:, :-7].bfloat16(), torch.tensor([[3], [_BLOCK]], device=device)
+        token_ids_BK = torch.tensor([[3, 0, 5], [_BLOCK, 9, 9]], device=device)
+        arguments = logits_BV[:, :-7].bfloat16(), token_ids_BK
         expected = module.compute_token_logprobs(*arguments)
         torch.testing.assert_close(token_logprobs(*arguments), expected, rtol=0, atol=1e-4)
         module.compute_token_logprobs = token_logprobs
@@ -31,21 +32,25 @@ def replace_kernel(device: torch.device) -> None:
 def token_logprobs(logits_BV: torch.Tensor, token_ids_BK: torch.Tensor) -> torch.Tensor:
     """The log-probs of K chosen tokens in each of B rows of logits, in float32."""
     (rows, vocabulary), token_ids_BK = logits_BV.shape, token_ids_BK.contiguous()
-    logprobs_BK = torch.empty_like(token_ids_BK, dtype=torch.float32)
-    _kernel[rows, token_ids_BK.shape[1]](
-        logits_BV, logits_BV.stride(0), vocabulary, token_ids_BK, logprobs_BK, _BLOCK, num_warps=16
+    logprobs_BK, chosen = torch.empty_like(token_ids_BK, dtype=torch.float32), token_ids_BK.shape[1]
+    tensors, blocks = (
+        (logits_BV, token_ids_BK, logprobs_BK),
+        (_BLOCK, triton.next_power_of_2(chosen)),
     )
+    _kernel[(rows,)](*tensors, logits_BV.stride(0), vocabulary, chosen, *blocks, num_warps=16)
     return logprobs_BK
 
 
 @triton.jit
 def _kernel(
     logits: tl.tensor,
-    stride: tl.tensor,
-    vocabulary: tl.tensor,
     token_ids: tl.tensor,
     logprobs: tl.tensor,
+    stride: tl.tensor,
+    vocabulary: tl.tensor,
+    chosen: tl.tensor,
     block: tl.constexpr,
+    chosen_block: tl.constexpr,
 ) -> None:
     """Each lane keeps a running maximum and sum of its own, and they meet only at the end."""
     row = logits + tl.program_id(0).to(tl.int64) * stride
@@ -56,6 +61,8 @@ def _kernel(
         higher = tl.maximum(highest, values)
         highest, total = higher, total * tl.exp(highest - higher) + tl.exp(values - higher)
     top = tl.max(highest)
-    index = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
-    chosen = tl.load(row + tl.load(token_ids + index)).to(tl.float32)
-    tl.store(logprobs + index, chosen - top - tl.log(tl.sum(total * tl.exp(highest - top))))
+    normalizer = tl.log(tl.sum(total * tl.exp(highest - top)))
+    places = tl.arange(0, chosen_block)
+    indices, is_wanted = tl.program_id(0) * chosen + places, places < chosen
+    picked = tl.load(row + tl.load(token_ids + indices, is_wanted, 0)).to(tl.float32)
+    tl.store(logprobs + indices, picked - top - normalizer, is_wanted)
