@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from .mixers import Mixer, read_mixers, recurrent_mixer
+from .mtp import MtpLayout, is_of_head
 
 IS_ROUTER = "it is a router"
 _BYPASSED = "vLLM would compute without its adapter"
@@ -104,8 +105,17 @@ class Family:
         """A recurrent layer. Where the family does not say, it is taken for a usual Mamba 2."""
         return recurrent_mixer(max(1, self.config.hidden_size // 32), 1, 128, 64, 4)
 
+    @property
+    def mtp(self) -> MtpLayout | None:
+        """How the language model's MTP head is published, if it has one that slurmrl can train."""
+        return None
+
+    def is_of_mtp(self, name: str) -> bool:
+        """Whether a stored tensor is one of those that `mtp.train` trains."""
+        return bool((layout := self.text.mtp) and layout.name_in_head(name))
+
     def leaves_out(self, name: str, images: bool) -> bool:
-        """Whether a run does without this stored tensor, or module, which only its export gets.
+        """Whether the policy does without this stored tensor, or module, which its export keeps.
 
         An MTP head is published under `mtp`, or as further layers after the last.
         """
@@ -134,8 +144,9 @@ class Family:
         return model.base_model
 
     def routers(self, model: Any) -> list[Any]:
-        """The modules that choose experts, by layer. Each returns logits, weights and choices."""
-        return [m for m in model.modules() if type(m).__name__.endswith(self.text.router_class)]
+        """The policy's modules that choose experts. Each returns logits, weights and choices."""
+        modules = (module for name, module in model.named_modules() if not is_of_head(f".{name}"))
+        return [m for m in modules if type(m).__name__.endswith(self.text.router_class)]
 
     def expert_shares(self, logits_TE: Any) -> Any:
         """How a router would divide each token among all experts, given its logits."""

@@ -3,12 +3,17 @@
 from typing import Any
 
 from .base import PlainAttention
+from .mtp import MtpLayout, deepseek_layout
 
 
 class SigmoidRouted(PlainAttention):
     """Each expert has a sigmoid of its own, and a bias that only affects which are chosen."""
 
     router_class = "TopkRouter"
+
+    @property
+    def mtp(self) -> MtpLayout | None:
+        return deepseek_layout(self.config)
 
     def expert_shares(self, logits_TE: Any) -> Any:
         scores_TE = logits_TE.float().sigmoid()

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from .base import PlainAttention
 from .deepseek import SigmoidRouted
 from .mixers import Mixer, recurrent_mixer
+from .mtp import MtpLayout, nemotron_layout, qwen_layout
 
 Function = Callable[..., Any]
 
@@ -31,6 +32,10 @@ class GatedDeltaNet(PlainAttention):
     @property
     def convolution_width(self) -> int:
         return int(self.config.linear_conv_kernel_dim)
+
+    @property
+    def mtp(self) -> MtpLayout | None:
+        return qwen_layout(self.config)
 
     def recurrence(self) -> Mixer:
         config = self.config
@@ -52,6 +57,10 @@ class NemotronH(SigmoidRouted):
     @property
     def convolution_width(self) -> int:
         return int(self.config.conv_kernel)
+
+    @property
+    def mtp(self) -> MtpLayout | None:
+        return nemotron_layout(self.config)
 
     def recurrence(self) -> Mixer:
         config = self.config

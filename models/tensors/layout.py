@@ -23,6 +23,8 @@ from transformers.core_model_loading import (
 
 from ...config.errors import Fatal
 from ...protocol.weights.tensors import Tensors
+from ..families import family_of
+from ..families.mtp import HEAD
 from .quantized import Stored
 
 
@@ -139,11 +141,12 @@ def _trace(model: Any, held: dict[str, torch.Size], stored: Stored) -> dict[str,
     converters = [each for each in conversions if isinstance(each, WeightConverter)]
     converter_of = {pattern: each for each in converters for pattern in each.source_patterns}
     found: dict[str, dict[str | None, list[str]]] = defaultdict(lambda: defaultdict(list))
-    prefix = model.base_model_prefix
+    prefix, aliases = model.base_model_prefix, _names_in_head(model, stored)
     for source in sorted(stored, key=dot_natural_key):
-        name, pattern = rename_source_key(source, renamings, converters, prefix, held)
-        if name not in held and source in held:
-            name, pattern = source, None
+        alias = aliases.get(source, source)
+        name, pattern = rename_source_key(alias, renamings, converters, prefix, held)
+        if name not in held and alias in held:
+            name, pattern = alias, None
         if name in held:
             found[name][pattern].append(source)
     # transformers' way back, for what is no view, undoes the conversions that it finds here.
@@ -157,6 +160,14 @@ def _trace(model: Any, held: dict[str, torch.Size], stored: Stored) -> dict[str,
         return _Origin({name: stored[name].shape for name in names}, steps, len(patterns))
 
     return {name: origin(found[name]) for name in held if name in found}
+
+
+def _names_in_head(model: Any, stored: Stored) -> dict[str, str]:
+    """If the model holds its MTP head, the names by which transformers finds those tensors."""
+    path = next((name for name, _ in model.named_modules() if name.endswith(f".{HEAD}")), None)
+    if not path or not (layout := family_of(model.config).text.mtp):
+        return {}
+    return {source: f"{path}.{name}" for source in stored if (name := layout.name_in_head(source))}
 
 
 def _rows_within(view: torch.Tensor, start: int, stop: int) -> slice:
