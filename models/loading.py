@@ -38,6 +38,7 @@ def load_model(
     spreads: bool = False,
     images: bool = True,
     device: torch.device = _CPU,
+    restores: bool = False,
 ) -> Any:
     """Loads a model for the trainer: without dropout, and with packed attention if it can pack.
 
@@ -45,6 +46,8 @@ def load_model(
     `settings` is DeepSpeed's config. Under ZeRO-3 the model is born sharded, and each rank reads
     only its shards. With `scores`, its head gives one number in place of logits. With `spreads`,
     its layers are spread over all GPUs, and it does not pack. Without `images` it has no tower.
+
+    If a checkpoint `restores` all parameters, they are zeros, and the model's `unread` names them.
     """
     sharding = HfDeepSpeedConfig(settings)  # transformers looks for it while it loads
     model_class, config = class_and_config(folder, scores)
@@ -59,7 +62,8 @@ def load_model(
     elif family.packs:
         options["attn_implementation"] = family.attention_setting(PACKED_ATTENTION)
     stored = open_weights(folder, _CPU if spreads else device)
-    model = _build(folder, model_class, config, stored, images, device, dtype=dtype, **options)
+    options["dtype"] = dtype
+    model = _build(folder, model_class, config, stored, images, device, restores, **options)
     del sharding
     return model
 
@@ -137,6 +141,7 @@ def _build(
     stored: Stored,
     images: bool,
     device: torch.device,
+    restores: bool = False,
     **options: Any,
 ) -> Any:
     """`from_pretrained`, but for the step that fills in the weights. The model gets its `layout`.
@@ -151,8 +156,10 @@ def _build(
         for name, _ in list(model.base_model.named_children()):
             if family.leaves_out(name, images):
                 setattr(model.base_model, name, None)
-        model.layout = _layout(model, stored)
+        model.layout, model.unread = _layout(model, stored), set()
         if model.layout.are_views and not settings.device_map:
+            if restores:
+                model.unread = {name for name, p in model.named_parameters() if p.requires_grad}
             return _fill(model, stored, device, settings.dtype_plan), None
         wanted = {name: t for name, t in stored.items() if not family.leaves_out(name, images)}
         if hasattr(next(model.parameters()), "ds_id"):  # for ZeRO-3 it takes only real tensors
@@ -197,14 +204,19 @@ def _fill(model: Any, stored: Stored, device: torch.device, dtypes: dict[str, An
     """Reads the weights one at a time. `dtypes` has those that transformers keeps in float32."""
     held = model.state_dict(keep_vars=True)
     for name in model.layout.names():
-        tensor = held.pop(name)
+        tensor, is_read = held.pop(name), name not in model.unread
         if hasattr(tensor, "ds_id"):
-            shard = tensor.ds_tensor.data
-            model.layout.read_part(name, stored, torch.distributed.get_rank() * len(shard), shard)
+            shard = tensor.ds_tensor.data.zero_()
+            if is_read:
+                start = torch.distributed.get_rank() * len(shard)
+                model.layout.read_part(name, stored, start, shard)
         else:
             dtype = next((dtypes[part] for part in dtypes if re.search(part, name)), tensor.dtype)
             is_parameter = isinstance(tensor, torch.nn.Parameter)
-            tensor = model.layout.read(name, stored, dtype, device)
+            if is_read:
+                tensor = model.layout.read(name, stored, dtype, device)
+            else:
+                tensor = torch.zeros(tensor.shape, dtype=dtype, device=device)
             if is_parameter:
                 tensor = torch.nn.Parameter(tensor, requires_grad=tensor.is_floating_point())
             _replace(model, name, tensor)

@@ -2,6 +2,7 @@
 
 import faulthandler
 import gc
+import logging
 import os
 import signal
 import sys
@@ -20,6 +21,7 @@ from ..protocol.run.attempt import Failure
 from ..protocol.run.directory import Run
 from .children import become_child
 
+log = logging.getLogger("slurmrl")
 _LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "NCCL")
 
 
@@ -36,6 +38,13 @@ class Process:
         self._mailbox = Mailbox(self.scratch, assignment.name)
         self._reported = 0.0
         self._pointer: tuple[bytes | None, Pointer | None] = (None, None)
+        self._started = self._last_stage = awake_time()
+
+    def log_stage(self, stage: str) -> None:
+        """Log that a stage of the start has just ended, so the log shows where the seconds go."""
+        before, now = self._last_stage, awake_time()
+        self._last_stage = now
+        log.info("start: %s took %.1f s, at %.1f s", stage, now - before, now - self._started)
 
     def report(self, **changes: Any) -> None:
         """Show the agent that the main thread is moving, and tell it what has changed."""

@@ -62,6 +62,9 @@ class Saver:
         self.checkpoints.remove_unfinished()
         return state
 
+    def warm_up(self) -> None:
+        """Ready the ranks to train. Only this much of the saver may run beside `poll`."""
+
     def is_due(self, step: int) -> bool:
         policy = self.policy
         intervals = [policy.every_steps, policy.keep_every_steps]
