@@ -23,6 +23,8 @@ def check_method(config: Config) -> None:
         _refuse_unused("distill", config.distill, "distill.teachers")
     if not config.lora.is_on:
         _refuse_unused("lora", config.lora, "lora.rank")
+    if not config.mtp.train:
+        _refuse_unused("mtp", config.mtp, "mtp.train")
     for key in ("environment", *(f"{key}.environment" for key in config.data.sources)):
         if not (environment := config.value(key)).is_on:
             _refuse_unused(key, replace(environment, fn=None), f"{key}.fn, tools or agent")

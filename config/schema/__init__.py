@@ -15,6 +15,7 @@ from .data import Data, Model, Source
 from .environment import BUILTIN_ENVIRONMENTS, NO_ENVIRONMENT, Environment, McpServer
 from .keys import EVAL, EXPORT, FIXED, REQUIRED, RESUME, SCALE, Bounds, Key, LaterJob
 from .method import POLICY_LOSSES, Aggregation, Algorithm, Critic, Distill, ExtraLoss, Teacher
+from .mtp import Mtp
 from .rewards import BUILTIN_REWARDS, Reward
 from .rollout import Eval, Rollout
 from .site import Cluster, Container, Tracking
@@ -24,8 +25,8 @@ __all__ = [
     "BUILTIN_ENVIRONMENTS", "BUILTIN_REWARDS", "NO_ENVIRONMENT", "POLICY_LOSSES", "REQUIRED",
     "ROOT", "Aggregation", "Algorithm", "Bounds", "Checkpoint", "Cluster", "Config", "Container",
     "Critic", "Data", "Distill", "Environment", "Eval", "ExtraLoss", "Key", "LaterJob", "Lora",
-    "McpServer", "Model", "Reward", "Rollout", "Source", "Teacher", "Tracking", "Trainer",
-    "all_keys", "changeable_keys", "may_change",
+    "McpServer", "Model", "Mtp", "Reward", "Rollout", "Source", "Teacher", "Tracking",
+    "Trainer", "all_keys", "changeable_keys", "may_change",
 ]  # fmt: skip
 _ENVIRONMENT_KEY = re.compile(
     rf"(?<![\w./])environment(?=\.({'|'.join(Environment.__annotations__)})\b)"
@@ -51,6 +52,7 @@ class Config:
     critic: Annotated[Critic, RESUME] = field(default_factory=Critic)
     distill: Annotated[Distill, RESUME] = field(default_factory=Distill)
     lora: Annotated[Lora, FIXED] = field(default_factory=Lora)
+    mtp: Annotated[Mtp, RESUME] = field(default_factory=Mtp)
     trainer: Annotated[Trainer, RESUME] = field(default_factory=Trainer)
     rollout: Annotated[Rollout, RESUME] = field(default_factory=Rollout)
     eval: Annotated[Eval, RESUME] = field(default_factory=Eval)
