@@ -94,18 +94,21 @@ class Trainer:
     zero_stage: Annotated[int | None, Bounds(ge=1, le=3)] = None
     """What DeepSpeed shards over ranks: 1 the optimizer, 2 also gradients, 3 also weights.
     Default: [planned](memory.md)."""
+    early_backward: bool | None = None
+    """[Begin a step's backward passes](speed.md#early-backward-passes) while its last samples are
+    being generated. Default: on GPUs, where the method allows."""
     offload_optimizer: bool | None = None
     """Keep the optimizer's state in host memory. Default: [planned](memory.md)."""
-    activation_checkpointing: bool | None = None
-    """Compute activations again in the backward pass. Default: [planned](memory.md)."""
+    activation_checkpointing: Annotated[bool | float | None, Bounds(ge=0, le=1)] = None
+    """Compute activations again in the backward pass: in all layers, in none, or in a share of
+    them such as 0.25. Default: [planned](memory.md)."""
     dtype: Annotated[Literal["auto", "bfloat16", "float32"], RESUME | EVAL] = "auto"
     """What trainer and workers compute in. `auto` is bfloat16, except on CPUs that lack
     AVX-512's instructions for it."""
     fp32_head: Annotated[bool, RESUME | EVAL] = False
     """Keep logits in float32, in trainer and workers alike. It narrows `logprob_gap`."""
     compile: bool | None = None
-    """Run a packed model's layers through `torch.compile`. Default: on GPUs, below ZeRO-3, and
-    without experts."""
+    """Run a packed model's layers through `torch.compile`. Default: on GPUs."""
     full_weights_every: Annotated[int, Bounds(ge=1)] = 32
     """Versions between full copies of the weights. The others are deltas; with 1 there are none."""
 
