@@ -16,14 +16,14 @@ from ...protocol.run.directory import Run
 from ...protocol.weights.checkpoints import find_lineage
 from ...protocol.weights.manifest import find_damage
 
-_STREAMS = 4
+_STREAMS = 8
 
 
 class FolderCheck:
     """Begins as it is made. The `ranks` together cover all of the folder's files."""
 
     def __init__(self, folder: Path, rank: int, ranks: int) -> None:
-        self.folder, self._has_moved = folder, threading.Event()
+        self._has_moved = threading.Event()
         threads, parts = ThreadPoolExecutor(_STREAMS), ranks * _STREAMS
         self._parts = [
             threads.submit(find_damage, folder, part, parts, self._has_moved.set)
@@ -37,13 +37,22 @@ class FolderCheck:
         return next(filter(None, [part.result() for part in self._parts]), None)
 
 
-def check_newest(run: Run, attempt: int, rank: int, ranks: int) -> FolderCheck | None:
+_ahead: dict[Path, FolderCheck] = {}
+
+
+def check_ahead(run: Run, attempt: int, rank: int, ranks: int) -> None:
     """Begin on the checkpoint that the attempt will try first. The first rank decides that later,
     and then meets any error that is passed over here."""
+    _ahead.clear()
     with suppress(OSError, Damaged, Fatal):
         if (lineage := find_lineage(run, before=attempt)) and lineage.checkpoints:
-            return FolderCheck(run.checkpoints / lineage.checkpoints[-1], rank, ranks)
-    return None
+            folder = run.checkpoints / lineage.checkpoints[-1]
+            _ahead[folder] = FolderCheck(folder, rank, ranks)
+
+
+def take_check(folder: Path) -> FolderCheck | None:
+    """The check that `check_ahead` began in this process, if it is of that folder."""
+    return _ahead.pop(folder, None)
 
 
 def wait_while_moving(work: Future, has_moved: threading.Event, tick: Callable[[], None]) -> None:
