@@ -21,6 +21,7 @@ from transformers.utils.loading_report import LoadStateDictInfo
 from ..config.errors import Fatal
 from ..protocol.weights.tensors import Tensors
 from .families import family_of, read_family
+from .mtp import add_head
 from .tensors.float32 import keep_float32
 from .tensors.layout import Layout
 from .tensors.quantized import Stored, open_weights
@@ -39,6 +40,7 @@ def load_model(
     images: bool = True,
     device: torch.device = _CPU,
     restores: bool = False,
+    mtp: bool = False,
 ) -> Any:
     """Loads a model for the trainer: without dropout, and with packed attention if it can pack.
 
@@ -46,6 +48,7 @@ def load_model(
     `settings` is DeepSpeed's config. Under ZeRO-3 the model is born sharded, and each rank reads
     only its shards. With `scores`, its head gives one number in place of logits. With `spreads`,
     its layers are spread over all GPUs, and it does not pack. Without `images` it has no tower.
+    With `mtp`, its decoder holds its MTP head.
 
     If a checkpoint `restores` all parameters, they are zeros, and the model's `unread` names them.
     """
@@ -63,7 +66,7 @@ def load_model(
         options["attn_implementation"] = family.attention_setting(PACKED_ATTENTION)
     stored = open_weights(folder, _CPU if spreads else device)
     options["dtype"] = dtype
-    model = _build(folder, model_class, config, stored, images, device, restores, **options)
+    model = _build(folder, model_class, config, stored, images, device, restores, mtp, **options)
     del sharding
     return model
 
@@ -77,7 +80,7 @@ def load_for_sampling(
     return _build(folder, model_class, config, stored, images, device, dtype=dtype).to(device)
 
 
-def load_outline(folder: Path, stored: Stored, scores: bool = False) -> Any:
+def load_outline(folder: Path, stored: Stored, scores: bool = False, mtp: bool = False) -> Any:
     """The whole model on the meta device, for its `layout`.
 
     If no weights are `stored`, that is the layout in which transformers would save it.
@@ -85,6 +88,8 @@ def load_outline(folder: Path, stored: Stored, scores: bool = False) -> Any:
     model_class, config = class_and_config(folder, scores)
     with torch.device("meta"):
         model = model_class._from_config(config, dtype=torch.float32)
+    if mtp:
+        add_head(model)
     tied = model.all_tied_weights_keys
     held = {name: tensor for name, tensor in model.state_dict().items() if name not in tied}
     model.layout = _layout(model, stored or revert_weight_conversion(model, held))
@@ -142,6 +147,7 @@ def _build(
     images: bool,
     device: torch.device,
     restores: bool = False,
+    mtp: bool = False,
     **options: Any,
 ) -> Any:
     """`from_pretrained`, but for the step that fills in the weights. The model gets its `layout`.
@@ -156,6 +162,8 @@ def _build(
         for name, _ in list(model.base_model.named_children()):
             if family.leaves_out(name, images):
                 setattr(model.base_model, name, None)
+        if mtp:
+            add_head(model)
         model.layout, model.unread = _layout(model, stored), set()
         if model.layout.are_views and not settings.device_map:
             if restores:
