@@ -3,9 +3,10 @@
 `Group.to_outcome` and `Group.from_outcome` define the form that docs/protocol.md describes.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,12 @@ DECLINED = "no_value"
 """The name in `Failures` for samples where every reward gave None and none has an `on_failure`."""
 TURN = "turn_ids"
 """The name in an episode's `Sample.extras` of the array that gives each token's turn."""
+KEPT = "kept_ids"
+"""Under top-p or top-k, the name in `Sample.extras` of the ids among which each token was sampled.
+Rows are filled up with -1."""
+EXPERTS = "experts"
+"""Under router replay, the name in a plain completion's `Sample.extras` of the experts that the
+sampler chose for the input before each token. An episode has them in its branches."""
 
 
 class SampleStatus(Enum):
@@ -45,6 +52,8 @@ class Branch:
     predicts nothing and is left out."""
     predictors: np.ndarray
     """The positions in `inputs` that a sampled token follows."""
+    experts: np.ndarray | None = None
+    """Under router replay, the sampler's choices, by input, layer with experts, and rank."""
 
 
 @dataclass(frozen=True)
@@ -151,6 +160,8 @@ class Group:
     tools: dict[str, ToolUse] = field(default_factory=dict)
     set_key: str = ""
     """The row's, for `Config.for_set`."""
+    prompt_experts: np.ndarray | None = None
+    """Like `Branch.experts`, for the prompt less its last token."""
 
     @property
     def error(self) -> str | None:
@@ -178,9 +189,15 @@ class Group:
         with_tokens = [sample for sample in self.samples if len(sample.token_ids)]
         for name in with_tokens[0].extras:
             arrays[EXTRA + name] = np.concatenate([s.extras[name] for s in with_tokens])
+        if (kept := arrays.pop(EXTRA + KEPT, None)) is not None:  # most nuclei are a few tokens
+            arrays[KEPT], arrays["kept_counts"] = kept[kept >= 0], (kept >= 0).sum(1, np.int16)
         arrays["ends"] = np.cumsum([len(sample.token_ids) for sample in self.samples])
-        if parts := [p for s in with_tokens for b in s.branches for p in (b.inputs, b.predictors)]:
+        branches = [branch for sample in with_tokens for branch in sample.branches]
+        if parts := [part for branch in branches for part in (branch.inputs, branch.predictors)]:
             arrays["strands"] = np.concatenate(parts).astype(np.int32)
+        if self.prompt_experts is not None:
+            chosen = [self.prompt_experts, *(b.experts for b in branches if b.experts is not None)]
+            arrays[EXPERTS] = np.concatenate(chosen)
         for number, picture in enumerate(self.pictures):
             arrays[f"image/{number}"] = np.frombuffer(picture.content, np.uint8)
         samples = [
@@ -201,16 +218,33 @@ class Group:
         extras = {n.removeprefix(EXTRA): a for n, a in arrays.items() if n.startswith(EXTRA)}
         sizes = [size for fields in info["samples"] for pair in fields["strands"] for size in pair]
         parts = iter(np.split(arrays["strands"], np.cumsum(sizes)) if sizes else ())
+        if KEPT in arrays:
+            extras[KEPT] = _in_rows(arrays[KEPT], arrays["kept_counts"])
+        experts: Iterator[np.ndarray | None] = repeat(None)
+        if EXPERTS in arrays:
+            lengths = [len(arrays["prompt_ids"]) - 1, *sizes[::2]]
+            experts = iter(np.split(arrays[EXPERTS], np.cumsum(lengths)))
+        prompt_experts = next(experts)
         samples = [
             Sample(
                 **{name: arrays[name][start:end] for name in _PER_TOKEN},
                 **{name: fields[name] for name in _JSON_FIELDS},
                 extras={name: array[start:end] for name, array in extras.items()},
-                branches=[Branch(next(parts), next(parts)) for _ in fields["strands"]],
+                branches=[
+                    Branch(next(parts), next(parts), next(experts)) for _ in fields["strands"]
+                ],
                 episode=EpisodeRecord(**fields["episode"]) if fields["episode"] else None,
             )
             for start, end, fields in zip([0, *ends], ends, info["samples"], strict=False)
         ]
         pictures = [Picture(arrays[f"image/{n}"].tobytes()) for n in range(info["pictures"])]
         known = Failures.of(outcome), info["curves"], pictures, ToolUse.of(outcome)
-        return cls(info["row"], arrays["prompt_ids"], samples, *known, info.get("set_key", ""))
+        set_key = info.get("set_key", "")
+        return cls(info["row"], arrays["prompt_ids"], samples, *known, set_key, prompt_experts)
+
+
+def _in_rows(values: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Lay values out in rows of the given lengths, which are filled up with -1."""
+    rows = np.full((len(counts), counts.max()), -1, values.dtype)
+    rows[np.arange(rows.shape[1]) < counts[:, None]] = values
+    return rows

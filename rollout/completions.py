@@ -7,17 +7,18 @@ import numpy as np
 from ..data.group import Group, Sample
 from ..rewards.batch import Batch
 from ..rewards.pool import Scores
-from .engines.base import Completion, Request
-from .text import Answered, Problem, TextProducer, top_token_arrays
+from .engines.base import Completion
+from .text import Answered, Problem, TextProducer
 
 
 class CompletionProducer(TextProducer[Any]):
     """Asks the engine for a problem's whole group in one request."""
 
     def _add(self, problem: Problem) -> None:
-        sampling = problem.seeds, problem.temperature, problem.top
         most = self._config.for_set(problem.row.set_key).rollout.max_new_tokens
-        self._engine.add(Request(problem, problem.row.token_ids, *sampling, problem.pictures, most))
+        ids, seeds, pictures = problem.row.token_ids, problem.seeds, problem.pictures
+        request = problem.request(problem, ids, seeds=seeds, pictures=pictures, max_tokens=most)
+        self._engine.add(request)
 
     def _generate(self) -> list[Answered[Completion]]:
         return [self._answered(*finished) for finished in self._engine.step()]
@@ -42,10 +43,17 @@ class CompletionProducer(TextProducer[Any]):
                 text=answered.batch.texts[index],
                 truncated=answered.batch.truncated[index],
                 **scores.of(index),
-                extras=top_token_arrays(completion),
+                extras=completion.arrays(),
             )
             for index, completion in enumerate(answered.answers)
         ]
-        problem, failures = answered.problem, scores.failures
-        prompt = np.array(problem.row.token_ids)
-        return Group(problem.row_index, prompt, samples, failures, problem.curves, problem.pictures)
+        problem = answered.problem
+        return Group(
+            problem.row_index,
+            np.array(problem.row.token_ids),
+            samples,
+            scores.failures,
+            problem.curves,
+            problem.pictures,
+            prompt_experts=answered.answers[0].prompt_experts,
+        )

@@ -6,9 +6,8 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
-import numpy as np
 from transformers import AutoTokenizer
 
 from ..config.schema import Config
@@ -22,7 +21,7 @@ from ..protocol.exchange.tickets import Block, Outcome
 from ..protocol.run.directory import Run
 from ..rewards.batch import Batch
 from ..rewards.pool import RewardPool, Scores, Scoring
-from .engines.base import Completion, TokenGenerator
+from .engines.base import Request, TokenGenerator
 
 log = logging.getLogger("slurmrl")
 # Every 16th ticket's group is kept even if it is flat. Otherwise a task that the model has
@@ -47,6 +46,23 @@ class Problem:
     temperature: float
     top: int
     """How many of the likeliest tokens to record at each position."""
+    top_k: int = 0
+    top_p: float = 1.0
+    records_experts: bool = False
+
+    def request(self, key: Any, prompt_ids: list[int], known: int = 0, **others: Any) -> Request:
+        """A request that samples as this problem does. The routers' choices are `known` already
+        for that many of the prompt's first tokens. `others` are more fields of `Request`."""
+        return Request(
+            key,
+            prompt_ids,
+            temperature=self.temperature,
+            top=self.top,
+            top_k=self.top_k,
+            top_p=self.top_p,
+            experts_from=known if self.records_experts else None,
+            **others,
+        )
 
 
 @dataclass(frozen=True)
@@ -158,23 +174,22 @@ class TextProducer(ABC, Generic[Answer]):
         self._engine.abort()
 
     def _problem(self, block: Block, ticket: int) -> Problem:
-        config, temperature = self._config, self._config.rollout.temperature
-        if block.kind == "train":
+        config, rollout, trains = self._config, self._config.rollout, block.kind == "train"
+        if trains:
             rows = self._rows("train")
             index = row_in_mixture(ticket, rows.summary.mixture, config.seed)
-            samples, top = config.rollout.group_size, config.algorithm.score_centering
+            samples, top = rollout.group_size, config.algorithm.score_centering
         else:
             rows, index, samples, top = self._rows("eval"), ticket, self._eval_samples, 0
-            if samples == 1:
-                temperature = 0.0
         row, seeds = rows[index], [derive_seed(config.seed, ticket, i) for i in range(samples)]
         curves, pictures = rows.curves(index, row), rows.pictures(row)
-        return Problem(block, ticket, index, row, curves, pictures, seeds, temperature, top)
-
-
-def top_token_arrays(completion: Completion) -> dict[str, np.ndarray]:
-    """The likeliest tokens as a sample's extras, each of shape (tokens, `Problem.top`)."""
-    if not completion.top:
-        return {}
-    ids, logprobs = zip(*completion.top, strict=True)
-    return {"top_ids": np.array(ids, np.int32), "top_logprobs": np.array(logprobs, np.float32)}
+        greedy = Problem(block, ticket, index, row, curves, pictures, seeds, 0.0, top)
+        if samples == 1 and not trains:
+            return greedy
+        return replace(
+            greedy,
+            temperature=rollout.temperature,
+            top_k=rollout.most_kept,
+            top_p=rollout.top_p,
+            records_experts=trains and rollout.router_replay,
+        )

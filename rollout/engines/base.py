@@ -8,6 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
+import numpy as np
+
+from ...data.group import KEPT
 from ...models.images import Picture
 
 T = TypeVar("T")
@@ -35,6 +38,15 @@ class Request:
     is_done: Callable[[list[int]], bool] | None = None
     """Given the tokens so far, ends a completion before its stop token. It is called after each
     token but the last, so it can also pass them on as they come."""
+    top_k: int = 0
+    """Sample among this many likeliest tokens, and record which were kept. 0 keeps all."""
+    top_p: float = 1.0
+    """Of the `top_k`, keep the fewest that have this share of their probability."""
+    experts_from: int | None = None
+    """Record the routers' choices, from this position of the prompt on."""
+    cache_scope: str | None = None
+    """Requests of one scope may reuse each other's KV cache, whichever weights made it. By default
+    a request reuses only what began under the weights that it begins with."""
 
 
 @dataclass(slots=True)
@@ -45,14 +57,36 @@ class Completion:
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
     """The version of the weights that sampled the token."""
-    top: list[tuple[Any, Any]] = field(default_factory=list)
-    """The ids and log-probs of the likeliest tokens. It stays empty unless they are asked for."""
+    extras: dict[str, list[np.ndarray]] = field(default_factory=dict)
+    """What else the request asked for, by its name in `Sample.extras`, in blocks of rows."""
+    prompt_experts: np.ndarray | None = None
+    """In a request's first completion, the routers' choices from `Request.experts_from` up to the
+    prompt's last token. That one predicts the first token, and so is in `extras`."""
+
+    def record(self, name: str, rows: np.ndarray) -> None:
+        """Adds a row for each new token. It keeps `rows`, which should be no view of a batch."""
+        self.extras.setdefault(name, []).append(rows)
+
+    def record_top(self, ids_TK: np.ndarray, logprobs_TK: np.ndarray, request: Request) -> None:
+        """Records what the request needs of the likeliest tokens, which come in order. Those that
+        top-p or top-k has removed have a log-prob of minus infinity."""
+        if request.top:
+            self.record("top_ids", ids_TK[:, : request.top].astype(np.int32))
+            self.record("top_logprobs", logprobs_TK[:, : request.top].astype(np.float32))
+        if request.top_k:
+            kept_TK = np.where(logprobs_TK > -np.inf, ids_TK, -1)
+            self.record(KEPT, kept_TK[:, : request.top_k].astype(np.int32))
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """The `extras` as arrays with a row for each token."""
+        return {name: np.concatenate(blocks) for name, blocks in self.extras.items()}
 
     def extend(self, other: "Completion") -> None:
         self.token_ids += other.token_ids
         self.logprobs += other.logprobs
         self.versions += other.versions
-        self.top += other.top
+        for name, blocks in other.extras.items():
+            self.extras.setdefault(name, []).extend(blocks)
 
 
 Finished = list[tuple[Any, list[Completion]]]

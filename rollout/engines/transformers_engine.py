@@ -3,14 +3,18 @@
 import inspect
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors.torch import load_file
 
 from ...config.schema import Config
+from ...data.group import EXPERTS
 from ...models import adapters
+from ...models.families import family_of
 from ...models.loading import as_stored, keep_logits_in_fp32, load_for_sampling
 from ...models.tensors.float32 import float32_copies
 from ...models.tensors.quantized import Stored
@@ -143,22 +147,31 @@ class TransformersEngine:
         request_of = [request for request in requests for _ in request.seeds]
         cache, shifts = None, torch.zeros_like(ids[:, :1])
         while True:
-            if self._vision:
-                logits, cache, shifts = self._see(ids, mask, cache, shifts, requests)
-            else:
-                logits, cache = self._forward(ids, mask, cache)
+            with _choices(self._model, requests[0].experts_from is not None) as choices:
+                if self._vision:
+                    logits, cache, shifts = self._see(ids, mask, cache, shifts, requests)
+                else:
+                    logits, cache = self._forward(ids, mask, cache)
+            experts_BNLK = _by_row(choices, len(ids)) if choices else None
             logprobs_BV = (logits.float() / (temperature or 1.0)).log_softmax(-1).cpu()
             unfinished = []
             for position, (sample, row) in enumerate(zip(active, rows, strict=True)):
                 request, completion = request_of[sample], completions[sample]
                 logprobs_V = _penalised(logprobs_BV[row], completion.token_ids, request)
+                logprobs_V = _truncated(logprobs_V, request)
                 token = _draw(logprobs_V, generators[sample] if temperature else None)
                 completion.token_ids.append(token)
                 completion.logprobs.append(logprobs_V[token].item())
                 completion.versions.append(self._version)
-                if request.top:
-                    top = logprobs_V.topk(request.top)
-                    completion.top.append((top.indices.tolist(), top.values.tolist()))
+                if count := min(max(request.top, request.top_k), len(logprobs_V)):
+                    top = logprobs_V[None].topk(count)
+                    completion.record_top(top.indices.numpy(), top.values.numpy(), request)
+                if experts_BNLK is not None:
+                    completion.record(EXPERTS, experts_BNLK[row, -1:].copy())
+                    if sample == 0 and len(completion.token_ids) == 1:
+                        completion.prompt_experts = experts_BNLK[
+                            0, request.experts_from : -1
+                        ].copy()
                 if not self._has_ended(request, completion.token_ids):
                     unfinished.append(position)
             if not unfinished:
@@ -220,6 +233,33 @@ def _penalised(logprobs_V: torch.Tensor, ids: list[int], request: Request) -> to
     counts_V = torch.bincount(torch.tensor(ids), minlength=len(logprobs_V))
     penalties_V = request.penalties[0] * (counts_V > 0) + request.penalties[1] * counts_V
     return (logprobs_V - penalties_V / (request.temperature or 1.0)).log_softmax(-1)
+
+
+def _truncated(logprobs_V: torch.Tensor, request: Request) -> torch.Tensor:
+    """Applies top-k, and then top-p to what is left, as vLLM does."""
+    if not request.top_k:
+        return logprobs_V
+    logprobs_K, ids_K = logprobs_V.topk(min(request.top_k, len(logprobs_V)))
+    if request.top_p < 1:
+        shares_K = logprobs_K.softmax(0)
+        logprobs_K[shares_K.cumsum(0) - shares_K >= request.top_p] = -torch.inf
+    return torch.full_like(logprobs_V, -torch.inf).scatter(0, ids_K, logprobs_K.log_softmax(0))
+
+
+@contextmanager
+def _choices(model: Any, is_wanted: bool) -> Iterator[list[Any]]:
+    """Yields a list that collects the outputs of the routers, if they are wanted."""
+    outputs: list[Any] = []
+    with ExitStack() as hooks:
+        for router in family_of(model.config).routers(model) if is_wanted else ():
+            hooks.enter_context(router.register_forward_hook(lambda *call: outputs.append(call[2])))
+        yield outputs
+
+
+def _by_row(outputs: list[Any], rows: int) -> np.ndarray:
+    """The K experts that each of L routers chose, for N tokens in each row."""
+    chosen = torch.stack([chosen_NK for _, _, chosen_NK in outputs], 1).unflatten(0, (rows, -1))
+    return chosen.cpu().numpy().astype(np.min_scalar_type(outputs[0][0].shape[-1] - 1))
 
 
 def _draw(logprobs: torch.Tensor, generator: torch.Generator | None) -> int:

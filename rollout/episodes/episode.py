@@ -127,16 +127,18 @@ class Episode:
         if call.parent:
             call.parent.is_continued = True
         self._has_compacted = self._refused_by == MAX_TOKENS
-        return Request(
+        return self.problem.request(
             (caller, call),
             call.prompt.to_list(),
-            [derive_seed(self.seed, len(self._calls))],
-            self.problem.temperature,
-            self.problem.top,
-            list(self._pictures.values()),
-            min(room, self._config.rollout.max_new_tokens, asked.get("max_tokens") or room),
-            (asked.get("presence_penalty", 0.0), asked.get("frequency_penalty", 0.0)),
-            is_done,
+            call.inherited,
+            seeds=[derive_seed(self.seed, len(self._calls))],
+            pictures=list(self._pictures.values()),
+            max_tokens=min(
+                room, self._config.rollout.max_new_tokens, asked.get("max_tokens") or room
+            ),
+            penalties=(asked.get("presence_penalty", 0.0), asked.get("frequency_penalty", 0.0)),
+            is_done=is_done,
+            cache_scope=self.problem.block.cache_scope,
         )
 
     def refuse(self, asked: dict[str, Any], error: Exception) -> dict[str, Any]:

@@ -9,11 +9,11 @@ import numpy as np
 
 from ...config.references import EPISODE_REWARDS
 from ...config.schema import Config
-from ...data.group import TURN, Branch, EpisodeRecord, Failures, Group, Sample, ToolUse
+from ...data.group import EXPERTS, TURN, Branch, EpisodeRecord, Failures, Group, Sample, ToolUse
 from ...rewards.batch import Batch
 from ...rewards.pool import Scores
 from ..engines.base import Completion
-from ..text import Problem, top_token_arrays
+from ..text import Problem
 from .episode import EpisodeResult
 from .transcript import ModelCall, as_sequences
 
@@ -55,7 +55,12 @@ def make_group(
     failed = Failures(scores.failures.counts | {"environment": failures}, errors)
     tools = ToolUse.total(result.tools for result in results)
     pictures = list(results[0].pictures.values())
-    return Group(problem.row_index, prompt_ids, samples, failed, problem.curves, pictures, tools)
+    group = Group(problem.row_index, prompt_ids, samples, failed, problem.curves, pictures, tools)
+    first = next((episode[0] for episode in sequences if episode), None)
+    experts = _experts(first) if first else None
+    if experts is None:
+        return group
+    return replace(group, prompt_experts=experts[: len(prompt_ids) - 1])
 
 
 def _why_unscored(result: EpisodeResult, scored: dict[str, Any], config: Config) -> str | None:
@@ -80,6 +85,26 @@ def _shared_prefix(sequences: list[list[ModelCall]]) -> np.ndarray:
     return np.array(os.path.commonprefix(prompts) or [0])  # noqa: RUF071
 
 
+def _experts(sequence: list[ModelCall]) -> np.ndarray | None:
+    """The routers' choices at every input of a sequence, if they were recorded.
+
+    A later call may compute an earlier turn again, and choose otherwise. Each turn keeps the
+    choices with which it was sampled."""
+    if sequence[-1].completion.prompt_experts is None:
+        return None
+
+    def own(call: ModelCall) -> np.ndarray:
+        return np.concatenate([call.completion.prompt_experts, *call.completion.extras[EXPERTS]])
+
+    lineage = [sequence[-1]]
+    while lineage[-1].inherited and lineage[-1].parent:
+        lineage.append(lineage[-1].parent)
+    experts = np.concatenate([own(call) for call in reversed(lineage)])
+    for call in reversed(sequence[:-1]):
+        experts[call.inherited : len(call.tokens) - 1] = own(call)
+    return experts
+
+
 def _sample(
     result: EpisodeResult, sequences: list[list[ModelCall]], start: int, scored: dict[str, Any]
 ) -> Sample:
@@ -91,7 +116,9 @@ def _sample(
             sampled.extend(call.completion)
             turns += [turn_of[call]] * len(call.sampled_positions)
         predictors = np.concatenate([call.sampled_positions for call in sequence]) - 1 - start
-        branches.append(Branch(np.array(sequence[-1].tokens.to_list()[start:-1]), predictors))
+        inputs, experts = np.array(sequence[-1].tokens.to_list()[start:-1]), _experts(sequence)
+        branches.append(Branch(inputs, predictors, None if experts is None else experts[start:]))
+    sampled.extras.pop(EXPERTS, None)
     parts = dict(zip(EPISODE_REWARDS, (result.reward, sum(result.turn_rewards)), strict=True))
     reward = scored["reward"]
     final = result.final if result.calls else None
@@ -107,7 +134,7 @@ def _sample(
         reward=None if reward is None else reward + sum(part or 0.0 for part in parts.values()),
         rewards=scored["rewards"] | parts,
         details=scored["details"],
-        extras=top_token_arrays(sampled) | {TURN: np.array(turns, np.int32)},
+        extras=sampled.arrays() | {TURN: np.array(turns, np.int32)},
         branches=branches,
         episode=EpisodeRecord(result.turn_rewards, result.mistakes, last, others, result.cut_by),
     )

@@ -5,6 +5,7 @@ import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import accumulate, chain
 from typing import Any
 
@@ -63,6 +64,12 @@ class ModelCall:
     """The number of the episode's newest call, when this one was answered."""
     cut_by: str | None = None
     """The config key whose limit ended the reply. One that the agent asked for does not count."""
+
+    @cached_property
+    def inherited(self) -> int:
+        """How many of its prompt's first tokens were already inputs of its parent."""
+        is_extension = self.parent and self.prompt.starts_with(self.parent.tokens)
+        return len(self.parent.tokens) - 1 if self.parent and is_extension else 0
 
     @property
     def sampled_positions(self) -> range:

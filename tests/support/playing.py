@@ -25,6 +25,7 @@ from slurmrl.episodes.link import WorkerLink
 from slurmrl.episodes.rows import RowHooks
 from slurmrl.models.loading import load_model
 from slurmrl.protocol.exchange import outcomes
+from slurmrl.protocol.exchange.tickets import Block
 from slurmrl.rewards.row_check import RewardCheck
 from slurmrl.rollout.engines import transformers_engine
 from slurmrl.rollout.engines.base import Completion
@@ -32,6 +33,7 @@ from slurmrl.rollout.episodes.episode import Episode
 from slurmrl.rollout.episodes.transcript import Prompter
 from slurmrl.rollout.evaluation import evaluate
 from slurmrl.rollout.main import make_producer
+from slurmrl.rollout.text import Problem
 from slurmrl.trainers.text.batching import to_tree
 from slurmrl.trainers.text.policy import Policy
 
@@ -161,7 +163,7 @@ def play_at_once(config, model, tokenizer, reply="ok"):
     Returns its problem and its result."""
     facts = SimpleNamespace(stop_token_ids=[2], context_length=None)
     prompter = Prompter(config, SimpleNamespace(model=model, facts=facts), tokenizer)
-    problem = SimpleNamespace(row=Row("go"), row_index=0, seeds=[0], temperature=1, top=0)
+    problem = Problem(Block(0, "train", 0, 1, 0), 0, 0, Row("go"), [], [], [0], 1.0, 0)
     episode, (ours, theirs) = Episode(prompter, problem, 0, {}), socket.socketpair()
     ids = [*tokenizer.encode(reply, add_special_tokens=False), 2]
 

@@ -62,7 +62,9 @@ def centering(
 ) -> torch.Tensor:
     """Score centering, from the sampler's K likeliest tokens. The result's gradient is the mean of
     the corrected score under the sampler, whose unseen tail is given the shape of the trainer's."""
-    p_TK, q_TK = logprobs_TK.detach().exp(), sampler_logprobs_TK.exp()
+    # Neither role gives any probability to a token that top-p or top-k has removed.
+    p_TK = logprobs_TK.detach().masked_fill(sampler_logprobs_TK.isneginf(), -math.inf).exp()
+    q_TK = sampler_logprobs_TK.exp()
     log_weights_TK = (logprobs_TK.detach() - sampler_logprobs_TK).clamp(max=LARGEST_LOG)
     tails_T = (1 - q_TK.sum(1)).clamp(min=_SMALLEST) / (1 - p_TK.sum(1)).clamp(min=_SMALLEST)
     share_T = tails_T * bound(1 / tails_T, algorithm)

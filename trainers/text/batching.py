@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from ...data.group import Branch, Group, Sample
+from ...data.group import EXPERTS, Branch, Group, Sample
 from ...models.images import Picture
 
 
@@ -76,16 +76,17 @@ class Tree:
     """See `Family.feature_tokens`."""
     state_tokens: int = 0
     """See `Family.state_tokens`. A branch keeps one set of states, and a prefix two."""
+    prompt_experts: np.ndarray | None = None
+    """The sampler's experts in the prefix. With them, the policy replays those of the branches."""
 
     def branches(self) -> list[Branch]:
         """List all branches. Each starts with the prompt's last token."""
-        last = self.prompt_ids[-1:]
-        return [
-            branch
-            for c in self.completions
-            for branch in c.branches
-            or [Branch(np.concatenate([last, c.token_ids[:-1]]), np.arange(len(c.token_ids)))]
-        ]
+
+        def plain(completion: TreeCompletion) -> Branch:
+            inputs = np.concatenate([self.prompt_ids[-1:], completion.token_ids[:-1]])
+            return Branch(inputs, np.arange(len(inputs)), completion.extras.get(EXPERTS))
+
+        return [branch for c in self.completions for branch in c.branches or [plain(c)]]
 
     @property
     def tokens(self) -> int:
@@ -128,7 +129,13 @@ def to_tree(group: Group, samples: list[Sample], advantages: list[Any]) -> Tree:
         TreeCompletion(s.token_ids, s.logprobs, advantage, dict(s.extras), branches=s.branches)
         for s, advantage in zip(samples, advantages, strict=True)
     ]
-    return Tree(group.prompt_ids, completions, pictures=group.pictures)
+    prompt_ids, experts = group.prompt_ids, group.prompt_experts
+    return Tree(prompt_ids, completions, pictures=group.pictures, prompt_experts=experts)
+
+
+def without_replay(batch: MicroBatch) -> MicroBatch:
+    """The batch for a network that did not sample it, and so must choose its own experts."""
+    return [replace(tree, prompt_experts=None) for tree in batch]
 
 
 def by_branch(trees: list[Tree]) -> list[Tree]:

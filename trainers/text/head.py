@@ -4,15 +4,20 @@ With a large vocabulary, autograd's own way holds several float32 copies of all 
 """
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 
 from ...config.buffers import FRUGAL_LOGITS_CHUNK, LOGITS_CHUNK
+from ...data.group import KEPT
 from ...models.loading import capped
 from ...runtime.device import product_in_fp32
+from .batching import MicroBatch, completions_of
+from .packing import upload
 
 
 class Head:
@@ -29,17 +34,43 @@ class Head:
         self.chunk = LOGITS_CHUNK if compiles and not recomputes else FRUGAL_LOGITS_CHUNK
 
     def __call__(
-        self, weight_VD: torch.Tensor, hidden_TD: torch.Tensor, targets_T: torch.Tensor | None
+        self,
+        weight_VD: torch.Tensor,
+        hidden_TD: torch.Tensor,
+        targets_T: torch.Tensor | None,
+        kept_TK: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """Return the targets' log-probs, or all logits if there are no targets."""
+        """Return the targets' log-probs, or all logits if there are no targets. Given the tokens
+        that the sampler kept, the log-probs are normalized over those."""
         if targets_T is None:
             dtype = torch.float32 if self.fp32 else hidden_TD.dtype
             return capped(linear(hidden_TD.to(dtype), weight_VD.to(dtype)), self.cap)
+        if kept_TK is not None:
+            logits_TK = _KeptLogits.apply(weight_VD, hidden_TD, kept_TK.clamp(min=0), self)
+            logits_TK = capped(logits_TK, self.cap) * self.scale
+            at_targets_T = logits_TK.masked_fill(kept_TK != targets_T[:, None], -math.inf).amax(1)
+            return at_targets_T - _over_kept(logits_TK, kept_TK)
         keeps_logits = torch.is_grad_enabled() and not self.recomputes
         return _Logprobs.apply(weight_VD, hidden_TD, targets_T, self, keeps_logits)
 
     def logits(self, weight_VD: torch.Tensor, hidden_TD: torch.Tensor) -> torch.Tensor:
         return product_in_fp32(hidden_TD, weight_VD.T) if self.fp32 else hidden_TD @ weight_VD.T
+
+    def chunks(self, weight_VD: torch.Tensor, *tensors: torch.Tensor) -> Iterator[Any]:
+        """Split tensors with a row for each token, so that the logits of each part fit."""
+        tokens = len(tensors[0])
+        count = min(tokens, math.ceil(tokens * len(weight_VD) / self.chunk))
+        return zip(*(tensor.tensor_split(count) for tensor in tensors), strict=True)
+
+
+def kept_ids(batch: MicroBatch, device: torch.device) -> torch.Tensor | None:
+    """Under top-p or top-k, the ids among which each token was sampled, filled up with -1."""
+    arrays = [c.extras[KEPT] for c in completions_of(batch) if KEPT in c.extras]
+    if not arrays:
+        return None
+    width = max(array.shape[1] for array in arrays)
+    padded = [np.pad(a, ((0, 0), (0, width - a.shape[1])), constant_values=-1) for a in arrays]
+    return upload(padded, np.int64, device)
 
 
 def read_logits(
@@ -48,13 +79,18 @@ def read_logits(
     temperature: float,
     ids: dict[str, torch.Tensor] | None = None,
     entropy: bool = False,
+    kept_TK: torch.Tensor | None = None,
 ) -> dict[str, torch.Tensor]:
     """Take log-probs from whole logits. This is slower than `Head`, and serves models that are
     padded, and losses that need more than the targets' log-probs.
 
     Returns `logprobs`, the log-probs of each of `ids` under its name, and `entropy` if asked.
+    Given the tokens that the sampler kept, `logprobs` and the sampler's `top` are normalized over
+    those. The entropy and any other ids stay those of the whole vocabulary.
     """
     ids = {"logprobs": targets_T} | (ids or {})
+    if kept_TK is not None:
+        ids["kept"] = kept_TK.clamp(min=0)
 
     def read_chunk(logits: torch.Tensor, *places: torch.Tensor) -> tuple[torch.Tensor, ...]:
         logprobs = (logits.float() / temperature).log_softmax(1)
@@ -65,7 +101,38 @@ def read_logits(
     chunks = zip(*(t.split(rows) for t in (logits_TV, *ids.values())), strict=True)
     results = [checkpoint(read_chunk, *chunk, use_reentrant=False) for chunk in chunks]
     parts = zip(*results, strict=True)
-    return dict(zip([*ids, "entropy"], map(torch.cat, parts), strict=False))
+    found = dict(zip([*ids, "entropy"], map(torch.cat, parts), strict=False))
+    if kept_TK is not None:
+        mass_T = _over_kept(found.pop("kept"), kept_TK)
+        found["logprobs"] = found["logprobs"] - mass_T
+        if "top" in found:
+            found["top"] = found["top"] - mass_T[:, None]
+    return found
+
+
+class _KeptLogits(torch.autograd.Function):
+    """The output layer's logits of K ids for each token, in float32. It keeps no others."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, weight_VD: torch.Tensor, hidden_TD: torch.Tensor, ids_TK: torch.Tensor, head: Head
+    ) -> torch.Tensor:
+        ctx.save_for_backward(weight_VD, hidden_TD, ids_TK)
+        ctx.head, chunks = head, head.chunks(weight_VD, hidden_TD, ids_TK)
+        return torch.cat([head.logits(weight_VD, h).gather(1, ids) for h, ids in chunks]).float()
+
+    @staticmethod
+    def backward(ctx: Any, upstream_TK: torch.Tensor) -> tuple[Any, ...]:
+        weight_VD, hidden_TD, ids_TK = ctx.saved_tensors
+        grad_weight_VD = torch.zeros_like(weight_VD) if ctx.needs_input_grad[0] else None
+        grad_hidden = []
+        for hidden, ids, upstream in ctx.head.chunks(weight_VD, hidden_TD, ids_TK, upstream_TK):
+            grad_logits = weight_VD.new_zeros(len(hidden), len(weight_VD))
+            grad_logits.scatter_add_(1, ids, upstream.to(weight_VD.dtype))
+            grad_hidden.append(grad_logits @ weight_VD)
+            if grad_weight_VD is not None:
+                grad_weight_VD.addmm_(grad_logits.T, hidden)
+        return grad_weight_VD, torch.cat(grad_hidden), None, None
 
 
 class _Logprobs(torch.autograd.Function):
@@ -82,9 +149,7 @@ class _Logprobs(torch.autograd.Function):
     ) -> torch.Tensor:
         ctx.save_for_backward(weight_VD, hidden_TD, targets_T)
         ctx.head, ctx.chunks, logprobs = head, [], []
-        count = min(len(targets_T), math.ceil(len(targets_T) * len(weight_VD) / head.chunk))
-        pairs = zip(hidden_TD.tensor_split(count), targets_T.tensor_split(count), strict=True)
-        for hidden, targets in pairs:
+        for hidden, targets in head.chunks(weight_VD, hidden_TD, targets_T):
             logits = head.logits(weight_VD, hidden)
             normalizer = head.normalizer(logits, head.scale, head.cap)
             chosen = logits.gather(1, targets[:, None]).squeeze(1).float()
@@ -95,11 +160,10 @@ class _Logprobs(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream_T: torch.Tensor) -> tuple[Any, ...]:
         weight_VD, hidden_TD, targets_T = ctx.saved_tensors
-        head, count = ctx.head, len(ctx.chunks)
+        head = ctx.head
         grad_weight_VD = torch.zeros_like(weight_VD) if ctx.needs_input_grad[0] else None
         grad_hidden = []
-        chunks = (t.tensor_split(count) for t in (hidden_TD, targets_T, upstream_T))
-        for hidden, targets, upstream in zip(*chunks, strict=True):
+        for hidden, targets, upstream in head.chunks(weight_VD, hidden_TD, targets_T, upstream_T):
             logits, normalizer, chosen, logprobs = ctx.chunks.pop(0)
             logits = head.logits(weight_VD, hidden) if logits is None else logits
             factors, dtype = -head.scale * upstream, weight_VD.dtype
@@ -113,6 +177,11 @@ class _Logprobs(torch.autograd.Function):
             if grad_weight_VD is not None:
                 grad_weight_VD.addmm_(grad_logits.T, hidden)
         return grad_weight_VD, torch.cat(grad_hidden), None, None, None
+
+
+def _over_kept(logits_TK: torch.Tensor, kept_TK: torch.Tensor) -> torch.Tensor:
+    """The normalizer of a softmax over the kept tokens."""
+    return logits_TK.masked_fill(kept_TK < 0, -math.inf).logsumexp(1)
 
 
 def _through_cap(gradient: torch.Tensor, logits: torch.Tensor, cap: float | None) -> torch.Tensor:

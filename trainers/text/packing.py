@@ -102,12 +102,12 @@ def pack(
             keys.append(np.concatenate([prefix, places]))
             predictors.append(places[branch.predictors])
             parents.append(len(prefixes) if shared else 0)
-    queries, ancestry = _bounds(token_ids, device), None
+    queries, ancestry = _runs_of(token_ids, device), None
     if convolution_width:
         windows = [_windows(*pair, convolution_width) for pair in zip(keys, token_ids, strict=True)]
         windows_MW = upload(windows, np.int64, device)
         ancestry = Ancestry(
-            _bounds(prefixes, device),
+            _runs_of(prefixes, device),
             upload([np.arange(0), *prefixes], np.int64, device),
             upload([np.array(parents)], np.int64, device),
             windows_MW[:, -1].clone(),
@@ -115,7 +115,7 @@ def pack(
         )
     key_places_K = upload(keys, np.int64, device)
     segments = Segments(
-        has_flash(device, dtype), key_places_K, queries, _bounds(keys, device), ancestry, blocks
+        has_flash(device, dtype), key_places_K, queries, _runs_of(keys, device), ancestry, blocks
     )
     tensors = [upload(part, np.int64, device) for part in (token_ids, positions, predictors)]
     return PackedRow(tensors[0], tensors[1], tensors[2], segments)
@@ -127,7 +127,7 @@ def upload(arrays: list[np.ndarray], dtype: type, device: torch.device) -> torch
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
-def _bounds(runs: list[np.ndarray], device: torch.device) -> Runs:
+def _runs_of(runs: list[np.ndarray], device: torch.device) -> Runs:
     lengths = [len(run) for run in runs]
     ends = np.cumsum([0, *lengths], dtype=np.int32)
     longest = max(lengths, default=0)
