@@ -47,7 +47,11 @@ class Evaluations:
         for evaluation in (PendingEvaluation(**fields) for fields in state.get("evaluating", ())):
             if evaluation.step in self._scores or evaluation.step == step:
                 continue  # done meanwhile, or about to be offered with new weights
-            if damage := Catalog(self._run.weights).find_damage(evaluation.weights):
+            catalog, is_fp8 = Catalog(self._run.weights), self._config.rollout.fp8_weights
+            damage = catalog.find_damage(evaluation.weights)
+            if not damage and catalog.is_fp8(evaluation.weights) != is_fp8:
+                damage = "rollout.fp8_weights has changed since its weights were published"
+            if damage:
                 self.recorder.warn(f"the evaluation of step {evaluation.step} is lost: {damage}")
             else:
                 self.pending.append(evaluation)

@@ -46,6 +46,10 @@ class Rollout:
     """The trainer [uses the experts that the sampler chose](experts.md#router-replay)."""
     max_staleness: Annotated[int, Bounds(ge=0, le=10**6)] = 1
     """How many steps old a trained token may be. With 0, the roles take turns."""
+    fp8_weights: bool = False
+    """Workers generate with [FP8](fp8.md) weights, which the trainer rounds for them."""
+    fp8_cache: bool = False
+    """Workers keep their KV cache in [FP8](fp8.md), which speeds up long answers."""
     sleep: bool | None = None
     """Under `shared`, vLLM frees its memory for each update. Default: [planned](memory.md)."""
     gpu_memory: Annotated[float | None, _SHARE_OF_GPU, RESUME | SCALE | EVAL] = None

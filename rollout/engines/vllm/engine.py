@@ -30,6 +30,8 @@ from ....runtime.device import compute_dtype
 from ..base import Completion, Finished, Request, T
 from . import images as vllm_images
 from .extension import Raised, WorkerExtension, leave_signals_to_node_agent
+from .fp8 import fp8_settings
+from .fp8_cache import watch_cache_scales
 from .loader import UNPACKED, adjust_config
 from .lora import adapter_settings
 from .scheduler import skip_needless_bookkeeping
@@ -100,6 +102,8 @@ class VllmEngine:
         self._engine = LLMEngine.from_vllm_config(settings, disable_log_stats=True)
         if self._vision:
             self._engine.collective_rpc(vllm_images.attend_both_ways_beyond_window)
+        if config.rollout.fp8_cache:
+            self._engine.collective_rpc(watch_cache_scales)
         if plan.tensor_parallel > 1:
             self._engine.collective_rpc(leave_signals_to_node_agent)
         self._core = self._engine.engine_core
@@ -271,7 +275,7 @@ def _model_settings(model: Path, config: Config, has_vision: bool, on_gpu: bool)
         settings["load_format"] = UNPACKED
     if on_gpu:
         settings |= _KERNELS
-    return settings
+    return settings | fp8_settings(config, on_gpu)
 
 
 def _weight_settings(model: Path, config: Config) -> dict[str, Any]:
