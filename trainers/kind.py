@@ -14,12 +14,14 @@ from .parallel.ranks import RankGroup
 
 
 class ShardedUpdate(NamedTuple):
-    """The work of one optimizer step."""
+    """The work of one optimizer step, or of a part of one."""
 
     shards: list[list[Any]]
     """The micro-batches of each data-parallel shard. All shards have equally many."""
     divisor: int
     """The loss is summed over all micro-batches, and divided by this."""
+    weight: int = 1
+    """How many things the loss is then a mean of. The parts of a step are averaged by these."""
 
 
 class PolicyKind(Protocol):
@@ -27,8 +29,11 @@ class PolicyKind(Protocol):
 
     def __init__(self, config: Config, ranks: RankGroup, recorder: Recorder) -> None: ...
 
-    def read(self, step: int, items: list[Any]) -> Any:
-        """Decode and check a batch. Returns the examples that `plan` and `record` are given."""
+    def check(self, step: int, items: list[Any]) -> None:
+        """Tell the recorder's `health` of a whole batch, before any weight changes by it."""
+
+    def read(self, items: list[Any]) -> Any:
+        """Decode a batch, or a part of one, into the examples that `plan` and `record` take."""
 
     def plan(self, step: int, examples: Any) -> list[ShardedUpdate]:
         """Work out the step's updates. This may run the networks, but changes no weight."""

@@ -39,6 +39,9 @@ log = logging.getLogger("slurmrl")
 class _UpdateAbandoned(torch.OutOfMemoryError):
     """One rank ran out of memory, and all have come back from the update without making it."""
 
+    def __str__(self) -> str:
+        return "a rank ran out of GPU memory in its forward pass"
+
 
 class Training:
     """One attempt at a run, from its newest whole checkpoint on. Call `start`, and then `run`."""
@@ -108,16 +111,18 @@ class Training:
         self.process.report(step=step, is_loading=False)
 
         # Wait. Tickets are taken only afterwards, so that an interruption never loses any.
-        self.wait(lambda: self.source.waiting_for(step))
+        while part := self.wait_for_part(step):
+            self.begin_update(step, part)
         batch = self.source.take(step)
-        self.stopwatch.lap("wait")
-        examples = self.kind.read(step, batch.items)
+        self.kind.check(step, batch.items)
         self.recorder.stop_if_broken()
+        examples = self.kind.read(batch.items)
+        remaining = examples if batch.last_part is None else self.kind.read(batch.last_part)
 
         with traced(self.attempt, "trainer", step, step in self.config.tracking.profile_steps):
             # Plan and update, while the last step's weights are served and rollouts come in.
             with self.handling_events_meanwhile(), self.keeping_last_step():
-                updates = self.kind.plan(step, examples)
+                updates = self.kind.plan(step, remaining)
                 results = [self.update(update, lr) for update in updates]
                 applied = sum(not shards[0].skipped for shards in results)
                 self.ledger = self.ledger.after(batch.tickets, applied)
@@ -163,14 +168,31 @@ class Training:
                 (examples, metrics), self._awaiting_version = self._awaiting_version, None
                 self.kind.record(version.step, examples, with_version_metrics(metrics, version))
 
+    def wait_for_part(self, step: int) -> list[Any]:
+        """Return some of the step's items, or none once the whole batch is there."""
+        self.wait(lambda: None if self.source.has_part() else self.source.waiting_for(step))
+        self.stopwatch.lap("wait")
+        return self.source.take_part() if self.source.waiting_for(step) else []
+
+    def begin_update(self, step: int, items: list[Any]) -> None:
+        """Add some items' gradient to the step's. No weight changes, so a stop may still come."""
+        with self.handling_events_meanwhile(), self.keeping_last_step():
+            (part,) = self.kind.plan(step, self.kind.read(items))
+            self._is_mid_step = True
+            arguments = [(shard, part.divisor, part.weight) for shard in part.shards]
+            if not all(self.ranks.call_by_shard(_accumulate, arguments)):
+                raise _UpdateAbandoned
+            self._is_mid_step = False
+        self.stopwatch.lap("update")
+
     def update(self, update: ShardedUpdate, lr: float) -> list[UpdateResult]:
         """Make one optimizer step on all ranks. Returns a result for each shard of the data."""
         only_critic = self.step < self.config.critic.warmup_steps
-        arguments = [(shard, update.divisor, lr, only_critic) for shard in update.shards]
+        arguments = [(s, update.divisor, lr, only_critic, update.weight) for s in update.shards]
         self._is_mid_step = True
         results = self.ranks.call_by_shard(_update, arguments)
         if any(result.ran_out_of_memory for result in results):
-            raise _UpdateAbandoned("a rank ran out of GPU memory in its forward pass")
+            raise _UpdateAbandoned
         return results
 
     def publish(self) -> None:
@@ -281,3 +303,7 @@ class Training:
 
 def _update(ranks: RankGroup, *arguments: Any) -> UpdateResult:
     return ranks.learner.update(*arguments)
+
+
+def _accumulate(ranks: RankGroup, *arguments: Any) -> bool:
+    return ranks.learner.accumulate(*arguments)

@@ -30,10 +30,32 @@ def check_method(config: Config) -> None:
             _refuse_unused(key, replace(environment, fn=None), f"{key}.fn, tools or agent")
     for key in config.data.sources:
         _check_data_set(config, key)
+    if config.trainer.early_backward and (setting := need_for_whole_batch(config)):
+        raise BadInput(f"trainer.early_backward cannot be used with {setting}")
+    if config.trainer.early_backward and config.rollout.sleep:
+        raise BadInput("trainer.early_backward needs the roles to run at once, not rollout.sleep")
     if algorithm.is_offline:
         _check_offline(config)
     else:
         _check_online(config)
+
+
+def need_for_whole_batch(config: Config) -> str | None:
+    """Name the first setting under which a group's gradient depends on the rest of its batch."""
+    algorithm = config.algorithm
+    needs = {
+        f"algorithm.name={algorithm.name}": algorithm.is_offline,
+        f"algorithm.baseline={algorithm.baseline}": algorithm.baseline in ("batch", "critic"),
+        "algorithm.scale=batch": algorithm.scale == "batch",
+        "algorithm.advantage": algorithm.advantage,
+        "algorithm.correction=m2po": algorithm.correction == "m2po",
+        "algorithm.minibatches or epochs": algorithm.updates > 1,
+        # These are means over other things than the policy's loss, so no one factor fits the sum.
+        "algorithm.extra_losses": algorithm.extra_losses,
+        "trainer.router_balance": config.trainer.router_balance,
+        "trainer.zero_stage=1": config.trainer.zero_stage == 1,  # its optimizer has no loss scale
+    }
+    return next((setting for setting, applies in needs.items() if applies), None)
 
 
 def _check_data_set(config: Config, key: str) -> None:

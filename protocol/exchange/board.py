@@ -5,6 +5,7 @@ version v is trained on within the window's length, and one number says what has
 """
 
 import itertools
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Literal
@@ -34,12 +35,14 @@ class Board:
         timeout: float,
         poll_seconds: float,
         clock: Callable[[], float] = awake_time,
+        largest_block: int = sys.maxsize,
     ) -> None:
+        """A worker's share of a step is cut into several blocks if it exceeds `largest_block`."""
         self.attempt = attempt
         self.next_ticket = next_ticket
         self.heartbeats = HeartbeatMonitor(timeout, clock)
         self.last_delivery = clock()
-        self._timeout = timeout
+        self._timeout, self._largest_block = timeout, largest_block
         self._reserved_seconds = HEARTBEAT_POLL_SECONDS / 2 + 3 * poll_seconds
         self._clock = clock
         self._issued = next_ticket
@@ -57,7 +60,7 @@ class Board:
         self._done: dict[BlockKind, dict[int, Outcome]] = {"train": {}, "evaluate": {}}
 
     def serve(self, version: int, weights: str, tickets: int, share: int) -> None:
-        """Offer new weights, and widen the window by `tickets`, in blocks of `share`."""
+        """Offer new weights, and widen the window by `tickets`. Each worker gets `share`."""
         self._pointer = replace(
             self._pointer, version=version, weights=weights, share=share, turn="rollout"
         )
@@ -123,6 +126,13 @@ class Board:
             end += 1
         return None if count else range(self.next_ticket, end)
 
+    def arrived(self, count: int) -> list[Outcome]:
+        """The usable outcomes that are sure to be in the next batch, whatever the others bring."""
+        done = self._done["train"]
+        later = map(done.get, itertools.count(self.next_ticket))
+        undropped = (outcome for outcome in later if outcome is None or outcome.dropped is None)
+        return [outcome for outcome in itertools.islice(undropped, count) if outcome]
+
     def take(self, count: int) -> tuple[range, list[Outcome]]:
         """Consume the next batch. Its outcomes are in order, with the dropped ones among them."""
         tickets = self.next_batch(count)
@@ -152,7 +162,7 @@ class Board:
             whole = Block(
                 self.attempt.number, "train", self._issued, missing, self._pointer.version
             )
-            self._offer(whole, self._pointer.share)
+            self._offer(whole, min(self._pointer.share, self._largest_block))
             self._issued += missing
 
     def _offer(self, whole: Block, size: int) -> None:

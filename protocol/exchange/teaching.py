@@ -37,6 +37,11 @@ class TeacherRequests:
     def have_answered(self, tickets: range) -> bool:
         return not any(o.ticket in tickets for asked in self._open.values() for o in asked)
 
+    def answered(self, usable: list[Outcome]) -> list[Outcome]:
+        """Those of the outcomes that wait for no teacher."""
+        waiting = {outcome.ticket for asked in self._open.values() for outcome in asked}
+        return [outcome for outcome in usable if outcome.ticket not in waiting]
+
     def _ask(self, asked: list[Outcome]) -> None:
         number = next(self._numbers)
         name = f"{self._nodes[number % len(self._nodes)]}-{number:09}"

@@ -58,11 +58,11 @@ class Solo:
         return [function(self, *shard) for shard in arguments]
 
     def plan_rows(self, rows):
-        (update,) = self.kind.plan(1, self.kind.read(1, rows))
+        (update,) = self.kind.plan(1, self.kind.read(rows))
         return update
 
     def loss(self, update):
-        shards, divisor = self.kind.shard(update) if isinstance(update, Update) else update
+        shards, divisor, _ = self.kind.shard(update) if isinstance(update, Update) else update
         batches = [batch for shard in shards for batch in shard if batch]
         return sum(self.learner._loss(batch, divisor)[0] for batch in batches)
 

@@ -166,10 +166,16 @@ class FakeLearner:
 
     def __init__(self, compute):
         self.trained, self.compute, self.tree_costs = [], compute, {}
+        self.gradient = []
+
+    def accumulate(self, batches, *_):
+        self.compute()
+        self.gradient += [int(tree.prompt_ids[0]) for batch in batches for tree in batch]
+        return True
 
     def update(self, batches, *_):
-        self.compute()
-        self.trained += sorted(int(tree.prompt_ids[0]) for batch in batches for tree in batch)
+        self.accumulate(batches)
+        self.trained, self.gradient = self.trained + sorted(self.gradient), []
         return RESULT
 
     def weights(self):
@@ -216,13 +222,15 @@ def served_in(run, name):
 
 
 class World:
-    def __init__(self, folder: Path, steps: int, keep=1, every_steps=2, **policy):
+    def __init__(self, folder: Path, steps: int, keep=1, every_steps=2, early=False, **policy):
         self.folder, self.run = folder, Run(folder / "run")
         config = Config("x", "x", 0, Model("x"), Data([Source("x")]), [Reward("math")])
         values = {"trainer.steps": steps, "trainer.prompts_per_step": PROMPTS}
         values |= {"checkpoint.keep": keep, "eval.every_steps": 3, "trainer.full_weights_every": 3}
         values |= {"checkpoint.every_steps": every_steps, "cluster.backend": "local"}
         values |= {f"checkpoint.{name}": value for name, value in policy.items()}
+        if early:
+            values |= {"trainer.early_backward": True, "rollout.max_new_tokens": 8192}
         config = config.with_values(values)
         with killed_at(None):
             self.run.create()

@@ -25,6 +25,8 @@ class Update:
     trees: list[Tree]
     divisor: int
     """The loss is summed over the samples, and divided by this."""
+    weight: int = 1
+    """How many tokens, samples or prompts the policy's loss is then a mean of."""
 
 
 class Planner:
@@ -172,7 +174,9 @@ def weigh(trees: list[Tree], config: Config) -> Update:
                     "constant": count * constant,
                 }
                 completion.weights[name] = divisor / shares[aggregation]
-    return Update(weighed, divisor)
+    counts = {"token": divisor, "prompt": len(trees)}
+    weight = counts.get(algorithm.aggregation, len(completions_of(trees))) if trees else 0
+    return Update(weighed, divisor, weight)
 
 
 def mask_largest(trees: list[Tree], limit: float) -> None:

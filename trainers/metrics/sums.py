@@ -4,7 +4,7 @@ The field that a number is reported in declares how it is aggregated. Its name p
 """
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any
 
@@ -27,6 +27,9 @@ class LossSums:
         losses.update(other.losses)
         totals.update(other.totals)
         return LossSums(losses, totals, self.count + other.count)
+
+    def with_losses_times(self, factor: float) -> "LossSums":
+        return replace(self, losses={name: loss * factor for name, loss in self.losses.items()})
 
     def to_floats(self) -> "LossSums":
         losses = {name: float(value) for name, value in self.losses.items()}

@@ -2,6 +2,7 @@
 
 import traceback
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,26 @@ from . import zero
 from .mesh import Mesh
 
 _ALIGNED = 8  # elements of bfloat16, which make 16 bytes
+
+
+@dataclass
+class _Progress:
+    """What the parts of an update have added up to so far."""
+
+    sums: LossSums = field(default_factory=LossSums)
+    flops: float = 0.0
+    ran_out: bool = False
+    scale: float = 0.0
+    """The gradient in hand is this many times the mean that is wanted."""
+    _unit: int = 0
+
+    def add_part(self, weight: int) -> float:
+        """Return the factor for a part's loss. The total weight is known only at the end, so all
+        are relative to the first part's. An update of one part is therefore never scaled."""
+        self._unit = self._unit or weight
+        share = weight / (self._unit or 1)
+        self.scale += share
+        return share
 
 
 class Learner:
@@ -73,6 +94,7 @@ class Learner:
         for parameter, exact in self._exact.items():
             self.mesh.restore_state(parameter, "weight", exact)
         self._can_give_up_forward = ranks > 1 and stage < 3
+        self._progress = _Progress()
         self.has_changed = False
         """The optimizer has begun to change the weights since a caller last cleared this."""
         # Before the first step, in which ZeRO-3 begins to record the order of the modules.
@@ -90,44 +112,47 @@ class Learner:
         if stage < 3:
             zero.link_optimizer_state(self.engine.optimizer)
 
+    def accumulate(self, batches: list[MicroBatch], divisor: int, weight: int) -> bool:
+        """Run a part of the next `update`. Returns False if this rank ran out of memory."""
+        self._backward(batches, divisor, weight, is_last_part=False)
+        return not self._progress.ran_out
+
     def update(
-        self, batches: list[MicroBatch], divisor: int, lr: float, only_critic: bool = False
+        self,
+        batches: list[MicroBatch],
+        divisor: int,
+        lr: float,
+        only_critic: bool = False,
+        weight: int = 1,
     ) -> UpdateResult:
-        """Make one optimizer step on all ranks' summed loss over `divisor`.
+        """Make one optimizer step on all ranks' summed loss over `divisor`. After calls of
+        `accumulate`, it is on the mean of all parts' losses, each with its `weight`.
 
         If any rank reports that it ran out of memory, no weight has changed.
         """
         for group in self.optimizer.param_groups:
             is_paused = only_critic and not group["of_critic"]
             group["lr"] = 0.0 if is_paused else lr * group["lr_scale"]
-        total, ran_out, routing = LossSums(), False, self.networks.main.routing
-        had_changed = self.has_changed
-        routing.begin_update(batches, self.mesh)
-        for index, batch in enumerate(batches):
-            self.tick()
-            self.engine.set_gradient_accumulation_boundary(is_last := index == len(batches) - 1)
-            loss, sums = self._forward([] if ran_out else batch, divisor)
-            # DeepSpeed averages gradients over the shards, and the mean over all needs their sum.
-            self.engine.backward(loss * self.mesh.data_shards, scale_wrt_gas=False)
-            self.has_changed |= is_last
-            self.engine.step()
-            if sums is None:
-                ran_out = True
-            else:
-                total += sums
+        self._backward(batches, divisor, weight, is_last_part=True)
+        done, self._progress = self._progress, _Progress()
+        had_changed, self.has_changed = self.has_changed, True
+        # DeepSpeed divides the gradient by its loss scale before it takes the norm.
+        self.engine.optimizer.loss_scale = done.scale or 1.0
+        self.engine.step()
+        self.engine.optimizer.loss_scale = 1.0
         self.has_changed = had_changed or self.engine.was_step_applied()
         if self._rounds_weights:
             self._round_weights()
         for parameter, exact in self._exact.items():
             exact.copy_(self.mesh.gather_state(parameter, "weight"))
         return UpdateResult(
-            total.to_floats(),
-            replicated=routing.end_update(self.mesh),
-            flops=sum(self.flops.of(tree) for batch in batches for tree in batch),
+            done.sums.with_losses_times(1 / (done.scale or 1)).to_floats(),
+            replicated=self.networks.main.routing.end_update(self.mesh),
+            flops=done.flops,
             peak_bytes=self._take_peak_bytes(),
             grad_norm=float(self.engine.get_global_grad_norm() or 0),
             skipped=not self.engine.was_step_applied(),
-            ran_out_of_memory=ran_out,
+            ran_out_of_memory=done.ran_out,
         )
 
     @torch.no_grad()
@@ -175,6 +200,28 @@ class Learner:
         for state in self.optimizer.state.values():
             if "step" in state:
                 state["step"].fill_(steps)
+
+    def _backward(
+        self, batches: list[MicroBatch], divisor: int, weight: int, is_last_part: bool
+    ) -> None:
+        """Add a part's gradient to the update's. The optimizer's step is left to the caller."""
+        progress = self._progress
+        share = progress.add_part(weight)
+        progress.flops += sum(self.flops.of(tree) for batch in batches for tree in batch)
+        self.networks.main.routing.begin_update(batches, self.mesh)
+        for index, batch in enumerate(batches):
+            self.tick()
+            is_last = is_last_part and index == len(batches) - 1
+            self.engine.set_gradient_accumulation_boundary(is_last)
+            loss, sums = self._forward([] if progress.ran_out else batch, divisor)
+            # DeepSpeed averages gradients over the shards, and the mean over all needs their sum.
+            self.engine.backward(loss * (share * self.mesh.data_shards), scale_wrt_gas=False)
+            if not is_last:
+                self.engine.step()
+            if sums is None:
+                progress.ran_out = True
+            else:
+                progress.sums += sums.with_losses_times(share)
 
     def _forward(self, batch: MicroBatch, divisor: int) -> tuple[torch.Tensor, LossSums | None]:
         """Return the loss and its sums, or no sums if this rank ran out of memory.

@@ -19,6 +19,8 @@ class StepBatch(NamedTuple):
     """The outcome or the row of each ticket."""
     metrics: Record
     """What the source adds to the step's metrics."""
+    last_part: list[Any] | None = None
+    """The items that `take_part` has not handed out, if it has handed out any."""
 
 
 class BatchSource:
@@ -33,6 +35,14 @@ class BatchSource:
     def waiting_for(self, step: int) -> str | None:
         """Name what must still happen before the batch of `step` can be taken, if anything."""
         return None
+
+    def has_part(self) -> bool:
+        """Whether enough of the next batch has come to begin on, while the rest is awaited."""
+        return False
+
+    def take_part(self) -> list[Any]:
+        """Hand out those items. Their tickets are consumed only with the whole batch."""
+        raise NotImplementedError
 
     def take(self, step: int) -> StepBatch:
         """Consume the tickets of `step`. Call this once `waiting_for` names nothing."""

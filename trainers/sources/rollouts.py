@@ -2,11 +2,15 @@
 
 import math
 
+from ...config.checks.combinations import need_for_whole_batch
 from ...config.errors import Fatal, WorkersNeedRoom
+from ...config.schema import Config
 from ...data.group import FLAT
 from ...protocol.clock import awake_time
 from ...protocol.exchange.board import HEARTBEAT_POLL_SECONDS, Board
+from ...protocol.exchange.mailbox import Assignment
 from ...protocol.exchange.teaching import TeacherRequests
+from ...protocol.exchange.tickets import Outcome
 from ...runtime.process import Process
 from ..evaluation import Evaluations, PendingEvaluation
 from ..interruptions import Interrupted
@@ -15,6 +19,11 @@ from ..state.publisher import Version
 from .base import BatchSource, StepBatch
 
 _MAX_PENDING_EVALUATIONS = 2
+# For early backward passes, a block holds prompts whose samples may come to this many tokens. Usual
+# lengths then fill a micro-batch, and samples that are short enough to end together stay together.
+_BLOCK_TOKENS = 65536
+_EPISODE_TOKENS = 8192  # an episode without a limit counts as this long
+_MOST_BLOCKS = 256  # of one step, unless there are more workers. The pointer lists them all.
 
 
 class RolloutSource(BatchSource):
@@ -28,7 +37,12 @@ class RolloutSource(BatchSource):
         self._prompts = self._config.trainer.prompts_per_step
         attempt = process.run.attempt(self._assignment.attempt)
         timeout = self._config.cluster.node_timeout_seconds
-        self.board = Board(attempt, ticket, timeout, self._assignment.poll_seconds)
+        is_early = _begins_early(self._config, self._assignment)
+        block = _prompts_in_block(self._config) if is_early else self._prompts
+        poll_seconds = self._assignment.poll_seconds
+        self.board = Board(attempt, ticket, timeout, poll_seconds, largest_block=block)
+        self._smallest_part = block * self._assignment.ranks if is_early else math.inf
+        self._handed_out: set[int] = set()
         self._teachers = TeacherRequests(attempt, self._assignment.teacher_nodes)
         self._served: Version | None = None
         self._is_evaluating = False
@@ -48,6 +62,14 @@ class RolloutSource(BatchSource):
         self.board.set_turn("trainer")
         return None if self._are_asleep(self._served.name) else "the workers to sleep"
 
+    def has_part(self) -> bool:
+        return self._smallest_part < self._prompts and len(self._part()) >= self._smallest_part
+
+    def take_part(self) -> list[Outcome]:
+        part = self._part()
+        self._handed_out.update(outcome.ticket for outcome in part)
+        return part
+
     def take(self, step: int) -> StepBatch:
         tickets, outcomes = self.board.take(self._prompts)
         usable = [outcome for outcome in outcomes if outcome.dropped is None]
@@ -55,7 +77,10 @@ class RolloutSource(BatchSource):
         if staleness > self._config.rollout.max_staleness:
             raise RuntimeError(f"tickets {tickets} came {staleness} versions late")
         dropped = {o.ticket: o.dropped.splitlines()[-1][:200] for o in outcomes if o.dropped}
-        return StepBatch(tickets, outcomes, {"dropped": dropped, **worker_metrics(usable)})
+        early, self._handed_out = self._handed_out, set()
+        metrics = {"dropped": dropped, "early_share": len(early) / len(usable)}
+        last_part = [o for o in usable if o.ticket not in early] if early else None
+        return StepBatch(tickets, outcomes, metrics | worker_metrics(usable), last_part)
 
     def serve(self, version: Version) -> None:
         # An attempt's first version opens the whole window of tickets, and each later one moves it
@@ -113,6 +138,10 @@ class RolloutSource(BatchSource):
         open_blocks = self.board.describe_open()
         raise TimeoutError(f"waited {patience:g} s for {what}. Still open: {open_blocks}")
 
+    def _part(self) -> list[Outcome]:
+        ready = self._teachers.answered(self.board.arrived(self._prompts))
+        return [outcome for outcome in ready if outcome.ticket not in self._handed_out]
+
     def _open_evaluation(self) -> None:
         if self._evaluations.pending and not self._is_evaluating:
             (step, weights), rows = self._evaluations.pending[0], self._evaluations.rows
@@ -141,3 +170,22 @@ class RolloutSource(BatchSource):
         reasons = [outcome.dropped for outcome in outcomes if outcome.dropped not in (None, FLAT)]
         if len(reasons) > max(32, 4 * (len(outcomes) - len(reasons)), 2 * self._prompts):
             raise Fatal(f"{len(reasons)} of the last {len(outcomes)} prompts failed: {reasons[-1]}")
+
+
+def _begins_early(config: Config, assignment: Assignment) -> bool:
+    """The order of arrival then decides how the gradient is rounded. So it is not the default on
+    CPUs, where a run can be repeated bit for bit."""
+    wanted = config.trainer.early_backward
+    is_possible = not assignment.memory.takes_turns and not need_for_whole_batch(config)
+    return is_possible and (assignment.on_gpu if wanted is None else wanted)
+
+
+def _prompts_in_block(config: Config) -> int:
+    longest = max(
+        view.environment.max_tokens or _EPISODE_TOKENS
+        if view.environment.is_on
+        else view.rollout.max_new_tokens
+        for view in config.for_sets().values()
+    )
+    by_tokens = _BLOCK_TOKENS // (config.rollout.group_size * longest)
+    return max(by_tokens, math.ceil(config.trainer.prompts_per_step / _MOST_BLOCKS))

@@ -28,7 +28,7 @@ class TextKind:
     def shard(self, update: Update) -> ShardedUpdate:
         is_by_token = not self.config.algorithm.may_average_samples
         trees = by_branch(update.trees) if is_by_token else update.trees
-        return ShardedUpdate(self._micro_batches(trees), update.divisor)
+        return ShardedUpdate(self._micro_batches(trees), update.divisor, update.weight)
 
     def annotate(self, trees: list[Tree], names: list[str]) -> None:
         """Run the named networks without gradients, and add their outputs to the `extras`."""

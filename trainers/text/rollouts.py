@@ -42,8 +42,10 @@ class TextRollouts(TextKind):
         self._curves = defaultdict[str, set[str]](set)
         """By reward, the fields that have a curve."""
 
-    def read(self, step: int, items: list[Outcome]) -> _Examples:
+    def check(self, step: int, items: list[Outcome]) -> None:
         self.recorder.health.check_batch(step, items)
+
+    def read(self, items: list[Outcome]) -> _Examples:
         return _Examples(items, _groups(items, dropped=None), {})
 
     def plan(self, step: int, examples: _Examples) -> list[ShardedUpdate]:

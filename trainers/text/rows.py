@@ -23,7 +23,10 @@ _EVAL_ROWS = 1024  # how many are held in memory at once
 class TextRows(TextKind):
     """Plans one update a step, for SFT, DPO or a reward model."""
 
-    def read(self, step: int, items: list[Row]) -> list[Tree]:
+    def check(self, step: int, items: list[Row]) -> None:
+        """The login node has checked every row."""
+
+    def read(self, items: list[Row]) -> list[Tree]:
         """SFT has a tree for each sequence. The other methods compare those of a row."""
         name, trees = self.config.algorithm.name, []
         for row in items:
@@ -47,7 +50,7 @@ class TextRows(TextKind):
     def evaluate(self, step: int, items: Iterable[Row]) -> Record:
         rows, sums, divisor = iter(items), [], 0
         while chunk := list(islice(rows, _EVAL_ROWS)):
-            (update,) = self.plan(step, self.read(step, chunk))
+            (update,) = self.plan(step, self.read(chunk))
             sums += self.ranks.call_by_shard(_measure, [(shard,) for shard in update.shards])
             divisor += update.divisor
         return {f"eval_{name}": value for name, value in loss_metrics(sums, divisor).items()}

@@ -2,13 +2,16 @@
 
 import copy
 import itertools
+import random
 import shutil
 import subprocess
 import sys
 import tempfile
 from collections import Counter
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from harness import ROOT
@@ -29,6 +32,7 @@ from slurmrl.config.load import load_saved
 from slurmrl.protocol import files
 from slurmrl.protocol.weights import checkpoints, manifest, versions
 from slurmrl.tracking import history
+from slurmrl.trainers.interruptions import Interrupted
 from slurmrl.trainers.state import saver
 
 KILL_POINTS = st.sampled_from([None] * 80 + list(range(40)))
@@ -215,6 +219,32 @@ def test_an_error_after_the_weights_have_changed_saves_nothing(tmp_path):
     assert world.check() == 0
     world.finish(world.start_trainer())
     assert world.check() == 3
+
+
+def test_early_backward_passes_train_on_each_prompt_once_whatever_comes_first(tmp_path):
+    """Blocks arrive in any order, some are dropped, and a stop finds half a gradient in hand."""
+    world, draw, stops = World(tmp_path, steps=40, early=True), random.Random(0), 0
+    training = world.start_trainer()
+    while training.step < 40:
+        pointer = training.attempt.pointer()
+        some = draw.sample(pointer.blocks, min(1, len(pointer.blocks)))
+        world.work(
+            replace(pointer, blocks=some), drop=some and not some[0].pinned and draw.random() < 0.2
+        )
+        world.try_step(training)
+        world.settle(training)
+        if training.ranks.learner.gradient and draw.random() < 0.1:
+            with patch.object(
+                training.interruptions, "check", side_effect=Interrupted("stopped", "")
+            ):
+                assert training.run() == "stopped"
+            assert world.check() == training.step
+            training, stops = world.start_trainer(), stops + 1
+    world.finish(training)
+    assert world.check() == 40 and stops
+    rows = [row for row in history.metrics(world.run) if "tickets" in row]
+    assert {row["early_share"] for row in rows} >= {0, 0.5}
+    assert any(row["dropped"] and row["early_share"] for row in rows)
 
 
 def test_the_load_on_the_filesystem_does_not_grow_with_the_nodes():

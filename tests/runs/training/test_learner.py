@@ -46,6 +46,7 @@ PARITY = {
         for n in (1, 2, 3)
     },
 }
+IN_PARTS = [f"zero{n}-{kind}" for n in (2, 3) for kind in ("clipped", "frugal")]
 PRECISIONS = {f"zero{n}-{d}": (n, d) for n in (1, 2, 3) for d in ("float32", "bfloat16")}
 FAMILIES = {
     "gpt2": {},  # dropout, and learnt positions
@@ -76,6 +77,11 @@ def update(ranks, lr=1e-2, trees=TREES):
     return ("update", make_micro_batches(trees, ranks, 40, packs=True), TOKENS, lr)
 
 
+def part(trees):
+    tokens = sum(len(each.token_ids) for tree in trees for each in tree.completions)
+    return make_micro_batches(trees, 2, 40, packs=True), tokens
+
+
 def with_any_reference(shards):
     shards = deepcopy(shards)
     for each in (c for shard in shards for batch in shard for t in batch for c in t.completions):
@@ -97,6 +103,14 @@ def out(tmp_path_factory, model):
         two.append(
             {"name": name, "model": fp32, "trainer": trainer, "actions": actions, "sgd": True}
         )
+    # Between two parts, a reference may run, and a stop may save the last step.
+    between = [("annotate", [TREES[:2], []], ["proximal"]), ("state-between",)]
+    for name in IN_PARTS:
+        rest = [("accumulate", *part(TREES[1:2])), ("update", *part(TREES[2:]), LR)]
+        first = ("accumulate", *part(TREES[:1]))
+        actions = [first, *rest, ("state",), first, *between, *rest, ("weights",)]
+        job = {"model": fp32, "trainer": PARITY[name], "actions": actions, "sgd": True}
+        two.append(job | {"name": f"{name}-parts"})
     poisoned = [replace(TREES[0].completions[0], advantage=float("nan"))]
     poison = [replace(TREES[0], completions=poisoned), *TREES[1:]]
     for name, (stage, dtype) in PRECISIONS.items():
@@ -172,6 +186,19 @@ def test_two_ranks_with_uneven_micro_batches_equal_plain_pytorch(out, name):
     for key, parameter in model.named_parameters():
         expected, actual = parameter.detach() - before[key], after[key] - before[key]
         assert (actual - expected).norm() < 1e-3 * expected.norm(), key
+
+
+@pytest.mark.parametrize("name", IN_PARTS)
+def test_an_update_in_parts_equals_the_whole(out, name):
+    before = load_file(out / "fp32/model.safetensors")
+    whole, parts = (tensors(out / f"{each}.weights") for each in (name, f"{name}-parts"))
+    for key, start in before.items():
+        assert (parts[key] - whole[key]).norm() < 1e-3 * (whole[key] - start).norm(), key
+    one, several = ([own[-1] for own in results(out, each)] for each in (name, f"{name}-parts"))
+    assert several[0]["grad_norm"] == pytest.approx(one[0]["grad_norm"], rel=1e-3)
+    assert sum(r["loss"] for r in several) == pytest.approx(sum(r["loss"] for r in one), rel=1e-3)
+    saved, later = (tensors(out / f"{name}-parts.{each}") for each in ("state", "state-between"))
+    assert all(torch.equal(later[key], tensor) for key, tensor in saved.items())
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -75,9 +75,12 @@ def perform(
     for action, *arguments in actions:
         if action == "update":
             batches, tokens, lr = arguments
-            result = learner.update(batches[dist.get_rank()], tokens, lr)
+            result = learner.update(batches[dist.get_rank()], tokens, lr, weight=tokens)
             plain = {name: getattr(result, name) for name in ("grad_norm", "skipped", "peak_bytes")}
             results.append(result.sums.losses | result.sums.totals | result.replicated | plain)
+        elif action == "accumulate":
+            batches, tokens = arguments
+            assert learner.accumulate(batches[dist.get_rank()], tokens, tokens)
         elif action == "annotate":
             found = learner.annotate(arguments[0][dist.get_rank()], arguments[1])
             results.append([{key: each.tolist() for key, each in own.items()} for own in found])

@@ -1,5 +1,6 @@
 """Through real networks, no gradient depends on how a batch is laid out or divided."""
 
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -46,6 +47,25 @@ def result(own, seed, ranks=1, token_budget=999):
         ]
         (update,) = Planner(own.config, own.annotate).plan(groups, 1)
     return value_and_gradient(own.loss(update), own.networks.named().values())
+
+
+@pytest.mark.parametrize("aggregation", ["token", "sequence", "prompt", "constant"])
+def test_the_parts_of_a_step_average_to_the_whole_by_their_weights(model, aggregation):
+    """Early backward passes plan each part by itself. Here one is masked away, and one is empty."""
+    own = solo("gspo", model, True)
+    changes = {"algorithm.aggregation": aggregation, "algorithm.mask_truncated": True}
+    planner = Planner(own.config.with_values(changes), own.annotate)
+    groups = [Group(0, t.prompt_ids, [*map(as_sample, t.completions)]) for t in make_trees(1, 6)]
+    for samples in (groups[0].samples, groups[1].samples):
+        samples[0] = replace(samples[0], truncated=True)
+    del groups[0].samples[1:]
+    (whole,) = planner.plan(groups, 1)
+    parts = [planner.plan(some, 1)[0] for some in (groups[:1], groups[1:3], groups[3:], [])]
+    assert sum(part.weight for part in parts) == whole.weight
+    mean = sum(own.loss(part) * part.weight for part in parts) / whole.weight
+    parameters = own.networks.named().values()
+    expected = value_and_gradient(own.loss(whole), parameters)[1]
+    assert (value_and_gradient(mean, parameters)[1] - expected).norm() < 1e-4 * expected.norm()
 
 
 def as_sample(each):
