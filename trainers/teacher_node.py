@@ -42,7 +42,7 @@ def main(process: Process) -> None:
                 add_extras([batch], split_rows(batch, teachers(batch), process.report))
         replies = [Outcome(outcome.ticket) for outcome in outcomes]
         for reply, tree in zip(replies, trees, strict=True):
-            for name in tree.completions[0].extras:
+            for name in (n for n in tree.completions[0].extras if n.startswith("teacher")):
                 arrays = [completion.extras[name] for completion in tree.completions]
                 reply.arrays[EXTRA + name] = np.concatenate(arrays)
         return replies

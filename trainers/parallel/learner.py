@@ -22,7 +22,7 @@ from ..algorithms.tokens import Tokens
 from ..metrics.flops import Flops
 from ..metrics.sums import LossSums, UpdateResult
 from ..text.agreement import confirm
-from ..text.batching import MicroBatch, filler, split_rows
+from ..text.batching import MicroBatch, filler, split_rows, without_replay
 from ..text.networks import Frozen, Teachers, Trained
 from . import zero
 from .mesh import Mesh
@@ -176,7 +176,8 @@ class Learner:
             found["reference"] = self._reference(inputs)
         elif "reference" in names:
             with as_reference(self.networks.main.model):
-                found["reference"] = self.engine(inputs, {}, only="logprobs")["logprobs"]
+                outputs = self.engine(without_replay(inputs), {}, only="logprobs")
+                found["reference"] = outputs["logprobs"]
         if "teacher" in names and self._teachers:
             found |= self._teachers(inputs)
         return split_rows(batch, found, self.tick)

@@ -34,6 +34,7 @@ from .fp8 import fp8_settings
 from .fp8_cache import watch_cache_scales
 from .loader import UNPACKED, adjust_config
 from .lora import adapter_settings
+from .replay import Replay, replay_settings
 from .scheduler import skip_needless_bookkeeping
 
 _CPU_CACHE_BYTES = 1 << 29
@@ -77,7 +78,7 @@ class VllmEngine:
         prefill = PREFILL_TOKENS if self._vision else min(PREFILL_TOKENS, self._capacity * length)
         arguments = EngineArgs(
             model=str(model),
-            max_logprobs=max(1, config.algorithm.score_centering),
+            **replay_settings(config),
             **_weight_settings(model, config),
             dtype=self._dtype,
             seed=seed % 2**31,
@@ -106,7 +107,7 @@ class VllmEngine:
             self._engine.collective_rpc(watch_cache_scales)
         if plan.tensor_parallel > 1:
             self._engine.collective_rpc(leave_signals_to_node_agent)
-        self._core = self._engine.engine_core
+        self._core, self._replay = self._engine.engine_core, Replay(self._engine, config)
         skip_needless_bookkeeping(self._core.engine_core.scheduler)
         self._stops, self._max_new_tokens = facts.stop_token_ids, config.rollout.max_new_tokens
         self._frees_memory = plan.sleeps and gpu_bytes is not None
@@ -132,10 +133,10 @@ class VllmEngine:
             presence_penalty=request.penalties[0],
             frequency_penalty=request.penalties[1],
             stop_token_ids=self._stops,
-            logprobs=request.top,
+            **self._replay.parameters(request),
             detokenize=False,
         )
-        # The salt keeps a prompt from reusing what older weights computed.
+        # The salt keeps a prompt from reusing what weights that are too old for it computed.
         prompt = {"type": "token", "prompt_token_ids": request.prompt_ids}
         if self._vision and min(request.prompt_ids) < 0:
             processor = self._engine.renderer.get_mm_processor()
@@ -144,7 +145,7 @@ class VllmEngine:
             )
         template = self._engine.input_processor.process_inputs(
             "",
-            prompt | {"cache_salt": self._weights},
+            prompt | {"cache_salt": request.cache_scope or self._weights},
             parameters,
             supported_tasks=self._engine.get_supported_tasks(),
             lora_request=self._adapter,
@@ -166,8 +167,11 @@ class VllmEngine:
             name = output.request_id
             if (completion := self._running.get(name)) is None:
                 continue  # aborted
-            pending = self._pending[name]
-            if not self._take(output, pending.request, completion, version):
+            pending, before = self._pending[name], len(completion.token_ids)
+            has_ended = self._take(output, pending.request, completion, version)
+            is_first = completion is pending.completions[0]
+            self._replay.record(output, pending.request, completion, before, is_first)
+            if not has_ended:
                 continue
             if output.finish_reason is None:
                 self._core.abort_requests([name])
@@ -244,9 +248,6 @@ class VllmEngine:
             completion.logprobs.append(scores.logprobs.item(place, 0))
             if not self._adapter:
                 completion.versions.append(version)
-            if request.top:  # the sampled token comes first
-                top = place, slice(1, 1 + request.top)
-                completion.top.append((scores.logprob_token_ids[top], scores.logprobs[top]))
             if place == last or (request.is_done and request.is_done(completion.token_ids)):
                 return True
         return False
