@@ -60,9 +60,14 @@ def worker_metrics(outcomes: list[Outcome]) -> Record:
     """How the workers that made these outcomes spent their time."""
     usages = [outcome.usage for outcome in outcomes if outcome.usage]
     watched = sum(usage["seconds"] for usage in usages)
+    drafted, accepted = (
+        sum(usage.get(name, 0) for usage in usages)
+        for name in ("drafted_tokens", "accepted_tokens")
+    )
     return {
         "rollout_idle_share": sum(u["idle_seconds"] for u in usages) / watched if watched else None,
         "sync_load_seconds": max((usage["load_seconds"] for usage in usages), default=None),
         "sync_pause_seconds": max((usage["pause_seconds"] for usage in usages), default=None),
+        **({"mtp_acceptance": accepted / drafted} if drafted else {}),
         **gpu_metrics("rollout", usages),
     }

@@ -13,6 +13,7 @@ import torch
 
 from ...config.buffers import USUAL_TOKENS
 from ...config.schema import Config
+from ...models.families.mtp import is_of_head
 from ...models.lora.layers import as_reference
 from ...models.tensors.float32 import float32_copies
 from ...models.trained_weights import CRITIC, trained_weights
@@ -25,6 +26,7 @@ from ..text.agreement import confirm
 from ..text.batching import MicroBatch, filler, split_rows, without_replay
 from ..text.networks import Frozen, Teachers, Trained
 from . import zero
+from .clipping import leave_out_of_norm
 from .mesh import Mesh
 
 _ALIGNED = 8  # elements of bfloat16, which make 16 bytes
@@ -89,6 +91,8 @@ class Learner:
         stage, ranks = self.engine.zero_optimization_stage(), self.mesh.size
         if stage == 2 and ranks > 1:
             zero.ReductionOrder(self.engine.optimizer, self.networks.in_backward_order())
+        if head := [p for name, p in self.networks.named().items() if is_of_head(name)]:
+            leave_out_of_norm(self.engine.optimizer, head)
         copies = float32_copies(self.networks).items()
         self._exact = {parameter: exact for parameter, exact in copies if parameter.requires_grad}
         for parameter, exact in self._exact.items():
@@ -269,9 +273,9 @@ class Learner:
         """
         named, joins_groups = self.networks.named(), self.config.trainer.zero_stage == 3
         is_odd = {name: zero.whole_shape(p).numel() % _ALIGNED > 0 for name, p in named.items()}
-        groups: dict[tuple[float, bool, bool], list[torch.Tensor]] = {}
+        groups: dict[tuple[float, bool, object], list[torch.Tensor]] = {}
         for name in sorted(named, key=is_odd.__getitem__):
-            apart = is_odd[name] and joins_groups
+            apart = is_odd[name] and joins_groups, is_of_head(name)
             kind = self.networks.lr_scale(name), name.startswith(CRITIC), apart
             groups.setdefault(kind, []).append(named[name])
         return [{"params": ps, "lr_scale": s, "of_critic": c} for (s, c, _), ps in groups.items()]

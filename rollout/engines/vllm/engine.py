@@ -29,6 +29,7 @@ from ....protocol.run.memory import WorkerPlan
 from ....runtime.device import compute_dtype
 from ..base import Completion, Finished, Request, T
 from . import images as vllm_images
+from .drafting import DraftCounter, add_drafter
 from .extension import Raised, WorkerExtension, leave_signals_to_node_agent
 from .fp8 import fp8_settings
 from .fp8_cache import watch_cache_scales
@@ -97,6 +98,7 @@ class VllmEngine:
             },
             **_device_settings(gpu_bytes, plan),
         )
+        add_drafter(arguments, config.mtp)
         settings = arguments.create_engine_config()
         if self._vision:
             vllm_images.make_room(settings.scheduler_config, length)
@@ -108,7 +110,9 @@ class VllmEngine:
         if plan.tensor_parallel > 1:
             self._engine.collective_rpc(leave_signals_to_node_agent)
         self._core, self._replay = self._engine.engine_core, Replay(self._engine, config)
-        skip_needless_bookkeeping(self._core.engine_core.scheduler)
+        self._drafts = DraftCounter(self._core.engine_core.scheduler)
+        if not config.mtp.drafts:  # which need room beyond a step's own token
+            skip_needless_bookkeeping(self._core.engine_core.scheduler)
         self._stops, self._max_new_tokens = facts.stop_token_ids, config.rollout.max_new_tokens
         self._frees_memory = plan.sleeps and gpu_bytes is not None
         # At level 1 vLLM keeps the weights in host memory, and at level 2 it discards them.
@@ -191,6 +195,9 @@ class VllmEngine:
 
     def is_busy(self) -> bool:
         return bool(self._running)
+
+    def take_usage(self) -> dict[str, float]:
+        return self._drafts.take()
 
     def cancel(self, key: Any) -> None:
         names = [name for name, pending in self._pending.items() if pending.request.key == key]
