@@ -78,10 +78,18 @@ class Training:
         and the log disagree, so nothing may be saved."""
 
     def start(self) -> None:
-        """Evaluate and publish the weights that this attempt begins with."""
+        """Evaluate and publish the weights that this attempt begins with, and warm the ranks up.
+        Workers that need not wait for the trainer's GPUs begin while it still compiles."""
+        serves_first = self.source.needs_weights and not self.process.assignment.memory.takes_turns
+        if not serves_first:
+            self.saver.warm_up()
+            self.stopwatch = Stopwatch()  # or this would count as the evaluation's time
         self.evaluate()
         if self.source.needs_weights:
             self.publish()
+            if serves_first:
+                with self.handling_events_meanwhile():
+                    self.saver.warm_up()
             self.finish("the weights", self.publisher.is_idle)
 
     def run(self) -> str:

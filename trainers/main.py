@@ -5,7 +5,7 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,11 +17,16 @@ from ..protocol.run.inventory import Inventory
 from ..protocol.run.parts import inputs_of
 from ..runtime.device import gpu_bytes, select_device
 from ..runtime.process import Process, serve
+from .state.checking import check_ahead, wait_while_moving
 
 log = logging.getLogger("slurmrl")
 
 
 def main(process: Process) -> None:
+    run, attempt = process.run, process.assignment.attempt
+    record = run.attempt(attempt).record()
+    if resumes := bool(record and record.step):
+        check_ahead(run, attempt, int(os.environ["RANK"]), process.assignment.ranks)
     device = select_device(process.assignment.on_gpu, int(os.environ["LOCAL_RANK"]))
 
     import torch
@@ -38,7 +43,8 @@ def main(process: Process) -> None:
 
     gc.set_threshold(700)  # Python's default again, since a cycle here may hold tensors
     disable_progress_bar()
-    plan, run = process.assignment.memory, process.run
+    process.log_stage("importing")
+    plan = process.assignment.memory
     assert plan.trainer is not None
     config = plan.trainer.applied_to(process.config)
     seams: tuple[Any, Any] = RolloutSource, TextRollouts
@@ -58,10 +64,10 @@ def main(process: Process) -> None:
     with _damage_is_fatal():
         for part in inputs:  # a job may wait for days, and cleaners do not
             part.require()
-    learner = Learner(config, run.model, run.facts.stored_dtype, device, process.report)
+    dtype, tick = run.facts.stored_dtype, process.report
+    learner = Learner(config, run.model, dtype, device, tick, resumes=resumes, warms_up=False)
+    process.log_stage("building the model")
     offloads, patience = plan.trainer.offload_optimizer, config.cluster.start_timeout_seconds
-    layout = "packed" if learner.packs else "padded"
-    log.info("micro-batches are %s, of up to %d tokens", layout, learner.token_budget)
     queues = make_write_queue(), make_write_queue()
     buffer_bytes = _buffer_bytes(process.assignment.memory_limit)
     writer = StateWriter(device, buffer_bytes, offloads, queues, patience)
@@ -71,6 +77,9 @@ def main(process: Process) -> None:
             _secure(inputs, ranks.keep_alive)
         training = Training(process, ranks, *seams)
         training.start()
+        process.log_stage("publishing")
+        layout = "packed" if learner.packs else "padded"
+        log.info("micro-batches are %s, of up to %d tokens", layout, learner.token_budget)
         process.report(result=training.run())
         ranks.dismiss()
     else:
@@ -87,17 +96,11 @@ def _damage_is_fatal() -> Iterator[None]:
 
 
 def _secure(inputs: list[Inventory], keep_alive: Callable[[], None]) -> None:
-    """Make the run independent of its models' sources, whose files were just read and are cached.
-
-    The ranks show signs of life only while bytes move, so that a stuck disk counts as a hang.
-    """
+    """Make the run independent of its models' sources, whose files were just read and are cached."""
     has_moved, thread = threading.Event(), ThreadPoolExecutor(1)
     for part in inputs:
         securing = thread.submit(part.secure, has_moved.set)
-        while not wait([securing], timeout=1).done:
-            if has_moved.is_set():
-                has_moved.clear()
-                keep_alive()
+        wait_while_moving(securing, has_moved, keep_alive)
         securing.result()
 
 

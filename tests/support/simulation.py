@@ -36,7 +36,7 @@ from slurmrl.tracking.verify import find_problems
 from slurmrl.trainers.loop import Training
 from slurmrl.trainers.metrics import recorder
 from slurmrl.trainers.metrics.sums import LossSums, UpdateResult
-from slurmrl.trainers.parallel import storage
+from slurmrl.trainers.parallel import restoring, storage
 from slurmrl.trainers.parallel.ranks import RankGroup
 from slurmrl.trainers.sources.rollouts import RolloutSource
 from slurmrl.trainers.state.writer import StateWriter, WriteQueue
@@ -152,11 +152,16 @@ class OneRank(RankGroup):
         return False
 
     def _call(self, calls):
-        with patch.multiple(
-            storage,
-            weight_files=FakeLearner.weights,
-            state_files=FakeLearner.state,
-            read_checkpoint=FakeLearner.restore,
+        with (
+            patch.multiple(
+                storage, weight_files=FakeLearner.weights, state_files=FakeLearner.state
+            ),
+            patch.multiple(
+                restoring,
+                restore_weights=FakeLearner.restore,
+                restore_moments=lambda learner, folder: None,
+                require_initial_weights=lambda learner: None,
+            ),
         ):
             return [function(self, *arguments) for function, arguments in calls]
 
@@ -172,6 +177,9 @@ class FakeLearner:
         self.compute()
         self.gradient += [int(tree.prompt_ids[0]) for batch in batches for tree in batch]
         return True
+
+    def warm_up(self):
+        self.compute()
 
     def update(self, batches, *_):
         self.accumulate(batches)

@@ -63,7 +63,10 @@ class Learner:
         device: torch.device,
         tick: Callable[[], None] = lambda: None,
         make_optimizer: Callable[[Iterable[Any]], torch.optim.Optimizer] | None = None,
+        resumes: bool = False,
+        warms_up: bool = True,
     ) -> None:
+        """If it `resumes`, its weights must come from `restoring`, and `warm_up` only then."""
         self.config, self.device, self.tick = config, device, tick
         self.stored_dtype: torch.dtype = getattr(torch, stored_dtype)
         dtype = compute_dtype(config, device.type == "cuda")
@@ -71,7 +74,7 @@ class Learner:
         settings = zero.training_settings(config, dtype, self._rounds_weights)
         zero.start_deepspeed()
         self.mesh: Mesh = zero.ZeroMesh()
-        self.networks = Trained(config, model, dtype, settings, device)
+        self.networks = Trained(config, model, dtype, settings, device, resumes)
         self.model, self.packs = self.networks.main.model, self.networks.main.packs
         self.tree_costs = self.networks.main.tree_costs
         self.objective, self.flops = make_objective(config), Flops(self.model)
@@ -101,6 +104,12 @@ class Learner:
         self._progress = _Progress()
         self.has_changed = False
         """The optimizer has begun to change the weights since a caller last cleared this."""
+        if warms_up:
+            self.warm_up()
+
+    def warm_up(self) -> None:
+        """Compile and check the networks, and create the optimizer's state. Call this once, before
+        any other pass. The weights can be published before it."""
         # Before the first step, in which ZeRO-3 begins to record the order of the modules.
         for network in self.networks.all():
             self.tick()
@@ -113,7 +122,7 @@ class Learner:
         self.packs = all(network.packs for network in (*self.networks.all(), *others))
         self.idle_step()
         self.set_optimizer_steps(0)
-        if stage < 3:
+        if self.engine.zero_optimization_stage() < 3:
             zero.link_optimizer_state(self.engine.optimizer)
 
     def accumulate(self, batches: list[MicroBatch], divisor: int, weight: int) -> bool:

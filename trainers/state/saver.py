@@ -14,8 +14,9 @@ from ...protocol.weights import manifest, versions
 from ...protocol.weights.checkpoints import Checkpoints, find_lineage, newest_whole, step_of
 from ...runtime.process import Process
 from ..metrics.recorder import Recorder
-from ..parallel import storage
+from ..parallel import restoring, storage
 from ..parallel.ranks import RankGroup
+from .checking import FolderCheck, take_check
 from .hook import Hook
 from .publisher import Publisher
 
@@ -34,6 +35,7 @@ class Saver:
         self.run, self.policy = process.run, process.config.checkpoint
         self.attempt = self.run.attempt(process.assignment.attempt)
         self.checkpoints = Checkpoints(self.run, self.attempt, self.policy)
+        self._continued: Path | None = None
         self._saved_step = 0
         self._saved_at = awake_time()
         self._save_seconds: float | None = None
@@ -42,7 +44,8 @@ class Saver:
         self.hook = Hook(process.config, self.checkpoints, recorder.warn)
 
     def restore(self) -> dict[str, Any]:
-        """Load the newest whole checkpoint, and return its state. It is empty in a new run."""
+        """Load the weights of the newest whole checkpoint, and return its state, which is empty in
+        a new run. `warm_up` restores the rest."""
         for earlier in self.run.attempts():
             if earlier.number < self.attempt.number:
                 earlier.remove_transients()
@@ -51,19 +54,27 @@ class Saver:
             name, problems = newest_whole(self.run, lineage, self._find_damage)
             for problem in problems:
                 self.recorder.warn(f"{problem}. Continuing from step {step_of(name)}.")
-            folder = self.checkpoints.continue_from(lineage, name)
-            self.ranks.call_all(_read, folder)
+            self.process.log_stage("checking the checkpoint")
+            folder = self._continued = self.checkpoints.continue_from(lineage, name)
+            self.ranks.call_all(_restore_weights, folder)
+            self.process.log_stage("restoring the weights")
             state = manifest.read_manifest(folder).state
             self._saved_step = state["step"]
             log.info("continuing from step %d", self._saved_step)
             self.hook.continue_from(folder.name)
         else:
+            self.ranks.call_all(_require_initial_weights)
             self.checkpoints.start_afresh()
         self.checkpoints.remove_unfinished()
         return state
 
     def warm_up(self) -> None:
         """Ready the ranks to train. Only this much of the saver may run beside `poll`."""
+        self.ranks.call_all(_warm_up)
+        self.process.log_stage("compiling and checking the model")
+        if self._continued:
+            self.ranks.call_all(_restore_moments, self._continued)
+            self.process.log_stage("restoring the optimizer")
 
     def is_due(self, step: int) -> bool:
         policy = self.policy
@@ -130,8 +141,20 @@ class Saver:
         return next(filter(None, self.ranks.call_all(_find_damage, folder)), None)
 
 
-def _read(ranks: RankGroup, folder: Path) -> None:
-    storage.read_checkpoint(ranks.learner, folder)
+def _require_initial_weights(ranks: RankGroup) -> None:
+    restoring.require_initial_weights(ranks.learner)
+
+
+def _restore_weights(ranks: RankGroup, folder: Path) -> None:
+    restoring.restore_weights(ranks.learner, folder)
+
+
+def _warm_up(ranks: RankGroup) -> None:
+    ranks.learner.warm_up()
+
+
+def _restore_moments(ranks: RankGroup, folder: Path) -> None:
+    restoring.restore_moments(ranks.learner, folder)
 
 
 def _write(ranks: RankGroup, folder: Path) -> None:
@@ -139,4 +162,5 @@ def _write(ranks: RankGroup, folder: Path) -> None:
 
 
 def _find_damage(ranks: RankGroup, folder: Path) -> str | None:
-    return manifest.find_damage(folder, ranks.mesh.rank, ranks.mesh.size, ranks.learner.tick)
+    check = take_check(folder) or FolderCheck(folder, ranks.mesh.rank, ranks.mesh.size)
+    return check.damage(ranks.learner.tick)

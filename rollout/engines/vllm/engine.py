@@ -245,7 +245,7 @@ class VllmEngine:
             self._asleep = False
 
     def _take(self, output: Any, request: Request, completion: Completion, version: int) -> bool:
-        """Adds a step's tokens, of which speculation makes several. Returns whether it has ended."""
+        """Adds a step's tokens, of which speculation makes several. Returns True at the end."""
         token_ids, scores = output.new_token_ids, output.new_logprobs
         if not token_ids:
             raise RuntimeError(f"vLLM ended a request early: {output.finish_reason}")

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from slurmrl.config import buffers
 from slurmrl.config.schema import Algorithm, Config, Distill, Lora, Teacher, Trainer
-from slurmrl.trainers.parallel import storage
+from slurmrl.trainers.parallel import restoring, storage
 from slurmrl.trainers.parallel.learner import Learner
 from slurmrl.trainers.parallel.ranks import make_write_queue
 from slurmrl.trainers.state.writer import StateWriter
@@ -67,7 +67,10 @@ def perform(
     ).with_values({"rollout.temperature": 0.7, "model.images": method.get("images")})
     torch.manual_seed(0)
     optimizer = (lambda parameters: torch.optim.SGD(parameters)) if sgd else None
-    learner = Learner(config, Path(model), stored_dtype, DEVICE, lambda: None, optimizer)
+    resumes = bool(actions) and actions[0][0] == "load"
+    learner = Learner(
+        config, Path(model), stored_dtype, DEVICE, lambda: None, optimizer, resumes, not resumes
+    )
     results = []
     writer = StateWriter(
         learner.device, 2 * buffers.SHARD_BYTES, trainer.get("offload_optimizer"), queues
@@ -87,7 +90,9 @@ def perform(
         elif action == "inspect":
             results.append(inspect(learner))
         elif action == "load":
-            storage.read_checkpoint(learner, folder / arguments[0])
+            restoring.restore_weights(learner, folder / arguments[0])
+            (learner.warm_up if resumes else learner.idle_step)()
+            restoring.restore_moments(learner, folder / arguments[0])
         else:
             save(
                 learner,
