@@ -75,6 +75,9 @@ class Cluster:
     template: str | None = None
     """A Jinja template of the batch script that [extends ours](sites.md#your-own-template)."""
     container: Container = field(default_factory=Container)
+    compiler_cache_gb: Annotated[float, Bounds(ge=0, le=4096, why="It is in GiB.")] = 2.0
+    """The most that [compiled kernels](starting.md#compiled-kernels) take in your cache folder,
+    where they are kept for later jobs. With 0, none are read or written."""
     max_restarts: Annotated[int, Bounds(ge=0)] = 5
     """How often in a row the trainer, or a worker, restarts without progress."""
     hang_timeout_seconds: Annotated[float, Bounds(ge=1)] = 1800.0
