@@ -11,7 +11,7 @@ from ..protocol.run.directory import Facts
 from .families import NO_VIDEO, NO_VISION, can_see, family_of, read_family
 from .files import load_tokenizer_and_config, locate_model
 from .shape import read_shape
-from .tensors.headers import describe_weights, tensor_shapes
+from .tensors.headers import describe_weights, head_shapes, tensor_shapes
 from .trained_weights import trained_weights
 
 _EPISODE_TOKENS = 8192
@@ -33,8 +33,12 @@ def check_method_fits(config: Config, model: Path, model_config: Any) -> None:
         raise BadInput(f"data.video_key or data.video_args is set: {NO_VIDEO}")
     if config.trainer.router_balance and not text_family.experts_per_token:
         raise BadInput(f"trainer.router_balance: a {kind} has no experts")
+    if config.rollout.router_replay and not text_family.experts_per_token:
+        raise BadInput(f"rollout.router_replay: a {kind} has no experts")
     if algorithm.score_centering > model_config.vocab_size:
         raise BadInput("algorithm.score_centering exceeds the model's vocabulary")
+    if config.mtp.train:
+        _check_mtp(config, model)
     _check_patterns(config, model)
 
 
@@ -45,17 +49,39 @@ def may_show_images(config: Config, model: Path) -> bool:
 
 def settle_images(config: Config, model: Path, data_has_images: bool) -> Config:
     """Decides `model.images`, once for the whole run, when all its rows have been read."""
-    needs_text = _has_scoring_head(config) or bool(config.distill.teachers)
+    needs_text = _has_scoring_head(config) or bool(config.distill.teachers) or config.mtp.train
     if config.model.images is None:
         could_come = bool(config.environments) and may_show_images(config, model) and not needs_text
         config = config.with_derived({"model.images": data_has_images or could_come})
     if config.model.images and needs_text:
-        raise BadInput("a run that shows images can have no critic, scoring head or teacher")
+        raise BadInput("a run that shows images can have no critic, scoring head, teacher or mtp")
     return config
 
 
 def _has_scoring_head(config: Config) -> bool:
     return config.algorithm.has_critic or config.algorithm.name == "reward_model"
+
+
+def _check_mtp(config: Config, model: Path) -> None:
+    family, rollout, method = read_family(model), config.rollout, config.algorithm.name
+    if not (layout := family.text.mtp):
+        raise BadInput(f"mtp.train: slurmrl knows no MTP head for a {family.name}")
+    if "projection.weight" not in head_shapes(model) or not layout.depth:
+        raise BadInput(f"mtp.train: this {family.name} comes without its MTP head")
+    refusals = {
+        f"the model has {layout.depth} heads in a row, and slurmrl trains one": layout.depth > 1,
+        "under lora the head would be frozen too": config.lora.is_on,
+        f"it needs RL or SFT, and the method is {method}": method in ("dpo", "reward_model"),
+        "workers cannot hold the head with rollout.fp8_weights": rollout.fp8_weights,
+    }
+    for message, applies in refusals.items():
+        if applies:
+            raise BadInput(f"mtp.train: {message}")
+    if config.mtp.drafts and (rollout.most_kept or rollout.router_replay):
+        raise BadInput(
+            "mtp: a worker that speculates cannot report what rollout.top_p, top_k or "
+            "router_replay need. With mtp.draft_tokens=0, the head only trains."
+        )
 
 
 def _check_patterns(config: Config, model: Path) -> None:

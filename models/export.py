@@ -35,10 +35,14 @@ def read_weights(run: Run, checkpoint: Path | None) -> Iterator[tuple[str, torch
 
     Without a checkpoint, that is the model that the run began with.
     """
-    family, images = read_family(run.model), shows_images(run.first_config(), run.model)
+    family, config = read_family(run.model), run.first_config()
+    images = shows_images(config, run.model)
     source = _FirstModel(run, not checkpoint or needs_model_to_export(run, merge=True))
-    weights = source.at(checkpoint)
-    return ((name, t[...]) for name, t in weights if not family.leaves_out(name, images))
+    return (
+        (name, weight[...])
+        for name, weight in source.at(checkpoint)
+        if not family.leaves_out(name, images) or (config.mtp.train and family.is_of_mtp(name))
+    )
 
 
 def write_model(
@@ -102,15 +106,16 @@ class _FirstModel:
         model.require(unless=lambda path: is_weights(path) and not is_needed)
         is_lost = not is_needed and model.find_damage()
         self._stored: Stored = {} if is_lost else open_weights(run.model)
-        self._outline = outline = load_outline(run.model, self._stored, self._scores)
+        mtp = read_family(run.model).text.mtp if self._config.mtp.train else None
+        self._outline = outline = load_outline(run.model, self._stored, self._scores, bool(mtp))
         names = outline.layout.stored_names
         self._repeats = {
             copy: original
             for tied, name in outline.all_tied_weights_keys.items()
             for copy in names(tied)
             for original in names(name) or [name]
-        }
-        """Some files repeat the embeddings as the head that is tied to them."""
+        } | (mtp.copies if mtp else {})
+        """Some files repeat the embeddings as the output layer, or both within an MTP head."""
 
     def at(self, checkpoint: Path | None) -> _Named:
         """The tensors that a checkpoint has trained, and then the rest."""

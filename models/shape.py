@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from .families import read_family
-from .lora.targets import Matrices
-from .tensors.headers import tensor_shapes
+from .families.mtp import HEAD
+from .lora.targets import DOWNS, Matrices
+from .tensors.headers import head_shapes, tensor_shapes
 
 _IN_LAYER = re.compile(r"(.*?)\.?(\d+)\.(.*)")
 _OF_EXPERT = re.compile(r"(?:.*\.)?experts\.(?:(\d+)\.)?(\w+).*")
@@ -80,8 +81,10 @@ class Shape:
         return max(layer.mlp_width for layer in self.kinds)
 
 
-def read_shape(folder: Path, images: bool = False) -> Shape:
-    """Reads the sizes from a model's config.json and the headers of its weights."""
+def read_shape(folder: Path, images: bool = False, mtp: bool = False) -> Shape:
+    """Reads the sizes from a model's config.json and the headers of its weights.
+
+    With `mtp`, the model's MTP head counts as one more layer."""
     whole = json.loads((folder / "config.json").read_bytes())
     family, settings = read_family(folder), whole.get("text_config") or whole
     tensors = tensor_shapes(folder, images)
@@ -98,6 +101,10 @@ def read_shape(folder: Path, images: bool = False) -> Shape:
     # A vision tower is a stack of layers too, but a smaller one.
     lists: list[dict[str, _Shapes]] = [*stacks.values()] or [{"0": {}}]
     stack = max(lists, key=lambda layers: sum(map(_elements, layers.values())))
+    adaptable = Matrices.of(family, tensors)
+    if mtp:
+        head = stack[str(len(stack))] = head_shapes(folder)
+        tensors |= {f"{HEAD}.{name}": shape for name, shape in head.items()}
     embeddings = max(matrices.values(), key=math.prod, default=[1, 1])
     hidden = settings.get("hidden_size") or embeddings[1]
     vocabulary = settings.get("vocab_size") or embeddings[0]
@@ -120,7 +127,7 @@ def read_shape(folder: Path, images: bool = False) -> Shape:
         more_embeddings=sum(width for _, width in tables),
         heads=heads,
         key_heads=settings.get("num_key_value_heads") or heads,
-        matrices=Matrices.of(family, tensors),
+        matrices=adaptable,
         packs=family.packs,
         feature_tokens=family.feature_tokens if images else 0,
     )
@@ -147,7 +154,7 @@ class _Layer:
     @property
     def fused(self) -> int:
         """The elements of all experts' gates and up-projections, which become one tensor."""
-        return sum(n for name, n in self.expert_elements.items() if name not in ("down_proj", "w2"))
+        return sum(n for name, n in self.expert_elements.items() if name not in DOWNS)
 
     def shape(self, hidden: int, experts_per_token: int) -> LayerShape:
         def width(matrix: list[int]) -> int:

@@ -152,6 +152,12 @@ class Family:
         """How a router would divide each token among all experts, given its logits."""
         return logits_TE.float().softmax(1)
 
+    def gates(self, router: Any, logits_TE: Any, chosen_TK: Any) -> Any:
+        """The weights that a router would give these experts, had it chosen them."""
+        if getattr(router, "norm_topk_prob", True):
+            return logits_TE.gather(1, chosen_TK).float().softmax(1)
+        return logits_TE.float().softmax(1).gather(1, chosen_TK)
+
     def mend(self, model: Any) -> None:
         """Corrects, in a loaded model, where transformers departs from the published one."""
 

@@ -18,3 +18,9 @@ class SigmoidRouted(PlainAttention):
     def expert_shares(self, logits_TE: Any) -> Any:
         scores_TE = logits_TE.float().sigmoid()
         return scores_TE / scores_TE.sum(1, keepdim=True)
+
+    def gates(self, router: Any, logits_TE: Any, chosen_TK: Any) -> Any:
+        scores_TK = logits_TE.gather(1, chosen_TK).float().sigmoid()
+        if router.norm_topk_prob:
+            scores_TK = scores_TK / (scores_TK.sum(1, keepdim=True) + 1e-20)
+        return scores_TK * router.routed_scaling_factor

@@ -35,6 +35,10 @@ class Gemma4Text(PlainAttention):
     def expert_shares(self, logits_TE: Any) -> Any:
         return logits_TE  # its router returns them after the softmax
 
+    def gates(self, router: Any, logits_TE: Any, chosen_TK: Any) -> Any:
+        shares_TK = logits_TE.gather(1, chosen_TK)
+        return shares_TK / shares_TK.sum(1, keepdim=True) * router.per_expert_scale[chosen_TK]
+
     def mend(self, model: Any) -> None:
         # Its norms raise to the power of -0.5. Compiled for a GPU, the backward pass does that to
         # the zeros that fill a kernel's last block too, and the weights' gradient becomes NaN.

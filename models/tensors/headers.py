@@ -71,13 +71,21 @@ def tensor_shapes(folder: Path, images: bool) -> dict[str, list[int]]:
     return {name: entry.shape for name, entry in entries if not family.leaves_out(name, images)}
 
 
+def head_shapes(folder: Path) -> dict[str, list[int]]:
+    """The shape of each weight of the model's MTP head, by its name within `MtpHead`."""
+    if not (layout := read_family(folder).text.mtp):
+        return {}
+    entries = read_entries(folder).items()
+    return {own: entry.shape for name, entry in entries if (own := layout.name_in_head(name))}
+
+
 @dataclass(frozen=True)
 class Weights:
     """The size of a model, as a run sees it."""
 
     parameters: int
     unloaded_parameters: int
-    """Those that only the export gets, such as an MTP head's."""
+    """Those that the policy does without, such as an MTP head's."""
     dtype: str
     """That of most parameters, once they are unpacked."""
     file_bytes: int

@@ -132,9 +132,35 @@ class Preference(Objective):
         return {"policy": loss.sum()}, metrics, len(loss)
 
 
+class WithMtp(Objective):
+    """A method's loss, and the cross-entropy of the MTP head on the same tokens."""
+
+    def __init__(self, method: Objective) -> None:
+        super().__init__(method.config)
+        self._method, self.needs_entropy = method, method.needs_entropy
+
+    def wanted_ids(self, tokens: Tokens) -> Terms:
+        return self._method.wanted_ids(tokens)
+
+    def __call__(self, tokens: Tokens) -> LossTerms:
+        terms, metrics, count = self._method(tokens)
+        drafted_T, is_drafted_T = tokens.outputs["drafted"], tokens.outputs["is_drafted"]
+        loss = -(drafted_T * is_drafted_T).sum()
+        # Only its gradient is added, so that the metric `loss` stays the method's own.
+        terms["policy"] = terms["policy"] + (loss - loss.detach())
+        weights_T = is_drafted_T * count / is_drafted_T.sum().clamp(min=1)
+        metrics["mtp_loss"] = -(drafted_T * weights_T).sum()
+        if not self.algorithm.is_offline:
+            # For x drawn from p, the mean of min(1, q(x) / p(x)) is how often p accepts q's draft.
+            accepted_T = (drafted_T - tokens.logprobs).clamp(max=0).exp()
+            metrics["mtp_agreement"] = (accepted_T * weights_T).sum()
+        return terms, metrics, count
+
+
 def make_objective(config: Config) -> Objective:
     kinds = {"sft": Supervised, "dpo": Preference, "reward_model": Preference}
-    return kinds.get(config.algorithm.name, Reinforcement)(config)
+    method = kinds.get(config.algorithm.name, Reinforcement)(config)
+    return WithMtp(method) if config.mtp.train else method
 
 
 def _checked(reference: str) -> Callable[[Tokens], torch.Tensor]:

@@ -9,19 +9,21 @@ from ...config.errors import Fatal
 from ...config.references import matches
 from ...config.schema import Config
 from ...models.families import shows_images
+from ...models.families.mtp import is_of_head
 from ...models.loading import load_model
 from ...models.trained_weights import CRITIC, trained_weights
 from ..parallel import zero
 from .agreement import confirm
 from .batching import MicroBatch
-from .head import read_logits
+from .head import kept_ids, read_logits
+from .mtp import Drafter
 from .policy import Network, Policy, Scorer
 
 Outputs = dict[str, torch.Tensor]
 
 
 class Trained(torch.nn.Module):
-    """The policy or reward model as `main`, and the critic if there is one."""
+    """The policy or reward model as `main`, with any MTP head, and the critic if there is one."""
 
     def __init__(
         self,
@@ -30,17 +32,24 @@ class Trained(torch.nn.Module):
         dtype: str,
         settings: dict[str, Any],
         device: torch.device,
+        resumes: bool = False,
     ) -> None:
+        """If it `resumes`, it need not read the weights that the checkpoint will replace."""
         super().__init__()
         self._config, images = config, shows_images(config, folder)
+        restores = resumes and trained_weights(config).trains_everything
 
         def load(scores: bool) -> Any:
-            model = load_model(folder, dtype, settings, scores, images=images, device=device)
+            mtp = config.mtp.train and not scores
+            model = load_model(
+                folder, dtype, settings, scores, False, images, device, restores, mtp
+            )
             return trained_weights(config).prepare(model)
 
         scores = config.algorithm.name == "reward_model"
         self.main: Any = (Scorer if scores else Policy)(load(scores), config, device)
         self.critic = Scorer(load(True), config, device) if config.algorithm.has_critic else None
+        self._drafter = Drafter(self.main, config) if config.mtp.train else None
         self._freeze()
 
     def named(self) -> Outputs:
@@ -61,22 +70,33 @@ class Trained(torch.nn.Module):
     def lr_scale(self, name: str) -> float:
         if name.startswith(CRITIC):
             return self._config.critic.lr_scale
+        if is_of_head(name):
+            return self._config.mtp.lr_scale
         scales = self._config.trainer.lr_scales.items()
         return next((scale for pattern, scale in scales if self._matches(pattern, name)), 1.0)
 
     def forward(
         self, batch: MicroBatch, ids: Outputs, entropy: bool = False, only: str | None = None
     ) -> Outputs:
-        """Return `logprobs` and `values`, or `only` one. `read_logits` explains the other two."""
+        """Return `logprobs`, `values` and what `Drafter` gives, or `only` one of the first two.
+
+        `read_logits` explains `ids` and `entropy`."""
         outputs: Outputs = {}
         scorer = self.main if isinstance(self.main, Scorer) else self.critic
         if scorer is not None and only != "logprobs":
             outputs["values"] = scorer(batch)
         if only == "values" or scorer is self.main:
             return outputs
+        if only or not self._drafter:
+            return outputs | self._of_policy(batch, ids, entropy)
+        with self._drafter.watching() as seen:
+            outputs |= self._of_policy(batch, ids, entropy)
+        return outputs | self._drafter.logprobs(batch, seen)
+
+    def _of_policy(self, batch: MicroBatch, ids: Outputs, entropy: bool) -> Outputs:
         if ids or entropy:
-            return outputs | self.main.read(batch, ids, entropy)
-        return outputs | {"logprobs": self.main(batch)}
+            return self.main.read(batch, ids, entropy)
+        return {"logprobs": self.main(batch)}
 
     def _matches(self, pattern: str, name: str) -> bool:
         """Whether it names the parameter, or all the tensors of the files that are part of it."""
@@ -84,7 +104,8 @@ class Trained(torch.nn.Module):
         return matches(pattern, name) or bool(stored and all(matches(pattern, n) for n in stored))
 
     def _freeze(self) -> None:
-        trainer, named = self._config.trainer, dict(self.main.model.named_parameters())
+        trainer, parameters = self._config.trainer, self.main.model.named_parameters()
+        named = {name: parameter for name, parameter in parameters if not is_of_head(name)}
         # A pattern may well name a tower that this run has left out.
         left_out = self.main.model.layout.left_out
         for key, patterns in (("freeze", trainer.freeze), ("lr_scales", trainer.lr_scales)):
@@ -107,6 +128,7 @@ class Frozen(torch.nn.Module):
         super().__init__()
         plain = config.with_values({"trainer.router_balance": 0.0, "trainer.compile": False})
         plain = plain.with_values({"trainer.activation_checkpointing": False})
+        plain = plain.with_values({"rollout.router_replay": False})
         is_rank = torch.distributed.is_initialized()
         spreads = not is_rank and device.type == "cuda" and torch.cuda.device_count() > 1
         settings = zero.frozen_settings(dtype) if is_rank and plain.trainer.zero_stage == 3 else {}
@@ -145,8 +167,9 @@ class Teachers:
                 logits_TV = model(batch, as_logits=True)[:, : self._vocabulary]
                 targets_T, temperature = model.policy.targets(batch), model.policy.temperature
                 top_TK = logits_TV.topk(min(self._distill.top_k, logits_TV.shape[1])).indices
-                read = read_logits(logits_TV, targets_T, temperature, {"top": top_TK})
-                outputs.append(read | {"ids": top_TK.int()})
+                kept_TK, ids = kept_ids(batch, targets_T.device), {"teacher": top_TK}
+                read = read_logits(logits_TV, targets_T, temperature, ids, kept_TK=kept_TK)
+                outputs.append({"top": read.pop("teacher"), "ids": top_TK.int()} | read)
             else:
                 outputs.append({"logprobs": model(batch)})
         stacked = {name: torch.stack([o[name] for o in outputs], 1) for name in outputs[0]}
