@@ -33,8 +33,6 @@ class TrainedWeights(Protocol):
     """A version is all that a worker needs. Otherwise the worker loads the run's model itself."""
     publishes_deltas: bool
     """A step changes few enough elements that a version is worth sending as a delta."""
-    exports_from_checkpoint_alone: bool
-    """An export needs none of the tensors of the model that the run began with."""
     adapter_rank: int
     adapter_slots: int
     """How many adapters an engine holds at once."""
@@ -97,7 +95,7 @@ def needs_model_to_export(run: Run, merge: bool = False) -> bool:
     """Whether an export takes tensors from the model that the run began with."""
     weights = trained_weights(run.first_config())
     if weights.publishes_whole_model:
-        return not weights.exports_from_checkpoint_alone or run.facts.unloaded_parameters > 0
+        return not weights.trains_everything or run.facts.unloaded_parameters > 0
     return merge
 
 
@@ -118,12 +116,13 @@ class AllWeights:
     adapter_rank = adapter_slots = 0
 
     def __init__(self, config: Config) -> None:
-        self.trains_everything = self.exports_from_checkpoint_alone = not config.trainer.freeze
+        self.trains_everything = not config.trainer.freeze
         self.needs_reference_copy = config.algorithm.needs_reference
+        self._is_quantized = config.rollout.fp8_weights
 
     def exports_last_version(self, stored_dtype: str) -> bool:
         # A frozen weight must be exported as it came, and a version may hold it rounded.
-        return self.trains_everything or stored_dtype == "bfloat16"
+        return not self._is_quantized and (self.trains_everything or stored_dtype == "bfloat16")
 
     def parameters(self, shape: Shape) -> int:
         return shape.parameters
@@ -169,7 +168,6 @@ class LoraAdapter:
     """A LoRA adapter trains on the frozen model, which with its first adapter is the reference."""
 
     trains_everything = needs_reference_copy = publishes_whole_model = False
-    exports_from_checkpoint_alone = True
     publishes_deltas = False  # every element of an adapter changes in each step
 
     def __init__(self, config: Config) -> None:

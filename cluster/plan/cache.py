@@ -40,10 +40,12 @@ class CacheNeeds:
 
 
 @lru_cache
-def cache_needs(mixers: _Counted, tokens: int, itemsize: int, gpus: int) -> CacheNeeds:
+def cache_needs(
+    mixers: _Counted, tokens: int, itemsize: int, gpus: int, in_fp8: bool = False
+) -> CacheNeeds:
     """For sequences of up to `tokens`, on a worker that spans `gpus`."""
     usual, *others = (
-        paged_needs(mixers, tokens, itemsize, gpus, page_tokens) for page_tokens in _PAGE_TOKENS
+        paged_needs(mixers, tokens, itemsize, gpus, page, in_fp8) for page in _PAGE_TOKENS
     )
     return CacheNeeds(
         max(each.least for each in (usual, *others)),
@@ -53,11 +55,12 @@ def cache_needs(mixers: _Counted, tokens: int, itemsize: int, gpus: int) -> Cach
 
 
 def paged_needs(
-    mixers: _Counted, tokens: int, itemsize: int, gpus: int, page_tokens: int
+    mixers: _Counted, tokens: int, itemsize: int, gpus: int, page_tokens: int, in_fp8: bool = False
 ) -> CacheNeeds:
     """The same for a kernel whose pages hold a multiple of `page_tokens`."""
     counts = {mixer: n for mixer, n in mixers if mixer.cached_per_token or mixer.is_recurrent}
-    token_bytes = {m: m.cached_per_token * itemsize // min(gpus, m.key_heads) for m in counts}
+    key_bytes = 1 if in_fp8 else itemsize  # recurrent states stay as they are
+    token_bytes = {m: m.cached_per_token * key_bytes // min(gpus, m.key_heads) for m in counts}
     state = max(4 * m.state + itemsize * m.convolved for m in counts) // gpus  # it is float32
     page = page_tokens * max(token_bytes.values()) or state
     page *= math.ceil(state / page) or 1

@@ -2,6 +2,7 @@
 
 import math
 
+from .fp8 import fp8_savings
 from .workload import Workload
 
 _CHECKPOINT_BYTES = 12  # a parameter's master weight and two moments
@@ -25,6 +26,8 @@ def peak_disk_bytes(work: Workload, data_bytes: int) -> int:
     models = (facts.model_bytes or facts.parameters * stored) + facts.teacher_parameters * stored
     if work.weights.publishes_whole_model:  # the export has them beside its links
         models += facts.unloaded_parameters * stored
+    if config.rollout.fp8_weights:  # versions are smaller, and the export is no link to one
+        models += work.trained * stored - round(copies * fp8_savings(work, stored))
     return data_bytes + models + round(work.trained * changing)
 
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from ...config import buffers
 from ...models.shape import LayerShape, Shape
 from ...protocol.run.memory import WorkerPlan
+from .fp8 import fp8_savings
 from .trainer_needs import CONTEXT_BYTES, PROCESS_BYTES
 from .workload import Workload
 
@@ -41,6 +42,11 @@ def sizes(work: Workload) -> Iterator[int]:
     for size in range(2, gpus + 1) if work.engine.is_tensor_parallel else ():
         if gpus % size == 0 and size.bit_count() == 1 and work.splits_over(size):
             yield size
+
+
+def model_bytes(work: Workload) -> int:
+    """The model's weights in a worker, over all of its GPUs."""
+    return work.model.parameters * work.itemsize - fp8_savings(work, work.itemsize)
 
 
 def one_sequence(work: Workload, size: int) -> int:
@@ -102,7 +108,7 @@ def _plan(
     sequences, needs = _sequences(work, size), work.cache_needs(size)
     # Tensor parallelism splits only one of an adapter's two factors, and not always the larger.
     adapters = work.weights.served_parameters(shape) * work.itemsize
-    weights = shape.parameters * work.itemsize / size + adapters
+    weights = model_bytes(work) / size + adapters
     prefill = min(buffers.PREFILL_TOKENS, sequences * work.longest)
     widths = max(_prefill_width(shape, layer, size) for layer in shape.kinds)
     if work.weights.adapts_experts(shape):  # their outputs in float32, and the adapter's change

@@ -19,7 +19,7 @@ import zstandard
 from .. import files
 from .manifest import Manifest, read_manifest
 from .pieces import BITS, Piece, as_matrix, checksums, partial_sums
-from .tensors import DTYPE_NAMES, DTYPES, Tensors, read_file, write_shard
+from .tensors import DTYPE_NAMES, DTYPES, Tensors, can_overflow, read_file, write_shard
 
 # On a GPU each span costs a wait for the device. On a CPU a small one stays in the cache.
 SPAN_ELEMENTS = {"cuda": 1 << 27, "cpu": 1 << 22}
@@ -63,7 +63,7 @@ class Snapshot:
         return views
 
     def is_finite(self) -> bool:
-        floats = [flat for flat in self._flats.values() if flat.is_floating_point() and len(flat)]
+        floats = [flat for flat in self._flats.values() if can_overflow(flat) and len(flat)]
         return all(torch.stack(flat.aminmax()).isfinite().all() for flat in floats)
 
     def move_to_host(self) -> None:

@@ -12,6 +12,9 @@ import xxhash
 from .. import files
 
 MANIFEST = "manifest.json"
+_BLOCK_BYTES = 8 << 20
+SCALE = ".fp8_scale"
+"""In a version for FP8 workers, the names of the scales end with this."""
 
 
 @dataclass(frozen=True)
@@ -37,9 +40,13 @@ RawTensor = tuple[str, dict[str, Any], bytearray]
 
 
 def hash_tensor(dtype: str, shape: list[int], data: Any) -> str:
-    digest = xxhash.xxh3_64(f"{dtype}{shape}".encode())
+    digest = _digest(dtype, shape)
     digest.update(data)
     return digest.hexdigest()
+
+
+def _digest(dtype: str, shape: list[int]) -> xxhash.xxh3_64:
+    return xxhash.xxh3_64(f"{dtype}{shape}".encode())
 
 
 def seal(folder: Path, manifest: Manifest) -> None:
@@ -79,11 +86,15 @@ def read_header(file: BinaryIO) -> dict[str, dict[str, Any]]:
     return dict(sorted(header.items(), key=lambda item: item[1]["data_offsets"]))
 
 
-def read_shard(path: Path, shard: dict[str, Any], prefix: str = "") -> Iterator[RawTensor]:
+def read_shard(
+    path: Path, shard: dict[str, Any], prefix: str = "", keeps_data: bool = True
+) -> Iterator[RawTensor]:
     """Yields the tensors whose names begin with `prefix`, each checked against its hash.
 
-    The reads are plain ones, since mmap is slow on Lustre and NFS.
+    The reads are plain ones, since mmap is slow on Lustre and NFS. Without `keeps_data` they pass
+    through one small buffer, which is quicker, and the tensors come without their bytes.
     """
+    buffer = memoryview(bytearray(0 if keeps_data else min(_BLOCK_BYTES, shard["size"])))
     with path.open("rb") as file:
         size = file.seek(0, 2)
         file.seek(0)
@@ -102,9 +113,12 @@ def read_shard(path: Path, shard: dict[str, Any], prefix: str = "") -> Iterator[
                 if not name.startswith(prefix):
                     file.seek(end - start, 1)
                     continue
-                data = bytearray(end - start)
-                file.readinto(data)
-                if hash_tensor(entry["dtype"], entry["shape"], data) != shard["tensors"][name]:
+                data = bytearray(end - start if keeps_data else 0)
+                steps = range(start, end, _BLOCK_BYTES)
+                digest = _digest(entry["dtype"], entry["shape"])
+                for block in [data] if keeps_data else (buffer[: end - at] for at in steps):
+                    digest.update(memoryview(block)[: file.readinto(block)])
+                if digest.hexdigest() != shard["tensors"][name]:
                     raise ValueError(f"the hash of {name} does not match")
                 yield name, entry, data
         except (ValueError, KeyError, TypeError) as error:
@@ -137,7 +151,7 @@ def all_damage(
     prefix = "" if reads_tensors else "\0"  # with which no tensor's name begins
 
     def check(name: str) -> None:
-        for _ in read_shard(folder / name, shards[name], prefix):
+        for _ in read_shard(folder / name, shards[name], prefix, keeps_data=False):
             tick()
 
     try:

@@ -12,12 +12,13 @@ from .manifest import hash_tensor, read_shard
 
 Tensors = dict[str, torch.Tensor]
 
+FP8 = torch.float8_e4m3fn
 DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
     "F16": torch.float16,
     "BF16": torch.bfloat16,
-    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E4M3": FP8,
     "F8_E8M0": torch.float8_e8m0fnu,
     "I64": torch.int64,
     "I32": torch.int32,
@@ -27,6 +28,11 @@ DTYPES = {
     "BOOL": torch.bool,
 }
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+def can_overflow(tensor: torch.Tensor) -> bool:
+    """Whether it is worth checking for infinities. FP8 codes are finite if their scale is."""
+    return tensor.is_floating_point() and tensor.dtype != FP8
 
 
 def write_shard(path: Path, tensors: Tensors) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from ..run.attempt import Attempt
 from ..run.directory import Run
 from ..run.file_facts import FileFacts, survey
 from ..run.parts import export_of, is_weights, model_of
-from .manifest import find_damage, is_sealed, read_manifest, remove_sealed
+from .manifest import SCALE, find_damage, is_sealed, read_manifest, remove_sealed
 
 _NAME = re.compile(r"\d+-v\d+(\.full)?")
 Shards = dict[str, dict[str, Any]]
@@ -66,6 +66,11 @@ class Catalog:
         needed |= {name.removesuffix(copy_name("")) for name in needed}
         self._bases = {name: base for name, base in self._bases.items() if name in needed}
         return [n for n in files.list_names(self._parent) if _NAME.fullmatch(n) and n not in needed]
+
+    def is_fp8(self, name: str) -> bool:
+        """Whether this version was published for FP8 workers."""
+        shards = read_manifest(self.route(name)[0]).shards.values()
+        return any(tensor.endswith(SCALE) for shard in shards for tensor in shard["tensors"])
 
     def find_damage(self, name: str) -> str | None:
         """Says what is wrong with any folder that this version needs."""

@@ -18,8 +18,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ...config.errors import Fatal
 from ...protocol.weights.pieces import Piece, as_matrix
-from ...protocol.weights.tensors import Tensors
+from ...protocol.weights.tensors import FP8, Tensors
 
 # The copies may take the larger of these, which the memory plan's margin absorbs. A model that
 # needs more loads each version whole.
@@ -97,11 +98,15 @@ class LoadWatcher(TorchDispatchMode):
         """What was seen. After each delta, `refresh` is given the converted tensors to load."""
         if self._room < 0:
             return Placement()
-        pieces = [Piece.whole(name, tensor) for name, tensor in self._converted.items()]
+        copies = [Piece.whole(name, tensor) for name, tensor in self._converted.items()]
+        refresh_all = partial(refresh, self._converted)
+        return Placement([*copies, *self.slices()], frozenset(self._unused), refresh_all)
+
+    def slices(self) -> Iterator[Piece]:
+        """The pieces that lie in the model's own memory."""
         for source, own in self._pieces.items():
             if source.name not in self._not_sliced:
-                pieces += _joined(own) if source.is_stack else own
-        return Placement(pieces, frozenset(self._unused), partial(refresh, self._converted))
+                yield from _joined(own) if source.is_stack else own
 
     def __torch_dispatch__(
         self, operator: Any, types: Any, arguments: Any = (), options: Any = None
@@ -132,6 +137,11 @@ class LoadWatcher(TorchDispatchMode):
         if origin is not None and view.shape == origin.shape and view.is_contiguous():
             view = origin
         source = self._sources.get(view.untyped_storage())
+        if source and (source.dtype == FP8) != (target.dtype == FP8):
+            raise Fatal(
+                f"{source.name} was published in {source.dtype}, and the engine holds it in "
+                f"{target.dtype}. rollout.fp8_weights cannot work with this model."
+            )
         if source is None or self._loses_bits(source, target.dtype):
             return False
         if (pieces := _rectangles(source, view, target)) is None:

@@ -13,6 +13,7 @@ from ...protocol.weights import versions
 from ...runtime.process import Process
 from ..parallel import storage
 from ..parallel.ranks import RankGroup
+from .quantizing import quantized
 
 
 class Version(NamedTuple):
@@ -42,6 +43,7 @@ class Publisher:
         self._takes_turns = process.assignment.memory.takes_turns
         self.attempt = self.run.attempt(process.assignment.attempt)
         self._has_deltas = trained_weights(process.config).publishes_deltas
+        self._in_fp8 = process.config.rollout.fp8_weights
         self.catalog = versions.Catalog(self.run.weights)
         self.served: list[str] = []
         """The newest two versions, since a worker may still be reading the one before."""
@@ -58,10 +60,10 @@ class Publisher:
         """Copy the weights, and begin to write them. Call this when idle."""
         name = versions.version_name(self.attempt.number, step)
         every = self.trainer.full_weights_every
-        # The last version is full, because the export is made of its files.
+        # The last version is full, because the export is usually made of its files.
         wants_delta = bool(self.served) and every > 1 and step < self.trainer.steps
         wants_delta = wants_delta and self._has_deltas
-        as_delta = all(self.ranks.call_all(_compare, wants_delta))
+        as_delta = all(self.ranks.call_all(_compare, wants_delta, self._in_fp8))
         full_size = self.last_full.size if self.last_full else 0
         is_chain_long = len(self._delta_sizes) + 1 >= every or sum(self._delta_sizes) > full_size
         copy = None
@@ -99,8 +101,12 @@ class Publisher:
         versions.remove_folders(self.run, self.attempt, self.run.weights, names)
 
 
-def _compare(ranks: RankGroup, wants_delta: bool) -> bool:
-    return ranks.writer.compare(storage.weight_files(ranks.learner), wants_delta)
+def _compare(ranks: RankGroup, wants_delta: bool, in_fp8: bool) -> bool:
+    writer, weights = ranks.writer, storage.weight_files(ranks.learner)
+    if in_fp8:
+        text = ranks.learner.model.config.get_text_config()
+        weights = ((end, quantized(own, writer.last_copy(end), text)) for end, own in weights)
+    return writer.compare(weights, wants_delta)
 
 
 def _write(ranks: RankGroup, folder: Path, as_delta: bool, copy: Path | None) -> None:

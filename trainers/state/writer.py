@@ -15,7 +15,7 @@ from ...protocol.clock import awake_time
 from ...protocol.files import create_folder, retried
 from ...protocol.weights import manifest
 from ...protocol.weights.deltas import Snapshot, Span, write_delta
-from ...protocol.weights.tensors import Tensors, write_shard
+from ...protocol.weights.tensors import Tensors, can_overflow, write_shard
 from ...protocol.weights.versions import Shards
 
 # Once a file has more than this share of changed elements, a delta is neither small nor quick.
@@ -107,6 +107,10 @@ class StateWriter:
             torch.cuda.current_stream().synchronize()
         return wants_delta
 
+    def last_copy(self, suffix: str) -> Tensors:
+        """The tensors of one file, as `compare` last copied them. At first there are none."""
+        return self._snapshots[suffix].tensors() if suffix in self._snapshots else {}
+
     def write_version(self, folder: Path, as_delta: bool) -> None:
         """Begin to write the weights that `compare` last copied."""
         changes, self._changes = self._changes, {}
@@ -178,8 +182,11 @@ class StateWriter:
 
 def _first_broken(tensors: Tensors) -> str | None:
     """A single number may be infinite from the start, as the bound of a clip in Gemma 4's tower."""
-    is_broken = {n: ~t.isfinite().all() if t.dim() else t.isnan() for n, t in tensors.items()}
-    return next((name for name in tensors if is_broken[name]), None)
+    for name, tensor in tensors.items():
+        is_bound = not tensor.dim() and not name.endswith(manifest.SCALE)
+        if can_overflow(tensor) and (tensor.isnan() if is_bound else ~tensor.isfinite().all()):
+            return name
+    return None
 
 
 def _side_stream(device: torch.device) -> AbstractContextManager[Any]:

@@ -4,7 +4,7 @@ Under tensor parallelism they are child processes, and otherwise part of this on
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -17,12 +17,15 @@ from ....protocol.weights.tensors import Tensors
 from ....runtime.children import become_child
 from ...weights.placement import LoadWatcher, Placement
 from ...weights.replica import Replica
-from . import loader  # noqa: F401 (it registers itself, which the children need too)
+from ...weights.scales import Scales
+from . import fp8_weights, loader  # noqa: F401 (they register themselves, also in the children)
+from .drafting import patch_runner, with_drafter
 from .images import with_tower_names
 from .lora import patch_layers
 
 # At import, since that is all of ours that vLLM's children run before they record CUDA graphs.
 patch_layers()
+patch_runner()
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,7 @@ class WorkerExtension:
     def call_replica(self, method: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
         """Errors come back as values, since raising one would end vLLM's worker."""
         if self._replica is None:
-            model = self.model_runner.get_model()
+            model = with_drafter(self.model_runner)
             device = next(model.parameters()).device
             if device.type == "cuda":
                 from .logprobs import replace_kernel
@@ -64,12 +67,15 @@ def leave_signals_to_node_agent(worker: Any) -> None:
 def load_into(model: Any, settings: Any, tensors: Iterator[tuple[str, torch.Tensor]]) -> Placement:
     """A `Loader` for one of vLLM's models. `settings` is its `VllmConfig`."""
     stored_dtype = getattr(torch, settings.additional_config["stored_dtype"])
+    scales = Scales(model)
     with LoadWatcher(model, stored_dtype) as watcher:
-        loaded = model.load_weights(with_tower_names(model, watcher.watch(tensors)))
+        watched = watcher.watch(scales.set_aside(tensors))
+        loaded = model.load_weights(with_tower_names(model, watched))
     # vLLM reports experts under other names than their parameters', so the watcher counts too.
     unfilled = {name for name, tensor in model.named_parameters() if not watcher.has_filled(tensor)}
-    if loaded is not None and (missing := sorted(unfilled - loaded)):
+    if loaded is not None and (missing := sorted(unfilled - loaded - scales.filled)):
         raise Fatal(f"vLLM did not load {missing}")
+    scale_pieces = scales.place(watcher.slices())
     attention = [layer for layer in model.modules() if is_deferred_attention_layer(layer)]
 
     @torch.no_grad()
@@ -77,10 +83,12 @@ def load_into(model: Any, settings: Any, tensors: Iterator[tuple[str, torch.Tens
         if converted:  # cloned, since a loader may change what it is given
             clones = ((name, tensor.clone()) for name, tensor in converted.items())
             model.load_weights(with_tower_names(model, clones))
+        scales.spread()
         # Attention keeps forms of its own, such as MLA's two halves of `kv_b_proj` and sinks in
         # float32. When asked again it writes them in place, so the CUDA graphs stay valid.
         for layer in attention:
             layer.process_weights_after_loading(settings.model_config.dtype)
 
     refresh({})
-    return watcher.placement(refresh)
+    placement = watcher.placement(refresh)
+    return replace(placement, pieces=[*placement.pieces, *scale_pieces])

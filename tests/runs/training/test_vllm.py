@@ -17,7 +17,7 @@ def test_vllm_does_the_same(vllm, tmp_path):
 
 def test_each_familys_tensor_parallel_shards_get_their_exact_bits_by_deltas(vllm, tmp_path):
     script = Path(on_engine.__file__).parent / "scripts/on_shards.py"
-    subprocess.run([sys.executable, script, tmp_path], check=True)
+    subprocess.run([sys.executable, script, tmp_path, "bfloat16"], check=True)
 
 
 def test_vllm_keeps_an_adapter_that_is_below_bfloat16s_resolution(vllm, tmp_path):

@@ -1,9 +1,10 @@
 """Deltas on vLLM's own model of each family, as each rank of a tensor-parallel group holds it.
 
-python on_shards.py FOLDER [FAMILY...]
+python on_shards.py FOLDER bfloat16|fp8 [FAMILY...]
 
 One twin takes deltas where the other loads the result whole. Nothing is computed, so no rank needs
-another, and no kernel or GPU is needed.
+another, and no kernel or GPU is needed. With FP8, the second twin is in bfloat16 and loads what the
+codes and scales stand for.
 """
 
 import os
@@ -37,24 +38,50 @@ from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from slurmrl.config.schema import Config
+from slurmrl.models.families import read_family
 from slurmrl.models.loading import load_outline
+from slurmrl.models.tensors.fp8 import is_held_in_fp8, scale_name
 from slurmrl.protocol.weights.deltas import expected_checksums
 from slurmrl.protocol.weights.manifest import read_manifest
 from slurmrl.protocol.weights.pieces import checksums
+from slurmrl.protocol.weights.tensors import FP8
 from slurmrl.rollout.engines.vllm.engine import _model_settings
 from slurmrl.rollout.engines.vllm.extension import load_into
+from slurmrl.rollout.engines.vllm.fp8_weights import QUANTIZATION, fp8_experts
 from slurmrl.rollout.weights.replica import Replica
+from slurmrl.trainers.state.quantizing import quantized
 
 RANKS = {"qwen2": 4}  # which share its two key heads
 
 
-def publish(folder, family):
+def publish(folder, family, in_fp8):
     """Returns the folders of a full version and of two deltas, and the tensors of the last."""
     # As they are in the files, with what an engine must skip, such as towers and MTP heads.
     stored = read_tensors(make_published(folder / "model", family, quantization=None))
     tensors = {name: tensor.clone() for name, tensor in stored.items() if "audio" not in name}
     publisher = Publisher(folder / "weights")
-    return [publisher.publish(nudge(tensors, 0.2)) for _ in range(3)], tensors
+    if not in_fp8:
+        return [publisher.publish(nudge(tensors, 0.2)) for _ in range(3)], tensors
+    text, version = read_family(folder / "model").text.config, {}
+    matrices = [name for name in tensors if is_held_in_fp8(name, text)]
+    for number, name in enumerate(matrices):  # so that a scale in another's place shows
+        tensors[name] *= 2.0 ** (number % 5)
+    for _ in range(3):
+        for name in matrices[::7]:  # which outgrow their scales
+            tensors[name] *= 4
+        version = quantized(nudge(tensors, 0.2), version, text)
+        with patch("slurmrl.trainers.state.writer._MOST_CHANGED", 1):
+            publisher.publish(version)
+    rounded = {name: version[name].bfloat16() * version[scale_name(name)] for name in matrices}
+    return publisher.folders, tensors | rounded
+
+
+def unquantized(model):
+    """A model's tensors, with each FP8 parameter multiplied by its scales."""
+    held = dict(chain(model.named_parameters(), model.named_buffers()))
+    for name in [name for name, tensor in held.items() if tensor.dtype == FP8]:
+        held[name] = (held[name].float() * held.pop(f"{name}_scale")).bfloat16()
+    return held
 
 
 @contextmanager
@@ -62,7 +89,11 @@ def any_experts():
     """vLLM would refuse Nemotron's ungated experts, for which it has no kernel on CPUs."""
     package, backend = "vllm.model_executor.layers.fused_moe", UnquantizedMoeBackend.TRITON
     choice = f"{package}.unquantized_fused_moe_method.select_unquantized_moe_backend"
-    with patch(f"{package}.config.current_platform"), patch(choice, return_value=(backend, None)):
+    with (
+        patch(f"{package}.config.current_platform"),
+        patch(choice, return_value=(backend, None)),
+        patch.object(fp8_experts, "select_fp8_moe_backend", return_value=(None, None)),
+    ):
         yield
 
 
@@ -79,8 +110,8 @@ def build(config, tensors=None):
     return model
 
 
-def check_shards(folder, versions, tensors, ranks):
-    config = EngineArgs(
+def engine_config(folder, **more):
+    return EngineArgs(
         str(folder / "model"),
         dtype="bfloat16",
         load_format="dummy",
@@ -88,7 +119,13 @@ def check_shards(folder, versions, tensors, ranks):
         block_size=32,
         additional_config={"stored_dtype": "bfloat16"},
         **_model_settings(folder / "model", Config(), has_vision=False, on_gpu=True),
+        **more,
     ).create_engine_config()
+
+
+def check_shards(folder, versions, tensors, ranks, in_fp8):
+    plain = engine_config(folder)
+    config = engine_config(folder, quantization=QUANTIZATION) if in_fp8 else plain
     with set_current_vllm_config(config):
         init_distributed_environment(1, 0, f"file://{folder}/meet", 0, "gloo")
         ensure_model_parallel_initialized(1, 1)
@@ -101,15 +138,14 @@ def check_shards(folder, versions, tensors, ranks):
             # Only an engine of a model with experts makes this group, which its layers look at.
             stack.enter_context(patch("vllm.distributed.parallel_state._EP", get_dp_group()))
             stack.enter_context(any_experts())
-            patched, whole = build(config), build(config, tensors)
+            patched, whole = build(config), build(plain, tensors)
             replica = Replica(partial(load_into, patched, config), torch.device("cpu"))
             replica.load(versions[:1])
             for delta in versions[1:]:
                 replica.stage(delta, None)
                 own = replica.apply()
         sums, unused = sums + own, unused & replica.unused()
-        held = (dict(chain(m.named_parameters(), m.named_buffers())) for m in (patched, whole))
-        torch.testing.assert_close(*held, rtol=0, atol=0)
+        torch.testing.assert_close(unquantized(patched), unquantized(whole), rtol=0, atol=0)
         memory = {tensor.untyped_storage().data_ptr() for tensor in patched.state_dict().values()}
         for piece in replica._placement.pieces:  # only vectors and biases are held twice
             is_copy = piece.matrix.untyped_storage().data_ptr() not in memory
@@ -118,16 +154,17 @@ def check_shards(folder, versions, tensors, ranks):
     assert checksums(sums) == {name: expected[name] for name in expected.keys() - unused}
 
 
-def main(root, *families):
+def main(root, precision, *families):
+    in_fp8 = precision == "fp8"
     # All before vLLM sees a config, since it replaces some of transformers' classes with its own.
-    published = {family: publish(Path(root, family), family) for family in families or IN_VLLM}
+    published = {name: publish(Path(root, name), name, in_fp8) for name in families or IN_VLLM}
     if not find_spec("torchvision"):  # some of vLLM's models import it, though only images need it
         sys.modules["torchvision.transforms.v2"] = MagicMock()
     for family, (versions, tensors) in published.items():
         print(family, flush=True)
         # vLLM would start one more interpreter just to look at each model's class.
         with patch("vllm.model_executor.models.registry._run_in_subprocess", lambda call: call()):
-            check_shards(Path(root, family), versions, tensors, RANKS.get(family, 2))
+            check_shards(Path(root, family), versions, tensors, RANKS.get(family, 2), in_fp8)
 
 
 if __name__ == "__main__":
