@@ -107,6 +107,9 @@ class TokenGenerator(Protocol):
     def is_busy(self) -> bool:
         """Whether there is a token to generate."""
 
+    def take_usage(self) -> dict[str, float]:
+        """What it has counted since the last call, such as drafted and accepted tokens."""
+
     def cancel(self, key: Any) -> None:
         """Forgets one request."""
 

@@ -63,6 +63,9 @@ class TransformersEngine:
     def is_busy(self) -> bool:
         return bool(self._queue or self._decoding)
 
+    def take_usage(self) -> dict[str, float]:
+        return {}
+
     def cancel(self, key: Any) -> None:
         self._queue = deque(request for request in self._queue if request.key != key)
         self._wanted = [other for other in self._wanted if other != key]
