@@ -68,6 +68,7 @@ def configure(run: Run, job: LaterJob, overrides: Sequence[str]) -> tuple[Config
 def for_generating(config: Config) -> Config:
     """Drop all that concerns training. Any adapter is merged as the weights are read."""
     config = replace(config, algorithm=schema.Algorithm(), critic=schema.Critic())
+    config = config.with_values({"rollout.fp8_weights": False, "rollout.fp8_cache": False})
     return replace(config, distill=schema.Distill(), lora=schema.Lora())
 
 
