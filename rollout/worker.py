@@ -115,7 +115,7 @@ class Worker:
             results = self.producer.take_outcomes(block)
             usable = [outcome for outcome in results if outcome.dropped is None]
             if usable and block.kind == "train":
-                usable[0].usage = self.usage.take()
+                usable[0].usage = self.usage.take() | self.engine.take_usage()
             outcomes.publish(self.process.run.attempt(block.attempt), block, results)
             self.process.report(delivered=self.process.status.delivered + 1)
 

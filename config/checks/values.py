@@ -22,8 +22,6 @@ _ONE_LINE = (
 
 def validate(config: Config) -> Config:
     """Return the config, or raise BadInput for the first rule that it breaks."""
-    if config.trainer.compile and config.trainer.zero_stage == 3:
-        raise BadInput("trainer.compile cannot trace the sharded weights of trainer.zero_stage=3")
     _validate_data(config)
     _validate_rewards(config)
     check_method(config)

@@ -28,6 +28,7 @@ from ..text.networks import Frozen, Teachers, Trained
 from . import zero
 from .clipping import leave_out_of_norm
 from .mesh import Mesh
+from .optimizer import make_adamw
 
 _ALIGNED = 8  # elements of bfloat16, which make 16 bytes
 
@@ -86,14 +87,13 @@ class Learner:
         is_taught = config.distill.teachers and not config.distill.nodes
         self._teachers = Teachers(config, dtype, device, vocabulary) if is_taught else None
         self.token_budget = config.trainer.micro_batch_tokens or USUAL_TOKENS
-        adamw = partial(torch.optim.AdamW, weight_decay=config.trainer.weight_decay, fused=True)
+        adamw = partial(make_adamw, config.trainer.weight_decay, device, zero.offloads(settings))
         self.optimizer = (make_optimizer or adamw)(self._parameter_groups())
         self.engine = deepspeed.initialize(
             model=self.networks.train(), optimizer=self.optimizer, config=settings
         )[0]
         stage, ranks = self.engine.zero_optimization_stage(), self.mesh.size
-        if stage == 2 and ranks > 1:
-            zero.ReductionOrder(self.engine.optimizer, self.networks.in_backward_order())
+        zero.streamline(self.engine, self.networks.in_backward_order())
         if head := [p for name, p in self.networks.named().items() if is_of_head(name)]:
             leave_out_of_norm(self.engine.optimizer, head)
         copies = float32_copies(self.networks).items()
@@ -114,7 +114,7 @@ class Learner:
         for network in self.networks.all():
             self.tick()
             with zero.as_in_engine(network):
-                if network.compiles:
+                if zero.on_any_rank(network.compiles):  # under ZeRO-3, a pass needs all ranks
                     network(self._probe())
                 confirm(network, zero.on_any_rank)
         # A padded network would take far more memory for batches that were planned as packed.
