@@ -59,6 +59,8 @@ class Shape:
     """Of the largest layer."""
     expert_parameters: int
     """The total over all layers."""
+    experts: int
+    """In a layer that has any."""
     hidden: int
     vocabulary: int
     more_embeddings: int
@@ -122,6 +124,7 @@ def read_shape(folder: Path, images: bool = False, mtp: bool = False) -> Shape:
         pieces=(*outside[:1], *sizes, *outside[1:]),
         layer_parameters=max(sizes),
         expert_parameters=sum(each.expert_elements.total() for each in layers),
+        experts=max(each.experts for each in layers),
         hidden=hidden,
         vocabulary=vocabulary,
         more_embeddings=sum(width for _, width in tables),
@@ -150,6 +153,10 @@ class _Layer:
                 self.expert_elements[expert[2]] += math.prod(shape)
             elif len(shape) == 2:
                 self._linear[name] = shape
+
+    @property
+    def experts(self) -> int:
+        return self.expert_elements.total() // max(1, _elements(self._one_expert))
 
     @property
     def fused(self) -> int:

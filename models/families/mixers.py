@@ -1,7 +1,7 @@
 """Where a model's tokens meet: its attention and recurrent layers, read from its config."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 _RECURRENT = ("linear_attention", "mamba", "conv", "hybrid")
@@ -26,6 +26,8 @@ class Mixer:
     """What a recurrent layer's convolution keeps of a sequence's last tokens."""
     passes: int = 2
     """How often a token's key or query is multiplied with a recurrent layer's state."""
+    drafts: int = 0
+    """How many more states a recurrence keeps, in case a drafted token is rejected."""
 
     @property
     def state(self) -> int:
@@ -44,6 +46,17 @@ def recurrent_mixer(
     """A recurrence whose queries, keys and values first pass a convolution of `taps` tokens."""
     convolved = (taps - 1) * (2 * key_heads * key_width + heads * value_width)
     return Mixer(heads, key_heads, key_width, value_width, None, 0, True, convolved, passes)
+
+
+def with_drafter(mixers: list[Mixer], drafts: int, taps: int = 4) -> list[Mixer]:
+    """The layers of a worker that speculates. Its MTP head has one more of full attention."""
+    head = next(mixer for mixer in reversed(mixers) if not mixer.is_recurrent)
+    return [
+        replace(mixer, drafts=drafts, convolved=mixer.convolved * (taps - 1 + drafts) // (taps - 1))
+        if mixer.is_recurrent
+        else mixer
+        for mixer in (*mixers, head)
+    ]
 
 
 def read_mixers(config: Any, recurrence: Callable[[], Mixer]) -> list[Mixer]:
