@@ -1,95 +1,166 @@
-"""A mixture of experts' routers: how evenly they spread tokens, and a loss that evens it out.
+"""A mixture of experts' routers: replaying the sampler's choices, measuring how evenly they spread
+tokens, and a loss that evens it out.
 
 Only the places that predict a trained token count, and the loss is computed per sample. So neither
-depends on how a batch is packed or split.
+depends on how a batch is packed or split. A pass has N input tokens, each of which takes K of E
+experts in each of L layers.
 """
 
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
 from ....config.errors import Fatal
-from ....models.families import family_of
+from ....config.schema import Config
+from ....models.families import Family, family_of
 from ...parallel.mesh import Mesh
 from ..batching import MicroBatch, completions_of
 from ..packing import upload
 
 
-class Routing:
-    """Watches the routers through forward hooks. For a dense model it does nothing."""
+@dataclass  # not frozen, or torch.compile would compile again for each batch
+class _Pass:
+    """What a router is told about a micro-batch."""
 
-    def __init__(self, model: Any, weight: float, device: torch.device) -> None:
-        self._weight, self._device = weight, device
-        family = family_of(model.config)
-        routers, self._shares = family.routers(model), family.text.expert_shares
-        for layer, router in enumerate(routers):
-            router.register_forward_hook(partial(self._watch, layer))
+    counted_N: torch.Tensor
+    """1 where the input predicts a trained token, and otherwise 0."""
+    samples_N: torch.Tensor
+    """The sample of such an input, and otherwise 0."""
+    loss_scale: torch.Tensor
+    replayed_NK: torch.Tensor | None
+    """The sampler's experts, with -1 where the router chooses."""
+
+
+class Routing:
+    """Takes over the routers of one network. For a dense model it does nothing."""
+
+    def __init__(self, model: Any, config: Config, device: torch.device) -> None:
+        self._weight, self._device = config.trainer.router_balance, device
+        self._replays, family = config.rollout.router_replay, family_of(model.config)
+        self._experts_per_token = family.experts_per_token
+        routers = family.routers(model)
+        self._routers = [_Router(router, family.text, config) for router in routers]
         self.layers = len(routers)
-        if weight and not routers:
-            name = type(model).__name__
-            raise Fatal(f"trainer.router_balance: the routers of {name} are unknown")
-        self.places_T = self._samples_T = torch.empty(0)
-        """The network sets `places_T` for each micro-batch, as indices of its flattened input."""
-        self._samples, self._tokens, self._data_shards = 0, 0, 1
+        if (self._weight or self._replays) and not routers:
+            key = "trainer.router_balance" if self._weight else "rollout.router_replay"
+            raise Fatal(f"{key}: the routers of {type(model).__name__} are unknown")
+        self.places_T = torch.empty(0)
+        """Those of the last pass."""
+        self._tokens, self._data_shards = 0, 1
         self._batch_weight = 0.0
-        """A filler has weight 0: it counts for nothing, but runs as a real micro-batch does."""
-        self._found: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        """A filler, or a pass outside an update, has weight 0. It runs as a real one does."""
         self._counts_LE: Any = 0
         self._balance: Any = 0
 
+    def prepare(self, batch: MicroBatch, places_T: torch.Tensor, width: int | None = None) -> None:
+        """Call this before each pass. The batch is one packed row, or padded rows of this `width`.
+        `places_T` are the indices in the flattened input that predict its completions' tokens."""
+        self.places_T = places_T
+        if not self.layers:
+            return
+        size = sum(t.tokens if width is None else width * len(t.branches()) for t in batch)
+        lengths = [len(completion.token_ids) for completion in completions_of(batch)]
+        samples_T = upload([np.repeat(np.arange(len(lengths)), lengths)], np.int64, self._device)
+        samples_N = samples_T.new_zeros(size).index_copy_(0, places_T, samples_T)
+        counted_N = torch.zeros(size, device=self._device).index_fill_(0, places_T, 1.0)
+        # DeepSpeed averages gradients over the shards of the data.
+        scale = self._weight * self._batch_weight * self._data_shards / self.layers
+        loss_scale = counted_N.new_full((), scale / max(1, self._tokens))
+        replayed: list[Any] = [None] * self.layers
+        if self._replays:
+            chosen_NLK = _lay_out(batch, width, (size, self.layers, self._experts_per_token))
+            # Copies, since compiled code is specific to where a view begins.
+            replayed = [t.clone() for t in upload([chosen_NLK], np.int16, self._device).unbind(1)]
+        for router, replayed_NK in zip(self._routers, replayed, strict=True):
+            router.current = _Pass(counted_N, samples_N, loss_scale, replayed_NK)
+
+    def prepare_plain(self) -> None:
+        """Call this before transformers' own pass, which is to run as it is written."""
+        for router in self._routers:
+            router.current = None
+
     def begin_update(self, batches: list[MicroBatch], mesh: Mesh) -> None:
+        """Without the loss, an update may come in several parts, each of which begins with this."""
         if self.layers:
             count = sum(len(c.token_ids) for batch in batches for c in completions_of(batch))
             mesh.sum_over_data(tokens := torch.tensor(count, device=self._device))
             self._data_shards = mesh.data_shards
-            self._tokens, self._counts_LE, self._balance = max(1, int(tokens)), 0, 0
+            self._tokens += int(tokens)
 
     def begin_batch(self, batch: MicroBatch, is_real: bool) -> None:
-        if self._tokens:
-            lengths = [len(c.token_ids) for c in completions_of(batch)]
-            samples = np.repeat(np.arange(len(lengths)), lengths)
-            self._samples_T = upload([samples], np.int64, self._device)
-            self._samples, self._batch_weight = len(lengths), 1.0 if is_real else 0.0
+        self._batch_weight = float(is_real)
 
     def end_batch(self) -> None:
-        if self._tokens:
-            counts, balances = map(torch.stack, zip(*self._found.values(), strict=True))
+        if self.layers:
+            counts, balances = map(torch.stack, zip(*(r.found for r in self._routers), strict=True))
             self._counts_LE += counts * self._batch_weight
             self._balance += balances.mean() * self._batch_weight
+        self._batch_weight = 0.0
 
     def end_update(self, mesh: Mesh) -> dict[str, float]:
         """Return the update's metrics, which are the same on every rank."""
         if not self.layers:
             return {}
-        self._tokens = 0
-        for total in (self._counts_LE, self._balance):
+        counts_LE, balance = self._counts_LE, self._balance / max(1, self._tokens)
+        self._tokens, self._counts_LE, self._balance = 0, 0, 0
+        for total in (counts_LE, balance):
             mesh.sum_over_data(total)
-        fair_L = self._counts_LE.mean(1).clamp(min=1e-9)
+        fair_L = counts_LE.mean(1).clamp(min=1e-9)
         return {
-            "expert_load_max": float((self._counts_LE.amax(1) / fair_L).mean()),
-            "expert_idle_share": float((self._counts_LE == 0).float().mean()),
-            "router_balance": float(self._balance),
+            "expert_load_max": float((counts_LE.amax(1) / fair_L).mean()),
+            "expert_idle_share": float((counts_LE == 0).float().mean()),
+            "router_balance": float(balance),
         }
 
-    def _watch(self, layer: int, router: Any, inputs: Any, outputs: Any) -> Any:
-        """Count a layer's picks, for T trained tokens of S samples and E experts."""
-        if not self._tokens:
-            return None
-        logits_NE, scores_NK, chosen_NK = outputs
-        shares_TE = self._shares(logits_NE[self.places_T])
-        picks_TE = torch.zeros_like(shares_TE).scatter_(1, chosen_NK[self.places_T], 1.0)
-        load_SE = picks_TE.new_zeros(self._samples, picks_TE.shape[1])
-        load_SE = load_SE.index_add_(0, self._samples_T, picks_TE)
-        load_SE = load_SE / load_SE.mean(1, keepdim=True)
-        balance = (load_SE[self._samples_T] * shares_TE).sum() / self._tokens
-        self._found[layer] = picks_TE.sum(0), balance.detach()
-        if not self._weight:
-            return None
-        # DeepSpeed averages gradients over the shards of the data.
-        scale = self._weight * self._batch_weight * self._data_shards / self.layers
-        return logits_NE, _WithLoss.apply(scores_NK, scale * balance), chosen_NK
+
+class _Router:
+    """Stands in for one router's `forward`.
+
+    It runs inside compiled layers, which all share one graph. So whatever differs between layers
+    or batches must reach it as a tensor, and N must be the only size that varies.
+    """
+
+    def __init__(self, module: Any, family: Family, config: Config) -> None:
+        self._module, self._forward, self._family = module, module.forward, family
+        self._has_loss = bool(config.trainer.router_balance)
+        self._replays = config.rollout.router_replay
+        self.current: _Pass | None = None
+        """It stays after the forward pass, for recomputation."""
+        self.found: tuple[torch.Tensor, ...] = ()
+        """The last pass's count of tokens for each expert, and its balance summed over tokens."""
+        module.forward = self.forward
+
+    def forward(self, *inputs: Any, **options: Any) -> Any:
+        logits_NE, gates_NK, chosen_NK = self._forward(*inputs, **options)
+        if (current := self.current) is None:
+            if self._replays:
+                self._check_gates(logits_NE, gates_NK, chosen_NK)
+            return logits_NE, gates_NK, chosen_NK
+        if current.replayed_NK is not None:
+            chosen_NK = torch.where(current.replayed_NK < 0, chosen_NK, current.replayed_NK)
+            gates_NK = self._family.gates(self._module, logits_NE, chosen_NK).to(gates_NK.dtype)
+        shares_NE = self._family.expert_shares(logits_NE if self._has_loss else logits_NE.detach())
+        counted_N1 = current.counted_N[:, None]
+        picks_NE = torch.zeros_like(shares_NE).scatter(1, chosen_NK, 1.0) * counted_N1
+        # Each sample's counts, in a row of its own, and then for each of its tokens.
+        load_NE = torch.zeros_like(picks_NE).index_add(0, current.samples_N, picks_NE)
+        load_NE = load_NE[current.samples_N]
+        balance = (load_NE / load_NE.mean(1, keepdim=True) * counted_N1 * shares_NE).sum()
+        self.found = picks_NE.sum(0), balance.detach()
+        if self._has_loss:
+            gates_NK = _WithLoss.apply(gates_NK, current.loss_scale * balance)
+        return logits_NE, gates_NK, chosen_NK
+
+    def _check_gates(
+        self, logits_NE: torch.Tensor, gates_NK: torch.Tensor, chosen_NK: torch.Tensor
+    ) -> None:
+        """A family that is not in the table may weigh its experts in a way of its own."""
+        ours_NK = self._family.gates(self._module, logits_NE, chosen_NK)
+        if not torch.allclose(ours_NK.float(), gates_NK.float(), rtol=0.02, atol=1e-3):
+            name = type(self._module).__name__
+            raise Fatal(f"rollout.router_replay: it is unknown how {name} weighs its experts")
 
 
 class _WithLoss(torch.autograd.Function):
@@ -97,8 +168,22 @@ class _WithLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, loss: torch.Tensor) -> torch.Tensor:
-        return tensor.view_as(tensor)
+        return tensor.clone()
 
     @staticmethod
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         return upstream, upstream.new_ones((), dtype=torch.float32)
+
+
+def _lay_out(batch: MicroBatch, width: int | None, shape: tuple[int, int, int]) -> np.ndarray:
+    """The sampler's experts for each input, with -1 in padding and in trees that have none."""
+    chosen_NLK, start = np.full(shape, -1, np.int16), 0
+    for tree in batch:
+        prefix, branches = tree.prompt_experts, [branch.experts for branch in tree.branches()]
+        rows = [[prefix, *branches]] if width is None else [[prefix, each] for each in branches]
+        for row in rows:
+            if prefix is not None:
+                joined = np.concatenate(row)
+                chosen_NLK[start : start + len(joined)] = joined
+            start += width or tree.tokens
+    return chosen_NLK
