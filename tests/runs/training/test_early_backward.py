@@ -14,7 +14,7 @@ JOB = [*LONG, "trainer={steps: 2, prompts_per_step: 8, lr: 1e-4}", "algorithm.kl
     [
         [],
         pytest.param(["trainer={cpu_ranks: 2, zero_stage: 3}"], marks=pytest.mark.full),
-        pytest.param(["algorithm={name: gspo, replace_flat: true}"], marks=pytest.mark.full),
+        pytest.param(["algorithm={loss: gspo, aggregation: sequence}"], marks=pytest.mark.full),
     ],
 )
 def test_they_give_the_gradient_of_the_whole_batch(tmp_path, options):

@@ -65,6 +65,7 @@ def perform(
         lora=method.get("lora", Lora()),
         distill=Distill([Teacher(str(path)) for path in method.get("teachers", [])]),
     ).with_values({"rollout.temperature": 0.7, "model.images": method.get("images")})
+    config = config.with_values({"mtp.train": method.get("mtp", False)})
     torch.manual_seed(0)
     optimizer = (lambda parameters: torch.optim.SGD(parameters)) if sgd else None
     resumes = bool(actions) and actions[0][0] == "load"
