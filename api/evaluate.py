@@ -52,8 +52,9 @@ def evaluate(
     config, given = side_jobs.configure(run, LaterJob.EVAL, overrides)
     needs_new_rows = config.algorithm.is_offline or any(key.startswith("data") for key in given)
     config = _for_evaluating(config, given)
-    if samples == 1 and "rollout.temperature" in given:
-        raise BadInput("a single sample is greedy. For rollout.temperature, add --samples N.")
+    for key in ("rollout.temperature", "rollout.top_p", "rollout.top_k"):
+        if samples == 1 and key in given:
+            raise BadInput(f"a single sample is greedy. For {key}, add --samples N.")
     side_jobs.choose_checkpoints(run, steps, "--steps")  # to refuse a mistake before slow work
     repair.ensure_code(run)
     repair.ensure_data(run)
