@@ -24,7 +24,9 @@ PRIVATE_PARTS = {
     "v1/engine/__init__.py:EngineCoreRequest": "request_id external_req_id cache_salt",
     "v1/engine/__init__.py:EngineCoreOutput": "request_id new_token_ids new_logprobs finish_reason",
     "v1/outputs.py:LogprobsLists": "logprobs logprob_token_ids",
-    "v1/core/sched/scheduler.py:Scheduler": "kv_cache_manager kv_cache_config",
+    "v1/core/sched/scheduler.py:Scheduler": (
+        "kv_cache_manager kv_cache_config make_spec_decoding_stats"
+    ),
     "v1/core/kv_cache_manager.py:KVCacheManager": (
         "allocate_slots cache_blocks empty_kv_cache_blocks"
     ),
@@ -34,6 +36,19 @@ PRIVATE_PARTS = {
     "v1/worker/worker_base.py:WorkerBase": "vllm_config",
     "model_executor/layers/attention/__init__.py": "is_deferred_attention_layer",
     "v1/worker/gpu/sample/logprob.py": "compute_token_logprobs",
+    "v1/worker/gpu/model_runner.py:GPUModelRunner": "rejection_sampler get_draft_model",
+    "v1/worker/gpu/input_batch.py:InputBatch": "seq_lens_cpu_upper_bound expanded_local_pos",
+    "v1/worker/gpu/cudagraph_utils.py:CudaGraphManager": (
+        "_init_candidates _candidates _capture_descs decode_query_len max_num_reqs"
+    ),
+    "v1/worker/gpu/spec_decode/speculator.py:DraftModelSpeculator": "sample_draft",
+    "v1/worker/gpu/spec_decode/autoregressive/speculator.py:AutoRegressiveSpeculator": (
+        "_multi_step_decode _fused_multi_step_decode"
+    ),
+    "v1/worker/gpu/spec_decode/rejection_sampler.py:RejectionSampler": "_verify_in_chunks",
+    "v1/attention/backends/mamba_attn.py:BaseMambaAttentionMetadataBuilder": (
+        "build_for_cudagraph_capture num_spec_tokens"
+    ),
     "multimodal/inputs.py": "MultiModalKwargsItems PlaceholderRange",
     "multimodal/processing/processor.py:BaseMultiModalProcessor": "_get_mm_fields_config",
     "renderers/base.py:BaseRenderer": "get_mm_processor",
