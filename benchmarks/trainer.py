@@ -1,10 +1,15 @@
-"""The trainer alone on one GPU: MFU on short answers, on long ones, and on one very long sequence.
+"""The trainer alone on one GPU: the time and MFU of an update.
 
-python benchmarks/trainer.py [--shape NAME] [--only short|long|single] [--profile] [--keep FOLDER]
+python benchmarks/trainer.py [CASE ...] [--shape NAME] [--profile] [--keep FOLDER]
+
+By default it runs the three cases of long answers, each in a process of its own. A figure is the
+median of three updates, after one that warms up.
 """
 
 import argparse
 import os
+import subprocess
+import sys
 import time
 from pathlib import Path
 from statistics import median
@@ -19,18 +24,22 @@ from contest import workspace
 from synthetic import GROUP, NEW_TOKENS, PROMPT_TOKENS, PROMPTS
 
 from slurmrl.cluster.plan.memory import Hardware, plans
-from slurmrl.config.schema import Config
+from slurmrl.config.schema import Config, Rollout, Trainer
 from slurmrl.runtime.device import gpu_bytes
 from slurmrl.trainers.metrics.flops import peak_flops
 from slurmrl.trainers.parallel.learner import Learner
 from slurmrl.trainers.text.batching import Tree, TreeCompletion, make_micro_batches
 
 RANDOM = np.random.default_rng(0)
-# Prompts, completions of each, and their tokens. "short" is the throughput benchmark's batch.
-BATCHES = {
-    "short": (PROMPTS, GROUP, NEW_TOKENS),
-    "long": (2, 8, 4096),
-    "single": (1, 1, 32768 - PROMPT_TOKENS),
+LONG = (2, 8, 4096)
+# The shape; prompts, completions of each, and their tokens; and what the plan does not choose.
+CASES = {
+    "long": ("Qwen3-4B", LONG, {}),
+    "zero3": ("Qwen3-4B", LONG, {"zero_stage": 3, "activation_checkpointing": True}),
+    "experts": ("Qwen3-30B-A3B-6-layers", LONG, {}),
+    "offload": ("Qwen3-4B", LONG, {"offload_optimizer": True}),
+    "short": ("1.5B", (PROMPTS, GROUP, NEW_TOKENS), {}),  # the throughput benchmark's batch
+    "single": ("1.5B", (1, 1, 32768 - PROMPT_TOKENS), {}),
 }
 
 
@@ -54,51 +63,68 @@ def update(learner: Learner, trees: list[Tree]) -> dict[str, float]:
     return vars(result) | {"seconds": time.monotonic() - started, "micro_batches": len(batches)}
 
 
-def measure(name: str, learner: Learner, trees: list[Tree], repeats: int) -> None:
-    runs = [update(learner, trees) for _ in range(2 + repeats)][2:]
-    seconds, last = median(run["seconds"] for run in runs), runs[-1]
-    peak = peak_flops(learner.device) or float("nan")
+def measure(name: str, learner: Learner, trees: list[Tree], repeats: int = 3) -> None:
+    runs = [update(learner, trees) for _ in range(1 + repeats)][1:]
+    times, last = sorted(run["seconds"] for run in runs), runs[-1]
+    seconds, peak = median(times), peak_flops(learner.device) or float("nan")
+    least_seconds = last["flops"] / peak
     apart = [Tree(tree.prompt_ids, [each]) for tree in trees for each in tree.completions]
     print(
-        f"{name}: {seconds:.3f} s in {last['micro_batches']} micro-batches, "
-        f"{last['peak_bytes'] / 2**30:.1f} GiB; MFU {last['flops'] / seconds / peak:.1%}, or "
+        f"{name}: {seconds:.3f} s ({times[0]:.3f} to {times[-1]:.3f}) in {last['micro_batches']} "
+        f"micro-batches, {last['peak_bytes'] / 2**30:.1f} GiB; MFU {least_seconds / seconds:.1%} "
+        f"({least_seconds / times[-1]:.1%} to {least_seconds / times[0]:.1%}), or "
         f"{sum(map(learner.flops.of, apart)) / seconds / peak:.1%} if each sample's prompt counted",
         flush=True,
     )
 
 
 def profile(learner: Learner, trees: list[Tree]) -> None:
-    with torch.profiler.profile() as profiler:
+    with torch.profiler.profile(activities=torch.profiler.supported_activities()) as profiler:
         update(learner, trees)
     kernels = [e for e in profiler.key_averages() if e.device_type.name == "CUDA"]
-    for kernel in sorted(kernels, key=lambda e: -e.device_time_total)[:36]:
+    for kernel in sorted(kernels, key=lambda e: -e.device_time_total)[:48]:
         print(f"{kernel.device_time_total / 1e3:7.1f} ms {kernel.count:5} {kernel.key[:130]}")
+
+
+def start(name: str, model: Path) -> tuple[Learner, list[Tree]]:
+    """The case's trainer, under the fastest memory plan for its lengths, and its batch."""
+    _, (prompts, group, tokens), settings = CASES[name]
+    started, on_gpu = time.monotonic(), torch.cuda.is_available()
+    device, tokens = torch.device("cuda:0" if on_gpu else "cpu"), tokens if on_gpu else tokens // 32
+    if not torch.distributed.is_initialized():
+        meeting = f"file://{model.parent}/meet-{os.getpid()}"
+        torch.distributed.init_process_group("nccl" if on_gpu else "gloo", meeting, None, 1, 0)
+    config = Config(trainer=Trainer(**settings), rollout=Rollout(max_new_tokens=tokens))
+    work = synthetic.workload(model, config, gpus=int(on_gpu))
+    plan = plans(work, Hardware(gpu_bytes(device)))[0].trainer
+    learner = Learner(plan.applied_to(config), model, "bfloat16", device)
+    print(f"{name} started in {time.monotonic() - started:.0f} s, with {plan.describe()}")
+    return learner, make_trees(learner.model.config.vocab_size, prompts, group, tokens)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
+    parser.add_argument("--shape", choices=synthetic.SHAPES, help="in place of the case's own")
     parser.add_argument("--profile", action="store_true", help="list the costliest kernels")
     parser.add_argument("--keep", type=Path)
-    parser.add_argument("--shape", choices=synthetic.SHAPES, default="1.5B")
-    parser.add_argument("--only", choices=BATCHES)
-    options, on_gpu = parser.parse_args(), torch.cuda.is_available()
+    options = parser.parse_args()
+    if unknown := set(cases := options.cases or [*CASES][:3]) - set(CASES):
+        parser.error(f"there is no case {min(unknown)}")
     with workspace(options.keep) as root:
-        if not (model := root / options.shape).exists():
-            synthetic.save_model(options.shape, model)
-        started, device = time.monotonic(), torch.device("cuda:0" if on_gpu else "cpu")
-        meeting = f"file://{root}/meet-{os.getpid()}"
-        torch.distributed.init_process_group("nccl" if on_gpu else "gloo", meeting, None, 1, 0)
-        work = synthetic.workload(model, Config(), gpus=int(on_gpu))
-        plan = plans(work, Hardware(gpu_bytes(device)))[0]
-        learner = Learner(plan.trainer.applied_to(work.config), model, "bfloat16", device)
-        print(f"Started in {time.monotonic() - started:.0f} s; {learner.token_budget} tokens fit")
-        vocabulary = learner.model.config.vocab_size
-        for name in [options.only] if options.only else BATCHES:
-            prompts, group, tokens = BATCHES[name]
-            batch = make_trees(vocabulary, prompts, group, tokens if on_gpu else tokens // 32)
-            measure(name, learner, batch, repeats=1 if name == "single" else 5)
-            if options.profile:
-                profile(learner, batch)
+        if len(cases) > 1:
+            flags = ["--keep", root, *(["--profile"] if options.profile else [])]
+            flags += ["--shape", options.shape] if options.shape else []
+            codes = [subprocess.call([sys.executable, __file__, name, *flags]) for name in cases]
+            sys.exit(any(codes))
+        shape = options.shape or CASES[cases[0]][0]
+        if not (model := root / shape).exists():
+            synthetic.save_model(shape, model)
+        learner, trees = start(cases[0], model)
+        measure(cases[0], learner, trees)
+        if options.profile:
+            profile(learner, trees)
+    sys.stdout.flush()
     os._exit(0)
 
 

@@ -8,6 +8,8 @@ SUB_GROUP_ELEMENTS = 250_000_000
 """ZeRO-3 updates this many of a rank's parameters at a time."""
 LIVE_ELEMENTS = 500_000_000
 """ZeRO-3 keeps up to this many gathered parameters, for layers that it will soon need again."""
+OFFLOAD_CHUNK_ELEMENTS, OFFLOAD_STREAMS = 1 << 23, 3
+"""An offloaded optimizer's state passes through the GPU in chunks, so many at a time."""
 LOGITS_CHUNK, FRUGAL_LOGITS_CHUNK = 1 << 30, 1 << 27
 """How many logits the head turns into log-probs at a time, compiled and otherwise."""
 PREFILL_TOKENS = 8192

@@ -20,11 +20,12 @@ USABLE = 0.96
 """The share of a GPU that a plan may fill. The driver takes some, and the rest is a margin."""
 _ROLES: tuple[Role, Role] = ("trainer", "rollout")
 _MOST_TOKENS = 49152
+_SHARES = tuple(eighths / 8 for eighths in range(1, 8))  # of the layers, to recompute
 # After running out for the first, second and third time, a role gives up this share of the memory
 # that it could do without. After the fourth it gives up all of it.
 _CUTS = (0.15, 0.3, 0.5)
 # Rough ratios of time, which only have to put the plans in the right order.
-_RECOMPUTING, _ZERO3, _OFFLOADING = 1.3, 1.35, 2.0
+_RECOMPUTING, _ZERO3, _OFFLOADING = 1.3, 1.2, 2.0
 _OVERHEAD_TOKENS = 1024  # a micro-batch's fixed cost is that of so many more tokens
 _TRAINER_SHARE = 0.3  # of a step's time, where the roles share GPUs
 _TAKING_TURNS, _SECOND_WORKER = 1.25, 0.9
@@ -199,18 +200,31 @@ def _choices(
         return iter([(None, False)])
     trainer, sleep = work.config.trainer, work.config.rollout.sleep
     settings = itertools.product(
-        _unless_given(trainer.zero_stage, (2,) if trainer.compile else (2, 3)),
-        _unless_given(trainer.activation_checkpointing, (False, True)),
+        _unless_given(trainer.zero_stage, (2, 3)),
         _unless_given(trainer.offload_optimizer, (False, True)),
-        _unless_given(trainer.micro_batch_tokens, _token_budgets(work)),
+        _recomputation_and_budgets(work),
     )
-    trainers = (trainer_plan(work, *setting) for setting in settings)
+    trainers = (
+        trainer_plan(work, stage, recomputes, offloads, tokens)
+        for stage, offloads, (recomputes, tokens) in settings
+    )
     turns = _unless_given(sleep, (False, True)) if work.shares_gpus else (False,)
     return itertools.product(trainers, turns)
 
 
 def _unless_given(value: object, choices: Sequence) -> Sequence:
     return choices if value is None else (value,)
+
+
+def _recomputation_and_budgets(work: Workload) -> Iterator[tuple[bool | float, int]]:
+    """How many layers to recompute, with each size of micro-batch that is worth trying for it."""
+    trainer, budgets = work.config.trainer, _token_budgets(work)
+    # Beyond these sizes, a larger micro-batch gains less than recomputing more layers costs.
+    modest = {max(work.smallest_micro_batch, n) for n in (USUAL_TOKENS // 2, USUAL_TOKENS)}
+    for recomputes in _unless_given(trainer.activation_checkpointing, (False, *_SHARES, True)):
+        is_extra = trainer.activation_checkpointing is None and recomputes in _SHARES
+        sizes = sorted(modest, reverse=True) if is_extra else budgets
+        yield from ((recomputes, n) for n in _unless_given(trainer.micro_batch_tokens, sizes))
 
 
 def _token_budgets(work: Workload) -> list[int]:
@@ -227,7 +241,7 @@ def _slowdown(work: Workload, plan: MemoryPlan) -> float:
     training = generating = 1.0
     if trainer := plan.trainer:
         training += _OVERHEAD_TOKENS / min(trainer.micro_batch_tokens, work.largest_micro_batch)
-        training *= _RECOMPUTING if trainer.activation_checkpointing else 1
+        training *= 1 + (_RECOMPUTING - 1) * trainer.activation_checkpointing
         training *= _ZERO3 if trainer.zero_stage == 3 else 1
         training *= _OFFLOADING if trainer.offload_optimizer else 1
     if worker := plan.worker:

@@ -6,10 +6,12 @@ them with the peaks on a GPU; run it after a change to the trainer, or to those 
 
 import math
 from functools import lru_cache
+from itertools import chain
 
 from ...config import buffers
 from ...models.shape import LayerShape
 from ...protocol.run.memory import TrainerPlan
+from .replay import rank_host_bytes
 from .workload import Workload
 
 CONTEXT_BYTES = 3 << 29
@@ -24,11 +26,11 @@ _EMBEDDING_BYTES = 14  # an embedding for each layer is normalized in float32, a
 
 
 def trainer_plan(
-    work: Workload, stage: int, recomputes: bool, offloads: bool, tokens: int
+    work: Workload, stage: int, recomputes: bool | float, offloads: bool, tokens: int
 ) -> TrainerPlan:
     """The memory of a rank at ZeRO `stage`, with micro-batches of `tokens`.
 
-    `recomputes` is activation checkpointing, and `offloads` puts the optimizer on the host.
+    `recomputes` is `trainer.activation_checkpointing`; `offloads` puts the optimizer on the host.
     """
     # In float32, ZeRO-3 keeps master weights apart from the model's only if they are offloaded.
     offloads = offloads or (stage == 3 and work.itemsize > work.stored_itemsize)
@@ -36,8 +38,8 @@ def trainer_plan(
     held = max(work.smallest_micro_batch, min(tokens, work.largest_micro_batch))
     update = {
         "gradients": _gradients(work, stage, offloads),
-        "activations": _activations(work, stage, recomputes, held),
-        "logits": _logits(work, stage, recomputes, held),
+        "activations": _activations(work, recomputes, held),
+        "logits": _logits(work, recomputes, held),
     }
     peak = max(
         update["gradients"] + update["activations"] + _in_backward(work, stage, recomputes, held),
@@ -61,11 +63,10 @@ def trainer_plan(
     )
 
 
-def compiles(work: Workload, stage: int) -> bool:
+def compiles(work: Workload) -> bool:
     """Whether the trainer will compile its layers, which changes what they keep."""
-    if (wanted := work.config.trainer.compile) is None:
-        wanted = work.on_gpu and stage < 3 and not work.model.expert_parameters
-    return wanted and work.model.packs
+    wanted = work.config.trainer.compile
+    return (work.on_gpu if wanted is None else wanted) and work.model.packs
 
 
 def teacher_node_bytes(work: Workload) -> int:
@@ -138,18 +139,24 @@ def _gradients(work: Workload, stage: int, offloads: bool) -> float:
     return 4 * (copies * _shard_size(work) + unsharded)
 
 
-def _token_in_layer(work: Workload, stage: int, layer: LayerShape) -> float:
+def _has_lean_experts(work: Workload) -> bool:
+    """Compiled, and without an adapter, experts keep their inputs but not their outputs."""
+    return compiles(work) and work.weights.trains_everything
+
+
+def _token_in_layer(work: Workload, layer: LayerShape) -> float:
     """The bytes that a token leaves in one layer for the backward pass."""
     # In 16 bits, for each element of a width. `benchmarks/planning/layers.py` measures them.
-    if compiles(work, stage):  # norms and activation functions are computed again
+    if compiles(work):  # norms and activation functions are computed again
         norm, attention, recurrence, mlp = 4, 3.0 if layer.normalizes_heads else 2.0, 6.5, 2.0
     else:
         norm, attention, recurrence = 9, 6.0 if layer.normalizes_heads else 3.5, 12.0
         mlp = 4.5 if layer.has_expert_biases else 8 / 3
     if not work.has_scan_kernels and work.itemsize == 2:  # plain torch scans in float32
         recurrence += 12
+    expert = 2.0 if _has_lean_experts(work) else 4.5
     kept = (
-        (norm * layer.norms + 4.5 * layer.experts_per_token) * work.model.hidden
+        (norm * layer.norms + expert * layer.experts_per_token) * work.model.hidden
         + attention * layer.attention_width
         + recurrence * layer.recurrent_width
         + mlp * layer.mlp_width
@@ -158,24 +165,24 @@ def _token_in_layer(work: Workload, stage: int, layer: LayerShape) -> float:
     return kept * work.itemsize / 2 + (4 * work.longest if work.itemsize == 4 else 0)
 
 
-def _token_in_backward(work: Workload, stage: int, recomputes: bool, layer: LayerShape) -> float:
+def _token_in_backward(work: Workload, recomputes: float, layer: LayerShape) -> float:
     """A token's gradients within one layer, and with recomputation its activations too."""
-    kept = _token_in_layer(work, stage, layer)
-    # The experts' outputs are weighted and summed in float32.
-    gradients = max(0.4 * kept, 12 * layer.experts_per_token * work.model.hidden)
+    kept = _token_in_layer(work, layer)
+    expert = 6 if _has_lean_experts(work) else 12  # others' outputs are summed in float32
+    gradients = max(0.4 * kept, expert * layer.experts_per_token * work.model.hidden)
     return gradients + (kept if recomputes else 0.1 * kept)
 
 
-def _activations(work: Workload, stage: int, recomputes: bool, tokens: int) -> float:
+def _activations(work: Workload, recomputes: float, tokens: int) -> float:
     shape = work.model
-    if recomputes:
-        kept: float = shape.layers * shape.hidden * work.itemsize
-    else:
-        kept = sum(n * _token_in_layer(work, stage, layer) for layer, n in shape.kinds.items())
+    recomputed = math.ceil(recomputes * shape.layers)
+    # Where layers differ, those that are not recomputed may be the largest.
+    sizes = sorted(chain(*([_token_in_layer(work, kind)] * n for kind, n in shape.kinds.items())))
+    kept = recomputed * shape.hidden * work.itemsize + sum(sizes[recomputed:])
     return tokens * work.networks * (kept + _EMBEDDING_BYTES * shape.more_embeddings)
 
 
-def _logits(work: Workload, stage: int, recomputes: bool, tokens: int) -> float:
+def _logits(work: Workload, recomputes: float, tokens: int) -> float:
     """What the head keeps for the backward pass, and its working memory."""
     config, algorithm = work.config, work.config.algorithm
     if algorithm.name == "reward_model":
@@ -188,10 +195,10 @@ def _logits(work: Workload, stage: int, recomputes: bool, tokens: int) -> float:
         # All logits at once, then their gradient in chunks, and those chunks joined.
         return 2 * elements * itemsize + max(elements * itemsize, 16 * frugal_chunk)
     # A chunk's gradient is made beside its logits. Uncompiled, so are two copies in float32.
-    is_compiled = compiles(work, stage)
-    chunk = min(elements, buffers.LOGITS_CHUNK) if is_compiled and not recomputes else frugal_chunk
-    working = itemsize * (2 if recomputes else 1) + (0 if is_compiled else 8)
-    return (0 if recomputes else elements * itemsize) + working * chunk
+    is_compiled, is_kept = compiles(work), recomputes < 1
+    chunk = min(elements, buffers.LOGITS_CHUNK) if is_compiled and is_kept else frugal_chunk
+    working = itemsize * (1 if is_kept else 2) + (0 if is_compiled else 8)
+    return (elements * itemsize if is_kept else 0) + working * chunk
 
 
 def _gathered(work: Workload, stage: int) -> float:
@@ -204,30 +211,35 @@ def _gathered(work: Workload, stage: int) -> float:
 
 
 def _bucket(work: Workload) -> float:
-    """The gradients on their way to be summed, and the copy of them that is sent."""
-    return min(buffers.BUCKET_ELEMENTS, work.networks * work.trained) * 2 * work.itemsize
+    """The gradients on their way to be summed, the copy of them that is sent, and with several
+    ranks the next bucket, which fills meanwhile."""
+    copies = 2 if work.placement.ranks == 1 else 3
+    return min(buffers.BUCKET_ELEMENTS, work.networks * work.trained) * copies * work.itemsize
 
 
-def _in_backward(work: Workload, stage: int, recomputes: bool, tokens: int) -> float:
+def _in_backward(work: Workload, stage: int, recomputes: float, tokens: int) -> float:
     """What comes on top of all activations: first at the head, and then in the last layer."""
     largest = work.weights.largest_tensor(work.model)
-    at_head = _logits(work, stage, recomputes, tokens)
+    at_head = _logits(work, recomputes, tokens)
     kinds = work.model.kinds
-    in_layer = tokens * max(_token_in_backward(work, stage, recomputes, layer) for layer in kinds)
-    # The head's gradient is added to the sum by way of a copy in float32.
+    in_layer = tokens * max(_token_in_backward(work, recomputes, layer) for layer in kinds)
+    # A layer's gradients are all handed over at once.
+    in_layer += work.model.layer_parameters * work.itemsize * work.trained / work.model.parameters
+    # The head's gradient is copied on its way to the sum.
     later = max(in_layer, 4 * largest) + _bucket(work)
     return max(at_head, later) + largest * work.itemsize + _gathered(work, stage)
 
 
 def _at_end_of_update(work: Workload, stage: int, offloads: bool) -> float:
-    """DeepSpeed takes each gradient's norm in float64. ZeRO-3 copies a sub-group's gradients, and
-    so do the other stages in float32, all at once."""
+    """ZeRO-3 copies a sub-group's gradients, and so do the other stages in float32, all at once.
+    An offloaded optimizer has a few chunks of its state on the GPU."""
     largest = work.weights.largest_tensor(work.model)
     if stage == 3:
         copied = 0 if offloads else min(_shard_size(work), buffers.SUB_GROUP_ELEMENTS + largest)
     else:
         copied = _shard_size(work) if work.itemsize == 4 else 0
-    return max(8 * largest, 4 * copied) + _bucket(work) + _gathered(work, stage)
+    chunks = 16 * buffers.OFFLOAD_CHUNK_ELEMENTS * buffers.OFFLOAD_STREAMS if offloads else 0
+    return 4 * copied + chunks + _bucket(work) + _gathered(work, stage)
 
 
 def _while_publishing(work: Workload, stage: int) -> float:
@@ -248,4 +260,5 @@ def _host_bytes(work: Workload, stage: int, offloads: bool) -> float:
     pinned = (8 + work.itemsize) * 2 ** math.ceil(math.log2(max(1, _shard_size(work))))
     offloaded = pinned + 8 * _shard_size(work) + _published(work) if offloads else 0
     running = offloaded + checkpoint + (pictures if work.model.feature_tokens else 0)
+    running += rank_host_bytes(work)
     return PROCESS_BYTES + max(loaded * work.itemsize, running)

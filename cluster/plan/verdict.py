@@ -10,6 +10,7 @@ from ...protocol.run.memory import MemoryPlan, Shortage, gibibytes
 from .memory import USABLE, Hardware, host_bytes_per_gpu, leanest, plans, roles_of
 from .placement import make_extra_plan, make_plan
 from .trainer_needs import teacher_node_bytes
+from .worker_needs import model_bytes
 from .workload import Workload
 
 PLANNED_KEYS = (
@@ -69,11 +70,11 @@ def _beyond_one_node(work: Workload, hardware: Hardware) -> str | None:
     """A refusal if the model's weights alone overflow a worker that has a whole node."""
     gpus = max(work.placement.gpus_per_node, *_GPUS_PER_NODE)
     span = max(n for n in range(1, gpus + 1) if n.bit_count() == 1 and work.splits_over(n))
-    weights = work.model.parameters * work.itemsize / span
+    weights = model_bytes(work) / span
     if not work.placement.workers or weights <= USABLE * hardware.size:
         return None
     return (
-        f"the job does not fit: a worker can span {span} GPUs of one node, and the unquantized "
+        f"the job does not fit: a worker can span {span} GPUs of one node, and the "
         f"weights alone take {gibibytes(weights)} on each, of a usable "
         f"{gibibytes(USABLE * hardware.size)}. Only larger GPUs would help."
     )
@@ -148,7 +149,8 @@ def _changes(work: Workload, hardware: Hardware, is_new_run: bool) -> Iterator[l
     if not config.algorithm.is_offline and (longest := max(lengths.values())) >= 1024:
         shorter = (longest * eighths // 8 for eighths in (7, 6, 4, 2))
         yield [{key: most for key, now in lengths.items() if now > most} for most in shorter]
-    if is_new_run and placement.ranks and work.weights.trains_everything:
+    may_adapt = work.weights.trains_everything and not config.rollout.fp8_weights
+    if is_new_run and placement.ranks and may_adapt:
         yield [{"lora.rank": 32}]
     if hardware.can_grow and placement.ranks:
         # For the largest models: whole nodes for each role, with much host memory.

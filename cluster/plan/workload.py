@@ -19,6 +19,7 @@ from ...protocol.run.directory import Facts
 from ...rollout.engines.table import EngineSpec, engine_spec
 from ...runtime.device import compute_dtype
 from .cache import CacheNeeds, cache_needs
+from .fp8 import check_fp8
 from .placement import Plan
 
 
@@ -38,7 +39,7 @@ class Workload:
 
     @classmethod
     def read(cls, config: Config, facts: Facts, placement: Plan, model: Path) -> "Workload":
-        """Raises BadInput if the model cannot be split as `rollout.tensor_parallel` asks."""
+        """Raises BadInput if the model cannot be split or quantized as `rollout` asks."""
         teachers = [read_shape(locate_model(teacher.path)) for teacher in config.distill.teachers]
         reward_models: list[Shape] = []
         for reward in config.rewards:
@@ -48,6 +49,7 @@ class Workload:
         policy = read_shape(model, shows_images(config, model))
         others = (*teachers,), (*reward_models,)
         work = cls(config, facts, placement, policy, *others, bool(find_spec("fla")))
+        check_fp8(work, model)
         size = config.rollout.tensor_parallel
         if size and facts.mixers and placement.workers and not work.splits_over(size):
             possible = ", ".join(str(n) for n in (1, 2, 4, 8) if work.splits_over(n))
@@ -73,7 +75,8 @@ class Workload:
 
     def cache_needs(self, gpus: int) -> CacheNeeds:
         """Of a worker that spans so many GPUs."""
-        return cache_needs(tuple(self.mixers.items()), self.longest, self.itemsize, gpus)
+        mixers, in_fp8 = tuple(self.mixers.items()), self.config.rollout.fp8_cache
+        return cache_needs(mixers, self.longest, self.itemsize, gpus, in_fp8)
 
     @property
     def on_gpu(self) -> bool:

@@ -112,6 +112,10 @@ class Trainer:
     full_weights_every: Annotated[int, Bounds(ge=1)] = 32
     """Versions between full copies of the weights. The others are deltas; with 1 there are none."""
 
+    def recomputed_layers(self, layers: int) -> int:
+        """How many of so many layers `activation_checkpointing` covers."""
+        return math.ceil(layers * (self.activation_checkpointing or 0))
+
 
 @dataclass(frozen=True)
 class Checkpoint:

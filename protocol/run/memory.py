@@ -17,7 +17,8 @@ class TrainerPlan:
     """The settings that decide a rank's memory, and how much it is expected to use with them."""
 
     zero_stage: int = 2
-    activation_checkpointing: bool = False
+    activation_checkpointing: bool | float = False
+    """Whether layers are recomputed, or the share of them that is."""
     offload_optimizer: bool = False
     micro_batch_tokens: int = USUAL_TOKENS
     parts: dict[str, int] = field(default_factory=dict)
@@ -44,8 +45,10 @@ class TrainerPlan:
 
     def describe(self) -> str:
         words = [f"ZeRO-{self.zero_stage}", f"micro-batches of {self.micro_batch_tokens:,} tokens"]
-        if self.activation_checkpointing:
+        if (share := self.activation_checkpointing) == 1:
             words.append("activation checkpointing")
+        elif share:
+            words.append(f"activation checkpointing in {share:.0%} of the layers")
         if self.offload_optimizer:
             words.append("the optimizer in host memory")
         return ", ".join(words)

@@ -11,13 +11,14 @@ import deepspeed
 import torch
 import torch.distributed as dist
 from deepspeed import utils as fragments
+from deepspeed.runtime.zero import stage3, stage_1_and_2
 from deepspeed.utils import groups
 
 from ...config.buffers import BUCKET_ELEMENTS, LIVE_ELEMENTS, SUB_GROUP_ELEMENTS
 from ...config.schema import Config
 
 # Even with clipping off, a gradient's square must fit Adam's float32. DeepSpeed mostly skips a step
-# whose square does not, but under ZeRO-3 in bfloat16 it takes the norm in float64.
+# whose square does not, but under ZeRO-3 on CPUs it takes the norm in float64.
 _LARGEST_NORM = 1e18
 
 
@@ -102,6 +103,35 @@ def shard_frozen(module: torch.nn.Module, settings: dict[str, Any]) -> object:
     return deepspeed.initialize(model=module, config=settings)[0]
 
 
+def gather_as_one(layer: torch.nn.Module) -> None:
+    """Have ZeRO-3 gather all of a layer's weights for its call, and put no hooks inside it.
+
+    It then also sums the layer's gradients in a fixed order, compiled or not.
+    """
+    fragments.set_z3_leaf_module(layer, True)
+
+
+def saving_no_weights(layer: torch.nn.Module) -> AbstractContextManager[object]:
+    """For a layer's forward pass. A view of a gathered weight that autograd kept would outlive
+    ZeRO-3's release. So only its place is kept, and it is read from the next gathering."""
+    spans = [(p.data_ptr(), p.data_ptr() + p.nbytes, p) for p in layer.parameters()]
+
+    def pack(tensor: torch.Tensor) -> Any:
+        address = tensor.data_ptr()
+        for start, end, weight in spans:
+            if start <= address < end and tensor.dtype == weight.dtype:
+                return weight, tensor.shape, tensor.stride(), (address - start) // weight.itemsize
+        return tensor.detach()  # or an output would refer to itself, and never be freed
+
+    def unpack(saved: Any) -> torch.Tensor:
+        if isinstance(saved, torch.Tensor):
+            return saved
+        weight, shape, strides, offset = saved
+        return weight.data.as_strided(shape, strides, weight.storage_offset() + offset)
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
+
+
 @contextmanager
 def as_in_engine(module: torch.nn.Module) -> Iterator[None]:
     """For calling a module other than through its engine.
@@ -122,8 +152,11 @@ def training_settings(config: Config, dtype: str, rounds_weights: bool) -> dict[
     """DeepSpeed's config. With `rounds_weights`, the model must not be its own master weights."""
     trainer = config.trainer
     zero: dict[str, Any] = {"stage": trainer.zero_stage or 2, "reduce_bucket_size": BUCKET_ELEMENTS}
+    if zero["stage"] == 2:  # ZeRO-3 always overlaps, and ZeRO-1 sums only once in an update
+        zero["overlap_comm"] = dist.get_backend() == "nccl" and dist.get_world_size() > 1
     if trainer.zero_stage == 3:
         zero["sub_group_size"] = SUB_GROUP_ELEMENTS
+        zero["stage3_prefetch_bucket_size"] = LIVE_ELEMENTS  # whole layers, where they fit
         zero["stage3_max_live_parameters"] = zero["stage3_max_reuse_distance"] = LIVE_ELEMENTS
     # In float32, ZeRO-3 keeps master weights apart from the model's only if they are offloaded.
     if trainer.offload_optimizer or (rounds_weights and trainer.zero_stage == 3):
@@ -132,8 +165,12 @@ def training_settings(config: Config, dtype: str, rounds_weights: bool) -> dict[
         "gradient_clipping": min(trainer.max_grad_norm or _LARGEST_NORM, _LARGEST_NORM),
         "data_types": {"grad_accum_dtype": "fp32"},
         "zero_allow_untested_optimizer": True,
-        "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW needs no compiler on the node
+        "zero_force_ds_cpu_optimizer": False,  # ours needs no compiler on the node
     }
+
+
+def offloads(settings: dict[str, Any]) -> bool:
+    return "offload_optimizer" in settings["zero_optimization"]
 
 
 def frozen_settings(dtype: str) -> dict[str, Any]:
@@ -145,9 +182,59 @@ def _settings(dtype: str, zero: dict[str, Any]) -> dict[str, Any]:
     return {
         "train_micro_batch_size_per_gpu": 1,  # unused: `update` marks the last micro-batch itself
         "bf16": {"enabled": dtype == "bfloat16"},
-        "zero_optimization": zero,
+        "zero_optimization": zero | {"memory_efficient_linear": False},  # see `saving_no_weights`
         "timers": {"throughput": {"enabled": False}},  # it waits for the GPU at each micro-batch
     }
+
+
+def streamline(engine: Any, parameters: Iterable[torch.Tensor]) -> None:
+    """Spare DeepSpeed its needless passes over the gradients, and fix the order of their sums.
+    `parameters` are those that train, about as the backward pass reaches them."""
+    optimizer, stage = engine.optimizer, engine.zero_optimization_stage()
+    _clip_within_adam(optimizer)
+    if engine.device.type == "cuda":  # a GPU adds in a tree, which needs no copy in float64
+        stage3.get_norm_dtype = stage_1_and_2.get_norm_dtype = lambda: torch.float32
+    if stage < 3:
+        optimizer.check_overflow = lambda **_: None  # it also skips a step whose norm is not finite
+        optimizer._add_to_grad_partition_buffer = _add_without_copy
+    if stage == 2 and dist.get_world_size() > 1:
+        ReductionOrder(optimizer, parameters)
+    elif stage == 2 and _sums_in_float32(optimizer) and not optimizer.cpu_offload:
+        _bypass_buckets(optimizer)
+
+
+def _clip_within_adam(optimizer: Any) -> None:
+    """torch's fused optimizers divide the gradient by their `grad_scale` as they read it."""
+
+    def set_divisor(gradients: Any, scaled_norm: torch.Tensor) -> None:
+        excess = (scaled_norm / optimizer.loss_scale + 1e-6) / optimizer.clip_grad
+        optimizer.optimizer.grad_scale = (excess.clamp(min=1) * optimizer.loss_scale).float()
+
+    if optimizer.optimizer.defaults.get("fused"):
+        optimizer.unscale_and_clip_grads = set_divisor
+
+
+def _add_without_copy(total: torch.Tensor | None, gradient: torch.Tensor) -> None:
+    if total is not None:
+        total.add_(gradient)
+
+
+def _sums_in_float32(optimizer: Any) -> bool:
+    """Whether ZeRO-2 has a flat sum of the gradients apart from them, as it does in bfloat16."""
+    return optimizer._use_compact_grad_partition_buffer(0)
+
+
+def _bypass_buckets(optimizer: Any) -> None:
+    """A single rank adds each gradient to the sum, without copying it four times on the way."""
+
+    def add(parameter: torch.Tensor, group: int) -> None:
+        optimizer.setup_buckets()  # the end of the backward pass looks into them
+        if parameter.grad is not None and (size := parameter.numel()):
+            place = group, 0, optimizer.get_param_id(parameter), size
+            optimizer._get_compact_grad_partition_slice(*place).add_(parameter.grad.flatten())
+        parameter.grad = None
+
+    optimizer.process_gradients = add
 
 
 class ReductionOrder:
@@ -164,13 +251,16 @@ class ReductionOrder:
         group_of = {id(p): i for i, group in enumerate(optimizer.bit16_groups) for p in group}
         self._queue = [(parameter, group_of[id(parameter)]) for parameter in parameters]
         self._arrived: set[int] = set()
-        self._next = 0
+        self._next, self._optimizer = 0, optimizer
         self._reduce = optimizer.process_gradients
         self._finish = optimizer.overlapping_partition_gradients_reduce_epilogue
         optimizer.process_gradients = self._arrive
         optimizer.overlapping_partition_gradients_reduce_epilogue = self._flush
 
     def _arrive(self, parameter: torch.Tensor, group: int) -> None:
+        if _sums_in_float32(self._optimizer):
+            # Made on the stream that overlaps, the sum's memory could never serve another tensor.
+            self._optimizer._get_compact_grad_partition_buffer(group)
         self._arrived.add(id(parameter))
         while self._next < len(self._queue) and id(self._queue[self._next][0]) in self._arrived:
             self._reduce(*self._queue[self._next])

@@ -84,7 +84,7 @@ def _narrow_windows(network: Network) -> Iterator[None]:
     for holder in holders:
         holder.sliding_window = _NARROW_WINDOW
     # Compiled layers would be compiled again for another window.
-    with network.uncompiled() if holders else nullcontext():
+    with network.stack.uncompiled() if holders else nullcontext():
         yield
     for holder, window in zip(holders, windows, strict=True):
         holder.sliding_window = window

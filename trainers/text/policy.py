@@ -1,7 +1,5 @@
 """A model of transformers, as a function from a micro-batch to its completions' log-probs."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +8,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from ...config.schema import Config
-from ...models.families import Family, family_of
+from ...models.families import family_of
 from ...models.loading import (
     decoder_layers,
     has_packed_attention,
@@ -21,13 +19,11 @@ from ...models.vision import vision_of_run
 from ...models.vision.embedding import Embedder, Shown
 from ...runtime.device import compiler_works
 from . import packing
-from .batching import MicroBatch, completions_of
-from .head import Head, read_logits
+from .batching import MicroBatch, completions_of, without_replay
+from .head import Head, kept_ids, read_logits
 from .layers import attention, recurrence  # noqa: F401 (`attention` registers itself)
 from .layers.routing import Routing
-
-# Without this, that fusion would compile again for each range of token counts.
-_COMPILER_OPTIONS = {"triton.mix_order_reduction_non_strict_mode": True}
+from .layers.stack import Stack
 
 
 class Network(torch.nn.Module):
@@ -40,21 +36,17 @@ class Network(torch.nn.Module):
         self.packs = has_packed_attention(self.family.decoder(model))
         vision = vision_of_run(config, Path(model.name_or_path))
         self.embedder = Embedder(model, vision, trainer.zero_stage == 3) if vision else None
-        self.routing = Routing(model, trainer.router_balance, device)
+        self.routing = Routing(model, config, device)
         if self.packs:
             self.family.text.pack_recurrences(self.family.decoder(model), recurrence.PACKED)
-        if trainer.activation_checkpointing:
-            model.gradient_checkpointing_enable(_recomputation(self.family, trainer.zero_stage))
-        if trainer.zero_stage == 3 and (trainer.activation_checkpointing or self.routing.layers):
-            # Behind frozen embeddings, layers would be skipped, and experts released too early.
-            model.enable_input_require_grads()
-        by_default = device.type == "cuda" and trainer.zero_stage != 3 and not self.routing.layers
-        is_wanted = self.packs and (by_default if trainer.compile is None else trainer.compile)
-        self.compiles = is_wanted and compiler_works(device)
-        self._layers = decoder_layers(self.family.decoder(model))
-        self._written = [layer.forward for layer in self._layers]
-        if self.compiles:
-            self._use_forwards(_compiled(self._written))
+        is_wanted = device.type == "cuda" if trainer.compile is None else trainer.compile
+        layers = decoder_layers(self.family.decoder(model))
+        self.stack = Stack(layers, trainer, self.packs and is_wanted and compiler_works(device))
+        Stack([layer for layer in decoder_layers(model) if layer not in layers], trainer)  # a tower
+
+    @property
+    def compiles(self) -> bool:
+        return self.stack.compiles
 
     @property
     def tree_costs(self) -> dict[str, Any]:
@@ -74,31 +66,19 @@ class Network(torch.nn.Module):
     def plain_outputs(self, token_ids: np.ndarray, count: int) -> torch.Tensor:
         """The same for the last `count` tokens of one sequence, by transformers' own pass."""
         ids_1L = packing.upload([token_ids], np.int64, self.device)[None]
+        self.routing.prepare_plain()
         if self.packs:
             set_packed_attention(self.model, False)
-        with self.uncompiled():
+        with self.stack.uncompiled():
             outputs_1LD = self._plain_pass(ids_1L, count)
         if self.packs:
             set_packed_attention(self.model, True)
         return outputs_1LD[0, -count:]
 
-    @contextmanager
-    def uncompiled(self) -> Iterator[None]:
-        """Within this block, the layers run as they are written."""
-        before = [layer.forward for layer in self._layers]
-        self._use_forwards(self._written)
-        yield
-        self._use_forwards(before)
-
     def stop_packing(self) -> None:
         """From now on, batches are padded and run uncompiled, as transformers runs them."""
         set_packed_attention(self.model, False)
-        self._use_forwards(self._written)
-        self.packs = self.compiles = False
-
-    def _use_forwards(self, forwards: list[Any]) -> None:
-        for layer, forward in zip(self._layers, forwards, strict=True):
-            layer.forward = forward
+        self.packs = self.stack.compiles = False
 
     def _plain_pass(self, ids_1L: torch.Tensor, count: int) -> torch.Tensor:
         return self.family.decoder(self.model)(input_ids=ids_1L, use_cache=False).last_hidden_state
@@ -117,7 +97,7 @@ class Network(torch.nn.Module):
             "input_ids": row.token_ids_N[None],
             "position_ids": row.positions_N[None],
         }
-        self.routing.places_T = row.predictors_T
+        self.routing.prepare(batch, row.predictors_T)
         hidden_1ND = layers(**inputs, segments=row.segments, use_cache=False).last_hidden_state
         return hidden_1ND.squeeze(0).index_select(0, row.predictors_T)
 
@@ -140,7 +120,8 @@ class Network(torch.nn.Module):
         wanted_BL = torch.zeros(ids_BL.shape, dtype=torch.bool)
         for index, (tree, branch) in enumerate(pairs):
             wanted_BL[index, len(tree.prompt_ids) - 1 + branch.predictors] = True
-        self.routing.places_T = wanted_BL.flatten().nonzero().squeeze(1).to(self.device)
+        places_T = wanted_BL.flatten().nonzero().squeeze(1).to(self.device)
+        self.routing.prepare(batch, places_T, width=ids_BL.shape[1])
         inputs = {"input_ids": ids_BL.to(self.device)}
         if self.embedder:
             inputs = self.embedder.padded(ids_BL.numpy(), [tree.pictures for tree, _ in pairs])
@@ -159,7 +140,7 @@ class Policy(Network):
         if trainer.fp32_head:
             keep_logits_in_fp32(model)
         if self.packs:
-            frugal, cap = bool(trainer.activation_checkpointing), self.family.logit_cap
+            frugal, cap = trainer.activation_checkpointing == 1, self.family.logit_cap
             head = Head(self.temperature, cap, trainer.fp32_head, frugal, self.compiles)
             output = model.get_output_embeddings()
             plain = output.forward
@@ -173,14 +154,15 @@ class Policy(Network):
     def forward(self, batch: MicroBatch) -> torch.Tensor:
         if not self.packs:
             return self.read(batch, {}, entropy=False)["logprobs"]
-        targets_T = self.targets(batch)
-        return self.model.get_output_embeddings()(self._hidden(batch), targets_T)
+        targets_T, kept_TK = self.targets(batch), kept_ids(batch, self.device)
+        return self.model.get_output_embeddings()(self._hidden(batch), targets_T, kept_TK)
 
     def read(
         self, batch: MicroBatch, ids: dict[str, torch.Tensor], entropy: bool
     ) -> dict[str, torch.Tensor]:
         """Like `forward`, but by way of all logits. See `read_logits`."""
-        return read_logits(self.logits(batch), self.targets(batch), self.temperature, ids, entropy)
+        targets_T, kept_TK = self.targets(batch), kept_ids(batch, self.device)
+        return read_logits(self.logits(batch), targets_T, self.temperature, ids, entropy, kept_TK)
 
     def logits(self, batch: MicroBatch) -> torch.Tensor:
         if self.packs:
@@ -203,25 +185,4 @@ class Scorer(Network):
     """A critic or a reward model, which scores the text before each completion token."""
 
     def forward(self, batch: MicroBatch) -> torch.Tensor:
-        return self.model.score(self._hidden(batch)).squeeze(1).float()
-
-
-def _recomputation(family: Family, zero_stage: int | None) -> dict[str, Any]:
-    """The options of `torch.utils.checkpoint`."""
-    if zero_stage != 3:
-        return {"use_reentrant": False}
-    if not family.layers_share_keys:
-        return {"use_reentrant": True}  # the other kind recomputes in the midst of ZeRO-3's hooks
-    # The reentrant kind would lose the gradient of the shared keys. The other is safe here, since
-    # these layers end in a product without weights, whose backward pass starts the recomputation.
-    # It must not compare shapes, which sharding changes, nor stop before the hooks have run.
-    return {"use_reentrant": False, "determinism_check": "none", "early_stop": False}
-
-
-def _compiled(forwards: list[Any]) -> list[Any]:
-    """All layers of a kind share the same compiled code, for any number of tokens."""
-    torch._dynamo.config.suppress_errors = True  # a layer that cannot be traced warns, and runs
-    torch._dynamo.config.recompile_limit = 32  # Gemma 4 has six kinds of layer
-    known = torch._inductor.list_options()
-    options: dict[str, Any] = {name: v for name, v in _COMPILER_OPTIONS.items() if name in known}
-    return [torch.compile(forward, dynamic=True, options=options) for forward in forwards]
+        return self.model.score(self._hidden(without_replay(batch))).squeeze(1).float()

@@ -1,11 +1,10 @@
 """Attention over a packed row, in which each branch gets a copy of its prefix's keys.
 
-Importing this registers it with transformers. On a GPU in bfloat16 it is FlashAttention, or flex
-attention if scores are capped. Anywhere else, and for wider heads than FlashAttention takes, it is
-torch's own attention, a segment at a time.
+Importing this registers it with transformers. On a GPU in bfloat16 it is one of the kernels in
+`flash.py`, or flex attention if scores are capped. Anywhere else, and for wider heads than those
+kernels take, it is torch's own attention, a segment at a time.
 """
 
-import inspect
 from bisect import bisect_right
 from dataclasses import dataclass
 from functools import cache
@@ -14,16 +13,15 @@ from typing import Any
 import numpy as np
 import torch
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
-from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
-from ....models.loading import PACKED_ATTENTION
+from ....models.loading import PACKED_ATTENTION, capped
 from ....runtime.device import compiler_works
 from ..packing import Segments, upload
+from .flash import causal_attention
 
-_GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 _WIDEST_FLASH_HEAD, _FLEX_TILE = 256, 128
 _QUERIES_AT_ONCE = 1024
 """In plain torch. It bounds the masks and scores, which would grow as the length squared."""
@@ -68,7 +66,7 @@ def _attend(
     elif softcap:
         attend = _flex
     else:
-        attend = _flash if s_aux is None else _flash_with_sinks
+        attend = _flash
     output_NHD = attend(query, key, value, segments, layer)
     if segments.blocks is not None and (window or not segments.blocks.only_sliding):
         output_NHD = _redo_blocks(output_NHD, query, key, value, segments, layer)
@@ -82,67 +80,13 @@ def _flash(
     segments: Segments,
     layer: _Weighting,
 ) -> torch.Tensor:
-    """FlashAttention aligns a causal mask at the last query and key, as a branch needs."""
     width = value_KHD.shape[2]
-    if width < key_KHD.shape[2]:  # as in latent attention. The kernel needs them equally wide.
+    if width < key_KHD.shape[2]:  # as in latent attention. The kernels need them equally wide.
         value_KHD = pad(value_KHD, (0, key_KHD.shape[2] - width))
-    output_NHD: Any = varlen_attn(
-        query_NHD,
-        key_KHD,
-        value_KHD,
-        *_flash_bounds(segments),
-        scale=layer.scale,
-        window_size=(layer.window - 1 if layer.window else -1, 0),
-        **_GROUPED,  # type: ignore[arg-type]
-    )
-    return output_NHD[..., :width]
-
-
-def _flash_bounds(segments: Segments) -> tuple[torch.Tensor, torch.Tensor, int, int]:
     queries, keys = segments.queries, segments.keys
-    return queries.on_device, keys.on_device, queries.longest, keys.longest
-
-
-@torch.compiler.disable
-def _flash_with_sinks(
-    query_NHD: torch.Tensor,
-    key_KHD: torch.Tensor,
-    value_KHD: torch.Tensor,
-    segments: Segments,
-    layer: _Weighting,
-) -> torch.Tensor:
-    return _Sinks.apply(query_NHD, key_KHD, value_KHD, layer.sinks_H, segments, layer)
-
-
-class _Sinks(torch.autograd.Function):
-    """A sink only adds to softmax's denominator, and so shrinks the output.
-
-    FlashAttention's backward pass recomputes the weights from the log of that denominator. Given
-    the one with the sink, and the shrunken output, it returns the right gradients.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> torch.Tensor:
-        *projections, sinks_H, segments, layer = inputs
-        ctx.bounds = (*_flash_bounds(segments), 0.0, not layer.window)  # no dropout; is causal
-        left = layer.window - 1 if layer.window else -1
-        ctx.options = {"scale": layer.scale, "window_size_left": left, "window_size_right": 0}
-        output_NHD, without_HN, *ctx.random_state, _ = torch.ops.aten._flash_attention_forward(
-            *projections, *ctx.bounds, False, **ctx.options
-        )
-        normalizer_HN = torch.logaddexp(without_HN, sinks_H.float()[:, None])
-        output_NHD.mul_((without_HN - normalizer_HN).exp().T[..., None])
-        ctx.save_for_backward(*projections, output_NHD, normalizer_HN, sinks_H)
-        return output_NHD
-
-    @staticmethod
-    def backward(ctx: Any, upstream_NHD: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        *projections, output_NHD, normalizer_HN, sinks_H = ctx.saved_tensors
-        saved = (*projections, output_NHD, normalizer_HN, *ctx.bounds, *ctx.random_state)
-        gradients = torch.ops.aten._flash_attention_backward(upstream_NHD, *saved, **ctx.options)
-        shares_HN = (sinks_H.float()[:, None] - normalizer_HN).exp()
-        effects_HN = (upstream_NHD.float() * output_NHD).sum(2).T
-        return *gradients, -(shares_HN * effects_HN).sum(1).to(sinks_H.dtype), None, None
+    bounds = [queries.on_device, keys.on_device, queries.on_host, keys.on_host]
+    inputs = query_NHD, key_KHD, value_KHD, layer.sinks_H
+    return causal_attention(*inputs, bounds, layer.scale, layer.window)[0][..., :width]
 
 
 @torch.compiler.disable
@@ -168,12 +112,12 @@ def _flex(
 
 @cache
 def _compiled_flex(cap: float, scale: float) -> Any:
-    def capped(score: Any, *indices: Any) -> Any:
-        return cap * torch.tanh(score / cap)
+    def modify(score: Any, *indices: Any) -> Any:
+        return capped(score, cap)
 
     def attend(query: Any, key: Any, value: Any, mask: BlockMask) -> Any:
         options: Any = {"FORCE_USE_FLEX_ATTENTION": True}  # and not its kernel for decoding
-        return flex_attention(query, key, value, capped, mask, scale, True, kernel_options=options)
+        return flex_attention(query, key, value, modify, mask, scale, True, kernel_options=options)
 
     return torch.compile(attend)
 
@@ -269,8 +213,7 @@ def _plainly(
         visible = visible.triu(before - layer.window + 1) if layer.window else visible
         if layer.cap is None and layer.sinks_H is None:
             return scaled_dot_product_attention(query, key, value, visible, scale=layer.scale)
-        scores = (query @ key.mT).float() * layer.scale
-        scores = layer.cap * torch.tanh(scores / layer.cap) if layer.cap else scores
+        scores = capped((query @ key.mT).float() * layer.scale, layer.cap)
         scores = scores.masked_fill(~visible, -torch.inf)
         normalizer = scores.logsumexp(3, keepdim=True)
         if layer.sinks_H is not None:

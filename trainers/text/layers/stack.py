@@ -1,0 +1,82 @@
+"""How a model's repeated layers run: compiled or plain, recomputed or kept, sharded or whole.
+
+All of it happens inside a layer's own call. ZeRO-3 gathers the layer's weights around that call,
+and again around its backward pass, so neither compiled code nor a recomputation meets its hooks.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial, wraps
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from ....config.schema import Trainer
+from ...parallel import zero
+from .experts import prepare_for_compiler
+
+# Without this, that fusion would compile again for each range of token counts.
+_COMPILER_OPTIONS = {"triton.mix_order_reduction_non_strict_mode": True}
+
+
+class Stack:
+    """Takes over the forward passes of layers that follow one another.
+
+    The first layers are the ones that are recomputed, since the backward pass comes to them last,
+    when the others' activations have been freed.
+    """
+
+    def __init__(self, layers: list[Any], trainer: Trainer, compiles: bool = False) -> None:
+        self.compiles = compiles
+        """Clear this to run the layers uncompiled from now on."""
+        recomputed = trainer.recomputed_layers(len(layers))
+        for index, layer in enumerate(layers):
+            self._take_over(layer, recomputes=index < recomputed)
+
+    @contextmanager
+    def uncompiled(self) -> Iterator[None]:
+        compiles, self.compiles = self.compiles, False
+        yield
+        self.compiles = compiles
+
+    def _take_over(self, layer: Any, recomputes: bool) -> None:
+        plain = compiled = layer.forward
+        if self.compiles:
+            prepare_for_compiler(layer)
+            compiled = _compile(plain)
+        is_sharded = any(map(zero.is_sharded, layer.parameters()))
+        if is_sharded:
+            zero.gather_as_one(layer)
+
+        @wraps(plain)
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            run = partial(compiled if self.compiles else plain, *args, **kwargs)
+            if not torch.is_grad_enabled():
+                return run()
+            if recomputes:
+                return checkpoint(run, use_reentrant=False, preserve_rng_state=False)
+            with zero.saving_no_weights(layer) if is_sharded else nullcontext():
+                return run()
+
+        layer.forward = forward
+        layer.register_forward_pre_hook(_with_gradient_of_input, with_kwargs=True)
+
+
+def _with_gradient_of_input(layer: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """Behind frozen embeddings, the first layer that trains would be compiled apart from the rest.
+    And ZeRO-3 learns from the input's gradient that a layer's backward pass is over."""
+    hidden, *others = args or [kwargs.pop("hidden_states")]
+    needs_none = hidden.requires_grad or not torch.is_grad_enabled()
+    if not needs_none and any(parameter.requires_grad for parameter in layer.parameters()):
+        hidden = hidden.detach().requires_grad_()
+    return (hidden, *others), kwargs
+
+
+def _compile(forward: Any) -> Any:
+    """All layers of a kind share the same compiled code, for any number of tokens."""
+    torch._dynamo.config.suppress_errors = True  # a layer that cannot be traced warns, and runs
+    torch._dynamo.config.recompile_limit = 32  # Gemma 4 has six kinds of layer
+    known = torch._inductor.list_options()
+    options: dict[str, Any] = {name: v for name, v in _COMPILER_OPTIONS.items() if name in known}
+    return torch.compile(forward, dynamic=True, options=options)
