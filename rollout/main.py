@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from ..config.schema import Config
 from ..protocol.run.directory import Run
 from ..runtime.process import Process, serve
-from .engines.table import start_engine
+from .engines.table import import_engine, start_engine
 from .headroom import Headroom
 
 if TYPE_CHECKING:
@@ -32,14 +32,20 @@ def main(process: Process) -> None:
     from .worker import Worker
 
     disable_progress_bar()
+    import_engine(config, assignment.on_gpu)
+    process.log_stage("importing")
     while plan.sleeps and ((pointer := process.pointer()) is None or pointer.turn == "trainer"):
         process.report(asleep=pointer and pointer.weights)  # the trainer has the GPU
         time.sleep(assignment.poll_seconds)
+    if plan.sleeps:
+        process.log_stage("waiting for the GPU")
     process.report(asleep=None)
     headroom = Headroom(torch.cuda.utilization) if plan.has_room_for_second else None
     seed = derive_seed(config.seed, assignment.name, assignment.attempt, assignment.starts)
     engine = start_engine(run.model, config, run.facts, seed, assignment.on_gpu, plan)
+    process.log_stage("starting the engine")
     producer = make_producer(config, run, run.data, engine)
+    process.log_stage("loading the tokenizer and the rewards")
     worker = Worker(process, engine, producer, plan.sleeps, headroom)
     gc.freeze()  # so that collections during decoding skip the objects of all the imports
     worker.run()

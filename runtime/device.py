@@ -17,13 +17,20 @@ def select_device(on_gpu: bool, index: int = 0) -> Any:
 
     if not on_gpu:
         return torch.device("cpu")
+    require_gpus()
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def require_gpus() -> None:
+    """Raises Fatal if torch cannot use the job's GPUs. It takes none of their memory."""
+    import torch
+
     if not torch.cuda.is_available():
         raise Fatal(
             f"the job has GPUs, but torch {torch.__version__} cannot use them. Install a build "
             "that suits the driver, or set cluster.gpus_per_node=0 to run on CPUs."
         )
-    torch.cuda.set_device(index)
-    return torch.device("cuda", index)
 
 
 def gpu_bytes(device: Any) -> int | None:

@@ -96,7 +96,7 @@ def _damage_is_fatal() -> Iterator[None]:
 
 
 def _secure(inputs: list[Inventory], keep_alive: Callable[[], None]) -> None:
-    """Make the run independent of its models' sources, whose files were just read and are cached."""
+    """Make the run independent of its models' sources, whose files are still cached."""
     has_moved, thread = threading.Event(), ThreadPoolExecutor(1)
     for part in inputs:
         securing = thread.submit(part.secure, has_moved.set)

@@ -28,7 +28,7 @@ from ...runtime.process import describe
 from ..backends import backend_for
 from ..plan.placement import make_extra_plan, make_plan
 from .child import Child, stop_all
-from .environment import NodeEnvironment
+from .environment import NodeEnvironment, computes_on_gpu
 from .keeper import parse_arguments
 from .lead import LaunchOver, Lead
 from .memory import NodeMemory
@@ -68,9 +68,9 @@ class NodeAgent:
         ranks = [f"trainer-{self.name}-{i}" for i in range(self.node.ranks)]
         self.ranks = Ranks(ranks, scratch, self.cluster)
         # How many workers there are depends on the memory plan, which comes with an attempt.
-        self.workers = Workers("rollout.main", [], scratch, self.cluster, self.run)
+        self.workers = Workers("worker", [], scratch, self.cluster, self.run)
         teachers = [f"teacher-{self.name}-0"] if self.node.teaches else []
-        self.teachers = Workers("trainers.teacher_node", teachers, scratch, self.cluster, self.run)
+        self.teachers = Workers("teacher", teachers, scratch, self.cluster, self.run)
         self.lead: Lead | None = None
         if self.name == _FIRST_NODE:
             self.lead = Lead(self.run, self.submission, self.launch, self.plan, self.memory)
@@ -92,6 +92,7 @@ class NodeAgent:
         signal.signal(signal.SIGTERM, self._on_sigterm)
         with suppress(OSError):
             os.chdir(self.submission.origin.cwd)  # rewards may open files by relative paths
+        self._open_caches()
         try:
             while True:
                 self.tick()
@@ -118,11 +119,14 @@ class NodeAgent:
             self.lead.finish(ending)
         elif self.is_extra and ending:
             self.job.end(ending)
+        for role in (self.ranks, self.workers, self.teachers):
+            role.cache.close()
 
     def tick(self) -> None:
         """Do one round of supervision. Raises `LaunchOver` when this node should end."""
         if self.lead:
-            self.lead.tick(self.ranks.result, self.ranks.failure, self.pointer is not None)
+            has_begun = self.pointer is not None and self.ranks.is_training
+            self.lead.tick(self.ranks.result, self.ranks.failure, has_begun)
             self._follow(self.lead.attempt)
         if self._got_sigterm or awake_time() > self._next_run_check:
             pause = max(_RUN_CHECK_SECONDS, 4 * self.plan.poll_seconds)
@@ -134,6 +138,18 @@ class NodeAgent:
             self._supervise_workers()
             self._supervise_teachers()
             self._send_heartbeat()
+
+    def _open_caches(self) -> None:
+        """The first node of each role archives its compiled kernels, since all have the same."""
+        on_gpu, nodes = computes_on_gpu(self.plan, os.environ), self.plan.nodes
+        for cache, has_role in (
+            (self.ranks.cache, [bool(node.ranks) for node in nodes]),
+            (self.workers.cache, [bool(node.workers) for node in nodes]),
+            (self.teachers.cache, [node.teaches for node in nodes]),
+        ):
+            if has_role[self.options.node]:
+                saves = has_role.index(True) == self.options.node
+                cache.open(self.job.config, self.run.model, on_gpu, saves)
 
     def _on_sigterm(self, *_: object) -> None:
         self._got_sigterm = True
@@ -241,6 +257,8 @@ class NodeAgent:
             pointer = attempt.pointer()
             if pointer and (self.pointer is None or pointer.sequence > self.pointer.sequence):
                 self.pointer = pointer
+                if self.following and pointer.version > self.following.record.step:
+                    self.ranks.cache.note_progress()  # only the first rank reports its steps
                 mailbox.mirror_pointer(self.scratch, pointer)
 
     def _send_heartbeat(self) -> None:

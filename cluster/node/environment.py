@@ -11,6 +11,7 @@ from ...config.schema import Config
 from ...rollout.engines.table import engine_spec
 from ...runtime.children import output_of
 from ..plan.placement import Plan
+from .compiler_cache import compiler_variables
 
 _DEVICE_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 _INHERITED_RANK = re.compile(
@@ -27,7 +28,6 @@ _DEFAULTS = {
     "KMP_BLOCKTIME": "1",
     "THP_MEM_ALLOC_ENABLE": "1",  # huge pages for torch's large buffers, which fault in faster
 }
-_CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
 
 
 def visible_gpus(environ: Mapping[str, str] = os.environ) -> list[str]:
@@ -48,6 +48,7 @@ class NodeEnvironment:
 
     def __init__(self, plan: Plan, index: int, scratch: Path, inherited: Mapping[str, str]) -> None:
         self._plan, self._index, self._node = plan, index, plan.nodes[index]
+        self._scratch = scratch
         self._gpus = visible_gpus(inherited) if plan.gpus_per_node else []
         if len(self._gpus) < plan.gpus_per_node:
             raise Fatal(
@@ -62,7 +63,6 @@ class NodeEnvironment:
         self._common = {
             **_DEFAULTS,
             "OMP_NUM_THREADS": str(threads),
-            **{name: str(scratch / name.lower()) for name in _CACHES},
             **{
                 name: value
                 for name, value in inherited.items()
@@ -89,21 +89,21 @@ class NodeEnvironment:
         if not any(name.endswith("_ALLOC_CONF") for name in self._common):
             # Packed micro-batches differ in size, and would fragment fixed segments.
             variables["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
-        return self._with_gpus(self._node.trainer_gpus, loopback=not spans_hosts) | variables
+        return self._for("trainer", self._node.trainer_gpus, loopback=not spans_hosts) | variables
 
     def for_worker(self, index: int, tensor_parallel: int, config: Config) -> dict[str, str]:
         """Return a worker's variables. An index beyond the plan's workers shares their GPUs."""
         workers = self._plan.with_tensor_parallel(tensor_parallel).nodes[self._index].workers
-        variables = self._with_gpus(workers[index % len(workers)], loopback=True)
+        variables = self._for("worker", workers[index % len(workers)], loopback=True)
         return engine_spec(config, self.on_gpu).environment(variables, index, self.on_gpu)
 
     def for_teacher(self) -> dict[str, str]:
-        return self._with_gpus(range(self._plan.gpus_per_node), loopback=True)
+        return self._for("teacher", range(self._plan.gpus_per_node), loopback=True)
 
-    def _with_gpus(self, positions: Sequence[int], loopback: bool) -> dict[str, str]:
+    def _for(self, role: str, positions: Sequence[int], loopback: bool) -> dict[str, str]:
         variables = {
             "CUDA_VISIBLE_DEVICES": ",".join(self._gpus[position] for position in positions)
         }
         if loopback:
             variables |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-        return self._common | variables
+        return compiler_variables(self._scratch, role) | self._common | variables

@@ -51,7 +51,7 @@ class Lead:
             command = python_command("tracking.mlflow.tracker", run.root, submission.number, launch)
             self._tracker = start_child(command)
 
-    def tick(self, result: str | None, local_failure: Failure | None, has_published: bool) -> None:
+    def tick(self, result: str | None, local_failure: Failure | None, has_begun: bool) -> None:
         """Begin an attempt if one is needed, or raise `LaunchOver`.
 
         `result` and `local_failure` are those of this node's ranks in the current attempt.
@@ -60,10 +60,10 @@ class Lead:
         leaving = self.launch in self.submission.marked("leave")
         if result == "completed":
             raise LaunchOver(Ending("completed"))
-        # A trainer that has not yet published anything has nothing to save.
-        if request == "abort" or (request and (result or not has_published)):
+        # A trainer that has not yet begun its first step has nothing to save.
+        if request == "abort" or (request and (result or not has_begun)):
             raise LaunchOver(Ending("stopped"))
-        if result or (leaving and not has_published):
+        if result or (leaving and not has_begun):
             raise LaunchOver
         if self.attempt is None:
             self._begin_attempt()

@@ -10,9 +10,11 @@ from ...protocol.exchange.tickets import attempt_of
 from ...protocol.run.attempt import Attempt, Failure
 from ...protocol.run.directory import Run
 from .child import Child, stop_all
+from .compiler_cache import CompilerCache
 from .restarts import likeliest_cause, reason_to_give_up
 
 log = logging.getLogger("slurmrl")
+_MODULES = {"worker": "rollout.main", "teacher": "trainers.teacher_node"}
 
 
 class Ranks:
@@ -22,6 +24,7 @@ class Ranks:
         self.children = [Child("trainers.main", name, scratch, cluster) for name in names]
         self.failure: Failure | None = None
         self.is_training = False
+        self.cache = CompilerCache(scratch, "trainer")
 
     def reset_for(self, attempt: Attempt) -> list[Child]:
         """Stop the ranks, and return those to start for `attempt`: all of them, or none."""
@@ -39,8 +42,10 @@ class Ranks:
         if failure := likeliest_cause(child.check() for child in self.children):
             self.failure = failure
             stop_all(self.children, with_stacks=True)
+            self.cache.note_failure(failure)
         elif any(child.is_started and not child.status.is_loading for child in self.children):
             self.is_training = True
+            self.cache.note_progress()
 
     @property
     def result(self) -> str | None:
@@ -53,9 +58,10 @@ class Workers:
     """The rollout workers or the teacher of one node. Each is restarted until it is given up."""
 
     def __init__(
-        self, module: str, names: list[str], scratch: Path, cluster: Cluster, run: Run
+        self, role: str, names: list[str], scratch: Path, cluster: Cluster, run: Run
     ) -> None:
-        self._module, self._scratch, self._cluster, self._run = module, scratch, cluster, run
+        self._module, self._scratch, self._cluster = _MODULES[role], scratch, cluster
+        self._run, self.cache = run, CompilerCache(scratch, role)
         self._planned = names
         self.children: list[Child] = []
         self.failure: Failure | None = None
@@ -96,8 +102,12 @@ class Workers:
         if any(child.status.workers_per_gpu > per_gpu for child in self.children):
             self._add([f"{name}.{per_gpu + 1}" for name in self._planned])
         for child, failures in list(self._active.items()):
-            if (failure := child.check()) is None:
+            failure = child.check()
+            if child.status.delivered and not failure:
+                self.cache.note_progress()
+            if failure is None:
                 continue
+            self.cache.note_failure(failure)
             log.warning("%s", failure.message)
             stop_all([child], with_stacks=True)
             self._release_blocks(child, failure.message)

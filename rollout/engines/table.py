@@ -8,13 +8,14 @@ config's `rollout.engine`.
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ...config.errors import Fatal
 from ...config.schema import Config
-from ...runtime.device import compute_dtype, gpu_bytes, select_device
+from ...runtime.device import compute_dtype, gpu_bytes, require_gpus, select_device
 
 if TYPE_CHECKING:
     from ...protocol.run.directory import Facts
@@ -32,6 +33,8 @@ class EngineSpec:
     """Its name in messages."""
     package: str
     """What it imports."""
+    module: str
+    """Our own module for it, relative to this folder."""
     start: Callable[[Path, Config, "Facts", int, bool, "WorkerPlan"], "Engine"]
     """Takes the arguments of `start_engine`."""
     environment: Callable[[Variables, int, bool], Variables] = lambda variables, *_: variables
@@ -60,14 +63,22 @@ def engine_spec(config: Config, on_gpu: bool) -> EngineSpec:
     return ENGINES[config.rollout.engine]
 
 
+def import_engine(config: Config, on_gpu: bool) -> None:
+    """Do the part of `start_engine` that needs no GPU, and so need not wait for one to be free."""
+    spec = engine_spec(config, on_gpu)
+    if advice := spec.advice_if_missing():
+        raise Fatal(advice)
+    if on_gpu:
+        require_gpus()  # first, since an engine's own import would fail less clearly
+    import_module(spec.module, __package__)
+
+
 def start_engine(
     model: Path, config: Config, facts: "Facts", seed: int, on_gpu: bool, plan: "WorkerPlan"
 ) -> "Engine":
     """Starts the config's engine in this process. It must be given weights before it generates."""
-    spec = engine_spec(config, on_gpu)
-    if advice := spec.advice_if_missing():
-        raise Fatal(advice)
-    return spec.start(model, config, facts, seed, on_gpu, plan)
+    import_engine(config, on_gpu)
+    return engine_spec(config, on_gpu).start(model, config, facts, seed, on_gpu, plan)
 
 
 def _start_transformers(
@@ -82,9 +93,9 @@ def _start_transformers(
 def _start_vllm(
     model: Path, config: Config, facts: "Facts", seed: int, on_gpu: bool, plan: "WorkerPlan"
 ) -> "Engine":
-    device = select_device(on_gpu)  # first, to explain a torch that cannot use the GPUs
     from .vllm.engine import VllmEngine
 
+    device = select_device(on_gpu)
     return VllmEngine(model, config, facts, seed, gpu_bytes(device), plan)
 
 
@@ -113,10 +124,13 @@ def _vllm_environment(variables: Variables, index: int, on_gpu: bool) -> Variabl
 
 
 ENGINES = {
-    "transformers": EngineSpec("transformers", "transformers", _start_transformers),
+    "transformers": EngineSpec(
+        "transformers", "transformers", ".transformers_engine", _start_transformers
+    ),
     "vllm": EngineSpec(
         "vLLM",
         "vllm",
+        ".vllm.engine",
         _start_vllm,
         _vllm_environment,
         is_tensor_parallel=True,

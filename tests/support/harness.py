@@ -32,6 +32,7 @@ QUIET = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "SLURMRL_PROFILE": "none",
+    "SLURMRL_CACHE_DIR": str(Path(tempfile.gettempdir()) / f"slurmrl-tests-{os.getuid()}/cache"),
     "XDG_STATE_HOME": str(Path(tempfile.gettempdir()) / f"slurmrl-tests-{os.getuid()}"),
 }
 os.environ.update(QUIET)

@@ -196,7 +196,7 @@ def test_a_configless_site_is_still_found_from_within_another_job(monkeypatch):
 
 
 def test_only_a_worker_that_can_start_at_once_is_given_first_call(tmp_path):
-    workers = Workers("unused", ["starting", "loading", "serving"], tmp_path, Cluster(), None)
+    workers = Workers("worker", ["starting", "loading", "serving"], tmp_path, Cluster(), None)
     for child, is_loading in zip(workers.children[1:], (True, False), strict=True):
         child.status = Status(is_ready=True, is_loading=is_loading)
         child._last_progress = awake_time()

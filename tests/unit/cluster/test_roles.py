@@ -9,7 +9,7 @@ from slurmrl.protocol.run.attempt import Failure
 
 @pytest.fixture
 def workers(tmp_path):
-    return Workers("unused", ["first", "second"], tmp_path, Cluster(max_restarts=1), None)
+    return Workers("worker", ["first", "second"], tmp_path, Cluster(max_restarts=1), None)
 
 
 def test_a_worker_is_restarted_until_it_has_failed_too_often(workers):
