@@ -96,6 +96,8 @@ class RolloutSource(BatchSource):
         self.board.serve(version.step, version.name, new_steps * self._prompts, share)
 
     def poll(self) -> None:
+        if self._served is None:
+            return  # the board would announce a pointer without weights
         if awake_time() >= self._next_heartbeat_poll:
             self._next_heartbeat_poll = awake_time() + HEARTBEAT_POLL_SECONDS
             self.board.reopen_abandoned()
