@@ -5,7 +5,6 @@ import random
 from pathlib import Path
 
 PROMPTS, GROUP, PROMPT_TOKENS, NEW_TOKENS = 32, 8, 128, 256
-LONGEST, MEAN_LENGTH = 2048, 400
 _KEYS = (
     "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads",
     "num_key_value_heads", "tie_word_embeddings",
@@ -74,6 +73,7 @@ def save_model(shape: str, folder: Path) -> None:
 
     make_model(shape).save_pretrained(folder)
     words = ["<|endoftext|>", *"abcdefghijklmnopqrstuvwxyz"]
+    words += ["Ċ", "<|im_end|>"]  # verl asks for Qwen's newline and end of turn
     words += [f"w{index}" for index in range(len(words), SHAPES[shape][0])]
     Qwen2Tokenizer({word: index for index, word in enumerate(words)}, []).save_pretrained(folder)
 
@@ -107,15 +107,15 @@ def workload(model: Path, config, gpus: int = 1):
     return Workload.read(config, facts, placement, model)
 
 
-def make_project(folder: Path, model: Path, long_tailed: bool, mean: int = MEAN_LENGTH) -> Path:
+def make_project(folder: Path, model: Path, mean_length: int | None = None) -> Path:
     """Returns the config. Random weights choose nearly evenly among all tokens, so with many stop
-    tokens the lengths are geometric, and with one they nearly all reach the limit."""
+    tokens the lengths are geometric. Without `mean_length` there is one, which seldom comes."""
     (folder / "model").mkdir(parents=True)
     for path in model.iterdir():
         if path.name != "generation_config.json":
             (folder / "model" / path.name).symlink_to(path)
     vocabulary = json.loads((model / "config.json").read_text())["vocab_size"]
-    stops = [0, *range(100, 99 + round(vocabulary / mean) * long_tailed)]
+    stops = [0, *range(100, 99 + round(vocabulary / (mean_length or vocabulary)))]
     (folder / "model/generation_config.json").write_text(json.dumps({"eos_token_id": stops}))
     generator = random.Random(0)
     texts = (
@@ -129,7 +129,7 @@ def make_project(folder: Path, model: Path, long_tailed: bool, mean: int = MEAN_
         "data": {"train": "train.jsonl"},
         "rewards": [{"fn": "rewards.py:noise"}],
         "trainer": {"lr": 1e-6, "prompts_per_step": PROMPTS},
-        "rollout": {"group_size": GROUP, "max_new_tokens": LONGEST if long_tailed else NEW_TOKENS},
+        "rollout": {"group_size": GROUP, "max_new_tokens": NEW_TOKENS},
     }
     (folder / "config.yaml").write_text(json.dumps(config))
     return folder / "config.yaml"

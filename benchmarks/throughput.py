@@ -1,113 +1,161 @@
-"""Samples trained per second on one GPU, against TRL, and how fast new weights are served.
+"""slurmrl, TRL and verl in turn on one GPU, on the same job, and the hardware's limit.
 
-python benchmarks/throughput.py fixed|long [key=value ...] [--only NAME ...] [--keep FOLDER]
+python benchmarks/throughput.py long|fixed [[NAME:]key=value ...] [--verl FOLDER] [--only NAME ...]
+
+`long` has geometric lengths around 2,500 tokens up to 8,192, and `fixed` has 256. A plain key=value
+changes the job for all. With NAME: it is a setting of the contenders whose names begin so, such as
+slurmrl:trainer.zero_stage=3, trl:per_device_train_batch_size=2 or verl:data.shuffle=false.
 """
 
 import argparse
 import math
 import re
-import subprocess
 import sys
-from datetime import datetime
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from functools import partial
-from itertools import product
 from pathlib import Path
-from statistics import median
 
 import synthetic
-from contest import Result, run_slurmrl, run_trl, steps, workspace
+import yaml
+from comparison.contenders import CONTENDERS, JOBS, cycle_steps, peer_settings
+from comparison.limit import Hardware, StepWork
+from comparison.report import Timing, describe_our_run, describe_phases
+from contest import ContenderFailed, Enough, Result, run_slurmrl, start_peer, workspace
 
-SAMPLES = synthetic.PROMPTS * synthetic.GROUP
-# The steps to leave out and to time, and the settings. TRL's are its weights' dtype and its
-# micro-batch in samples. With float32 it has master weights, as we do; bfloat16 is its fastest.
-CONTENDERS = {
-    "fixed/slurmrl": (10, 10, []),
-    "fixed/slurmrl-synchronous": (2, 4, ["rollout.max_staleness=0", "rollout.workers_per_gpu=1"]),
-    "fixed/trl-bfloat16": (2, 3, ["bfloat16", 64]),
-    "fixed/trl-float32": (2, 3, ["float32", 32]),
-    "long/slurmrl": (2, 6, []),
-    "long/trl-bfloat16": (1, 3, ["bfloat16", 8]),
-}
-PHASES = ["wait_seconds", "update_seconds", "publish_seconds", "sync_write_seconds", "mfu"]
-PHASES += ["trainer_idle_share", "rollout_idle_share", "logprob_gap"]
+from slurmrl.config.load import load_config
+from slurmrl.protocol.run.directory import Run
 
 
-def moments(logs: Path, role: str, pattern: str) -> list[tuple]:
-    """When the role logged the pattern, and its numbers. All processes share this host's clock."""
-    text = "".join(path.read_text() for path in logs.glob(f"{role}*"))
-    return [
-        (datetime.fromisoformat(found[1]).timestamp(), *map(float, found.groups()[1:]))
-        for found in re.finditer(rf"^(\S+ \S+) {pattern}", text, re.MULTILINE)
-    ]
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        None, None, __doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    add = parser.add_argument
+    add("job", choices=JOBS)
+    add("overrides", nargs="*")
+    add("--only", nargs="+", choices=CONTENDERS, help="these contenders, in this order")
+    add("--verl", type=Path, help="the folder in which verl is installed")
+    add("--baseline", type=Path, help="a folder in which another slurmrl is installed")
+    add("--stretches", type=int, default=3, help="how many to time (default: 3)")
+    add("--stretch-steps", type=int, help="the fewest steps in each")
+    add("--warm-up", type=int, help="the fewest steps before them")
+    add("--shape", choices=synthetic.SHAPES)
+    add("--mean-length", type=int)
+    add(
+        "--patience", type=float, default=400, help="give a contender up after so many idle seconds"
+    )
+    add("--keep", type=Path, help="work here, and keep the model, compilers' caches and logs")
+    options = parser.parse_intermixed_args()
+    for name in ("shape", "mean_length", "stretch_steps", "warm_up"):
+        setattr(options, name, getattr(options, name) or getattr(JOBS[options.job], name))
+    folders = {"baseline": options.baseline, "verl-sync": options.verl, "verl-async": options.verl}
+    options.installations = folders
+    options.only = options.only or [name for name in CONTENDERS if folders.get(name, True)]
+    for name in filter(folders.__contains__, options.only):
+        package = "slurmrl" if name == "baseline" else "verl"
+        if not (folders[name] and (folders[name] / package).is_dir()):
+            parser.error(f"{name} needs --{name.split('-')[0]}, a folder with {package}/ in it")
+    options.own = {name: [] for name in CONTENDERS}
+    for text in [*options.overrides]:
+        if found := re.fullmatch(r"([\w-]+):(.+=.*)", text):
+            options.overrides.remove(text)
+            if not (names := [name for name in CONTENDERS if name.startswith(found[1])]):
+                parser.error(f"no contender's name begins with {found[1]}")
+            for name in names:
+                options.own[name].append(found[2])
+    return options
 
 
-def first_steady_step(folder: Path, warm_up: int, result: Result) -> int:
-    """A second worker may join on the way, and then the steady state begins after it."""
-    logs, joined = folder / "run/attempts/1/logs", 0.0
-    for log in logs.glob("rollout-*.2.log"):
-        joined = min(moments(logs, log.name, "generated"), default=[math.inf])[0]
-    earlier = sum(row["time"] < joined for row in result.steps)
-    return max(warm_up, earlier + 2 * bool(joined))
+def prepare(shape: str, model: Path) -> Hardware:
+    """It runs in a process of its own, which then leaves the GPU empty."""
+    if not model.exists():
+        synthetic.save_model(shape, model)
+    return Hardware.measure()
 
 
-def has_steady_steps(folder: Path, warm_up: int, timed: int, result: Result) -> bool:
-    return len(result.steps) >= first_steady_step(folder, warm_up, result) + timed
+def has_steps(count: int, patience: float) -> Enough:
+    """It also prints each step as it comes, and gives up on a contender that has stalled."""
+    shown = 0
+
+    def enough(result: Result) -> bool:
+        nonlocal shown
+        times = [result.started, *(row["time"] for row in result.steps)]
+        for number, row in enumerate(result.steps[shown:], shown + 1):
+            seconds, length = times[number] - times[number - 1], row["completion_length"]
+            print(f"  {result.name}, step {number}: {seconds:.2f} s, mean length {length:.0f}")
+        shown = len(result.steps)
+        if time.time() - times[-1] > patience:
+            raise ContenderFailed(f"{result.name} did no step for {patience:.0f} s")
+        return shown >= count
+
+    return enough
 
 
-def describe_sync(folder: Path, result: Result, warm_up: int) -> str:
-    logs, full = folder / "run/attempts/1/logs", folder / "run/model/model.safetensors"
-    updated = {v: when for when, v in moments(logs, "trainer", r"updated to version (\d+)")}
-    served = moments(logs, "rollout", r"serving 1-v(\d+) after a pause of (\S+) s")
-    served = [(when, version, pause) for when, version, pause in served if version > warm_up]
-    columns = {
-        "of the weights' bytes, %": [
-            100 * row["weights_bytes"] / full.stat().st_size for row in result.steps
-        ],
-        "update to serving, s": [when - updated[version] for when, version, _ in served],
-        "pause, s": [pause for _, _, pause in served],
-    }
-    return "; ".join(f"{n} {median(c):.3f} (at most {max(c):.3f})" for n, c in columns.items())
+def start_contenders(
+    options: argparse.Namespace, path: Path, hardware: Hardware, stack: ExitStack
+) -> dict[str, tuple[Callable[[Enough], Result], ExitStack]]:
+    """For each, what trains it and what ends it. The peers begin to import at once."""
+    contenders = {}
+    for name in options.only:
+        folder, installation = path.parent / name, options.installations.get(name)
+        ending = stack.enter_context(ExitStack())
+        if name in ("slurmrl", "baseline"):
+            overrides = [*options.overrides, *options.own[name]]
+            train = partial(run_slurmrl, folder, path, overrides, installation=installation)
+        else:
+            settings = peer_settings(name, JOBS[options.job], hardware.memory_bytes)
+            pairs = (text.split("=", 1) for text in options.own[name])
+            settings |= {key: yaml.safe_load(value) for key, value in pairs}
+            peer = name.split("-")[0]
+            started = start_peer(peer, folder, path, options.overrides, settings, installation)
+            train = ending.enter_context(started)
+        contenders[name] = train, ending
+    return contenders
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("lengths", choices=["fixed", "long"])
-    parser.add_argument("overrides", nargs="*", help="for slurmrl")
-    parser.add_argument("--only", nargs="+", help="such as slurmrl or trl-bfloat16")
-    parser.add_argument("--keep", type=Path, help="work here, and keep the logs")
-    parser.add_argument("--shape", choices=synthetic.SHAPES, default="1.5B")
-    options, rates = parser.parse_args(), {}
-    with workspace(options.keep) as root:
-        if not (model := root / options.shape).exists():
-            subprocess.run([sys.executable, synthetic.__file__, options.shape, model], check=True)
-        for name, (warm_up, timed, settings) in CONTENDERS.items():
-            folder, lengths = root / name, options.lengths
-            if folder.parent.name != lengths or folder.name not in (options.only or [folder.name]):
-                continue
-            if not (config := folder.parent / "config.yaml").exists():
-                synthetic.make_project(folder.parent, model, long_tailed=lengths == "long")
-            if is_trl := folder.name.startswith("trl"):
-                own = {"model_init_kwargs": {"dtype": settings[0]}}
-                own["per_device_train_batch_size"] = settings[1]
-                result = run_trl(folder, config, [], steps(warm_up + timed), **own)
-            else:
-                enough = partial(has_steady_steps, folder, warm_up, timed)
-                result = run_slurmrl(folder, config, [*settings, *options.overrides], enough)
-                warm_up = first_steady_step(folder, warm_up, result)
-            rate = rates[folder.name] = SAMPLES / result.step_seconds(warm_up)
-            print(
-                f"{name}: {SAMPLES / rate:.2f} s a step, {rate:.1f} samples/s; mean length "
-                f"{result.mean('completion_length', warm_up):.0f}; "
-                f"first step after {result.first_step_seconds:.0f} s"
+    options, timings = parse_arguments(), {}
+    sys.stdout.reconfigure(line_buffering=True)
+    options.overrides = [*JOBS[options.job].overrides, "trainer.steps=9999", *options.overrides]
+    with workspace(options.keep) as root, ExitStack() as stack:
+        with ProcessPoolExecutor(1) as process:
+            hardware = process.submit(prepare, options.shape, root / options.shape).result()
+        folder = root / f"{options.job}-{len(list(root.glob(f'{options.job}-*'))) + 1}"
+        path = synthetic.make_project(folder, root / options.shape, options.mean_length)
+        config = load_config(path, options.overrides)
+        samples = config.trainer.prompts_per_step * config.rollout.group_size
+        work = StepWork.of(config, synthetic.PROMPT_TOKENS, options.mean_length)
+        limit = sum(work.phases(hardware).values())
+        print(
+            f"The limit, at {hardware.bytes_per_second / 1e12:.2f} TB/s and "
+            f"{hardware.flops / 1e12:.0f} TFLOP/s: {samples / limit:.2f} samples/s, "
+            f"{work.tokens / limit:,.0f} tokens/s\n    {describe_phases(work.phases(hardware))}\n"
+            f"    {work.overlapped_seconds(hardware):.2f} s if bytes and FLOPs fully overlapped"
+        )
+        for name, (train, ending) in start_contenders(options, path, hardware, stack).items():
+            own = options.own[name] if name == "slurmrl" else []
+            cycle = cycle_steps(name, load_config(path, [*options.overrides, *own]))
+            warm_up, size = (
+                cycle * math.ceil(steps / cycle)
+                for steps in (options.warm_up, options.stretch_steps)
             )
-            if not is_trl:
-                assert result.mean("no_variance_share") == 0
-                print("   ", *(f"{n} {result.median(n, warm_up):.3f}" for n in PHASES))
-                print("   ", describe_sync(folder, result, warm_up))
-            sys.stdout.flush()
-    for ours, theirs in product(rates, rates):
-        if ours.startswith("slurmrl") and theirs.startswith("trl"):
-            print(f"{ours}: {rates[ours] / rates[theirs]:.2f} times {theirs}")
+            try:
+                with ending:
+                    result = train(has_steps(warm_up + options.stretches * size, options.patience))
+            except ContenderFailed as failure:
+                print(failure)
+                continue
+            timings[name] = Timing(result, samples, warm_up, size)
+            print(timings[name].describe(work.tokens / limit))
+            if name == "slurmrl":
+                print(describe_our_run(Run(folder / name / "run"), timings[name]))
+            elif "slurmrl" in timings:
+                print("   ", timings["slurmrl"].compared_with(timings[name]))
+    if failed := [name for name in options.only if name not in timings]:
+        sys.exit(f"No result for {', '.join(failed)}")
 
 
 if __name__ == "__main__":

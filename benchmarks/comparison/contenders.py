@@ -1,0 +1,73 @@
+"""The two jobs, and each contender's best settings for them."""
+
+from dataclasses import dataclass
+
+from slurmrl.config.schema import Config
+
+CONTENDERS = ["slurmrl", "baseline", "trl", "verl-async", "verl-sync"]
+# Shares of the GPU. A peer's cache holds all of its sequences in flight, so none is preempted, and
+# the rest goes to its trainer, which then recomputes nothing.
+_CACHE_SHARES = {"trl": 0.2, "verl-sync": 0.2, "verl-async": 0.34}
+
+
+@dataclass
+class BenchmarkJob:
+    shape: str
+    mean_length: int | None
+    """Of the geometric lengths, before the limit cuts them. With None, they all reach it."""
+    overrides: list[str]
+    warm_up: int
+    stretch_steps: int
+    """The fewest steps to time together."""
+    trl_micro_batch: int
+    """In samples. TRL sorts a step's samples by length, so small batches have little padding."""
+    verl_micro_batch_tokens: int
+
+
+JOBS = {
+    "long": BenchmarkJob(
+        "Qwen3-1.7B",
+        mean_length=2500,
+        overrides=["trainer.prompts_per_step=16", "rollout.max_new_tokens=8192"],
+        warm_up=1,
+        stretch_steps=1,
+        trl_micro_batch=4,
+        verl_micro_batch_tokens=16384,
+    ),
+    "fixed": BenchmarkJob(
+        "1.5B",
+        mean_length=None,
+        overrides=[],
+        warm_up=2,
+        stretch_steps=2,
+        trl_micro_batch=64,
+        verl_micro_batch_tokens=24576,
+    ),
+}
+
+
+def cycle_steps(name: str, config: Config) -> int:
+    """An asynchronous system generates several steps' samples together, so that one long step is
+    followed by short ones. Only whole cycles may be timed."""
+    return 1 if name in ("trl", "verl-sync") else config.rollout.max_staleness + 1
+
+
+def peer_settings(name: str, job: BenchmarkJob, gpu_bytes: int) -> dict:
+    cache = {"kv_cache_memory_bytes": int(_CACHE_SHARES[name] * gpu_bytes)}
+    # With the cache's size given, vLLM only checks that this share of the GPU is free.
+    share = 0.05
+    if name == "trl":
+        # bfloat16 is TRL's fastest, though without master weights it rounds most of an update away.
+        model = {"dtype": "bfloat16", "attn_implementation": "varlen" if gpu_bytes else "sdpa"}
+        return {
+            "model_init_kwargs": model,
+            "per_device_train_batch_size": job.trl_micro_batch,
+            "vllm_gpu_memory_utilization": share,
+            "vllm": cache,
+        }
+    return {
+        "trainer.v1.trainer_mode": "sync" if name == "verl-sync" else "colocate_async",
+        "actor_rollout_ref.actor.ppo_max_token_len_per_gpu": job.verl_micro_batch_tokens,
+        "actor_rollout_ref.rollout.gpu_memory_utilization": share,
+        "actor_rollout_ref.rollout.engine_kwargs.vllm": cache,
+    }

@@ -1,0 +1,182 @@
+"""A synthetic job, trained by verl 0.9.1. Its settings are keys of verl's `ppo_trainer` config."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from zlib import crc32
+
+# Ray reads these as it is imported. The second keeps all of its servers on loopback.
+os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
+os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+os.environ.setdefault("VLLM_DISABLE_COMPILE_CACHE", "0")  # verl would compile at every start
+sys.modules["trl"] = None  # where it finds TRL, verl imports a class that TRL 1.20 no longer has
+
+from peer import PeerJob, wait_for_turn
+
+# Our name for each of verl's metrics.
+METRICS = {
+    "reward": "critic/rewards/mean",
+    "completion_length": "response_length/mean",
+    "wait_seconds": "timing_s/gen",
+    "update_seconds": "timing_s/update_actor",
+    "publish_seconds": "timing_s/update_weights",
+}
+
+
+def compute_score(solution_str: str, **unused: object) -> float:
+    """Noise, like the synthetic task's own reward."""
+    return crc32(solution_str.encode()) / 2**32
+
+
+def write_data(job: PeerJob) -> str:
+    path = Path(job.folder, "train.jsonl")
+    with path.open("w") as file:
+        for row in job.rows():
+            prompt = [{"role": "user", "content": row[job.prompt_key]}]
+            row = {"prompt": prompt, "data_source": "noise", "reward_model": {"ground_truth": ""}}
+            print(json.dumps(row), file=file)
+    return str(path)
+
+
+def fastest_settings(job: PeerJob) -> dict:
+    """GRPO with one forward and one backward pass, in which nothing is recomputed or offloaded."""
+    data, prompt_tokens = write_data(job), max(len(row[job.prompt_key]) for row in job.rows())
+    model = {
+        "path": job.model,
+        "custom_chat_template": "{% for m in messages %}{{ m.content }}{% endfor %}",
+        "external_lib": ["varlen_attention", "with_verl"],  # its workers import these
+        "override_config": {"attn_implementation": "varlen"},
+        "enable_gradient_checkpointing": False,
+        "use_liger": True,
+        "use_fused_kernels": True,
+        "fused_kernel_options": {"impl_backend": "liger"},
+    }
+    actor = {
+        "strategy": "fsdp2",
+        "fsdp_config": {"strategy": "fsdp2", "reshard_after_forward": False},
+        "optim": {"lr": job.lr, "override_optimizer_config": {"fused": True}},
+        "ppo_mini_batch_size": job.prompts_per_step,
+        "use_dynamic_bsz": True,
+    }
+    rollout = {
+        "name": "vllm",
+        "n": job.group_size,
+        "tensor_model_parallel_size": 1,
+        "free_cache_engine": False,
+        "max_model_len": prompt_tokens + job.max_new_tokens,
+        "max_num_seqs": job.prompts_per_step * job.group_size * (job.max_staleness + 1),
+        # On one GPU this spares a process, and a message to it for every token.
+        "engine_kwargs": {"vllm": {"distributed_executor_backend": "uni"}},
+    }
+    return {
+        "actor_rollout_ref": {"model": model, "actor": actor, "rollout": rollout},
+        "algorithm": {"adv_estimator": "grpo", "rollout_correction": {"bypass_mode": True}},
+        "data": {
+            "train_files": data,
+            "val_files": data,
+            "train_batch_size": job.prompts_per_step,
+            "max_prompt_length": prompt_tokens,
+            "max_response_length": job.max_new_tokens,
+            "dataloader_num_workers": 0,
+            "seed": job.seed,
+        },
+        "reward": {"num_workers": 2, "custom_reward_function": {"path": __file__}},
+        "transfer_queue": {
+            "enable": True,
+            "backend": {"SimpleStorage": {"num_data_storage_units": 2}},
+        },
+        "trainer": {
+            "n_gpus_per_node": 1,
+            "logger": ["console"],
+            "val_before_train": False,
+            "resume_mode": "disable",
+            "default_local_dir": job.folder,
+            "v1": {
+                "colocate_async": {"num_warmup_batches": job.max_staleness},
+                # verl counts the versions that a sample spans, one more than its staleness.
+                "sampler": {
+                    "max_off_policy_threshold": job.max_staleness + 1,
+                    "max_off_policy_strategy": "wait",
+                },
+            },
+        },
+    }
+
+
+def compose_config(job: PeerJob):
+    from hydra import compose, initialize_config_module
+    from omegaconf import OmegaConf
+    from verl.utils.config import validate_config
+
+    with initialize_config_module("verl.trainer.config", version_base=None):
+        config = compose("ppo_trainer")
+    OmegaConf.set_struct(config, False)
+    config.merge_with(fastest_settings(job))
+    for key, value in job.settings.items():
+        OmegaConf.update(config, key, value)
+    OmegaConf.resolve(config)
+    validate_config(config, use_reference_policy=False, use_critic=False)
+    return config
+
+
+def start_ray(config) -> None:
+    import ray
+    from ray._private.node import Node
+    from verl.trainer.constants_ppo import get_ppo_ray_runtime_env
+
+    # Even with the dashboard and usage statistics off, the dashboard's process would ask the
+    # clouds' metadata addresses where it runs. verl does not need that process.
+    assert hasattr(Node, "start_api_server")
+    Node.start_api_server = lambda self, **unused: None
+    environment = get_ppo_ray_runtime_env(config)
+    environment["env_vars"]["TRANSFER_QUEUE_ENABLE"] = "1"
+    ray.init(
+        "local",
+        num_cpus=8,  # only a count, which must cover the actors' reservations
+        num_gpus=1,
+        object_store_memory=2**30,
+        include_dashboard=False,
+        runtime_env=environment,
+    )
+
+
+class VerlStepLog:
+    """One of verl's tracking back ends."""
+
+    def __init__(self, job: PeerJob) -> None:
+        self._job = job
+
+    def log(self, data: dict, step: int) -> None:
+        self._job.record(step, **{ours: float(data[theirs]) for ours, theirs in METRICS.items()})
+
+
+def main(job: PeerJob) -> None:
+    """What `verl.trainer.main_ppo` does, with a wait for the GPU and a log of our own."""
+    import transfer_queue
+    from verl.trainer.ppo.v1 import AgentLoopManagerTQ, get_trainer_cls
+
+    config = compose_config(job)
+    start_ray(config)
+    transfer_queue.init(config.transfer_queue)
+
+    class LoggedTrainer(get_trainer_cls(config.trainer.v1.trainer_mode)):
+        def on_train_begin(self) -> None:
+            self.logger.logger["benchmark"] = VerlStepLog(job)
+            super().on_train_begin()
+
+    trainer = LoggedTrainer(config)
+    trainer.replay_buffer.poll_interval = 0.05  # its 2 s would add a second to the mean step
+    wait_for_turn()
+    trainer.init()
+    agents = AgentLoopManagerTQ.create(
+        config=config,
+        llm_client=trainer.get_llm_client(),
+        teacher_client=None,
+        reward_loop_worker_handles=trainer.get_reward_handles(),
+    )
+    trainer.fit(agents)
+
+
+if __name__ == "__main__":
+    main(PeerJob.from_command_line())
