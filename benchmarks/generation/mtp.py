@@ -17,7 +17,8 @@ from pathlib import Path
 from statistics import median
 from types import SimpleNamespace
 
-sys.path[:0] = [str(Path(__file__).parents[2] / name) for name in ("benchmarks", "tests/support")]
+sys.path.insert(0, str(Path(__file__).parents[1]))
+sys.path.insert(0, str(Path(__file__).parents[2] / "tests/support"))
 
 import numpy as np
 import synthetic

@@ -2,7 +2,7 @@
 
 vLLM's scheduler can stop asking for drafts above a batch size. Its GPU runner needs help to follow:
 it goes on drafting in a full batch, lacks CUDA graphs for most of the batches that result, and
-loses a DeltaNet's state when the drafts stop. tests/unit/rollout/test_drafting.py fails when one of
+loses a DeltaNet's state when the drafts stop. tests/unit/rollout/test_engines.py fails when one of
 the private parts that are used here moves.
 """
 

@@ -1,25 +1,127 @@
-"""The MTP head in the trainer: what it computes, and that the policy does not notice it."""
+"""The MTP head in the trainer: what it computes, and which runs may have one."""
 
+import json
+from dataclasses import replace
+
+import numpy as np
 import pytest
 import torch
 from drafting import WITH_HEAD, PlainHead
 from plain import CPU, TEMPERATURE, make_trees
 from published import make_published
 
+from slurmrl.config.errors import BadInput
 from slurmrl.config.schema import Config
+from slurmrl.data.group import Branch
+from slurmrl.models.checks import check_method_fits, settle_images
+from slurmrl.models.families.mtp import is_of_head
+from slurmrl.models.files import load_tokenizer_and_config
+from slurmrl.models.shape import read_shape
+from slurmrl.trainers.algorithms.objective import make_objective
+from slurmrl.trainers.algorithms.tokens import Tokens
+from slurmrl.trainers.text.batching import Tree, TreeCompletion
 from slurmrl.trainers.text.networks import Trained
 
-CONFIG = Config().with_values({"mtp.train": True, "rollout.temperature": TEMPERATURE})
+CONFIG = Config().with_values(
+    {"mtp.train": True, "rollout.temperature": TEMPERATURE, "model.images": False}
+)
 TREES = make_trees(seed=1, count=4)
+
+
+@pytest.fixture(scope="module")
+def glm(tmp_path_factory):
+    return make_published(tmp_path_factory.mktemp("glm"), "glm4_moe", "float32")
+
+
+def drafted(networks, trees):
+    outputs = networks(trees, {})
+    return outputs["drafted"][outputs["is_drafted"] > 0]
 
 
 @pytest.mark.parametrize("family", WITH_HEAD)
 def test_packed_or_padded_it_computes_the_plain_formula(tmp_path, family):
     make_published(tmp_path, family, "float32")
     expected = PlainHead(tmp_path, family).logprobs(TREES, TEMPERATURE)
-    networks = Trained(CONFIG.with_values({"model.images": False}), tmp_path, "float32", {}, CPU)
-    for _ in ("packed", "padded"):
-        outputs = networks(TREES, {})
-        found = outputs["drafted"][outputs["is_drafted"] > 0]
-        torch.testing.assert_close(found, expected, rtol=0, atol=2e-4)
-        networks.main.stop_packing()
+    networks = Trained(CONFIG, tmp_path, "float32", {}, CPU)
+    torch.testing.assert_close(drafted(networks, TREES), expected, rtol=0, atol=2e-4)
+    networks.main.stop_packing()
+    torch.testing.assert_close(drafted(networks, TREES), expected, rtol=0, atol=2e-4)
+    held = networks.main.model.state_dict().values()
+    assert read_shape(tmp_path, mtp=True).parameters == sum(each.numel() for each in held)
+
+
+def test_in_an_episode_it_drafts_only_the_models_own_tokens(glm):
+    prompt, rest, own = np.arange(3, 7), np.arange(20, 30), np.array([0, 1, 2, 7, 8, 9])
+    whole = Tree(prompt, [TreeCompletion(rest, np.zeros(10), 0.0)])
+    branch = Branch(np.append(prompt[-1], rest[:-1]), own)
+    episode = Tree(prompt, [TreeCompletion(rest[own], np.zeros(6), 0.0, branches=[branch])])
+    networks = Trained(CONFIG, glm, "float32", {}, CPU)
+    expected = drafted(networks, [whole])[own[1:] - 1]
+    torch.testing.assert_close(drafted(networks, [episode, episode]), expected.repeat(2))
+
+
+def test_only_the_head_has_a_gradient_from_its_cross_entropy(glm):
+    trees = [
+        replace(tree, completions=[replace(each, advantage=0.0) for each in tree.completions])
+        for tree in TREES
+    ]
+    networks, tokens = Trained(CONFIG, glm, "float32", {}, CPU), Tokens(trees, CPU)
+    tokens.outputs = networks(trees, {})
+    terms, metrics, count = make_objective(CONFIG)(tokens)
+    sum(terms.values()).backward()
+    found = {name: each.grad.clone() for name, each in networks.named().items()}
+    assert {name for name in found if found[name].any()} == set(filter(is_of_head, found))
+    networks.zero_grad()
+    (-(logprobs := drafted(networks, trees)).sum()).backward()
+    for name in filter(is_of_head, found):
+        torch.testing.assert_close(found[name], networks.named()[name].grad)
+    assert metrics["mtp_loss"].item() / count == pytest.approx(-logprobs.mean().item())
+
+
+def test_the_agreement_is_the_overlap_of_the_two_distributions():
+    policy, head = np.array([0.5, 0.3, 0.2]), np.array([0.1, 0.2, 0.7])
+    ids = np.repeat([0, 1, 2], [5, 3, 2])  # as often as the policy samples them
+    tokens = Tokens([Tree(ids[:2], [TreeCompletion(ids, np.log(policy[ids]), 1.0)])], CPU)
+    outputs = {
+        "logprobs": np.log(policy[ids]),
+        "drafted": np.log(head[ids]),
+        "is_drafted": ids >= 0,
+    }
+    tokens.outputs = {name: torch.tensor(each).float() for name, each in outputs.items()}
+    _, metrics, count = make_objective(CONFIG)(tokens)
+    assert metrics["mtp_agreement"].item() / count == pytest.approx(np.minimum(policy, head).sum())
+
+
+def check(folder, **values):
+    check_method_fits(CONFIG.with_values(values), folder, load_tokenizer_and_config(folder)[1])
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"lora.rank": 4}, "under lora"),
+        ({"algorithm.name": "dpo"}, "needs RL or SFT"),
+        ({"rollout.fp8_weights": True}, "fp8_weights"),
+        ({"rollout.top_p": 0.9}, "draft_tokens=0"),
+    ],
+)
+def test_a_combination_that_cannot_work_is_refused(glm, values, message):
+    check(glm)
+    with pytest.raises(BadInput, match=message):
+        check(glm, **values)
+
+
+def test_a_run_with_images_is_refused(glm):
+    with pytest.raises(BadInput, match="shows images"):
+        settle_images(CONFIG.with_values({"model.images": None}), glm, data_has_images=True)
+
+
+def test_a_model_without_exactly_one_head_is_refused(tmp_path):
+    with pytest.raises(BadInput, match="knows no MTP head for a llama"):
+        check(make_published(tmp_path / "llama", "llama"))
+    with pytest.raises(BadInput, match="comes without its MTP head"):
+        check(make_published(tmp_path / "stripped", "qwen3_5_text"))
+    path = make_published(tmp_path / "deep", "glm4_moe") / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"num_nextn_predict_layers": 2}))
+    with pytest.raises(BadInput, match="2 heads in a row"):
+        check(path.parent)
