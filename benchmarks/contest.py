@@ -19,6 +19,7 @@ from comparison.peer import PeerJob
 from slurmrl.cluster.node.child import tail
 from slurmrl.config.load import load_config
 from slurmrl.protocol.run.directory import Run
+from slurmrl.runtime.children import adopt_orphans
 from slurmrl.tracking.log import Tail
 
 DISPATCH_JOB = [sys.executable, "-P", "-c", "from slurmrl.cli.main import main; main()"]
@@ -130,6 +131,7 @@ def _started(
 ) -> Iterator[Callable[[Enough], Result]]:
     """Start a contender, and at the end kill whatever `stop` leaves of it."""
     folder.mkdir(parents=True)
+    adopt_orphans()  # so that we can wait for them
     environment, family = dict(os.environ), set()
     if installation:
         folders = [str(installation.absolute()), os.environ.get("PYTHONPATH")]
@@ -175,10 +177,7 @@ def _kill(processes: set[psutil.Process]) -> None:
     for process in processes:
         with suppress(psutil.NoSuchProcess):
             process.kill()
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            while process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
-                time.sleep(0.05)
+    psutil.wait_procs(processes, timeout=15)
 
 
 @contextmanager

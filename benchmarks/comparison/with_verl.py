@@ -50,7 +50,7 @@ def fastest_settings(job: PeerJob) -> dict:
         "enable_gradient_checkpointing": False,
         "use_liger": True,
         "use_fused_kernels": True,
-        "fused_kernel_options": {"impl_backend": "liger"},
+        "fused_kernel_options": {"impl_backend": "triton"},
     }
     actor = {
         "strategy": "fsdp2",
