@@ -70,7 +70,7 @@ def paged_needs(
     def blocks(length: int, unsettled: int, state_pages: int) -> int:
         total = 0
         for mixer, count in counts.items():
-            pages = state_pages
+            pages = state_pages + mixer.drafts
             if not mixer.is_recurrent:
                 # A smaller page takes more tokens if that fills it exactly, and else is padded.
                 fills = page % (page_tokens * token_bytes[mixer]) == 0

@@ -3,6 +3,7 @@
 import math
 
 from .fp8 import fp8_savings
+from .replay import step_bytes
 from .workload import Workload
 
 _CHECKPOINT_BYTES = 12  # a parameter's master weight and two moments
@@ -28,7 +29,8 @@ def peak_disk_bytes(work: Workload, data_bytes: int) -> int:
         models += facts.unloaded_parameters * stored
     if config.rollout.fp8_weights:  # versions are smaller, and the export is no link to one
         models += work.trained * stored - round(copies * fp8_savings(work, stored))
-    return data_bytes + models + round(work.trained * changing)
+    rollouts = (config.rollout.max_staleness + 1) * step_bytes(work)
+    return data_bytes + models + rollouts + round(work.trained * changing)
 
 
 def least_disk_bytes(work: Workload, data_bytes: int) -> int:

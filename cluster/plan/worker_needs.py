@@ -10,6 +10,7 @@ from ...config import buffers
 from ...models.shape import LayerShape, Shape
 from ...protocol.run.memory import WorkerPlan
 from .fp8 import fp8_savings
+from .replay import worker_host_bytes
 from .trainer_needs import CONTEXT_BYTES, PROCESS_BYTES
 from .workload import Workload
 
@@ -116,7 +117,10 @@ def _plan(
         widths += 3 * max(chosen * shape.hidden, shape.widest_mlp / size)
     # Before that, a tower runs. A usual one has 27 layers, and each needs nine times its width.
     widths = max(widths, shape.feature_tokens * shape.layers * shape.hidden / 3)
-    sampler = sequences * shape.vocabulary * _SAMPLER_BYTES
+    mtp, logit_bytes = work.config.mtp, 4 if work.config.trainer.fp32_head else work.itemsize
+    # A small batch has a row of logits for each draft too, and the head's own are kept for all.
+    rows = max(sequences, min(sequences, mtp.max_sequences) * (1 + mtp.drafts))
+    sampler = (rows * _SAMPLER_BYTES + sequences * mtp.drafts * logit_bytes) * shape.vocabulary
     # Under tensor parallelism, vLLM's parent process has a context too.
     runtime = CONTEXT_BYTES * min(size, 2) if work.on_gpu else 0
     reward_models = sum(
@@ -139,6 +143,7 @@ def _plan(
     host = PROCESS_BYTES + min(weights * size, buffers.SHARD_BYTES) + (2 * weights if parks else 0)
     host += adapters  # vLLM keeps each slot's adapter in pinned memory too
     host += buffers.PIXEL_CACHE_BYTES if shape.feature_tokens else 0
+    host += worker_host_bytes(work, sequences, cache, size)
     is_paged = work.on_gpu and work.engine.batches_continuously
     is_counted = is_paged and (work.facts.mixers or work.facts.cached_per_token)
     return WorkerPlan(
