@@ -11,7 +11,7 @@ from ...config.errors import BadInput
 from ...config.schema import Config
 from ...models.checks import longest_sequence
 from ...models.families import shows_images
-from ...models.families.mixers import Mixer
+from ...models.families.mixers import Mixer, with_drafter
 from ...models.files import locate_model
 from ...models.shape import Shape, read_shape
 from ...models.trained_weights import TrainedWeights, trained_weights
@@ -46,10 +46,14 @@ class Workload:
             if reward.fn == "reward_model" and reward.args.get("device") != "cpu":
                 shape = read_shape(locate_model(reward.args["path"]))
                 reward_models += [shape] * (reward.processes or 1)
-        policy = read_shape(model, shows_images(config, model))
+        policy = read_shape(model, shows_images(config, model), config.mtp.train)
         others = (*teachers,), (*reward_models,)
         work = cls(config, facts, placement, policy, *others, bool(find_spec("fla")))
         check_fp8(work, model)
+        if config.mtp.drafts and placement.workers and not work.can_speculate:
+            raise BadInput(
+                "mtp: only vLLM on GPUs can speculate. With mtp.draft_tokens=0, the head only trains."
+            )
         size = config.rollout.tensor_parallel
         if size and facts.mixers and placement.workers and not work.splits_over(size):
             possible = ", ".join(str(n) for n in (1, 2, 4, 8) if work.splits_over(n))
@@ -75,8 +79,14 @@ class Workload:
 
     def cache_needs(self, gpus: int) -> CacheNeeds:
         """Of a worker that spans so many GPUs."""
-        mixers, in_fp8 = tuple(self.mixers.items()), self.config.rollout.fp8_cache
-        return cache_needs(mixers, self.longest, self.itemsize, gpus, in_fp8)
+        mixers, in_fp8 = self.mixers, self.config.rollout.fp8_cache
+        if drafts := self.config.mtp.drafts:
+            mixers = Counter(with_drafter([*mixers.elements()], drafts))
+        return cache_needs(tuple(mixers.items()), self.longest, self.itemsize, gpus, in_fp8)
+
+    @property
+    def can_speculate(self) -> bool:
+        return self.on_gpu and self.engine.batches_continuously
 
     @property
     def on_gpu(self) -> bool:
