@@ -52,7 +52,8 @@ class Workload:
         check_fp8(work, model)
         if config.mtp.drafts and placement.workers and not work.can_speculate:
             raise BadInput(
-                "mtp: only vLLM on GPUs can speculate. With mtp.draft_tokens=0, the head only trains."
+                "mtp: only vLLM on GPUs can speculate. "
+                "With mtp.draft_tokens=0, the head only trains."
             )
         size = config.rollout.tensor_parallel
         if size and facts.mixers and placement.workers and not work.splits_over(size):

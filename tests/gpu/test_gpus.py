@@ -24,7 +24,9 @@ SIZES = {"hidden_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
 LEANEST = {"zero_stage": 3, "activation_checkpointing": True, "offload_optimizer": True}
 SETTINGS = {
     **{f"zero{n}": {"zero_stage": n, "compile": False} for n in (1, 2, 3)},
-    **{f"zero{n}-one-compiles": {"zero_stage": n, "compile": [True, False]} for n in (1, 2)},
+    **{f"zero{n}-one-compiles": {"zero_stage": n, "compile": [True, False]} for n in (1, 2, 3)},
+    "zero2-offloaded": {"zero_stage": 2, "offload_optimizer": True, "compile": False},
+    "zero3-half-recomputed": {"zero_stage": 3, "activation_checkpointing": 0.5},
     "leanest": LEANEST,
 }
 TOLERANCES = {"float32": 1e-3, "bfloat16": 0.03}
@@ -59,31 +61,30 @@ def job(name, model, dtype, trainer, batches):
     return {"name": f"{name}-{dtype}", "model": model, "trainer": trainer, "actions": actions}
 
 
-def test_two_ranks_and_lean_plans_give_one_ranks_gradient(tmp_path):
+@pytest.mark.parametrize("dtype", TOLERANCES)
+def test_two_ranks_and_lean_plans_give_one_ranks_gradient(tmp_path, dtype):
     model = tiny.make_model(tmp_path / "model", dtype="float32", **SIZES)
-    one = [job("one", model, dtype, {"compile": False}, [[TREES]]) for dtype in TOLERANCES]
+    one = [job("one", model, dtype, {"compile": False}, [[TREES[:2], TREES[2:]]])]
+    two = [job(name, model, dtype, own, UNEVEN) for name, own in SETTINGS.items()]
     with ThreadPoolExecutor() as threads:
-        started = [threads.submit(on_ranks, 1, tmp_path, one, {})]
-        for dtype in TOLERANCES:
-            two = [job(name, model, dtype, own, UNEVEN) for name, own in SETTINGS.items()]
-            started.append(threads.submit(on_ranks, 2, tmp_path, two, two_gpus()))
-        for each in started:
-            each.result()
+        alone = threads.submit(on_ranks, 1, tmp_path, one, {})
+        on_ranks(2, tmp_path, two, two_gpus())
+        alone.result()
 
     def gradient(name):
         state = tensors(tmp_path / f"{name}.state")
         names = sorted(load_file(model / "model.safetensors"))
         return torch.cat([state[f"exp_avg/{name}"].flatten() for name in names])
 
-    for dtype, tolerance in TOLERANCES.items():
-        expected = gradient(f"one-{dtype}")
-        for name, settings in SETTINGS.items():
-            error = (gradient(f"{name}-{dtype}") - expected).norm() / expected.norm()
-            print(f"{name} in {dtype}: the gradient is off by {error:.1e}")
-            assert error < tolerance
-            seen = [rank[-1] for rank in results(tmp_path, f"{name}-{dtype}")]
-            assert [rank["timeout"] for rank in seen] == [4321] * 2
-            assert [rank["compiles"] for rank in seen] == (settings.get("compile") or [False] * 2)
+    expected = gradient(f"one-{dtype}")
+    for name, settings in SETTINGS.items():
+        error = (gradient(f"{name}-{dtype}") - expected).norm() / expected.norm()
+        print(f"{name} in {dtype}: the gradient is off by {error:.1e}")
+        assert error < TOLERANCES[dtype]
+        seen = [rank[-1] for rank in results(tmp_path, f"{name}-{dtype}")]
+        assert [rank["timeout"] for rank in seen] == [4321] * 2
+        compiles = settings.get("compile", [True, True]) or [False, False]
+        assert [rank["compiles"] for rank in seen] == compiles
 
 
 @pytest.mark.parametrize("check", ["weights", "adapter"])
