@@ -1,10 +1,12 @@
 """How a Slurm task reaches the job's Python: through the set-up lines, and into the container."""
 
+import os
 import re
 import shlex
 import shutil
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -13,6 +15,7 @@ from ...config.errors import BadInput
 from ...config.references import node_functions, user_file
 from ...config.schema import Config
 from ...protocol.run.directory import Run
+from ..node.cache_archive import FOLDER_VARIABLE, cache_folder
 from .runtimes import choose_runtime, docker_name, enroot_name, is_remote
 
 _PACKAGES = (
@@ -65,11 +68,29 @@ def shared_folders(config: Config, run: Run) -> list[Path]:
     return [p for p in (*folders, *(Path(f).parent for f in files if f)) if p.is_absolute()]
 
 
-def make_entry(config: Config, folder: Path, shared: Sequence[Path], gpus: int) -> Entry:
+def kernel_folder(config: Config) -> Path | None:
+    """Return the folder for compiled kernels that the job's container should mount, if any."""
+    cluster = config.cluster
+    folder = cache_folder({**os.environ, **cluster.env})
+    if not (folder and cluster.container.image and cluster.compiler_cache_gb):
+        return None
+    return None if _unmountable(choose_runtime(cluster.container), str(folder)) else folder
+
+
+def create_kernel_folder(config: Config) -> None:
+    """The login node makes it, so that a batch host which finds it knows it to be shared."""
+    if folder := kernel_folder(config):
+        with suppress(OSError):  # the job does without
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+
+def make_entry(
+    config: Config, folder: Path, shared: Sequence[Path], gpus: int, kernels: Path | None = None
+) -> Entry:
     """Plan how a task starts the copy of slurmrl that `freeze_package` put in `folder`.
 
     A container mounts those of the `shared` folders that exist when it starts, and works in the
-    first.
+    first. Only a run's batch script can mount `kernels`.
     """
     cluster, source = config.cluster, folder / "src"
     if ":" in str(source):
@@ -87,6 +108,11 @@ def make_entry(config: Config, folder: Path, shared: Sequence[Path], gpus: int) 
     setup += [f"unset {_HOST_ONLY}", *_mount_lines(config, runtime, shared)]
     # As arguments, which every runtime passes on untouched. Their own options for it do not.
     variables = [f"{name}={value}" for name, value in cluster.env.items()]
+    if kernels:
+        # Not after a launch that failed to start, perhaps because one node lacks the folder.
+        test = f"(($(count 'stillborn-*') == 0)) && timeout 10 test -d {shlex.quote(str(kernels))}"
+        setup.append(f"{test} && mounts+={shlex.quote(f',{kernels}:{kernels}')}")
+        variables.append(f"{FOLDER_VARIABLE}={kernels}")
     inside = ["env", "PYTHONNOUSERSITE=1", *variables, *frozen, cluster.container.python]
     return Entry(
         setup, f"{_runtime(config, runtime, source, shared[0], gpus)} {shlex.join(inside)}"
@@ -127,8 +153,8 @@ def _mount_lines(config: Config, runtime: str, shared: Sequence[Path]) -> list[s
     outer = [p for p in outer if not any(p.is_relative_to(each) for each in given)]
     named += [("run_dir", str(shared[0])), *(("a folder of the run", str(p)) for p in outer)]
     for key, path in named:
-        if found := re.search(rf"{_UNMOUNTABLE[runtime]}|[\x00-\x1f]", path):
-            raise BadInput(f"{key}: {runtime} cannot mount {path}, because of the {found[0]!r}")
+        if found := _unmountable(runtime, path):
+            raise BadInput(f"{key}: {runtime} cannot mount {path}, because of the {found!r}")
     # Outer folders first, or they would hide what is mounted within them.
     mounts = sorted([*listed, *([str(p), str(p)] for p in outer)], key=lambda each: len(each[1]))
     lines = ["mounts="]
@@ -137,3 +163,9 @@ def _mount_lines(config: Config, runtime: str, shared: Sequence[Path]) -> list[s
         test = "" if mount in listed else f"[[ -d {shlex.quote(mount[0])} ]] && "
         lines.append(f"{test}mounts+={shlex.quote(',' + ':'.join(mount))}")
     return [*lines, "mounts=${mounts#,}"]
+
+
+def _unmountable(runtime: str, path: str) -> str | None:
+    """Return a character of the path that the runtime cannot mount, if it has one."""
+    found = re.search(rf"{_UNMOUNTABLE[runtime]}|[\x00-\x1f]", path)
+    return found[0] if found else None

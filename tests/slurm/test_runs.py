@@ -105,6 +105,8 @@ def test_colocate_in_a_container_splits_the_gpus_and_asks_in_proportion(project,
         assert request in job
     wait_for("the ranks", lambda: len(project.processes("trainers")) == 2)
     ranks = [process.environ() for process in project.processes("trainers")]
+    mounted = Path(f"/proc/{project.processes('trainers')[0].pid}/mountinfo").read_text()
+    assert f" {ranks[0]['SLURMRL_CACHE_DIR']} rw" in mounted  # for compiled kernels
     assert sorted((r["CUDA_VISIBLE_DEVICES"], r["LOCAL_RANK"]) for r in ranks) == [
         ("0,1", "0"),
         ("0,1", "1"),

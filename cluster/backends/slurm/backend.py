@@ -10,7 +10,7 @@ from ....config.errors import BadInput
 from ....config.schema import Config, Container
 from ....protocol.run.directory import Run
 from ....protocol.run.submission import JobRef, Submission
-from ...containers.entry import freeze_package
+from ...containers.entry import create_kernel_folder, freeze_package
 from ...containers.runtimes import check_container, check_runtime
 from ...node.environment import visible_gpus
 from ...plan.placement import Plan
@@ -71,6 +71,7 @@ class SlurmBackend(Backend):
 
         script = render(config, plan, run, submission, extra, token=draft.name)
         freeze_package(draft)
+        create_kernel_folder(config)
         return script
 
     def submit(self, job: Submission) -> None:

@@ -12,7 +12,7 @@ from ....config.secrets import refuse_in_script
 from ....config.text import read_lines
 from ....protocol.run.directory import Run
 from ....protocol.run.submission import Submission
-from ...containers.entry import make_entry, shared_folders
+from ...containers.entry import kernel_folder, make_entry, shared_folders
 from ...plan.placement import Plan
 from ..base import MAX_FAILED_STARTS, keeper_command
 from .directives import quote_directive, run_directives, srun_command
@@ -32,6 +32,7 @@ def render(
     """Return the script of the submission's job, or of its extra node with that number."""
     folder = submission.job(extra).folder
     directives = run_directives(config, plan, folder)
+    shared, kernels = shared_folders(config, run), kernel_folder(config)
     values = {
         "config": config,
         "plan": plan,
@@ -44,7 +45,7 @@ def render(
             for name, value in directives.items()
         ],
         "asks_by_gres": "gres" in directives,
-        "entry": make_entry(config, folder, shared_folders(config, run), plan.gpus_per_node),
+        "entry": make_entry(config, folder, shared, plan.gpus_per_node, kernels),
         "srun": srun_command(directives),
         "keeper": keeper_command(run, submission, extra)[1:],
         "max_failed_starts": MAX_FAILED_STARTS,
