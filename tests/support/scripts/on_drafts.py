@@ -1,6 +1,6 @@
 """One family's MTP head in the real learner and in vLLM, with the real versions between them.
 
-python on_drafts.py FOLDER FAMILY [GPUS OF THE ENGINE]
+python on_drafts.py FOLDER FAMILY [plain|fp8|replay] [GPUS OF THE ENGINE]
 """
 
 import itertools
@@ -8,6 +8,7 @@ import os
 import sys
 import time
 from collections import Counter
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -15,11 +16,14 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import numpy as np
 import torch
 from on_family import GROUP, NEW_TOKENS, PROMPTS, distance, sampled, start_pair
+from on_fp8 import publish_in_fp8
 from published import make_published
+from replaying import generate
 
 from slurmrl.config.schema import Config
 from slurmrl.protocol.weights.manifest import read_manifest
 from slurmrl.rollout.engines.base import Request
+from slurmrl.trainers.text.batching import without_replay
 
 # A random model is nearly uniform at 1, and would accept most drafts of any head.
 TEMPERATURE = 0.3
@@ -178,21 +182,45 @@ def check_sleep(pair, say):
     assert after > 0.8 * before
 
 
-CHECKS = [check_acceptance_rises, check_drafts_stop_and_resume, check_distribution, check_sleep]
+def check_fp8(pair, say):
+    found = gap(pair, pair.sample(TEMPERATURE))
+    say(f"the gap is {found:.4f}")
+    assert found < 0.15 / TEMPERATURE
+
+
+def check_replay(pair, say):
+    """Every token of a step has its own experts and its own mask."""
+    options = {"top_k": 8, "top_p": 0.9, "experts_from": 0}
+    requests = [Request(0, ids.tolist(), [0] * GROUP, TEMPERATURE, **options) for ids in PROMPTS]
+    trees = generate(pair.engine, *requests)
+    replayed, unreplayed = gap(pair, trees), gap(pair, without_replay(trees))
+    say(f"the gap is {replayed:.4f}, and {unreplayed:.4f} with the trainer's own experts")
+    assert acceptance(pair) > 0.1 and replayed < min(unreplayed, 0.05)
+
+
+VARIANTS = {
+    "plain": ({}, [check_drafts_stop_and_resume, check_distribution, check_sleep]),
+    "fp8": ({"rollout.fp8_weights": True, "rollout.fp8_cache": True}, [check_fp8]),
+    "replay": ({"rollout.router_replay": True}, [check_replay]),
+}
 IN_THIS_PROCESS = [check_graphs, check_heads_agree]
 
 
-def main(folder, family, gpus="1"):
+def main(folder, family, variant="plain", gpus="1", run=lambda check, *given: check(*given)):
     def say(*words):
         print(f"{family} after {time.monotonic() - started:.0f} s:", *words, flush=True)
 
-    started, folder = time.monotonic(), Path(folder)
-    model, config = make_published(folder / "model", family), Config().with_values(SETTINGS)
-    pair = start_pair(folder, model, config, len(PROMPTS[-1]), int(gpus))
+    started, (settings, checks) = time.monotonic(), VARIANTS[variant]
+    model = make_published(Path(folder, "model"), family)
+    config = Config().with_values(SETTINGS | settings)
+    pair = start_pair(Path(folder), model, config, len(PROMPTS[-1]), int(gpus))
+    if config.rollout.fp8_weights:
+        pair.publish = partial(publish_in_fp8, pair)
     pair.publish()
     say("started")
-    for check in [*(IN_THIS_PROCESS if gpus == "1" else ()), *CHECKS]:
-        check(pair, say)
+    looks_inside = IN_THIS_PROCESS if (variant, gpus) == ("plain", "1") else []
+    for check in (*looks_inside, check_acceptance_rises, *checks):
+        run(check, pair, say)
     say("passed")
 
 
