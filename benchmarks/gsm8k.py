@@ -1,6 +1,8 @@
 """Learning GSM8K on one GPU: the example's 80 steps, then TRL for as long as those took.
 
-python benchmarks/gsm8k.py [--keep FOLDER] [key=value ...]
+python benchmarks/gsm8k.py [key=value ...] [--alone] [--keep FOLDER]
+
+For example, `--alone trainer.steps=40 data.eval=null` has no TRL and no test accuracy.
 """
 
 import argparse
@@ -45,21 +47,22 @@ def describe(result: Result, seconds: float) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*")
+    parser.add_argument("--alone", action="store_true", help="leave TRL out")
     parser.add_argument("--keep", type=Path)
-    options = parser.parse_args()
+    options = parser.parse_intermixed_args()
     config = load_config(CONFIG, options.overrides)
-    last, samples = (
-        config.trainer.steps,
-        config.trainer.prompts_per_step * config.rollout.group_size,
-    )
+    samples = config.trainer.prompts_per_step * config.rollout.group_size
+
+    def is_done(result: Result) -> bool:
+        rows = result.evaluations if config.data.eval else result.steps
+        return bool(result.steps) and any(row["step"] == config.trainer.steps for row in rows)
+
     with workspace(options.keep) as root:
-        ours = run_slurmrl(
-            root / "slurmrl",
-            CONFIG,
-            options.overrides,
-            lambda result: any(row["step"] == last for row in result.evaluations),
-        )
+        ours = run_slurmrl(root / "slurmrl", CONFIG, options.overrides, is_done)
         describe(ours, seconds := elapsed(ours, ours.steps[-1]))
+        print(f"    median log-prob gap {ours.median('logprob_gap'):.4f}", flush=True)
+        if options.alone:
+            return
         theirs = run_trl(
             root / "trl",
             CONFIG,
