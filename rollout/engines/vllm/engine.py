@@ -35,7 +35,7 @@ from .fp8 import fp8_settings
 from .fp8_cache import watch_cache_scales
 from .loader import UNPACKED, adjust_config
 from .lora import adapter_settings
-from .replay import Replay, replay_settings
+from .replay import Recorder, Replay, replay_settings
 from .scheduler import skip_needless_bookkeeping
 
 _CPU_CACHE_BYTES = 1 << 29
@@ -57,6 +57,7 @@ class _Pending:
     request: Request
     completions: list[Completion]
     unfinished: set[str]
+    recorder: Recorder
 
 
 class VllmEngine:
@@ -155,7 +156,8 @@ class VllmEngine:
             lora_request=self._adapter,
         )
         completions = {next(self._ids): Completion() for _ in request.seeds}
-        pending = _Pending(request, list(completions.values()), set(completions))
+        group = list(completions.values())
+        pending = _Pending(request, group, set(completions), self._replay.recorder(request, group))
         for name, completion in completions.items():
             self._running[name], self._pending[name], self._newest = completion, pending, completion
             if self._adapter:  # a request keeps its adapter to its end, and so has one version
@@ -171,10 +173,9 @@ class VllmEngine:
             name = output.request_id
             if (completion := self._running.get(name)) is None:
                 continue  # aborted
-            pending, before = self._pending[name], len(completion.token_ids)
+            pending = self._pending[name]
             has_ended = self._take(output, pending.request, completion, version)
-            is_first = completion is pending.completions[0]
-            self._replay.record(output, pending.request, completion, before, is_first)
+            pending.recorder.add(output, completion, has_ended)
             if not has_ended:
                 continue
             if output.finish_reason is None:
