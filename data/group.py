@@ -245,6 +245,6 @@ class Group:
 
 def _in_rows(values: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """Lay values out in rows of the given lengths, which are filled up with -1."""
-    rows = np.full((len(counts), counts.max()), -1, values.dtype)
+    rows = np.full((len(counts), counts.max(initial=1)), -1, values.dtype)
     rows[np.arange(rows.shape[1]) < counts[:, None]] = values
     return rows

@@ -4,8 +4,6 @@ import math
 
 from .workload import Workload
 
-_ARRAY_BYTES = 150  # until a completion ends, each token's row is a NumPy array of its own
-
 
 def step_bytes(work: Workload) -> int:
     """What one step's samples carry, if all are of the greatest length."""
@@ -22,8 +20,7 @@ def rank_host_bytes(work: Workload) -> float:
 
 def worker_host_bytes(work: Workload, sequences: int, cache_bytes: int, gpus: int) -> int:
     """The records of the sequences in flight, and vLLM's store of the experts in its cache."""
-    rows = [row + _ARRAY_BYTES for row in (_expert_bytes(work), _mask_bytes(work)) if row]
-    in_flight = sequences * work.longest * sum(rows)
+    in_flight = sequences * work.longest * (_expert_bytes(work) + _mask_bytes(work))
     attending = {mixer: count for mixer, count in work.mixers.items() if mixer.cached_per_token}
     if not (_expert_bytes(work) and attending and work.engine.batches_continuously):
         return in_flight

@@ -18,7 +18,7 @@ from slurmrl.models.loading import load_model, read_model
 from slurmrl.protocol.exchange.tickets import Block
 from slurmrl.rollout.engines.base import Completion, Request
 from slurmrl.rollout.engines.transformers_engine import TransformersEngine
-from slurmrl.rollout.engines.vllm.replay import Replay
+from slurmrl.rollout.engines.vllm.replay import Recorder
 from slurmrl.rollout.episodes import samples
 from slurmrl.rollout.episodes.transcript import ModelCall, as_sequences
 from slurmrl.trainers.text.batching import by_branch, to_tree
@@ -123,12 +123,19 @@ def test_a_mask_is_stored_without_its_padding():
     np.testing.assert_array_equal(Group.from_outcome(outcome).samples[0].extras[KEPT], kept[:, :3])
 
 
-def test_ties_beyond_top_k_and_tokens_beyond_a_cut_are_left_out():
-    """vLLM has kept 7, 8 and 9, and sampled 9. The completion took only the first of two tokens."""
-    engine = SimpleNamespace(model_config=SimpleNamespace(get_vocab_size=lambda: 99))
+def test_vllms_ties_beyond_top_k_and_its_tokens_beyond_a_cut_are_left_out():
+    """vLLM keeps 7, 8 and 9, and samples 9, twice a step. Its second layer of three is dense."""
+    request = Request(0, [1, 1, 1, 1], [0], 1.0, top_k=2, experts_from=1)
+    recorder = Recorder(request, completion := Completion(), layers=[0, 2], vocabulary=99)
     ids, logprobs = np.array([[9, 7, 8]] * 2), np.log([[0.2, 0.6, 0.2]] * 2)
-    output = SimpleNamespace(new_logprobs=SimpleNamespace(logprob_token_ids=ids, logprobs=logprobs))
-    completion, request = Completion([9], [logprobs[0, 0]]), Request(0, [1], [0], 1.0, top_k=2)
-    Replay(engine, Config()).record(output, request, completion, before=0, is_first=True)
-    assert completion.arrays()[KEPT].tolist() == [[7, 9]]
-    assert completion.logprobs == pytest.approx([np.log(0.25)])
+    scores = SimpleNamespace(logprob_token_ids=ids, logprobs=logprobs)
+    experts = np.arange(3 * 202).reshape(202, 3, 1)
+    for step, rows in enumerate(np.split(experts, range(4, 202, 2)), 1):
+        output = SimpleNamespace(request_id="a", new_token_ids=[9, 9], routed_experts=rows)
+        output.new_logprobs, taken = scores, 1 if step == 100 else 2
+        completion.extend(Completion([9] * taken, [logprobs[0, 0]] * taken))
+        recorder.add(output, completion, has_ended=step == 100)
+    assert completion.arrays()[KEPT].tolist() == [[7, 9]] * 199
+    assert completion.logprobs == pytest.approx([np.log(0.25)] * 199)
+    np.testing.assert_array_equal(completion.prompt_experts, experts[:2, ::2])
+    np.testing.assert_array_equal(completion.arrays()[EXPERTS], experts[2:-1, ::2])
