@@ -245,7 +245,7 @@ class Learner:
         """
         routing = self.networks.main.routing
         try:
-            routing.begin_batch(batch or self._filler, is_real=bool(batch))
+            routing.begin_batch(is_real=bool(batch))
             result = self._loss(batch, divisor)
             routing.end_batch()
             return result

@@ -143,7 +143,7 @@ def test_an_update_in_parts_counts_the_replayed_experts_and_no_other_pass(tmp_pa
     def metrics(*parts):
         for part in parts:
             routing.begin_update([part], ALONE)
-            routing.begin_batch(part, is_real=True)
+            routing.begin_batch(is_real=True)
             policy(part)
             routing.end_batch()
             policy(make_trees(1, 1))
@@ -164,7 +164,7 @@ def test_all_routers_share_one_graph_for_all_batches(tmp_path, family):
 
     def gradient(batch):
         routing.begin_update([batch], ALONE)
-        routing.begin_batch(batch, is_real=True)
+        routing.begin_batch(is_real=True)
         loss = policy(batch).sum()
         routing.end_batch()
         return routing.end_update(ALONE), value_and_gradient(loss, policy.parameters())[1]

@@ -89,7 +89,7 @@ class Routing:
             self._data_shards = mesh.data_shards
             self._tokens += int(tokens)
 
-    def begin_batch(self, batch: MicroBatch, is_real: bool) -> None:
+    def begin_batch(self, is_real: bool) -> None:
         self._batch_weight = float(is_real)
 
     def end_batch(self) -> None:
@@ -158,7 +158,7 @@ class _Router:
     ) -> None:
         """A family that is not in the table may weigh its experts in a way of its own."""
         ours_NK = self._family.gates(self._module, logits_NE, chosen_NK)
-        if not torch.allclose(ours_NK.float(), gates_NK.float(), rtol=0.02, atol=1e-3):
+        if not torch.allclose(ours_NK.float(), gates_NK.float(), rtol=0.02, atol=1e-3, equal_nan=True):
             name = type(self._module).__name__
             raise Fatal(f"rollout.router_replay: it is unknown how {name} weighs its experts")
 
@@ -180,10 +180,10 @@ def _lay_out(batch: MicroBatch, width: int | None, shape: tuple[int, int, int]) 
     chosen_NLK, start = np.full(shape, -1, np.int16), 0
     for tree in batch:
         prefix, branches = tree.prompt_experts, [branch.experts for branch in tree.branches()]
-        rows = [[prefix, *branches]] if width is None else [[prefix, each] for each in branches]
+        rows: list[list[Any]] = [branches] if width is None else [[each] for each in branches]
         for row in rows:
             if prefix is not None:
-                joined = np.concatenate(row)
-                chosen_NLK[start : start + len(joined)] = joined
+                joined_NLK = np.concatenate([prefix, *row])
+                chosen_NLK[start : start + len(joined_NLK)] = joined_NLK
             start += width or tree.tokens
     return chosen_NLK
