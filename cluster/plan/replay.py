@@ -11,6 +11,12 @@ def step_bytes(work: Workload) -> int:
     return samples * work.longest * (_expert_bytes(work) + _mask_bytes(work))
 
 
+def token_device_bytes(work: Workload) -> int:
+    """What a token of a micro-batch takes: its experts in int16, and for each kept token two ids
+    in int64 and four numbers in float32."""
+    return 2 * _choices(work) + 32 * work.config.rollout.most_kept
+
+
 def rank_host_bytes(work: Workload) -> float:
     """The first rank holds every step that has arrived, and a copy of one that it sends to the
     others, who receive one more. Host memory is granted by the node, so its ranks share this."""
@@ -32,12 +38,15 @@ def worker_host_bytes(work: Workload, sequences: int, cache_bytes: int, gpus: in
     return in_flight + math.ceil(tokens * _expert_bytes(work) * work.model.layers / with_experts)
 
 
-def _expert_bytes(work: Workload) -> int:
-    """For each token. An expert's number takes a byte, or two if there are more than 256."""
+def _choices(work: Workload) -> int:
+    """The experts that are recorded for each token."""
     if not work.config.rollout.router_replay:
         return 0
-    chosen = sum(layer.experts_per_token * count for layer, count in work.model.kinds.items())
-    return chosen * (1 if work.model.experts <= 256 else 2)
+    return sum(layer.experts_per_token * count for layer, count in work.model.kinds.items())
+
+
+def _expert_bytes(work: Workload) -> int:
+    return _choices(work) * (1 if work.model.experts <= 256 else 2)
 
 
 def _mask_bytes(work: Workload) -> int:
