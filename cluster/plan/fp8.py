@@ -15,7 +15,7 @@ from ...rollout.engines.table import ENGINES
 if TYPE_CHECKING:
     from .workload import Workload
 
-_WITHOUT_FP8 = re.compile(r"(?<![a-z0-9])(a\d{1,4}g?|[pv]100s?|t4|mi\d{3}[ax]?)(?![a-z0-9])")
+_WITHOUT_FP8 = re.compile(r"(?<![a-z0-9])((rtx)?a\d{1,4}g?|[pv]100s?|t4|mi\d{3}[ax]?)(?![a-z0-9])")
 """NVIDIA's Pascal, Volta, Turing and Ampere, and AMD's GPUs."""
 _KEY_BIAS = re.compile(r"(?!.*(vis(ion|ual)|audio)).*\.k_proj\.bias")
 _LARGEST_KEY_BIAS = 64  # beyond it FP8's numbers are 8 apart, and a token's key varies by about 1

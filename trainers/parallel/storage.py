@@ -6,18 +6,13 @@ file's worth of tensors, and all ranks must run through these iterators together
 
 import re
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
 from itertools import groupby, product
-from pathlib import Path
-from typing import Any
 
 import torch
-from safetensors import safe_open
 
 from ...config import buffers
 from ...models.tensors.float32 import float32_copies
 from ...models.trained_weights import trained_weights
-from ...protocol.weights.manifest import read_manifest
 from ...protocol.weights.tensors import Tensors
 from .learner import Learner
 from .mesh import STATE_PARTS
@@ -69,26 +64,6 @@ def state_files(learner: Learner) -> Files:
     return _in_turns(
         learner, plan_shards(parameters, len(STATE_PARTS) * torch.float32.itemsize), fetch
     )
-
-
-def read_checkpoint(learner: Learner, folder: Path) -> None:
-    """Restore the weights and the optimizer. Files are mapped, so a rank reads only its share."""
-    manifest, family = read_manifest(folder), learner.networks.main.family
-    with ExitStack() as stack:
-        places: dict[tuple[str, str], tuple[Any, str]] = {}
-        for name, shard in manifest.shards.items():
-            file = stack.enter_context(safe_open(folder / name, "pt"))
-            for key in shard["tensors"]:
-                part, _, saved = key.partition("/")
-                places[part, family.parameter_name(saved)] = file, key
-        for part in STATE_PARTS:
-            for name, parameter in learner.networks.named().items():
-                learner.tick()
-                file, key = places[part, name]
-                learner.mesh.restore_state(parameter, part, file.get_tensor(key))
-            if part == "weight":
-                learner.idle_step()  # before the moments, which it would change
-    learner.set_optimizer_steps(manifest.state["optimizer_steps"])
 
 
 def plan_shards(tensors: Tensors, bytes_per_element: int) -> list[list[str]]:
