@@ -4,9 +4,8 @@ import subprocess
 import sys
 
 import pytest
-import replaying
 import tiny
-from harness import DELTAS, Project
+from harness import DELTAS, SUPPORT, Project
 from published import make_published
 
 FAMILIES = ["qwen3_5_moe", "nemotron_h", "qwen3_moe", "deepseek_v3", "gpt_oss", "gemma4-experts"]
@@ -14,7 +13,7 @@ FAMILIES = ["qwen3_5_moe", "nemotron_h", "qwen3_moe", "deepseek_v3", "gpt_oss", 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_vllm_records_what_the_trainer_replays(tmp_path, family):
-    subprocess.run([sys.executable, replaying.__file__, tmp_path, family], check=True)
+    subprocess.run([sys.executable, SUPPORT / "scripts/on_replay.py", tmp_path, family], check=True)
 
 
 @pytest.mark.parametrize(

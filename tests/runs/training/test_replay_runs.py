@@ -4,9 +4,8 @@ import subprocess
 import sys
 
 import pytest
-import replaying
 import tiny
-from harness import Project, call_warm
+from harness import SUPPORT, Project, call_warm
 from published import make_published
 
 USUAL = ["config.yaml", "trainer={steps: 2, lr: 1e-3}", "data.eval=null", "rollout.max_staleness=0"]
@@ -51,7 +50,9 @@ def test_replay_narrows_the_gap_of_a_run_in_bfloat16(tmp_path):
 
 @pytest.mark.full
 def test_vllm_records_its_mask_on_a_cpu(vllm, tmp_path):
-    subprocess.run([sys.executable, replaying.__file__, tmp_path, "llama"], check=True)
+    subprocess.run(
+        [sys.executable, SUPPORT / "scripts/on_replay.py", tmp_path, "llama"], check=True
+    )
 
 
 @pytest.mark.parametrize(
