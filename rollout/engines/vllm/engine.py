@@ -35,7 +35,7 @@ from .fp8 import fp8_settings
 from .fp8_cache import watch_cache_scales
 from .loader import UNPACKED, adjust_config
 from .lora import adapter_settings
-from .replay import Recorder, Replay, replay_settings
+from .replay import GroupRecorder, Replay, replay_settings
 from .scheduler import skip_needless_bookkeeping
 
 _CPU_CACHE_BYTES = 1 << 29
@@ -57,7 +57,7 @@ class _Pending:
     request: Request
     completions: list[Completion]
     unfinished: set[str]
-    recorder: Recorder
+    recorder: GroupRecorder
 
 
 class VllmEngine:

@@ -41,11 +41,11 @@ class Replay:
             "routed_experts_prompt_start": first,
         }
 
-    def recorder(self, request: Request, completions: list[Completion]) -> "Recorder":
-        return Recorder(request, completions[0], self._layers, self._vocabulary)
+    def recorder(self, request: Request, completions: list[Completion]) -> "GroupRecorder":
+        return GroupRecorder(request, completions[0], self._layers, self._vocabulary)
 
 
-class Recorder:
+class GroupRecorder:
     """Records for the completions of one request, of which the `first` gets the prompt's experts.
 
     It takes many outputs at once, since NumPy's calls for each token would slow decoding. But it

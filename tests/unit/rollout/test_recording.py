@@ -18,7 +18,7 @@ from slurmrl.models.loading import load_model, read_model
 from slurmrl.protocol.exchange.tickets import Block
 from slurmrl.rollout.engines.base import Completion, Request
 from slurmrl.rollout.engines.transformers_engine import TransformersEngine
-from slurmrl.rollout.engines.vllm.replay import Recorder
+from slurmrl.rollout.engines.vllm.replay import GroupRecorder
 from slurmrl.rollout.episodes import samples
 from slurmrl.rollout.episodes.transcript import ModelCall, as_sequences
 from slurmrl.trainers.text.batching import by_branch, to_tree
@@ -126,7 +126,7 @@ def test_a_mask_is_stored_without_its_padding():
 def test_vllms_ties_beyond_top_k_and_its_tokens_beyond_a_cut_are_left_out():
     """vLLM keeps 7, 8 and 9, and samples 9, twice a step. Its second layer of three is dense."""
     request = Request(0, [1, 1, 1, 1], [0], 1.0, top_k=2, experts_from=1)
-    recorder = Recorder(request, completion := Completion(), layers=[0, 2], vocabulary=99)
+    recorder = GroupRecorder(request, completion := Completion(), layers=[0, 2], vocabulary=99)
     ids, logprobs = np.array([[9, 7, 8]] * 2), np.log([[0.2, 0.6, 0.2]] * 2)
     scores = SimpleNamespace(logprob_token_ids=ids, logprobs=logprobs)
     experts = np.arange(3 * 202).reshape(202, 3, 1)
