@@ -98,7 +98,7 @@ def start_contenders(
     options: argparse.Namespace, path: Path, hardware: Hardware, stack: ExitStack
 ) -> dict[str, tuple[Callable[[Enough], Result], ExitStack]]:
     """For each, what trains it and what ends it. The peers begin to import at once."""
-    contenders = {}
+    contenders, config = {}, load_config(path, options.overrides)
     for name in options.only:
         folder, installation = path.parent / name, options.installations.get(name)
         ending = stack.enter_context(ExitStack())
@@ -106,7 +106,7 @@ def start_contenders(
             overrides = [*options.overrides, *options.own[name]]
             train = partial(run_slurmrl, folder, path, overrides, installation=installation)
         else:
-            settings = peer_settings(name, JOBS[options.job], hardware.memory_bytes)
+            settings = peer_settings(name, JOBS[options.job], config, hardware.memory_bytes)
             pairs = (text.split("=", 1) for text in options.own[name])
             settings |= {key: yaml.safe_load(value) for key, value in pairs}
             peer = name.split("-")[0]

@@ -52,21 +52,23 @@ def cycle_steps(name: str, config: Config) -> int:
     return 1 if name in ("trl", "verl-sync") else config.rollout.max_staleness + 1
 
 
-def peer_settings(name: str, job: BenchmarkJob, gpu_bytes: int) -> dict:
+def peer_settings(name: str, job: BenchmarkJob, config: Config, gpu_bytes: int) -> dict:
+    # No samples outlive a synchronous peer's step, so its first, untimed one can be short.
+    short = {"first_step_tokens": min(1024, config.rollout.max_new_tokens)}
     cache = {"kv_cache_memory_bytes": int(_CACHE_SHARES[name] * gpu_bytes)}
     # With the cache's size given, vLLM only checks that this share of the GPU is free.
     share = 0.05
     if name == "trl":
         # bfloat16 is TRL's fastest, though without master weights it rounds most of an update away.
         model = {"dtype": "bfloat16", "attn_implementation": "varlen" if gpu_bytes else "sdpa"}
-        return {
+        return short | {
             "model_init_kwargs": model,
             "per_device_train_batch_size": job.trl_micro_batch,
             "vllm_gpu_memory_utilization": share,
             "vllm": cache,
         }
-    return {
-        "trainer.v1.trainer_mode": "sync" if name == "verl-sync" else "colocate_async",
+    mode = {"trainer.v1.trainer_mode": "colocate_async"} if name == "verl-async" else short
+    return mode | {
         "actor_rollout_ref.actor.ppo_max_token_len_per_gpu": job.verl_micro_batch_tokens,
         "actor_rollout_ref.rollout.gpu_memory_utilization": share,
         "actor_rollout_ref.rollout.engine_kwargs.vllm": cache,

@@ -1,5 +1,6 @@
-"""A job, trained by TRL's GRPOTrainer. Its settings are `GRPOConfig`'s, and `vllm` for vLLM's own.
+"""A job, trained by TRL's GRPOTrainer.
 
+Its settings are `GRPOConfig`'s, `vllm` for vLLM's own, and `first_step_tokens` for a short warm-up.
 TRL's AsyncGRPOTrainer is no contender: it sends weights by NCCL, which needs a GPU for each side.
 """
 
@@ -84,6 +85,7 @@ def main(job: PeerJob) -> None:
         text = row.pop(job.prompt_key)
         row["prompt"] = [{"role": "user", "content": text}] if tokenizer.chat_template else text
     settings = (gpu_settings(job) if on_gpu else {"use_cpu": True}) | job.settings
+    first_step_tokens = settings.pop("first_step_tokens", None)
     if for_vllm := settings.pop("vllm", None):
         vllm_generation.LLM = partial(vllm_generation.LLM, **for_vllm)
     samples = job.prompts_per_step * job.group_size
@@ -113,7 +115,14 @@ def main(job: PeerJob) -> None:
     )
     if arguments.use_vllm:
         engine = trainer.vllm_generation
-        engine.generate = log.timed("wait_seconds", engine.generate)
+        generate = log.timed("wait_seconds", engine.generate)
+
+        def generate_step(**inputs):
+            is_short = first_step_tokens and trainer.state.global_step == 0
+            engine.max_completion_length = first_step_tokens if is_short else job.max_new_tokens
+            return generate(**inputs)
+
+        engine.generate = generate_step
         engine.sync_weights = log.timed("publish_seconds", engine.sync_weights)
     trainer.train()
     os._exit(0)

@@ -1,4 +1,7 @@
-"""A synthetic job, trained by verl 0.9.1. Its settings are keys of verl's `ppo_trainer` config."""
+"""A synthetic job, trained by verl 0.9.1.
+
+Its settings are keys of verl's `ppo_trainer` config, and `first_step_tokens` for a short warm-up.
+"""
 
 import json
 import os
@@ -141,6 +144,12 @@ def start_ray(config) -> None:
     )
 
 
+def limit_answers(server, tokens: int) -> None:
+    import ray
+
+    ray.get(server.__ray_call__.remote(lambda it: setattr(it.config, "response_length", tokens)))
+
+
 class VerlStepLog:
     """One of verl's tracking back ends."""
 
@@ -156,7 +165,9 @@ def main(job: PeerJob) -> None:
     import transfer_queue
     from verl.trainer.ppo.v1 import AgentLoopManagerTQ, get_trainer_cls
 
+    first_step_tokens = job.settings.pop("first_step_tokens", None)
     config = compose_config(job)
+    os.environ["DIST_INIT_METHOD"] = f"file://{job.folder}/store"  # instead of an open port
     start_ray(config)
     transfer_queue.init(config.transfer_queue)
 
@@ -164,6 +175,12 @@ def main(job: PeerJob) -> None:
         def on_train_begin(self) -> None:
             self.logger.logger["benchmark"] = VerlStepLog(job)
             super().on_train_begin()
+
+        def on_step_begin(self) -> None:
+            if first_step_tokens and self.global_steps <= 2:
+                limit = first_step_tokens if self.global_steps == 1 else job.max_new_tokens
+                limit_answers(self.llm_server_manager.get_replicas()[0].servers[0], limit)
+            super().on_step_begin()
 
     trainer = LoggedTrainer(config)
     trainer.replay_buffer.poll_interval = 0.05  # its 2 s would add a second to the mean step
