@@ -1,6 +1,6 @@
 """slurmrl, TRL and verl in turn on one GPU, on the same job, and the hardware's limit.
 
-python benchmarks/throughput.py long|fixed [[NAME:]key=value ...] [--verl FOLDER] [--only NAME ...]
+python benchmarks/throughput.py long|fixed [[NAME:]key=value ...] [--verl FOLDER] [--only NAME,...]
 
 `long` has geometric lengths around 2,500 tokens up to 8,192, and `fixed` has 256. A plain key=value
 changes the job for all. With NAME: it is a setting of the contenders whose names begin so, such as
@@ -36,7 +36,9 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("job", choices=JOBS)
     add("overrides", nargs="*")
-    add("--only", nargs="+", choices=CONTENDERS, help="these contenders, in this order")
+    add(
+        "--only", type=lambda text: text.split(","), help=f"some of {','.join(CONTENDERS)}, in turn"
+    )
     add("--verl", type=Path, help="the folder in which verl is installed")
     add("--baseline", type=Path, help="a folder in which another slurmrl is installed")
     add("--stretches", type=int, default=3, help="how many to time (default: 3)")
@@ -54,6 +56,8 @@ def parse_arguments() -> argparse.Namespace:
     folders = {"baseline": options.baseline, "verl-sync": options.verl, "verl-async": options.verl}
     options.installations = folders
     options.only = options.only or [name for name in CONTENDERS if folders.get(name, True)]
+    if len(set(options.only) & set(CONTENDERS)) < len(options.only):
+        parser.error(f"--only takes each of {', '.join(CONTENDERS)} at most once")
     for name in filter(folders.__contains__, options.only):
         package = "slurmrl" if name == "baseline" else "verl"
         if not (folders[name] and (folders[name] / package).is_dir()):

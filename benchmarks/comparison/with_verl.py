@@ -9,13 +9,13 @@ import sys
 from pathlib import Path
 from zlib import crc32
 
+from peer import PeerJob, wait_for_turn
+
 # Ray reads these as it is imported. The second keeps all of its servers on loopback.
 os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
 os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
 os.environ.setdefault("VLLM_DISABLE_COMPILE_CACHE", "0")  # verl would compile at every start
 sys.modules["trl"] = None  # where it finds TRL, verl imports a class that TRL 1.20 no longer has
-
-from peer import PeerJob, wait_for_turn
 
 # Our name for each of verl's metrics.
 METRICS = {
