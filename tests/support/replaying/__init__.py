@@ -1,26 +1,14 @@
 """What an engine records for replay, held against the trainer."""
 
-import os
-import sys
 from dataclasses import replace
-from itertools import count
-from pathlib import Path
-from unittest.mock import patch
 
 import numpy as np
 import torch
-from published import make_published
 
-from slurmrl.config.schema import Config, Rollout
 from slurmrl.data.group import EXPERTS, KEPT, Group, Sample
-from slurmrl.models.loading import load_model, read_model
 from slurmrl.protocol.exchange import outcomes
-from slurmrl.protocol.run.directory import Facts
-from slurmrl.protocol.run.memory import WorkerPlan
 from slurmrl.rollout.engines.base import Request
-from slurmrl.rollout.engines.table import ENGINES, start_engine
 from slurmrl.trainers.text.batching import completions_of, to_tree, without_replay
-from slurmrl.trainers.text.policy import Policy
 
 ON_GPU = torch.cuda.is_available()
 TEMPERATURE = 0.8
