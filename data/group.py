@@ -53,7 +53,7 @@ class Branch:
     predictors: np.ndarray
     """The positions in `inputs` that a sampled token follows."""
     experts: np.ndarray | None = None
-    """Under router replay, the sampler's choices, by input, layer with experts, and rank."""
+    """Under router replay, the sampler's experts, of shape (inputs, routers, choices)."""
 
 
 @dataclass(frozen=True)

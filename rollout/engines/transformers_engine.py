@@ -170,11 +170,10 @@ class TransformersEngine:
                     top = logprobs_V[None].topk(count)
                     completion.record_top(top.indices.numpy(), top.values.numpy(), request)
                 if experts_BNLK is not None:
-                    completion.record(EXPERTS, experts_BNLK[row, -1:].copy())
+                    experts_NLK = experts_BNLK[row]
+                    completion.record(EXPERTS, experts_NLK[-1:].copy())
                     if sample == 0 and len(completion.token_ids) == 1:
-                        completion.prompt_experts = experts_BNLK[
-                            0, request.experts_from : -1
-                        ].copy()
+                        completion.prompt_experts = experts_NLK[request.experts_from : -1].copy()
                 if not self._has_ended(request, completion.token_ids):
                     unfinished.append(position)
             if not unfinished:

@@ -127,15 +127,14 @@ class Episode:
         if call.parent:
             call.parent.is_continued = True
         self._has_compacted = self._refused_by == MAX_TOKENS
+        most = min(room, self._config.rollout.max_new_tokens)
         return self.problem.request(
             (caller, call),
             call.prompt.to_list(),
             call.inherited,
             seeds=[derive_seed(self.seed, len(self._calls))],
             pictures=list(self._pictures.values()),
-            max_tokens=min(
-                room, self._config.rollout.max_new_tokens, asked.get("max_tokens") or room
-            ),
+            max_tokens=min(most, asked.get("max_tokens") or most),
             penalties=(asked.get("presence_penalty", 0.0), asked.get("frequency_penalty", 0.0)),
             is_done=is_done,
             cache_scope=self.problem.block.cache_scope,

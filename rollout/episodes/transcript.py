@@ -68,8 +68,9 @@ class ModelCall:
     @cached_property
     def inherited(self) -> int:
         """How many of its prompt's first tokens were already inputs of its parent."""
-        is_extension = self.parent and self.prompt.starts_with(self.parent.tokens)
-        return len(self.parent.tokens) - 1 if self.parent and is_extension else 0
+        if self.parent and self.prompt.starts_with(self.parent.tokens):
+            return len(self.parent.tokens) - 1
+        return 0
 
     @property
     def sampled_positions(self) -> range:
