@@ -11,7 +11,8 @@ from itertools import chain
 from ...config import buffers
 from ...models.shape import LayerShape
 from ...protocol.run.memory import TrainerPlan
-from .replay import rank_host_bytes
+from .fp8 import fp8_savings
+from .replay import rank_host_bytes, token_device_bytes
 from .workload import Workload
 
 CONTEXT_BYTES = 3 << 29
@@ -111,6 +112,10 @@ def _published(work: Workload) -> float:
     """
     files, ranks = _files(work, work.stored_itemsize), work.placement.ranks
     of_rank = max(sum(files[rank::ranks]) for rank in range(min(ranks, len(files))))
+    if work.config.rollout.fp8_weights:  # all that is not rounded may fall to this rank
+        size = work.stored_itemsize
+        unrounded = work.model.parameters - fp8_savings(work, 2)
+        of_rank = min(of_rank, of_rank / size + unrounded * (size - 1))
     return 0 if work.config.algorithm.is_offline else 2 * of_rank
 
 
@@ -179,6 +184,7 @@ def _activations(work: Workload, recomputes: float, tokens: int) -> float:
     # Where layers differ, those that are not recomputed may be the largest.
     sizes = sorted(chain(*([_token_in_layer(work, kind)] * n for kind, n in shape.kinds.items())))
     kept = recomputed * shape.hidden * work.itemsize + sum(sizes[recomputed:])
+    kept += token_device_bytes(work)
     return tokens * work.networks * (kept + _EMBEDDING_BYTES * shape.more_embeddings)
 
 

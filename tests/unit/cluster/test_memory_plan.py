@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from slurmrl.api.doctor import Proposal, with_gpu_memory
 from slurmrl.cluster.hardware import expected_hardware, gibibytes_of_type
+from slurmrl.cluster.plan.disk import peak_disk_bytes
 from slurmrl.cluster.plan.memory import USABLE, Hardware, host_bytes_per_gpu, plans, roles_of
 from slurmrl.cluster.plan.placement import make_plan
 from slurmrl.cluster.plan.verdict import judge
@@ -58,6 +59,17 @@ def workload(models):
         return Workload(config, facts, make_plan(config), shape, teachers)
 
     return make
+
+
+def test_what_replay_records_counts_on_the_host_and_on_the_disk(workload):
+    options = ("", "rollout.router_replay=true", "rollout.top_p=0.9")
+    works = [workload("Qwen3-30B-A3B", f"{NODE} trainer.nodes=2 {each}") for each in options]
+    tokens, disk = 16 * 8 * (128 + 8192), [peak_disk_bytes(work, 0) for work in works]
+    assert [size - disk[0] for size in disk[1:]] == [2 * tokens * 48 * 8, 2 * tokens * 64 * 4]
+    plain, replayed, masked = (next(iter(plans(work, H200))) for work in works)
+    for plan in (replayed, masked):
+        assert 0 < plan.trainer.host_bytes - plain.trainer.host_bytes < GIB
+        assert 0 < plan.worker.host_bytes - plain.worker.host_bytes < 2 * GIB
 
 
 def test_shapes_come_from_the_tensors(models):
