@@ -183,4 +183,7 @@ def _order(
     temperature = config.rollout.temperature if samples > 1 else 0.0
     least, pass_by = (1.0, deciding_rewards(config)) if threshold is None else (threshold, None)
     prompts = facts.rows["eval"], facts.longest_prompt
-    return Order(data, *prompts, samples, temperature, ks, least, pass_by, facts.longest_prompts)
+    order = Order(data, *prompts, samples, temperature, ks, least, pass_by, facts.longest_prompts)
+    if samples == 1:
+        return order
+    return replace(order, top_p=config.rollout.top_p, top_k=config.rollout.most_kept or None)

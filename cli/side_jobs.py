@@ -117,6 +117,8 @@ def _job_outlives_ctrl_c(job_id: str | None) -> Iterator[None]:
 def _table(report: dict[str, Any]) -> str:
     """A row for each checkpoint. One without scores has only its state, outside the columns."""
     drawn = f"{report['samples']} samples each at temperature {report['temperature']:g}"
+    if report["top_k"]:
+        drawn += f", top-p {report['top_p']:g} and top-k {report['top_k']}"
     judge = f"A `{report['pass_by'][0]}` reward" if report["pass_by"] else "A summed reward"
     lines = [
         f"Evaluation {report['number']}: {report['state']}",

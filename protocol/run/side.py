@@ -109,6 +109,8 @@ class Order:
     """The rewards that decide a pass. With None, the sum is compared with the threshold."""
     longest_prompts: dict[str, int] = field(default_factory=dict)
     """As in `Facts`."""
+    top_p: float = 1.0
+    top_k: int | None = None
 
 
 class SideFolder:
