@@ -5,13 +5,14 @@ still import their libraries, and archives it again when it has grown. Nothing w
 thread, so a home folder that is slow, full or stuck costs only the time to compile.
 """
 
+import getpass
 import logging
 import os
 import platform
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import import_module, metadata
 from pathlib import Path
 
@@ -42,6 +43,14 @@ def compiler_variables(scratch: Path, role: str) -> dict[str, str]:
     folder = _folder(scratch, role)
     variables = {name: str(folder / part) for name, part in _FOLDERS.items()}
     return variables | {"TRITON_CACHE_AUTOTUNING": "1"}  # tuning takes longer than compiling
+
+
+def is_torchs_default(name: str, value: str) -> bool:
+    """Whether a variable names the cache that torch picks by itself. It sets that as it is
+    imported, so a job from a notebook inherits it, though the user has chosen nothing."""
+    with suppress(KeyError, OSError):  # a container's user may have no name
+        return name in _FOLDERS and f"torchinductor_{getpass.getuser()}" in Path(value).parts
+    return False
 
 
 def _folder(scratch: Path, role: str) -> Path:

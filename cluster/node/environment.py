@@ -11,7 +11,7 @@ from ...config.schema import Config
 from ...rollout.engines.table import engine_spec
 from ...runtime.children import output_of
 from ..plan.placement import Plan
-from .compiler_cache import compiler_variables
+from .compiler_cache import compiler_variables, is_torchs_default
 
 _DEVICE_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 _INHERITED_RANK = re.compile(
@@ -67,6 +67,7 @@ class NodeEnvironment:
                 name: value
                 for name, value in inherited.items()
                 if name not in _DEVICE_VARIABLES and not _INHERITED_RANK.fullmatch(name)
+                if not is_torchs_default(name, value)
             },
             "TMPDIR": str(scratch),
             # Libraries call tools, such as ninja, that are installed beside the interpreter.

@@ -6,6 +6,7 @@ import zipfile
 import pytest
 from harness import COLD, Project
 
+SHARDED = ["trainer.cpu_ranks=2", "trainer.zero_stage=3"]
 # The trainer fails if it reads a tensor of the original model.
 NO_ORIGINALS = """
 import sys
@@ -32,7 +33,7 @@ def test_a_resume_reads_no_original_weights_and_serves_before_it_compiles(traine
     shutil.copytree(trained.run.root, tmp_path / "run")
     project = Project(tmp_path)
     project.inject(NO_ORIGINALS + ROLLOUTS_FIRST)
-    project.call("resume", "run", "trainer.steps=13", "cluster.max_restarts=0")
+    project.call("resume", "run", "trainer.steps=13", "cluster.max_restarts=0", *SHARDED)
     step = project.steps()[-1]
     assert (step["attempt"], step["step"]) == (2, 13)
     assert step["reward"] > 0.7 and step["logprob_gap"] < 1e-3

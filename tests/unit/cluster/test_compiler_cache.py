@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
 from slurmrl.cluster.node import cache_archive, compiler_cache
 from slurmrl.cluster.node.cache_archive import (
@@ -20,7 +21,9 @@ from slurmrl.cluster.node.cache_archive import (
     contents_of,
 )
 from slurmrl.cluster.node.compiler_cache import CompilerCache, compiler_variables
+from slurmrl.cluster.node.environment import NodeEnvironment
 from slurmrl.cluster.node.keeper import scratch_folder
+from slurmrl.cluster.plan.placement import make_plan
 from slurmrl.config.schema import Config
 from slurmrl.protocol.run.attempt import Failure
 
@@ -219,3 +222,11 @@ def test_the_folder_follows_the_users_variables():
     assert cache_folder(variables) == Path("/home/a/.cache/slurmrl")
     assert cache_folder(variables | {"XDG_CACHE_HOME": "/x"}) == Path("/x/slurmrl")
     assert cache_folder(variables | {"SLURMRL_CACHE_DIR": "/y"}) == Path("/y")
+
+
+def test_a_cache_that_the_user_chose_stands_but_not_one_that_importing_torch_did():
+    chosen = {"TRITON_CACHE_DIR": "/mine", "TORCHINDUCTOR_CACHE_DIR": default_cache_dir()}
+    plan = make_plan(Config().with_values({"cluster.gpus_per_node": 0}))
+    variables = NodeEnvironment(plan, 0, Path("/s"), chosen).for_rank(0, spans_hosts=False)
+    assert variables["TRITON_CACHE_DIR"] == "/mine"
+    assert variables["TORCHINDUCTOR_CACHE_DIR"].startswith("/s/trainer")
