@@ -13,7 +13,7 @@ from ...models.mtp import last_layer_of_kind
 from .batching import MicroBatch
 from .head import Head
 from .packing import upload
-from .policy import Policy
+from .policy import Network
 
 
 class Drafter:
@@ -23,11 +23,11 @@ class Drafter:
     on the policy's own rows, packed or padded: the next token of a prompt's shared part is the same
     for all completions, since each branch begins with the prompt's last token."""
 
-    def __init__(self, policy: Policy, config: Config) -> None:
+    def __init__(self, policy: Network, config: Config) -> None:
         self._policy, self._decoder = policy, policy.family.decoder(policy.model)
         # It works the logits out again in the backward pass, so it keeps none beside the policy's.
         fp32, cap = config.trainer.fp32_head, policy.family.logit_cap
-        self._output = Head(policy.temperature, cap, fp32, True, policy.compiles)
+        self._output = Head(config.rollout.temperature, cap, fp32, True, policy.compiles)
 
     @contextmanager
     def watching(self) -> Iterator[dict[str, Any]]:

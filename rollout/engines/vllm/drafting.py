@@ -12,7 +12,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from vllm.config.compilation import CUDAGraphMode
+from vllm.config import CUDAGraphMode, SpeculativeConfig
 from vllm.v1.attention.backends.mamba_attn import BaseMambaAttentionMetadataBuilder
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor, CudaGraphManager
 from vllm.v1.worker.gpu.spec_decode.mtp.speculator import MTPSpeculator
@@ -50,9 +50,12 @@ class DraftCounter:
 
     def take(self) -> dict[str, float]:
         """Returns the counts, and starts again from zero."""
-        counts = {"drafted_tokens": self._drafted, "accepted_tokens": self._accepted}
+        counts: dict[str, float] = {
+            "drafted_tokens": self._drafted,
+            "accepted_tokens": self._accepted,
+        }
         self._drafted = self._accepted = 0
-        return {**counts}
+        return counts
 
     def _count(
         self, _: Any, num_draft_tokens: int, num_accepted_tokens: int, **unused: Any
@@ -120,33 +123,36 @@ def _limit(speculation: Any) -> int:
 
 def _choose_graphs_for_both_widths() -> None:
     """A decoding step has one token of each sequence, or in a small batch the drafts too."""
-    choose = CudaGraphManager._init_candidates
+    manager: Any = CudaGraphManager
+    choose = manager._init_candidates
 
-    def choose_graphs(manager: Any) -> None:
-        if not (speculation := manager.vllm_config.speculative_config):
-            return choose(manager)
-        with patch.object(type(speculation), "uses_dynamic_speculative_decoding", lambda _: False):
-            choose(manager)
-        graphs, sizes = manager._capture_descs, manager.compilation_config.cudagraph_capture_sizes
-        if manager.cudagraph_mode.decode_mode() != _FULL:
-            return None
-        # By tokens for each sequence, the largest batch. The head's later steps have only one.
-        widths = {1: manager.max_num_reqs} | {manager.decode_query_len: _limit(speculation)}
-        decoding = [
-            BatchExecutionDescriptor(_FULL, size * width, size, uniform_token_count=width)
-            for width, most in widths.items()
-            for size in sizes
-            if size <= most and size * width <= max(sizes)
-        ]
-        graphs[_FULL] = sorted(decoding, key=lambda graph: -graph.num_tokens)
-        ascending = [*graphs[_FULL][::-1], *graphs.get(CUDAGraphMode.PIECEWISE, [])[::-1]]
-        manager._candidates = {
-            (tokens, 0): [graph for graph in ascending if graph.num_tokens >= tokens]
-            for tokens in range(1, max(sizes) + 1)
-        }
-        return None
+    def choose_graphs(self: Any) -> None:
+        # Knowing of the limit, vLLM would ask for graphs of the head with 0 tokens or fewer.
+        with patch.object(SpeculativeConfig, "uses_dynamic_speculative_decoding", lambda _: False):
+            choose(self)
+        if self.vllm_config.speculative_config and self.cudagraph_mode.decode_mode() == _FULL:
+            _replace_decoding_graphs(self)
 
-    CudaGraphManager._init_candidates = choose_graphs  # type: ignore[assignment]
+    manager._init_candidates = choose_graphs
+
+
+def _replace_decoding_graphs(manager: Any) -> None:
+    graphs, sizes = manager._capture_descs, manager.compilation_config.cudagraph_capture_sizes
+    limit = _limit(manager.vllm_config.speculative_config)
+    # The largest batch, by its tokens for each sequence. The head's later steps have only one.
+    widths = {1: manager.max_num_reqs} | {manager.decode_query_len: limit}
+    decoding = [
+        BatchExecutionDescriptor(_FULL, size * width, size, uniform_token_count=width)
+        for width, most in widths.items()
+        for size in sizes
+        if size <= most and size * width <= max(sizes)
+    ]
+    graphs[_FULL] = sorted(decoding, key=lambda graph: -graph.num_tokens)
+    ascending = [*graphs[_FULL][::-1], *graphs.get(CUDAGraphMode.PIECEWISE, [])[::-1]]
+    manager._candidates = {
+        (tokens, 0): [graph for graph in ascending if graph.num_tokens >= tokens]
+        for tokens in range(1, max(sizes) + 1)
+    }
 
 
 def _let_mamba_record_plain_steps() -> None:
