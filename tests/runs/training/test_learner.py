@@ -103,14 +103,14 @@ def out(tmp_path_factory, model):
         two.append(
             {"name": name, "model": fp32, "trainer": trainer, "actions": actions, "sgd": True}
         )
-    # Between two parts, a reference may run, and a stop may save the last step.
-    between = [("annotate", [TREES[:2], []], ["proximal"]), ("state-between",)]
-    for name in IN_PARTS:
+    for name in IN_PARTS:  # between two parts, a reference may run, and a stop may save
+        first, judge = ("accumulate", *part(TREES[:1])), ("annotate", [TREES[:2], []], ["proximal"])
         rest = [("accumulate", *part(TREES[1:2])), ("update", *part(TREES[2:]), LR)]
-        first = ("accumulate", *part(TREES[:1]))
-        actions = [first, *rest, ("state",), first, *between, *rest, ("weights",)]
-        job = {"model": fp32, "trainer": PARITY[name], "actions": actions, "sgd": True}
-        two.append(job | {"name": f"{name}-parts"})
+        job = {"model": fp32, "trainer": PARITY[name]}
+        actions = [first, *rest, first, judge, *rest, ("weights",)]
+        two.append(job | {"name": f"{name}-parts", "actions": actions, "sgd": True})
+        actions = [update(2), ("state",), first, ("state-between",)]
+        two.append(job | {"name": f"{name}-stop", "actions": actions})
     poisoned = [replace(TREES[0].completions[0], advantage=float("nan"))]
     poison = [replace(TREES[0], completions=poisoned), *TREES[1:]]
     for name, (stage, dtype) in PRECISIONS.items():
@@ -197,7 +197,7 @@ def test_an_update_in_parts_equals_the_whole(out, name):
     one, several = ([own[-1] for own in results(out, each)] for each in (name, f"{name}-parts"))
     assert several[0]["grad_norm"] == pytest.approx(one[0]["grad_norm"], rel=1e-3)
     assert sum(r["loss"] for r in several) == pytest.approx(sum(r["loss"] for r in one), rel=1e-3)
-    saved, later = (tensors(out / f"{name}-parts.{each}") for each in ("state", "state-between"))
+    saved, later = (tensors(out / f"{name}-stop.{each}") for each in ("state", "state-between"))
     assert all(torch.equal(later[key], tensor) for key, tensor in saved.items())
 
 
