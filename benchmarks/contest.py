@@ -77,9 +77,14 @@ def run_slurmrl(
             run.submission(1).request_stop(now=True)
             process.wait(60)
 
+    def enough_without_restart(result: Result) -> bool:
+        if run.attempt(2).folder.exists():
+            raise ContenderFailed(f"{folder.name} restarted:\n{tail(folder / 'output.log', 40)}")
+        return enough(result)
+
     try:
         with _started(folder, command, run.attempt(1).metrics, installation, stop) as finish:
-            return finish(enough)
+            return finish(enough_without_restart)
     finally:
         for heavy in (run.weights, run.checkpoints, run.export):
             shutil.rmtree(heavy, ignore_errors=True)

@@ -1,10 +1,14 @@
 """The two jobs, and each contender's best settings for them."""
 
+import math
 from dataclasses import dataclass
 
 from slurmrl.config.schema import Config
 
-CONTENDERS = ["slurmrl", "baseline", "trl", "verl-async", "verl-sync"]
+OURS = ["slurmrl", "baseline"]
+CONTENDERS = [*OURS, "trl", "verl-async", "verl-sync"]
+SHAPES = ["tiny", "Qwen3-small", "1.5B", "Qwen3-1.7B", "Qwen3-4B", "7B", "Qwen3-8B"]
+"""The dense ones with plain attention, which the limit and the peers' attention assume."""
 # Shares of the GPU. A peer's cache holds all of its sequences in flight, so none is preempted, and
 # the rest goes to its trainer, which then recomputes nothing.
 _CACHE_SHARES = {"trl": 0.2, "verl-sync": 0.2, "verl-async": 0.34}
@@ -16,9 +20,9 @@ class BenchmarkJob:
     mean_length: int | None
     """Of the geometric lengths, before the limit cuts them. With None, they all reach it."""
     overrides: list[str]
-    warm_up: int
-    stretch_steps: int
-    """The fewest steps to time together."""
+    our_steps: tuple[int, int]
+    """The fewest steps of slurmrl's warm-up, and of each timed stretch."""
+    peer_steps: tuple[int, int]
     trl_micro_batch: int
     """In samples. TRL sorts a step's samples by length, so small batches have little padding."""
     verl_micro_batch_tokens: int
@@ -29,8 +33,8 @@ JOBS = {
         "Qwen3-1.7B",
         mean_length=2500,
         overrides=["trainer.prompts_per_step=16", "rollout.max_new_tokens=8192"],
-        warm_up=1,
-        stretch_steps=1,
+        our_steps=(1, 1),
+        peer_steps=(1, 1),
         trl_micro_batch=4,
         verl_micro_batch_tokens=16384,
     ),
@@ -38,18 +42,19 @@ JOBS = {
         "1.5B",
         mean_length=None,
         overrides=[],
-        warm_up=2,
-        stretch_steps=2,
+        our_steps=(10, 4),  # release 1 watches the GPU for 15 s before it adds a worker
+        peer_steps=(2, 2),
         trl_micro_batch=64,
         verl_micro_batch_tokens=24576,
     ),
 }
 
 
-def cycle_steps(name: str, config: Config) -> int:
+def in_whole_cycles(steps: int, name: str, config: Config) -> int:
     """An asynchronous system generates several steps' samples together, so that one long step is
-    followed by short ones. Only whole cycles may be timed."""
-    return 1 if name in ("trl", "verl-sync") else config.rollout.max_staleness + 1
+    followed by short ones. Round up to whole such cycles."""
+    cycle = 1 if name in ("trl", "verl-sync") else config.rollout.max_staleness + 1
+    return cycle * math.ceil(steps / cycle)
 
 
 def peer_settings(name: str, job: BenchmarkJob, config: Config, gpu_bytes: int) -> dict:

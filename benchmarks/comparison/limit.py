@@ -45,6 +45,7 @@ class Hardware:
 class StepWork:
     """What a mean step needs in bfloat16, for a dense model with plain attention."""
 
+    samples: int
     tokens: float
     cache_bytes: float
     """Each new token reads the keys and values of all before it; a group reads its prompt once."""
@@ -72,6 +73,7 @@ class StepWork:
         pairs = own_pairs + prompt_tokens * (tokens + prompts * prompt_tokens / 2)
         products = trunk * (tokens + prompts * prompt_tokens) + head * tokens
         return cls(
+            samples=prompts * group,
             tokens=tokens,
             cache_bytes=keys_read * layers * 2 * key * 2,
             weight_bytes=2 * (trunk + head) * longest / (config.rollout.max_staleness + 1),
@@ -89,6 +91,9 @@ class StepWork:
             ),
             "the update": self.update_flops / hardware.flops,
         }
+
+    def seconds(self, hardware: Hardware) -> float:
+        return sum(self.phases(hardware).values())
 
     def overlapped_seconds(self, hardware: Hardware) -> float:
         """If memory and arithmetic were both busy all the time."""

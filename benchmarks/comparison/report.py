@@ -1,5 +1,6 @@
 """A contender's timed stretches of steps, and the lines that describe them."""
 
+import math
 import re
 from dataclasses import dataclass
 from datetime import datetime
@@ -9,6 +10,8 @@ from statistics import fmean, median
 from contest import Result
 
 from slurmrl.protocol.run.directory import Run
+
+from .limit import Hardware, StepWork
 
 PHASES = {"waiting for samples": "wait", "update": "update", "new weights": "publish"}
 OUR_METRICS = ["mfu", "rollout_idle_share", "staleness_mean", "logprob_gap"]
@@ -44,12 +47,13 @@ class Timing:
         rows = [row for _, rows in stretches for row in rows]
         step = sum(seconds for seconds, _ in stretches) / len(rows)
         phases = {n: fmean(r.get(f"{key}_seconds", 0) for r in rows) for n, key in PHASES.items()}
-        phases["the rest"] = step - sum(phases.values())
+        phases["the rest"] = max(0, step - sum(phases.values()))
         return (
             f"{self.result.name}: {spread(self.sample_rates, '.2f')} samples/s, "
             f"{spread(self.token_rates, ',.0f')} tokens/s, "
             f"{median(self.token_rates) / limit_tokens_per_second:.0%} of the limit\n"
-            f"    {len(stretches)} stretches of {self.stretch_steps} steps after {self.warm_up}; "
+            f"    steps {self.warm_up + 1} to {self.warm_up + len(rows)}, "
+            f"{self.stretch_steps} to a stretch; "
             f"mean length {fmean(row['completion_length'] for row in rows):.0f}\n"
             f"    {describe_phases(phases)}"
         )
@@ -63,6 +67,15 @@ class Timing:
         )
 
 
+def steps_before_second_worker(run: Run, result: Result) -> int:
+    """If a second worker joins slurmrl on the way, the steady state begins two steps later."""
+    logs = run.attempt(1).logs
+    for log in logs.glob("rollout-*.2.log"):
+        joined = min(_logged(logs, log.name, "generated"), default=[math.inf])[0]
+        return sum(row["time"] < joined for row in result.steps) + 2
+    return 0
+
+
 def spread(values: list[float], form: str) -> str:
     return f"{median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
 
@@ -70,6 +83,17 @@ def spread(values: list[float], form: str) -> str:
 def describe_phases(seconds: dict[str, float]) -> str:
     parts = ", ".join(f"{name} {each:.2f}" for name, each in seconds.items())
     return f"{sum(seconds.values()):.2f} s a step: {parts}"
+
+
+def describe_limit(work: StepWork, hardware: Hardware) -> str:
+    seconds = work.seconds(hardware)
+    return (
+        f"The limit, at {hardware.bytes_per_second / 1e12:.2f} TB/s and "
+        f"{hardware.flops / 1e12:.0f} TFLOP/s: {work.samples / seconds:.2f} samples/s, "
+        f"{work.tokens / seconds:,.0f} tokens/s\n"
+        f"    {describe_phases(work.phases(hardware))}\n"
+        f"    {work.overlapped_seconds(hardware):.2f} s if bytes and FLOPs fully overlapped"
+    )
 
 
 def describe_our_run(run: Run, timing: Timing) -> str:
