@@ -110,6 +110,15 @@ def test_the_same_long_job_gets_leaner_settings_on_a_smaller_gpu(workload):
     assert not plans(work, H100)  # whose 48 GiB of host memory cannot hold that optimizer
 
 
+def test_only_as_many_layers_are_recomputed_as_memory_demands(workload):
+    work = workload("Qwen3-8B", f"{NODE} rollout.nodes=1 trainer.zero_stage=2")
+    found = [plans(work, Hardware(size * GIB))[0].trainer for size in (139, 90, 84, 78)]
+    shares = [plan.activation_checkpointing for plan in found]
+    assert 0 == shares[0] < shares[1] < shares[2] < shares[3] < 1
+    assert f"checkpointing in {shares[1]:.0%} of the layers" in found[1].describe()
+    assert found[1].applied_to(work.config).trainer.recomputed_layers(36) >= 36 * shares[1]
+
+
 @pytest.mark.parametrize(("name", "size"), [("Qwen3-8B", 1), ("Qwen3-32B", 4)])
 def test_a_worker_spans_more_gpus_only_where_its_weights_crowd_out_its_cache(workload, name, size):
     work = workload(name, f"{NODE} trainer.nodes=4 rollout.nodes=1")
@@ -144,6 +153,7 @@ JOBS = st.tuples(
             {"trainer.zero_stage": 1},
             {"trainer.micro_batch_tokens": 9000, "trainer.offload_optimizer": False},
             {"trainer.activation_checkpointing": True},
+            {"trainer.activation_checkpointing": 0.3},
         ]
     ),
     st.sampled_from([H100, H200]),
