@@ -47,7 +47,7 @@ class StreamedAdamW(torch.optim.AdamW):
         if not state:
             state["step"] = torch.zeros(())
             state["exp_avg"], state["exp_avg_sq"] = (self._zeros_like(weights) for _ in range(2))
-        tensors = weights, weights.grad, state["exp_avg"], state["exp_avg_sq"]
+        tensors: Any = weights, weights.grad, state["exp_avg"], state["exp_avg_sq"]
         chunks = zip(*(t.view(-1).split(OFFLOAD_CHUNK_ELEMENTS) for t in tensors), strict=True)
         divisor = float(getattr(self, "grad_scale", 1))
         for stream, chunk in zip(cycle(self._streams), chunks, strict=False):

@@ -43,7 +43,8 @@ def causal_attention(
     """Returns the output and the normalizers. `bounds` are those of the segments' queries and of
     their keys, first on the device and then on the host."""
     inputs = [tensor.contiguous() for tensor in (query_NHD, key_KHD, value_KHD)]
-    output_NHD, normalizer_HN = _kernel(*inputs[:2], bounds, scale, window).forward(*inputs)
+    kernel = _kernel(query_NHD, key_KHD, bounds, scale, window)
+    output_NHD, normalizer_HN = kernel.forward(*inputs)
     if sinks_H is None:
         return output_NHD, normalizer_HN
     # A sink only adds to softmax's denominator, and so shrinks the output. Given that output and
@@ -58,7 +59,7 @@ def _gradients(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`tensors` are the upstream gradient, the three inputs and the two outputs."""
     tensors = [tensor.contiguous() for tensor in tensors]
-    return _kernel(*tensors[1:3], bounds, scale, window).backward(*tensors)
+    return _kernel(tensors[1], tensors[2], bounds, scale, window).backward(*tensors)
 
 
 @causal_attention.register_fake
