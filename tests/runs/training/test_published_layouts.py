@@ -38,12 +38,9 @@ def out(tmp_path_factory):
         for stage in (2, 3):
             job["trainer"] = {"zero_stage": stage, "dtype": "bfloat16"}
             actions = [("inspect",), ("before",), ("update", UNEVEN, TOKENS, LR), ("after",)]
-            actions += [
-                ("state",),
-                ("update", UNEVEN, TOKENS, LR),
-                ("load", f"{family}{stage}.state"),
-            ]
-            jobs.append(job | {"name": f"{family}{stage}", "actions": [*actions, ("restored",)]})
+            resume = [("load", f"{family}{stage}.state"), ("restored",)]
+            jobs.append(job | {"name": f"{family}{stage}", "actions": [*actions, ("state",)]})
+            jobs.append(job | {"name": f"{family}{stage}-again", "actions": resume})
     job = {"model": folder / "qwen3_5_moe", "stored_dtype": "bfloat16", "kl": 0.1, "name": "kl"}
     judge = ("annotate", [TREES[:2], TREES[2:]], ["reference", "proximal"])
     jobs.append(job | {"trainer": {"zero_stage": 3, "dtype": "bfloat16"}, "actions": [judge]})
@@ -55,7 +52,7 @@ def out(tmp_path_factory):
 @pytest.mark.parametrize("family", ON_RANKS)
 def test_two_ranks_in_bfloat16_publish_the_sources_bits_and_resume_to_their_own(out, family, stage):
     before, after, restored = (
-        tensors(out / f"{family}{stage}.{name}") for name in ("before", "after", "restored")
+        tensors(out / f"{family}{stage}{name}") for name in (".before", ".after", "-again.restored")
     )
     assert_same_bits(before, dict(read_model(unpacked(out / family), images=False)))
     torch.testing.assert_close(restored, after, rtol=0, atol=0)  # MXFP4's -0 may become 0

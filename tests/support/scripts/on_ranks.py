@@ -36,6 +36,20 @@ def save(learner, writer, folder, base=None):
     dist.barrier()
 
 
+def resume(learner, folder):
+    """The first version is published before the warm-up, which must not change it."""
+
+    def published():
+        files = storage.weight_files(learner)
+        return {name: t.clone() for _, tensors in files for name, t in tensors.items()}
+
+    restoring.restore_weights(learner, folder)
+    first = published()
+    learner.warm_up()
+    restoring.restore_moments(learner, folder)
+    torch.testing.assert_close(first, published(), rtol=0, atol=0)
+
+
 def inspect(learner):
     frozen = [learner._reference, *(learner._teachers._models if learner._teachers else [])]
     group = learner.engine.optimizer.dp_process_group
@@ -91,9 +105,7 @@ def perform(
         elif action == "inspect":
             results.append(inspect(learner))
         elif action == "load":
-            restoring.restore_weights(learner, folder / arguments[0])
-            (learner.warm_up if resumes else learner.idle_step)()
-            restoring.restore_moments(learner, folder / arguments[0])
+            resume(learner, folder / arguments[0])
         else:
             save(
                 learner,
