@@ -101,7 +101,7 @@ def sample(root: Path, shape: str, config: Config) -> None:
 @torch.no_grad()
 def measure_replay(root: Path, shape: str, overrides: list[str]) -> None:
     (root / "config.yaml").write_text("{model: {path: moe}, data: {train: x}, rewards: [exact]}")
-    usual = "rollout={router_replay: true, max_new_tokens: 1024}"
+    usual = "rollout={router_replay: true, max_new_tokens: 512}"
     config = load_config(root / "config.yaml", [usual, "trainer.compile=false", *overrides])
     spawned = multiprocessing.get_context("spawn").Process(None, sample, args=(root, shape, config))
     spawned.start()
