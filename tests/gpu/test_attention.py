@@ -45,4 +45,4 @@ def test_long_segments_give_the_same_through_cudnn(shape):
     print(f"errors {errors}, after {cudnn.call_count} calls of cuDNN")
     assert all(error < 0.02 for error in errors)
     if torch.cuda.get_device_capability()[0] == 9 and shape[2] <= 128:
-        assert cudnn.call_count >= len(segments.queries.lengths)
+        assert cudnn.call_count >= 4

@@ -21,15 +21,15 @@ def segments_of(trees, device):
 def errors_of_flash(segments, heads, key_heads, width, dtype, has_sinks=False):
     """The relative errors of the output, and of each input's gradient."""
     torch.manual_seed(0)
-    queries, keys = sum(segments.queries.lengths), sum(segments.keys.lengths)
-    shapes = [(queries, heads, width)] * 2 + [(keys, key_heads, width)] * 2
+    tokens, places = sum(segments.queries.lengths), segments.key_places_K
+    shapes = [(tokens, heads, width)] * 2 + [(tokens, key_heads, width)] * 2
     shapes += [(heads,)] if has_sinks else []
-    upstream, *tensors = (torch.randn(s, device=segments.key_places_K.device) for s in shapes)
+    upstream, *tensors = (torch.randn(s, device=places.device) for s in shapes)
 
     def results(attend, dtype):
         inputs = [tensor.bfloat16().to(dtype).requires_grad_() for tensor in tensors]
         layer = attention._Weighting(width**-0.5, None, None, inputs[3] if has_sinks else None)
-        output = attend(*inputs[:3], segments, layer)
+        output = attend(inputs[0], inputs[1][places], inputs[2][places], segments, layer)
         return output, *torch.autograd.grad(output, inputs, upstream.to(dtype))
 
     found = results(attention._flash, dtype)

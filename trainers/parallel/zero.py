@@ -231,7 +231,8 @@ def _bypass_buckets(optimizer: Any) -> None:
         optimizer.setup_buckets()  # the end of the backward pass looks into them
         if parameter.grad is not None and (size := parameter.numel()):
             place = group, 0, optimizer.get_param_id(parameter), size
-            optimizer._get_compact_grad_partition_slice(*place).add_(parameter.grad.flatten())
+            total = optimizer._get_compact_grad_partition_slice(*place)
+            _add_without_copy(total, parameter.grad.flatten())
         parameter.grad = None
 
     optimizer.process_gradients = add

@@ -36,7 +36,7 @@ def test_segments_that_their_neighbours_pad_give_the_same(has_sinks):
     def kernel(query, key, bounds, scale, window):
         return flash._OneAtATime(bounds, scale)
 
-    segments = segments_of([(30, 227, 1, 300), (1, 40), (270, 5, 9)], CPU)
+    segments = segments_of([(30, 227, 1, 300), (1, 40), (41, 3), (270, 5, 9)], CPU)
     with patch.multiple(flash, _cudnn_forward=forward, _cudnn_backward=backward, _kernel=kernel):
         assert max(errors_of_flash(segments, 2, 2, 8, torch.float32, has_sinks)) < 1e-5
 
@@ -48,7 +48,7 @@ def test_cudnn_is_for_long_answers_to_short_prompts():
     assert is_faster((128, 4096, 4096)) and is_faster((128, 8000, 300, 40))
     assert not is_faster((128, *[256] * 8)) and not is_faster((16000, *[500] * 8))
     sizes = {flash._Square(0, 0, 0, keys).size for keys in range(1, 131073, 7)}
-    assert len(sizes) < 100
+    assert len(sizes) < 200
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "nemotron_h"])

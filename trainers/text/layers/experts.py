@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from transformers.integrations.moe import _grouped_mm
 
+from ....models.experts import sort_by_expert
 from ....models.lora.layers import expert_projections, has_grouped_experts
 
 
@@ -38,11 +39,8 @@ def _replace_forward(experts: Any) -> None:
 def run_experts(experts: Any, hidden_TH: Tensor, chosen_TK: Tensor, weights_TK: Tensor) -> Tensor:
     """The weighted sum of each token's experts."""
     up, down = expert_projections(experts)
-    experts_S, order_S = chosen_TK.flatten().int().sort()
-    numbers_E = torch.arange(len(experts.down_proj), dtype=torch.int32, device=order_S.device)
-    ends_E = torch.searchsorted(experts_S, numbers_E, right=True, out_int32=True)
-    rows_S = torch.arange(order_S.shape[0], device=order_S.device)
-    rows_TK = torch.empty_like(order_S).scatter(0, order_S, rows_S).view(chosen_TK.shape)
+    count = len(experts.down_proj)
+    experts_S, order_S, ends_E, rows_TK = sort_by_expert(chosen_TK, count)
     tokens_S, weights_S1 = order_S // chosen_TK.shape[1], weights_TK.flatten()[order_S, None]
 
     def project(name: str, inputs: Tensor, bias_weights: Tensor | float) -> Tensor:
@@ -51,6 +49,7 @@ def run_experts(experts: Any, hidden_TH: Tensor, chosen_TK: Tensor, weights_TK: 
         if not experts.has_bias:
             return outputs
         # As a product, the biases' gradients add up in float32.
+        numbers_E = torch.arange(count, device=inputs.device)
         picks_SE = ((experts_S[:, None] == numbers_E) * bias_weights).to(outputs.dtype)
         return outputs + picks_SE @ getattr(experts, f"{name}_bias")
 

@@ -5,9 +5,9 @@ from Hopper on. cuDNN's kernel is faster there, but takes one segment at a time.
 gets the one that suits its lengths. To the compiler the operation is opaque, so that choice never
 compiles a layer again.
 
-Shapes: N queries and K keys in S segments, H heads of width D. A segment's queries are its last
-tokens. Both kernels also give the normalizer, the log of softmax's denominator, from which the
-backward pass recomputes the weights.
+Shapes: N queries and K keys in S segments, H heads of width D. A branch's keys begin with a copy of
+its prefix's, and only the sum of the copies' gradients is the same for both kernels. Both also give
+the normalizer, the log of softmax's denominator, from which the backward pass recomputes weights.
 """
 
 import logging
@@ -23,7 +23,7 @@ from torch.nn.functional import pad
 log = logging.getLogger("slurmrl")
 aten = torch.ops.aten
 
-_CUDNN_SPEEDUP = 1.6
+_CUDNN_SPEEDUP, _LEAST_STEP = 1.5, 128
 _CALL_PAIRS = 1024**2 // 2
 """A call of cuDNN takes about as long as FlashAttention does for this many more pairs of tokens."""
 _IGNORED = 1e30
@@ -124,11 +124,13 @@ class _Square:
     prefix: int
     """How many of its keys come before its first query."""
     keys: int
+    unused_keys: int = 0
+    """How many keys just before its own belong to no square."""
 
     @property
     def size(self) -> int:
-        """cuDNN makes a plan for each size, so there are at most 16 to a doubling."""
-        step = max(256, 1 << max(0, self.keys.bit_length() - 5))
+        """cuDNN makes a plan for each size, so there are at most 32 to a doubling."""
+        step = max(_LEAST_STEP, 1 << max(0, self.keys.bit_length() - 6))
         return -(-self.keys // step) * step
 
     def like_queries(self, tensor_NHD: Tensor) -> Tensor:
@@ -159,11 +161,14 @@ class _OneAtATime:
 
     def __init__(self, bounds: list[Tensor], scale: float) -> None:
         spans = zip(*(pairwise(ends.tolist()) for ends in bounds[2:]), strict=True)
-        self._scale = scale
-        self._squares = [
-            _Square(query, key, (key_end - key) - (query_end - query), key_end - key)
-            for (query, query_end), (key, key_end) in spans
-        ]
+        self._scale, self._squares = scale, list[_Square]()
+        for (query, query_end), (key, key_end) in spans:
+            keys = key_end - key
+            square = _Square(query, key, keys - (query_end - query), keys)
+            if square.prefix and not self._squares[-1].prefix and not self._squares[-1].unused_keys:
+                # A first branch follows its prefix, whose queries need then not be surplus.
+                square = _Square(self._squares.pop().first_query, key, 0, keys, square.prefix)
+            self._squares.append(square)
 
     def is_faster(self) -> bool:
         """Not for short segments, nor where a long prefix makes most queries surplus."""
@@ -188,6 +193,9 @@ class _OneAtATime:
             outputs = square.like_queries(output), square.normalizers(normalizer)
             found = _cudnn_backward((square.like_queries(upstream), *inputs, *outputs), self._scale)
             of_queries.append(square.own_queries(found[0]))
+            if square.unused_keys:
+                of_keys.append(zeros := key.new_zeros(square.unused_keys, *key.shape[1:]))
+                of_values.append(zeros)
             of_keys.append(square.own_keys(found[1]))
             of_values.append(square.own_keys(found[2]))
         return torch.cat(of_queries), torch.cat(of_keys), torch.cat(of_values)
@@ -207,7 +215,7 @@ def _cudnn_backward(tensors: tuple[Tensor, ...], scale: float) -> tuple[Tensor, 
 def _kernel(
     query_NHD: Tensor, key_KHD: Tensor, bounds: list[Tensor], scale: float, window: int | None
 ) -> _AllAtOnce | _OneAtATime:
-    is_long = len(query_NHD) > 1024 * (len(bounds[2]) - 1) / 2
+    is_long = len(query_NHD) > 256 * len(bounds[2])  # which spares short rows the estimate
     if is_long and not window and (cudnn := _OneAtATime(bounds, scale)).is_faster():
         shapes = query_NHD.shape[1:], key_KHD.shape[1:]
         if _cudnn_agrees(query_NHD.device, *shapes):
@@ -224,16 +232,22 @@ def _cudnn_agrees(device: torch.device, query_shape: torch.Size, key_shape: torc
     """
     if torch.version.hip or torch.cuda.get_device_capability(device)[0] < 9:
         return False
-    on_host = [torch.tensor(ends, dtype=torch.int32) for ends in ([0, 40, 240], [0, 40, 280])]
+    # A prefix of 40 tokens, and branches of 200 and 10.
+    on_host = [torch.tensor(ends).int() for ends in ([0, 40, 240, 250], [0, 40, 280, 330])]
     bounds, random = [*(ends.to(device) for ends in on_host), *on_host], torch.Generator(device)
-    upstream, *inputs = (
-        torch.randn(shape, generator=random, dtype=torch.bfloat16, device=device)
-        for shape in [(240, *query_shape)] * 2 + [(280, *key_shape)] * 2
+    ranges = (0, 40), (0, 240), (0, 40), (240, 250)
+    places_K = torch.cat([torch.arange(*each, device=device) for each in ranges])
+    upstream, query, key, value = (
+        torch.randn((250, *shape), generator=random, dtype=torch.bfloat16, device=device)
+        for shape in (query_shape, query_shape, key_shape, key_shape)
     )
+    inputs = query, key[places_K], value[places_K]
 
     def both_passes(kernel: _AllAtOnce | _OneAtATime) -> list[Tensor]:
         outputs = kernel.forward(*inputs)
-        return [t.float() for t in (*outputs, *kernel.backward(upstream, *inputs, *outputs))]
+        of_query, *of_copies = kernel.backward(upstream, *inputs, *outputs)
+        sums = [torch.zeros_like(key).index_add_(0, places_K, each) for each in of_copies]
+        return [tensor.float() for tensor in (*outputs, of_query, *sums)]
 
     expected = both_passes(_AllAtOnce(bounds, 0.1, None))
     try:

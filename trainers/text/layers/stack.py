@@ -77,6 +77,7 @@ def _compile(forward: Any) -> Any:
     """All layers of a kind share the same compiled code, for any number of tokens."""
     torch._dynamo.config.suppress_errors = True  # a layer that cannot be traced warns, and runs
     torch._dynamo.config.recompile_limit = 32  # Gemma 4 has six kinds of layer
+    torch._dynamo.config.specialize_float = True  # or it finds that out, and traces all again
     known = torch._inductor.list_options()
     options: dict[str, Any] = {name: v for name, v in _COMPILER_OPTIONS.items() if name in known}
     return torch.compile(forward, dynamic=True, options=options)
