@@ -33,14 +33,18 @@ from slurmrl.rollout.engines.table import ENGINES
 from slurmrl.rollout.weights.replica import Replica
 
 DEVICE = torch.device("cuda:0")
-CONTEXT, NEW_TOKENS, TIMED_STEPS, TEMPERATURE = 2048, 160, 32, 0.4
+CONTEXT, NEW_TOKENS, TIMED_STEPS, TEMPERATURE = 2048, 160, 32, 1.0
+COMMON_TOKENS = 512
 TAILS, FULL = (4, 16, 32), 256
 Timings = dict[int, list[tuple[float, float]]]
 """By the size of the batch, each repeat's seconds for a step, and its tokens for each sequence."""
 
 
 def save_model(shape: str, folder: Path) -> None:
-    """Only the last layer and the head have experts, two of which are as wide as the MLP."""
+    """Only the last layer and the head have experts, and a token passes half the MLP's width in each.
+
+    As in text, a few tokens are common, and the last token says much about the next. Otherwise
+    there would be nothing that a head could learn in a few steps."""
     from transformers import AutoModelForCausalLM, Glm4MoeConfig
 
     vocabulary, width, mlp, layers, heads, *_ = synthetic.SHAPES[shape]
@@ -65,6 +69,8 @@ def save_model(shape: str, folder: Path) -> None:
         head.enorm, head.hnorm, last = (torch.nn.RMSNorm(width) for _ in range(3))
         head.shared_head = torch.nn.ModuleDict({"norm": last})
         head.eh_proj = torch.nn.Linear(2 * width, width, bias=False)
+    model.model.embed_tokens.weight.data.normal_(0, 16)
+    model.lm_head.weight.data.zero_()[3:COMMON_TOKENS].normal_(0, 5 / width**0.5)
     model.config.num_hidden_layers = layers
     model.bfloat16().save_pretrained(folder)
 
@@ -82,7 +88,7 @@ def start_engine(folder: Path, config: Config) -> Engine:
 
 
 def begin(engine: Engine, sequences: int, prompts: int, tokens: int) -> list[list[int]]:
-    ids = np.random.randint(2000, size=(prompts, CONTEXT)).tolist()
+    ids = np.random.randint(3, COMMON_TOKENS, size=(prompts, CONTEXT)).tolist()
     for key, prompt in enumerate(ids):
         engine.add(
             Request(key, prompt, [0] * (sequences // prompts), TEMPERATURE, max_tokens=tokens)
@@ -199,7 +205,7 @@ def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=synthetic.SHAPES, default="Qwen3-1.7B")
     parser.add_argument("--draft-tokens", type=int, choices=range(1, 4), default=2)
-    parser.add_argument("--steps", type=int, default=45, help="updates of the head")
+    parser.add_argument("--steps", type=int, default=36, help="updates of the head")
     parser.add_argument("--repeats", type=int, default=3)
     return parser.parse_args()
 

@@ -3,14 +3,30 @@
 import re
 
 import torch
-from published import auto_class
+from published import auto_class, make_published
 from published.layouts import read_tensors
+from safetensors.torch import load_file, save_file
 
 WITH_HEAD = [
     "glm4_moe", "qwen3_5", "qwen3_5_moe", "qwen3_next", "deepseek_v3", "glm4_moe_lite",
     "nemotron_h",
 ]  # fmt: skip
 _QWEN = "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm"
+
+
+def make_learnable(folder, family):
+    """A model whose next token depends much on the last, as text does, with a head that is sure of
+    its random guesses. From the usual small model, a head could learn little in a few steps."""
+    make_published(folder, family, quantization=None)
+    for path in folder.glob("*.safetensors"):
+        tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+        for name, tensor in tensors.items():
+            if re.search(r"\.(embed_tokens|embeddings)\.", name):
+                tensor *= 25
+            elif is_stored_head(name) and "norm" in name and not family.startswith("qwen"):
+                tensor += 1  # Qwen's norms add it themselves
+        save_file(tensors, path, {"format": "pt"})
+    return folder
 
 
 def is_stored_head(name):
@@ -47,8 +63,8 @@ class PlainHead:
 
     @torch.no_grad()
     def logits(self, ids):
-        """Row t predicts token t + 2."""
-        ids = torch.as_tensor(ids)[None]
+        """The head's and the policy's. Row t of each predicts token t + 2."""
+        ids = torch.tensor(ids)[None]
         hidden = self.model.get_decoder()(input_ids=ids[:, :-1]).last_hidden_state
         following = self.model.get_input_embeddings()(ids[:, 1:])
         if self.family.startswith(("glm", "deepseek")):
@@ -60,16 +76,18 @@ class PlainHead:
         ]
         joined = torch.cat(normalized, 2) @ projection.T
         states = self.decoder(inputs_embeds=joined, use_cache=False).last_hidden_state
-        return self.model.lm_head(states[0])
+        return self.model.lm_head(states[0, :-1]), self.model.lm_head(hidden[0, 1:])
 
-    def logprobs(self, trees, temperature):
-        """Of each completion's tokens but the first."""
+    def compare(self, trees, temperature):
+        """The KL and the overlap at each completion's tokens but the first."""
         found = []
         for tree in trees:
             for completion in tree.completions:
-                ids = torch.tensor([*tree.prompt_ids, *completion.token_ids])
-                scores = (self.logits(ids)[:-1] / temperature).log_softmax(1)
-                found.append(scores.gather(1, ids[2:, None])[len(tree.prompt_ids) - 1 :, 0])
+                both = self.logits([*tree.prompt_ids, *completion.token_ids])
+                q, p = (
+                    (each[len(tree.prompt_ids) - 1 :] / temperature).softmax(1) for each in both
+                )
+                found.append(torch.stack([(p * (p / q).log()).sum(1), p.minimum(q).sum(1)], 1))
         return torch.cat(found)
 
     def _read(self, name):

@@ -133,7 +133,7 @@ class Preference(Objective):
 
 
 class WithMtp(Objective):
-    """A method's loss, and the cross-entropy of the MTP head on the same tokens."""
+    """A method's loss, and the MTP head's divergence from the policy at the same tokens."""
 
     def __init__(self, method: Objective) -> None:
         super().__init__(method.config)
@@ -144,16 +144,13 @@ class WithMtp(Objective):
 
     def __call__(self, tokens: Tokens) -> LossTerms:
         terms, metrics, count = self._method(tokens)
-        drafted_T, is_drafted_T = tokens.outputs["drafted"], tokens.outputs["is_drafted"]
-        loss = -(drafted_T * is_drafted_T).sum()
+        kl_T, is_drafted_T = tokens.outputs["draft_kl"], tokens.outputs["is_drafted"]
+        loss = (kl_T * is_drafted_T).sum()
         # Only its gradient is added, so that the metric `loss` stays the method's own.
         terms["policy"] = terms["policy"] + (loss - loss.detach())
         weights_T = is_drafted_T * count / is_drafted_T.sum().clamp(min=1)
-        metrics["mtp_loss"] = -(drafted_T * weights_T).sum()
-        if not self.algorithm.is_offline:
-            # For x drawn from p, the mean of min(1, q(x) / p(x)) is how often p accepts q's draft.
-            accepted_T = (drafted_T - tokens.logprobs).clamp(max=0).exp()
-            metrics["mtp_agreement"] = (accepted_T * weights_T).sum()
+        metrics["mtp_loss"] = (kl_T * weights_T).sum()
+        metrics["mtp_agreement"] = (tokens.outputs["draft_overlap"] * weights_T).sum()
         return terms, metrics, count
 
 

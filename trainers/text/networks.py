@@ -91,7 +91,7 @@ class Trained(torch.nn.Module):
             return outputs | self._of_policy(batch, ids, entropy)
         with self._drafter.watching() as seen:
             outputs |= self._of_policy(batch, ids, entropy)
-        return outputs | self._drafter.logprobs(batch, seen)
+        return outputs | self._drafter.compare(batch, seen)
 
     def _of_policy(self, batch: MicroBatch, ids: Outputs, entropy: bool) -> Outputs:
         if ids or entropy:

@@ -70,7 +70,7 @@ def assert_head_is_exported(project):
 def test_a_run_trains_the_head_and_exports_it_under_its_own_names(tmp_path, family):
     project = Project(tiny.make_project(tmp_path, make_published(tmp_path / "source", family)))
     project.call("config.yaml", *RL, "trainer.steps=3")
-    assert all(0 < row["mtp_agreement"] < 1 < row["mtp_loss"] for row in project.steps())
+    assert all(0 < row["mtp_agreement"] < 1 and row["mtp_loss"] > 0 for row in project.steps())
     project.assert_deltas_were_served()
     assert_head_is_exported(project)
 

@@ -15,9 +15,9 @@ from unittest.mock import patch
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import numpy as np
 import torch
+from drafting import make_learnable
 from on_family import GROUP, NEW_TOKENS, PROMPTS, distance, sampled, start_pair
 from on_fp8 import publish_in_fp8
-from published import make_published
 from replaying import generate
 
 from slurmrl.config.schema import Config
@@ -30,7 +30,9 @@ TEMPERATURE = 0.3
 SETTINGS = {
     "trainer.dtype": "bfloat16",
     "trainer.compile": False,
-    "trainer.lr_scales": {"*": 0.01},
+    "trainer.lr_scales": {
+        "*": 0.0
+    },  # so the float32 copy stays the policy, and only the head gains
     "rollout.max_new_tokens": NEW_TOKENS,
     "rollout.temperature": TEMPERATURE,
     "model.images": False,
@@ -38,7 +40,7 @@ SETTINGS = {
     "mtp.lr_scale": 1.0,
     "mtp.max_sequences": GROUP * len(PROMPTS),
 }
-STEPS, ROUNDS = 30, 24
+STEPS, ROUNDS = 20, 16
 
 
 def acceptance(pair):
@@ -93,14 +95,18 @@ def check_heads_agree(pair, say):
 
     with patch.object(speculator, "propose", watch):
         trees = pair.sample(TEMPERATURE)
-    expected = [head_logprobs(pair, tree)[0].view(GROUP, NEW_TOKENS, -1) for tree in trees]
+    expected = [
+        (len(tree.prompt_ids), rows)
+        for tree in trees
+        for rows in head_logprobs(pair, tree)[0].split([len(c.token_ids) for c in tree.completions])
+    ]
     first, errors, of_others = min(number for number, _, _ in drafts), [], []
     for number, computed, logits in drafts:
-        prompt, completion = divmod(number - first, GROUP)
-        if 0 < (place := computed + 1 - len(PROMPTS[prompt])) < NEW_TOKENS:
+        prompt, rows = expected[number - first]
+        if 0 < (place := computed + 1 - prompt) < len(rows):
             found = (logits / TEMPERATURE).log_softmax(0)
-            errors.append((found - expected[prompt][completion, place]).std())
-            of_others.append((found - expected[prompt][completion, place - 1]).std())
+            errors.append((found - rows[place]).std())
+            of_others.append((found - rows[place - 1]).std())
     error, of_other = (torch.stack(each).median().item() for each in (errors, of_others))
     say(f"{len(errors)} drafts' logits are off by {error:.3f}, and the last place's {of_other:.3f}")
     assert error < of_other / 10
@@ -153,11 +159,12 @@ def check_drafts_stop_and_resume(pair, say):
         with patch.object(engine, "step", step_with_visitors):
             return gap(pair, pair.sample(TEMPERATURE))
 
-    plain = gap_with_visitors([0], NEW_TOKENS)
-    assert engine.take_usage()["drafted_tokens"] < 200  # for any that a long prompt delayed
+    engine.take_usage()
+    plain, few = gap_with_visitors([0], NEW_TOKENS), engine.take_usage()["drafted_tokens"]
     steady, changing = gap_with_visitors([], 0), gap_with_visitors([4, 12, 20], 3)
     say(f"the gap is {plain:.4f} without drafts, {steady:.4f} with, and {changing:.4f} in turns")
-    assert acceptance(pair) > 0.1 and max(steady, changing) < 1.3 * plain
+    assert few < engine.take_usage()["drafted_tokens"] / 4  # a few sequences end early
+    assert max(steady, changing) < 1.3 * plain
 
 
 def check_graphs(pair, say):
@@ -211,7 +218,7 @@ def main(folder, family, variant="plain", gpus="1", run=lambda check, *given: ch
         print(f"{family} after {time.monotonic() - started:.0f} s:", *words, flush=True)
 
     started, (settings, checks) = time.monotonic(), VARIANTS[variant]
-    model = make_published(Path(folder, "model"), family)
+    model = make_learnable(Path(folder, "model"), family)
     config = Config().with_values(SETTINGS | settings)
     pair = start_pair(Path(folder), model, config, len(PROMPTS[-1]), int(gpus))
     if config.rollout.fp8_weights:

@@ -19,6 +19,7 @@ from slurmrl.models.files import load_tokenizer_and_config
 from slurmrl.models.shape import read_shape
 from slurmrl.trainers.algorithms.objective import make_objective
 from slurmrl.trainers.algorithms.tokens import Tokens
+from slurmrl.trainers.text import mtp
 from slurmrl.trainers.text.batching import Tree, TreeCompletion
 from slurmrl.trainers.text.networks import Trained
 
@@ -35,13 +36,14 @@ def glm(tmp_path_factory):
 
 def drafted(networks, trees):
     outputs = networks(trees, {})
-    return outputs["drafted"][outputs["is_drafted"] > 0]
+    both_T2 = torch.stack([outputs["draft_kl"], outputs["draft_overlap"]], 1)
+    return both_T2[outputs["is_drafted"] > 0]
 
 
 @pytest.mark.parametrize("family", WITH_HEAD)
 def test_packed_or_padded_it_computes_the_plain_formula(tmp_path, family):
     make_published(tmp_path, family, "float32")
-    expected = PlainHead(tmp_path, family).logprobs(TREES, TEMPERATURE)
+    expected = PlainHead(tmp_path, family).compare(TREES, TEMPERATURE)
     networks = Trained(CONFIG, tmp_path, "float32", {}, CPU)
     torch.testing.assert_close(drafted(networks, TREES), expected, rtol=0, atol=2e-4)
     networks.main.stop_packing()
@@ -57,10 +59,10 @@ def test_in_an_episode_it_drafts_only_the_models_own_tokens(glm):
     episode = Tree(prompt, [TreeCompletion(rest[own], np.zeros(6), 0.0, branches=[branch])])
     networks = Trained(CONFIG, glm, "float32", {}, CPU)
     expected = drafted(networks, [whole])[own[1:] - 1]
-    torch.testing.assert_close(drafted(networks, [episode, episode]), expected.repeat(2))
+    torch.testing.assert_close(drafted(networks, [episode, episode]), expected.repeat(2, 1))
 
 
-def test_only_the_head_has_a_gradient_from_its_cross_entropy(glm):
+def test_only_the_head_has_a_gradient_from_its_loss(glm):
     trees = [
         replace(tree, completions=[replace(each, advantage=0.0) for each in tree.completions])
         for tree in TREES
@@ -71,25 +73,24 @@ def test_only_the_head_has_a_gradient_from_its_cross_entropy(glm):
     sum(terms.values()).backward()
     found = {name: each.grad.clone() for name, each in networks.named().items()}
     assert {name for name in found if found[name].any()} == set(filter(is_of_head, found))
-    networks.zero_grad()
-    (-(logprobs := drafted(networks, trees)).sum()).backward()
-    for name in filter(is_of_head, found):
-        torch.testing.assert_close(found[name], networks.named()[name].grad)
-    assert metrics["mtp_loss"].item() / count == pytest.approx(-logprobs.mean().item())
+    kl, overlap = drafted(networks, trees).mean(0).tolist()
+    assert metrics["mtp_loss"].item() / count == pytest.approx(kl)
+    assert metrics["mtp_agreement"].item() / count == pytest.approx(overlap)
 
 
-def test_the_agreement_is_the_overlap_of_the_two_distributions():
-    policy, head = np.array([0.5, 0.3, 0.2]), np.array([0.1, 0.2, 0.7])
-    ids = np.repeat([0, 1, 2], [5, 3, 2])  # as often as the policy samples them
-    tokens = Tokens([Tree(ids[:2], [TreeCompletion(ids, np.log(policy[ids]), 1.0)])], CPU)
-    outputs = {
-        "logprobs": np.log(policy[ids]),
-        "drafted": np.log(head[ids]),
-        "is_drafted": ids >= 0,
-    }
-    tokens.outputs = {name: torch.tensor(each).float() for name, each in outputs.items()}
-    _, metrics, count = make_objective(CONFIG)(tokens)
-    assert metrics["mtp_agreement"].item() / count == pytest.approx(np.minimum(policy, head).sum())
+def test_the_written_out_gradient_is_autograds(monkeypatch):
+    monkeypatch.setattr(mtp, "FRUGAL_LOGITS_CHUNK", 6 * 50)  # three tokens at a time
+    head, policy, weight = (
+        torch.randn(10, 8, requires_grad=True),
+        torch.randn(10, 8),
+        torch.randn(50, 8),
+    )
+    log_q, log_p = ((each @ weight.T / TEMPERATURE).log_softmax(1) for each in (head, policy))
+    expected = (log_p.exp() * (log_p - log_q)).sum(1)
+    found = mtp._Divergence.apply(head, policy, weight, 1 / TEMPERATURE, mtp._compare)[0]
+    upstream = torch.randn(10)
+    gradients = (torch.autograd.grad(each, head, upstream) for each in (found, expected))
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
 
 
 def check(folder, **values):
