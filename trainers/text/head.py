@@ -28,8 +28,8 @@ class Head:
         self, temperature: float, cap: float | None, fp32: bool, recomputes: bool, compiles: bool
     ) -> None:
         self.scale, self.cap, self.fp32, self.recomputes = 1 / temperature, cap, fp32, recomputes
-        self.normalizer: Any = torch.compile(_normalizer) if compiles else _normalizer
-        self.softmax_times: Any = torch.compile(_softmax_times) if compiles else _softmax_times
+        self.normalizer: Any = _compiled(_normalizer) if compiles else _normalizer
+        self.softmax_times: Any = _compiled(_softmax_times) if compiles else _softmax_times
         # Compiled, the float32 intermediates never reach memory.
         self.chunk = LOGITS_CHUNK if compiles and not recomputes else FRUGAL_LOGITS_CHUNK
 
@@ -187,6 +187,18 @@ def _over_kept(logits_TK: torch.Tensor, kept_TK: torch.Tensor) -> torch.Tensor:
 def _through_cap(gradient: torch.Tensor, logits: torch.Tensor, cap: float | None) -> torch.Tensor:
     """The gradient of the logits, given that of the capped ones."""
     return gradient * (1 - torch.tanh(logits.float() / cap).square()) if cap else gradient
+
+
+def _compiled(function: Any) -> Any:
+    """Compiled once for any number of rows, and for just this vocabulary."""
+    compiled = torch.compile(function)
+
+    def call(*arguments: Any) -> torch.Tensor:
+        for tensor in filter(torch.is_tensor, arguments):
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        return compiled(*arguments)
+
+    return call
 
 
 def _normalizer(logits_TV: torch.Tensor, scale: float, cap: float | None) -> torch.Tensor:
