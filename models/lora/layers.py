@@ -16,6 +16,7 @@ from transformers.integrations.moe import _grouped_mm
 from transformers.pytorch_utils import Conv1D
 
 from ...runtime.device import product_in_fp32
+from ..experts import sort_by_expert
 
 _RANK_MULTIPLE = 8  # a grouped product needs rows of a multiple of 16 bytes
 
@@ -173,9 +174,7 @@ def _adapt_experts(up: Any, down: Any) -> None:
     def forward(
         hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
     ) -> torch.Tensor:
-        experts_S, order_S = top_k_index.flatten().sort()
-        numbers_E = torch.arange(up.num_experts, device=order_S.device)
-        ends_E = torch.searchsorted(experts_S, numbers_E, right=True, out_int32=True)
+        experts_S, order_S, ends_E, rows_TK = sort_by_expert(top_k_index, up.num_experts)
 
         def frozen(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
             weight = getattr(experts, name := layer.parameter_name)
@@ -197,7 +196,7 @@ def _adapt_experts(up: Any, down: Any) -> None:
         inner = checkpoint(activate, *terms, use_reentrant=False, preserve_rng_state=False)
         weights_S1 = top_k_weights.flatten()[order_S, None]
         outputs_SH = torch.addcmul(change(down, inner, weights_S1), frozen(down, inner), weights_S1)
-        outputs_TKH = outputs_SH.index_select(0, order_S.argsort()).unflatten(0, top_k_index.shape)
+        outputs_TKH = outputs_SH.index_select(0, rows_TK.flatten()).unflatten(0, rows_TK.shape)
         return outputs_TKH.sum(1).to(hidden_states.dtype)
 
     experts.forward, down.forward = forward, experts.__call__
