@@ -41,7 +41,7 @@ Timings = dict[int, list[tuple[float, float]]]
 
 
 def save_model(shape: str, folder: Path) -> None:
-    """Only the last layer and the head have experts, and a token passes half the MLP's width in each.
+    """Only the last layer and the head have experts, which together work like the others' MLP.
 
     As in text, a few tokens are common, and the last token says much about the next. Otherwise
     there would be nothing that a head could learn in a few steps."""
@@ -140,7 +140,7 @@ def train_head(folder: Path, config: Config, engine: Engine, steps: int) -> None
             )
             for prompt, group in sample(engine, FULL, 2, 48)
         ]
-        (batches,) = make_micro_batches(trees, 1, 12000, learner.packs)
+        (batches,) = make_micro_batches(trees, 1, 6000, learner.packs)
         sums = learner.update(batches, FULL * 48, 1e-3 * (1 - step / (steps + 1))).sums
         if is_shown:
             print(

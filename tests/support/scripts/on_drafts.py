@@ -225,7 +225,7 @@ def main(folder, family, variant="plain", gpus="1", run=lambda check, *given: ch
         pair.publish = partial(publish_in_fp8, pair)
     pair.publish()
     say("started")
-    looks_inside = IN_THIS_PROCESS if (variant, gpus) == ("plain", "1") else []
+    looks_inside = IN_THIS_PROCESS if variant != "fp8" and gpus == "1" else []
     for check in (*looks_inside, check_acceptance_rises, *checks):
         run(check, pair, say)
     say("passed")
