@@ -1,10 +1,13 @@
 """An engine with a follower and made-up versions. As a script, it checks vLLM."""
 
+import itertools
 import os
 import sys
 import tempfile
 import time
+from collections import Counter
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -12,7 +15,7 @@ from unittest.mock import patch
 import pytest
 import tiny
 import torch
-from plain import plain_logprobs, share_kept
+from plain import per_token, plain_logprobs, share_kept
 from published import make_published
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
@@ -24,6 +27,7 @@ from slurmrl.config.schema import Config, Lora, Rollout, Trainer
 from slurmrl.models import adapters
 from slurmrl.protocol.run.directory import Facts
 from slurmrl.protocol.run.memory import WorkerPlan
+from slurmrl.protocol.weights.versions import parse_name
 from slurmrl.rollout.engines.base import Request
 from slurmrl.rollout.engines.transformers_engine import TransformersEngine
 from slurmrl.rollout.usage import Usage
@@ -88,10 +92,14 @@ class Bench:
         self.loads += is_loading
 
 
-def logprobs_under(bench, name, prompt, made):
+def model_at(bench, name):
     model = AutoModelForCausalLM.from_pretrained(bench.model, dtype="float32")
     model.load_state_dict(bench.versions[name], strict=False)
-    return plain_logprobs(model, [Tree(prompt, [made])], temperature=1)
+    return model
+
+
+def logprobs_under(bench, name, prompt, made):
+    return plain_logprobs(model_at(bench, name), [Tree(prompt, [made])], temperature=1)
 
 
 def check_tokens_in_flight(bench):
@@ -151,13 +159,68 @@ def check_early_ends_and_penalties(bench):
         finished |= {key: made for key, (made,) in engine.step()}
     lengths = {key: len(made.token_ids) for key, made in finished.items()}
     assert lengths == {"short": 3, "stopped": 5, "penalised": 12} and engine.has_room()
-    model = AutoModelForCausalLM.from_pretrained(bench.model, dtype="float32")
-    model.load_state_dict(bench.versions[name], strict=False)
+    model = model_at(bench, name)
     ids = torch.tensor((made := finished["penalised"]).token_ids)
     logits = model(torch.tensor([[*prompt, *ids]])).logits[0, len(prompt) - 1 : -1]
     counts = (seen := torch.nn.functional.one_hot(ids, logits.shape[1])).cumsum(0) - seen
     expected = (logits + (counts > 0) + 2 * counts).log_softmax(1)[range(12), ids]
     assert (expected - torch.tensor(made.logprobs)).abs().max() < TOLERANCE
+
+
+def check_bursts(bench):
+    """Each token of a burst has the log-prob and the version that it would have had alone, through
+    stop tokens, length limits, early ends, preemptions, late requests and a change of weights."""
+    from slurmrl.rollout.engines.vllm import bursts
+
+    engine, names = bench.engine, [bench.publish()]
+    bench.weights["model.norm.weight"] *= -2  # this leaves the KV cache valid
+    names.append(bench.publish(share=0))
+    bench.reach(names[0])
+    scheduler, calls = engine._core.engine_core.scheduler, itertools.count(1)
+    allocate = scheduler.kv_cache_manager.allocate_slots
+    requests = [
+        Request(key, [1, *range(3, 5 + 3 * key)], [0] * 8, 1.0, max_tokens=(100, 37, 100)[key % 3])
+        for key in range(12)
+    ]
+    requests[2] = replace(requests[2], is_done=lambda ids: len(ids) == 21)
+    finished, waiting = {}, list(requests)
+    with (
+        patch.object(engine, "_stops", [7]),
+        patch.object(bursts, "_LITTLE_WAITING", 2),
+        patch.object(bursts, "_joined", wraps=bursts._joined) as joined,
+        patch.object(scheduler, "_preempt_request", wraps=scheduler._preempt_request) as preempt,
+        patch.object(
+            scheduler.kv_cache_manager,
+            "allocate_slots",
+            lambda *a, **k: allocate(*a, **k) if next(calls) % 211 else None,
+        ),
+    ):
+        for step in itertools.count():
+            while len(waiting) > (2 if step < 6 else 0):
+                engine.add(waiting.pop(0))
+            if step == 8:
+                bench.reach(names[1])
+            finished.update(engine.step())
+            if not engine.is_busy():
+                break
+    lengths = Counter(len(call.args[0]) for call in joined.call_args_list)
+    print(f"bursts by length: {dict(lengths)}; {preempt.call_count} preemptions")
+    assert lengths[bursts.MOST_STEPS] >= 2 and preempt.call_count
+    first, seen = parse_name(names[0])[1], Counter()
+    for request in requests:
+        trees = [Tree(request.prompt_ids, finished[request.key])]
+        expected = torch.stack([plain_logprobs(model_at(bench, n), trees, 1) for n in names])
+        versions = per_token(trees, "versions").long() - first
+        error = expected[versions, range(len(versions))] - per_token(trees, "logprobs")
+        assert error.abs().max() < 2 * TOLERANCE
+        seen.update(versions.tolist())
+        for made in finished[request.key]:
+            room = scheduler.max_model_len - len(request.prompt_ids)
+            limit = 21 if request.is_done else min(request.max_tokens, room)
+            assert 7 not in made.token_ids[:-1] and len(made.token_ids) <= limit
+            assert made.token_ids[-1] == 7 or len(made.token_ids) == limit
+    assert min(seen[0], seen[1]) > 100
+    assert scheduler.kv_cache_manager.usage == 0
 
 
 def check_small_adapter(folder):
@@ -226,15 +289,15 @@ if __name__ == "__main__":
         check_small_adapter(root)
         print("vLLM passed", flush=True)
         os._exit(0)
-    running = Bench(root / "running", make_engine=vllm_engine)
+    sliding = {"family": "mistral", "sliding_window": 16} if sys.argv[2:] == ["sliding"] else {}
+    running = Bench(root / "running", make_engine=vllm_engine, **sliding)
     check_tokens_in_flight(running)
-    manager = running.engine._core.engine_core.scheduler.kv_cache_manager
-    assert manager.allocate_slots.__module__ == "slurmrl.rollout.engines.vllm.scheduler"
     if ON_GPU:
         kernel = sys.modules["vllm.v1.worker.gpu.sample.logprob"].compute_token_logprobs
         assert kernel.__module__ == "slurmrl.rollout.engines.vllm.logprobs"
     check_abort_and_sleep(running, level=1)
     check_abort_and_sleep(running, level=2)
     check_early_ends_and_penalties(running)
+    check_bursts(running)
     print("vLLM passed", flush=True)
     os._exit(0)

@@ -29,6 +29,7 @@ from ....protocol.run.memory import WorkerPlan
 from ....runtime.device import compute_dtype
 from ..base import Completion, Finished, Request, T
 from . import images as vllm_images
+from .bursts import decode_in_bursts
 from .drafting import DraftCounter, add_drafter
 from .extension import Raised, WorkerExtension, leave_signals_to_node_agent
 from .fp8 import fp8_settings
@@ -36,7 +37,6 @@ from .fp8_cache import watch_cache_scales
 from .loader import UNPACKED, adjust_config
 from .lora import adapter_settings
 from .replay import GroupRecorder, Replay, replay_settings
-from .scheduler import skip_needless_bookkeeping
 
 _CPU_CACHE_BYTES = 1 << 29
 # The batch sizes for which CUDA graphs are recorded.
@@ -112,8 +112,7 @@ class VllmEngine:
             self._engine.collective_rpc(leave_signals_to_node_agent)
         self._core, self._replay = self._engine.engine_core, Replay(self._engine, config)
         self._drafts = DraftCounter(self._core.engine_core.scheduler)
-        if not config.mtp.drafts:  # which need room beyond a step's own token
-            skip_needless_bookkeeping(self._core.engine_core.scheduler)
+        decode_in_bursts(self._core.engine_core)
         self._stops, self._max_new_tokens = facts.stop_token_ids, config.rollout.max_new_tokens
         self._frees_memory = plan.sleeps and gpu_bytes is not None
         # At level 1 vLLM keeps the weights in host memory, and at level 2 it discards them.
@@ -236,7 +235,8 @@ class VllmEngine:
 
     def sleep(self) -> bool:
         if self._frees_memory and not self._asleep:
-            self._engine.sleep(self._sleep_level)
+            # No request is left to keep, but under router replay vLLM accepts no other mode.
+            self._engine.sleep(self._sleep_level, mode="keep")
             self._asleep = True
         return not self._frees_memory or self._sleep_level == 1
 
@@ -246,19 +246,24 @@ class VllmEngine:
             self._asleep = False
 
     def _take(self, output: Any, request: Request, completion: Completion, version: int) -> bool:
-        """Adds a step's tokens, of which speculation makes several. Returns True at the end."""
-        token_ids, scores = output.new_token_ids, output.new_logprobs
+        """Adds the tokens of a step or a burst, and returns whether the completion has ended."""
+        token_ids, has_ended = output.new_token_ids, output.finish_reason is not None
         if not token_ids:
             raise RuntimeError(f"vLLM ended a request early: {output.finish_reason}")
-        last = len(token_ids) - 1 if output.finish_reason is not None else None
-        for place, token_id in enumerate(token_ids):
-            completion.token_ids.append(token_id)
-            completion.logprobs.append(scores.logprobs.item(place, 0))
-            if not self._adapter:
-                completion.versions.append(version)
-            if place == last or (request.is_done and request.is_done(completion.token_ids)):
-                return True
-        return False
+        before = len(completion.token_ids)
+        if request.is_done is None:
+            completion.token_ids += token_ids
+        else:
+            for remaining, token_id in zip(reversed(range(len(token_ids))), token_ids, strict=True):
+                completion.token_ids.append(token_id)
+                if (remaining or not has_ended) and request.is_done(completion.token_ids):
+                    has_ended = True
+                    break
+        count = len(completion.token_ids) - before
+        completion.logprobs += output.new_logprobs.logprobs[:count, 0].tolist()
+        if not self._adapter:
+            completion.versions += [version] * count
+        return has_ended
 
     def _steps_in_flight(self) -> int:
         return len(self._core.engine_core.batch_queue or ())

@@ -20,18 +20,23 @@ PRIVATE_PARTS = {
     "v1/engine/llm_engine.py:LLMEngine": "engine_core input_processor get_supported_tasks",
     "v1/engine/input_processor.py:InputProcessor": "process_inputs",
     "v1/engine/core_client.py:InprocClient": "engine_core add_request abort_requests get_output",
-    "v1/engine/core.py:EngineCore": "scheduler batch_queue",
+    "v1/engine/core.py:EngineCore": "scheduler batch_queue model_executor",
     "v1/engine/__init__.py:EngineCoreRequest": "request_id external_req_id cache_salt",
     "v1/engine/__init__.py:EngineCoreOutput": "request_id new_token_ids new_logprobs finish_reason",
-    "v1/outputs.py:LogprobsLists": "logprobs logprob_token_ids",
+    "v1/outputs.py:LogprobsLists": "logprobs logprob_token_ids cu_num_generated_tokens",
     "v1/core/sched/scheduler.py:Scheduler": (
-        "kv_cache_manager kv_cache_config make_spec_decoding_stats"
+        "kv_cache_config make_spec_decoding_stats requests max_model_len num_lookahead_tokens "
+        "_update_request_with_output"
     ),
-    "v1/core/kv_cache_manager.py:KVCacheManager": (
-        "allocate_slots cache_blocks empty_kv_cache_blocks"
+    "v1/core/sched/output.py:SchedulerOutput": "make_empty scheduled_cached_reqs",
+    "v1/core/sched/output.py:CachedRequestData": (
+        "resumed_req_ids new_block_ids num_computed_tokens num_output_tokens"
     ),
-    "v1/kv_cache_interface.py": "FullAttentionSpec",
-    "v1/request.py:Request": "status num_computed_tokens",
+    "v1/kv_cache_interface.py": "AttentionSpec",
+    "v1/request.py:Request": (
+        "num_computed_tokens num_in_flight_tokens num_output_placeholders is_prefill_chunk "
+        "append_output_token_ids"
+    ),
     "v1/worker/gpu_worker.py:Worker": "model_runner",
     "v1/worker/worker_base.py:WorkerBase": "vllm_config",
     "model_executor/layers/attention/__init__.py": "is_deferred_attention_layer",
