@@ -87,7 +87,7 @@ def test_two_ranks_and_lean_plans_give_one_ranks_gradient(tmp_path, dtype):
         assert [rank["compiles"] for rank in seen] == compiles
 
 
-@pytest.mark.parametrize("check", ["weights", "adapter"])
+@pytest.mark.parametrize("check", ["weights", "sliding", "adapter"])
 def test_vllm_on_a_gpu(tmp_path, check):
     command = [sys.executable, SUPPORT / "on_engine.py", tmp_path, check]
     assert "vLLM passed" in subprocess.check_output(command, text=True)
