@@ -20,6 +20,7 @@ import synthetic
 from contest import workspace
 from synthetic import GROUP, PROMPT_TOKENS
 
+from slurmrl.config.buffers import PREFILL_TOKENS
 from slurmrl.config.schema import Config, Rollout
 
 MODES = {
@@ -44,11 +45,11 @@ def start(options: argparse.Namespace, mode: str, folder: Path):
     os.environ.update(ENGINES["vllm"].environment({"TMPDIR": str(folder)}, 0, on_gpu))
     os.environ.update(GLOO_SOCKET_IFNAME="lo", VLLM_LOGGING_LEVEL="ERROR")
     (shape := synthetic.make_config(options.shape)).save_pretrained(folder)
-    config = Config(rollout=Rollout(engine="vllm", max_new_tokens=options.tokens, **MODES[mode]))
     prompt, new = lengths(options)
+    config = Config(rollout=Rollout(engine="vllm", max_new_tokens=new, **MODES[mode]))
     width = getattr(shape, "head_dim", shape.hidden_size // shape.num_attention_heads)
     token = 2 * shape.num_hidden_layers * shape.num_key_value_heads * width
-    tokens = max(options.sequences * (prompt + new + 32), prompt + options.tokens + 32)
+    tokens = (options.sequences + 1) * (prompt + new + 32)
     cache = tokens * token * (1 if config.rollout.fp8_cache else 2)
     facts = Facts("", 0, "bfloat16", [], None, prompt, {})
     plan = WorkerPlan(cache, sequences=options.sequences)
@@ -63,7 +64,8 @@ def lengths(options: argparse.Namespace) -> tuple[int, int]:
     if options.whole:
         return PROMPT_TOKENS, options.tokens
     # The first sequences already generate while the others' prompts are read.
-    new = REPEATS * STEPS + options.sequences + 8
+    reading = options.sequences * (PROMPT_TOKENS + options.tokens // 2) // (PREFILL_TOKENS // 2)
+    new = REPEATS * STEPS + reading + 16
     return max(1, PROMPT_TOKENS + (options.tokens - new) // 2), new
 
 
@@ -73,29 +75,36 @@ def measure(engine, options: argparse.Namespace) -> list[float]:
 
     from slurmrl.rollout.engines.base import Request
 
+    made = 0
+
+    def note(token_ids: list[int]) -> bool:
+        nonlocal made
+        made = len(token_ids)
+        return False
+
     def add(prompts: int, group: int) -> None:
-        for key in range(prompts):
+        """The last request reports its progress, which the others are never behind."""
+        for left in reversed(range(prompts)):
             prompt = torch.randint(2000, [lengths(options)[0]]).tolist()
-            engine.add(Request(key, prompt, [0] * group, 1.0))
+            engine.add(Request(left, prompt, [0] * group, 1.0, is_done=None if left else note))
 
-    def rate(steps: int) -> float:
-        started = time.monotonic()
-        for _ in range(steps):
-            engine.step()
-        return options.sequences * steps / (time.monotonic() - started)
-
+    rates = []
     if options.whole:
-        rates = []
         for _ in range(REPEATS):
+            started, tokens = time.monotonic(), 0
             add(options.sequences // GROUP, GROUP)
-            rates.append(rate(options.tokens))
-            engine.abort()
+            while engine.is_busy():
+                tokens += sum(len(c.token_ids) for _, group in engine.step() for c in group)
+            rates.append(tokens / (time.monotonic() - started))
         return rates
     add(options.sequences, 1)  # no two share a prompt, since no two answers are alike
-    last = engine._newest
-    while len(last.token_ids) < 4:
+    while made < 4:
         engine.step()
-    rates = [rate(STEPS) for _ in range(REPEATS)]
+    for _ in range(REPEATS):
+        started, goal = time.monotonic(), made + STEPS
+        while made < goal:
+            engine.step()
+        rates.append(options.sequences * STEPS / (time.monotonic() - started))
     engine.abort()
     return rates
 
