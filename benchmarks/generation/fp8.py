@@ -29,7 +29,8 @@ MODES = {
     "cache": {"fp8_cache": True},
     "both": {"fp8_weights": True, "fp8_cache": True},
 }
-STEPS, REPEATS = 25, 3
+STEPS, REPEATS = 48, 3
+SLACK = 16  # the engine may hand over a burst of tokens at once
 
 
 def start(options: argparse.Namespace, mode: str, folder: Path):
@@ -65,7 +66,7 @@ def lengths(options: argparse.Namespace) -> tuple[int, int]:
         return PROMPT_TOKENS, options.tokens
     # The first sequences already generate while the others' prompts are read.
     reading = options.sequences * (PROMPT_TOKENS + options.tokens // 2) // (PREFILL_TOKENS // 2)
-    new = REPEATS * STEPS + reading + 16
+    new = reading + SLACK + (1 + REPEATS) * SLACK + REPEATS * STEPS
     return max(1, PROMPT_TOKENS + (options.tokens - new) // 2), new
 
 
@@ -98,13 +99,13 @@ def measure(engine, options: argparse.Namespace) -> list[float]:
             rates.append(tokens / (time.monotonic() - started))
         return rates
     add(options.sequences, 1)  # no two share a prompt, since no two answers are alike
-    while made < 4:
+    while made < SLACK:
         engine.step()
     for _ in range(REPEATS):
-        started, goal = time.monotonic(), made + STEPS
-        while made < goal:
+        started, before = time.monotonic(), made
+        while made < before + STEPS:
             engine.step()
-        rates.append(options.sequences * STEPS / (time.monotonic() - started))
+        rates.append(options.sequences * (made - before) / (time.monotonic() - started))
     engine.abort()
     return rates
 
