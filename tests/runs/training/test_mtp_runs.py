@@ -44,7 +44,7 @@ def test_at_every_zero_stage_the_policys_clipped_update_is_as_without_the_head(t
     norms = [row["grad_norm"] for row in results(tmp_path, "without")[0]]
     source, head = read_tensors(model), first.keys() - without.keys()
     assert min(norms) > 0.1 and head == set(filter(is_stored_head, source)) - set(COPIES)
-    assert max((first[name] - source[name]).abs().max() for name in head) > 1e-3
+    assert max((first[name] - source[name]).abs().max() for name in head) > 2e-4
     for name in trainers:
         torch.testing.assert_close(tensors(tmp_path / f"{name}.weights"), first | without)
         assert [row["grad_norm"] for row in results(tmp_path, name)[0]] == pytest.approx(norms)

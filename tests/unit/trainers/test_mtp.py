@@ -78,6 +78,18 @@ def test_only_the_head_has_a_gradient_from_its_loss(glm):
     assert metrics["mtp_agreement"].item() / count == pytest.approx(overlap)
 
 
+@pytest.mark.full
+def test_compiled_it_gives_the_same_loss_and_gradient(glm):
+    found = []
+    for compiles in (False, True):
+        config = CONFIG.with_values({"trainer.compile": compiles})
+        networks = Trained(config, glm, "float32", {}, CPU)
+        assert networks.main.compiles == compiles
+        (both := drafted(networks, TREES))[:, 0].sum().backward()
+        found.append([both, *(p.grad for name, p in networks.named().items() if is_of_head(name))])
+    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-3)
+
+
 def test_the_written_out_gradient_is_autograds(monkeypatch):
     monkeypatch.setattr(mtp, "FRUGAL_LOGITS_CHUNK", 6 * 50)  # three tokens at a time
     head, policy, weight = (
