@@ -1,7 +1,7 @@
 """An MTP head learns to draft for a frozen model, and then decoding is timed with and without it.
 
-The model is a GLM-4.5 with random weights, so its acceptance is not a real model's. The time of a
-step does not depend on that, and gives the speed at any other acceptance.
+The model is a GLM-4.5 with random weights, so its acceptance is not a real model's. A step takes
+as long at any other, and gives each sequence 1 + drafts * acceptance tokens.
 
     python benchmarks/generation/mtp.py [--shape Qwen3-1.7B] [--draft-tokens 2] [--repeats 3]
 """
@@ -33,11 +33,10 @@ from slurmrl.rollout.engines.table import ENGINES
 from slurmrl.rollout.weights.replica import Replica
 
 DEVICE = torch.device("cuda:0")
-CONTEXT, NEW_TOKENS, TIMED_STEPS, TEMPERATURE = 2048, 160, 32, 1.0
-COMMON_TOKENS = 512
+CONTEXT, NEW_TOKENS, TIMED_TOKENS, COMMON_TOKENS = 2048, 192, 64, 512
 TAILS, FULL = (4, 16, 32), 256
 Timings = dict[int, list[tuple[float, float]]]
-"""By the size of the batch, each repeat's seconds for a step, and its tokens for each sequence."""
+"""By the size of the batch, each repeat's tokens a second, and its share of accepted drafts."""
 
 
 def save_model(shape: str, folder: Path) -> None:
@@ -90,9 +89,7 @@ def start_engine(folder: Path, config: Config) -> Engine:
 def begin(engine: Engine, sequences: int, prompts: int, tokens: int) -> list[list[int]]:
     ids = np.random.randint(3, COMMON_TOKENS, size=(prompts, CONTEXT)).tolist()
     for key, prompt in enumerate(ids):
-        engine.add(
-            Request(key, prompt, [0] * (sequences // prompts), TEMPERATURE, max_tokens=tokens)
-        )
+        engine.add(Request(key, prompt, [0] * (sequences // prompts), 1.0, max_tokens=tokens))
     return ids
 
 
@@ -132,7 +129,7 @@ def train_head(folder: Path, config: Config, engine: Engine, steps: int) -> None
                 follower.approach(name)
             engine.take_usage()
             sample(engine, max(TAILS), 8, 64)
-            counts = engine.take_usage()
+            accepted = acceptance(engine)
         trees = [
             Tree(
                 np.array(prompt),
@@ -144,7 +141,7 @@ def train_head(folder: Path, config: Config, engine: Engine, steps: int) -> None
         sums = learner.update(batches, FULL * 48, 1e-3 * (1 - step / (steps + 1))).sums
         if is_shown:
             print(
-                f"After {step} updates, {counts['accepted_tokens'] / counts['drafted_tokens']:.1%} "
+                f"After {step} updates, {accepted:.1%} "
                 f"of drafts are accepted. The trainer expects "
                 f"{sums.totals['mtp_agreement'] / sums.count:.1%} of first drafts.",
                 flush=True,
@@ -152,27 +149,36 @@ def train_head(folder: Path, config: Config, engine: Engine, steps: int) -> None
     learner.engine.destroy()
 
 
+def acceptance(engine: Engine) -> float:
+    counts = engine.take_usage()
+    return counts["accepted_tokens"] / max(1, counts["drafted_tokens"])
+
+
+def time_decoding(engine: Engine, sequences: int) -> tuple[float, float]:
+    """It counts tokens, since a step may give a sequence several."""
+    begin(engine, sequences, min(sequences, max(TAILS)), NEW_TOKENS)
+    completions = list(engine._running.values())
+
+    def tokens() -> int:
+        return sum(len(each.token_ids) for each in completions)
+
+    while min(len(each.token_ids) for each in completions) < 4:
+        engine.step()
+    engine.take_usage()
+    started, before = time.monotonic(), tokens()
+    while tokens() - before < TIMED_TOKENS * sequences:
+        engine.step()
+    found = (tokens() - before) / (time.monotonic() - started), acceptance(engine)
+    engine.abort()
+    return found
+
+
 def time_steps(engine: Engine, repeats: int) -> Timings:
-    timings: Timings = {sequences: [] for sequences in (*TAILS, FULL)}
-    for _ in range(repeats):
-        for sequences, found in timings.items():
-            begin(engine, sequences, min(sequences, max(TAILS)), NEW_TOKENS)
-            while not all(each.token_ids for each in engine._running.values()):
-                engine.step()
-            for _ in range(4):
-                engine.step()
-            engine.take_usage()
-            started = time.monotonic()
-            for _ in range(TIMED_STEPS):
-                engine.step()
-            seconds, accepted = time.monotonic() - started, engine.take_usage()["accepted_tokens"]
-            found.append((seconds / TIMED_STEPS, 1 + accepted / TIMED_STEPS / sequences))
-            engine.abort()
-    return timings
+    return {n: [time_decoding(engine, n) for _ in range(repeats)] for n in (*TAILS, FULL)}
 
 
 def measure(folder: Path, options: argparse.Namespace, drafts: int) -> Timings:
-    values = {"rollout.max_new_tokens": NEW_TOKENS, "rollout.temperature": TEMPERATURE}
+    values = {"rollout.max_new_tokens": NEW_TOKENS}
     values |= {"trainer.freeze": ["layers", "embed_tokens", "lm_head"], "trainer.compile": False}
     values |= {"mtp.train": drafts > 0, "mtp.draft_tokens": drafts, "mtp.lr_scale": 1.0}
     config = Config().with_values(values | {"trainer.activation_checkpointing": True})
@@ -191,13 +197,13 @@ def report(plain: Timings, drafted: Timings) -> None:
     def summary(values: list[float], form: str) -> str:
         return f"{median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
 
-    print("\n| Sequences | ms a step, plain | With the head | Tokens a step | Speed-up |")
+    print("\n| Sequences | Tokens a second, plain | With the head | Accepted | Speed-up |")
     print("|---|---|---|---|---|")
     for sequences, repeats in drafted.items():
-        usual = [1e3 * seconds for seconds, _ in plain[sequences]]
-        times, tokens = [1e3 * seconds for seconds, _ in repeats], [n for _, n in repeats]
-        gains = [n * median(usual) / ms for ms, n in zip(times, tokens, strict=True)]
-        cells = (summary(values, ".2f") for values in (usual, times, tokens, gains))
+        usual = [rate for rate, _ in plain[sequences]]
+        rates, shares = map(list, zip(*repeats, strict=True))
+        cells = [summary(usual, ",.0f"), summary(rates, ",.0f"), f"{median(shares):.0%}"]
+        cells.append(summary([rate / median(usual) for rate in rates], ".2f"))
         print(f"| {sequences} | {' | '.join(cells)} |", flush=True)
 
 

@@ -8,9 +8,9 @@ import sys
 
 import pytest
 import tiny
-from drafting import WITH_HEAD
 from harness import DELTAS, SUPPORT, Project
 from published import make_published
+from published.heads import WITH_HEAD
 
 
 @pytest.mark.parametrize("family", WITH_HEAD)

@@ -1,6 +1,6 @@
 """Keeping some parameters' gradients out of the norm by which DeepSpeed clips all of them.
 
-tests/unit/trainers/test_mtp.py fails when one of the private parts that are used here moves.
+tests/unit/trainers/test_mtp.py fails when a private part that is used here moves.
 """
 
 from collections.abc import Callable, Iterable

@@ -15,9 +15,9 @@ from unittest.mock import patch
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import numpy as np
 import torch
-from drafting import make_learnable
 from on_family import GROUP, NEW_TOKENS, PROMPTS, distance, sampled, start_pair
 from on_fp8 import publish_in_fp8
+from published.heads import make_learnable
 from replaying import generate
 
 from slurmrl.config.schema import Config

@@ -2,13 +2,16 @@
 
 import json
 from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from drafting import WITH_HEAD, PlainHead
 from plain import CPU, TEMPERATURE, make_trees
 from published import make_published
+from published.heads import WITH_HEAD, PlainHead
 
 from slurmrl.config.errors import BadInput
 from slurmrl.config.schema import Config
@@ -17,8 +20,10 @@ from slurmrl.models.checks import check_method_fits, settle_images
 from slurmrl.models.families.mtp import is_of_head
 from slurmrl.models.files import load_tokenizer_and_config
 from slurmrl.models.shape import read_shape
+from slurmrl.rollout.usage import Usage
 from slurmrl.trainers.algorithms.objective import make_objective
 from slurmrl.trainers.algorithms.tokens import Tokens
+from slurmrl.trainers.metrics.speed import worker_metrics
 from slurmrl.trainers.text import mtp
 from slurmrl.trainers.text.batching import Tree, TreeCompletion
 from slurmrl.trainers.text.networks import Trained
@@ -138,3 +143,21 @@ def test_a_model_without_exactly_one_head_is_refused(tmp_path):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"num_nextn_predict_layers": 2}))
     with pytest.raises(BadInput, match="2 heads in a row"):
         check(path.parent)
+
+
+def test_deepspeed_takes_each_groups_norm_where_clipping_expects():
+    """The updates themselves are compared in test_mtp_runs.py, with `-m full`."""
+    folder = Path(find_spec("deepspeed").origin).parent / "runtime/zero"
+    for file, group in (("stage_1_and_2", "params_in_partition"), ("stage3", "fp16_groups")):
+        source = "".join((folder / f"{file}.py").read_text().split())
+        assert f"self.get_grad_norm_direct(self.averaged_gradients[i],self.{group}[i]" in source
+        assert f"self.complete_grad_norm_calculation_for_cpu_offload(self.{group}[i])" in source
+
+
+def test_the_acceptance_is_over_all_workers_drafts():
+    def outcome(drafted, accepted):
+        counts = {"drafted_tokens": drafted, "accepted_tokens": accepted}
+        return SimpleNamespace(usage=Usage().take() | counts)
+
+    assert worker_metrics([outcome(10, 9), outcome(30, 1)])["mtp_acceptance"] == 0.25
+    assert "mtp_acceptance" not in worker_metrics([outcome(0, 0)])

@@ -3,9 +3,10 @@
 import re
 
 import torch
-from published import auto_class, make_published
-from published.layouts import read_tensors
 from safetensors.torch import load_file, save_file
+
+from . import auto_class, make_published
+from .layouts import read_tensors
 
 WITH_HEAD = [
     "glm4_moe", "qwen3_5", "qwen3_5_moe", "qwen3_next", "deepseek_v3", "glm4_moe_lite",

@@ -8,9 +8,9 @@ from collections import Counter
 import pytest
 import tiny
 import torch
-from drafting import WITH_HEAD, is_stored_head
 from harness import DELTAS, SUPPORT, Project
 from published import make_published
+from published.heads import WITH_HEAD, is_stored_head
 from published.layouts import read_tensors, unpacked
 from published.real_sizes import make_hollow, real_config
 from ranks import TOKENS, UNEVEN, on_ranks, results, tensors
