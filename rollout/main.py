@@ -25,15 +25,15 @@ def main(process: Process) -> None:
     assert plan is not None
     process.report(workers_per_gpu=plan.workers_per_gpu)
 
-    import torch
-    from transformers.utils.logging import disable_progress_bar
+    with process.importing():
+        import torch
+        from transformers.utils.logging import disable_progress_bar
 
-    from ..data.order import derive_seed
-    from .worker import Worker
+        from ..data.order import derive_seed
+        from .worker import Worker
 
+        import_engine(config, assignment.on_gpu)
     disable_progress_bar()
-    import_engine(config, assignment.on_gpu)
-    process.log_stage("importing")
     while plan.sleeps and ((pointer := process.pointer()) is None or pointer.turn == "trainer"):
         process.report(asleep=pointer and pointer.weights)  # the trainer has the GPU
         time.sleep(assignment.poll_seconds)

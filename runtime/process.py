@@ -7,7 +7,8 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
@@ -39,6 +40,16 @@ class Process:
         self._reported = 0.0
         self._pointer: tuple[bytes | None, Pointer | None] = (None, None)
         self._started = self._last_stage = awake_time()
+
+    @contextmanager
+    def importing(self) -> Iterator[None]:
+        """For the slow imports, which would load SciPy for object detection and audio alone.
+        Afterwards the user's own code can still import it."""
+        sys.modules.setdefault("scipy", None)  # type: ignore[arg-type]
+        yield
+        if sys.modules["scipy"] is None:
+            del sys.modules["scipy"]
+        self.log_stage("importing")
 
     def log_stage(self, stage: str) -> None:
         """Log that a stage of the start has just ended, so the log shows where the seconds go."""

@@ -27,23 +27,23 @@ def main(process: Process) -> None:
     record = run.attempt(attempt).record()
     if resumes := bool(record and record.step):
         check_ahead(run, attempt, int(os.environ["RANK"]), process.assignment.ranks)
-    device = select_device(process.assignment.on_gpu, int(os.environ["LOCAL_RANK"]))
+    with process.importing():
+        device = select_device(process.assignment.on_gpu, int(os.environ["LOCAL_RANK"]))
 
-    import torch
-    from transformers.utils.logging import disable_progress_bar
+        import torch
+        from transformers.utils.logging import disable_progress_bar
 
-    from .loop import Training
-    from .parallel.learner import Learner
-    from .parallel.ranks import RankGroup, connect, make_write_queue
-    from .sources.rollouts import RolloutSource
-    from .sources.rows import RowSource
-    from .state.writer import StateWriter
-    from .text.rollouts import TextRollouts
-    from .text.rows import TextRows
+        from .loop import Training
+        from .parallel.learner import Learner
+        from .parallel.ranks import RankGroup, connect, make_write_queue
+        from .sources.rollouts import RolloutSource
+        from .sources.rows import RowSource
+        from .state.writer import StateWriter
+        from .text.rollouts import TextRollouts
+        from .text.rows import TextRows
 
     gc.set_threshold(700)  # Python's default again, since a cycle here may hold tensors
     disable_progress_bar()
-    process.log_stage("importing")
     plan = process.assignment.memory
     assert plan.trainer is not None
     config = plan.trainer.applied_to(process.config)

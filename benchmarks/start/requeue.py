@@ -2,7 +2,7 @@
 
 python benchmarks/start/requeue.py [key=value ...] [--peer SOURCE] [--repeats 3] [--keep FOLDER]
 
-It trains for two steps, stops, and then resumes from that checkpoint again and again, each time
+It trains for a step, stops, and then resumes from that checkpoint again and again, each time
 with an empty scratch folder as on a new node. The user's cache folder is empty at first. A peer is
 another release's source, such as `git archive` gives, and runs with the same libraries.
 """
@@ -44,8 +44,8 @@ class Contender:
             paths = [str(package.parent), os.environ.get("PYTHONPATH")]
             self.variables["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 
-    def time_first_step(self, arguments: list, steps: int, stop: list[str]) -> float:
-        """Run a command for so many steps, stop it, and return the seconds to the first of them."""
+    def time_first_step(self, arguments: list, stop: list[str]) -> float:
+        """Run a command until its first step, stop it with these options, and return the time."""
         self.starts += 1
         metrics, rows = Tail(self.run.attempt(self.starts).metrics), []
         options, log = {"env": self.variables, "stderr": subprocess.STDOUT}, self.folder / "log"
@@ -55,7 +55,7 @@ class Contender:
             subprocess.Popen([*DISPATCH_JOB, *arguments], stdout=output, **options) as command,
         ):
             try:
-                while len(rows) < steps:
+                while not rows:
                     if command.poll() is not None or self.run.attempt(self.starts).failure():
                         raise SystemExit(f"{self.folder.name} failed:\n{tail(log, 40)}")
                     time.sleep(0.1)
@@ -86,13 +86,14 @@ def measure(contender: Contender, config: Path, options: argparse.Namespace) -> 
 
     name, run, times = contender.folder.name, contender.run, []
     settings = [f"run_dir={run.root}", "cluster.backend=local", "trainer.steps=1000"]
+    settings.append("checkpoint.every_steps=1000")  # so that the disk need hold only one
     try:
-        first = contender.time_first_step([config, *settings, *options.overrides], 2, [])
+        first = contender.time_first_step([config, *settings, *options.overrides], [])
         show("the first job", first)
         for _ in range(options.repeats):
             if options.cold_files:
                 contender.forget_files()
-            times.append(contender.time_first_step(["resume", run.root], 1, ["--now"]))
+            times.append(contender.time_first_step(["resume", run.root], ["--now"]))
             show("a resume", times[-1])
     finally:
         for heavy in (run.model, run.weights, run.checkpoints):
