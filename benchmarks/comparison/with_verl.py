@@ -5,17 +5,21 @@ Its settings are keys of verl's `ppo_trainer` config, and `first_step_tokens` fo
 
 import json
 import os
+import site
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from zlib import crc32
 
 from peer import PeerJob, wait_for_turn
 
-# Ray reads these as it is imported. The second keeps all of its servers on loopback.
-os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
-os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
-os.environ.setdefault("VLLM_DISABLE_COMPILE_CACHE", "0")  # verl would compile at every start
-sys.modules["trl"] = None  # where it finds TRL, verl imports a class that TRL 1.20 no longer has
+VERL = Path(find_spec("verl").origin).parent
+if "WG_BACKEND" in os.environ:  # verl's training worker, which imports this as an `external_lib`
+    sys.modules["trl"] = None  # or verl would import a class that TRL 1.20 no longer has
+    # Liger's head, which is verl's fastest, needs CUTLASS, and only a .pth file leads to that.
+    site.addsitedir(str(VERL.parent))
+    for kernel in ("RMS_NORM", "ROPE", "SWIGLU"):  # the same as TRL's, and quicker to compile
+        os.environ.setdefault(f"LIGER_KERNEL_IMPL_{kernel}", "nvidia-triton")
 
 # Our name for each of verl's metrics.
 METRICS = {
@@ -48,12 +52,12 @@ def fastest_settings(job: PeerJob) -> dict:
     model = {
         "path": job.model,
         "custom_chat_template": "{% for m in messages %}{{ m.content }}{% endfor %}",
-        "external_lib": ["varlen_attention", "with_verl"],  # its workers import these
+        "external_lib": ["varlen_attention", "with_verl"],
         "override_config": {"attn_implementation": "varlen"},
         "enable_gradient_checkpointing": False,
         "use_liger": True,
         "use_fused_kernels": True,
-        "fused_kernel_options": {"impl_backend": "triton"},
+        "fused_kernel_options": {"impl_backend": "liger"},
     }
     actor = {
         "strategy": "fsdp2",
@@ -108,40 +112,47 @@ def fastest_settings(job: PeerJob) -> dict:
 
 
 def compose_config(job: PeerJob):
-    from hydra import compose, initialize_config_module
+    """It does not import verl, so that Ray's workers can begin their imports first."""
+    from hydra import compose, initialize_config_dir
     from omegaconf import OmegaConf
-    from verl.utils.config import validate_config
 
-    with initialize_config_module("verl.trainer.config", version_base=None):
+    with initialize_config_dir(str(VERL / "trainer/config"), version_base=None):
         config = compose("ppo_trainer")
     OmegaConf.set_struct(config, False)
     config.merge_with(fastest_settings(job))
     for key, value in job.settings.items():
         OmegaConf.update(config, key, value)
     OmegaConf.resolve(config)
-    validate_config(config, use_reference_policy=False, use_critic=False)
     return config
 
 
-def start_ray(config) -> None:
+def start_ray(job: PeerJob, config) -> None:
+    """Ray's processes inherit this one's environment, some of which Ray reads on import."""
+    os.environ.update(
+        RAY_USAGE_STATS_ENABLED="0",
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # on Linux too, this keeps its servers on loopback
+        GLOO_SOCKET_IFNAME="lo",
+        NCCL_SOCKET_IFNAME="lo",
+        DIST_INIT_METHOD=f"file://{job.folder}/store",  # torch's TCP store would listen everywhere
+        TRANSFER_QUEUE_ENABLE="1",
+        # verl starts its actors one after another, and each would first import for many seconds.
+        RAY_preload_python_modules="verl.trainer.ppo.v1",
+        RAY_kill_idle_workers_interval_ms="0",
+        RAY_worker_niceness="0",  # it would be 15
+        RAY_worker_register_timeout_seconds="600",
+    )
     import ray
     from ray._private.node import Node
-    from verl.trainer.constants_ppo import get_ppo_ray_runtime_env
 
     # Even with the dashboard and usage statistics off, the dashboard's process would ask the
     # clouds' metadata addresses where it runs. verl does not need that process.
     assert hasattr(Node, "start_api_server")
     Node.start_api_server = lambda self, **unused: None
-    environment = get_ppo_ray_runtime_env(config)
-    environment["env_vars"]["TRANSFER_QUEUE_ENABLE"] = "1"
-    ray.init(
-        "local",
-        num_cpus=8,  # only a count, which must cover the actors' reservations
-        num_gpus=1,
-        object_store_memory=2**30,
-        include_dashboard=False,
-        runtime_env=environment,
-    )
+    actors = config.actor_rollout_ref.rollout.agent.num_workers + config.reward.num_workers
+    actors += config.transfer_queue.backend.SimpleStorage.num_data_storage_units
+    # Ray starts a worker for each CPU. The rest are for the queue, the router and small tasks.
+    size = {"num_cpus": actors + 4, "num_gpus": 1, "object_store_memory": 2**30}
+    ray.init("local", include_dashboard=False, **size)
 
 
 def limit_answers(server, tokens: int) -> None:
@@ -162,13 +173,15 @@ class VerlStepLog:
 
 def main(job: PeerJob) -> None:
     """What `verl.trainer.main_ppo` does, with a wait for the GPU and a log of our own."""
-    import transfer_queue
-    from verl.trainer.ppo.v1 import AgentLoopManagerTQ, get_trainer_cls
-
     first_step_tokens = job.settings.pop("first_step_tokens", None)
     config = compose_config(job)
-    os.environ["DIST_INIT_METHOD"] = f"file://{job.folder}/store"  # instead of an open port
-    start_ray(config)
+    start_ray(job, config)
+    import transfer_queue
+    import verl.workers.rollout.vllm_rollout.vllm_async_server  # noqa: F401  (before our turn)
+    from verl.trainer.ppo.v1 import AgentLoopManagerTQ, get_trainer_cls
+    from verl.utils.config import validate_config
+
+    validate_config(config, use_reference_policy=False, use_critic=False)
     transfer_queue.init(config.transfer_queue)
 
     class LoggedTrainer(get_trainer_cls(config.trainer.v1.trainer_mode)):
