@@ -41,6 +41,12 @@ def add_drafter(arguments: Any, mtp: Mtp) -> None:
     graphs.cudagraph_capture_sizes = sorted(sizes)
 
 
+def largest_drafted(settings: Any) -> int:
+    """The largest batch that gets drafts, or 0 if none does. `settings` is vLLM's `VllmConfig`."""
+    speculation = settings.speculative_config
+    return speculation.num_speculative_tokens_per_batch_size[0][1] if speculation else 0
+
+
 class DraftCounter:
     """Counts the drafted tokens that vLLM's scheduler has had verified, and the accepted ones."""
 
@@ -96,7 +102,7 @@ def _reject_last_drafts(runner: Any) -> None:
     A recurrent layer keeps a state after each draft. In a step without drafts, vLLM's DeltaNet goes
     on from the first of those, however many drafts were accepted."""
     sampler, speculation = runner.rejection_sampler, runner.vllm_config.speculative_config
-    verify, limit = sampler._verify_in_chunks, _limit(speculation)
+    verify, limit = sampler._verify_in_chunks, largest_drafted(runner.vllm_config)
     # The scheduler also cuts drafts that would pass the greatest length.
     longest = runner.model_config.max_model_len - speculation.num_speculative_tokens - 2
 
@@ -116,11 +122,6 @@ def patch_runner() -> None:
     _skip_unwanted_drafts()
 
 
-def _limit(speculation: Any) -> int:
-    """The largest batch that gets drafts."""
-    return speculation.num_speculative_tokens_per_batch_size[0][1]
-
-
 def _choose_graphs_for_both_widths() -> None:
     """A decoding step has one token of each sequence, or in a small batch the drafts too."""
     manager: Any = CudaGraphManager
@@ -138,7 +139,7 @@ def _choose_graphs_for_both_widths() -> None:
 
 def _replace_decoding_graphs(manager: Any) -> None:
     graphs, sizes = manager._capture_descs, manager.compilation_config.cudagraph_capture_sizes
-    limit = _limit(manager.vllm_config.speculative_config)
+    limit = largest_drafted(manager.vllm_config)
     # The largest batch, by its tokens for each sequence. The head's later steps have only one.
     widths = {1: manager.max_num_reqs} | {manager.decode_query_len: limit}
     decoding = [
@@ -174,13 +175,13 @@ def _skip_unwanted_drafts() -> None:
     sample = speculator.sample_draft
 
     def sample_draft(self: Any, hidden_BD: torch.Tensor, *others: Any) -> torch.Tensor:
-        if len(hidden_BD) > _limit(self.speculative_config):
+        if len(hidden_BD) > largest_drafted(self.vllm_config):
             return hidden_BD.new_zeros(len(hidden_BD), dtype=torch.int64)
         return sample(self, hidden_BD, *others)
 
     def only_in_small_batches(draft_further: Any) -> Any:
         def draft(self: Any, sequences: int, *others: Any) -> None:
-            if sequences <= _limit(self.speculative_config):
+            if sequences <= largest_drafted(self.vllm_config):
                 draft_further(self, sequences, *others)
 
         return draft
