@@ -20,6 +20,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import AttentionSpec
 
 from ....protocol.clock import awake_time
+from .drafting import largest_drafted
 
 MOST_STEPS, FEWEST_SEQUENCES = 8, 24
 # Bursts grow while the engine waits for the GPU less than the first share of its time, and shrink
@@ -34,7 +35,6 @@ def decode_in_bursts(core: Any) -> None:
     if (
         all(isinstance(cache, AttentionSpec) for cache in caches)  # it moves recurrent states
         and settings.parallel_config.world_size == 1
-        and not settings.speculative_config
         and not settings.aux_output_config.enable_return_routed_experts
     ):
         _Bursts(scheduler, core.model_executor, settings.scheduler_config.async_scheduling)
@@ -49,7 +49,9 @@ class _Bursts:
         self._sample, executor.sample_tokens = executor.sample_tokens, self._sample_tokens
         self._append = scheduler._update_request_with_output
         scheduler._update_request_with_output = self._append_tokens
-        scheduler.num_lookahead_tokens = MOST_STEPS - 1  # so that the cache has room for them
+        # So that the cache has room for a burst's tokens, as it has for drafts.
+        scheduler.num_lookahead_tokens = max(scheduler.num_lookahead_tokens, MOST_STEPS - 1)
+        self._largest_drafted = largest_drafted(scheduler.vllm_config)
         self._batch: Any = None
         self._in_flight = deque[Future[Any]]()
         self._steps, self._waited, self._since = 1, 0.0, awake_time()
@@ -86,9 +88,10 @@ class _Bursts:
         return SimpleNamespace(result=result) if non_block else result()
 
     def _append_tokens(self, request: Any, token_ids: list[int], is_stale: bool = False) -> Any:
-        """vLLM would look for the end after each token. A burst never passes the length limit."""
-        earlier = token_ids[:-1]
-        if not earlier or is_stale or request.sampling_params.all_stop_token_ids & {*earlier}:
+        """vLLM would look for the end after each token. Only drafts can pass the length limit."""
+        earlier, stops = token_ids[:-1], request.sampling_params.all_stop_token_ids
+        is_too_long = request.num_output_tokens + len(token_ids) > request.max_tokens
+        if not earlier or is_stale or is_too_long or stops & {*earlier}:
             return self._append(request, token_ids, is_stale)
         request.append_output_token_ids(earlier)
         if self._runs_ahead:
@@ -99,9 +102,9 @@ class _Bursts:
         """How many more times a batch can be repeated. That is never, if it holds a prompt."""
         running = batch.scheduled_cached_reqs
         only_decodes = len(running.req_ids) == batch.total_num_scheduled_tokens == len(requests)
-        if not only_decodes or running.resumed_req_ids or len(requests) < FEWEST_SEQUENCES:
+        if len(requests) < FEWEST_SEQUENCES or len(requests) <= self._largest_drafted:
             return 0
-        if any(request.is_prefill_chunk for request in requests):
+        if not only_decodes or running.resumed_req_ids or any(r.is_prefill_chunk for r in requests):
             return 0
         longest = self._scheduler.max_model_len
         left = (

@@ -70,7 +70,8 @@ def faults(family):
     if family.two_way_layers:
         yield "causal", patch.object(kind, "two_way_layers", ())
     # In the small model that shares keys, no later layer reads what a full layer makes of an image.
-    if family.two_way_layers == ("sliding_attention",) and not family.text.layers_share_keys:
+    shares_keys = getattr(family.text.config, "num_kv_shared_layers", 0)
+    if family.two_way_layers == ("sliding_attention",) and not shares_keys:
         yield "all layers", patch.object(kind, "two_way_layers", ("full_attention",))
     if family.position_axes > 1:
         yield "plain positions", patch.object(kind, "position_axes", 1)
