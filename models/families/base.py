@@ -48,11 +48,6 @@ class Family:
         return False
 
     @property
-    def layers_share_keys(self) -> bool:
-        """Whether some layers use the keys and values of earlier ones, as in Gemma 4."""
-        return bool(getattr(self.text.config, "num_kv_shared_layers", None))
-
-    @property
     def convolution_width(self) -> int:
         """That of the recurrent layers in a packed model, or 0 if it has none."""
         return 0
