@@ -45,7 +45,7 @@ class Result:
         return fmean(row[metric] for row in self.steps[after:])
 
     def median(self, metric: str, after: int = 0) -> float:
-        values = [row[metric] for row in self.steps[after:] if row[metric] is not None]
+        values = [row[metric] for row in self.steps[after:] if row.get(metric) is not None]
         return median(values) if values else float("nan")
 
 

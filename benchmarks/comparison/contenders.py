@@ -11,7 +11,7 @@ SHAPES = ["tiny", "Qwen3-small", "1.5B", "Qwen3-1.7B", "Qwen3-4B", "7B", "Qwen3-
 """The dense ones with plain attention, which the limit and the peers' attention assume."""
 # Shares of the GPU. A peer's cache holds all of its sequences in flight, so none is preempted, and
 # the rest goes to its trainer, which then recomputes nothing.
-_CACHE_SHARES = {"trl": 0.2, "verl-sync": 0.2, "verl-async": 0.34}
+_CACHE_SHARES = {"trl": 0.2, "verl-sync": 0.2, "verl-async": 0.3}
 
 
 @dataclass
