@@ -10,8 +10,8 @@ import secrets
 import shutil
 import time
 import zipfile
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -121,10 +121,12 @@ class CacheArchive:
         self.delete()
         raise UnusableArchive("they have outgrown their room")
 
-    def _open(self) -> BinaryIO:
-        _require_private(self.path.parent.stat())
-        _require_private(self.path.stat())
-        return self.path.open("rb")
+    @contextmanager
+    def _open(self) -> Iterator[BinaryIO]:
+        with self.path.open("rb") as file:
+            _require_private(self.path.parent.stat())
+            _require_private(os.fstat(file.fileno()))
+            yield file
 
     def _prune(self) -> None:
         """Delete what killed jobs left unfinished, and the stalest archives until the rest fit."""

@@ -9,6 +9,7 @@ import getpass
 import logging
 import os
 import platform
+import re
 import sys
 import threading
 from collections.abc import Iterator
@@ -34,6 +35,7 @@ _FOLDERS = {
 _LIBRARIES = ("torch", "triton", "vllm", "transformers", "fla-core")
 # Inductor's keys leave out the code behind a custom operator, such as its backward pass.
 _COMPILED_PACKAGES = ("models", "rollout", "trainers")
+_OF_KERNELS = re.compile(r"triton|inductor|dynamo|CUDA|HIP|SIG(SEGV|ILL|ABRT)")
 _PATH_BYTES = 72  # enough for any scratch folder that the keeper makes
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS, _CLOSING_SECONDS = 10.0, 600.0, 20.0
 
@@ -96,7 +98,7 @@ class CompilerCache:
         """
         if failure.kind in ("peer", "memory", "room"):
             return
-        is_suspect = failure.kind == "raised" or self._has_failed or not self._has_worked
+        is_suspect = self._has_failed or not self._has_worked or _OF_KERNELS.search(failure.message)
         self._has_failed = True
         if is_suspect and self._unpacked.exists() and not self._distrusted.exists():
             log.warning("the %s goes on without the kernels that earlier jobs compiled", self._role)

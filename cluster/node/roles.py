@@ -1,12 +1,14 @@
 """Watches a node's processes. Its ranks fail and restart together, and its workers one by one."""
 
 import logging
+from contextlib import suppress
 from pathlib import Path
 
 from ...config.schema import Cluster
 from ...protocol.exchange import outcomes
 from ...protocol.exchange.mailbox import Status
 from ...protocol.exchange.tickets import attempt_of
+from ...protocol.files import Damaged
 from ...protocol.run.attempt import Attempt, Failure
 from ...protocol.run.directory import Run
 from .child import Child, stop_all
@@ -25,10 +27,16 @@ class Ranks:
         self.failure: Failure | None = None
         self.is_training = False
         self.cache = CompilerCache(scratch, "trainer")
+        self._attempt: Attempt | None = None
 
     def reset_for(self, attempt: Attempt) -> list[Child]:
         """Stop the ranks, and return those to start for `attempt`: all of them, or none."""
         stop_all(self.children, with_stacks=True)
+        if self._attempt and self.children and (not self.failure or self.failure.kind == "peer"):
+            with suppress(Damaged):  # another node may just have met a bad kernel sooner
+                if failure := self._attempt.failure():
+                    self.cache.note_failure(failure)
+        self._attempt = attempt
         self.failure, self.is_training = None, False
         for child in self.children:
             earlier = child.mailbox.assignment()

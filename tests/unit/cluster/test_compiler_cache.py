@@ -23,9 +23,10 @@ from slurmrl.cluster.node.cache_archive import (
 from slurmrl.cluster.node.compiler_cache import CompilerCache, compiler_variables
 from slurmrl.cluster.node.environment import NodeEnvironment
 from slurmrl.cluster.node.keeper import scratch_folder
+from slurmrl.cluster.node.roles import Ranks
 from slurmrl.cluster.plan.placement import make_plan
-from slurmrl.config.schema import Config
-from slurmrl.protocol.run.attempt import Failure
+from slurmrl.config.schema import Cluster, Config
+from slurmrl.protocol.run.attempt import Attempt, Failure
 
 
 class Job:
@@ -117,7 +118,8 @@ def test_only_what_has_worked_on_the_saving_node_is_kept_and_only_for_its_like(
 @pytest.mark.parametrize(
     ("kinds", "has_worked", "is_dropped"),
     [
-        (["raised"], True, True),
+        (["raised in triton/compiler.py"], True, True),
+        (["raised"], True, False),
         (["killed"], False, True),
         (["fatal"], False, True),
         (["killed", "killed"], True, True),
@@ -134,9 +136,20 @@ def test_a_failure_that_an_entry_may_have_caused_drops_them_all(
     if has_worked:
         failing.cache.note_progress()
     for kind in kinds:
-        failing.cache.note_failure(Failure("it failed", kind))
+        failing.cache.note_failure(Failure(kind, kind.split()[0]))
     assert failing.end(has_worked=False) == (set() if is_dropped else {"a"})
     assert len(archives(root)) == (0 if is_dropped else 1)
+
+
+def test_ranks_also_drop_them_after_another_nodes_failure(job, root):
+    job().compile("a").end()
+    other = job().wait_for_unpacking()
+    ranks, first = Ranks(["rank"], other.scratch, Cluster()), Attempt(root, 1)
+    ranks.cache = other.cache
+    ranks.reset_for(first)
+    first.record_failure(Failure("a rank on the first node failed"))
+    ranks.reset_for(Attempt(root, 2))
+    assert other.end(has_worked=False) == set()
 
 
 @pytest.mark.parametrize("fault", ["cut", "flipped", "empty", "escaping", "writable", "folder"])
