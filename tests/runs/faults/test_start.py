@@ -14,6 +14,13 @@ if "slurmrl.trainers.main" in sys.orig_argv:
     from slurmrl.models.tensors.layout import Layout
     del Layout.read, Layout.read_part
 """
+# The agent has seen a checkpoint, but the trainer finds none.
+NO_CHECKPOINT = """
+import sys
+if "slurmrl.trainers.main" in sys.orig_argv:
+    from slurmrl.trainers.state import saver
+    saver.find_lineage = lambda run, before: None
+"""
 # The trainer compiles only once a worker has delivered, and so waits for ever if none can.
 ROLLOUTS_FIRST = """
 import sys, time
@@ -68,3 +75,12 @@ def test_a_resume_compiles_nothing_and_gets_past_kernels_that_are_bad(project, t
     assert [row["attempt"] for row in project.steps()] == [1, 2, 4]
     project.call("resume", "run", "trainer.steps=4")
     assert "fx graph cache miss" not in trainer_log(5) and project.steps()[-1]["attempt"] == 5
+
+
+def test_a_model_that_expected_a_checkpoint_never_trains_without_one(trained, tmp_path):
+    shutil.copytree(trained.run.root, tmp_path / "run")
+    project = Project(tmp_path)
+    project.inject(NO_CHECKPOINT)
+    failed = project.call("resume", "run", "trainer.steps=13", "cluster.max_restarts=0", expect=1)
+    assert "was to come from a checkpoint, but there is none" in failed.stderr
+    assert project.status()["checkpoint_step"] == 12
