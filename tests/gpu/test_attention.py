@@ -5,8 +5,13 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
-from attending import errors_of_flash, segments_of
-from plain import assert_same_loss_and_gradients, make_pair, make_trees
+from plain import (
+    assert_same_loss_and_gradients,
+    errors_of_flash,
+    make_pair,
+    make_trees,
+    segments_of,
+)
 
 from slurmrl.trainers.text.agreement import confirm
 from slurmrl.trainers.text.batching import Tree, TreeCompletion

@@ -5,8 +5,14 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from attending import errors_of_flash, segments_of
-from plain import CPU, assert_same_loss_and_gradients, make_pair, make_trees
+from plain import (
+    CPU,
+    assert_same_loss_and_gradients,
+    errors_of_flash,
+    make_pair,
+    make_trees,
+    segments_of,
+)
 
 from slurmrl.models.lora.layers import has_grouped_experts
 from slurmrl.trainers.parallel import optimizer, zero
