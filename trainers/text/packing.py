@@ -30,7 +30,6 @@ class Runs:
     """Runs that follow one another in a tensor."""
 
     lengths: list[int]
-    longest: int
     on_host: torch.Tensor
     """Where each begins, and then where the last ends."""
     on_device: torch.Tensor
@@ -130,8 +129,7 @@ def upload(arrays: list[np.ndarray], dtype: type, device: torch.device) -> torch
 def _runs_of(runs: list[np.ndarray], device: torch.device) -> Runs:
     lengths = [len(run) for run in runs]
     ends = np.cumsum([0, *lengths], dtype=np.int32)
-    longest = max(lengths, default=0)
-    return Runs(lengths, longest, torch.from_numpy(ends), upload([ends], np.int32, device))
+    return Runs(lengths, torch.from_numpy(ends), upload([ends], np.int32, device))
 
 
 def _windows(history: np.ndarray, segment: np.ndarray, width: int) -> np.ndarray:
