@@ -75,7 +75,7 @@ class Answered(Generic[Answer]):
 
 
 @dataclass
-class _Progress:
+class _BlockProgress:
     """How far a block has come."""
 
     started: float
@@ -99,7 +99,7 @@ class TextProducer(ABC, Generic[Answer]):
         self._rewards = RewardPool(
             config, int(os.environ["OMP_NUM_THREADS"]), outlasts_outages=True
         )
-        self._progress: dict[Block, _Progress] = {}
+        self._progress: dict[Block, _BlockProgress] = {}
 
     @abstractmethod
     def _add(self, problem: Problem) -> None:
@@ -129,7 +129,7 @@ class TextProducer(ABC, Generic[Answer]):
         return self._engine.has_room()
 
     def start(self, block: Block) -> None:
-        self._progress[block] = _Progress(awake_time())
+        self._progress[block] = _BlockProgress(awake_time())
         for ticket in block.tickets:
             self._add(self._problem(block, ticket))
 

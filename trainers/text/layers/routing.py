@@ -158,7 +158,9 @@ class _Router:
     ) -> None:
         """A family that is not in the table may weigh its experts in a way of its own."""
         ours_NK = self._family.gates(self._module, logits_NE, chosen_NK)
-        if not torch.allclose(ours_NK.float(), gates_NK.float(), rtol=0.02, atol=1e-3, equal_nan=True):
+        if not torch.allclose(
+            ours_NK.float(), gates_NK.float(), rtol=0.02, atol=1e-3, equal_nan=True
+        ):
             name = type(self._module).__name__
             raise Fatal(f"rollout.router_replay: it is unknown how {name} weighs its experts")
 
