@@ -37,7 +37,8 @@ class Contender:
     ) -> None:
         self.name, self._options, self._path, self._hardware = name, options, config_path, hardware
         self.folder, self._job = config_path.parent / name, JOBS[options.job]
-        self._overrides = [*self._job.overrides, "trainer.steps=9999", *options.overrides]
+        endless = ["trainer.steps=9999", "checkpoint.every_steps=9999"]  # with no saves to time
+        self._overrides = [*self._job.overrides, *endless, *options.overrides]
         if name in OURS:
             self._overrides += options.settings[name]
         self.config = load_config(config_path, self._overrides)

@@ -98,7 +98,9 @@ def start(name: str, model: Path) -> tuple[Learner, list[Tree]]:
     work = synthetic.workload(model, config, gpus=int(on_gpu))
     plan = plans(work, Hardware(gpu_bytes(device)))[0].trainer
     learner = Learner(plan.applied_to(config), model, "bfloat16", device)
+    estimate = (plan.gpu_bytes - plan.parts.get("runtime", 0)) / 2**30
     print(f"{name} started in {time.monotonic() - started:.0f} s, with {plan.describe()}")
+    print(f"Its tensors are planned to take {estimate:.1f} GiB, publishing included")
     return learner, make_trees(learner.model.config.vocab_size, prompts, group, tokens)
 
 
