@@ -12,7 +12,6 @@ from ..config.schema import Config
 from ..protocol.run.directory import Run
 from ..runtime.process import Process, serve
 from .engines.table import import_engine, start_engine
-from .headroom import Headroom
 
 if TYPE_CHECKING:
     from .engines.base import TokenGenerator
@@ -23,10 +22,8 @@ def main(process: Process) -> None:
     assignment, config, run = process.assignment, process.config, process.run
     plan = assignment.memory.worker
     assert plan is not None
-    process.report(workers_per_gpu=plan.workers_per_gpu)
 
     with process.importing():
-        import torch
         from transformers.utils.logging import disable_progress_bar
 
         from ..data.order import derive_seed
@@ -40,13 +37,12 @@ def main(process: Process) -> None:
     if plan.sleeps:
         process.log_stage("waiting for the GPU")
     process.report(asleep=None)
-    headroom = Headroom(torch.cuda.utilization) if plan.has_room_for_second else None
     seed = derive_seed(config.seed, assignment.name, assignment.attempt, assignment.starts)
     engine = start_engine(run.model, config, run.facts, seed, assignment.on_gpu, plan)
     process.log_stage("starting the engine")
     producer = make_producer(config, run, run.data, engine)
     process.log_stage("loading the tokenizer and the rewards")
-    worker = Worker(process, engine, producer, plan.sleeps, headroom)
+    worker = Worker(process, engine, producer, plan.sleeps)
     gc.freeze()  # so that collections during decoding skip the objects of all the imports
     worker.run()
 

@@ -17,7 +17,6 @@ from ..protocol.weights.versions import parse_name
 from ..runtime.process import Process
 from ..tracking.trace import traced
 from .engines.base import Engine
-from .headroom import Headroom
 from .producer import Producer
 from .usage import Usage
 from .weights.adapter_follower import AdapterFollower
@@ -32,17 +31,10 @@ _SLICE_SECONDS, _STAGING_SLICE_SECONDS, _TRACED_SLICE_SECONDS = 0.02, 0.005, 0.3
 class Worker:
     """Serves the tickets that the trainer's pointer offers, until its process is killed."""
 
-    def __init__(
-        self,
-        process: Process,
-        engine: Engine,
-        producer: Producer,
-        sleeps: bool,
-        headroom: Headroom | None = None,
-    ) -> None:
+    def __init__(self, process: Process, engine: Engine, producer: Producer, sleeps: bool) -> None:
         """A worker that `sleeps` frees its GPU whenever it is the trainer's turn."""
         self.process, self.engine, self.producer, self.sleeps = process, engine, producer, sleeps
-        self.usage, self.headroom = Usage(), headroom
+        self.usage = Usage()
         assignment = process.assignment
         is_first = assignment.name == f"rollout-{assignment.worker_nodes[0]}-0"
         self.steps_to_trace = set(process.config.tracking.profile_steps if is_first else ())
@@ -97,9 +89,6 @@ class Worker:
             until = awake_time() + (_TRACED_SLICE_SECONDS if is_traced else seconds)
             while self.producer.generating and awake_time() < until:
                 self.producer.step()
-        # The first blocks do not count: the trainer still compiles, and leaves the GPU idle.
-        if self.headroom and self.process.status.delivered > 2 and self.headroom.is_found():
-            self.process.report(workers_per_gpu=2)
 
     def begin_attempt(self, attempt: int | None) -> None:
         """Drops all work and weights, since a restarted trainer wants none of the old ones."""

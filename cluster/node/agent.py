@@ -224,7 +224,9 @@ class NodeAgent:
             self.workers.failure = Failure(self.memory.why_no_workers(), "memory")
         elif before is None or before.worker != plan.worker:
             node = self.plan.with_tensor_parallel(plan.tensor_parallel).nodes[self.options.node]
-            self.workers.replace([f"rollout-{self.name}-{i}" for i in range(len(node.workers))])
+            firsts = [f"rollout-{self.name}-{i}" for i in range(len(node.workers))]
+            further = range(2, plan.worker.workers_per_gpu + 1) if plan.worker else ()
+            self.workers.replace(firsts + [f"{name}.{n}" for n in further for name in firsts])
 
     def _supervise_workers(self) -> None:
         if out_of_memory := self.workers.check():

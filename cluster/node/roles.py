@@ -70,7 +70,6 @@ class Workers:
     ) -> None:
         self._module, self._scratch, self._cluster = _MODULES[role], scratch, cluster
         self._run, self.cache = run, CompilerCache(scratch, role)
-        self._planned = names
         self.children: list[Child] = []
         self.failure: Failure | None = None
         """Why a worker was given up, if one was."""
@@ -106,9 +105,6 @@ class Workers:
 
         A plain restart would not help that one, so the caller must replace it or give it up.
         """
-        per_gpu = len(self.children) // max(1, len(self._planned))
-        if any(child.status.workers_per_gpu > per_gpu for child in self.children):
-            self._add([f"{name}.{per_gpu + 1}" for name in self._planned])
         for child, failures in list(self._active.items()):
             failure = child.check()
             if child.status.delivered and not failure:
@@ -149,7 +145,7 @@ class Workers:
         self.stop("its memory plan changed")
         for child in self.children:  # or a new one would begin with its predecessor's last status
             child.mailbox.report(Status())
-        self.children, self.failure, self._planned = [], None, names
+        self.children, self.failure = [], None
         self._add(names)
 
     def _responsive(self) -> list[Child]:

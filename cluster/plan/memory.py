@@ -28,7 +28,7 @@ _CUTS = (0.15, 0.3, 0.5)
 _RECOMPUTING, _ZERO3, _OFFLOADING = 1.3, 1.2, 2.0
 _OVERHEAD_TOKENS = 1024  # a micro-batch's fixed cost is that of so many more tokens
 _TRAINER_SHARE = 0.3  # of a step's time, where the roles share GPUs
-_TAKING_TURNS, _SECOND_WORKER = 1.25, 0.9
+_TAKING_TURNS = 1.25
 _TENSOR_PARALLEL = 1.15  # for each doubling
 
 
@@ -249,6 +249,5 @@ def _slowdown(work: Workload, plan: MemoryPlan) -> float:
         weights, full = worker.parts["weights"], worker_needs.full_cache(work, worker)
         generating = (1 + weights / min(worker.cache_bytes, full)) / (1 + weights / full)
         generating *= _TENSOR_PARALLEL ** math.log2(worker.tensor_parallel)
-        generating *= _SECOND_WORKER if worker.has_room_for_second else 1
     step = _TRAINER_SHARE * training + (1 - _TRAINER_SHARE) * generating
     return step * _TAKING_TURNS if plan.takes_turns else step

@@ -42,17 +42,17 @@ def trainer_plan(
         "activations": _activations(work, recomputes, held),
         "logits": _logits(work, recomputes, held),
     }
+    kept_gradients = 0 if stage == 2 else update["gradients"]  # only ZeRO-2 frees them
     peak = max(
         update["gradients"] + update["activations"] + _in_backward(work, stage, recomputes, held),
         update["gradients"] + _at_end_of_update(work, stage, offloads),
-        _while_publishing(work, stage),
+        kept_gradients + _while_publishing(work, stage),
     )
     slack = _FRAGMENTATION * (sum(resting.values()) + peak)
     parts = resting | update | {"buffers": peak - sum(update.values()) + slack}
     if work.on_gpu:
         parts["runtime"] = CONTEXT_BYTES + (_NCCL_BYTES if work.placement.ranks > 1 else 0)
-    # Only ZeRO-2 frees its gradients after an update.
-    kept = sum(resting.values()) + (0 if stage == 2 else update["gradients"])
+    kept = sum(resting.values()) + kept_gradients
     return TrainerPlan(
         stage,
         recomputes,

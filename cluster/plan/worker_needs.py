@@ -77,11 +77,7 @@ def _fill(
     cache = min(most, full_cache(work, bare)) if given is None else given
     if not one_sequence(work, size) <= cache <= most:
         return None
-    plan = _plan(work, size, int(cache), sleeps)
-    # Room is kept for a second only if the first, alone, would never miss it.
-    if _may_want_second(work, bare, gpu_bytes) and 2 * plan.gpu_bytes <= room:
-        return _plan(work, size, int(cache), sleeps, has_room_for_second=True)
-    return plan
+    return _plan(work, size, int(cache), sleeps)
 
 
 def _cache_of_share(work: Workload, size: int, gpu_bytes: float) -> int | None:
@@ -93,18 +89,7 @@ def _cache_of_share(work: Workload, size: int, gpu_bytes: float) -> int | None:
     return int((share * gpu_bytes - fixed) / bare.workers_per_gpu)
 
 
-def _may_want_second(work: Workload, bare: WorkerPlan, gpu_bytes: float) -> bool:
-    """Only a small model, with many sequences, leaves the GPU waiting for vLLM's scheduler."""
-    rollout = work.config.rollout
-    is_open = rollout.workers_per_gpu is None and rollout.gpu_memory is None and not bare.sleeps
-    is_small = bare.tensor_parallel == 1 and bare.gpu_bytes <= gpu_bytes / 10 < math.inf
-    is_busy = _in_flight(work, _workers(work, 1)) >= _FEWEST_SEQUENCES
-    return is_open and is_small and is_busy and work.engine.batches_continuously
-
-
-def _plan(
-    work: Workload, size: int, cache: int, sleeps: bool, has_room_for_second: bool = False
-) -> WorkerPlan:
+def _plan(work: Workload, size: int, cache: int, sleeps: bool) -> WorkerPlan:
     shape, engines = work.model, work.config.rollout.workers_per_gpu or 1
     sequences, needs = _sequences(work, size), work.cache_needs(size)
     # Tensor parallelism splits only one of an adapter's two factors, and not always the larger.
@@ -136,8 +121,6 @@ def _plan(
         "runtime": runtime,
     }
     parts = {name: math.ceil(engines * part) for name, part in per_engine.items() if part}
-    if has_room_for_second:
-        parts["second worker"] = sum(parts.values())
     parks = sleeps and _parks_weights(work, engines * weights)
     # It reads a file of weights at a time. Pinned buffers are rounded up to a power of two.
     host = PROCESS_BYTES + min(weights * size, buffers.SHARD_BYTES) + (2 * weights if parks else 0)
@@ -154,7 +137,6 @@ def _plan(
         sleeps=sleeps,
         parks_weights=parks,
         workers_per_gpu=engines,
-        has_room_for_second=has_room_for_second,
         parts=parts,
         resting_bytes=math.ceil(engines * (runtime + reward_models)),
         host_bytes=math.ceil(engines * host),
@@ -177,17 +159,10 @@ def _prefill_width(shape: Shape, layer: LayerShape, size: int) -> float:
 
 def _sequences(work: Workload, size: int) -> int:
     """How many a worker should be able to generate at once."""
-    workers = _workers(work, size) * (work.config.rollout.workers_per_gpu or 1)
-    return min(max(_in_flight(work, workers), _FEWEST_SEQUENCES), _MOST_SEQUENCES)
-
-
-def _workers(work: Workload, size: int) -> int:
-    gpus = sum(len(worker) for node in work.placement.nodes for worker in node.workers)
-    return max(1, gpus // size if gpus else work.placement.workers)
-
-
-def _in_flight(work: Workload, workers: int) -> int:
-    """How many sequences a worker may be generating at once."""
-    config = work.config
+    config, placement = work.config, work.placement
+    gpus = sum(len(worker) for node in placement.nodes for worker in node.workers)
+    workers = max(1, gpus // size if gpus else placement.workers)
+    workers *= config.rollout.workers_per_gpu or 1
     prompts = math.ceil(config.trainer.prompts_per_step / workers)
-    return (config.rollout.max_staleness + 1) * prompts * config.rollout.group_size
+    in_flight = (config.rollout.max_staleness + 1) * prompts * config.rollout.group_size
+    return min(max(in_flight, _FEWEST_SEQUENCES), _MOST_SEQUENCES)

@@ -28,8 +28,8 @@ class Rollout:
     tensor_parallel: Annotated[int | None, PER_NODE, RESUME | SCALE | EVAL] = None
     """GPUs per vLLM worker. Default: [planned](memory.md)."""
     workers_per_gpu: Annotated[int | None, PER_NODE, RESUME | SCALE] = None
-    """vLLM workers on each GPU. For a small model, vLLM's scheduler is slower than the GPU.
-    Default: 1, and a second joins if there is memory to spare and the GPU is seen to wait."""
+    """vLLM workers on each GPU. A second may help where
+    [one leaves the GPU waiting](speed.md#workers). Default: 1."""
     group_size: Annotated[int, Bounds(ge=1, le=SAMPLES_PER_PROMPT)] = 8
     """Completions per prompt."""
     max_new_tokens: Annotated[int, TOKENS, RESUME | EVAL] = 256

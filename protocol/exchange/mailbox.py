@@ -49,8 +49,6 @@ class Status:
     is_loading: bool = True
     """It is starting or reading weights, and may rightly be still for a while."""
     is_ready: bool = False
-    workers_per_gpu: int = 1
-    """How many workers should share this one's GPU. The agent starts the others."""
     step: int | None = None
     delivered: int = 0
     holding: list[str] = field(default_factory=list)

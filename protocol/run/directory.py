@@ -19,7 +19,7 @@ from .inventory import Inventory
 from .memory import MemoryPlan
 from .submission import Submission
 
-FORMAT = 3
+FORMAT = 2
 _RESERVE_BYTES, _JOB_BYTES = 1 << 20, 1 << 22
 _OWNED = re.compile(r"(\d+)-(step-|v)\d+(\.full)?")
 

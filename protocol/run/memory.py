@@ -70,10 +70,8 @@ class WorkerPlan:
     """Whether a sleeping worker keeps its weights in host memory for the next delta. If not, it
     reads the last full copy and every later delta whenever it wakes."""
     workers_per_gpu: int = 1
-    has_room_for_second: bool = False
-    """Whether memory is kept free for a second worker on each GPU, to be started on demand."""
     parts: dict[str, int] = field(default_factory=dict)
-    """The bytes that all workers hold on one GPU, with the room that is kept for a second."""
+    """The bytes that all workers hold on one GPU."""
     resting_bytes: int = 0
     """The bytes that they still hold there during an update."""
     host_bytes: int = 0

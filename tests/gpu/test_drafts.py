@@ -24,7 +24,8 @@ def test_a_whole_run_reports_its_acceptance(tmp_path):
     options += ["mtp={train: true, max_sequences: 256}", "trainer={dtype: auto, compile: false}"]
     project.call("config.yaml", *DELTAS, *options)
     names = "mtp_acceptance", "mtp_agreement", "logprob_gap"
-    accepted, agreed, gaps = ([row[name] for row in project.steps()] for name in names)
+    # Where two steps' samples are generated together, the first reports all their drafts.
+    accepted, agreed, gaps = ([r[name] for r in project.steps() if name in r] for name in names)
     print(f"accepted {accepted}, agreed {agreed}, gaps {gaps}")
-    assert min(accepted) > 0.1 and max(gaps) < 0.05
+    assert len(accepted) >= 3 and min(accepted) > 0.1 and max(gaps) < 0.05
     project.assert_deltas_were_served()

@@ -142,8 +142,8 @@ def check_abort_and_sleep(bench, level):
     while not (finished := bench.engine.step()):
         pass
     ((key, (made,)),) = finished
-    error = (logprobs_under(bench, name, prompt, made) - torch.tensor(made.logprobs)).abs().max()
-    assert key == "next" and error < TOLERANCE
+    errors = (logprobs_under(bench, name, prompt, made) - torch.tensor(made.logprobs)).abs()
+    assert key == "next" and errors.max() < TOLERANCE, errors
 
 
 def check_early_ends_and_penalties(bench):
@@ -295,9 +295,9 @@ if __name__ == "__main__":
     if ON_GPU:
         kernel = sys.modules["vllm.v1.worker.gpu.sample.logprob"].compute_token_logprobs
         assert kernel.__module__ == "slurmrl.rollout.engines.vllm.logprobs"
+    check_early_ends_and_penalties(running)  # its sequences all fit in the sliding window
     check_abort_and_sleep(running, level=1)
     check_abort_and_sleep(running, level=2)
-    check_early_ends_and_penalties(running)
     check_bursts(running)
     print("vLLM passed", flush=True)
     os._exit(0)

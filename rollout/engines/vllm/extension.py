@@ -22,10 +22,13 @@ from . import fp8_weights, loader  # noqa: F401 (they register themselves, also 
 from .drafting import patch_runner, with_drafter
 from .images import with_tower_names
 from .lora import patch_layers
+from .mends import inspect_models_in_process, schedule_windows_in_kernel
 
 # At import, since that is all of ours that vLLM's children run before they record CUDA graphs.
 patch_layers()
 patch_runner()
+inspect_models_in_process()
+schedule_windows_in_kernel()
 
 
 @dataclass(frozen=True)

@@ -80,21 +80,12 @@ def test_other_workers_take_over_from_a_stalled_one_before_it_counts_as_hung(pro
 
 
 @pytest.mark.full
-def test_a_second_worker_joins_when_the_first_finds_headroom_and_can_stand_in_for_it(project):
-    project.inject("""
-import sys
-if "slurmrl.rollout.main" in sys.orig_argv:
-    from types import SimpleNamespace
-    from slurmrl.rollout.worker import Worker
-    real = Worker.__init__
-    idle_gpu = SimpleNamespace(is_found=lambda: True)
-    Worker.__init__ = lambda *arguments: real(*arguments[:-1], idle_gpu)
-""")
+def test_a_second_worker_on_the_gpu_can_stand_in_for_the_first(project):
     second = project.run.attempt(1).logs / "rollout-node0-0.2.log"
-    options = ["cluster.node_timeout_seconds=3", "data.eval=null"]
+    options = ["cluster.node_timeout_seconds=3", "data.eval=null", "rollout.workers_per_gpu=2"]
     with project.start(*project.add_gate(8), *options) as command:
         project.allow(1)
-        first = project.processes("rollout")[0]
+        first = min(project.processes("rollout"), key=lambda process: process.pid)
         project.allow(4)
         project.wait_for("a second", lambda: second.exists() and "serving" in second.read_text())
         first.suspend()

@@ -146,6 +146,7 @@ def check_distribution(pair, say):
 def check_drafts_stop_and_resume(pair, say):
     """Each time that further sequences join, the drafts stop. No state may suffer from that."""
     engine, step = pair.engine, pair.engine.step
+    parameters = sys.modules[engine.__module__].SamplingParams
 
     def gap_with_visitors(steps, tokens):
         """Before each of those steps, more sequences join, and stay for so many tokens."""
@@ -156,14 +157,16 @@ def check_drafts_stop_and_resume(pair, say):
                 engine.add(Request(-1, [5, 6], [0] * GROUP, TEMPERATURE, max_tokens=tokens))
             return step()
 
-        with patch.object(engine, "step", step_with_visitors):
+        # If sequences could end early, the batch would become small by itself.
+        endless = patch(f"{engine.__module__}.SamplingParams", partial(parameters, ignore_eos=True))
+        with patch.object(engine, "step", step_with_visitors), endless:
             return gap(pair, pair.sample(TEMPERATURE))
 
     engine.take_usage()
     plain, few = gap_with_visitors([0], NEW_TOKENS), engine.take_usage()["drafted_tokens"]
     steady, changing = gap_with_visitors([], 0), gap_with_visitors([4, 12, 20], 3)
     say(f"the gap is {plain:.4f} without drafts, {steady:.4f} with, and {changing:.4f} in turns")
-    assert few < engine.take_usage()["drafted_tokens"] / 4  # a few sequences end early
+    assert few < engine.take_usage()["drafted_tokens"] / 4  # the last few steps may have drafts
     assert max(steady, changing) < 1.3 * plain
 
 

@@ -16,6 +16,7 @@ from slurmrl.cluster.hardware import expected_hardware, gibibytes_of_type
 from slurmrl.cluster.plan.disk import peak_disk_bytes
 from slurmrl.cluster.plan.memory import USABLE, Hardware, host_bytes_per_gpu, plans, roles_of
 from slurmrl.cluster.plan.placement import make_plan
+from slurmrl.cluster.plan.trainer_needs import trainer_plan
 from slurmrl.cluster.plan.verdict import judge
 from slurmrl.cluster.plan.workload import Workload
 from slurmrl.cluster.side_jobs.probe import Findings
@@ -37,7 +38,7 @@ NODE = "cluster.gpus_per_node=8"
 def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("hollow")
     save = runpy.run_path(str(ROOT / "benchmarks/synthetic.py"))["save_hollow_model"]
-    for name in ("1.5B", "Qwen3-4B", *RECIPES.values()):
+    for name in ("1.5B", "Qwen3-4B", "Qwen3-30B-A3B-2-layers", *RECIPES.values()):
         save(name, folder / name)
         tiny.make_tokenizer().save_pretrained(folder / name)
     (folder / "job.yaml").write_text(
@@ -99,7 +100,7 @@ def test_a_job_with_room_to_spare_gives_up_nothing(workload):
     trainer, worker = plan.trainer, plan.worker
     assert (trainer.zero_stage, trainer.micro_batch_tokens > 16384) == (2, True)
     assert not (trainer.activation_checkpointing or trainer.offload_optimizer or worker.sleeps)
-    assert worker.cache_tokens >= 2 * 32 * 8 * (128 + 256) and worker.has_room_for_second
+    assert worker.cache_tokens >= 2 * 32 * 8 * (128 + 256)
 
 
 def test_the_same_long_job_gets_leaner_settings_on_a_smaller_gpu(workload):
@@ -247,3 +248,9 @@ def test_check_shows_the_budget_of_what_cannot_fit_and_submission_refuses_it(
     refusal = project.call(*job, expect=2).stderr
     assert "the job does not fit" in refusal and refusal in shown.stderr
     assert not project.run.root.exists()
+
+
+def test_the_estimate_covers_a_measured_peak_while_zero3_publishes(workload):
+    """That is the case `experts` of benchmarks/memory.py, which took 45.75 GiB on an H200."""
+    plan = trainer_plan(workload("Qwen3-30B-A3B-2-layers"), 3, True, False, 16640)
+    assert 45.75 * GIB < plan.gpu_bytes - plan.parts["runtime"] < 1.1 * 45.75 * GIB

@@ -32,6 +32,8 @@ PRIVATE_PARTS = {
     "v1/core/sched/output.py:CachedRequestData": (
         "resumed_req_ids new_block_ids num_computed_tokens num_output_tokens"
     ),
+    "v1/attention/backends/flash_attn.py": "_get_sliding_window_configs",
+    "model_executor/models/registry.py": "_run_in_subprocess",
     "v1/kv_cache_interface.py": "AttentionSpec",
     "v1/request.py:Request": (
         "num_computed_tokens num_in_flight_tokens num_output_placeholders is_prefill_chunk "

@@ -1,8 +1,7 @@
-"""What is made of the roles' idle time: the advice in `status`, and a second worker on a GPU."""
+"""What is made of the roles' idle time: the advice in `status`."""
 
 import pytest
 
-from slurmrl.rollout.headroom import Headroom
 from slurmrl.tracking.balance import balance
 
 
@@ -32,20 +31,3 @@ def test_gpus_go_where_the_work_is(idle, workers, gpus_per_worker, bottleneck, s
 def test_there_is_no_advice_without_steps_or_without_gpus_to_move():
     assert set(balance(rows(0, 0)[:3], 8, 8, 1).values()) == {None}
     assert balance(rows(0.9, 0), 8, 8, 0)["balanced_gpus"] is None
-
-
-@pytest.mark.parametrize(
-    ("percent", "asked_at"),
-    [
-        (lambda now: 50, [59]),
-        (lambda now: 90, []),
-        (lambda now: 0 if 70 < now < 80 else 90, []),
-        (lambda now: 1 / 0, []),
-    ],
-)
-def test_a_second_worker_is_asked_for_once_if_the_gpu_keeps_waiting(percent, asked_at):
-    now, asked = 0, []
-    headroom = Headroom(lambda: percent(now), clock=lambda: now)
-    for now in range(200):
-        asked += [now] * headroom.is_found()
-    assert asked == asked_at
