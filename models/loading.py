@@ -4,7 +4,7 @@ tests/unit/models/test_transformers_insides.py fails when a private part that is
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -41,6 +41,7 @@ def load_model(
     device: torch.device = _CPU,
     restores: bool = False,
     mtp: bool = False,
+    defers: Callable[[Any], Iterable[str]] = lambda model: (),
 ) -> Any:
     """Loads a model for the trainer: without dropout, and with packed attention if it can pack.
 
@@ -51,6 +52,7 @@ def load_model(
     With `mtp`, its decoder holds its MTP head.
 
     If a checkpoint `restores` all parameters, they are zeros, and the model's `unread` names them.
+    `defers` is given the empty model, and names the parameters that `read_later` is to read.
     """
     sharding = HfDeepSpeedConfig(settings)  # transformers looks for it while it loads
     model_class, config = class_and_config(folder, scores)
@@ -65,10 +67,28 @@ def load_model(
     elif family.packs:
         options["attn_implementation"] = family.attention_setting(PACKED_ATTENTION)
     stored = open_weights(folder, _CPU if spreads else device)
-    options["dtype"] = dtype
-    model = _build(folder, model_class, config, stored, images, device, restores, mtp, **options)
+    options |= {"dtype": dtype, "restores": restores, "mtp": mtp, "defers": defers}
+    model = _build(folder, model_class, config, stored, images, device, **options)
     del sharding
     return model
+
+
+def read_later(model: Any, name: str, dim: int, index: int, count: int) -> torch.Tensor | None:
+    """One of `count` pieces of a deferred parameter, or None for one that was not deferred."""
+    if (stored := model.deferred.pop(in_files := name.replace(".base_layer", ""), None)) is None:
+        return None
+    hollow = model.get_parameter(name)
+    shape = list(getattr(hollow, "ds_shape", hollow.shape))
+    shape[dim] //= count
+    piece = torch.zeros(shape, dtype=hollow.dtype, device=hollow.device)
+    if in_files in model.unread:
+        return piece
+    if dim:  # it has a part of every row
+        return piece.copy_(
+            model.layout.read(in_files, stored, piece.dtype).chunk(count, dim)[index]
+        )
+    model.layout.read_part(in_files, stored, index * piece.numel(), piece.view(-1))
+    return piece
 
 
 def load_for_sampling(
@@ -148,6 +168,7 @@ def _build(
     device: torch.device,
     restores: bool = False,
     mtp: bool = False,
+    defers: Callable[[Any], Iterable[str]] = lambda model: (),
     **options: Any,
 ) -> Any:
     """`from_pretrained`, but for the step that fills in the weights. The model gets its `layout`.
@@ -164,8 +185,9 @@ def _build(
                 setattr(model.base_model, name, None)
         if mtp:
             add_head(model)
-        model.layout, model.unread = _layout(model, stored), set()
+        model.layout, model.unread, model.deferred = _layout(model, stored), set(), {}
         if model.layout.are_views and not settings.device_map:
+            model.deferred = dict.fromkeys(defers(model), stored)
             if restores:
                 model.unread = {name for name, p in model.named_parameters() if p.requires_grad}
             return _fill(model, stored, device, settings.dtype_plan), None
@@ -212,9 +234,9 @@ def _fill(model: Any, stored: Stored, device: torch.device, dtypes: dict[str, An
     """Reads the weights one at a time. `dtypes` has those that transformers keeps in float32."""
     held = model.state_dict(keep_vars=True)
     for name in model.layout.names():
-        tensor, is_read = held.pop(name), name not in model.unread
+        tensor, is_read = held.pop(name), name not in model.unread and name not in model.deferred
         if hasattr(tensor, "ds_id"):
-            shard = tensor.ds_tensor.data.zero_()
+            shard, tensor.ds_secondary_tensor = tensor.ds_tensor.data.zero_(), None
             if is_read:
                 start = torch.distributed.get_rank() * len(shard)
                 model.layout.read_part(name, stored, start, shard)
@@ -223,6 +245,8 @@ def _fill(model: Any, stored: Stored, device: torch.device, dtypes: dict[str, An
             is_parameter = isinstance(tensor, torch.nn.Parameter)
             if is_read:
                 tensor = model.layout.read(name, stored, dtype, device)
+            elif name in model.deferred:  # it takes no memory
+                tensor = torch.zeros((), dtype=dtype, device=device).expand(tensor.shape)
             else:
                 tensor = torch.zeros(tensor.shape, dtype=dtype, device=device)
             if is_parameter:

@@ -19,12 +19,12 @@ from .mtp import Mtp
 from .rewards import BUILTIN_REWARDS, Reward
 from .rollout import Eval, Rollout
 from .site import Cluster, Container, Tracking
-from .trainer import Checkpoint, Lora, Trainer
+from .trainer import Checkpoint, Degrees, Lora, Trainer
 
 __all__ = [
     "BUILTIN_ENVIRONMENTS", "BUILTIN_REWARDS", "NO_ENVIRONMENT", "POLICY_LOSSES", "REQUIRED",
     "ROOT", "Aggregation", "Algorithm", "Bounds", "Checkpoint", "Cluster", "Config", "Container",
-    "Critic", "Data", "Distill", "Environment", "Eval", "ExtraLoss", "Key", "LaterJob", "Lora",
+    "Critic", "Data", "Degrees", "Distill", "Environment", "Eval", "ExtraLoss", "Key", "LaterJob", "Lora",
     "McpServer", "Model", "Mtp", "Reward", "Rollout", "Source", "Teacher", "Tracking",
     "Trainer", "all_keys", "changeable_keys", "may_change",
 ]  # fmt: skip

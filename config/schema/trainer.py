@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 from .keys import EVAL, FIXED, NODES, PER_NODE, RESUME, TOKENS, Bounds
 
@@ -51,6 +51,23 @@ class Lora:
         return usual if self.expert_rank is None else self.expert_rank
 
 
+class Degrees(NamedTuple):
+    """Over how many ranks the trainer divides a sequence, a block's weights, and the experts."""
+
+    sequence: int = 1
+    tensor: int = 1
+    experts: int = 1
+
+    @property
+    def row(self) -> int:
+        """How many ranks share a micro-batch."""
+        return self.sequence * self.tensor
+
+    @property
+    def cuts_weights(self) -> bool:
+        return self.tensor > 1 or self.experts > 1
+
+
 @dataclass(frozen=True)
 class Trainer:
     """The trainer's ranks, its optimizer and its use of memory."""
@@ -94,6 +111,15 @@ class Trainer:
     zero_stage: Annotated[int | None, Bounds(ge=1, le=3)] = None
     """What DeepSpeed shards over ranks: 1 the optimizer, 2 also gradients, 3 also weights.
     Default: [planned](memory.md)."""
+    shard_within_node: bool | None = None
+    """Under ZeRO-3, keep [a second set of shards](parallelism.md#sharding-within-a-node) on each
+    node. Default: planned."""
+    sequence_parallel: Annotated[int | None, Bounds(ge=1)] = None
+    """Ranks that [divide each sequence](parallelism.md). Default: planned."""
+    tensor_parallel: Annotated[int | None, Bounds(ge=1)] = None
+    """Ranks that divide the weights of attention and MLPs, and the tokens. Default: planned."""
+    expert_parallel: Annotated[int | None, Bounds(ge=1)] = None
+    """Ranks that divide a layer's experts. Default: planned."""
     early_backward: bool | None = None
     """[Begin a step's backward passes](speed.md#early-backward-passes) while its last samples are
     being generated. Default: on GPUs, where the method allows."""
@@ -111,6 +137,12 @@ class Trainer:
     """Run a packed model's layers through `torch.compile`. Default: on GPUs."""
     full_weights_every: Annotated[int, Bounds(ge=1)] = 32
     """Versions between full copies of the weights. The others are deltas; with 1 there are none."""
+
+    @property
+    def degrees(self) -> Degrees:
+        """With 1 for each that is not set."""
+        given = self.sequence_parallel, self.tensor_parallel, self.expert_parallel
+        return Degrees(*(degree or 1 for degree in given))
 
     def recomputed_layers(self, layers: int) -> int:
         """How many of so many layers `activation_checkpointing` covers."""

@@ -207,11 +207,11 @@ def _group_factors(first: Any, second: Any, experts: int) -> None:
     padding = -(first.out_features // experts) % _RANK_MULTIPLE
 
     def of_first(inputs: torch.Tensor, ends_E: torch.Tensor) -> torch.Tensor:
-        weight_ERI = _weight(first).unflatten(0, (experts, -1))
+        weight_ERI = _weight(first).unflatten(0, (len(ends_E), -1))
         return _grouped_mm(inputs, functional.pad(weight_ERI, (0, 0, 0, padding)).mT, ends_E)
 
     def of_second(inputs: torch.Tensor, ends_E: torch.Tensor) -> torch.Tensor:
-        weight_EOR = _weight(second).unflatten(1, (-1, experts)).permute(2, 0, 1)
+        weight_EOR = _weight(second).unflatten(1, (-1, len(ends_E))).permute(2, 0, 1)
         return _grouped_mm(inputs, functional.pad(weight_EOR, (0, padding)).contiguous().mT, ends_E)
 
     first.forward, second.forward = of_first, of_second

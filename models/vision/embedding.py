@@ -15,6 +15,8 @@ from ..images import Picture
 from ..loading import capped
 from . import Vision, decode_features
 
+_ALL = slice(None)
+
 
 class Shown(NamedTuple):
     """A prefix, the branches that each go on from it, and the pictures that their ids number."""
@@ -55,11 +57,15 @@ class Embedder:
         if self.is_frozen:
             reference._kept = self._kept
 
-    def packed(self, rows: Sequence[Shown]) -> tuple[dict[str, Any], list[tuple[int, int]]]:
-        """The arguments for one row of all prefixes, each followed by its branches. With them come
-        the spans of that row which attend both ways in the family's `two_way_layers`."""
+    def packed(
+        self, rows: Sequence[Shown], index: int = 0, count: int = 1
+    ) -> tuple[dict[str, Any], list[tuple[int, int]]]:
+        """The arguments for one of `count` equal stretches of a row that has all prefixes, each
+        followed by its branches. With them come the spans of the whole row which attend both ways
+        in the family's `two_way_layers`."""
         ids_N = np.concatenate([part for row in rows for part in (row.prefix, *row.branches)])
-        inputs = self._inputs(rows, ids_N[None], np.ones(len(ids_N), int))
+        own = slice(index * len(ids_N) // count, (index + 1) * len(ids_N) // count)
+        inputs = self._inputs(rows, ids_N[None], np.ones(len(ids_N), int), own)
         edges = np.flatnonzero(np.diff(ids_N < 0, prepend=False, append=False)).tolist()
         spans = list(zip(edges[::2], edges[1::2], strict=True))
         return inputs, spans if self.family.two_way_layers else []
@@ -92,9 +98,10 @@ class Embedder:
         return capped(self._model.get_output_embeddings()(hidden), self.family.logit_cap)
 
     def _inputs(
-        self, rows: Sequence[Shown], ids_BL: np.ndarray, steps_N: np.ndarray
+        self, rows: Sequence[Shown], ids_BL: np.ndarray, steps_N: np.ndarray, own: slice = _ALL
     ) -> dict[str, Any]:
-        """`steps_N` says how far each token moves the position, if it is no feature."""
+        """For the columns `own`. `steps_N` says how far each token moves the position, if it is no
+        feature."""
         pictures, numbers_M, indices_M = _features_of(rows)
         seen = self._see(pictures or [None])
         features_FW = self.family.project(self._model, torch.cat([each.hidden for each in seen]))
@@ -108,13 +115,15 @@ class Embedder:
             places_M = np.flatnonzero(is_feature_BL)
             offsets_NA[places_M], steps_N[places_M] = coordinates[:, :-1], coordinates[:, -1]
         positions_ABL = (_starts(rows, steps_N) + offsets_NA.T).reshape(axes, *ids_BL.shape)
+        chosen_BL = np.zeros(ids_BL.shape, np.int64)
+        chosen_BL[is_feature_BL] = chosen_M
         inputs = self.family.decoder_inputs(
             self.family.decoder(self._model),
-            self._upload(ids_BL.clip(0).astype(np.int64)),
-            self._upload(is_feature_BL),
-            features_FW.index_select(0, self._upload(chosen_M)),
+            self._upload(ids_BL[:, own].clip(0).astype(np.int64)),
+            self._upload(is_feature_BL[:, own]),
+            features_FW.index_select(0, self._upload(chosen_BL[:, own][is_feature_BL[:, own]])),
         )
-        return inputs | {"position_ids": self._upload(positions_ABL).squeeze(0)}
+        return inputs | {"position_ids": self._upload(positions_ABL[..., own]).squeeze(0)}
 
     def _see(self, pictures: Sequence[Picture | None]) -> list[_Seen]:
         """None stands for the blank."""

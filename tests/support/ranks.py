@@ -23,6 +23,7 @@ def on_ranks(ranks, folder, jobs, environment=ON_CPUS):
     jobs_file.write_bytes(pickle.dumps(jobs))
     common = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     common |= {"WORLD_SIZE": str(ranks), "LOCAL_SIZE": str(ranks), **os.environ, **environment}
+    common.setdefault("LOCAL_WORLD_SIZE", str(min(ranks, 2)))
     processes = [
         subprocess.Popen(
             [sys.executable, SUPPORT / "scripts/on_ranks.py", jobs_file],
@@ -36,7 +37,7 @@ def on_ranks(ranks, folder, jobs, environment=ON_CPUS):
         return None not in codes or any(codes)
 
     try:
-        wait_for("the ranks", all_ended_or_one_failed, seconds=600)
+        wait_for("the ranks", all_ended_or_one_failed, seconds=max(600, 30 * len(jobs)))
     finally:
         for process in processes:
             process.kill()
@@ -47,5 +48,5 @@ def tensors(folder):
     return dict(read_version([folder]))
 
 
-def results(out, name):
-    return [json.loads((out / f"{name}.{rank}.json").read_text()) for rank in range(2)]
+def results(out, name, ranks=2):
+    return [json.loads((out / f"{name}.{rank}.json").read_text()) for rank in range(ranks)]

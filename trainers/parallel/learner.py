@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import deepspeed
 import numpy as np
 import torch
 
@@ -27,6 +26,7 @@ from ..text.batching import MicroBatch, filler, split_rows, without_replay
 from ..text.networks import Frozen, Teachers, Trained
 from . import zero
 from .clipping import leave_out_of_norm
+from .groups import ALONE
 from .mesh import Mesh
 from .optimizer import make_adamw
 
@@ -74,24 +74,23 @@ class Learner:
         self._rounds_weights = dtype == "float32" != stored_dtype
         settings = zero.training_settings(config, dtype, self._rounds_weights)
         zero.start_deepspeed()
-        self.mesh: Mesh = zero.ZeroMesh()
-        self.networks = Trained(config, model, dtype, settings, device, resumes)
+        self.mesh: Mesh = zero.ZeroMesh(config.trainer.degrees)
+        groups = self.mesh.groups
+        self.networks = Trained(config, model, dtype, settings, device, resumes, groups)
         self.model, self.packs = self.networks.main.model, self.networks.main.packs
         self.tree_costs = self.networks.main.tree_costs
         self.objective, self.flops = make_objective(config), Flops(self.model)
         needs_copy = trained_weights(config).needs_reference_copy
-        self._reference = Frozen(config, model, dtype, device) if needs_copy else None
+        self._reference = Frozen(config, model, dtype, device, groups) if needs_copy else None
         if self._reference and (embedder := self.networks.main.embedder):
             embedder.share_with(self._reference.policy.embedder)
         vocabulary = self.model.config.get_text_config().vocab_size
         is_taught = config.distill.teachers and not config.distill.nodes
-        self._teachers = Teachers(config, dtype, device, vocabulary) if is_taught else None
-        self.token_budget = config.trainer.micro_batch_tokens or USUAL_TOKENS
+        self._teachers = Teachers(config, dtype, device, vocabulary, groups) if is_taught else None
+        self.token_budget = (config.trainer.micro_batch_tokens or USUAL_TOKENS) * groups.row.size
         adamw = partial(make_adamw, config.trainer.weight_decay, device, zero.offloads(settings))
         self.optimizer = (make_optimizer or adamw)(self._parameter_groups())
-        self.engine = deepspeed.initialize(
-            model=self.networks.train(), optimizer=self.optimizer, config=settings
-        )[0]
+        self.engine = zero.make_engine(self.networks.train(), self.optimizer, settings)
         stage, ranks = self.engine.zero_optimization_stage(), self.mesh.size
         zero.streamline(self.engine, self.networks.in_backward_order())
         if head := [p for name, p in self.networks.named().items() if is_of_head(name)]:
@@ -100,7 +99,7 @@ class Learner:
         self._exact = {parameter: exact for parameter, exact in copies if parameter.requires_grad}
         for parameter, exact in self._exact.items():
             self.mesh.restore_state(parameter, "weight", exact)
-        self._can_give_up_forward = ranks > 1 and stage < 3
+        self._can_give_up_forward = ranks > 1 and stage < 3 and groups == ALONE
         self._progress = _Progress()
         self.has_changed = False
         """The optimizer has begun to change the weights since a caller last cleared this."""
@@ -157,7 +156,7 @@ class Learner:
         if self._rounds_weights:
             self._round_weights()
         for parameter, exact in self._exact.items():
-            exact.copy_(self.mesh.gather_state(parameter, "weight"))
+            exact.copy_(self.mesh.whole_master(parameter))
         return UpdateResult(
             done.sums.with_losses_times(1 / (done.scale or 1)).to_floats(),
             replicated=self.networks.main.routing.end_update(self.mesh),
@@ -228,8 +227,8 @@ class Learner:
             is_last = is_last_part and index == len(batches) - 1
             self.engine.set_gradient_accumulation_boundary(is_last)
             loss, sums = self._forward([] if progress.ran_out else batch, divisor)
-            # DeepSpeed averages gradients over the shards, and the mean over all needs their sum.
-            self.engine.backward(loss * (share * self.mesh.data_shards), scale_wrt_gas=False)
+            # DeepSpeed averages gradients over the ranks, and the mean over all needs their sum.
+            self.engine.backward(loss * (share * self.mesh.size), scale_wrt_gas=False)
             if not is_last:
                 self.engine.step()
             if sums is None:
@@ -240,8 +239,8 @@ class Learner:
     def _forward(self, batch: MicroBatch, divisor: int) -> tuple[torch.Tensor, LossSums | None]:
         """Return the loss and its sums, or no sums if this rank ran out of memory.
 
-        Below ZeRO-3 a forward pass involves no other rank. So one that runs out of memory in it can
-        still join the others' backward pass, with a gradient that makes all skip the update.
+        Where a forward pass involves no other rank, one that runs out of memory in it can still
+        join the others' backward pass, with a gradient that makes all skip the update.
         """
         routing = self.networks.main.routing
         try:
@@ -281,13 +280,21 @@ class Learner:
         So those of an odd size come last. ZeRO-3 joins all groups, so there they get their own.
         """
         named, joins_groups = self.networks.named(), self.config.trainer.zero_stage == 3
-        is_odd = {name: zero.whole_shape(p).numel() % _ALIGNED > 0 for name, p in named.items()}
+        is_odd = {name: zero.held_shape(p).numel() % _ALIGNED > 0 for name, p in named.items()}
         groups: dict[tuple[float, bool, object], list[torch.Tensor]] = {}
         for name in sorted(named, key=is_odd.__getitem__):
-            apart = is_odd[name] and joins_groups, is_of_head(name)
+            apart = (
+                is_odd[name] and joins_groups,
+                is_of_head(name),
+                *zero.group_settings(named[name]).values(),
+            )
             kind = self.networks.lr_scale(name), name.startswith(CRITIC), apart
             groups.setdefault(kind, []).append(named[name])
-        return [{"params": ps, "lr_scale": s, "of_critic": c} for (s, c, _), ps in groups.items()]
+        return [
+            {"params": members, "lr_scale": scale, "of_critic": of_critic}
+            | zero.group_settings(members[0])
+            for (scale, of_critic, _), members in groups.items()
+        ]
 
     def _probe(self) -> MicroBatch:
         """The first batch. On a GPU it is not tiny, since the compiler tunes for it."""
@@ -310,5 +317,5 @@ class Learner:
                 dtype = self.published_dtype(name, parameter)
                 parameter.data.copy_(parameter.data.to(dtype))
                 if zero.is_sharded(parameter):
-                    shard = zero.local_shard(parameter).data
+                    shard = zero.shard_to_change(parameter)
                     shard.copy_(shard.to(dtype))

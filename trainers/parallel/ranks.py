@@ -6,7 +6,6 @@ the first rank waits for rollouts.
 
 import os
 from collections.abc import Callable, Sequence
-from datetime import timedelta
 from typing import Any
 
 import torch
@@ -15,10 +14,8 @@ import torch.distributed as dist
 from ...protocol.clock import awake_time
 from ...runtime.process import Process
 from ..state.writer import StateWriter, WriteQueue
+from .groups import FOR_EVER
 from .learner import Learner
-
-# The agent decides when a wait is a hang, since torch's clock runs on while the job is suspended.
-_FOR_EVER = timedelta(days=24)  # its milliseconds fit into 32 bits
 
 _Call = tuple[Callable[..., Any] | None, tuple[Any, ...]]
 """A function and its arguments. No function means that the rank may exit."""
@@ -32,12 +29,12 @@ def connect(process: Process, device: torch.device) -> None:
     else:  # on one node a file does, and no port is opened
         address = f"file://{process.scratch}/rendezvous-{process.assignment.attempt}"
     backend = "nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, address, _FOR_EVER, world_size=ranks, rank=rank)
+    dist.init_process_group(backend, address, FOR_EVER, world_size=ranks, rank=rank)
 
 
 def make_write_queue() -> WriteQueue:
     """It has a process group to itself, since its thread talks to the other ranks at any time."""
-    group = dist.new_group(backend="gloo", timeout=_FOR_EVER)
+    group = dist.new_group(backend="gloo", timeout=FOR_EVER)
     return WriteQueue(lambda value: _gather(value, group))
 
 
@@ -49,7 +46,7 @@ class RankGroup:
 
     def __init__(self, learner: Learner, writer: StateWriter) -> None:
         self.learner, self.writer, self.mesh = learner, writer, learner.mesh
-        self._group = dist.new_group(backend="gloo", timeout=_FOR_EVER)
+        self._group = dist.new_group(backend="gloo", timeout=FOR_EVER)
         self._last_call = awake_time()
 
     def call_all(self, function: Callable[..., Any] | None, *arguments: Any) -> list[Any]:

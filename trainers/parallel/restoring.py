@@ -10,14 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from deepspeed.utils import safe_get_local_fp32_param
 from safetensors import safe_open
 
 from ...models.tensors.float32 import float32_copies
 from ...protocol.weights.manifest import read_manifest
 from .learner import Learner
 from .mesh import STATE_PARTS
-from .zero import is_sharded, local_shard
 
 _WEIGHT, *_MOMENTS = STATE_PARTS
 
@@ -30,12 +28,9 @@ def restore_weights(learner: Learner, folder: Path) -> None:
     _refuse(_unread(learner, restored=set(trained)), f"{folder} lacks it")
     for parameter in trained:
         learner.tick()
-        if is_sharded(parameter):
-            local_shard(parameter).copy_(safe_get_local_fp32_param(parameter))
-        else:
-            parameter.copy_(learner.mesh.gather_state(parameter, _WEIGHT))
+        learner.mesh.take_master(parameter)
         if parameter in exact:
-            exact[parameter].copy_(learner.mesh.gather_state(parameter, _WEIGHT))
+            exact[parameter].copy_(learner.mesh.whole_master(parameter))
 
 
 def restore_moments(learner: Learner, folder: Path) -> None:

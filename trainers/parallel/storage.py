@@ -16,7 +16,7 @@ from ...models.trained_weights import trained_weights
 from ...protocol.weights.tensors import Tensors
 from .learner import Learner
 from .mesh import STATE_PARTS
-from .zero import is_sharded, whole_shape
+from .zero import whole_shape
 
 Files = Iterator[tuple[str, Tensors]]
 """The files that this rank is to write: the end of each one's name, and its tensors."""
@@ -35,15 +35,13 @@ def weight_files(learner: Learner) -> Files:
             tensors[name] = tensor
     exact = float32_copies(learner.model)
 
-    def fetch(names: list[str], mine: bool) -> Tensors:
+    def fetch(names: list[str], owner: int) -> Tensors:
         shard: Tensors = {}
         for name in names:
-            tensor = exact.get(tensors[name], tensors[name])
-            with learner.mesh.gathered(tensor):
-                if mine:
-                    dtype = learner.published_dtype(name, tensor)
-                    shard[name] = tensor.detach().to(dtype, copy=is_sharded(tensor))
-        return trained.with_file_names(learner.model, shard) if mine else {}
+            whole = learner.mesh.collect(exact.get(tensors[name], tensors[name]), owner)
+            if whole is not None:
+                shard[name] = whole.to(learner.published_dtype(name, whole))
+        return trained.with_file_names(learner.model, shard) if shard else {}
 
     return _in_turns(learner, plan_shards(tensors, learner.stored_dtype.itemsize), fetch)
 
@@ -52,11 +50,11 @@ def state_files(learner: Learner) -> Files:
     """The files of a checkpoint, as copies on the host."""
     parameters = learner.networks.named()
 
-    def fetch(names: list[str], mine: bool) -> Tensors:
+    def fetch(names: list[str], owner: int) -> Tensors:
         shard: Tensors = {}
         for name, part in product(names, STATE_PARTS):
-            whole = learner.mesh.gather_state(parameters[name], part)
-            if mine:
+            whole = learner.mesh.collect_state(parameters[name], part, owner)
+            if whole is not None:
                 shard[f"{part}/{name}"] = whole.to("cpu", copy=True)
             del whole  # a layer's experts take gigabytes, so the GPU holds one part at a time
         return shard
@@ -82,7 +80,7 @@ def plan_shards(tensors: Tensors, bytes_per_element: int) -> list[list[str]]:
 
 
 def _in_turns(
-    learner: Learner, plan: list[list[str]], fetch: Callable[[list[str], bool], Tensors]
+    learner: Learner, plan: list[list[str]], fetch: Callable[[list[str], int], Tensors]
 ) -> Files:
     """In each round all ranks gather a file for each rank, and then all work on theirs at once."""
     rank, ranks = learner.mesh.rank, learner.mesh.size
@@ -90,7 +88,7 @@ def _in_turns(
         shard: Tensors = {}
         for owner, names in enumerate(plan[first : first + ranks]):
             learner.tick()
-            shard |= fetch(names, owner == rank)
+            shard |= fetch(names, owner)
         if shard:
             numbered = f"-{first + rank + 1:05}-of-{len(plan):05}" if len(plan) > 1 else ""
             yield f"{numbered}.safetensors", shard

@@ -3,9 +3,11 @@
 tests/unit/trainers/test_deepspeed_insides.py lists those parts, and fails when one moves.
 """
 
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import deepspeed
 import torch
@@ -15,7 +17,9 @@ from deepspeed.runtime.zero import stage3, stage_1_and_2
 from deepspeed.utils import groups
 
 from ...config.buffers import BUCKET_ELEMENTS, LIVE_ELEMENTS, SUB_GROUP_ELEMENTS
-from ...config.schema import Config
+from ...config.schema import Config, Degrees
+from .cuts import Cut, cut_of
+from .groups import every, make_groups
 
 # Even with clipping off, a gradient's square must fit Adam's float32. DeepSpeed mostly skips a step
 # whose square does not, but under ZeRO-3 on CPUs it takes the norm in float64.
@@ -23,42 +27,66 @@ _LARGEST_NORM = 1e18
 
 
 class ZeroMesh:
-    """The `Mesh` of plain data parallelism: every rank has a shard of the data, and one of the
-    optimizer's state. Under ZeRO-3 it also has only a shard of each parameter."""
+    """The `Mesh` in which ZeRO shards each parameter's state over all ranks that hold it, or that
+    hold the same piece of it. Under ZeRO-3, it shards the parameter or the piece itself too."""
 
-    def __init__(self) -> None:
-        self.rank = dist.get_rank()
-        self.size = self.data_shards = dist.get_world_size()
+    def __init__(self, degrees: Degrees) -> None:
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.groups, self.data_shards = make_groups(degrees), self.size // degrees.row
 
     def data_shard_of(self, rank: int) -> int:
-        return rank
+        return rank // self.groups.row.size
 
-    def sum_over_data(self, tensor: torch.Tensor) -> None:
+    def sum_over_ranks(self, tensor: torch.Tensor) -> None:
         dist.all_reduce(tensor)
 
-    def gathered(self, tensor: torch.Tensor) -> AbstractContextManager[object]:
-        return deepspeed.zero.GatheredParameters([tensor])
+    def collect(self, tensor: torch.Tensor, owner: int) -> torch.Tensor | None:
+        with deepspeed.zero.GatheredParameters([tensor]):
+            if cut := cut_of(tensor):
+                return cut.join(tensor.detach(), owner)
+            if owner == self.rank:
+                return tensor.detach().clone() if is_sharded(tensor) else tensor.detach()
+        return None
 
-    def gather_state(self, parameter: torch.Tensor, part: str) -> torch.Tensor:
-        if part == "weight":
-            return fragments.safe_get_full_fp32_param(parameter)
-        return fragments.safe_get_full_optimizer_state(parameter, part)
+    def collect_state(self, parameter: torch.Tensor, part: str, owner: int) -> torch.Tensor | None:
+        held = _held_state(parameter, part)
+        if cut := cut_of(parameter):
+            return cut.join(held, owner)
+        return held if owner == self.rank else None
+
+    def whole_master(self, parameter: torch.Tensor) -> torch.Tensor:
+        held, cut = _held_state(parameter, "weight"), cut_of(parameter)
+        return cut.group.join(held, cut.dim) if cut else held
 
     def restore_state(self, parameter: Any, part: str, whole: torch.Tensor) -> None:
+        held = cut.piece(whole) if (cut := cut_of(parameter)) else whole
         if not is_sharded(parameter):
             if part == "weight":
-                fragments.safe_set_full_fp32_param(parameter, whole)
+                fragments.safe_set_full_fp32_param(parameter, held)
             else:
-                fragments.safe_set_full_optimizer_state(parameter, whole, part)
+                fragments.safe_set_full_optimizer_state(parameter, held, part)
             return
         # ZeRO-3's setter of whole tensors fails where the ranks do not divide one evenly.
         size = parameter.ds_tensor.ds_numel
-        shard = whole.flatten()[self.rank * size :][:size]
+        shard = held.flatten()[parameter.ds_zero_partition_rank * size :][:size]
         shard = torch.nn.functional.pad(shard, (0, size - len(shard)))
         if part == "weight":
             fragments.safe_set_local_fp32_param(parameter, shard)
         else:
             fragments.safe_set_local_optimizer_state(parameter, shard, part)
+
+    def take_master(self, parameter: torch.Tensor) -> None:
+        if is_sharded(parameter):
+            shard_to_change(parameter).copy_(fragments.safe_get_local_fp32_param(parameter))
+        else:
+            parameter.data.copy_(_held_state(parameter, "weight"))
+
+
+def _held_state(parameter: torch.Tensor, part: str) -> torch.Tensor:
+    """A part of the state of the parameter, or of this rank's piece of it."""
+    if part == "weight":
+        return fragments.safe_get_full_fp32_param(parameter)
+    return fragments.safe_get_full_optimizer_state(parameter, part)
 
 
 def on_any_rank(condition: bool) -> bool:
@@ -72,13 +100,58 @@ def is_sharded(tensor: torch.Tensor) -> bool:
     return hasattr(tensor, "ds_id")
 
 
-def local_shard(tensor: torch.Tensor) -> torch.Tensor:
-    """The part of a parameter that this rank stores, which is all of it below ZeRO-3."""
-    return getattr(tensor, "ds_tensor", tensor)
+def shard_to_change(parameter: Any) -> torch.Tensor:
+    """The part of a parameter that this rank stores under ZeRO-3."""
+    parameter.ds_secondary_tensor = None  # the node's copy, which the next gathering makes again
+    return parameter.ds_tensor.data
+
+
+def held_shape(tensor: torch.Tensor) -> torch.Size:
+    """The shape in which this rank computes with a tensor."""
+    return torch.Size(getattr(tensor, "ds_shape", tensor.shape))
 
 
 def whole_shape(tensor: torch.Tensor) -> torch.Size:
-    return torch.Size(getattr(tensor, "ds_shape", tensor.shape))
+    return cut.whole_shape(held_shape(tensor)) if (cut := cut_of(tensor)) else held_shape(tensor)
+
+
+def piece_of(whole: Any, cut: Cut, values: torch.Tensor | None) -> torch.nn.Parameter:
+    """Make the parameter that replaces `whole`, from these `values` or else from its own.
+
+    To DeepSpeed, every piece is one of experts. All ranks call this together.
+    """
+    values = cut.piece(whole.detach()).clone() if values is None else values
+    piece: Any = torch.nn.Parameter(values, whole.requires_grad)
+    piece.cut, piece.allreduce, name = cut, False, f"pieces_of_{cut.group.size}"
+    groups._EXPERT_PARALLEL_GROUP[name] = cut.group.handle
+    groups._EXPERT_DATA_PARALLEL_GROUP[name] = cut.replicas.handle
+    piece.group_name = piece.ds_zero_partition_group_name = name
+    piece.ds_zero_partition_process_group = cut.replicas.handle
+    piece.ds_zero_placement_family = "autoep_expert"
+    if is_sharded(whole):
+        whole.convert_to_zero_parameters([piece])
+        whole.ds_tensor.data = torch.empty(0)  # cycles keep the parameter alive for a while
+    return piece
+
+
+def group_settings(parameter: Any) -> dict[str, Any]:
+    """What DeepSpeed must be told of the optimizer's group that this parameter is in."""
+    return {"moe": True, "name": parameter.group_name} if cut_of(parameter) else {}
+
+
+def make_engine(module: torch.nn.Module, optimizer: Any, settings: dict[str, Any]) -> Any:
+    """Below ZeRO-3, DeepSpeed heeds pieces only in a model with its own layers of experts."""
+    has_pieces = any("moe" in group for group in optimizer.param_groups)
+    configure = deepspeed.DeepSpeedEngine._configure_optimizer
+
+    def heeding_pieces(engine: Any, *arguments: Any) -> None:
+        engine.has_moe_layers = has_pieces and engine.zero_optimization_stage() < 3
+        configure(engine, *arguments)
+
+    with patch.object(deepspeed.DeepSpeedEngine, "_configure_optimizer", heeding_pieces):
+        engine = deepspeed.initialize(model=module, optimizer=optimizer, config=settings)[0]
+    engine.optimizer._average_expert_grad_norms = lambda norms: None  # all ranks have the same
+    return engine
 
 
 def start_deepspeed() -> None:
@@ -88,6 +161,12 @@ def start_deepspeed() -> None:
     deepspeed.init_distributed(dist.get_backend())
     # Its own clone of the world group would have NCCL's timeout of ten minutes instead of ours.
     groups._WORLD_GROUP = dist.group.WORLD
+    groups._create_zero_param_parallel_group = _group_node
+
+
+def _group_node(ranks: int) -> None:
+    """DeepSpeed's own function has that timeout too, and fails for a second model."""
+    groups._ZERO_PARAM_INTRA_PARALLEL_GROUP = every(1, ranks).handle
 
 
 def link_optimizer_state(optimizer: Any) -> None:
@@ -158,6 +237,8 @@ def training_settings(config: Config, dtype: str, rounds_weights: bool) -> dict[
         zero["sub_group_size"] = SUB_GROUP_ELEMENTS
         zero["stage3_prefetch_bucket_size"] = LIVE_ELEMENTS  # whole layers, where they fit
         zero["stage3_max_live_parameters"] = zero["stage3_max_reuse_distance"] = LIVE_ELEMENTS
+        if trainer.shard_within_node:
+            zero["zero_hpz_partition_size"] = int(os.environ["LOCAL_WORLD_SIZE"])
     # In float32, ZeRO-3 keeps master weights apart from the model's only if they are offloaded.
     if trainer.offload_optimizer or (rounds_weights and trainer.zero_stage == 3):
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": torch.cuda.is_available()}

@@ -31,6 +31,11 @@ def confirm(network: Network, anywhere: Callable[[bool], bool] = bool) -> None:
         fault = _find_fault(network, _FLOAT32_ERROR if is_exact else _BFLOAT16_ERROR)
         if not anywhere(bool(fault)):
             return
+        if network.groups.row.size > 1:
+            raise Fatal(
+                f"packing is wrong for this {name}: {fault}. It can train in padded batches, with "
+                "trainer.sequence_parallel=1 and trainer.tensor_parallel=1."
+            )
         log.warning("packing is wrong for this %s, so batches are padded: %s", name, fault)
         network.stop_packing()
     fault = _find_fault(network, _FLOAT32_ERROR if is_exact else _BFLOAT16_HOPELESS)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -58,12 +59,14 @@ class Drafter:
         """Return for each token `draft_kl`, `draft_overlap`, and `is_drafted`. That is 0 for a
         completion's first token, for which the other two mean nothing."""
         # A sequence's last place gets a foreign token. It predicts nothing, and nothing follows it.
-        following_BLD = seen["embeddings"].roll(-1, 1)
-        states_BLD = getattr(self._decoder, HEAD)(seen["hidden"], following_BLD, **seen["options"])
+        following, places = self._policy.places.following, self._policy.places
+        head, hidden_BLD = getattr(self._decoder, HEAD), seen["hidden"]
+        states_BLD = head(hidden_BLD, following(seen["embeddings"]), **seen["options"])
         # The head predicts a token one place before the policy does.
-        places_T = self._policy.routing.places_T
-        pair = states_BLD.flatten(0, 1)[places_T - 1], seen["hidden"].flatten(0, 1)[places_T]
-        kl_T, overlap_T = _Divergence.apply(*pair, seen["weight"], self._scale, self._compare)
+        places = replace(places, everywhere_T=(places.everywhere_T - 1).clip(min=0))
+        pair = (places.pick(each.flatten(0, 1)) for each in (states_BLD, following(hidden_BLD)))
+        compared = _Divergence.apply(*pair, seen["weight"], self._scale, self._compare)
+        kl_T, overlap_T = map(places.join, compared)
         follows = [branch.predictors > 0 for tree in batch for branch in tree.branches()]
         is_drafted_T = upload(follows, np.float32, self._policy.device)
         return {"draft_kl": kl_T, "draft_overlap": overlap_T, "is_drafted": is_drafted_T}

@@ -1,5 +1,6 @@
 """All networks of a rank: those that train, as one module, and those that are frozen."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,10 @@ from ...models.families.mtp import is_of_head
 from ...models.loading import load_model
 from ...models.trained_weights import CRITIC, trained_weights
 from ..parallel import zero
+from ..parallel.groups import ALONE, Groups
 from .agreement import confirm
 from .batching import MicroBatch
-from .head import kept_ids, read_logits
+from .layers.splitting import cut_weights, splits_of
 from .mtp import Drafter
 from .policy import Network, Policy, Scorer
 
@@ -33,22 +35,24 @@ class Trained(torch.nn.Module):
         settings: dict[str, Any],
         device: torch.device,
         resumes: bool = False,
+        groups: Groups = ALONE,
     ) -> None:
         """If it `resumes`, it need not read the weights that the checkpoint will replace."""
         super().__init__()
         self._config, images = config, shows_images(config, folder)
         restores = resumes and trained_weights(config).trains_everything
 
-        def load(scores: bool) -> Any:
+        def load(kind: type[Network]) -> Any:
+            scores, defers = kind is Scorer, partial(splits_of, groups)
             mtp = config.mtp.train and not scores
             model = load_model(
-                folder, dtype, settings, scores, False, images, device, restores, mtp
+                folder, dtype, settings, scores, False, images, device, restores, mtp, defers
             )
-            return trained_weights(config).prepare(model)
+            model = cut_weights(groups, trained_weights(config).prepare(model))
+            return kind(model, config, device, groups)
 
-        scores = config.algorithm.name == "reward_model"
-        self.main: Any = (Scorer if scores else Policy)(load(scores), config, device)
-        self.critic = Scorer(load(True), config, device) if config.algorithm.has_critic else None
+        self.main = load(Scorer if config.algorithm.name == "reward_model" else Policy)
+        self.critic = load(Scorer) if config.algorithm.has_critic else None
         self._drafter = Drafter(self.main, config) if config.mtp.train else None
         self._freeze()
 
@@ -121,10 +125,12 @@ class Trained(torch.nn.Module):
 
 
 class Frozen(torch.nn.Module):
-    """A reference or a teacher. Under ZeRO-3 it is sharded like the policy, and so all ranks must
+    """A reference or a teacher. It is sharded and divided like the policy, and so all ranks must
     call it together. On a teacher's node its layers are spread over all the GPUs."""
 
-    def __init__(self, config: Config, folder: Path, dtype: str, device: torch.device) -> None:
+    def __init__(
+        self, config: Config, folder: Path, dtype: str, device: torch.device, groups: Groups = ALONE
+    ) -> None:
         super().__init__()
         plain = config.with_values({"trainer.router_balance": 0.0, "trainer.compile": False})
         plain = plain.with_values({"trainer.activation_checkpointing": False})
@@ -132,10 +138,10 @@ class Frozen(torch.nn.Module):
         is_rank = torch.distributed.is_initialized()
         spreads = not is_rank and device.type == "cuda" and torch.cuda.device_count() > 1
         settings = zero.frozen_settings(dtype) if is_rank and plain.trainer.zero_stage == 3 else {}
-        images = shows_images(config, folder)
-        model = load_model(folder, dtype, settings, spreads=spreads, images=images, device=device)
-        model.requires_grad_(False)
-        self.policy = Policy(model if spreads else model.to(device), plain, device)
+        images, defers = shows_images(config, folder), partial(splits_of, groups)
+        model = load_model(folder, dtype, settings, False, spreads, images, device, defers=defers)
+        cut_weights(groups, model.requires_grad_(False))
+        self.policy = Policy(model if spreads else model.to(device), plain, device, groups)
         # In a list, torch does not take the engine for a submodule.
         self._engines = [zero.shard_frozen(self, settings)] if settings else []
         self.eval()
@@ -151,10 +157,17 @@ class Frozen(torch.nn.Module):
 class Teachers:
     """The models that are distilled from."""
 
-    def __init__(self, config: Config, dtype: str, device: torch.device, vocabulary: int) -> None:
+    def __init__(
+        self,
+        config: Config,
+        dtype: str,
+        device: torch.device,
+        vocabulary: int,
+        groups: Groups = ALONE,
+    ) -> None:
         self._distill, self._vocabulary = config.distill, vocabulary
         paths = [Path(teacher.path) for teacher in config.distill.teachers]
-        self._models = [Frozen(config, path, dtype, device) for path in paths]
+        self._models = [Frozen(config, path, dtype, device, groups) for path in paths]
         self.packs = all(model.policy.packs for model in self._models)
 
     @torch.no_grad()
@@ -164,12 +177,14 @@ class Teachers:
         for model in self._models:
             if self._distill.loss == "jsd":
                 # Models that share a tokenizer may still pad their vocabularies differently.
-                logits_TV = model(batch, as_logits=True)[:, : self._vocabulary]
-                targets_T, temperature = model.policy.targets(batch), model.policy.temperature
-                top_TK = logits_TV.topk(min(self._distill.top_k, logits_TV.shape[1])).indices
-                kept_TK, ids = kept_ids(batch, targets_T.device), {"teacher": top_TK}
-                read = read_logits(logits_TV, targets_T, temperature, ids, kept_TK=kept_TK)
-                outputs.append({"top": read.pop("teacher"), "ids": top_TK.int()} | read)
+                logits_PV, policy = (
+                    model(batch, as_logits=True)[:, : self._vocabulary],
+                    model.policy,
+                )
+                top_PK = logits_PV.topk(min(self._distill.top_k, logits_PV.shape[1])).indices
+                read = policy.read_own(batch, logits_PV, {"teacher": top_PK}, entropy=False)
+                ids_TK = policy.places.join(top_PK.int())
+                outputs.append({"top": read.pop("teacher"), "ids": ids_TK} | read)
             else:
                 outputs.append({"logprobs": model(batch)})
         stacked = {name: torch.stack([o[name] for o in outputs], 1) for name in outputs[0]}

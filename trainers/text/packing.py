@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from ...runtime.device import has_flash
+from ..parallel.groups import ALONE, Groups
 from .batching import MicroBatch
 
 
@@ -59,17 +60,19 @@ class Segments:
     keys: Runs
     ancestry: Ancestry | None
     blocks: Blocks | None
+    groups: Groups
+    """The segments are those of the whole row, whichever ranks share it."""
     flex_masks: dict[int | None, Any] = field(default_factory=dict)
     """By window. The first layer that needs one makes it."""
 
 
 @dataclass(frozen=True)
 class PackedRow:
-    """The model's inputs for a micro-batch of N tokens, of which T predict a completion token."""
+    """The model's inputs for a rank's N tokens. In the whole row, T predict a completion token."""
 
     token_ids_N: torch.Tensor
     positions_N: torch.Tensor
-    predictors_T: torch.Tensor
+    predictors_T: np.ndarray
     """The index of the token before each completion token."""
     segments: Segments
 
@@ -80,6 +83,7 @@ def pack(
     dtype: torch.dtype,
     convolution_width: int = 0,
     blocks: Blocks | None = None,
+    groups: Groups = ALONE,
 ) -> PackedRow:
     """`convolution_width` is that of the model's recurrent layers, or 0 if it has none."""
     token_ids, positions, predictors, keys, end = [], [], [], [], 0
@@ -112,12 +116,12 @@ def pack(
             windows_MW[:, -1].clone(),
             windows_MW,
         )
-    key_places_K = upload(keys, np.int64, device)
+    key_places_K, by_flash = upload(keys, np.int64, device), has_flash(device, dtype)
     segments = Segments(
-        has_flash(device, dtype), key_places_K, queries, _runs_of(keys, device), ancestry, blocks
+        by_flash, key_places_K, queries, _runs_of(keys, device), ancestry, blocks, groups
     )
-    tensors = [upload(part, np.int64, device) for part in (token_ids, positions, predictors)]
-    return PackedRow(tensors[0], tensors[1], tensors[2], segments)
+    own = [groups.row.own(upload(part, np.int64, device), 0) for part in (token_ids, positions)]
+    return PackedRow(own[0], own[1], np.concatenate(predictors), segments)
 
 
 def upload(arrays: list[np.ndarray], dtype: type, device: torch.device) -> torch.Tensor:

@@ -18,21 +18,29 @@ from ...models.loading import (
 from ...models.vision import vision_of_run
 from ...models.vision.embedding import Embedder, Shown
 from ...runtime.device import compiler_works
+from ..parallel.groups import ALONE, Groups
 from . import packing
 from .batching import MicroBatch, completions_of, without_replay
 from .head import Head, kept_ids, read_logits
 from .layers import attention, recurrence  # noqa: F401 (`attention` registers itself)
 from .layers.routing import Routing
+from .layers.splitting import SplitLayers
 from .layers.stack import Stack
+from .sharing import Places, filled_up
 
 
 class Network(torch.nn.Module):
     """Runs a model's decoder on a micro-batch: packed if its family allows, or else padded."""
 
-    def __init__(self, model: Any, config: Config, device: torch.device) -> None:
+    places: Places
+    """Where the last pass predicted its T completion tokens. This rank computed P of them."""
+
+    def __init__(
+        self, model: Any, config: Config, device: torch.device, groups: Groups = ALONE
+    ) -> None:
         super().__init__()
         self.model, self.device, trainer = model, device, config.trainer
-        self.family = family_of(model.config)
+        self.family, self.groups = family_of(model.config), groups
         self.packs = has_packed_attention(self.family.decoder(model))
         vision = vision_of_run(config, Path(model.name_or_path))
         self.embedder = Embedder(model, vision, trainer.zero_stage == 3) if vision else None
@@ -43,6 +51,7 @@ class Network(torch.nn.Module):
         layers = decoder_layers(self.family.decoder(model))
         self.stack = Stack(layers, trainer, self.packs and is_wanted and compiler_works(device))
         Stack([layer for layer in decoder_layers(model) if layer not in layers], trainer)  # a tower
+        self._split_layers = SplitLayers(groups, model)
 
     @property
     def compiles(self) -> bool:
@@ -51,8 +60,8 @@ class Network(torch.nn.Module):
     @property
     def tree_costs(self) -> dict[str, Any]:
         """The fields of a `Tree` that say what this network keeps of it besides its tokens."""
-        family = self.family
-        return {"feature_tokens": family.feature_tokens, "state_tokens": family.state_tokens}
+        of_tower = self.family.feature_tokens * self.groups.row.size  # each rank runs all of it
+        return {"feature_tokens": of_tower, "state_tokens": self.family.state_tokens}
 
     def targets(self, batch: MicroBatch) -> torch.Tensor:
         token_ids = [completion.token_ids for completion in completions_of(batch)]
@@ -60,7 +69,8 @@ class Network(torch.nn.Module):
 
     def outputs(self, batch: MicroBatch) -> torch.Tensor:
         """A vector for each completion token, by which `agreement` judges the network."""
-        return self._hidden(batch)
+        outputs_PD = self._own_outputs(batch)
+        return self.places.join(outputs_PD)
 
     @torch.no_grad()
     def plain_outputs(self, token_ids: np.ndarray, count: int) -> torch.Tensor:
@@ -69,7 +79,7 @@ class Network(torch.nn.Module):
         self.routing.prepare_plain()
         if self.packs:
             set_packed_attention(self.model, False)
-        with self.stack.uncompiled():
+        with self.stack.uncompiled(), self._split_layers.on_whole_rows():
             outputs_1LD = self._plain_pass(ids_1L, count)
         if self.packs:
             set_packed_attention(self.model, True)
@@ -80,34 +90,40 @@ class Network(torch.nn.Module):
         set_packed_attention(self.model, False)
         self.packs = self.stack.compiles = False
 
+    def _own_outputs(self, batch: MicroBatch) -> torch.Tensor:
+        return self._hidden(batch)
+
     def _plain_pass(self, ids_1L: torch.Tensor, count: int) -> torch.Tensor:
         return self.family.decoder(self.model)(input_ids=ids_1L, use_cache=False).last_hidden_state
 
     def _hidden(self, batch: MicroBatch) -> torch.Tensor:
-        """Return the hidden states, T by D, of the token before each completion token."""
+        """Return the hidden states, P by D, at this rank's `places`."""
         layers = self.family.decoder(self.model)
         if not self.packs:
             inputs, wanted_BK = self._padded(batch)
             hidden_BLD = layers(**inputs, use_cache=False).last_hidden_state
             return hidden_BLD[:, -wanted_BK.shape[1] :][wanted_BK]
-        inputs, blocks = self._embedded(batch)
+        count, group = sum(len(c.token_ids) for c in completions_of(batch)), self.groups.row
+        inputs, blocks = self._embedded(batch := filled_up(batch, group.size))
         width = self.family.text.convolution_width
-        row = packing.pack(batch, self.device, self.model.dtype, width, blocks)
+        row = packing.pack(batch, self.device, self.model.dtype, width, blocks, self.groups)
         inputs = inputs or {
             "input_ids": row.token_ids_N[None],
             "position_ids": row.positions_N[None],
         }
-        self.routing.prepare(batch, row.predictors_T)
+        self.places = Places(row.predictors_T[:count], len(row.token_ids_N), group, self.device)
+        self.routing.prepare(batch, self.places)
         hidden_1ND = layers(**inputs, segments=row.segments, use_cache=False).last_hidden_state
-        return hidden_1ND.squeeze(0).index_select(0, row.predictors_T)
+        return self.places.pick(hidden_1ND.squeeze(0))
 
     def _embedded(self, batch: MicroBatch) -> tuple[dict[str, Any], packing.Blocks | None]:
         """In a run with images, the decoder's inputs for a packed row, and where they are."""
         if not self.embedder:
             return {}, None
-        inputs, spans = self.embedder.packed(
-            [Shown(t.pictures, t.prompt_ids[:-1], [b.inputs for b in t.branches()]) for t in batch]
-        )
+        rows = [
+            Shown(t.pictures, t.prompt_ids[:-1], [b.inputs for b in t.branches()]) for t in batch
+        ]
+        inputs, spans = self.embedder.packed(rows, self.groups.row.index, self.groups.row.size)
         only_sliding = "full_attention" not in self.embedder.family.two_way_layers
         return inputs, packing.Blocks(spans, only_sliding) if spans else None
 
@@ -120,8 +136,8 @@ class Network(torch.nn.Module):
         wanted_BL = torch.zeros(ids_BL.shape, dtype=torch.bool)
         for index, (tree, branch) in enumerate(pairs):
             wanted_BL[index, len(tree.prompt_ids) - 1 + branch.predictors] = True
-        places_T = wanted_BL.flatten().nonzero().squeeze(1).to(self.device)
-        self.routing.prepare(batch, places_T, width=ids_BL.shape[1])
+        self.places = Places(np.flatnonzero(wanted_BL), ids_BL.numel(), ALONE.row, self.device)
+        self.routing.prepare(batch, self.places, width=ids_BL.shape[1])
         inputs = {"input_ids": ids_BL.to(self.device)}
         if self.embedder:
             inputs = self.embedder.padded(ids_BL.numpy(), [tree.pictures for tree, _ in pairs])
@@ -133,8 +149,10 @@ class Network(torch.nn.Module):
 class Policy(Network):
     """Gives the log-probs of a micro-batch's T completion tokens, at the sampling temperature."""
 
-    def __init__(self, model: Any, config: Config, device: torch.device) -> None:
-        super().__init__(model, config, device)
+    def __init__(
+        self, model: Any, config: Config, device: torch.device, groups: Groups = ALONE
+    ) -> None:
+        super().__init__(model, config, device, groups)
         self.temperature = config.rollout.temperature
         trainer = config.trainer
         if trainer.fp32_head:
@@ -154,17 +172,31 @@ class Policy(Network):
     def forward(self, batch: MicroBatch) -> torch.Tensor:
         if not self.packs:
             return self.read(batch, {}, entropy=False)["logprobs"]
-        targets_T, kept_TK = self.targets(batch), kept_ids(batch, self.device)
-        return self.model.get_output_embeddings()(self._hidden(batch), targets_T, kept_TK)
+        hidden_PD, head = self._hidden(batch), self.model.get_output_embeddings()
+        return self.places.join(head(hidden_PD, *self._own_targets(batch)))
 
     def read(
         self, batch: MicroBatch, ids: dict[str, torch.Tensor], entropy: bool
     ) -> dict[str, torch.Tensor]:
         """Like `forward`, but by way of all logits. See `read_logits`."""
-        targets_T, kept_TK = self.targets(batch), kept_ids(batch, self.device)
-        return read_logits(self.logits(batch), targets_T, self.temperature, ids, entropy, kept_TK)
+        logits_PV = self.logits(batch)
+        own_ids = {name: self.places.take(each) for name, each in ids.items()}
+        return self.read_own(batch, logits_PV, own_ids, entropy)
+
+    def read_own(
+        self,
+        batch: MicroBatch,
+        logits_PV: torch.Tensor,
+        ids: dict[str, torch.Tensor],
+        entropy: bool,
+    ) -> dict[str, torch.Tensor]:
+        """Like `read`, from the last pass's `logits`, and with `ids` for this rank's places."""
+        targets_P, kept_PK = self._own_targets(batch)
+        found = read_logits(logits_PV, targets_P, self.temperature, ids, entropy, kept_PK)
+        return {name: self.places.join(each) for name, each in found.items()}
 
     def logits(self, batch: MicroBatch) -> torch.Tensor:
+        """Return all logits at this rank's `places`."""
         if self.packs:
             return self.model.get_output_embeddings()(self._hidden(batch), None)
         if self.embedder:
@@ -174,7 +206,10 @@ class Policy(Network):
         logits_BKV = self.model(**inputs, use_cache=False, logits_to_keep=kept).logits
         return logits_BKV[:, -kept:][wanted_BK]
 
-    def outputs(self, batch: MicroBatch) -> torch.Tensor:
+    def _own_targets(self, batch: MicroBatch) -> tuple[torch.Tensor, torch.Tensor | None]:
+        return self.places.take(self.targets(batch)), self.places.take(kept_ids(batch, self.device))
+
+    def _own_outputs(self, batch: MicroBatch) -> torch.Tensor:
         return self.logits(batch)
 
     def _plain_pass(self, ids_1L: torch.Tensor, count: int) -> torch.Tensor:
@@ -185,4 +220,5 @@ class Scorer(Network):
     """A critic or a reward model, which scores the text before each completion token."""
 
     def forward(self, batch: MicroBatch) -> torch.Tensor:
-        return self.model.score(self._hidden(without_replay(batch))).squeeze(1).float()
+        scores_P1 = self.model.score(self._hidden(without_replay(batch)))
+        return self.places.join(scores_P1.squeeze(1).float())

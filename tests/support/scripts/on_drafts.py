@@ -63,7 +63,7 @@ def head_logprobs(pair, tree):
     head = networks.main.family.decoder(networks.main.model).mtp
     with head.register_forward_hook(lambda module, inputs, output: states.append(output)):
         is_drafted_T = networks([tree], {})["is_drafted"] > 0
-    hidden_TD = states[0][0, networks.main.routing.places_T - 1].float()
+    hidden_TD = states[0][0, networks.main.places.everywhere_T - 1].float()
     logits_TV = hidden_TD @ networks.main.model.get_output_embeddings().weight.float().T
     return (logits_TV / TEMPERATURE).log_softmax(1), is_drafted_T
 

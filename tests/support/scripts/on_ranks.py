@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import sys
+from copy import deepcopy
 from datetime import timedelta
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from slurmrl.trainers.parallel import restoring, storage
 from slurmrl.trainers.parallel.learner import Learner
 from slurmrl.trainers.parallel.ranks import make_write_queue
 from slurmrl.trainers.state.writer import StateWriter
+from slurmrl.trainers.text.batching import add_extras, completions_of
 
 ON_GPU = os.environ.get("DS_ACCELERATOR") != "cpu"
 DEVICE = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if ON_GPU else torch.device("cpu")
@@ -50,10 +52,28 @@ def resume(learner, folder):
     torch.testing.assert_close(first, published(), rtol=0, atol=0)
 
 
+def update(learner, batches, tokens, lr):
+    return learner.update(batches[dist.get_rank()], tokens, lr, weight=tokens)
+
+
+def learn(learner, batches, networks, lr):
+    """An update as the loop would make it, on micro-batches that are dealt out in turn."""
+    mesh, tokens = learner.mesh, sum(len(c.token_ids) for b in batches for c in completions_of(b))
+    batches = [*map(deepcopy, batches)] + [[]] * (-len(batches) % mesh.data_shards)
+    own = batches[mesh.data_shard_of(mesh.rank) :: mesh.data_shards]
+    if networks:
+        add_extras(own, [each for batch in own for each in learner.annotate(batch, networks)])
+    return learner.update(own, tokens, lr)
+
+
 def inspect(learner):
     frozen = [learner._reference, *(learner._teachers._models if learner._teachers else [])]
     group = learner.engine.optimizer.dp_process_group
     return {
+        "elements": sum(getattr(p, "ds_tensor", p).numel() for p in learner.model.parameters()),
+        "node_shards": sum(
+            getattr(p, "ds_secondary_tensor", None) is not None for p in learner.model.parameters()
+        ),
         "compiles": learner.networks.main.compiles,
         "timeout": group._get_backend(DEVICE).options._timeout.total_seconds(),
         "misaligned": [
@@ -79,7 +99,7 @@ def perform(
         lora=method.get("lora", Lora()),
         distill=Distill([Teacher(str(path)) for path in method.get("teachers", [])]),
     ).with_values({"rollout.temperature": 0.7, "model.images": method.get("images")})
-    config = config.with_values({"mtp.train": method.get("mtp", False)})
+    config = config.with_values({"mtp.train": method.get("mtp", False), **method.get("values", {})})
     torch.manual_seed(0)
     optimizer = (lambda parameters: torch.optim.SGD(parameters)) if sgd else None
     resumes = bool(actions) and actions[0][0] == "load"
@@ -91,9 +111,8 @@ def perform(
         learner.device, 2 * buffers.SHARD_BYTES, trainer.get("offload_optimizer"), queues
     )
     for action, *arguments in actions:
-        if action == "update":
-            batches, tokens, lr = arguments
-            result = learner.update(batches[dist.get_rank()], tokens, lr, weight=tokens)
+        if action in ("update", "learn"):
+            result = (learn if action == "learn" else update)(learner, *arguments)
             plain = {name: getattr(result, name) for name in ("grad_norm", "skipped", "peak_bytes")}
             results.append(result.sums.losses | result.sums.totals | result.replicated | plain)
         elif action == "accumulate":

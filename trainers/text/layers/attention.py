@@ -5,6 +5,7 @@ Importing this registers it with transformers. On a GPU in bfloat16 it is one of
 kernels take, it is torch's own attention, a segment at a time.
 """
 
+import math
 from bisect import bisect_right
 from dataclasses import dataclass
 from functools import cache
@@ -19,6 +20,7 @@ from transformers import AttentionInterface
 
 from ....models.loading import PACKED_ATTENTION, capped
 from ....runtime.device import compiler_works
+from ...parallel.groups import Group
 from ..packing import Segments, upload
 from .flash import causal_attention
 
@@ -55,6 +57,8 @@ def _attend(
 ) -> tuple[torch.Tensor, None]:
     """The attention function for transformers."""
     query, key, value = (t.squeeze(0).transpose(0, 1) for t in (query_1HND, key_1HND, value_1HND))
+    if (group := segments.groups.sequence).size > 1:
+        query, key, value, s_aux = _for_own_heads(group, query, key, value, s_aux)
     # By way of float32, in which the copies' gradients add up faster and more exactly.
     key, value = (
         t.float().index_select(0, segments.key_places_K).to(t.dtype) for t in (key, value)
@@ -70,7 +74,23 @@ def _attend(
     output_NHD = attend(query, key, value, segments, layer)
     if segments.blocks is not None and (window or not segments.blocks.only_sliding):
         output_NHD = _redo_blocks(output_NHD, query, key, value, segments, layer)
-    return output_NHD.unsqueeze(0), None
+    return group.exchange(output_NHD, cut=0, joined=1).unsqueeze(0), None
+
+
+@torch.compiler.disable
+def _for_own_heads(
+    group: Group,
+    query_NHD: torch.Tensor,
+    key_NHD: torch.Tensor,
+    value_NHD: torch.Tensor,
+    sinks_H: torch.Tensor | None,
+) -> tuple[Any, ...]:
+    """Trade this rank's tokens in all heads for the whole row in some, as DeepSpeed-Ulysses does.
+    A head of keys whose queries go to several ranks goes to each of them."""
+    if (copies := group.size // math.gcd(key_NHD.shape[1], group.size)) > 1:
+        key_NHD, value_NHD = (t.repeat_interleave(copies, 1) for t in (key_NHD, value_NHD))
+    traded = (group.exchange(t, cut=1, joined=0) for t in (query_NHD, key_NHD, value_NHD))
+    return *traded, None if sinks_H is None else group.own(sinks_H, 0)
 
 
 def _flash(

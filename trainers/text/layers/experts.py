@@ -53,10 +53,10 @@ def run_experts(experts: Any, hidden_TH: Tensor, chosen_TK: Tensor, weights_TK: 
         picks_SE = ((experts_S[:, None] == numbers_E) * bias_weights).to(outputs.dtype)
         return outputs + picks_SE @ getattr(experts, f"{name}_bias")
 
-    inner = project(up, _Spread.apply(hidden_TH, tokens_S, rows_TK), 1.0)
+    inner = project(up, Spread.apply(hidden_TH, tokens_S, rows_TK), 1.0)
     inner = (experts._apply_gate if experts.has_gate else experts.act_fn)(inner)
     outputs_SH = project(down, (inner * weights_S1).to(inner.dtype), weights_S1)
-    return _Collect.apply(outputs_SH, tokens_S, rows_TK).to(hidden_TH.dtype)
+    return Collect.apply(outputs_SH, tokens_S, rows_TK).to(hidden_TH.dtype)
 
 
 def _sum_for_each_token(tensor_SH: Tensor, rows_TK: Tensor) -> Tensor:
@@ -64,7 +64,7 @@ def _sum_for_each_token(tensor_SH: Tensor, rows_TK: Tensor) -> Tensor:
     return sum(others, first).to(tensor_SH.dtype)
 
 
-class _Spread(torch.autograd.Function):
+class Spread(torch.autograd.Function):
     """Copies each token to its K rows."""
 
     @staticmethod
@@ -77,7 +77,7 @@ class _Spread(torch.autograd.Function):
         return _sum_for_each_token(upstream_SH, *ctx.saved_tensors), None, None
 
 
-class _Collect(torch.autograd.Function):
+class Collect(torch.autograd.Function):
     """Adds up each token's K rows."""
 
     @staticmethod

@@ -3,6 +3,7 @@
 transformers would carry their state from one sequence into the next. Here a prefix starts from
 zero, and a branch from its prefix's last state. The public functions take the arguments of those
 that they replace. flash-linear-attention runs the scans where it can, and plain torch elsewhere.
+Ranks that share a row trade their tokens for some of the channels or heads, and back.
 """
 
 import logging
@@ -36,15 +37,32 @@ def convolve(
     **unused: Any,
 ) -> torch.Tensor:
     """Each channel's causal convolution, and SiLU. The openings of segments are done again."""
+    inputs_NC, group = inputs_1CN.squeeze(0).T, segments.groups.row
+    if group.size == 1:
+        return _convolve(inputs_NC, weight_CW, bias_C, segments).T[None]
+    channels, missing = len(weight_CW), -len(weight_CW) % group.size
+    inputs_NC = group.exchange(pad(inputs_NC, (0, missing)), cut=1, joined=0)
+    weight_CW = group.own(pad(weight_CW, (0, 0, 0, missing)), 0)
+    bias_C = None if bias_C is None else group.own(pad(bias_C, (0, missing)), 0)
+    outputs_NC = group.exchange(_convolve(inputs_NC, weight_CW, bias_C, segments), cut=0, joined=1)
+    return outputs_NC[:, :channels].T[None]
+
+
+def _convolve(
+    inputs_NC: torch.Tensor,
+    weight_CW: torch.Tensor,
+    bias_C: torch.Tensor | None,
+    segments: Segments,
+) -> torch.Tensor:
     assert segments.ancestry is not None
-    inputs_NC, width = inputs_1CN.squeeze(0).T, weight_CW.shape[1]
+    width = weight_CW.shape[1]
     padded, weight_WC = pad(inputs_NC, (0, 0, width - 1, 0)), weight_CW.T.float()
     whole: Any = sum(padded[tap : tap + len(inputs_NC)] * weight_WC[tap] for tap in range(width))
     openings = (padded[segments.ancestry.windows_MW + width - 1] * weight_WC).sum(1)
     if bias_C is not None:
         whole, openings = whole + bias_C, openings + bias_C
     whole, openings = whole.to(inputs_NC.dtype), openings.to(inputs_NC.dtype)
-    return silu(whole.index_copy(0, segments.ancestry.openings_M, openings)).T[None]
+    return silu(whole.index_copy(0, segments.ancestry.openings_M, openings))
 
 
 def delta_rule(
@@ -101,6 +119,8 @@ def _scan(
     """Scans the prefixes alone for their last states, and then the whole row."""
     ancestry, fast = segments.ancestry, _fast_scan(kernel) if segments.by_flash else None
     assert ancestry
+    group = segments.groups.row
+    inputs = [group.exchange(tensor, cut=2, joined=1) for tensor in inputs]
 
     def scan(tensors: list[torch.Tensor], states: torch.Tensor, bounds: Runs) -> Any:
         if fast is None:
@@ -116,7 +136,8 @@ def _scan(
     if count:
         prefixes = [tensor.index_select(1, ancestry.prefix_places_P) for tensor in inputs]
         states = torch.cat([states, scan(prefixes, zeros(count, *shape), ancestry.prefixes)[1]])
-    return scan(inputs, states.index_select(0, ancestry.parents_S), segments.queries)[0]
+    outputs = scan(inputs, states.index_select(0, ancestry.parents_S), segments.queries)[0]
+    return group.exchange(outputs, cut=1, joined=2)
 
 
 @cache

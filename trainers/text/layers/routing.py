@@ -15,9 +15,11 @@ import torch
 from ....config.errors import Fatal
 from ....config.schema import Config
 from ....models.families import Family, family_of
+from ...parallel.groups import Group
 from ...parallel.mesh import Mesh
 from ..batching import MicroBatch, completions_of
 from ..packing import upload
+from ..sharing import Places
 
 
 @dataclass  # not frozen, or torch.compile would compile again for each batch
@@ -27,7 +29,9 @@ class _Pass:
     counted_N: torch.Tensor
     """1 where the input predicts a trained token, and otherwise 0."""
     samples_N: torch.Tensor
-    """The sample of such an input, and otherwise 0."""
+    """The number that `_number_samples` gives such an input's sample, and otherwise 0."""
+    group: Group
+    """The ranks that share the batch."""
     loss_scale: torch.Tensor
     replayed_NK: torch.Tensor | None
     """The sampler's experts, with -1 where the router chooses."""
@@ -46,35 +50,30 @@ class Routing:
         if (self._weight or self._replays) and not routers:
             key = "trainer.router_balance" if self._weight else "rollout.router_replay"
             raise Fatal(f"{key}: the routers of {type(model).__name__} are unknown")
-        self.places_T = torch.empty(0)
-        """Those of the last pass."""
-        self._tokens, self._data_shards = 0, 1
+        self._tokens, self._ranks = 0, 1
         self._batch_weight = 0.0
         """A filler, or a pass outside an update, has weight 0. It runs as a real one does."""
         self._counts_LE: Any = 0
         self._balance: Any = 0
 
-    def prepare(self, batch: MicroBatch, places_T: torch.Tensor, width: int | None = None) -> None:
+    def prepare(self, batch: MicroBatch, places: Places, width: int | None = None) -> None:
         """Call this before each pass. The batch is one packed row, or padded rows of this `width`.
-        `places_T` are the indices in the flattened input that predict its completions' tokens."""
-        self.places_T = places_T
+        `places` are those that predict its completions' tokens."""
         if not self.layers:
             return
-        size = sum(t.tokens if width is None else width * len(t.branches()) for t in batch)
-        lengths = [len(completion.token_ids) for completion in completions_of(batch)]
-        samples_T = upload([np.repeat(np.arange(len(lengths)), lengths)], np.int64, self._device)
-        samples_N = samples_T.new_zeros(size).index_copy_(0, places_T, samples_T)
-        counted_N = torch.zeros(size, device=self._device).index_fill_(0, places_T, 1.0)
-        # DeepSpeed averages gradients over the shards of the data.
-        scale = self._weight * self._batch_weight * self._data_shards / self.layers
+        samples_N = upload([_number_samples(batch, places)], np.int64, self._device)
+        counted_N, samples_N = (samples_N >= 0).float(), samples_N.clamp(min=0)
+        # DeepSpeed averages gradients over the ranks.
+        scale = self._weight * self._batch_weight * self._ranks / self.layers
         loss_scale = counted_N.new_full((), scale / max(1, self._tokens))
         replayed: list[Any] = [None] * self.layers
         if self._replays:
-            chosen_NLK = _lay_out(batch, width, (size, self.layers, self._experts_per_token))
+            shape = places.length * places.group.size, self.layers, self._experts_per_token
+            own_NLK = np.split(_lay_out(batch, width, shape), places.group.size)[places.group.index]
             # Copies, since compiled code is specific to where a view begins.
-            replayed = [t.clone() for t in upload([chosen_NLK], np.int16, self._device).unbind(1)]
+            replayed = [t.clone() for t in upload([own_NLK], np.int16, self._device).unbind(1)]
         for router, replayed_NK in zip(self._routers, replayed, strict=True):
-            router.current = _Pass(counted_N, samples_N, loss_scale, replayed_NK)
+            router.current = _Pass(counted_N, samples_N, places.group, loss_scale, replayed_NK)
 
     def prepare_plain(self) -> None:
         """Call this before transformers' own pass, which is to run as it is written."""
@@ -85,9 +84,9 @@ class Routing:
         """Without the loss, an update may come in several parts, each of which begins with this."""
         if self.layers:
             count = sum(len(c.token_ids) for batch in batches for c in completions_of(batch))
-            mesh.sum_over_data(tokens := torch.tensor(count, device=self._device))
-            self._data_shards = mesh.data_shards
-            self._tokens += int(tokens)
+            mesh.sum_over_ranks(tokens := torch.tensor(count, device=self._device))
+            self._ranks = mesh.size
+            self._tokens += int(tokens) // mesh.groups.row.size
 
     def begin_batch(self, is_real: bool) -> None:
         self._batch_weight = float(is_real)
@@ -106,7 +105,7 @@ class Routing:
         counts_LE, balance = self._counts_LE, self._balance / max(1, self._tokens)
         self._tokens, self._counts_LE, self._balance = 0, 0, 0
         for total in (counts_LE, balance):
-            mesh.sum_over_data(total)
+            mesh.sum_over_ranks(total)
         fair_L = counts_LE.mean(1).clamp(min=1e-9)
         return {
             "expert_load_max": float((counts_LE.amax(1) / fair_L).mean()),
@@ -145,9 +144,15 @@ class _Router:
         counted_N1 = current.counted_N[:, None]
         picks_NE = torch.zeros_like(shares_NE).scatter(1, chosen_NK, 1.0) * counted_N1
         # Each sample's counts, in a row of its own, and then for each of its tokens.
-        load_NE = torch.zeros_like(picks_NE).index_add(0, current.samples_N, picks_NE)
-        load_NE = load_NE[current.samples_N]
-        balance = (load_NE / load_NE.mean(1, keepdim=True) * counted_N1 * shares_NE).sum()
+        shared, (tokens, experts) = current.group.size, picks_NE.shape
+        loads = picks_NE.new_zeros(shared + tokens, experts).index_add(
+            0, current.samples_N, picks_NE
+        )
+        if shared > 1:
+            loads = torch.cat([current.group.sum(loads[:shared]), loads[shared:]])
+        load_NE = loads[current.samples_N]
+        excess_NE = load_NE / load_NE.mean(1, keepdim=True).clamp(min=1e-9)
+        balance = (excess_NE * counted_N1 * shares_NE).sum()
         self.found = picks_NE.sum(0), balance.detach()
         if self._has_loss:
             gates_NK = _WithLoss.apply(gates_NK, current.loss_scale * balance)
@@ -175,6 +180,24 @@ class _WithLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         return upstream, upstream.new_ones((), dtype=torch.float32)
+
+
+def _number_samples(batch: MicroBatch, places: Places) -> np.ndarray:
+    """For each of this rank's inputs, a number for its sample, or -1 if it predicts nothing.
+
+    A sample that several ranks hold gets the index of the first, so they all number it alike. The
+    other samples' numbers come after those.
+    """
+    lengths = np.array([len(completion.token_ids) for completion in completions_of(batch)])
+    ends, places_T = lengths.cumsum(), places.everywhere_T
+    is_real = (lengths > 0) & (ends <= len(places_T))  # the row may have been filled up
+    lengths, ends = lengths[is_real], ends[is_real]
+    first_rank, first_place = np.divmod(places_T[ends - lengths], places.length)
+    is_shared = places_T[ends - 1] // places.length > first_rank
+    numbers = np.where(is_shared, first_rank, places.group.size + first_place)
+    samples_N = np.full(places.length, -1)
+    samples_N[places_T[places.held] % places.length] = numbers.repeat(lengths)[places.held]
+    return samples_N
 
 
 def _lay_out(batch: MicroBatch, width: int | None, shape: tuple[int, int, int]) -> np.ndarray:

@@ -1,0 +1,118 @@
+"""Sequence, tensor and expert parallelism on four real ranks, against one rank."""
+
+import layouts as cases
+import pytest
+import torch
+from layouts import BATCHES, FRUGAL, assert_as_one_rank, each_of, layout, name_of
+from published import make_published
+from ranks import on_ranks, results, tensors
+
+ALL = layout(2, 2, 4)
+ALONE = [layout(2), layout(4), layout(tensor=2), layout(experts=2), layout(experts=4)]
+PAIRS = [layout(2, 2), layout(2, experts=2), layout(tensor=2, experts=4)]
+STAGES = [
+    layout(1, 2, 2, zero_stage=1),
+    layout(1, 2, 2, offload_optimizer=True),
+    layout(2, 2, 2, **FRUGAL, offload_optimizer=True),
+    layout(1, 2, 4, zero_stage=3),
+    layout(2, zero_stage=3, shard_within_node=True),
+]
+IN_CI = [
+    ("qwen3_moe", cases.gspo, ALONE + PAIRS + STAGES),
+    ("qwen3_moe", cases.adapted, [ALL]),
+    ("qwen3_moe", cases.replayed, [layout(2, experts=4)]),
+    ("qwen3", cases.dpo, [layout(2, 2)]),
+    ("qwen3", cases.critic, [layout(2, 2)]),
+    ("qwen3", cases.distilled, [layout(2, 2)]),
+    ("qwen3_5_moe", cases.drafted, [ALL]),
+    ("qwen3_vl", cases.shown, [layout(2, 2)]),
+    ("gpt_oss", cases.plain, [ALL]),
+    ("nemotron_h", cases.plain, [ALL]),
+]
+_METHODS = cases.adapted, cases.replayed, cases.dpo, cases.critic, cases.distilled
+_FAMILIES = (
+    "llama", "qwen2", "qwen3_next", "deepseek_v3", "glm4_moe", "glm4_moe_lite", "gemma4",
+    "nemotron_h-latent_experts", "gemma2", "gemma", "glm4", "mistral", "mixtral", "qwen2_moe",
+    "smollm3",
+)  # fmt: skip
+_SEEING = "qwen2_5_vl", "qwen3_vl_moe", "qwen3_5", "gemma3", "gemma4", "smolvlm", "llava"
+ALL_FRUGAL = layout(2, 2, 2, **FRUGAL)
+FULL = [
+    *(("qwen3_moe", method, [*ALONE, *PAIRS, ALL_FRUGAL]) for method in _METHODS),
+    *((family, cases.plain, [ALL, ALL_FRUGAL]) for family in _FAMILIES),
+    *((family, cases.shown, [ALL, ALL_FRUGAL]) for family in _SEEING),
+    *((family, cases.plain, [layout(4)]) for family in ("olmo3", "gpt2", "gpt_neox", "phi3")),
+    *((family, cases.adapted, [ALL_FRUGAL]) for family in ("gpt_oss", "nemotron_h", "deepseek_v3")),
+    *((family, cases.drafted, [ALL_FRUGAL]) for family in ("glm4_moe", "nemotron_h")),
+    ("gemma4-experts", cases.plain, [layout(4, experts=4)]),
+    ("qwen3_5_moe", cases.gspo, [ALL | {"compile": True}, ALL_FRUGAL | {"compile": [True, False] * 2}]),
+]  # fmt: skip
+
+
+def ran(factory, chosen):
+    cases.run(folder := factory.mktemp("layouts"), chosen)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def out(tmp_path_factory):
+    return ran(tmp_path_factory, IN_CI)
+
+
+@pytest.fixture(scope="module")
+def full(tmp_path_factory):
+    return ran(tmp_path_factory, FULL)
+
+
+@pytest.mark.parametrize(("name", "trainer"), each_of(IN_CI))
+def test_loss_norm_and_weights_are_those_of_one_rank(out, name, trainer):
+    assert_as_one_rank(out, name, trainer)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("name", "trainer"), each_of(FULL))
+def test_so_they_are_for_every_family_and_method(full, name, trainer):
+    assert_as_one_rank(full, name, trainer)
+
+
+@pytest.mark.parametrize("trainer", [*ALONE, *PAIRS], ids=name_of)
+def test_a_rank_holds_only_its_pieces_of_the_policy_and_the_reference(out, trainer):
+    _, tensor, experts = cases.degrees_of(trainer)
+
+    def held(name, weight):
+        is_projection = "self_attn" in name and "_proj" in name
+        return weight.numel() // (
+            experts if ".experts." in name else tensor if is_projection else 1
+        )
+
+    expected = sum(held(*each) for each in tensors(out / "qwen3_moe-gspo.weights").items())
+    for rank in results(out, f"qwen3_moe-gspo-{name_of(trainer)}", 4):
+        assert [rank[-1]["elements"], *rank[-1]["frozen_elements"]] == [expected] * 2
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float32", marks=pytest.mark.full)])
+def test_a_checkpoint_goes_from_layout_to_layout_unchanged(tmp_path, dtype):
+    job = {"model": make_published(tmp_path / "model", "gpt_oss"), "stored_dtype": "bfloat16"}
+    learn, jobs = ("learn", BATCHES, [], 1e-2), []
+    trainers = [ALL, STAGES[3], STAGES[4], STAGES[1], ALL]
+    for number, trainer in enumerate(trainers):
+        actions = [("load", f"{number - 1}.state")] if number else [learn]
+        actions += [("state",), ("weights",), learn, ("state-next",)]
+        trainer = trainer | {"dtype": dtype}
+        jobs.append(job | {"name": str(number), "trainer": trainer, "actions": actions})
+    on_ranks(4, tmp_path, jobs)
+    for number in range(1, len(trainers)):
+        for kind in ("state", "weights"):
+            found, first = (tensors(tmp_path / f"{n}.{kind}") for n in (number, 0))
+            torch.testing.assert_close(found, first, rtol=0, atol=0)
+    # Back in the first layout, the next update is the very same. In others it is within rounding.
+    before, unbroken = (tensors(tmp_path / f"0.{kind}") for kind in ("state", "state-next"))
+    torch.testing.assert_close(tensors(tmp_path / "4.state-next"), unbroken, rtol=0, atol=0)
+    keys = [key for key in unbroken if key.startswith("exp_avg/")]
+    for number in range(1, 4):
+        found = tensors(tmp_path / f"{number}.state-next")
+        error, step = (
+            torch.cat([(other[key] - unbroken[key]).flatten() for key in keys]).norm()
+            for other in (found, before)
+        )
+        assert error < (0.1 if dtype == "bfloat16" else 1e-3) * step
