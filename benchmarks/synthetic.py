@@ -22,10 +22,11 @@ SHAPES = {
     "Qwen3-30B-A3B": (151936, 2048, 6144, 48, 32, 4, False),
     "Qwen3-30B-A3B-2-layers": (151936, 2048, 6144, 2, 32, 4, False),
     "Qwen3-30B-A3B-6-layers": (151936, 2048, 6144, 6, 32, 4, False),
+    "Qwen3-235B-A22B": (151936, 4096, 12288, 94, 64, 4, False),
     "Qwen3.5-2B": (248320, 2048, 6144, 24, 8, 2, True),
     "OLMo3-1.7B": (151936, 2048, 6144, 28, 16, 8, True),  # OLMo 3's layers at Qwen3-1.7B's size
 }
-_EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+_EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8}
 # It differs within every group, so that no sample can be skipped.
 REWARDS = """\
 from zlib import crc32
@@ -53,6 +54,7 @@ def make_config(shape: str):
         return Qwen3_5TextConfig(**sizes, **rest)
     if "-A" in shape:
         rest |= {"head_dim": 128, **_EXPERTS}
+        rest["moe_intermediate_size"] = sizes["intermediate_size"] // rest["num_experts_per_tok"]
         return Qwen3MoeConfig(**sizes, **rest, architectures=["Qwen3MoeForCausalLM"])
     if shape.startswith("Qwen3"):
         return Qwen3Config(**sizes, **rest, head_dim=128, architectures=["Qwen3ForCausalLM"])

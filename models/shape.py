@@ -9,14 +9,16 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from ..config.schema import Degrees
 from .families import read_family
 from .families.mtp import HEAD
 from .lora.targets import DOWNS, Matrices
 from .tensors.headers import head_shapes, tensor_shapes
+from .tensors.splits import find_splits
 
 _IN_LAYER = re.compile(r"(.*?)\.?(\d+)\.(.*)")
 _OF_EXPERT = re.compile(r"(?:.*\.)?experts\.(?:(\d+)\.)?(\w+).*")
@@ -42,6 +44,18 @@ class LayerShape:
     normalizes_heads: bool
     has_expert_biases: bool = False
     """As gpt-oss's have, which also clamp, and so keep more."""
+
+
+class LayerSize(NamedTuple):
+    """A layer's elements: all, and those that tensor and expert parallelism divide."""
+
+    whole: int
+    tensor: int
+    experts: int
+
+    def held(self, degrees: Degrees) -> int:
+        divided = self.tensor // degrees.tensor + self.experts // degrees.experts
+        return self.whole - self.tensor - self.experts + divided
 
 
 @dataclass(frozen=True)
@@ -73,6 +87,31 @@ class Shape:
     """See `Family.packs`."""
     feature_tokens: int
     """See `Family.feature_tokens`."""
+    layer_sizes: dict[LayerSize, int]
+    """How many layers it has of each size."""
+    largest_dense_tensor: int
+    divides_attention: bool
+    """Whether tensor parallelism can give each rank heads of its own."""
+    has_latent_attention: bool
+
+    def held(self, degrees: Degrees) -> "Shape":
+        """The sizes of the weights that one rank holds. The widths stay those of the whole."""
+        if not degrees.cuts_weights:
+            return self
+        sizes = self.layer_sizes
+        spared = sum(count * (size.whole - size.held(degrees)) for size, count in sizes.items())
+        return replace(
+            self,
+            parameters=self.parameters - spared,
+            layer_parameters=max(size.held(degrees) for size in sizes),
+            largest_tensor=max(self.largest_dense_tensor, self.largest_tensor // degrees.experts),
+        )
+
+    @property
+    def active_parameters(self) -> float:
+        """Those that one token computes with."""
+        chosen = max(layer.experts_per_token for layer in self.kinds)
+        return self.parameters - self.expert_parameters * (1 - chosen / max(1, self.experts))
 
     @property
     def layers(self) -> int:
@@ -133,6 +172,12 @@ def read_shape(folder: Path, images: bool = False, mtp: bool = False) -> Shape:
         matrices=adaptable,
         packs=family.packs,
         feature_tokens=family.feature_tokens if images else 0,
+        layer_sizes=dict(Counter(each.size for each in layers)),
+        largest_dense_tensor=max(
+            math.prod(shape) for name, shape in tensors.items() if not _OF_EXPERT.fullmatch(name)
+        ),
+        divides_attention=any(each.divides_attention for each in layers),
+        has_latent_attention=any(".kv_b_proj." in name for name in tensors),
     )
 
 
@@ -140,7 +185,7 @@ class _Layer:
     """One layer's tensors, sorted by what they are for."""
 
     def __init__(self, tensors: _Shapes) -> None:
-        self._tensors = tensors
+        self._tensors, self._splits = tensors, find_splits(tensors)
         self._linear: _Shapes = {}
         self._one_expert: _Shapes = {}
         self.expert_elements = Counter[str]()
@@ -162,6 +207,20 @@ class _Layer:
     def fused(self) -> int:
         """The elements of all experts' gates and up-projections, which become one tensor."""
         return sum(n for name, n in self.expert_elements.items() if name not in DOWNS)
+
+    @property
+    def size(self) -> LayerSize:
+        divided = Counter[str]()
+        for name, split in self._splits.items():
+            divided[split.over] += math.prod(self._tensors[name])
+        return LayerSize(_elements(self._tensors), divided["tensor"], divided["experts"])
+
+    @property
+    def divides_attention(self) -> bool:
+        """OLMo's norm of the queries spans all heads, and so would need all ranks."""
+        outputs = [self._tensors[name] for name in self._splits if name.endswith("o_proj.weight")]
+        norms = [shape for name, shape in self._tensors.items() if _HEAD_NORM.search(name)]
+        return any(shape[1:] not in norms for shape in outputs)
 
     def shape(self, hidden: int, experts_per_token: int) -> LayerShape:
         def width(matrix: list[int]) -> int:

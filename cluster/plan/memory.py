@@ -1,32 +1,30 @@
 """Choosing the memory settings that the user left unset: a pure function, without torch.
 
-`plans` lists those that fit, from the fastest to the leanest. `check`, submission and a job's
-agents all take its first. After a role has run out of memory, its GPU counts as smaller than it
+`plans` lists those that fit, from the fastest on. `check`, submission and a job's agents all take
+its first. After a role has run out of memory, its GPU counts as smaller than it
 seemed, and the same list then begins further down.
 """
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
+from operator import itemgetter
 
-from ...config.buffers import USUAL_TOKENS
 from ...protocol.run.memory import MemoryPlan, Role, Shortage, TrainerPlan, WorkerPlan
 from . import worker_needs
-from .trainer_needs import teacher_node_bytes, trainer_plan
+from .degrees import unless_given
+from .shardings import shardings
+from .trainer_needs import teacher_node_bytes
 from .workload import Workload
 
 USABLE = 0.96
 """The share of a GPU that a plan may fill. The driver takes some, and the rest is a margin."""
 _ROLES: tuple[Role, Role] = ("trainer", "rollout")
-_MOST_TOKENS = 49152
-_SHARES = tuple(eighths / 8 for eighths in range(1, 8))  # of the layers, to recompute
 # After running out for the first, second and third time, a role gives up this share of the memory
 # that it could do without. After the fourth it gives up all of it.
 _CUTS = (0.15, 0.3, 0.5)
 # Rough ratios of time, which only have to put the plans in the right order.
-_RECOMPUTING, _ZERO3, _OFFLOADING = 1.3, 1.2, 2.0
-_OVERHEAD_TOKENS = 1024  # a micro-batch's fixed cost is that of so many more tokens
 _TRAINER_SHARE = 0.3  # of a step's time, where the roles share GPUs
 _TAKING_TURNS = 1.25
 _TENSOR_PARALLEL = 1.15  # for each doubling
@@ -87,7 +85,7 @@ def plans(
                 alone = max(limits[role].alone, last.of(role).gpu_bytes)
                 limits[role] = _Limit(alone, max(limits[role].peak, last.peak(role)))
             found = list(_within(work, hardware, limits, running))
-    return sorted(found, key=lambda plan: _slowdown(work, plan))
+    return [plan for _, plan in sorted(found, key=itemgetter(0))]
 
 
 def leanest(work: Workload, hardware: Hardware) -> MemoryPlan:
@@ -153,20 +151,36 @@ def _fits_host(work: Workload, hardware: Hardware, plan: MemoryPlan) -> bool:
 
 def _within(
     work: Workload, hardware: Hardware, limits: dict[Role, _Limit], running: MemoryPlan | None
-) -> Iterator[MemoryPlan]:
-    """The plans within the limits: for each way to train, the workers that fit beside it."""
-    known: dict[tuple[float, bool], list[WorkerPlan]] = {}
-    for trainer, sleeps in _choices(work, running):
-        workers: Sequence[WorkerPlan | None] = [None]
-        if work.placement.workers:
-            room = _room_for_workers(work, limits, trainer, sleeps)
-            if (room, sleeps) not in known:
-                known[room, sleeps] = worker_needs.worker_plans(work, hardware.size, room, sleeps)
-            workers = known[room, sleeps]
-        for worker in workers:
-            plan = MemoryPlan(hardware.gpu_bytes, trainer, worker, work.shares_gpus)
-            if _obeys(plan, limits) and _fits_host(work, hardware, plan):
-                yield plan
+) -> Iterator[tuple[float, MemoryPlan]]:
+    """The plans within the limits, each with its slowdown. There are too many divided trainers to
+    list, so those are left out that cannot be faster than a plan already found."""
+    workers_in = cache(partial(worker_needs.worker_plans, work, hardware.size))
+
+    def with_workers(trainer: TrainerPlan | None) -> Iterator[MemoryPlan]:
+        if trainer and trainer.gpu_bytes > limits["trainer"].alone:
+            return
+        for sleeps in _turns(work, running):
+            workers: Sequence[WorkerPlan | None] = [None]
+            if work.placement.workers:
+                workers = workers_in(_room_for_workers(work, limits, trainer, sleeps), sleeps)
+            for worker in workers:
+                plan = MemoryPlan(hardware.gpu_bytes, trainer, worker, work.shares_gpus)
+                if _obeys(plan, limits) and _fits_host(work, hardware, plan):
+                    yield plan
+
+    if running or not work.placement.ranks:
+        plans = with_workers(_running_trainer(work, running))
+        yield from ((_slowdown(work, plan, training=1.0), plan) for plan in plans)
+        return
+    best = math.inf
+    for sharding in shardings(work):
+        is_too_slow = _step_slowdown(sharding.least_slowdown, generating=1.0) >= best
+        if (is_too_slow and not sharding.is_plain) or not any(with_workers(sharding.leanest())):
+            continue
+        for trainer in sharding.plans():
+            for plan in with_workers(trainer):
+                best = min(best, slowdown := _slowdown(work, plan, sharding.slowdown(trainer)))
+                yield slowdown, plan
 
 
 def _room_for_workers(
@@ -183,71 +197,42 @@ def _room_for_workers(
 def _with_leanest_workers(
     work: Workload, hardware: Hardware, running: MemoryPlan | None
 ) -> Iterator[MemoryPlan]:
-    for trainer, sleeps in _choices(work, running):
+    """The leanest trainer of each sharding, beside the leanest workers."""
+    trainers = [_running_trainer(work, running)]
+    if work.placement.ranks and not running:
+        trainers = [sharding.leanest() for sharding in shardings(work)]
+    for sleeps in _turns(work, running):
         worker = None
         if work.placement.workers:
             worker = worker_needs.leanest_workers(work, hardware.size, sleeps)
-        yield MemoryPlan(hardware.gpu_bytes, trainer, worker, work.shares_gpus)
+        for trainer in trainers:
+            yield MemoryPlan(hardware.gpu_bytes, trainer, worker, work.shares_gpus)
 
 
-def _choices(
-    work: Workload, running: MemoryPlan | None
-) -> Iterator[tuple[TrainerPlan | None, bool]]:
-    """Each way to train that the config allows, and whether the workers sleep."""
-    if running and work.shares_gpus:
-        return iter([(running.trainer, running.takes_turns)])
-    if running or not work.placement.ranks:
-        return iter([(None, False)])
-    trainer, sleep = work.config.trainer, work.config.rollout.sleep
-    settings = itertools.product(
-        _unless_given(trainer.zero_stage, (2, 3)),
-        _unless_given(trainer.offload_optimizer, (False, True)),
-        _recomputation_and_budgets(work),
+def _running_trainer(work: Workload, running: MemoryPlan | None) -> TrainerPlan | None:
+    """The trainer that the workers must fit beside, if there is one."""
+    return running.trainer if running and work.shares_gpus else None
+
+
+def _turns(work: Workload, running: MemoryPlan | None) -> Sequence[bool]:
+    """The choices of whether the workers sleep."""
+    if not work.shares_gpus:
+        return (False,)
+    return unless_given(
+        running.takes_turns if running else work.config.rollout.sleep, (False, True)
     )
-    trainers = (
-        trainer_plan(work, stage, recomputes, offloads, tokens)
-        for stage, offloads, (recomputes, tokens) in settings
-    )
-    turns = _unless_given(sleep, (False, True)) if work.shares_gpus else (False,)
-    return itertools.product(trainers, turns)
 
 
-def _unless_given(value: object, choices: Sequence) -> Sequence:
-    return choices if value is None else (value,)
-
-
-def _recomputation_and_budgets(work: Workload) -> Iterator[tuple[bool | float, int]]:
-    """How many layers to recompute, with each size of micro-batch that is worth trying for it."""
-    trainer, budgets = work.config.trainer, _token_budgets(work)
-    # Beyond these sizes, a larger micro-batch gains less than recomputing more layers costs.
-    modest = {max(work.smallest_micro_batch, n) for n in (USUAL_TOKENS // 2, USUAL_TOKENS)}
-    for recomputes in _unless_given(trainer.activation_checkpointing, (False, *_SHARES, True)):
-        is_extra = trainer.activation_checkpointing is None and recomputes in _SHARES
-        sizes = sorted(modest, reverse=True) if is_extra else budgets
-        yield from ((recomputes, n) for n in _unless_given(trainer.micro_batch_tokens, sizes))
-
-
-def _token_budgets(work: Workload) -> list[int]:
-    """Sizes of micro-batch to try, from the largest that is any faster down to one sequence."""
-    has_flash = work.on_gpu and work.model.packs and work.itemsize == 2
-    budgets = [_MOST_TOKENS if has_flash else USUAL_TOKENS]
-    while (smaller := budgets[-1] * 7 // 8 // 64 * 64) > work.smallest_micro_batch:
-        budgets.append(smaller)
-    return [*budgets, min(budgets[-1], work.smallest_micro_batch)]
-
-
-def _slowdown(work: Workload, plan: MemoryPlan) -> float:
+def _slowdown(work: Workload, plan: MemoryPlan, training: float) -> float:
     """About how much longer a step takes than it would with endless memory."""
-    training = generating = 1.0
-    if trainer := plan.trainer:
-        training += _OVERHEAD_TOKENS / min(trainer.micro_batch_tokens, work.largest_micro_batch)
-        training *= 1 + (_RECOMPUTING - 1) * trainer.activation_checkpointing
-        training *= _ZERO3 if trainer.zero_stage == 3 else 1
-        training *= _OFFLOADING if trainer.offload_optimizer else 1
+    generating = 1.0
     if worker := plan.worker:
         # Each decoding step reads the weights and the cache, and the cache bounds the batch.
         weights, full = worker.parts["weights"], worker_needs.full_cache(work, worker)
         generating = (1 + weights / min(worker.cache_bytes, full)) / (1 + weights / full)
         generating *= _TENSOR_PARALLEL ** math.log2(worker.tensor_parallel)
-    step = _TRAINER_SHARE * training + (1 - _TRAINER_SHARE) * generating
-    return step * _TAKING_TURNS if plan.takes_turns else step
+    return _step_slowdown(training, generating) * (_TAKING_TURNS if plan.takes_turns else 1)
+
+
+def _step_slowdown(training: float, generating: float) -> float:
+    return _TRAINER_SHARE * training + (1 - _TRAINER_SHARE) * generating

@@ -48,6 +48,11 @@ class Plan:
         return sum(node.ranks > 0 for node in self.nodes)
 
     @property
+    def node_ranks(self) -> int:
+        """The ranks on each node that trains."""
+        return self.nodes[0].ranks
+
+    @property
     def teacher_nodes(self) -> int:
         return sum(node.teaches for node in self.nodes)
 
@@ -102,7 +107,18 @@ def _main_nodes(config: Config) -> int:
 def make_plan(config: Config) -> Plan:
     """Places a run's roles. Raises BadInput if they do not fit its nodes and GPUs."""
     plan = _without_teachers(config)
+    _check_ranks(config, plan.ranks)
     return replace(plan, nodes=plan.nodes + (NodePlan(teaches=True),) * config.distill.nodes)
+
+
+def _check_ranks(config: Config, ranks: int) -> None:
+    sequence, tensor, experts = config.trainer.degrees
+    for degrees in ({"sequence": sequence, "tensor": tensor}, {"expert": experts}):
+        if ranks % math.prod(degrees.values()):
+            given = (f"trainer.{kind}_parallel={n}" for kind, n in degrees.items() if n > 1)
+            raise BadInput(
+                f"{' times '.join(given)} does not divide the trainer's {_count(ranks, 'rank')}"
+            )
 
 
 def _without_teachers(config: Config) -> Plan:

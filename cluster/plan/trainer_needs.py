@@ -9,7 +9,7 @@ from functools import lru_cache
 from itertools import chain
 
 from ...config import buffers
-from ...models.shape import LayerShape
+from ...models.shape import LayerShape, Shape
 from ...protocol.run.memory import TrainerPlan
 from .fp8 import fp8_savings
 from .replay import rank_host_bytes, token_device_bytes
@@ -19,7 +19,7 @@ CONTEXT_BYTES = 3 << 29
 """What a process holds on a GPU outside torch's allocator: CUDA's context, kernels and graphs."""
 PROCESS_BYTES = 4 << 30
 """Host memory for Python, torch and the rest, before any model is loaded."""
-_NCCL_BYTES = 1 << 30
+_NCCL_BYTES = 1 << 30  # for each group of ranks
 _FRAGMENTATION = 0.04
 _COMPARISON_BYTES = 16  # for each element of a span in which the publisher looks for changes
 _SPAN_ELEMENTS = 1 << 27
@@ -27,15 +27,23 @@ _EMBEDDING_BYTES = 14  # an embedding for each layer is normalized in float32, a
 
 
 def trainer_plan(
-    work: Workload, stage: int, recomputes: bool | float, offloads: bool, tokens: int
+    work: Workload,
+    stage: int,
+    recomputes: bool | float,
+    offloads: bool,
+    tokens: int,
+    within_node: bool = False,
 ) -> TrainerPlan:
     """The memory of a rank at ZeRO `stage`, with micro-batches of `tokens`.
 
-    `recomputes` is `trainer.activation_checkpointing`; `offloads` puts the optimizer on the host.
+    `recomputes` is `trainer.activation_checkpointing`; `offloads` puts the optimizer on the host;
+    `within_node` is `trainer.shard_within_node`. The degrees are those of `work`.
     """
     # In float32, ZeRO-3 keeps master weights apart from the model's only if they are offloaded.
     offloads = offloads or (stage == 3 and work.itemsize > work.stored_itemsize)
     resting = _resting(work, stage, offloads)
+    if within_node:
+        resting["weights"] += work.networks * _with_adapter(work) / work.placement.node_ranks
     held = max(work.smallest_micro_batch, min(tokens, work.largest_micro_batch))
     update = {
         "gradients": _gradients(work, stage, offloads),
@@ -47,11 +55,12 @@ def trainer_plan(
         update["gradients"] + update["activations"] + _in_backward(work, stage, recomputes, held),
         update["gradients"] + _at_end_of_update(work, stage, offloads),
         kept_gradients + _while_publishing(work, stage),
+        kept_gradients + _while_saving(work),
     )
     slack = _FRAGMENTATION * (sum(resting.values()) + peak)
     parts = resting | update | {"buffers": peak - sum(update.values()) + slack}
     if work.on_gpu:
-        parts["runtime"] = CONTEXT_BYTES + (_NCCL_BYTES if work.placement.ranks > 1 else 0)
+        parts["runtime"] = CONTEXT_BYTES + _NCCL_BYTES * _communicators(work)
     kept = sum(resting.values()) + kept_gradients
     return TrainerPlan(
         stage,
@@ -61,6 +70,8 @@ def trainer_plan(
         {name: math.ceil(size) for name, size in parts.items() if size},
         math.ceil((1 + _FRAGMENTATION) * kept + parts.get("runtime", 0)),
         math.ceil(_host_bytes(work, stage, offloads)),
+        within_node,
+        *work.degrees,
     )
 
 
@@ -79,6 +90,19 @@ def teacher_node_bytes(work: Workload) -> int:
     return math.ceil(weights / max(1, work.placement.gpus_per_node)) + 2 * logits + CONTEXT_BYTES
 
 
+def _communicators(work: Workload) -> int:
+    """Each degree has a group. One that cuts weights also has a group for their replicas."""
+    sequence, tensor, experts = work.degrees
+    pieces = {tensor, experts} - {1}
+    sizes = {sequence, work.degrees.row, work.placement.ranks} | pieces
+    return len(sizes - {1}) + sum(size < work.placement.ranks for size in pieces)
+
+
+def _with_adapter(work: Workload) -> int:
+    """The bytes of a whole network."""
+    return (work.model.parameters + work.weights.added_parameters(work.model)) * work.itemsize
+
+
 def _shard_size(work: Workload) -> float:
     """The parameters whose optimizer state a rank has, the critic's among them."""
     return work.networks * work.trained / work.placement.ranks
@@ -87,20 +111,25 @@ def _shard_size(work: Workload) -> float:
 def _resting(work: Workload, stage: int, offloads: bool) -> dict[str, float]:
     """What a rank holds between updates, by part."""
     config, ranks = work.config, work.placement.ranks
-    per_parameter = work.itemsize / (ranks if stage == 3 else 1)
-    weights = (work.model.parameters + work.weights.added_parameters(work.model)) * per_parameter
+
+    def held(shape: Shape) -> float:
+        elements = shape.parameters / ranks if stage == 3 else shape.held(work.degrees).parameters
+        return elements * work.itemsize
+
+    adapter = work.weights.added_parameters(work.model) * work.itemsize
+    weights = held(work.model) + adapter / (ranks if stage == 3 else 1)
     # All that an offloaded optimizer keeps on the GPU is a buffer through which gradients leave.
-    buffer = work.weights.largest_tensor(work.model) * work.itemsize
+    buffer = work.weights.largest_tensor(work.held) * work.itemsize
     optimizer = buffer if offloads else 12 * work.trained / ranks
     first_adapter = work.networks * work.weights.reference_parameters(work.model)
-    reference = work.model.parameters if work.weights.needs_reference_copy else 0
+    reference = held(work.model) if work.weights.needs_reference_copy else 0
     teachers = () if config.distill.nodes else work.teachers
     return {
         "weights": weights,
         "optimizer": optimizer,
         "critic": weights + optimizer if config.algorithm.has_critic else 0,
-        "reference": reference * per_parameter + first_adapter * work.itemsize,
-        "teachers": sum(teacher.parameters for teacher in teachers) * per_parameter,
+        "reference": reference + first_adapter * work.itemsize,
+        "teachers": sum(map(held, teachers)),
         "published": 0 if offloads else _published(work),
     }
 
@@ -138,7 +167,7 @@ def _gradients(work: Workload, stage: int, offloads: bool) -> float:
     """Gradients add up in float32, and below ZeRO-3 on the GPU, wherever the optimizer is."""
     if stage == 3 and offloads:
         return 0
-    unsharded = work.networks * work.trained if stage == 1 else 0
+    unsharded = work.networks * work.weights.parameters(work.held) if stage == 1 else 0
     # In float32, DeepSpeed holds a micro-batch's gradients beside their sum.
     copies = 2 if stage < 3 and work.itemsize == 4 else 1
     return 4 * (copies * _shard_size(work) + unsharded)
@@ -147,6 +176,10 @@ def _gradients(work: Workload, stage: int, offloads: bool) -> float:
 def _has_lean_experts(work: Workload) -> bool:
     """Compiled, and without an adapter, experts keep their inputs but not their outputs."""
     return compiles(work) and work.weights.trains_everything
+
+
+def _busy(work: Workload, layer: LayerShape) -> float:
+    return work.expert_load if layer.experts_per_token else 1.0
 
 
 def _token_in_layer(work: Workload, layer: LayerShape) -> float:
@@ -160,11 +193,16 @@ def _token_in_layer(work: Workload, layer: LayerShape) -> float:
     if not work.has_scan_kernels and work.itemsize == 2:  # plain torch scans in float32
         recurrence += 12
     expert = 2.0 if _has_lean_experts(work) else 4.5
+    # Divided, attention keeps its output before and after the exchange, and a block keeps the
+    # input of all ranks of its tensor group.
+    attention += 1.0 if work.degrees.sequence > 1 else 0
+    recurrence += 2.0 if work.degrees.row > 1 else 0
+    joined, busy = 4 * work.degrees.tensor if work.degrees.tensor > 1 else 0, _busy(work, layer)
     kept = (
-        (norm * layer.norms + expert * layer.experts_per_token) * work.model.hidden
+        (norm * layer.norms + joined + busy * expert * layer.experts_per_token) * work.model.hidden
         + attention * layer.attention_width
         + recurrence * layer.recurrent_width
-        + mlp * layer.mlp_width
+        + busy * mlp * layer.mlp_width
     )
     # In float32 there is no FlashAttention, so each token keeps its row of the mask.
     return kept * work.itemsize / 2 + (4 * work.longest if work.itemsize == 4 else 0)
@@ -174,7 +212,10 @@ def _token_in_backward(work: Workload, recomputes: float, layer: LayerShape) -> 
     """A token's gradients within one layer, and with recomputation its activations too."""
     kept = _token_in_layer(work, layer)
     expert = 6 if _has_lean_experts(work) else 12  # others' outputs are summed in float32
-    gradients = max(0.4 * kept, expert * layer.experts_per_token * work.model.hidden)
+    expert += 4 if work.degrees.experts > 1 else 0  # the rows that are sent, and those that come
+    gradients = max(
+        0.4 * kept, _busy(work, layer) * expert * layer.experts_per_token * work.model.hidden
+    )
     return gradients + (kept if recomputes else 0.1 * kept)
 
 
@@ -211,7 +252,7 @@ def _gathered(work: Workload, stage: int) -> float:
     """Whole parameters that ZeRO-3 holds beside its shards."""
     if stage < 3 or work.placement.ranks == 1:
         return 0
-    shape = work.model
+    shape = work.held
     live = buffers.LIVE_ELEMENTS + shape.largest_tensor + shape.layer_parameters
     return min(shape.parameters, live) * work.itemsize
 
@@ -225,12 +266,12 @@ def _bucket(work: Workload) -> float:
 
 def _in_backward(work: Workload, stage: int, recomputes: float, tokens: int) -> float:
     """What comes on top of all activations: first at the head, and then in the last layer."""
-    largest = work.weights.largest_tensor(work.model)
+    largest = work.weights.largest_tensor(work.held)
     at_head = _logits(work, recomputes, tokens)
     kinds = work.model.kinds
     in_layer = tokens * max(_token_in_backward(work, recomputes, layer) for layer in kinds)
     # A layer's gradients are all handed over at once.
-    in_layer += work.model.layer_parameters * work.itemsize * work.trained / work.model.parameters
+    in_layer += work.held.layer_parameters * work.itemsize * work.trained / work.model.parameters
     # The head's gradient is copied on its way to the sum.
     later = max(in_layer, 4 * largest) + _bucket(work)
     return max(at_head, later) + largest * work.itemsize + _gathered(work, stage)
@@ -239,7 +280,7 @@ def _in_backward(work: Workload, stage: int, recomputes: float, tokens: int) -> 
 def _at_end_of_update(work: Workload, stage: int, offloads: bool) -> float:
     """ZeRO-3 copies a sub-group's gradients, and so do the other stages in float32, all at once.
     An offloaded optimizer has a few chunks of its state on the GPU."""
-    largest = work.weights.largest_tensor(work.model)
+    largest = work.weights.largest_tensor(work.held)
     if stage == 3:
         copied = 0 if offloads else min(_shard_size(work), buffers.SUB_GROUP_ELEMENTS + largest)
     else:
@@ -249,16 +290,22 @@ def _at_end_of_update(work: Workload, stage: int, offloads: bool) -> float:
 
 
 def _while_publishing(work: Workload, stage: int) -> float:
-    """A file's new snapshot, under ZeRO-3 its gathered tensors too, and the search for changes."""
+    """A file's new snapshot, any tensors that were gathered for it, and the search for changes."""
     file = max(_files(work, work.stored_itemsize))
     search = _COMPARISON_BYTES * min(work.trained, _SPAN_ELEMENTS)
-    return (2 if stage == 3 else 1) * file + search
+    return (2 if stage == 3 or work.degrees.cuts_weights else 1) * file + search
+
+
+def _while_saving(work: Workload) -> float:
+    """The largest tensor in float32, and where it was cut, the piece that goes into it."""
+    piece = work.weights.largest_tensor(work.held) if work.degrees.cuts_weights else 0
+    return 4 * (work.weights.largest_tensor(work.model) + piece)
 
 
 def _host_bytes(work: Workload, stage: int, offloads: bool) -> float:
     """The rank's peak on the host, which comes either as it loads or as it saves."""
     # The weights go straight to the GPU, but DeepSpeed may flatten those that train on the host.
-    loaded = work.model.largest_tensor + (work.trained if stage < 3 else 0)
+    loaded = work.held.largest_tensor + (work.weights.parameters(work.held) if stage < 3 else 0)
     checkpoint = max(*_files(work, 12), 2 * min(12 * _shard_size(work), buffers.SHARD_BYTES))
     pictures = buffers.PIXEL_CACHE_BYTES + buffers.FEATURE_CACHE_BYTES
     # Master weights, gradients and the new weights are pinned, which rounds each buffer up to a

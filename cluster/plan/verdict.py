@@ -7,6 +7,7 @@ from typing import Any
 
 from ...config.errors import BadInput
 from ...protocol.run.memory import MemoryPlan, Shortage, gibibytes
+from .degrees import KEYS, check_degrees
 from .memory import USABLE, Hardware, host_bytes_per_gpu, leanest, plans, roles_of
 from .placement import make_extra_plan, make_plan
 from .trainer_needs import teacher_node_bytes
@@ -16,7 +17,7 @@ from .workload import Workload
 PLANNED_KEYS = (
     "trainer.micro_batch_tokens", "trainer.activation_checkpointing", "trainer.zero_stage",
     "trainer.offload_optimizer", "trainer.compile", "rollout.gpu_memory", "rollout.sleep",
-    "rollout.tensor_parallel", "rollout.workers_per_gpu",
+    "rollout.tensor_parallel", "rollout.workers_per_gpu", "trainer.shard_within_node", *KEYS,
 )  # fmt: skip
 """The plan chooses each of these that is not set."""
 _GPUS_PER_NODE = (2, 4, 8)
@@ -51,7 +52,11 @@ def judge(
     shortages: Sequence[Shortage] = (),
     is_new_run: bool = True,
 ) -> Verdict:
-    """Chooses a plan. Only a new run is advised to change what a resume cannot."""
+    """Chooses a plan. Only a new run is advised to change what a resume cannot.
+
+    Raises BadInput if the config's degrees of parallelism do not suit the model.
+    """
+    check_degrees(work)
     if hardware is None:
         return Verdict(None, plans(work, Hardware(None))[0])
     if found := plans(work, hardware, shortages):

@@ -2,13 +2,13 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
 
 from ...config.errors import BadInput
-from ...config.schema import Config
+from ...config.schema import Config, Degrees
 from ...models.checks import longest_sequence
 from ...models.families import shows_images
 from ...models.families.mixers import Mixer, with_drafter
@@ -36,6 +36,8 @@ class Workload:
     """One for each process that holds one on a worker's GPU."""
     has_scan_kernels: bool = True
     """Whether flash-linear-attention is installed, without which recurrent layers keep more."""
+    degrees: Degrees = field(default_factory=Degrees)
+    """The trainer's, in the plan that is being worked out."""
 
     @classmethod
     def read(cls, config: Config, facts: Facts, placement: Plan, model: Path) -> "Workload":
@@ -120,6 +122,18 @@ class Workload:
         """The parameters of one network that train. `trainer.freeze` is not taken into account."""
         return self.weights.parameters(self.model)
 
+    @cached_property
+    def held(self) -> Shape:
+        """The model as one rank computes with it, before ZeRO shards anything."""
+        return self.model.held(self.degrees)
+
+    @property
+    def expert_load(self) -> float:
+        """The rows that the busiest rank's experts get, over the mean. It is a guess: a single
+        expert may get three times its share, and that evens out among the experts of a rank."""
+        ranks = self.degrees.experts
+        return 1 + 2 / math.sqrt(self.model.experts / ranks) if ranks > 1 else 1.0
+
     @property
     def networks(self) -> int:
         """How many networks train: the policy, and perhaps a critic of the same size."""
@@ -132,14 +146,16 @@ class Workload:
 
     @property
     def smallest_micro_batch(self) -> int:
-        """The tokens that no budget can split: one sequence, or a pair that is compared."""
+        """A rank's tokens that no budget can split: of one sequence, or a pair that is compared."""
         sequences = 2 if self.config.algorithm.name in ("dpo", "reward_model") else 1
-        return sequences * self.longest + self.model.feature_tokens * self.facts.longest_prompt
+        of_tower = self.model.feature_tokens * self.facts.longest_prompt
+        return math.ceil(sequences * self.longest / self.degrees.row) + of_tower
 
     @property
     def largest_micro_batch(self) -> int:
         """The tokens of a rank's share of a step, plus the sequence by which shares may differ."""
         config = self.config
         samples = 1 if config.algorithm.is_offline else config.rollout.group_size
-        share = math.ceil(config.trainer.prompts_per_step * samples / self.placement.ranks)
+        shards = self.placement.ranks // self.degrees.row
+        share = math.ceil(config.trainer.prompts_per_step * samples / shards)
         return (share + 1) * self.smallest_micro_batch

@@ -34,6 +34,13 @@ def check_method(config: Config) -> None:
         raise BadInput(f"trainer.early_backward cannot be used with {setting}")
     if config.trainer.early_backward and config.rollout.sleep:
         raise BadInput("trainer.early_backward needs the roles to run at once, not rollout.sleep")
+    if config.trainer.shard_within_node and config.trainer.zero_stage in (1, 2):
+        raise BadInput("trainer.shard_within_node needs trainer.zero_stage=3")
+    if config.trainer.shard_within_node and config.trainer.degrees.cuts_weights:
+        raise BadInput(
+            "trainer.shard_within_node cannot be used with trainer.tensor_parallel or "
+            "expert_parallel, since DeepSpeed would gather a node's different pieces as one"
+        )
     if algorithm.is_offline:
         _check_offline(config)
     else:

@@ -24,8 +24,8 @@ from .trainer import Checkpoint, Degrees, Lora, Trainer
 __all__ = [
     "BUILTIN_ENVIRONMENTS", "BUILTIN_REWARDS", "NO_ENVIRONMENT", "POLICY_LOSSES", "REQUIRED",
     "ROOT", "Aggregation", "Algorithm", "Bounds", "Checkpoint", "Cluster", "Config", "Container",
-    "Critic", "Data", "Degrees", "Distill", "Environment", "Eval", "ExtraLoss", "Key", "LaterJob", "Lora",
-    "McpServer", "Model", "Mtp", "Reward", "Rollout", "Source", "Teacher", "Tracking",
+    "Critic", "Data", "Degrees", "Distill", "Environment", "Eval", "ExtraLoss", "Key", "LaterJob",
+    "Lora", "McpServer", "Model", "Mtp", "Reward", "Rollout", "Source", "Teacher", "Tracking",
     "Trainer", "all_keys", "changeable_keys", "may_change",
 ]  # fmt: skip
 _ENVIRONMENT_KEY = re.compile(

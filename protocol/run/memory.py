@@ -26,6 +26,10 @@ class TrainerPlan:
     resting_bytes: int = 0
     """The bytes that it still holds there between two updates."""
     host_bytes: int = 0
+    shard_within_node: bool = False
+    sequence_parallel: int = 1
+    tensor_parallel: int = 1
+    expert_parallel: int = 1
 
     @property
     def gpu_bytes(self) -> int:
@@ -38,13 +42,28 @@ class TrainerPlan:
             "activation_checkpointing": self.activation_checkpointing,
             "offload_optimizer": self.offload_optimizer,
             "micro_batch_tokens": self.micro_batch_tokens,
+            "shard_within_node": self.shard_within_node,
+            "sequence_parallel": self.sequence_parallel,
+            "tensor_parallel": self.tensor_parallel,
+            "expert_parallel": self.expert_parallel,
         }
 
     def applied_to(self, config: Config) -> Config:
         return replace(config, trainer=replace(config.trainer, **self.settings()))
 
     def describe(self) -> str:
-        words = [f"ZeRO-{self.zero_stage}", f"micro-batches of {self.micro_batch_tokens:,} tokens"]
+        words = [f"ZeRO-{self.zero_stage}"]
+        if self.shard_within_node:
+            words.append("shards within each node")
+        degrees = {
+            "sequences": self.sequence_parallel,
+            "tensors": self.tensor_parallel,
+            "experts": self.expert_parallel,
+        }
+        words += [f"{what} over {ranks} ranks" for what, ranks in degrees.items() if ranks > 1]
+        is_shared = self.sequence_parallel * self.tensor_parallel > 1
+        unit = "tokens a rank" if is_shared else "tokens"
+        words.append(f"micro-batches of {self.micro_batch_tokens:,} {unit}")
         if (share := self.activation_checkpointing) == 1:
             words.append("activation checkpointing")
         elif share:

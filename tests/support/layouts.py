@@ -16,13 +16,13 @@ from slurmrl.data.group import EXPERTS, KEPT
 from slurmrl.models import adapters
 from slurmrl.models.images import as_picture
 from slurmrl.models.vision import load_vision
-from slurmrl.trainers.text.batching import Tree
+from slurmrl.trainers.text.batching import Tree, TreeCompletion
 
 LR = 0.05
 LORA = Lora(rank=4, expert_rank=3)
 # A long prompt leaves some ranks no token to predict, and a single token leaves most experts idle.
 LOPSIDED = Tree(np.arange(3, 40), TREES[1].completions[:1])
-TINY = Tree(np.array([7]), [replace(TREES[0].completions[0], token_ids=np.array([9]), sampler_logprobs=np.array([-5.0]))])  # fmt: skip
+TINY = Tree(np.array([7]), [TreeCompletion(np.array([9]), np.array([-5.0]), 1.0)])
 BATCHES = [TREES[:3], [LOPSIDED], [TINY]]
 """Three, so that with two or four shards of the data, one is left without."""
 FRUGAL = {"zero_stage": 3, "activation_checkpointing": True}

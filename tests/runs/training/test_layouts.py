@@ -37,6 +37,7 @@ _FAMILIES = (
 )  # fmt: skip
 _SEEING = "qwen2_5_vl", "qwen3_vl_moe", "qwen3_5", "gemma3", "gemma4", "smolvlm", "llava"
 ALL_FRUGAL = layout(2, 2, 2, **FRUGAL)
+COMPILED = [ALL | {"compile": True}, ALL_FRUGAL | {"compile": [True, False, False, True]}]
 FULL = [
     *(("qwen3_moe", method, [*ALONE, *PAIRS, ALL_FRUGAL]) for method in _METHODS),
     *((family, cases.plain, [ALL, ALL_FRUGAL]) for family in _FAMILIES),
@@ -45,7 +46,7 @@ FULL = [
     *((family, cases.adapted, [ALL_FRUGAL]) for family in ("gpt_oss", "nemotron_h", "deepseek_v3")),
     *((family, cases.drafted, [ALL_FRUGAL]) for family in ("glm4_moe", "nemotron_h")),
     ("gemma4-experts", cases.plain, [layout(4, experts=4)]),
-    ("qwen3_5_moe", cases.gspo, [ALL | {"compile": True}, ALL_FRUGAL | {"compile": [True, False] * 2}]),
+    ("qwen3_5_moe", cases.gspo, COMPILED),
 ]  # fmt: skip
 
 

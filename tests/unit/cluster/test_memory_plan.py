@@ -32,6 +32,7 @@ GIB = 1 << 30
 H100, H200 = Hardware(79 * GIB, 48 * GIB), Hardware(139 * GIB, 128 * GIB)
 RECIPES = {"8b": "Qwen3-8B", "32b": "Qwen3-32B", "30b_experts": "Qwen3-30B-A3B"}
 NODE = "cluster.gpus_per_node=8"
+TWO_NODES = f"{NODE} trainer.nodes=2 trainer.expert_parallel=1 trainer.tensor_parallel=1"
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +65,7 @@ def workload(models):
 
 def test_what_replay_records_counts_on_the_host_and_on_the_disk(workload):
     options = ("", "rollout.router_replay=true", "rollout.top_p=0.9")
-    works = [workload("Qwen3-30B-A3B", f"{NODE} trainer.nodes=2 {each}") for each in options]
+    works = [workload("Qwen3-30B-A3B", f"{TWO_NODES} {each}") for each in options]
     tokens, disk = 16 * 8 * (128 + 8192), [peak_disk_bytes(work, 0) for work in works]
     assert [size - disk[0] for size in disk[1:]] == [2 * tokens * 48 * 8, 2 * tokens * 64 * 4]
     plain, replayed, masked = (next(iter(plans(work, H200))) for work in works)
@@ -187,7 +188,7 @@ def test_each_plan_fits_keeps_what_was_set_and_is_leaner_than_all_that_failed(wo
 @pytest.mark.parametrize(
     ("name", "overrides", "change"),
     [
-        ("Qwen3-32B", f"{NODE} trainer.nodes=2 rollout.nodes=1 trainer.zero_stage=2",
+        ("Qwen3-32B", f"{TWO_NODES} rollout.nodes=1 trainer.zero_stage=2",
          "trainer.zero_stage=null"),
         ("Qwen3-4B", "", "cluster.memory_gb_per_gpu=112"),
         ("Qwen3-32B", "", "cluster.gpus_per_node=8 trainer.nodes=2"),
