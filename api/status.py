@@ -154,5 +154,6 @@ def _balance(plan: Plan, extras: list[Submission], rows: list[Record]) -> dict[s
     """Which role waits for the other, and the split of the GPUs that would even them out."""
     workers = plan.workers + sum(extra_placement(job).workers for job in extras)
     gpus_per_worker = max((len(gpus) for node in plan.nodes for gpus in node.workers), default=0)
+    gpus_per_worker *= plan.worker_span
     can_move = plan.placement != "shared"
     return balance(rows, plan.ranks, workers, gpus_per_worker if can_move else 0)

@@ -98,13 +98,13 @@ def _node(
         state = "ended"
     elif first and name in first.silent:
         state = "silent"
-    elif beat and are_ranks_up and len(beat.ready) >= len(plan.workers):
+    elif beat and are_ranks_up and (plan.assists or len(beat.ready) >= len(plan.workers)):
         state = "ready"
     else:
         state = "starting"
     present = {"trainer": plan.ranks, "rollout": plan.workers, "teacher": plan.teaches}
     roles = [role for role, is_present in present.items() if is_present]
-    workers = max(len(plan.workers), beat.workers if beat else 0)
+    workers = max(0 if plan.assists else len(plan.workers), beat.workers if beat else 0)
     reason = job.reason if state == "pending" else error
     return NodeReport(
         name, beat.host if beat else None, roles, plan.ranks, workers, state, job.job_id, reason

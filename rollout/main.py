@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 from ..config.schema import Config
 from ..protocol.run.directory import Run
 from ..runtime.process import Process, serve
-from .engines.table import import_engine, start_engine
+from . import spanning
+from .engines.table import assist_engine, import_engine, start_engine
 
 if TYPE_CHECKING:
     from .engines.base import TokenGenerator
@@ -38,7 +39,10 @@ def main(process: Process) -> None:
         process.log_stage("waiting for the GPU")
     process.report(asleep=None)
     seed = derive_seed(config.seed, assignment.name, assignment.attempt, assignment.starts)
-    engine = start_engine(run.model, config, run.facts, seed, assignment.on_gpu, plan)
+    if (span := spanning.meet(process, seed)) and span.node:
+        is_alive = assist_engine(run.model, config, run.facts, assignment.on_gpu, span)
+        spanning.stand_by(process, is_alive)
+    engine = start_engine(run.model, config, run.facts, seed, assignment.on_gpu, plan, span)
     process.log_stage("starting the engine")
     producer = make_producer(config, run, run.data, engine)
     process.log_stage("loading the tokenizer and the rewards")

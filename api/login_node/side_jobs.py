@@ -50,6 +50,8 @@ def configure(run: Run, job: LaterJob, overrides: Sequence[str]) -> tuple[Config
             raise BadInput(f"{key} has no meaning here. These do: {free}.")
     given = {*changed, *(override.partition("=")[0] for override in overrides)}
     config = site.settle_backend(config, last.config)
+    if make_plan(last.config).worker_span > 1 and "rollout.tensor_parallel" not in given:
+        config = config.with_values({"rollout.tensor_parallel": None})  # a side job has one node
     if "cluster.gpus_per_node" not in given:
         needs_gpus = job is LaterJob.EVAL and make_plan(last.config).gpus_per_node > 0
         gpus = _gpus_of_a_worker(run, config) if needs_gpus else 0

@@ -18,6 +18,7 @@ from ...protocol import files
 from ...protocol.clock import awake_time
 from ...protocol.exchange import heartbeats, mailbox
 from ...protocol.exchange.heartbeats import Heartbeat, HeartbeatMonitor, node_name
+from ...protocol.exchange.meetings import Meetings
 from ...protocol.exchange.tickets import Pointer
 from ...protocol.run.attempt import Attempt, AttemptRecord, Failure
 from ...protocol.run.directory import Run
@@ -68,7 +69,8 @@ class NodeAgent:
         ranks = [f"trainer-{self.name}-{i}" for i in range(self.node.ranks)]
         self.ranks = Ranks(ranks, scratch, self.cluster)
         # How many workers there are depends on the memory plan, which comes with an attempt.
-        self.workers = Workers("worker", [], scratch, self.cluster, self.run)
+        meetings = Meetings(self.submission.folder, self.launch)
+        self.workers = Workers("worker", [], scratch, self.cluster, self.run, meetings)
         teachers = [f"teacher-{self.name}-0"] if self.node.teaches else []
         self.teachers = Workers("teacher", teachers, scratch, self.cluster, self.run)
         self.lead: Lead | None = None
@@ -271,7 +273,7 @@ class NodeAgent:
         heartbeat = Heartbeat(
             os.uname().nodename,
             attempt.number,
-            self.workers.count,
+            0 if self.node.assists else self.workers.count,
             self.workers.holding,
             weights if self.workers.are_asleep(weights) else None,
             self.ranks.failure,
@@ -310,6 +312,7 @@ class NodeAgent:
             poll_seconds=self.plan.poll_seconds,
             memory_limit=self.backend.memory_limit(self.job.config),
             teacher_nodes=[node_name(i) for i, node in enumerate(plan.nodes) if node.teaches],
+            node=self.name,
         )
         child.start(assignment, environment, attempt.logs)
 

@@ -95,8 +95,9 @@ class NodeEnvironment:
     def for_worker(self, index: int, tensor_parallel: int, config: Config) -> dict[str, str]:
         """Return a worker's variables. An index beyond the plan's workers shares their GPUs."""
         workers = self._plan.with_tensor_parallel(tensor_parallel).nodes[self._index].workers
-        variables = self._for("worker", workers[index % len(workers)], loopback=True)
-        return engine_spec(config, self.on_gpu).environment(variables, index, self.on_gpu)
+        spans = self._plan.worker_span > 1
+        variables = self._for("worker", workers[index % len(workers)], loopback=not spans)
+        return engine_spec(config, self.on_gpu).environment(variables, index, self.on_gpu, spans)
 
     def for_teacher(self) -> dict[str, str]:
         return self._for("teacher", range(self._plan.gpus_per_node), loopback=True)

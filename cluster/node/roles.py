@@ -7,6 +7,7 @@ from pathlib import Path
 from ...config.schema import Cluster
 from ...protocol.exchange import outcomes
 from ...protocol.exchange.mailbox import Status
+from ...protocol.exchange.meetings import Meetings
 from ...protocol.exchange.tickets import attempt_of
 from ...protocol.files import Damaged
 from ...protocol.run.attempt import Attempt, Failure
@@ -66,10 +67,17 @@ class Workers:
     """The rollout workers or the teacher of one node. Each is restarted until it is given up."""
 
     def __init__(
-        self, role: str, names: list[str], scratch: Path, cluster: Cluster, run: Run
+        self,
+        role: str,
+        names: list[str],
+        scratch: Path,
+        cluster: Cluster,
+        run: Run,
+        meetings: Meetings | None = None,
     ) -> None:
         self._module, self._scratch, self._cluster = _MODULES[role], scratch, cluster
         self._run, self.cache = run, CompilerCache(scratch, role)
+        self._meetings = meetings
         self.children: list[Child] = []
         self.failure: Failure | None = None
         """Why a worker was given up, if one was."""
@@ -114,7 +122,7 @@ class Workers:
             self.cache.note_failure(failure)
             log.warning("%s", failure.message)
             stop_all([child], with_stacks=True)
-            self._release_blocks(child, failure.message)
+            self._announce_end(child, failure.message)
             if failure.kind == "memory":
                 return child, failure
             self._active[child] = [failure] if child.status.delivered else [*failures, failure]
@@ -137,7 +145,7 @@ class Workers:
         """Stop all workers. `reason` tells the trainer why their blocks will not come."""
         stop_all(self.children)
         for child in self._active:
-            self._release_blocks(child, reason)
+            self._announce_end(child, reason)
         self._active.clear()
 
     def replace(self, names: list[str]) -> None:
@@ -155,9 +163,12 @@ class Workers:
         for name in names:
             self.children.append(child := Child(self._module, name, self._scratch, self._cluster))
             self._active[child] = []
-            self._release_blocks(child, "its agent was killed")
+            self._announce_end(child, "its agent was killed")
 
-    def _release_blocks(self, child: Child, reason: str) -> None:
-        """Say at once that its blocks will not come, so that the trainer need not time out."""
+    def _announce_end(self, child: Child, reason: str) -> None:
+        """Tell the trainer that its blocks will not come, and any other nodes of the worker that
+        they must start again, so that neither has to time out."""
+        if self._meetings and child.status.meeting:
+            self._meetings.call_off(child.status.meeting, reason)
         for name in child.status.holding:
             outcomes.publish_failure(self._run.attempt(attempt_of(name)), name, reason)

@@ -19,6 +19,8 @@ class NodePlan:
     workers: tuple[tuple[int, ...], ...] = ()
     """Each worker's GPUs."""
     teaches: bool = False
+    assists: bool = False
+    """Its GPUs belong to a worker that an earlier node runs."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,8 @@ class Plan:
     gpus_per_node: int
     nodes: tuple[NodePlan, ...]
     """Those that train come first."""
+    worker_span: int = 1
+    """How many nodes one worker spans."""
 
     @cached_property
     def distinct_nodes(self) -> set[NodePlan]:
@@ -41,7 +45,7 @@ class Plan:
 
     @cached_property
     def workers(self) -> int:
-        return sum(len(node.workers) for node in self.nodes)
+        return sum(len(node.workers) for node in self.nodes if not node.assists)
 
     @cached_property
     def trainer_nodes(self) -> int:
@@ -133,7 +137,12 @@ def _without_teachers(config: Config) -> Plan:
     if placement == "separate":
         trainers = config.trainer.nodes or 1
         nodes = (_node(config, every, None),) * trainers
-        return Plan(placement, gpus, nodes + (_node(config, None, every),) * (count - trainers))
+        span = _worker_span(config, gpus, count - trainers)
+        first = _node(config, None, every, span)
+        nodes += (first, *[replace(first, assists=True)] * (span - 1)) * (
+            (count - trainers) // span
+        )
+        return Plan(placement, gpus, nodes, span)
     if placement == "shared" or not gpus:
         return Plan(placement, gpus, (_node(config, every, every),) * count)
     split = split or gpus // 2
@@ -143,6 +152,20 @@ def _without_teachers(config: Config) -> Plan:
             f"cluster.gpus_per_node={gpus} leaves one without. With one GPU, use shared."
         )
     return Plan(placement, gpus, (_node(config, every[:-split], every[-split:]),) * count)
+
+
+def _worker_span(config: Config, gpus: int, nodes: int) -> int:
+    size = config.rollout.tensor_parallel or 1
+    if not gpus or size <= gpus or size % gpus:
+        return 1
+    if nodes % (span := size // gpus):
+        raise BadInput(
+            f"with rollout.tensor_parallel={size}, a worker spans {span} nodes, "
+            f"which does not divide rollout.nodes={nodes}"
+        )
+    if (config.rollout.workers_per_gpu or 1) > 1:
+        raise BadInput("rollout.workers_per_gpu must be 1 for workers that span nodes")
+    return span
 
 
 def make_extra_plan(config: Config) -> Plan:
@@ -161,20 +184,24 @@ def _gpus_per_node(config: Config, placement: str) -> int:
 
 
 def _node(
-    config: Config, trainer: tuple[int, ...] | None, rollout: tuple[int, ...] | None
+    config: Config, trainer: tuple[int, ...] | None, rollout: tuple[int, ...] | None, span: int = 1
 ) -> NodePlan:
     """Places roles on their GPUs. None means that a role is absent, and () that it runs on CPUs."""
     ranks = 0 if trainer is None else len(trainer) or config.trainer.cpu_ranks
-    return NodePlan(ranks, trainer or (), () if rollout is None else _workers(config, rollout))
+    return NodePlan(
+        ranks, trainer or (), () if rollout is None else _workers(config, rollout, span)
+    )
 
 
-def _workers(config: Config, gpus: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
+def _workers(config: Config, gpus: tuple[int, ...], span: int) -> tuple[tuple[int, ...], ...]:
     size = config.rollout.tensor_parallel or 1
     if size > 1 and not (gpus and engine_spec(config, on_gpu=True).is_tensor_parallel):
         raise BadInput("rollout.tensor_parallel needs vLLM on GPUs")
-    if len(gpus) % size:
+    if len(gpus) * span % size:
+        spanning = ". A worker can span whole nodes, under cluster.placement=separate"
         raise BadInput(
             f"rollout.tensor_parallel={size} does not divide a node's {len(gpus)} rollout GPUs"
+            + (spanning if size > len(gpus) else "")
         )
     if not gpus:
         return ((),) * config.rollout.cpu_workers

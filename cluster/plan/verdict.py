@@ -73,15 +73,21 @@ def judge(
 
 def _beyond_one_node(work: Workload, hardware: Hardware) -> str | None:
     """A refusal if the model's weights alone overflow a worker that has a whole node."""
-    gpus = max(work.placement.gpus_per_node, *_GPUS_PER_NODE)
+    gpus, usable = max(work.placement.gpus_per_node, *_GPUS_PER_NODE), USABLE * hardware.size
     span = max(n for n in range(1, gpus + 1) if n.bit_count() == 1 and work.splits_over(n))
     weights = model_bytes(work) / span
-    if not work.placement.workers or weights <= USABLE * hardware.size:
+    if not work.placement.workers or work.placement.worker_span > 1 or weights <= usable:
         return None
+    advice = "Only larger GPUs would help."
+    for nodes in _NODES if work.placement.ranks else ():  # other jobs have a single node
+        if work.splits_over(size := gpus * nodes) and model_bytes(work) / size <= 0.8 * usable:
+            change = {"cluster.placement": "separate", "cluster.gpus_per_node": gpus}
+            change |= {"rollout.nodes": nodes, "rollout.tensor_parallel": size}
+            advice = f"Use larger GPUs, or let a worker span nodes with {_spelled(change)}."
+            break
     return (
-        f"the job does not fit: a worker can span {span} GPUs of one node, and the "
-        f"weights alone take {gibibytes(weights)} on each, of a usable "
-        f"{gibibytes(USABLE * hardware.size)}. Only larger GPUs would help."
+        f"the job does not fit: a worker can span {span} GPUs of one node, and the weights alone "
+        f"take {gibibytes(weights)} on each, of a usable {gibibytes(usable)}. {advice}"
     )
 
 

@@ -140,6 +140,7 @@ def _plan(work: Workload, size: int, cache: int, sleeps: bool) -> WorkerPlan:
         parts=parts,
         resting_bytes=math.ceil(engines * (runtime + reward_models)),
         host_bytes=math.ceil(engines * host),
+        nodes=work.placement.worker_span,
     )
 
 

@@ -57,6 +57,8 @@ class Workload:
                 "mtp: only vLLM on GPUs can speculate. "
                 "With mtp.draft_tokens=0, the head only trains."
             )
+        if config.rollout.expert_parallel and placement.workers:
+            work._check_workers_experts()
         size = config.rollout.tensor_parallel
         if size and facts.mixers and placement.workers and not work.splits_over(size):
             possible = ", ".join(str(n) for n in (1, 2, 4, 8) if work.splits_over(n))
@@ -65,6 +67,18 @@ class Workload:
                 f"Of the usual sizes, these do: {possible}."
             )
         return work
+
+    def _check_workers_experts(self) -> None:
+        refusals = {
+            "needs a mixture of experts, and this model is dense": not self.model.experts,
+            "needs vLLM on GPUs": not (self.on_gpu and self.engine.is_tensor_parallel),
+            "cannot be used with an adapter on the experts. Set lora.expert_rank=0": (
+                self.weights.adapts_experts(self.model)
+            ),
+        }
+        for cause, applies in refusals.items():
+            if applies:
+                raise BadInput(f"rollout.expert_parallel {cause}")
 
     @cached_property
     def mixers(self) -> Counter[Mixer]:

@@ -26,7 +26,10 @@ class Rollout:
     engine: Annotated[Literal["auto", "vllm", "transformers"], RESUME | SCALE | EVAL] = "auto"
     """`auto` is vLLM on GPUs and transformers on CPUs."""
     tensor_parallel: Annotated[int | None, PER_NODE, RESUME | SCALE | EVAL] = None
-    """GPUs per vLLM worker. Default: [planned](memory.md)."""
+    """GPUs per vLLM worker, which may be [several nodes'](parallelism.md#workers).
+    Default: [planned](memory.md), within a node."""
+    expert_parallel: Annotated[bool, RESUME | SCALE | EVAL] = False
+    """Each of a worker's GPUs holds some experts whole, in place of a slice of every expert."""
     workers_per_gpu: Annotated[int | None, PER_NODE, RESUME | SCALE] = None
     """vLLM workers on each GPU. A second may help where
     [one leaves the GPU waiting](speed.md#workers). Default: 1."""

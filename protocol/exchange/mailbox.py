@@ -35,6 +35,7 @@ class Assignment:
     teacher_nodes: list[str] = field(default_factory=list)
     memory_limit: int | None = None
     """The bytes of host memory that the job has requested for each GPU, if it has."""
+    node: str = ""
 
     @classmethod
     def from_fields(cls, memory: Any, **fields: Any) -> "Assignment":
@@ -54,6 +55,8 @@ class Status:
     holding: list[str] = field(default_factory=list)
     asleep: str | None = None
     outage: str | None = None
+    meeting: str | None = None
+    """The one that it has joined, if it is part of a worker that spans nodes."""
     result: str | None = None
     failure: dict[str, Any] | None = None
 

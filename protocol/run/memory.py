@@ -95,6 +95,8 @@ class WorkerPlan:
     """The bytes that they still hold there during an update."""
     host_bytes: int = 0
     """The host memory that they need for each GPU."""
+    nodes: int = 1
+    """How many nodes one worker spans."""
 
     @property
     def gpu_bytes(self) -> int:
@@ -102,6 +104,8 @@ class WorkerPlan:
 
     def describe(self) -> str:
         words = [f"{self.tensor_parallel} GPUs each"] if self.tensor_parallel > 1 else []
+        if self.nodes > 1:
+            words.append(f"on {self.nodes} nodes")
         words.append(f"up to {self.sequences:,} sequences")
         if self.cache_tokens:
             words.append(f"a KV cache of {self.cache_tokens:,} tokens")

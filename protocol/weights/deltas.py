@@ -17,7 +17,7 @@ import torch
 import zstandard
 
 from .. import files
-from .manifest import Manifest, read_manifest
+from .manifest import Manifest, Skips, read_manifest, skips_none
 from .pieces import BITS, Piece, as_matrix, checksums, partial_sums
 from .tensors import DTYPE_NAMES, DTYPES, Tensors, can_overflow, read_file, write_shard
 
@@ -28,6 +28,8 @@ _THREADS = ThreadPoolExecutor(min(16, os.cpu_count() or 1))
 
 Part = tuple[str, int, int, int]
 """A tensor's name, the first row, and the numbers of rows and columns."""
+Held = dict[str, list[Piece]]
+"""A reader's pieces, by the name of their tensor."""
 
 
 @dataclass(frozen=True)
@@ -98,50 +100,60 @@ def write_delta(path: Path, spans: list[Span]) -> dict[str, Any]:
     return write_shard(path, frames) | {"spans": listed}
 
 
-def read_delta(path: Path, shard: dict[str, Any], pinned: bool = False) -> list[Span]:
-    """Reads a file's spans, given its entry in the manifest. `pinned` is for a GPU's sake."""
-    spans = []
-    for entry in shard["spans"]:
-        dtype = DTYPES[entry["dtype"]]
-        shape = (_GAP_BYTES + dtype.itemsize, entry["changes"])
-        planes = torch.empty(shape, dtype=torch.uint8, pin_memory=pinned)
-        spans.append(Span(dtype, entry["parts"], planes))
+def read_delta(path: Path, shard: dict[str, Any], held: Held, pinned: bool = False) -> list[Span]:
+    """Reads those of a file's spans that reach into the `held` pieces, given the file's entry in
+    the manifest. `pinned` is for a GPU's sake."""
+    spans = {}
+    for index, entry in enumerate(shard["spans"]):
+        if any(_reaches(part, piece) for part in entry["parts"] for piece in held.get(part[0], ())):
+            dtype = DTYPES[entry["dtype"]]
+            shape = (_GAP_BYTES + dtype.itemsize, entry["changes"])
+            planes = torch.empty(shape, dtype=torch.uint8, pin_memory=pinned)
+            spans[str(index)] = Span(dtype, entry["parts"], planes)
     jobs = []
-    for key, frame in read_file(path, shard):
-        index, number = map(int, key.split("/"))
-        jobs.append(_THREADS.submit(_decompress, frame, spans[index].planes[number]))
+    for key, frame in read_file(path, shard, skips=lambda key: key.split("/")[0] not in spans):
+        name, number = key.split("/")
+        jobs.append(_THREADS.submit(_decompress, frame, spans[name].planes[int(number)]))
     for job in jobs:
         job.result()
-    return spans
+    return list(spans.values())
+
+
+def by_name(pieces: Iterable[Piece]) -> Held:
+    held = defaultdict(list)
+    for piece in pieces:
+        held[piece.name].append(piece)
+    return dict(held)
 
 
 @torch.no_grad()
 def apply(spans: Iterable[Span], pieces: list[Piece]) -> None:
     """Change the pieces in place. Nothing here waits for the device."""
-    by_name = defaultdict(list)
-    for piece in pieces:
-        by_name[piece.name].append(piece)
+    held = by_name(pieces)
     for span in spans:
         planes = span.planes.to(pieces[0].matrix.device, non_blocking=True)
         differences, start = _decode(planes, _elements(span.parts)), 0
         for name, first_row, rows, columns in span.parts:
             part = differences[start : (start := start + rows * columns)].view(rows, columns)
-            for piece in by_name[name]:
+            for piece in held.get(name, ()):
                 piece.add_bits(first_row, part)
 
 
-def read_version(route: list[Path]) -> Iterator[tuple[str, torch.Tensor]]:
+def read_version(
+    route: list[Path], skips: Skips = skips_none
+) -> Iterator[tuple[str, torch.Tensor]]:
     """The tensors that a full copy and the deltas after it add up to, a file at a time."""
     manifests = [read_manifest(folder) for folder in route]
     for (name, shard), *later in zip(*(m.shards.items() for m in manifests), strict=True):
         if not later:
-            yield from read_file(route[0] / name, shard)
+            yield from read_file(route[0] / name, shard, skips=skips)
             continue
-        tensors = dict(read_file(route[0] / name, shard))
+        tensors = dict(read_file(route[0] / name, shard, skips=skips))
         pieces = [Piece.whole(*item) for item in tensors.items()]
         for folder, (delta_name, delta) in zip(route[1:], later, strict=True):
-            apply(read_delta(folder / delta_name, delta), pieces)
-        if checksums(partial_sums(pieces)) != delta["checksums"]:
+            apply(read_delta(folder / delta_name, delta, by_name(pieces)), pieces)
+        expected = {key: value for key, value in delta["checksums"].items() if not skips(key)}
+        if checksums(partial_sums(pieces)) != expected:
             raise files.Damaged(f"the deltas up to {route[-1]} do not add up to its checksums")
         yield from tensors.items()
 
@@ -167,6 +179,11 @@ def _cut(shapes: dict[str, torch.Size], most: int) -> Iterator[list[Part]]:
             row, room = row + count, room - count * columns
     if parts:
         yield parts
+
+
+def _reaches(part: Part, piece: Piece) -> bool:
+    _, first_row, rows, _ = part
+    return first_row < piece.row + len(piece.matrix) and piece.row < first_row + rows
 
 
 def _elements(parts: list[Part]) -> int:

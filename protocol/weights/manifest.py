@@ -35,6 +35,8 @@ class Manifest:
         return sum(shard["size"] for shard in self.shards.values())
 
 
+Skips = Callable[[str], bool]
+"""Says by its name whether a reader can do without a tensor."""
 RawTensor = tuple[str, dict[str, Any], bytearray]
 """A tensor as safetensors stores it: its name, its entry in the file's header, and its bytes."""
 
@@ -86,10 +88,19 @@ def read_header(file: BinaryIO) -> dict[str, dict[str, Any]]:
     return dict(sorted(header.items(), key=lambda item: item[1]["data_offsets"]))
 
 
+def skips_none(name: str) -> bool:
+    return False
+
+
 def read_shard(
-    path: Path, shard: dict[str, Any], prefix: str = "", keeps_data: bool = True
+    path: Path,
+    shard: dict[str, Any],
+    prefix: str = "",
+    keeps_data: bool = True,
+    skips: Skips = skips_none,
 ) -> Iterator[RawTensor]:
-    """Yields the tensors whose names begin with `prefix`, each checked against its hash.
+    """Yields the tensors whose names begin with `prefix`, less those that it `skips`, each checked
+    against its hash.
 
     The reads are plain ones, since mmap is slow on Lustre and NFS. Without `keeps_data` they pass
     through one small buffer, which is quicker, and the tensors come without their bytes.
@@ -110,7 +121,7 @@ def read_shard(
                 if not position == start <= end <= size:
                     raise ValueError(f"{name} is out of place")
                 position = end
-                if not name.startswith(prefix):
+                if not name.startswith(prefix) or skips(name):
                     file.seek(end - start, 1)
                     continue
                 data = bytearray(end - start if keeps_data else 0)

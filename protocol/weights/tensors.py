@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .. import files
-from .manifest import hash_tensor, read_shard
+from .manifest import Skips, hash_tensor, read_shard, skips_none
 
 Tensors = dict[str, torch.Tensor]
 
@@ -60,10 +60,10 @@ def write_shard(path: Path, tensors: Tensors) -> dict[str, Any]:
 
 
 def read_file(
-    path: Path, shard: dict[str, Any], prefix: str = ""
+    path: Path, shard: dict[str, Any], prefix: str = "", skips: Skips = skips_none
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    """Yields the tensors whose names begin with `prefix`, each checked against its hash."""
-    for name, entry, data in read_shard(path, shard, prefix):
+    """Yields the tensors that `read_shard` does."""
+    for name, entry, data in read_shard(path, shard, prefix, skips=skips):
         dtype = DTYPES[entry["dtype"]]
         flat = torch.frombuffer(data, dtype=dtype) if data else torch.empty(0).to(dtype)
         yield name, flat.reshape(entry["shape"])

@@ -6,6 +6,7 @@ config's `rollout.engine`.
 """
 
 import os
+import socket
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
@@ -18,6 +19,7 @@ from ...config.schema import Config
 from ...runtime.device import compute_dtype, gpu_bytes, require_gpus, select_device
 
 if TYPE_CHECKING:
+    from ...protocol.exchange.meetings import Span
     from ...protocol.run.directory import Facts
     from ...protocol.run.memory import WorkerPlan
     from .base import Engine
@@ -35,13 +37,13 @@ class EngineSpec:
     """What it imports."""
     module: str
     """Our own module for it, relative to this folder."""
-    start: Callable[[Path, Config, "Facts", int, bool, "WorkerPlan"], "Engine"]
+    start: Callable[[Path, Config, "Facts", int, bool, "WorkerPlan", "Span | None"], "Engine"]
     """Takes the arguments of `start_engine`."""
-    environment: Callable[[Variables, int, bool], Variables] = lambda variables, *_: variables
+    environment: Callable[..., Variables] = lambda variables, *_: variables
     """Adds what it needs to a worker's environment variables. It is also given the worker's
-    index on its node, and whether the worker computes on GPUs."""
+    index on its node, whether the worker computes on GPUs, and whether it spans nodes."""
     is_tensor_parallel: bool = False
-    """Whether one worker can span several GPUs."""
+    """Whether one worker can span several GPUs, and nodes. Its `module` then has `assist`."""
     batches_continuously: bool = False
     """Whether a scheduler moves single sequences through a KV cache whose size the memory plan
     sets. Otherwise the engine decodes one whole group at a time, and needs the cache of that."""
@@ -74,15 +76,35 @@ def import_engine(config: Config, on_gpu: bool) -> None:
 
 
 def start_engine(
-    model: Path, config: Config, facts: "Facts", seed: int, on_gpu: bool, plan: "WorkerPlan"
+    model: Path,
+    config: Config,
+    facts: "Facts",
+    seed: int,
+    on_gpu: bool,
+    plan: "WorkerPlan",
+    span: "Span | None" = None,
 ) -> "Engine":
     """Starts the config's engine in this process. It must be given weights before it generates."""
     import_engine(config, on_gpu)
-    return engine_spec(config, on_gpu).start(model, config, facts, seed, on_gpu, plan)
+    return engine_spec(config, on_gpu).start(model, config, facts, seed, on_gpu, plan, span)
+
+
+def assist_engine(
+    model: Path, config: Config, facts: "Facts", on_gpu: bool, span: "Span"
+) -> Callable[[], bool]:
+    """Gives this node's GPUs to an engine on another. The result says if they are still there."""
+    module = import_module(engine_spec(config, on_gpu).module, __package__)
+    return module.assist(model, config, facts, gpu_bytes(select_device(on_gpu)), span)
 
 
 def _start_transformers(
-    model: Path, config: Config, facts: "Facts", seed: int, on_gpu: bool, plan: "WorkerPlan"
+    model: Path,
+    config: Config,
+    facts: "Facts",
+    seed: int,
+    on_gpu: bool,
+    plan: "WorkerPlan",
+    span: "Span | None",
 ) -> "Engine":
     from .transformers_engine import TransformersEngine
 
@@ -91,15 +113,23 @@ def _start_transformers(
 
 
 def _start_vllm(
-    model: Path, config: Config, facts: "Facts", seed: int, on_gpu: bool, plan: "WorkerPlan"
+    model: Path,
+    config: Config,
+    facts: "Facts",
+    seed: int,
+    on_gpu: bool,
+    plan: "WorkerPlan",
+    span: "Span | None",
 ) -> "Engine":
     from .vllm.engine import VllmEngine
 
     device = select_device(on_gpu)
-    return VllmEngine(model, config, facts, seed, gpu_bytes(device), plan)
+    return VllmEngine(model, config, facts, seed, gpu_bytes(device), plan, span)
 
 
-def _vllm_environment(variables: Variables, index: int, on_gpu: bool) -> Variables:
+def _vllm_environment(
+    variables: Variables, index: int, on_gpu: bool, spans_nodes: bool = False
+) -> Variables:
     defaults = {
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_CACHE_ROOT": os.path.join(variables["TMPDIR"], "vllm_cache_root"),
@@ -113,6 +143,9 @@ def _vllm_environment(variables: Variables, index: int, on_gpu: bool) -> Variabl
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
         "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
     }
+    if spans_nodes:
+        del required["VLLM_HOST_IP"], defaults["VLLM_PORT"]  # its GPUs would race for those ports
+        defaults["VLLM_HOST_IP"] = socket.gethostbyname(socket.gethostname())
     if not on_gpu:
         required["VLLM_TARGET_DEVICE"] = "cpu"
     # Expandable segments cannot be shared between processes, as vLLM's all-reduce must.

@@ -10,7 +10,7 @@ import torch
 from ...models.export import read_weights
 from ...protocol.run.directory import Run
 from ...protocol.weights import deltas, node_cache
-from ...protocol.weights.manifest import read_manifest
+from ...protocol.weights.manifest import Skips, read_manifest, skips_none
 from ...protocol.weights.pieces import Region, partial_sums
 from .placement import Placement
 
@@ -25,8 +25,10 @@ _StagedDelta = tuple[list[deltas.Span], dict[str, str]]
 class Replica:
     """One device's copy of the model, or its shard. Reach it by an engine's `on_replicas`."""
 
-    def __init__(self, loader: Loader, device: torch.device) -> None:
-        self._loader, self._device = loader, device
+    def __init__(self, loader: Loader, device: torch.device, skips: Skips = skips_none) -> None:
+        """It `skips` the tensors of which it is known beforehand that other devices hold them."""
+        self._loader, self._device, self._skips = loader, device, skips
+        self._skipped = frozenset[str]()
         self._placement = Placement()
         self._thread = ThreadPoolExecutor(1)
         self._staged: Future[_StagedDelta | None] = Future()
@@ -34,12 +36,14 @@ class Replica:
     def load(self, route: list[Path]) -> PartialSums:
         """Loads a version, given the folders of a full copy and of the deltas after it."""
         self.forget()
-        self._placement = self._loader(deltas.read_version(route))
+        self._placement = self._loader(deltas.read_version(route, self._skips))
+        shards = read_manifest(route[0]).shards.values()
+        self._skipped = frozenset(n for shard in shards for n in shard["tensors"] if self._skips(n))
         return partial_sums(self._placement.pieces)
 
     def unused(self) -> frozenset[str]:
         """The tensors of the last load that this device does not hold, and does not need."""
-        return self._placement.unused
+        return self._placement.unused | self._skipped
 
     def load_checkpoint(self, run_dir: Path, folder: Path | None) -> None:
         """Loads a checkpoint's weights. None stands for the model that the run began with."""
@@ -75,10 +79,11 @@ class Replica:
         manifest, on_gpu = read_manifest(folder), self._device.type == "cuda"
         if manifest.base is None:
             return None
+        held = deltas.by_name(self._placement.pieces)
 
         def read(name: str) -> list[deltas.Span]:
             with torch.cuda.device(self._device) if on_gpu else nullcontext():
-                return deltas.read_delta(folder / name, manifest.shards[name], pinned=on_gpu)
+                return deltas.read_delta(folder / name, manifest.shards[name], held, pinned=on_gpu)
 
         with ThreadPoolExecutor(4) as threads:
             spans = [span for shard in threads.map(read, manifest.shards) for span in shard]

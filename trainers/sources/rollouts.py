@@ -41,7 +41,11 @@ class RolloutSource(BatchSource):
         block = _prompts_in_block(self._config) if is_early else self._prompts
         poll_seconds = self._assignment.poll_seconds
         self.board = Board(attempt, ticket, timeout, poll_seconds, largest_block=block)
-        self._smallest_part = block * self._assignment.ranks if is_early else math.inf
+        self._smallest_part = (
+            block * self._assignment.ranks // self._config.trainer.degrees.row
+            if is_early
+            else math.inf
+        )
         self._handed_out: set[int] = set()
         self._teachers = TeacherRequests(attempt, self._assignment.teacher_nodes)
         self._served: Version | None = None
@@ -124,9 +128,13 @@ class RolloutSource(BatchSource):
         for node, failure in failures.items():
             if self._assignment.memory.shares_gpus and node in nodes and failure.kind == "memory":
                 raise WorkersNeedRoom(failure.message)
-        if not nodes or any(heartbeat.workers for heartbeat in live.values()):
+        # A worker that spans nodes is lost with any of them.
+        span = plan.nodes if (plan := self._assignment.memory.worker) else 1
+        spans = [nodes[first : first + span] for first in range(0, len(nodes), span)]
+        lost = {n for ns in spans if any(heartbeats.is_lost(n, startup) for n in ns) for n in ns}
+        if not nodes or any(last.workers for node, last in live.items() if node not in lost):
             return
-        if all(node in live or heartbeats.is_lost(node, startup) for node in nodes):
+        if all(node in live or node in lost for node in nodes):
             if failures:
                 raise Fatal(f"no rollout worker is left. {next(iter(failures.values())).message}")
             raise Interrupted("left", "all rollout nodes are lost")

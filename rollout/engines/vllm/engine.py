@@ -15,6 +15,7 @@ from typing import Any
 from transformers import AutoConfig
 from vllm import EngineArgs, LLMEngine, SamplingParams
 from vllm.lora.request import LoRARequest
+from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 
 from ....config.buffers import PREFILL_TOKENS
 from ....config.errors import Fatal
@@ -24,6 +25,7 @@ from ....models.families import family_of
 from ....models.tensors.headers import read_quantization
 from ....models.trained_weights import trained_weights
 from ....models.vision import vision_of_run
+from ....protocol.exchange.meetings import Span
 from ....protocol.run.directory import Facts
 from ....protocol.run.memory import WorkerPlan
 from ....runtime.device import compute_dtype
@@ -71,38 +73,12 @@ class VllmEngine:
         seed: int,
         gpu_bytes: int | None,
         plan: WorkerPlan,
+        span: Span | None = None,
     ) -> None:
         self._capacity = plan.sequences
-        length = longest_sequence(config, facts)
         self._vision = vision_of_run(config, model)
         self._dtype = compute_dtype(config, bool(gpu_bytes))
-        model_settings = _model_settings(model, config, bool(self._vision), bool(gpu_bytes))
-        prefill = PREFILL_TOKENS if self._vision else min(PREFILL_TOKENS, self._capacity * length)
-        arguments = EngineArgs(
-            model=str(model),
-            **replay_settings(config),
-            **_weight_settings(model, config),
-            dtype=self._dtype,
-            seed=seed % 2**31,
-            tensor_parallel_size=plan.tensor_parallel,
-            max_model_len=length,
-            max_num_seqs=self._capacity,
-            max_num_batched_tokens=prefill,  # an image that attends both ways must fit
-            **model_settings,
-            generation_config="vllm",  # or the model's own file would set sampling parameters
-            logprobs_mode="processed_logprobs",
-            disable_log_stats=True,
-            worker_extension_cls=f"{WorkerExtension.__module__}.{WorkerExtension.__name__}",
-            additional_config={  # for the extension
-                "stored_dtype": facts.stored_dtype,
-                "expert_rank": config.lora.rank_of_experts,
-            },
-            **_device_settings(gpu_bytes, plan),
-        )
-        add_drafter(arguments, config.mtp)
-        settings = arguments.create_engine_config()
-        if self._vision:
-            vllm_images.make_room(settings.scheduler_config, length)
+        settings = _settings(model, config, facts, seed, gpu_bytes, plan, span)
         self._engine = LLMEngine.from_vllm_config(settings, disable_log_stats=True)
         if self._vision:
             self._engine.collective_rpc(vllm_images.attend_both_ways_beyond_window)
@@ -273,6 +249,65 @@ class VllmEngine:
         while self._steps_in_flight():
             self._core.get_output()
         self._versions_in_flight = []
+
+
+def assist(
+    model: Path, config: Config, facts: Facts, gpu_bytes: int | None, span: Span
+) -> Callable[[], bool]:
+    """On a further node of a worker, vLLM runs only the processes that hold its GPUs."""
+    seed, plan = span.meeting.seed, span.meeting.plan
+    executor = MultiprocExecutor(_settings(model, config, facts, seed, gpu_bytes, plan, span))
+    return lambda: not executor.is_failed
+
+
+def _settings(
+    model: Path,
+    config: Config,
+    facts: Facts,
+    seed: int,
+    gpu_bytes: int | None,
+    plan: WorkerPlan,
+    span: Span | None,
+) -> Any:
+    """Returns vLLM's `VllmConfig`."""
+    length, has_vision = longest_sequence(config, facts), bool(vision_of_run(config, model))
+    prefill = PREFILL_TOKENS if has_vision else min(PREFILL_TOKENS, plan.sequences * length)
+    arguments = EngineArgs(
+        model=str(model),
+        **replay_settings(config),
+        **_weight_settings(model, config),
+        dtype=compute_dtype(config, bool(gpu_bytes)),
+        seed=seed % 2**31,
+        tensor_parallel_size=plan.tensor_parallel,
+        enable_expert_parallel=config.rollout.expert_parallel,
+        **_span_settings(span),
+        max_model_len=length,
+        max_num_seqs=plan.sequences,
+        max_num_batched_tokens=prefill,  # an image that attends both ways must fit
+        **_model_settings(model, config, has_vision, bool(gpu_bytes)),
+        generation_config="vllm",  # or the model's own file would set sampling parameters
+        logprobs_mode="processed_logprobs",
+        disable_log_stats=True,
+        worker_extension_cls=f"{WorkerExtension.__module__}.{WorkerExtension.__name__}",
+        additional_config={  # for the extension
+            "stored_dtype": facts.stored_dtype,
+            "expert_rank": config.lora.rank_of_experts,
+        },
+        **_device_settings(gpu_bytes, plan),
+    )
+    add_drafter(arguments, config.mtp)
+    settings = arguments.create_engine_config()
+    if has_vision:
+        vllm_images.make_room(settings.scheduler_config, length)
+    return settings
+
+
+def _span_settings(span: Span | None) -> dict[str, Any]:
+    if span is None:
+        return {}
+    address = {"master_addr": span.meeting.host, "master_port": span.meeting.port}
+    nodes = {"nnodes": span.nodes, "node_rank": span.node}
+    return address | nodes | {"distributed_executor_backend": "mp"}
 
 
 def _model_settings(model: Path, config: Config, has_vision: bool, on_gpu: bool) -> dict[str, Any]:

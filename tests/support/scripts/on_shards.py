@@ -2,15 +2,17 @@
 
 python on_shards.py FOLDER bfloat16|fp8 [FAMILY...]
 
+A family that ends in `+ep` runs with expert parallelism.
+
 One twin takes deltas where the other loads the result whole. Nothing is computed, so no rank needs
 another, and no kernel or GPU is needed. With FP8, the second twin is in bfloat16 and loads what the
 codes and scales stand for.
 """
 
 import os
+import re
 import sys
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from importlib.util import find_spec
 from itertools import chain
 from pathlib import Path
@@ -27,7 +29,6 @@ from vllm import EngineArgs
 from vllm.config import set_current_vllm_config
 from vllm.distributed import (
     ensure_model_parallel_initialized,
-    get_dp_group,
     get_tp_group,
     init_distributed_environment,
 )
@@ -46,9 +47,8 @@ from slurmrl.protocol.weights.manifest import read_manifest
 from slurmrl.protocol.weights.pieces import checksums
 from slurmrl.protocol.weights.tensors import FP8
 from slurmrl.rollout.engines.vllm.engine import _model_settings
-from slurmrl.rollout.engines.vllm.extension import load_into
+from slurmrl.rollout.engines.vllm.extension import replica_of
 from slurmrl.rollout.engines.vllm.fp8_weights import QUANTIZATION, fp8_experts
-from slurmrl.rollout.weights.replica import Replica
 from slurmrl.trainers.state.quantizing import quantized
 
 RANKS = {"qwen2": 4}  # which share its two key heads
@@ -57,7 +57,9 @@ RANKS = {"qwen2": 4}  # which share its two key heads
 def publish(folder, family, in_fp8):
     """Returns the folders of a full version and of two deltas, and the tensors of the last."""
     # As they are in the files, with what an engine must skip, such as towers and MTP heads.
-    stored = read_tensors(make_published(folder / "model", family, quantization=None))
+    stored = read_tensors(
+        make_published(folder / "model", family.removesuffix("+ep"), quantization=None)
+    )
     tensors = {name: tensor.clone() for name, tensor in stored.items() if "audio" not in name}
     publisher = Publisher(folder / "weights")
     if not in_fp8:
@@ -123,9 +125,18 @@ def engine_config(folder, **more):
     ).create_engine_config()
 
 
+def assert_holds_whole_experts(model, replica, tensors, ranks):
+    """Of the eight that each small mixture has. It reads no others that are stored apart."""
+    stacks = [each for name, each in model.named_parameters() if name.endswith("w2_weight")]
+    assert {len(stack) for stack in stacks} == {8 // ranks}
+    apart = [name for name in tensors if re.search(r"\.experts\.\d+\..*weight$", name)]
+    assert len(replica._skipped) == len(apart) - len(apart) // ranks
+
+
 def check_shards(folder, versions, tensors, ranks, in_fp8):
-    plain = engine_config(folder)
-    config = engine_config(folder, quantization=QUANTIZATION) if in_fp8 else plain
+    options = {"enable_expert_parallel": folder.name.endswith("+ep")}
+    plain = engine_config(folder, **options)
+    config = engine_config(folder, quantization=QUANTIZATION, **options) if in_fp8 else plain
     with set_current_vllm_config(config):
         init_distributed_environment(1, 0, f"file://{folder}/meet", 0, "gloo")
         ensure_model_parallel_initialized(1, 1)
@@ -133,17 +144,19 @@ def check_shards(folder, versions, tensors, ranks, in_fp8):
     sums, unused = [], set(tensors)
     for rank in range(ranks):
         with ExitStack() as stack:
-            group = patch.multiple(get_tp_group(), world_size=ranks, rank_in_group=rank)
+            group = patch.multiple(get_tp_group(), world_size=ranks, rank_in_group=rank, rank=rank)
             stack.enter_context(group)
             # Only an engine of a model with experts makes this group, which its layers look at.
-            stack.enter_context(patch("vllm.distributed.parallel_state._EP", get_dp_group()))
+            stack.enter_context(patch("vllm.distributed.parallel_state._EP", get_tp_group()))
             stack.enter_context(any_experts())
             patched, whole = build(config), build(plain, tensors)
-            replica = Replica(partial(load_into, patched, config), torch.device("cpu"))
+            replica = replica_of(patched, config, torch.device("cpu"))
             replica.load(versions[:1])
             for delta in versions[1:]:
                 replica.stage(delta, None)
                 own = replica.apply()
+        if options["enable_expert_parallel"]:
+            assert_holds_whole_experts(patched, replica, tensors, ranks)
         sums, unused = sums + own, unused & replica.unused()
         torch.testing.assert_close(unquantized(patched), unquantized(whole), rtol=0, atol=0)
         memory = {tensor.untyped_storage().data_ptr() for tensor in patched.state_dict().values()}

@@ -52,7 +52,9 @@ def test_any_change_to_any_bits_arrives_exactly(tmp_path_factory, layouts, share
     pieces = [Piece.whole(*item) for item in old.items()]
     before = checksums(partial_sums(pieces))  # which also waits for a GPU
     assert (before == after.checksums) == (not spans)
-    deltas.apply(deltas.read_delta(path, deltas.write_delta(path, spans)), pieces)
+    deltas.apply(
+        deltas.read_delta(path, deltas.write_delta(path, spans), deltas.by_name(pieces)), pieces
+    )
     assert all(torch.equal(bits(old[name]), bits(new[name])) for name in old)
     assert checksums(partial_sums(pieces)) == after.checksums
 

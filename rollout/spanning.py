@@ -1,0 +1,63 @@
+"""A worker that spans nodes. Its first node runs the worker's loop, and on each of the others a
+process only holds more of the engine's GPUs. They start and end together."""
+
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable
+from typing import NoReturn
+
+from ..protocol.exchange.meetings import Meeting, Meetings, Span
+from ..protocol.run.attempt import Failure
+from ..runtime.children import kill_descendants
+from ..runtime.process import Process
+
+_POLL_SECONDS = 1.0
+
+
+def meet(process: Process, seed: int) -> Span | None:
+    """Announce a meeting or wait for one, and from then on end this process if it is called off.
+    Returns None for a worker on a single node."""
+    assignment, plan = process.assignment, process.assignment.memory.worker
+    assert plan is not None
+    if plan.nodes == 1:
+        return None
+    meetings = Meetings(process.submission.folder, assignment.launch)
+    position = assignment.worker_nodes.index(assignment.node)
+    index = position % plan.nodes
+    first = assignment.worker_nodes[position - index]
+    if index:
+        while not (meeting := meetings.current(first)):
+            process.report()
+            time.sleep(_POLL_SECONDS)
+    else:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))  # only to be told a free port
+            port = probe.getsockname()[1]
+        meeting = meetings.announce(first, socket.gethostname(), port, plan, seed)
+    process.report(meeting=meeting.name)
+    threading.Thread(target=_watch, args=(process, meetings, meeting), daemon=True).start()
+    return Span(meeting, index, plan.nodes)
+
+
+def stand_by(process: Process, is_alive: Callable[[], bool]) -> NoReturn:
+    """The rest of a further node's life. The first node's agent is the one to notice a hang."""
+    while is_alive():
+        # A start that got this far counts as progress, as a worker's first delivery does.
+        process.report(is_loading=False, delivered=1)
+        time.sleep(_POLL_SECONDS)
+    _fail(process, "one of the engine's processes has ended")
+
+
+def _watch(process: Process, meetings: Meetings, meeting: Meeting) -> None:
+    while (reason := meetings.why_called_off(meeting)) is None:
+        time.sleep(_POLL_SECONDS)
+    _fail(process, f"another of the worker's nodes has ended: {reason}")
+
+
+def _fail(process: Process, message: str) -> NoReturn:
+    """The same message twice is no reason to give up, since the cause lies elsewhere."""
+    process.report(failure=vars(Failure(message, "peer")))
+    kill_descendants(os.getpid())
+    os._exit(1)
