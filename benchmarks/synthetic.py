@@ -19,6 +19,7 @@ SHAPES = {
     "Qwen3-8B": (151936, 4096, 12288, 36, 32, 8, False),
     "Qwen3-8B-2-layers": (151936, 4096, 12288, 2, 32, 8, False),
     "Qwen3-32B": (151936, 5120, 25600, 64, 64, 8, False),
+    "Qwen3-small-A": (2048, 256, 1024, 2, 8, 4, False),  # a mixture to try a benchmark out
     "Qwen3-30B-A3B": (151936, 2048, 6144, 48, 32, 4, False),
     "Qwen3-30B-A3B-2-layers": (151936, 2048, 6144, 2, 32, 4, False),
     "Qwen3-30B-A3B-6-layers": (151936, 2048, 6144, 6, 32, 4, False),

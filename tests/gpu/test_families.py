@@ -28,12 +28,13 @@ def test_the_gap_stays_small_through_ten_deltas(tmp_path, family):
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_moe", "nemotron_h", "deepseek_v3", "gpt_oss"])
-def test_it_does_so_under_tensor_parallelism(tmp_path, family):
+@pytest.mark.parametrize("experts", ["sliced", "whole"])
+def test_it_does_so_under_tensor_parallelism(tmp_path, family, experts):
     variables = {}
     if torch.cuda.device_count() == 1:  # many_gpus knows a worker by its VLLM_PORT
         path = [str(SUPPORT / "many_gpus"), os.environ.get("PYTHONPATH")]
         variables = {"PYTHONPATH": os.pathsep.join(filter(None, path)), "VLLM_PORT": "0"}
-    on_family(tmp_path, family, "2", **variables)
+    on_family(tmp_path, family, "2", experts, **variables)
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_moe", "gemma4", "gpt_oss"])

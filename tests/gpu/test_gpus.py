@@ -1,6 +1,5 @@
 """NCCL, tensor parallelism and a GPU's memory. With one GPU, many_gpus makes it stand for two."""
 
-import os
 import subprocess
 import sys
 import time
@@ -12,7 +11,7 @@ import tiny
 import torch
 from harness import SUPPORT
 from plain import share_kept
-from ranks import TOKENS, TREES, UNEVEN, on_ranks, results, tensors
+from ranks import TOKENS, TREES, UNEVEN, many_gpus, on_ranks, results, tensors
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
@@ -47,13 +46,6 @@ VOWELS = '[sum(letter in "aeiou" for letter in text) / 8 for text in completions
 NOISE = "[index**2 / 256 for index in range(len(completions))]"
 
 
-def two_gpus():
-    if torch.cuda.device_count() > 1:
-        return {}
-    path = [str(MANY_GPUS.parent), os.environ.get("PYTHONPATH")]
-    return {"PYTHONPATH": os.pathsep.join(filter(None, path)), "CUDA_VISIBLE_DEVICES": "0,1"}
-
-
 def job(name, model, dtype, trainer, batches):
     trainer = trainer | {"dtype": dtype, "max_grad_norm": 0}
     # Adam's first moment is the gradient, in float32, where a weight in bfloat16 would round it.
@@ -68,7 +60,7 @@ def test_two_ranks_and_lean_plans_give_one_ranks_gradient(tmp_path, dtype):
     two = [job(name, model, dtype, own, UNEVEN) for name, own in SETTINGS.items()]
     with ThreadPoolExecutor() as threads:
         alone = threads.submit(on_ranks, 1, tmp_path, one, {})
-        on_ranks(2, tmp_path, two, two_gpus())
+        on_ranks(2, tmp_path, two, many_gpus(2))
         alone.result()
 
     def gradient(name):
@@ -111,7 +103,7 @@ def on_gpus(project, steps, gpus, **sizes):
 
 def test_a_tensor_parallel_worker_survives_term_and_rejected_weights_and_stops(project):
     if torch.cuda.device_count() == 1:
-        project.env |= two_gpus()
+        project.env |= many_gpus(2)
         project.inject(MANY_GPUS.read_text())
     project.inject(DAMAGE_VERSION_3)
     project.env["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"

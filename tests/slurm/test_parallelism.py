@@ -62,6 +62,7 @@ def test_a_run_goes_from_layout_to_layout_and_ends_as_an_unbroken_one(project, s
 def test_a_worker_spans_two_nodes_and_survives_the_loss_of_either_half(project, slurm, vllm):
     project.env["DS_ACCELERATOR"] = "cpu"
     job = ["rollout={nodes: 2, engine: vllm, tensor_parallel: 2}", "cluster.gpus_per_node=1"]
+    job.append("rollout.max_staleness=0")
     project.call(*project.add_gate(8), *job, "data.eval=null", "cluster.node_timeout_seconds=20")
     for step, node in ((2, "node2"), (4, "node1")):
         project.allow(step)
@@ -79,5 +80,5 @@ def test_a_worker_spans_two_nodes_and_survives_the_loss_of_either_half(project, 
     project.allow(8)
     project.wait_for("an empty queue", lambda: not slurm.jobs())
     project.assert_each_prompt_trained_once(8)
-    assert max(row["logprob_gap"] for row in project.steps()) < 1e-3
+    assert max(row["logprob_gap"] for row in project.steps()) < 1e-4
     assert "afresh" not in project.call("logs", "run").stdout and project.processes() == []

@@ -33,6 +33,18 @@ def layout(sequence=1, tensor=1, experts=1, **trainer):
     return degrees | trainer
 
 
+ALL = layout(2, 2, 4)
+ALONE = [layout(2), layout(4), layout(tensor=2), layout(experts=2), layout(experts=4)]
+PAIRS = [layout(2, 2), layout(2, experts=2), layout(tensor=2, experts=4)]
+STAGES = [
+    layout(1, 2, 2, zero_stage=1),
+    layout(1, 2, 2, offload_optimizer=True),
+    layout(2, 2, 2, **FRUGAL, offload_optimizer=True),
+    layout(1, 2, 4, zero_stage=3),
+    layout(2, zero_stage=3, shard_within_node=True),
+]
+
+
 def name_of(trainer):
     return "-".join(
         f"{key}={value}" for key, value in trainer.items() if value is True or value != 1
@@ -113,7 +125,7 @@ def shown(model, folder):
     return {"images": True, "batches": [[TREES[1], tree], *BATCHES[1:]]}
 
 
-def run(folder, cases, environment=ON_CPUS, common=None):
+def run(folder, cases, environment=ON_CPUS):
     """Each case is a family, a method, and a list of trainers' settings for four ranks."""
     one, four = [], []
     for family, method, trainers in cases:
@@ -123,11 +135,30 @@ def run(folder, cases, environment=ON_CPUS, common=None):
         job = {"model": model, "sgd": True, "images": False} | method(model, folder / name)
         learn = ("learn", job.pop("batches", BATCHES), job.pop("networks", []), LR)
         job["actions"] = [("weights-before",), learn, learn, ("inspect",), ("weights",)]
-        usual = {"max_grad_norm": 0.5, "compile": False} | (common or {})
+        usual = {"max_grad_norm": 0.5, "compile": False}
         one.append(job | {"name": name, "trainer": usual})
         four += [job | {"name": f"{name}-{name_of(t)}", "trainer": usual | t} for t in trainers]
-    on_ranks(1, folder, one, {} if environment is not ON_CPUS else ON_CPUS)
+    on_ranks(1, folder, one, environment)
     on_ranks(4, folder, four, environment)
+
+
+def errors_in_bfloat16(folder, family, trainers, environment=ON_CPUS):
+    """Of each trainer's gradient, against one rank's. Adam's first moment keeps it in float32."""
+    job = {"model": make_published(folder / family, family, quantization=None), "images": False}
+    job |= {"stored_dtype": "bfloat16", "actions": [("learn", BATCHES, [], 0.0), ("state",)]}
+    jobs = [
+        job | {"name": str(number), "trainer": trainer | {"dtype": "bfloat16", "max_grad_norm": 0}}
+        for number, trainer in enumerate([{}, *trainers])
+    ]
+    on_ranks(1, folder, jobs[:1], environment)
+    on_ranks(4, folder, jobs[1:], environment)
+    expected, *found = (
+        torch.cat([t.flatten() for key, t in sorted(state.items()) if key.startswith("exp_avg/")])
+        for state in (tensors(folder / f"{each['name']}.state") for each in jobs)
+    )
+    errors = [((each - expected).norm() / expected.norm()).item() for each in found]
+    print(f"{family}: the gradients are off by", *(f"{error:.1e}" for error in errors))
+    return errors
 
 
 def each_of(cases):

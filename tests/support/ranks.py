@@ -6,6 +6,7 @@ import pickle
 import subprocess
 import sys
 
+import torch
 from harness import SUPPORT, wait_for
 from plain import make_trees
 
@@ -16,6 +17,15 @@ TREES = make_trees(seed=0, count=4)
 TOKENS = sum(len(each.token_ids) for tree in TREES for each in tree.completions)
 # Three trees in two micro-batches, against one tree and an empty micro-batch.
 UNEVEN = [[TREES[:1], TREES[1:3]], [TREES[3:], []]]
+
+
+def many_gpus(count):
+    """The environment for so many GPUs. If there are fewer, one stands for them all."""
+    if torch.cuda.device_count() >= count:
+        return {}
+    path = filter(None, [str(SUPPORT / "many_gpus"), os.environ.get("PYTHONPATH")])
+    devices = ",".join(map(str, range(count)))
+    return {"PYTHONPATH": os.pathsep.join(path), "CUDA_VISIBLE_DEVICES": devices}
 
 
 def on_ranks(ranks, folder, jobs, environment=ON_CPUS):

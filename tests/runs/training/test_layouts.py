@@ -3,20 +3,21 @@
 import layouts as cases
 import pytest
 import torch
-from layouts import BATCHES, FRUGAL, assert_as_one_rank, each_of, layout, name_of
+from layouts import (
+    ALL,
+    ALONE,
+    BATCHES,
+    FRUGAL,
+    PAIRS,
+    STAGES,
+    assert_as_one_rank,
+    each_of,
+    layout,
+    name_of,
+)
 from published import make_published
 from ranks import on_ranks, results, tensors
 
-ALL = layout(2, 2, 4)
-ALONE = [layout(2), layout(4), layout(tensor=2), layout(experts=2), layout(experts=4)]
-PAIRS = [layout(2, 2), layout(2, experts=2), layout(tensor=2, experts=4)]
-STAGES = [
-    layout(1, 2, 2, zero_stage=1),
-    layout(1, 2, 2, offload_optimizer=True),
-    layout(2, 2, 2, **FRUGAL, offload_optimizer=True),
-    layout(1, 2, 4, zero_stage=3),
-    layout(2, zero_stage=3, shard_within_node=True),
-]
 IN_CI = [
     ("qwen3_moe", cases.gspo, ALONE + PAIRS + STAGES),
     ("qwen3_moe", cases.adapted, [ALL]),
@@ -74,6 +75,12 @@ def test_loss_norm_and_weights_are_those_of_one_rank(out, name, trainer):
 @pytest.mark.parametrize(("name", "trainer"), each_of(FULL))
 def test_so_they_are_for_every_family_and_method(full, name, trainer):
     assert_as_one_rank(full, name, trainer)
+
+
+@pytest.mark.full
+def test_in_bfloat16_the_gradient_is_that_of_one_rank_within_rounding(tmp_path):
+    trainers = [ALL, layout(2, 1, 2, **FRUGAL), STAGES[0], STAGES[1]]
+    assert max(cases.errors_in_bfloat16(tmp_path, "qwen3_5_moe", trainers)) < 0.1
 
 
 @pytest.mark.parametrize("trainer", [*ALONE, *PAIRS], ids=name_of)

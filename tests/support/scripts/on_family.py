@@ -194,10 +194,11 @@ def head_dtypes(model):
     return {module.head_dtype for module in model.modules() if hasattr(module, "head_dtype")}
 
 
-def start(folder, family, gpus=1):
+def start(folder, family, gpus=1, experts="sliced"):
     model = make_published(folder / "model", family)
     trainer = Trainer(dtype="bfloat16", compile=False, fp32_head=family in FP32_HEADS)
-    config = Config(trainer=trainer, rollout=Rollout(max_new_tokens=NEW_TOKENS))
+    rollout = Rollout(max_new_tokens=NEW_TOKENS, expert_parallel=experts == "whole")
+    config = Config(trainer=trainer, rollout=rollout)
     return start_pair(folder, model, config, len(PROMPTS[-1]), gpus)
 
 
@@ -211,9 +212,9 @@ def start_pair(folder, model, config, longest, gpus=1):
         return Pair(folder, model, config, gpus, longest)
 
 
-def main(folder, family, gpus="1"):
+def main(folder, family, gpus="1", experts="sliced"):
     started = time.monotonic()
-    pair = start(Path(folder), family, int(gpus))
+    pair = start(Path(folder), family, int(gpus), experts)
     print(f"{family}: started in {time.monotonic() - started:.0f} s")
     gap = check_ten_deltas(pair, family)
     check_tokens_in_flight(pair, gap)

@@ -13,9 +13,11 @@ from slurmrl.data.store import Row
 from slurmrl.episodes.host import EpisodeProcess
 from slurmrl.episodes.link import WorkerLink
 from slurmrl.episodes.serving.server import ChatServer
+from slurmrl.protocol.exchange.tickets import Block
 from slurmrl.rollout.engines.base import Completion
 from slurmrl.rollout.episodes.episode import Episode
 from slurmrl.rollout.episodes.transcript import Prompter, as_sequences
+from slurmrl.rollout.text import Problem
 
 SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}, "line": {"type": "integer"}}}
 ARGUMENTS = {"path": "añ亿.py", "line": 7}
@@ -32,7 +34,7 @@ ANSWER = {"role": "assistant", "content": "It is 亿, I think.", "reasoning_cont
 def agent(link, one_call):
     """Returns the blocks of its three replies."""
     server, history, replies = ChatServer(link, []), [{"role": "user", "content": "?"}], []
-    client = anthropic.Anthropic(base_url=server.url, api_key=server.key)
+    client = anthropic.Anthropic(base_url=server.url, api_key=server.key, timeout=60, max_retries=0)
     options = {"model": "m", "max_tokens": 999, "system": "s", "thinking": {"type": "adaptive"}}
     options["tools"] = [{"name": "view", "description": "Shows a line.", "input_schema": SCHEMA}]
     options["tool_choice"] = {"type": "auto", "disable_parallel_tool_use": one_call}
@@ -55,7 +57,9 @@ def play(name, model, one_call):
     facts = SimpleNamespace(stop_token_ids=stops, context_length=None)
     config = Config(environment=Environment(agent="a.py:f", max_tokens=9999))
     prompter = Prompter(config, SimpleNamespace(model=model, facts=facts), tokenizer)
-    problem = SimpleNamespace(row=Row("go"), seeds=[0], temperature=1, top=0)
+    problem = Problem(
+        Block(1, "train", 0, 1, 0), 0, 0, Row("go"), [], [], [0], temperature=1, top=0
+    )
     episode, (ours, theirs) = Episode(prompter, problem, 0, {}), socket.socketpair()
     process, script, chat = EpisodeProcess(0, ours, []), [CALLS, CALLS, ANSWER], prompter.chat
     process.send({})

@@ -59,6 +59,19 @@ def test_any_change_to_any_bits_arrives_exactly(tmp_path_factory, layouts, share
     assert checksums(partial_sums(pieces)) == after.checksums
 
 
+def test_a_reader_gets_only_the_spans_that_reach_into_its_pieces(tmp_path):
+    old = {name: random_bits((8, 4), torch.bfloat16) for name in "ab"}
+    new = {name: random_bits((8, 4), torch.bfloat16) for name in "ab"}
+    with patch.dict(deltas.SPAN_ELEMENTS, cpu=8):
+        spans = list(deltas.Snapshot(new).changes_since(deltas.Snapshot(old)))
+    entry = deltas.write_delta(tmp_path / "delta", spans)
+    pieces = [Piece("b", 3, 0, old["b"][3:6], torch.bfloat16)]
+    read = deltas.read_delta(tmp_path / "delta", entry, deltas.by_name(pieces))
+    assert [span.parts for span in read] == [[("b", 2, 2, 4)], [("b", 4, 2, 4)]]
+    deltas.apply(read, pieces)
+    assert torch.equal(bits(old["b"][3:6]), bits(new["b"][3:6]))
+
+
 def test_a_checksum_sees_every_bit_and_every_swap_and_is_the_same_for_shards():
     matrix = random_bits((6, 4), torch.bfloat16)
 
