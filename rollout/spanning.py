@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from typing import NoReturn
 
-from ..protocol.exchange.meetings import Meeting, Meetings, Span
+from ..protocol.exchange.meetings import Meeting, Meetings, WorkerNode
 from ..protocol.run.attempt import Failure
 from ..runtime.children import kill_descendants
 from ..runtime.process import Process
@@ -16,7 +16,7 @@ from ..runtime.process import Process
 _POLL_SECONDS = 1.0
 
 
-def meet(process: Process, seed: int) -> Span | None:
+def meet(process: Process, seed: int) -> WorkerNode | None:
     """Announce a meeting or wait for one, and from then on end this process if it is called off.
     Returns None for a worker on a single node."""
     assignment, plan = process.assignment, process.assignment.memory.worker
@@ -38,7 +38,7 @@ def meet(process: Process, seed: int) -> Span | None:
         meeting = meetings.announce(first, socket.gethostname(), port, plan, seed)
     process.report(meeting=meeting.name)
     threading.Thread(target=_watch, args=(process, meetings, meeting), daemon=True).start()
-    return Span(meeting, index, plan.nodes)
+    return WorkerNode(meeting, index, plan.nodes)
 
 
 def stand_by(process: Process, is_alive: Callable[[], bool]) -> NoReturn:

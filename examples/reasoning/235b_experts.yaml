@@ -13,4 +13,4 @@ rollout:
   max_staleness: 4
   expert_parallel: true # each GPU then reads only its own experts' weights and deltas
   router_replay: true
-cluster: {backend: slurm, placement: separate, gpus_per_node: 8, time: 24h}
+cluster: {backend: slurm, placement: separate, gpus_per_node: 8, memory_gb_per_gpu: 128, time: 24h}

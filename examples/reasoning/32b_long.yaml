@@ -1,6 +1,7 @@
 # Answers that fill 131,072 tokens, on eight nodes of eight 80 GB GPUs: four train, four generate.
 # Pass data.train=FILE, with the columns `prompt` and `answer`, and your site's partition.
-# Qwen3-32B reaches this length only with YaRN. Give model.path a copy whose config.json has it.
+# Qwen3-32B reaches this length only with YaRN. Give model.path a copy whose config.json has
+# that `rope_scaling`, and 131072 as its `max_position_embeddings`.
 name: reasoning-32b-long
 model: {path: Qwen3-32B-YaRN}
 data: {train: train.jsonl, eval_fraction: 0.02, max_prompt_tokens: 1024, overlong: drop}

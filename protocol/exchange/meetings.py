@@ -29,7 +29,7 @@ class Meeting:
         return cls(plan=WorkerPlan(**plan), **fields)
 
 
-class Span(NamedTuple):
+class WorkerNode(NamedTuple):
     """A node's place among the `nodes` of its worker, and where they meet."""
 
     meeting: Meeting

@@ -128,7 +128,9 @@ def read_shard(
                 steps = range(start, end, _BLOCK_BYTES)
                 digest = _digest(entry["dtype"], entry["shape"])
                 for block in [data] if keeps_data else (buffer[: end - at] for at in steps):
-                    digest.update(memoryview(block)[: file.readinto(block)])
+                    if file.readinto(block) < len(block):
+                        raise ValueError(f"{name} is cut short")
+                    digest.update(block)
                 if digest.hexdigest() != shard["tensors"][name]:
                     raise ValueError(f"the hash of {name} does not match")
                 yield name, entry, data

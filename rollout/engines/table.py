@@ -19,7 +19,7 @@ from ...config.schema import Config
 from ...runtime.device import compute_dtype, gpu_bytes, require_gpus, select_device
 
 if TYPE_CHECKING:
-    from ...protocol.exchange.meetings import Span
+    from ...protocol.exchange.meetings import WorkerNode
     from ...protocol.run.directory import Facts
     from ...protocol.run.memory import WorkerPlan
     from .base import Engine
@@ -37,7 +37,7 @@ class EngineSpec:
     """What it imports."""
     module: str
     """Our own module for it, relative to this folder."""
-    start: Callable[[Path, Config, "Facts", int, bool, "WorkerPlan", "Span | None"], "Engine"]
+    start: Callable[[Path, Config, "Facts", int, bool, "WorkerPlan", "WorkerNode | None"], "Engine"]
     """Takes the arguments of `start_engine`."""
     environment: Callable[..., Variables] = lambda variables, *_: variables
     """Adds what it needs to a worker's environment variables. It is also given the worker's
@@ -82,7 +82,7 @@ def start_engine(
     seed: int,
     on_gpu: bool,
     plan: "WorkerPlan",
-    span: "Span | None" = None,
+    span: "WorkerNode | None" = None,
 ) -> "Engine":
     """Starts the config's engine in this process. It must be given weights before it generates."""
     import_engine(config, on_gpu)
@@ -90,7 +90,7 @@ def start_engine(
 
 
 def assist_engine(
-    model: Path, config: Config, facts: "Facts", on_gpu: bool, span: "Span"
+    model: Path, config: Config, facts: "Facts", on_gpu: bool, span: "WorkerNode"
 ) -> Callable[[], bool]:
     """Gives this node's GPUs to an engine on another. The result says if they are still there."""
     module = import_module(engine_spec(config, on_gpu).module, __package__)
@@ -104,7 +104,7 @@ def _start_transformers(
     seed: int,
     on_gpu: bool,
     plan: "WorkerPlan",
-    span: "Span | None",
+    span: "WorkerNode | None",
 ) -> "Engine":
     from .transformers_engine import TransformersEngine
 
@@ -119,7 +119,7 @@ def _start_vllm(
     seed: int,
     on_gpu: bool,
     plan: "WorkerPlan",
-    span: "Span | None",
+    span: "WorkerNode | None",
 ) -> "Engine":
     from .vllm.engine import VllmEngine
 

@@ -9,20 +9,20 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .groups import Group, every
+from .groups import ProcessGroup, every
 
 
 @dataclass(frozen=True)
 class Cut:
     """Divides a tensor along `dim` among a group of consecutive ranks."""
 
-    group: Group
+    group: ProcessGroup
     dim: int
     stripes: int = 1
     """`dim` is made of so many stripes, and a piece has its part of each."""
 
     @property
-    def replicas(self) -> Group:
+    def replicas(self) -> ProcessGroup:
         """The ranks that hold the same piece. All ranks first ask for this together."""
         return every(self.group.size, dist.get_world_size() // self.group.size)
 

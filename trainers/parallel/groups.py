@@ -24,7 +24,7 @@ FOR_EVER = timedelta(days=24)  # its milliseconds fit into 32 bits
 
 
 @dataclass(frozen=True)
-class Group:
+class ProcessGroup:
     """Some ranks, of which this one is at `index`. They call each collective together."""
 
     handle: Any = None
@@ -66,13 +66,13 @@ class Group:
 class Groups:
     """A rank's groups. The default is that of a process which computes alone."""
 
-    row: Group = Group()
+    row: ProcessGroup = ProcessGroup()
     """The ranks that share a micro-batch. Each holds an equal stretch of its packed row."""
-    tensor: Group = Group()
+    tensor: ProcessGroup = ProcessGroup()
     """Neighbours in `row` that divide the weights of attention and MLPs, and join their tokens."""
-    sequence: Group = Group()
+    sequence: ProcessGroup = ProcessGroup()
     """The ranks in `row` that have the same weights. Attention trades their tokens for heads."""
-    experts: Group = Group()
+    experts: ProcessGroup = ProcessGroup()
     """The ranks that divide a layer's experts. They need not share a micro-batch."""
 
 
@@ -82,21 +82,21 @@ ALONE = Groups()
 def make_groups(degrees: Degrees) -> Groups:
     """Each group is made of the nearest ranks, so it stays within a node if one is large enough."""
 
-    def group(size: int, stride: int = 1) -> Group:
-        return every(stride, size) if size > 1 else Group()
+    def group(size: int, stride: int = 1) -> ProcessGroup:
+        return every(stride, size) if size > 1 else ProcessGroup()
 
     sequence = group(degrees.sequence, stride=degrees.tensor)
     return Groups(group(degrees.row), group(degrees.tensor), sequence, group(degrees.experts))
 
 
 @cache
-def every(stride: int, size: int) -> Group:
+def every(stride: int, size: int) -> ProcessGroup:
     """Divide all ranks into groups of `size` that are `stride` apart, and return this rank's."""
     world, handle = dist.get_world_size(), dist.group.WORLD
     if size < world:
         lists = torch.arange(world).view(-1, size, stride).mT.flatten(0, 1).tolist()
         handle = dist.new_subgroups_by_enumeration(lists, FOR_EVER)[0]
-    return Group(handle, size, dist.get_rank(handle))
+    return ProcessGroup(handle, size, dist.get_rank(handle))
 
 
 class _Linear(torch.autograd.Function):
@@ -115,32 +115,32 @@ class _Linear(torch.autograd.Function):
 _communicate = torch.compiler.disable(_Linear.apply)
 
 
-def _join(group: Group, dim: int, part: Tensor) -> Tensor:
+def _join(group: ProcessGroup, dim: int, part: Tensor) -> Tensor:
     parts = part.new_empty(group.size, *part.shape)
     dist.all_gather_into_tensor(parts.view(-1), part.contiguous().view(-1), group.handle)
     return _side_by_side(parts, dim)
 
 
-def _sum_own(group: Group, dim: int, term: Tensor) -> Tensor:
+def _sum_own(group: ProcessGroup, dim: int, term: Tensor) -> Tensor:
     parts = _stacked(term, dim, group.size)
     own = parts.new_empty(parts.shape[1:])
     dist.reduce_scatter_tensor(own.view(-1), parts.view(-1), group=group.handle)
     return own
 
 
-def _sum(group: Group, term: Tensor) -> Tensor:
+def _sum(group: ProcessGroup, term: Tensor) -> Tensor:
     total = term.clone(memory_format=torch.contiguous_format)
     dist.all_reduce(total, group=group.handle)
     return total
 
 
-def _exchange(group: Group, cut: int, joined: int, tensor: Tensor) -> Tensor:
+def _exchange(group: ProcessGroup, cut: int, joined: int, tensor: Tensor) -> Tensor:
     sent = _stacked(tensor, cut, group.size)
     dist.all_to_all_single(received := torch.empty_like(sent), sent, group=group.handle)
     return _side_by_side(received, joined)
 
 
-def _send(group: Group, sent: list[int], received: list[int], rows: Tensor) -> Tensor:
+def _send(group: ProcessGroup, sent: list[int], received: list[int], rows: Tensor) -> Tensor:
     incoming = rows.new_empty(sum(received), *rows.shape[1:])
     dist.all_to_all_single(incoming, rows.contiguous(), received, sent, group.handle)
     return incoming

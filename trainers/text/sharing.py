@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..parallel.groups import Group
+from ..parallel.groups import ProcessGroup
 from .batching import MicroBatch, Tree, TreeCompletion
 from .packing import upload
 
@@ -36,7 +36,7 @@ class Places:
     everywhere_T: np.ndarray
     length: int
     """Of each rank's stretch."""
-    group: Group
+    group: ProcessGroup
     device: torch.device
 
     @cached_property

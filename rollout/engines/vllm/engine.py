@@ -25,7 +25,7 @@ from ....models.families import family_of
 from ....models.tensors.headers import read_quantization
 from ....models.trained_weights import trained_weights
 from ....models.vision import vision_of_run
-from ....protocol.exchange.meetings import Span
+from ....protocol.exchange.meetings import WorkerNode
 from ....protocol.run.directory import Facts
 from ....protocol.run.memory import WorkerPlan
 from ....runtime.device import compute_dtype
@@ -73,7 +73,7 @@ class VllmEngine:
         seed: int,
         gpu_bytes: int | None,
         plan: WorkerPlan,
-        span: Span | None = None,
+        span: WorkerNode | None = None,
     ) -> None:
         self._capacity = plan.sequences
         self._vision = vision_of_run(config, model)
@@ -252,7 +252,7 @@ class VllmEngine:
 
 
 def assist(
-    model: Path, config: Config, facts: Facts, gpu_bytes: int | None, span: Span
+    model: Path, config: Config, facts: Facts, gpu_bytes: int | None, span: WorkerNode
 ) -> Callable[[], bool]:
     """On a further node of a worker, vLLM runs only the processes that hold its GPUs."""
     seed, plan = span.meeting.seed, span.meeting.plan
@@ -267,7 +267,7 @@ def _settings(
     seed: int,
     gpu_bytes: int | None,
     plan: WorkerPlan,
-    span: Span | None,
+    span: WorkerNode | None,
 ) -> Any:
     """Returns vLLM's `VllmConfig`."""
     length, has_vision = longest_sequence(config, facts), bool(vision_of_run(config, model))
@@ -302,7 +302,7 @@ def _settings(
     return settings
 
 
-def _span_settings(span: Span | None) -> dict[str, Any]:
+def _span_settings(span: WorkerNode | None) -> dict[str, Any]:
     if span is None:
         return {}
     address = {"master_addr": span.meeting.host, "master_port": span.meeting.port}

@@ -24,10 +24,8 @@ def test_each_familys_tensor_parallel_shards_get_their_exact_bits_by_deltas(vllm
 
 @pytest.mark.full
 def test_so_do_the_shards_of_each_mixture_under_expert_parallelism(vllm, tmp_path):
-    mixtures = (
-        "qwen3_moe qwen3_5_moe qwen3_next qwen3_vl_moe nemotron_h deepseek_v3 glm4_moe gpt_oss"
-    )
-    families = [f"{name}+ep" for name in (*mixtures.split(), "gemma4-experts")]
+    mixtures = "qwen3_moe qwen3_5_moe qwen3_next qwen3_vl_moe nemotron_h deepseek_v3 glm4_moe"
+    families = [f"{name}+ep" for name in (*mixtures.split(), "gpt_oss", "gemma4-experts")]
     script = SUPPORT / "scripts/on_shards.py"
     subprocess.run([sys.executable, script, tmp_path, "bfloat16", *families], check=True)
 

@@ -36,6 +36,8 @@ def models(tmp_path_factory):
     for name in ("Qwen3-8B", "Qwen3-30B-A3B", "OLMo3-1.7B", *RECIPES.values()):
         save(name, folder / name)
         tiny.make_tokenizer().save_pretrained(folder / name)
+    path = folder / "Qwen3-32B/config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"max_position_embeddings": 131072}))
     tiny.make_model(folder / "unlisted", "granite")
     make_published(folder / "latent", "glm4_moe_lite")
     (folder / "job.yaml").write_text(json.dumps(JOB))

@@ -65,7 +65,9 @@ def workload(models):
 
 def test_what_replay_records_counts_on_the_host_and_on_the_disk(workload):
     options = ("", "rollout.router_replay=true", "rollout.top_p=0.9")
-    works = [workload("Qwen3-30B-A3B", f"{TWO_NODES} {each}") for each in options]
+    works = [
+        workload("Qwen3-30B-A3B", f"{TWO_NODES} trainer.zero_stage=3 {each}") for each in options
+    ]
     tokens, disk = 16 * 8 * (128 + 8192), [peak_disk_bytes(work, 0) for work in works]
     assert [size - disk[0] for size in disk[1:]] == [2 * tokens * 48 * 8, 2 * tokens * 64 * 4]
     plain, replayed, masked = (next(iter(plans(work, H200))) for work in works)

@@ -176,7 +176,7 @@ def test_the_trainer_gets_whole_sequences_and_check_shows_what_each_adds():
     tokenizer, turns = tokenizer_for(QWEN3), talk(3)
     row, kind = Row("", sequences=sequences(tokenizer, turns)), Mock()
     kind.config.algorithm.name = "sft"
-    trees = TextRows.read(kind, 1, [row])
+    trees = TextRows.read(kind, [row])
     for tree, expected in zip(trees, one_by_one(tokenizer, turns), strict=True):
         assert [*tree.prompt_ids, *tree.completions[0].token_ids] == expected["token_ids"]
         assert expected["spans"] == [[len(tree.prompt_ids), len(expected["token_ids"])]]

@@ -160,7 +160,7 @@ def test_sft_and_dpo_learn_replies_with_images_between_them(tmp_path, models, fa
         (folder := tmp_path / method).mkdir()
         stage = Stage(folder, models(family), [row], f"algorithm.name={method}", samples=False)
         stored = Rows(folder / "data", "train").with_pictures(0)
-        (tree,) = TextRows(stage.config, None, None).read(1, [stored])
+        (tree,) = TextRows(stage.config, None, None).read([stored])
         parts = []
         for turns, picture, sequence in zip(replies, [TALL, B], stored.sequences, strict=False):
             inputs = own_inputs(processor, [*stored.prompt, *turns], [A, picture])

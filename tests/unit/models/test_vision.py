@@ -123,7 +123,7 @@ def test_sft_learns_the_reply_to_an_image(tmp_path, models):
     turns += [*user("and<image>"), {"role": "assistant", "content": "snow"}]
     path = write(tmp_path / "sft.parquet", {"messages": turns, "images": [A.content, B.content]})
     rows, config = prepared(tmp_path, models["idefics3"], path)
-    (tree,) = TextRows(config, None, None).read(1, [rows.with_pictures(0)])
+    (tree,) = TextRows(config, None, None).read([rows.with_pictures(0)])
     assert tiny_chat.make_tokenizer().decode(tree.completions[0].token_ids) == "fog</s>snow</s>"
     assert tree.pictures == [A, B]
     assert (tree.prompt_ids < 0).sum() == (tree.completions[0].branches[0].inputs < 0).sum() == 20

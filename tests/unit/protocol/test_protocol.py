@@ -90,7 +90,7 @@ def test_verify_finds_an_update_that_never_reached_the_optimizer(tmp_path):
 
 
 def test_a_passing_read_error_does_not_cost_a_checkpoint(world, monkeypatch):
-    def fails(*arguments):
+    def fails(*arguments, **options):
         raise OSError(errno.EIO, "I/O error")
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="I/O error"):

@@ -17,6 +17,7 @@ from slurmrl.config.schema.method import Teacher
 from slurmrl.data.group import EXPERTS, KEPT
 from slurmrl.models.loading import decoder_layers, load_model
 from slurmrl.trainers.algorithms import losses
+from slurmrl.trainers.parallel.groups import Groups
 from slurmrl.trainers.text import head
 from slurmrl.trainers.text.batching import completions_of, without_replay
 from slurmrl.trainers.text.networks import Teachers
@@ -28,7 +29,7 @@ REPLAY = CONFIG.with_values({"rollout.router_replay": True})
 EACH_KIND = ["qwen2_moe", "deepseek_v3", "gpt_oss", "gemma4-experts"]
 OTHER_MIXTURES = ["qwen3_moe", "qwen3_5_moe", "qwen3_next", "qwen3_vl_moe", "mixtral"]
 OTHER_MIXTURES += ["nemotron_h", "glm4_moe", "glm4_moe_lite"]
-ALONE = SimpleNamespace(data_shards=1, sum_over_data=lambda tensor: None)
+ALONE = SimpleNamespace(size=1, groups=Groups(), sum_over_ranks=lambda tensor: None)
 
 
 def with_experts(trees, layers):

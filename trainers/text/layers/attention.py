@@ -20,7 +20,7 @@ from transformers import AttentionInterface
 
 from ....models.loading import PACKED_ATTENTION, capped
 from ....runtime.device import compiler_works
-from ...parallel.groups import Group
+from ...parallel.groups import ProcessGroup
 from ..packing import Segments, upload
 from .flash import causal_attention
 
@@ -79,7 +79,7 @@ def _attend(
 
 @torch.compiler.disable
 def _for_own_heads(
-    group: Group,
+    group: ProcessGroup,
     query_NHD: torch.Tensor,
     key_NHD: torch.Tensor,
     value_NHD: torch.Tensor,

@@ -15,7 +15,7 @@ import torch
 from ....config.errors import Fatal
 from ....config.schema import Config
 from ....models.families import Family, family_of
-from ...parallel.groups import Group
+from ...parallel.groups import ProcessGroup
 from ...parallel.mesh import Mesh
 from ..batching import MicroBatch, completions_of
 from ..packing import upload
@@ -30,7 +30,7 @@ class _Pass:
     """1 where the input predicts a trained token, and otherwise 0."""
     samples_N: torch.Tensor
     """The number that `_number_samples` gives such an input's sample, and otherwise 0."""
-    group: Group
+    group: ProcessGroup
     """The ranks that share the batch."""
     loss_scale: torch.Tensor
     replayed_NK: torch.Tensor | None

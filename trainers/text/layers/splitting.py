@@ -24,7 +24,7 @@ from ....models.lora.layers import has_grouped_experts
 from ....models.tensors.splits import Split, find_splits
 from ...parallel import zero
 from ...parallel.cuts import Cut
-from ...parallel.groups import Group, Groups
+from ...parallel.groups import Groups, ProcessGroup
 from .experts import Collect, Spread
 
 _FEWEST_ROWS = 2  # kernels refuse none, and the compiler would compile again for one
@@ -77,7 +77,7 @@ class SplitLayers:
         yield
         self._has_whole_rows = False
 
-    def _split_block(self, block: Any, group: Group) -> None:
+    def _split_block(self, block: Any, group: ProcessGroup) -> None:
         plain, last = block.forward, getattr(block, "o_proj", None) or block.down_proj
         last = getattr(last, "base_layer", last)
         if last.bias is not None:
@@ -97,7 +97,7 @@ class SplitLayers:
         block.forward = forward
 
 
-def _require_whole_heads(name: str, heads: int, group: Group) -> None:
+def _require_whole_heads(name: str, heads: int, group: ProcessGroup) -> None:
     """The login node has checked the policy, but knows less of a teacher."""
     if heads % group.size:
         raise Fatal(f"trainer.tensor_parallel={group.size} does not divide {name}'s {heads} heads")
@@ -110,7 +110,7 @@ def _adding_share_of_bias(base: type, ranks: int) -> type:
     return type(base.__name__, (base,), {"bias": bias, "__module__": base.__module__})
 
 
-def _split_experts(outermost: Any, group: Group) -> None:
+def _split_experts(outermost: Any, group: ProcessGroup) -> None:
     """An adapter's layers are wrapped around the experts, and call them."""
     count = outermost.num_experts
     for module in outermost.modules():
@@ -132,7 +132,7 @@ def _split_experts(outermost: Any, group: Group) -> None:
 class _Route:
     """How many rows this rank sends to each of its group, and how many it gets from each."""
 
-    def __init__(self, group: Group, sent: list[int], received: list[int]) -> None:
+    def __init__(self, group: ProcessGroup, sent: list[int], received: list[int]) -> None:
         self._group, self._sent, self._received = group, sent, received
 
     def there(self, tensor_SX: Tensor) -> Tensor:
@@ -145,7 +145,7 @@ class _Route:
 
 @torch.compiler.disable
 def _send(
-    group: Group, ends_E: Tensor, rows_SH: Tensor, weights_S1: Tensor
+    group: ProcessGroup, ends_E: Tensor, rows_SH: Tensor, weights_S1: Tensor
 ) -> tuple[_Route, tuple[Tensor, Tensor, Tensor]]:
     """Return the route, and the rows that come in as tokens of which each chooses one expert."""
     outgoing_E = ends_E.diff(prepend=ends_E.new_zeros(1))
