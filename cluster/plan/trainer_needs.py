@@ -297,8 +297,8 @@ def _while_publishing(work: Workload, stage: int) -> float:
 
 
 def _while_saving(work: Workload) -> float:
-    """The largest tensor in float32, and where it was cut, the piece that goes into it."""
-    piece = work.weights.largest_tensor(work.held) if work.degrees.cuts_weights else 0
+    """The largest tensor in float32, and beside it a rank's piece of another rank's."""
+    piece = work.weights.largest_tensor(work.held) if work.placement.ranks > 1 else 0
     return 4 * (work.weights.largest_tensor(work.model) + piece)
 
 

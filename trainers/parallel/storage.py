@@ -6,7 +6,8 @@ file's worth of tensors, and all ranks must run through these iterators together
 
 import re
 from collections.abc import Callable, Iterator
-from itertools import groupby, product
+from itertools import groupby, product, zip_longest
+from typing import Any
 
 import torch
 
@@ -35,12 +36,14 @@ def weight_files(learner: Learner) -> Files:
             tensors[name] = tensor
     exact = float32_copies(learner.model)
 
-    def fetch(names: list[str], owner: int) -> Tensors:
+    def fetch(files: list[list[str]]) -> Tensors:
         shard: Tensors = {}
-        for name in names:
-            whole = learner.mesh.collect(exact.get(tensors[name], tensors[name]), owner)
-            if whole is not None:
-                shard[name] = whole.to(learner.published_dtype(name, whole))
+        for owner, names in enumerate(files):
+            learner.tick()
+            for name in names:
+                whole = learner.mesh.collect(exact.get(tensors[name], tensors[name]), owner)
+                if whole is not None:
+                    shard[name] = whole.to(learner.published_dtype(name, whole))
         return trained.with_file_names(learner.model, shard) if shard else {}
 
     return _in_turns(learner, plan_shards(tensors, learner.stored_dtype.itemsize), fetch)
@@ -50,13 +53,22 @@ def state_files(learner: Learner) -> Files:
     """The files of a checkpoint, as copies on the host."""
     parameters = learner.networks.named()
 
-    def fetch(names: list[str], owner: int) -> Tensors:
+    def fetch_next(keys: tuple[Any, ...]) -> Tensors:
+        """A tensor for each rank. All then copy theirs at once, and a GPU holds no more of them."""
+        learner.tick()
+        wanted = ((owner, *key) for owner, key in enumerate(keys) if key)
+        found = {
+            f"{part}/{name}": learner.mesh.collect_state(parameters[name], part, owner)
+            for owner, name, part in wanted
+        }
+        return {
+            key: whole.to("cpu", copy=True) for key, whole in found.items() if whole is not None
+        }
+
+    def fetch(files: list[list[str]]) -> Tensors:
         shard: Tensors = {}
-        for name, part in product(names, STATE_PARTS):
-            whole = learner.mesh.collect_state(parameters[name], part, owner)
-            if whole is not None:
-                shard[f"{part}/{name}"] = whole.to("cpu", copy=True)
-            del whole  # a layer's experts take gigabytes, so the GPU holds one part at a time
+        for keys in zip_longest(*(product(names, STATE_PARTS) for names in files)):
+            shard |= fetch_next(keys)
         return shard
 
     return _in_turns(
@@ -80,15 +92,11 @@ def plan_shards(tensors: Tensors, bytes_per_element: int) -> list[list[str]]:
 
 
 def _in_turns(
-    learner: Learner, plan: list[list[str]], fetch: Callable[[list[str], int], Tensors]
+    learner: Learner, plan: list[list[str]], fetch: Callable[[list[list[str]]], Tensors]
 ) -> Files:
     """In each round all ranks gather a file for each rank, and then all work on theirs at once."""
     rank, ranks = learner.mesh.rank, learner.mesh.size
     for first in range(0, len(plan), ranks):
-        shard: Tensors = {}
-        for owner, names in enumerate(plan[first : first + ranks]):
-            learner.tick()
-            shard |= fetch(names, owner)
-        if shard:
+        if shard := fetch(plan[first : first + ranks]):
             numbered = f"-{first + rank + 1:05}-of-{len(plan):05}" if len(plan) > 1 else ""
             yield f"{numbered}.safetensors", shard

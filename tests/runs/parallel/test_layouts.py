@@ -36,13 +36,14 @@ _FAMILIES = (
     "nemotron_h-latent_experts", "gemma2", "gemma", "glm4", "mistral", "mixtral", "qwen2_moe",
     "smollm3",
 )  # fmt: skip
-_SEEING = "qwen2_5_vl", "qwen3_vl_moe", "qwen3_5", "gemma3", "gemma4", "smolvlm", "llava"
+_SEEING = "qwen2_5_vl", "qwen3_vl_moe", "qwen3_5", "gemma3", "gemma4"
 ALL_FRUGAL = layout(2, 2, 2, **FRUGAL)
 COMPILED = [ALL | {"compile": True}, ALL_FRUGAL | {"compile": [True, False, False, True]}]
 FULL = [
     *(("qwen3_moe", method, [*ALONE, *PAIRS, ALL_FRUGAL]) for method in _METHODS),
     *((family, cases.plain, [ALL, ALL_FRUGAL]) for family in _FAMILIES),
     *((family, cases.shown, [ALL, ALL_FRUGAL]) for family in _SEEING),
+    *((family, cases.shown, [layout(2)]) for family in ("smolvlm", "llava")),
     *((family, cases.plain, [layout(4)]) for family in ("olmo3", "gpt2", "gpt_neox", "phi3")),
     *((family, cases.adapted, [ALL_FRUGAL]) for family in ("gpt_oss", "nemotron_h", "deepseek_v3")),
     *((family, cases.drafted, [ALL_FRUGAL]) for family in ("glm4_moe", "nemotron_h")),

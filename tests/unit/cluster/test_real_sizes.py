@@ -21,7 +21,7 @@ OTHERS = ["Qwen3.5-35B-A3B", "Nemotron-3-Nano", "Qwen2.5-VL-7B", "gemma-3-27b", 
 MORE = {
     "Qwen3-Next-80B-A3B": "trainer.nodes=6",
     "GLM-4.5-Air": "trainer.nodes=8",
-    "gpt-oss-120b": "trainer.nodes=12",
+    "gpt-oss-120b": "trainer.nodes=8",
     "DeepSeek-V3": "trainer.nodes=24 rollout.nodes=1 cluster.placement=separate "
     "cluster.gpu_type=b200 cluster.memory_gb_per_gpu=256",
 }

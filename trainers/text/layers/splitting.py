@@ -81,7 +81,7 @@ class SplitLayers:
         plain, last = block.forward, getattr(block, "o_proj", None) or block.down_proj
         last = getattr(last, "base_layer", last)
         if last.bias is not None:
-            last.__class__ = _adding_share_of_bias(type(last), group.size)
+            last.__class__ = _adding_share_of_bias(last.__class__, group.size)
 
         def forward(hidden_states: Tensor, *inputs: Any, **options: Any) -> Any:
             tokens = hidden_states.dim() - 2
