@@ -92,6 +92,8 @@ class Shape:
     largest_dense_tensor: int
     divides_attention: bool
     """Whether tensor parallelism can give each rank heads of its own."""
+    common_width: int
+    """The greatest number that divides every width which tensor parallelism cuts."""
     has_latent_attention: bool
 
     def held(self, degrees: Degrees) -> "Shape":
@@ -177,6 +179,7 @@ def read_shape(folder: Path, images: bool = False, mtp: bool = False) -> Shape:
             math.prod(shape) for name, shape in tensors.items() if not _OF_EXPERT.fullmatch(name)
         ),
         divides_attention=any(each.divides_attention for each in layers),
+        common_width=math.gcd(*(width for each in layers for width in each.cut_widths)),
         has_latent_attention=any(".kv_b_proj." in name for name in tensors),
     )
 
@@ -214,6 +217,11 @@ class _Layer:
         for name, split in self._splits.items():
             divided[split.over] += math.prod(self._tensors[name])
         return LayerSize(_elements(self._tensors), divided["tensor"], divided["experts"])
+
+    @property
+    def cut_widths(self) -> list[int]:
+        splits = self._splits.items()
+        return [self._tensors[name][each.dim] for name, each in splits if each.over == "tensor"]
 
     @property
     def divides_attention(self) -> bool:

@@ -43,7 +43,7 @@ def peak_growth(what: str, model_bytes: int) -> Iterator[None]:
             readings.append(memory.rss - memory.shared)
             time.sleep(0.002)
 
-    (watcher := threading.Thread(target=watch)).start()
+    (watcher := threading.Thread(target=watch, daemon=True)).start()
     yield
     done.set()
     watcher.join()

@@ -76,6 +76,11 @@ def _of_model(degrees: Degrees, who: str, shape: Shape, heads: int, key_heads: i
             f"{KEYS[1]}={degrees.tensor} must divide the heads of keys. "
             f"For {who}, {_divisors(key_heads)}. {KEYS[0]} has no such limit."
         )
+    if shape.common_width % degrees.tensor:
+        return (
+            f"{KEYS[1]}={degrees.tensor} must divide the widths of the MLPs. "
+            f"For {who}, {_divisors(math.gcd(shape.common_width, heads))}."
+        )
     if shape.experts % degrees.experts:
         return f"{spelled[-1]} must divide the experts. For {who}, {_divisors(shape.experts)}."
     return None

@@ -14,6 +14,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import psutil
+
 from ...config.errors import Fatal
 from ...config.schema import Config
 from ...runtime.device import compute_dtype, gpu_bytes, require_gpus, select_device
@@ -145,7 +147,7 @@ def _vllm_environment(
     }
     if spans_nodes:
         del required["VLLM_HOST_IP"], defaults["VLLM_PORT"]  # its GPUs would race for those ports
-        defaults["VLLM_HOST_IP"] = socket.gethostbyname(socket.gethostname())
+        defaults["VLLM_HOST_IP"] = _own_address(variables.get("GLOO_SOCKET_IFNAME", ""))
     if not on_gpu:
         required["VLLM_TARGET_DEVICE"] = "cpu"
     # Expandable segments cannot be shared between processes, as vLLM's all-reduce must.
@@ -154,6 +156,13 @@ def _vllm_environment(
             options = variables[name].split(",")
             required[name] = ",".join(o for o in options if "expandable_segments" not in o)
     return defaults | variables | required
+
+
+def _own_address(interface: str) -> str:
+    """As gloo finds it. vLLM's own way needs a route to the internet."""
+    addresses = psutil.net_if_addrs().get(interface.split(",")[0], ())
+    named = (each.address for each in addresses if each.family == socket.AF_INET)
+    return next(named, None) or socket.gethostbyname(socket.gethostname())
 
 
 ENGINES = {

@@ -13,12 +13,15 @@ from .follower import Follower
 
 
 class AdapterFollower(Follower):
-    """Gives the engine a checked copy on the node, which it may read again while requests run."""
+    """Gives the engine a checked copy, which it may read again while requests run. That is on the
+    node's own disk, unless the engine's GPUs on other nodes must read it too."""
 
     def __init__(self, process: Process, engine: WeightHolder, usage: Usage) -> None:
         super().__init__(process, engine, usage)
         self._loads = 0
-        self._copies = process.scratch / f"adapters-{process.assignment.name}"
+        plan = process.assignment.memory.worker
+        folder = process.submission.folder if plan and plan.nodes > 1 else process.scratch
+        self._copies = folder / f"adapters-{process.assignment.name}"
         files.remove(self._copies)
 
     def _advance(self, wanted: str) -> None:

@@ -19,6 +19,21 @@ LAYOUTS = [
     {"tensor_parallel": 2, "cpu_ranks": 1},
     FIRST,
 ]
+SPANNING = ["rollout={nodes: 2, engine: vllm, tensor_parallel: 2, max_staleness: 0}"]
+SPANNING += ["cluster.gpus_per_node=1", "data.eval=null"]
+BROKEN_NODE = """
+import os, sys
+if "rollout-node2-" in sys.orig_argv[-1] and os.path.exists("broken"):
+    from slurmrl.rollout.engines import table
+    def assist_engine(*arguments):
+        raise RuntimeError("this GPU is broken")
+    table.assist_engine = assist_engine
+"""
+
+
+def half_on(project, node):
+    (half,) = [p for p in project.processes("rollout") if f"rollout-{node}-" in p.cmdline()[-1]]
+    return half
 
 
 def options(layout):
@@ -61,13 +76,10 @@ def test_a_run_goes_from_layout_to_layout_and_ends_as_an_unbroken_one(project, s
 @pytest.mark.full
 def test_a_worker_spans_two_nodes_and_survives_the_loss_of_either_half(project, slurm, vllm):
     project.env["DS_ACCELERATOR"] = "cpu"
-    job = ["rollout={nodes: 2, engine: vllm, tensor_parallel: 2}", "cluster.gpus_per_node=1"]
-    job.append("rollout.max_staleness=0")
-    project.call(*project.add_gate(8), *job, "data.eval=null", "cluster.node_timeout_seconds=20")
+    project.call(*project.add_gate(8), *SPANNING, "cluster.node_timeout_seconds=20")
     for step, node in ((2, "node2"), (4, "node1")):
         project.allow(step)
-        (half,) = [p for p in project.processes("rollout") if f"rollout-{node}-" in p.cmdline()[-1]]
-        half.kill()
+        half_on(project, node).kill()
     project.allow(6)
     status = project.status()
     assert [(n["workers"], n["state"]) for n in status["nodes"]] == [
@@ -82,3 +94,21 @@ def test_a_worker_spans_two_nodes_and_survives_the_loss_of_either_half(project, 
     project.assert_each_prompt_trained_once(8)
     assert max(row["logprob_gap"] for row in project.steps()) < 1e-4
     assert "afresh" not in project.call("logs", "run").stdout and project.processes() == []
+
+
+@pytest.mark.full
+def test_a_spanning_worker_serves_an_adapter_and_a_node_that_cannot_start_ends_the_run(
+    project, slurm, vllm
+):
+    project.env["DS_ACCELERATOR"] = "cpu"
+    project.inject(BROKEN_NODE)
+    job = [*project.add_gate(4), *SPANNING, "lora.rank=8", "trainer.lr=1e-2"]
+    project.call(*job)
+    project.allow(3)
+    assert max(row["logprob_gap"] for row in project.steps()) < 1e-3
+    assert list(project.run.submission(1).folder.glob("adapters-*/*"))
+    (project.folder / "broken").touch()
+    half_on(project, "node2").kill()
+    project.wait_for("an empty queue", lambda: not slurm.jobs())
+    status = project.status()
+    assert status["state"] == "failed" and "this GPU is broken" in status["error"]

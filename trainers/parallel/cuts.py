@@ -53,3 +53,8 @@ class Cut:
 def cut_of(tensor: Any) -> Cut | None:
     """How this tensor was cut from a larger one, if it was."""
     return getattr(tensor, "cut", None)
+
+
+def has_replicas(tensor: Any) -> bool:
+    """False for a piece that no other rank holds."""
+    return not (cut := cut_of(tensor)) or cut.replicas.size > 1

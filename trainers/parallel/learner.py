@@ -26,6 +26,7 @@ from ..text.batching import MicroBatch, filler, split_rows, without_replay
 from ..text.networks import Frozen, Teachers, Trained
 from . import zero
 from .clipping import leave_out_of_norm
+from .cuts import has_replicas
 from .groups import ALONE
 from .mesh import Mesh
 from .optimizer import make_adamw
@@ -277,12 +278,13 @@ class Learner:
     def _parameter_groups(self) -> list[dict[str, Any]]:
         """ZeRO lays each group's parameters end to end, and grouped products need theirs aligned.
 
-        So those of an odd size come last. ZeRO-3 joins all groups, so there they get their own.
+        So those of an odd size come last. ZeRO-3 joins all groups, so there they get their own. It
+        computes with a piece that has no replicas right where that lies, so those come first.
         """
         named, joins_groups = self.networks.named(), self.config.trainer.zero_stage == 3
         is_odd = {name: zero.held_shape(p).numel() % _ALIGNED > 0 for name, p in named.items()}
         groups: dict[tuple[float, bool, object], list[torch.Tensor]] = {}
-        for name in sorted(named, key=is_odd.__getitem__):
+        for name in sorted(named, key=lambda name: (is_odd[name], has_replicas(named[name]))):
             apart = (
                 is_odd[name] and joins_groups,
                 is_of_head(name),
@@ -301,14 +303,16 @@ class Learner:
         if self.device.type != "cuda" or not self.packs:
             return filler()
         size = 121 + 10 * self.tree_costs["state_tokens"]
-        return filler(max(1, min(17, self.token_budget // size)), branches=8, length=15)
+        trees = max(1, min(17, self.token_budget // size))
+        return filler(trees, branches=8, length=15, ids=self.networks.main.ordinary_ids)
 
     def _take_peak_bytes(self) -> int:
         if self.device.type != "cuda":
             return 0
         peak = torch.cuda.max_memory_allocated()
         torch.cuda.reset_peak_memory_stats()
-        return peak
+        # Only the first rank of a row reports, and another may have had the busier experts.
+        return int(self.mesh.groups.row.join(torch.tensor([peak], device=self.device), 0).max())
 
     def _round_weights(self) -> None:
         """Compute with the very values that workers get. The master weights keep all their bits."""

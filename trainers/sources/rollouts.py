@@ -128,10 +128,10 @@ class RolloutSource(BatchSource):
         for node, failure in failures.items():
             if self._assignment.memory.shares_gpus and node in nodes and failure.kind == "memory":
                 raise WorkersNeedRoom(failure.message)
-        # A worker that spans nodes is lost with any of them.
-        span = plan.nodes if (plan := self._assignment.memory.worker) else 1
-        spans = [nodes[first : first + span] for first in range(0, len(nodes), span)]
-        lost = {n for ns in spans if any(heartbeats.is_lost(n, startup) for n in ns) for n in ns}
+        lost = {node for node in nodes if heartbeats.is_lost(node, startup)}
+        if (plan := self._assignment.memory.worker) and plan.nodes > 1:  # it needs all its nodes
+            spans = (set(nodes[first:][: plan.nodes]) for first in range(0, len(nodes), plan.nodes))
+            lost = {node for span in spans if span & {*lost, *failures} for node in span}
         if not nodes or any(last.workers for node, last in live.items() if node not in lost):
             return
         if all(node in live or node in lost for node in nodes):

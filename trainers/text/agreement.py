@@ -45,9 +45,7 @@ def confirm(network: Network, anywhere: Callable[[bool], bool] = bool) -> None:
 
 def _find_fault(network: Network, limit: float) -> str:
     """Says what is wrong, if anything. It runs the same passes whatever it finds."""
-    random = np.random.default_rng(0)
-    # Low ids are ordinary tokens, and never the placeholder of an image.
-    vocabulary = min(network.family.text.config.vocab_size // 2, 2000)
+    random, vocabulary = np.random.default_rng(0), network.ordinary_ids
 
     def completion(length: int) -> TreeCompletion:
         return TreeCompletion(random.integers(vocabulary, size=length), np.zeros(length), 0.0)

@@ -179,10 +179,15 @@ def split_rows(
     return [{name: array[start:end] for name, array in arrays.items()} for start, end in spans]
 
 
-def filler(trees: int = 1, branches: int = 1, length: int = 2) -> MicroBatch:
-    """Make a stand-in for an empty micro-batch, since every rank must run the model."""
-    nothing = TreeCompletion(np.zeros(length, np.int32), np.zeros(length, np.float32), 0.0)
-    return [Tree(np.zeros(2, np.int32), [nothing] * branches)] * trees
+def filler(trees: int = 1, branches: int = 1, length: int = 2, ids: int = 1) -> MicroBatch:
+    """Make a stand-in for an empty micro-batch, since every rank must run the model. Its tokens go
+    through so many `ids`, which in a large one keeps them from all choosing the same experts."""
+    ids_TBL = np.arange(trees * branches * length).reshape(trees, branches, length) % ids
+    logprobs = np.zeros(length, np.float32)
+    return [
+        Tree(np.zeros(2, np.int32), [TreeCompletion(own, logprobs, 0.0) for own in ids_BL])
+        for ids_BL in ids_TBL
+    ]
 
 
 def make_micro_batches(

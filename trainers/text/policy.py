@@ -58,6 +58,11 @@ class Network(torch.nn.Module):
         return self.stack.compiles
 
     @property
+    def ordinary_ids(self) -> int:
+        """The ids below this are ordinary tokens, and never the placeholder of an image."""
+        return min(self.family.text.config.vocab_size // 2, 2000)
+
+    @property
     def tree_costs(self) -> dict[str, Any]:
         """The fields of a `Tree` that say what this network keeps of it besides its tokens."""
         of_tower = self.family.feature_tokens * self.groups.row.size  # each rank runs all of it

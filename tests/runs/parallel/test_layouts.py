@@ -18,6 +18,7 @@ from layouts import (
 from published import make_published
 from ranks import on_ranks, results, tensors
 
+ONE_EACH = layout(experts=4, zero_stage=3)
 IN_CI = [
     ("qwen3_moe", cases.gspo, ALONE + PAIRS + STAGES),
     ("qwen3_moe", cases.adapted, [ALL]),
@@ -27,7 +28,7 @@ IN_CI = [
     ("qwen3", cases.distilled, [layout(2, 2)]),
     ("qwen3_5_moe", cases.drafted, [ALL]),
     ("qwen3_vl", cases.shown, [layout(2, 2)]),
-    ("gpt_oss", cases.plain, [ALL]),
+    ("gpt_oss", cases.plain, [ALL, ONE_EACH]),
     ("nemotron_h", cases.plain, [ALL]),
 ]
 _METHODS = cases.adapted, cases.replayed, cases.dpo, cases.critic, cases.distilled
@@ -97,6 +98,16 @@ def test_a_rank_holds_only_its_pieces_of_the_policy_and_the_reference(out, train
     expected = sum(held(*each) for each in tensors(out / "qwen3_moe-gspo.weights").items())
     for rank in results(out, f"qwen3_moe-gspo-{name_of(trainer)}", 4):
         assert [rank[-1]["elements"], *rank[-1]["frozen_elements"]] == [expected] * 2
+
+
+def test_pieces_that_zero3_does_not_gather_lie_aligned_for_grouped_products(out):
+    ranks = results(out, f"gpt_oss-plain-{name_of(ONE_EACH)}", 4)
+    assert [rank[-1]["misaligned"] for rank in ranks] == [[]] * 4
+
+
+def test_zero3_keeps_shards_within_the_node_only_if_asked(out):
+    within, plain = (results(out, f"qwen3_moe-gspo-{name_of(STAGES[n])}", 4) for n in (4, 3))
+    assert within[0][-1]["node_shards"] > 0 == plain[0][-1]["node_shards"]
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float32", marks=pytest.mark.full)])

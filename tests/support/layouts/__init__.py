@@ -134,7 +134,7 @@ def run(folder, cases, environment=ON_CPUS):
         name = f"{family}-{method.__name__}"
         job = {"model": model, "sgd": True, "images": False} | method(model, folder / name)
         learn = ("learn", job.pop("batches", BATCHES), job.pop("networks", []), LR)
-        job["actions"] = [("weights-before",), learn, learn, ("inspect",), ("weights",)]
+        job["actions"] = [("weights-before",), learn, learn, ("weights",), ("inspect",)]
         usual = {"max_grad_norm": 0.5, "compile": False}
         one.append(job | {"name": name, "trainer": usual})
         four += [job | {"name": f"{name}-{name_of(t)}", "trainer": usual | t} for t in trainers]

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from slurmrl.config import buffers
 from slurmrl.config.schema import Algorithm, Config, Distill, Lora, Teacher, Trainer
 from slurmrl.trainers.parallel import restoring, storage
+from slurmrl.trainers.parallel.cuts import has_replicas
 from slurmrl.trainers.parallel.learner import Learner
 from slurmrl.trainers.parallel.ranks import make_write_queue
 from slurmrl.trainers.state.writer import StateWriter
@@ -79,7 +80,8 @@ def inspect(learner):
         "misaligned": [
             name
             for name, each in learner.model.named_parameters()
-            if each.dim() > 1 and each.numel() and each.data_ptr() % 16
+            if (each.dim() > 1 and each.numel() and each.data_ptr() % 16)
+            or (not has_replicas(each) and getattr(each, "ds_tensor", each).data_ptr() % 16)
         ],
         "frozen_elements": [
             sum(getattr(each, "ds_tensor", each).numel() for each in model.parameters())

@@ -39,6 +39,7 @@ def models(tmp_path_factory):
     path = folder / "Qwen3-32B/config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"max_position_embeddings": 131072}))
     tiny.make_model(folder / "unlisted", "granite")
+    tiny.make_model(folder / "odd", intermediate_size=97)
     make_published(folder / "latent", "glm4_moe_lite")
     (folder / "job.yaml").write_text(json.dumps(JOB))
     return folder
@@ -69,6 +70,7 @@ def workload(models):
         ("Qwen3-30B-A3B", "trainer.tensor_parallel=8", "of keys. For this model, these do: 2, 4"),
         ("Qwen3-30B-A3B", "trainer.nodes=3 trainer.expert_parallel=12", "must divide the experts"),
         ("OLMo3-1.7B", "trainer.tensor_parallel=2", "normalizes all heads together"),
+        ("odd", "trainer.tensor_parallel=2", "widths of the MLPs. For this model, only 1 does"),
         ("unlisted", "trainer.sequence_parallel=2", "a family that packs"),
         ("Qwen3-8B", "trainer.tensor_parallel=8 distill.teachers=Qwen3-30B-A3B", "For a teacher"),
     ],
