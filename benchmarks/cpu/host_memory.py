@@ -74,6 +74,7 @@ def run_rank(folder: Path, name: str) -> None:
         networks = Trained(config, folder / "model", "bfloat16", settings, cpu, groups=mesh.groups)
     buffers.SHARD_BYTES = size // 15  # as 4 GiB is to a 30B model
     holder = SimpleNamespace(model=networks.main.model, tick=lambda: None, config=config, mesh=mesh)
+    holder.stored_dtype = torch.bfloat16
     holder.published_dtype = lambda name, tensor: torch.bfloat16
     with peak_growth(f"{name}: publishing", size):
         writer = StateWriter(cpu, 0)

@@ -13,8 +13,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import psutil
-
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from dataclasses import replace
@@ -61,18 +59,23 @@ def measure(model: Path, tokens: int, degrees: Degrees, is_long: bool, meeting: 
     config = config.with_values({"trainer.dtype": "bfloat16"})
     learner = Learner(config, model, "bfloat16", torch.device(device))
 
-    def in_use() -> int:
-        memory = psutil.Process().memory_info()
-        return torch.cuda.memory_allocated() if on_gpu else memory.rss - memory.shared
-
     random = np.random.default_rng(rank // degrees.row)
     ids = random.integers(learner.model.config.vocab_size, size=tokens + 1)
     prompt, rest = np.split(ids, [synthetic.PROMPT_TOKENS])
     batch = [Tree(prompt, [TreeCompletion(rest, np.full(len(rest), -12.0), 1.0)])]
-    readings = []
+    weights, saved = {p.untyped_storage().data_ptr() for p in learner.model.parameters()}, {}
+
+    def count(tensor: torch.Tensor) -> torch.Tensor:
+        if (storage := tensor.untyped_storage()).data_ptr() not in weights:
+            saved[storage.data_ptr()] = storage.nbytes()
+        return tensor.detach()
+
+    # A GPU's allocator knows what a pass has left. On CPUs, count what autograd has kept.
+    readings, in_use = [], torch.cuda.memory_allocated if on_gpu else lambda: sum(saved.values())
     learner.networks.register_forward_pre_hook(lambda *_: readings.append(in_use()))
     learner.networks.register_forward_hook(lambda *_: readings.append(in_use()))
-    result = learner.update([batch], tokens, 1e-6)
+    with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+        result = learner.update([batch], tokens, 1e-6)
     assert not result.skipped and result.grad_norm > 0
     held = {name: each.nbytes for name, each in learner.model.named_parameters()}
     return {
@@ -90,7 +93,6 @@ def run_ranks(root: Path, model: Path, tokens: int, degrees: Degrees, is_long: b
         "GLOO_SOCKET_IFNAME": "lo",
         "PYTHONPATH": os.pathsep.join(filter(None, [str(many_gpus), os.environ.get("PYTHONPATH")])),
         "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
-        "MALLOC_MMAP_THRESHOLD_": "65536",  # or on CPUs, memory that was freed would still count
     }
     meeting = f"file://{root}/meet-{os.urandom(4).hex()}"
     case = json.dumps([str(model), tokens, degrees, is_long, meeting])

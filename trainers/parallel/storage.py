@@ -56,10 +56,10 @@ def state_files(learner: Learner) -> Files:
     def fetch_next(keys: tuple[Any, ...]) -> Tensors:
         """A tensor for each rank. All then copy theirs at once, and a GPU holds no more of them."""
         learner.tick()
-        wanted = ((owner, *key) for owner, key in enumerate(keys) if key)
+        wanted = {owner: key for owner, key in enumerate(keys) if key}
         found = {
             f"{part}/{name}": learner.mesh.collect_state(parameters[name], part, owner)
-            for owner, name, part in wanted
+            for owner, (name, part) in wanted.items()
         }
         return {
             key: whole.to("cpu", copy=True) for key, whole in found.items() if whole is not None
