@@ -84,9 +84,8 @@ def read_later(model: Any, name: str, dim: int, index: int, count: int) -> torch
     if in_files in model.unread:
         return piece
     if dim:  # it has a part of every row
-        return piece.copy_(
-            model.layout.read(in_files, stored, piece.dtype).chunk(count, dim)[index]
-        )
+        whole = model.layout.read(in_files, stored, piece.dtype)
+        return piece.copy_(whole.chunk(count, dim)[index])
     model.layout.read_part(in_files, stored, index * piece.numel(), piece.view(-1))
     return piece
 

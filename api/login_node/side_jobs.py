@@ -57,7 +57,9 @@ def configure(run: Run, job: LaterJob, overrides: Sequence[str]) -> tuple[Config
         gpus = _gpus_of_a_worker(run, config) if needs_gpus else 0
         config = config.with_values({"cluster.gpus_per_node": gpus})
     if not config.cluster.gpus_per_node and "rollout.tensor_parallel" not in given:
-        config = config.with_values({"rollout.tensor_parallel": 1})
+        config = config.with_values(
+            {"rollout.tensor_parallel": 1, "rollout.expert_parallel": False}
+        )
     backend = backend_for(config)
     backend.gpus_per_node(config, nodes=1)  # it refuses more than there are
     warn(backend.check(config))

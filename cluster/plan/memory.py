@@ -1,8 +1,8 @@
 """Choosing the memory settings that the user left unset: a pure function, without torch.
 
 `plans` lists those that fit, from the fastest on. `check`, submission and a job's agents all take
-its first. After a role has run out of memory, its GPU counts as smaller than it
-seemed, and the same list then begins further down.
+its first. After a role has run out of memory, its GPU counts as smaller than it seemed, and the
+same list then begins further down.
 """
 
 import math

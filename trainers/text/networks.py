@@ -177,10 +177,8 @@ class Teachers:
         for model in self._models:
             if self._distill.loss == "jsd":
                 # Models that share a tokenizer may still pad their vocabularies differently.
-                logits_PV, policy = (
-                    model(batch, as_logits=True)[:, : self._vocabulary],
-                    model.policy,
-                )
+                policy, logits_PV = model.policy, model(batch, as_logits=True)
+                logits_PV = logits_PV[:, : self._vocabulary]
                 top_PK = logits_PV.topk(min(self._distill.top_k, logits_PV.shape[1])).indices
                 read = policy.read_own(batch, logits_PV, {"teacher": top_PK}, entropy=False)
                 ids_TK = policy.places.join(top_PK.int())

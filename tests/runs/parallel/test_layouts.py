@@ -16,7 +16,10 @@ from layouts import (
     name_of,
 )
 from published import make_published
+from published.layouts import unpacked
 from ranks import on_ranks, results, tensors
+
+from slurmrl.models.loading import read_model
 
 ONE_EACH = layout(experts=4, zero_stage=3)
 IN_CI = [
@@ -48,6 +51,7 @@ FULL = [
     *((family, cases.plain, [layout(4)]) for family in ("olmo3", "gpt2", "gpt_neox", "phi3")),
     *((family, cases.adapted, [ALL_FRUGAL]) for family in ("gpt_oss", "nemotron_h", "deepseek_v3")),
     *((family, cases.drafted, [ALL_FRUGAL]) for family in ("glm4_moe", "nemotron_h")),
+    *(("qwen3_moe", m, [ALL, ALL_FRUGAL]) for m in (cases.scored, cases.sft, cases.in_parts)),
     ("gemma4-experts", cases.plain, [layout(4, experts=4)]),
     ("qwen3_5_moe", cases.gspo, COMPILED),
 ]  # fmt: skip
@@ -116,11 +120,13 @@ def test_a_checkpoint_goes_from_layout_to_layout_unchanged(tmp_path, dtype):
     learn, jobs = ("learn", BATCHES, [], 1e-2), []
     trainers = [ALL, STAGES[3], STAGES[4], STAGES[1], ALL]
     for number, trainer in enumerate(trainers):
-        actions = [("load", f"{number - 1}.state")] if number else [learn]
+        actions = [("load", f"{number - 1}.state")] if number else [("weights-before",), learn]
         actions += [("state",), ("weights",), learn, ("state-next",)]
         trainer = trainer | {"dtype": dtype}
         jobs.append(job | {"name": str(number), "trainer": trainer, "actions": actions})
     on_ranks(4, tmp_path, jobs)
+    source = dict(read_model(unpacked(job["model"]), images=False))
+    torch.testing.assert_close(tensors(tmp_path / "0.weights-before"), source, rtol=0, atol=0)
     for number in range(1, len(trainers)):
         for kind in ("state", "weights"):
             found, first = (tensors(tmp_path / f"{n}.{kind}") for n in (number, 0))

@@ -78,6 +78,18 @@ def dpo(model, folder):
     return {"values": {"algorithm.name": "dpo"}, "networks": ["reference"], "batches": batches}
 
 
+def scored(model, folder):
+    return {"values": {"algorithm.name": "reward_model"}, "batches": dpo(model, folder)["batches"]}
+
+
+def sft(model, folder):
+    return {"values": {"algorithm.name": "sft"}}
+
+
+def in_parts(model, folder):
+    return {"early": TREES[3:]}
+
+
 def critic(model, folder):
     batches = with_extras(lambda c: {"returns": c.sampler_logprobs / 4})
     values = {"algorithm.baseline": "critic", "critic.lr_scale": 0.1}
@@ -133,7 +145,13 @@ def run(folder, cases, environment=ON_CPUS):
             make_published(model, family, "float32", quantization=None)
         name = f"{family}-{method.__name__}"
         job = {"model": model, "sgd": True, "images": False} | method(model, folder / name)
-        learn = ("learn", job.pop("batches", BATCHES), job.pop("networks", []), LR)
+        learn = (
+            "learn",
+            job.pop("batches", BATCHES),
+            job.pop("networks", []),
+            LR,
+            job.pop("early", ()),
+        )
         job["actions"] = [("weights-before",), learn, learn, ("weights",), ("inspect",)]
         usual = {"max_grad_norm": 0.5, "compile": False}
         one.append(job | {"name": name, "trainer": usual})

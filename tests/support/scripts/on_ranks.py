@@ -57,13 +57,16 @@ def update(learner, batches, tokens, lr):
     return learner.update(batches[dist.get_rank()], tokens, lr, weight=tokens)
 
 
-def learn(learner, batches, networks, lr):
-    """An update as the loop would make it, on micro-batches that are dealt out in turn."""
+def learn(learner, batches, networks, lr, early=()):
+    """An update as the loop would make it, on micro-batches that are dealt out in turn. The
+    trees that come `early` go to the first shard of the data."""
     mesh, tokens = learner.mesh, sum(len(c.token_ids) for b in batches for c in completions_of(b))
     batches = [*map(deepcopy, batches)] + [[]] * (-len(batches) % mesh.data_shards)
     own = batches[mesh.data_shard_of(mesh.rank) :: mesh.data_shards]
     if networks:
         add_extras(own, [each for batch in own for each in learner.annotate(batch, networks)])
+    if early:
+        assert learner.accumulate([[] if mesh.data_shard_of(mesh.rank) else early], tokens, 3)
     return learner.update(own, tokens, lr)
 
 
