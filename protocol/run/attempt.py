@@ -69,6 +69,7 @@ class Attempt:
         self.traces = folder / "traces"
         self.metrics = folder / "metrics.jsonl"
         self.samples = folder / "samples.jsonl"
+        self.evaluations = folder / "evaluations.jsonl"
         self.warnings = folder / "warnings.jsonl"
         self.start_path = folder / "start.json"
         self.checkpoint_pointer = folder / "LATEST_CHECKPOINT"

@@ -40,6 +40,13 @@ class Recorder:
         name = "reward" if "eval_reward" in metrics else "loss"
         log.info("evaluation of step %d: %s %s", step, name, metrics[f"eval_{name}"])
 
+    def prompt_rewards(self, step: int, by_row: dict[int, float]) -> None:
+        """Log an evaluation's reward for each row, or null, so that `compare` can pair them."""
+        rows = range(max(by_row, default=-1) + 1)
+        rewards = [float(f"{by_row[row]:.7g}") if row in by_row else None for row in rows]
+        append(self._attempt.evaluations, [{"step": step, "rewards": rewards}])
+        files.sync(self._attempt.evaluations)  # the metrics that follow must not outlive it
+
     def samples(self, samples: Iterable[Record]) -> None:
         """Log as many of a step's samples as `tracking.samples` asks for."""
         append(self._attempt.samples, islice(samples, self._samples_per_step))

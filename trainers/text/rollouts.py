@@ -92,8 +92,11 @@ class TextRollouts(TextKind):
         if dropped := [outcome.dropped for outcome in outcomes if outcome.dropped is not None]:
             warning = f"evaluation leaves out {len(dropped)} prompts: {dropped[0]}"
             self.recorder.warn(warning, "evaluation")
-        rewards = self._mean_rewards("eval_reward", _groups(outcomes, dropped=None))
-        return rewards | {"eval_dropped_prompts": len(dropped)}
+        groups = _groups(outcomes, dropped=None)
+        # An evaluation has one sample a row.
+        by_row = {g.row: s.reward for g in groups for s in g.samples if s.reward is not None}
+        self.recorder.prompt_rewards(step, by_row)
+        return self._mean_rewards("eval_reward", groups) | {"eval_dropped_prompts": len(dropped)}
 
     def _mean_rewards(self, prefix: str, groups: list[Group]) -> Record:
         """Average the total reward, each of its parts, and the total on each part of the data."""
