@@ -1,0 +1,1 @@
+"""Comparing runs: which settings differ, and whether the results differ by more than noise."""
