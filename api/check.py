@@ -30,7 +30,7 @@ def check(config: Config, play: bool = True) -> dict[str, Any]:
         warnings.append(str(error))
     checks.check_files(config)
     queue, queue_warnings = backend_for(config).rehearse(config, plan, run)
-    warnings += [*queue_warnings, *site.check_engine(config, plan)]
+    warnings += [*queue_warnings, *site.check_engine(config, plan), *site.check_tracking(config)]
     with draft_run(config, plan, Trial.EPISODES if play else Trial.ROWS) as (draft, draft_warnings):
         rows, config, facts = draft.prepared.rows, draft.config, draft.prepared.facts
         answers = RewardCheck(config).readings(trials.first_rows(rows, _ANSWERS_SHOWN))

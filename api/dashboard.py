@@ -1,39 +1,64 @@
-"""Bringing MLflow's copies of runs up to date. The run directory stays the record."""
+"""Bringing the copies of runs up to date. The run directory stays the record."""
 
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 
 from ..cluster.state import Queue, job_state, last_submission
 from ..config.errors import BadInput, Fatal
-from ..config.secrets import hide
+from ..config.secrets import hide, known_secrets
 from ..protocol.files import Damaged
 from ..protocol.run.directory import Run
-from ..tracking.mlflow.sync import Mirror, chart_link
+from ..tracking.mirrors.destinations import DESTINATIONS, Destination, RunCopy, destinations_of
 
 
-def push(runs: Sequence[Run]) -> Iterator[tuple[Run, str]]:
-    """Send each run to its `tracking.uri`, and yield it with a link to its charts.
+def push(runs: Sequence[Run], to: Sequence[str] = ()) -> Iterator[tuple[Run, str]]:
+    """Bring each run's copies up to date, and yield the run with the place of each copy.
 
-    If any could not be sent, it raises Fatal once all have been tried.
+    They are those that its config asks for, unless `to` names others. If any could not be sent,
+    it raises Fatal once all have been tried.
     """
-    uris, problems = {}, []
+    if unknown := [name for name in to if name not in DESTINATIONS]:
+        raise BadInput(f"--to must be one of {', '.join(DESTINATIONS)}, not {unknown[0]!r}")
+    named, configs, problems = [DESTINATIONS[name] for name in dict.fromkeys(to)], {}, []
     for run in runs:
         try:
-            uris[run] = last_submission(run).config.tracking.uri or ""
+            configs[run] = last_submission(run).config
         except (BadInput, Fatal, Damaged, OSError) as error:
             problems.append(f"cannot sync {run.root}: {error}")
-    if lacking := [str(run.root) for run, uri in uris.items() if not uri]:
-        raise BadInput(f"--push: there is no tracking.uri in {', '.join(lacking)}")
-    for run, uri in uris.items():
-        if found := sync({run: (mirror := Mirror(run, uri))}):
-            problems += found
-        else:
-            yield run, f"{chart_link(uri.rstrip('/') + '/', [mirror])}"
+    wanted = {run: named or destinations_of(config) for run, config in configs.items()}
+    if lacking := [str(run.root) for run in wanted if not wanted[run]]:
+        raise BadInput(
+            "--push: there is no tracking.uri, tracking.wandb or tracking.tensorboard in "
+            f"{', '.join(lacking)}. Add `--to wandb` or `--to tensorboard`."
+        )
+    for destination in named:
+        _check(destination)
+    for run, config in configs.items():
+        for destination in wanted[run]:
+            try:
+                _check(destination)
+                copy = destination.open(run, config, in_job=False)
+                if found := sync({run: copy}):
+                    problems += found
+                    continue
+                place = copy.close()
+            except Exception as error:  # one copy's trouble must not hold up the others
+                cause = hide(str(error), known_secrets(config))
+                problems.append(f"cannot sync {run.root}: {cause}")
+            else:
+                yield run, place
     if problems:
         raise Fatal("\n".join(problems))
 
 
-def sync(mirrors: dict[Run, Mirror]) -> list[str]:
+def _check(destination: Destination) -> None:
+    if advice := destination.advice_if_missing():
+        raise BadInput(advice)
+    destination.check_variables(os.environ)
+
+
+def sync(mirrors: Mapping[Run, RunCopy]) -> list[str]:
     """Send each run's state and new records to its mirror. Returns what went wrong."""
     jobs, problems = [], []
     for run in mirrors:

@@ -62,6 +62,7 @@ def resume(
             checkpoints.newest_whole(run, lineage, find_loss)  # or the job would queue in vain
     config, plan = site.settle(config, last.config)
     warn(site.check_job(config, plan))
+    warn(site.check_tracking(config))
     if refresh_code:
         checks.check_function_files(config, with_transforms=False)
         warn(trials.load_functions(config) or trials.try_rewards(config, run.data))

@@ -34,6 +34,7 @@ def submit(config: Config, config_file: Path | None = None) -> tuple[Run, Submis
     config, plan = site.settle(config)
     run = Run(Path(config.run_dir or ""))
     warn(site.check_job(config, plan))
+    warn(site.check_tracking(config))
     with draft_run(config, plan) as (draft, warnings):
         warn(warnings)
         config, prepared, memory = draft.config, draft.prepared, draft.verdict.enforce()

@@ -1,4 +1,4 @@
-"""`dashboard`: runs in MLflow, on a server of our own or on `tracking.uri`."""
+"""`dashboard`: runs in an MLflow server of our own, or pushed to MLflow, W&B or TensorBoard."""
 
 import getpass
 import os
@@ -16,7 +16,8 @@ import typer
 from ..api import dashboard as api
 from ..config.errors import BadInput
 from ..protocol.run.directory import Run
-from ..tracking.mlflow.sync import SYNC_SECONDS, Mirror, chart_link
+from ..tracking.mirrors.destinations import SYNC_SECONDS
+from ..tracking.mlflow.sync import Mirror, chart_link
 
 if TYPE_CHECKING:
     from ..tracking.mlflow.dashboard import Server
@@ -28,15 +29,24 @@ def dashboard(
         int | None, typer.Option(min=0, max=65535, help="Default: 5000, or any that is free.")
     ] = None,
     push: Annotated[
-        bool, typer.Option("--push", help="Serve nothing: bring tracking.uri up to date, once.")
+        bool, typer.Option("--push", help="Serve nothing: update the runs' copies, once.")
     ] = False,
+    to: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="TOOL",
+            help="Push to mlflow, wandb or tensorboard. Default: those in the run's config.",
+        ),
+    ] = None,
 ) -> None:
     """Compare runs in MLflow's UI, served on loopback behind a token, until Ctrl-C."""
     runs = list({run.root.resolve(): run for run in map(Run.open, run_dirs)}.values())
     if push and port is not None:
         raise BadInput("--push starts no server, so it takes no --port")
+    if to and not push:
+        raise BadInput("--to needs --push")
     if push:
-        for run, link in api.push(runs):
+        for run, link in api.push(runs, to or ()):
             print(f"{run.root} is up to date: {link}")
     else:
         _serve(runs, port)

@@ -1,1 +1,1 @@
-"""A run's record: its logs, the figures that are worked out from them, and their copy in MLflow."""
+"""A run's record: its logs, the figures that are worked out from them, and their copies."""

@@ -11,6 +11,7 @@ from ...config.load import flatten
 from ...config.schema import Config
 from ...config.secrets import refuse_secrets
 from ...rollout.engines.table import engine_spec
+from ...tracking.mirrors.destinations import destinations_of
 
 
 def settle(config: Config, saved: Config | None = None) -> tuple[Config, Plan]:
@@ -39,6 +40,23 @@ def settle_backend(config: Config, saved: Config | None = None) -> Config:
 def check_job(config: Config, plan: Plan) -> list[str]:
     """Refuse a run, a resume or an extra node that cannot start from here. Returns warnings."""
     return [*backend_for(config).check(config), *check_engine(config, plan)]
+
+
+def check_tracking(config: Config) -> list[str]:
+    """Refuse a job that could not make a copy that its config asks for. Returns warnings."""
+    warnings = []
+    for destination in destinations_of(config):
+        key = f"tracking.{destination.key}"
+        if advice := destination.advice_if_missing():
+            problem = f"{key}: {advice}"
+            warnings.append(refuse_unless_in_image(config, destination.name, key, problem))
+        try:
+            destination.check_variables({**os.environ, **config.cluster.env})
+        except BadInput as error:
+            # A line such as `export WANDB_API_KEY=$(cat FILE)` may yet supply what is lacking.
+            if f"{destination.name.upper()}_" not in "\n".join(config.cluster.setup):
+                raise BadInput(f"{key}: {error}") from None
+    return warnings
 
 
 def check_engine(config: Config, plan: Plan) -> list[str]:

@@ -3,6 +3,7 @@
 import logging
 import socket
 import subprocess
+from contextlib import suppress
 
 from ...protocol.clock import awake_time, wait_until
 from ...protocol.exchange.heartbeats import HeartbeatMonitor, node_name
@@ -11,7 +12,8 @@ from ...protocol.run.directory import Run
 from ...protocol.run.memory import MemoryPlan
 from ...protocol.run.submission import Ending, Submission
 from ...protocol.weights.checkpoints import saved_step
-from ...runtime.children import python_command, start_child
+from ...runtime.children import python_command, start_child, user_environment
+from ...tracking.mirrors.destinations import destinations_of
 from ..backends import backend_for
 from ..plan.placement import Plan
 from .memory import NodeMemory
@@ -46,10 +48,12 @@ class Lead:
         self._node_monitor = HeartbeatMonitor(self.cluster.node_timeout_seconds)
         self._next_node_poll = 0.0
         self._failing_since: float | None = None
-        self._tracker: subprocess.Popen[bytes] | None = None
-        if submission.config.tracking.uri:
-            command = python_command("tracking.mlflow.tracker", run.root, submission.number, launch)
-            self._tracker = start_child(command)
+        # A process each, so that a server that hangs holds up no other copy.
+        tracker = python_command("tracking.mirrors.tracker", run.root, submission.number, launch)
+        self._trackers = {
+            each.title: start_child([*tracker, each.name], user_environment(submission.config))
+            for each in destinations_of(submission.config)
+        }
 
     def tick(self, result: str | None, local_failure: Failure | None, has_begun: bool) -> None:
         """Begin an attempt if one is needed, or raise `LaunchOver`.
@@ -86,11 +90,14 @@ class Lead:
             if ending:
                 self.submission.end(ending)
         self.submission.mark("over", self.launch)
-        if self._tracker and ending:  # otherwise the next launch catches up
-            try:
-                wait_until(awake_time() + _LAST_SYNC_SECONDS, self._tracker.wait)
-            except subprocess.TimeoutExpired:
-                log.warning("MLflow is behind. Use `dispatch_job dashboard RUN --push`")
+        if not ending:
+            return  # the next launch's trackers catch up
+        deadline = awake_time() + _LAST_SYNC_SECONDS
+        for title, tracker in self._trackers.items():
+            with suppress(subprocess.TimeoutExpired):
+                wait_until(deadline, tracker.wait)
+            if tracker.poll() != 0:
+                log.warning("%s is behind. Use `dispatch_job dashboard RUN --push`", title)
 
     def silent_nodes(self) -> list[str]:
         """Return the nodes whose heartbeats have stopped. Only `status` uses it, so it may lag."""

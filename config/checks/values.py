@@ -114,6 +114,11 @@ def _validate_cluster(config: Config) -> None:
 def _validate_tracking(config: Config) -> None:
     if not re.fullmatch(r"all|[0-9]{1,18}", config.tracking.samples):
         raise BadInput(f"tracking.samples must be a count or all, not {config.tracking.samples!r}")
+    project, name = config.tracking.wandb, r"[^/\\#?%:]{1,128}"
+    if project is not None and not re.fullmatch(f"({name}/)?{name}", project):
+        raise BadInput(f"tracking.wandb must be W&B's PROJECT or ENTITY/PROJECT, not {project!r}")
+    if project and project.lower() in ("true", "false"):
+        raise BadInput("tracking.wandb is no switch: give it a W&B project's name, or null")
     if config.tracking.uri is None:
         return
     try:

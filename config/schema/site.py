@@ -99,7 +99,7 @@ class Cluster:
 
 @dataclass(frozen=True)
 class Tracking:
-    """What is recorded beside the metrics, and the MLflow server that gets it."""
+    """What is recorded beside the metrics, and the tools that get a copy."""
 
     uri: str | None = None
     """An MLflow server that the nodes can reach. Without one, use `dispatch_job dashboard`."""
@@ -107,7 +107,11 @@ class Tracking:
     """Whether that server gets prompts, completions, images and the config's texts. Default: yes,
     unless it comes from a site's profile or the data is [private](privacy.md#private-files)."""
     experiment: Annotated[str | None, FIXED] = None
-    """MLflow's experiment. Default: `name`."""
+    """MLflow's experiment, and W&B's group. Default: `name`."""
+    wandb: str | None = None
+    """A [W&B](tracking.md#weights--biases) `PROJECT` or `ENTITY/PROJECT` that gets the curves."""
+    tensorboard: bool = False
+    """Whether the job writes the curves for [TensorBoard](tracking.md#tensorboard)."""
     samples: str = "8"
     """How many training samples to keep per step, or `all`."""
     profile_steps: Annotated[list[int], Bounds(ge=1)] = field(default_factory=list)

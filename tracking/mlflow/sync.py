@@ -4,13 +4,13 @@ No file records what was sent: a new `Mirror` learns that from the server.
 """
 
 import json
-import re
+import urllib.request
 from contextlib import ExitStack
 from functools import cached_property
 from typing import Any
 from urllib.parse import urlencode
 
-from ...config.load import flatten
+from ...config.errors import BadInput
 from ...config.schema import Config
 from ...config.secrets import hide, hide_in_script, known_secrets
 from ...protocol import files
@@ -19,7 +19,8 @@ from ...protocol.run.directory import Run
 from ...protocol.run.submission import Submission
 from ...protocol.weights.checkpoints import saved_step
 from .. import history
-from .curves import Attempts, Curves
+from ..feed import Attempts, parameters
+from .curves import Curves
 from .names import legal_name, legal_text
 from .remote import RemoteRun, connect
 from .sample_table import IMAGE_FOLDER, SampleTable
@@ -27,8 +28,13 @@ from .sample_table import IMAGE_FOLDER, SampleTable
 _ENDINGS = {"completed": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
 _TABLE, _TABLE_SECONDS = "samples.json", 60.0
 _MOST_VALUE_CHARACTERS = 6000
-_USERS_TEXT = re.compile(r"prompt_template|system_prompt|args\.|command|^cluster\.(setup|env)")
-SYNC_SECONDS = 10.0
+_ANSWER_SECONDS = 5.0
+
+
+def open_copy(run: Run, config: Config, in_job: bool) -> "Mirror":
+    if not config.tracking.uri:
+        raise BadInput("there is no tracking.uri")
+    return Mirror(run, config.tracking.uri)
 
 
 class Mirror:
@@ -67,12 +73,25 @@ class Mirror:
                 raise
             self._send(state)  # somebody, perhaps another sync, has just deleted the run
 
+    def hangs(self) -> bool:
+        """Whether the server times out. Any other error comes quickly, and a sync will name it."""
+        health = f"{self._uri.rstrip('/')}/health"
+        try:
+            urllib.request.urlopen(health, timeout=_ANSWER_SECONDS).close()
+        except Exception as error:
+            return isinstance(getattr(error, "reason", error), TimeoutError)
+        return False
+
+    def close(self) -> str:
+        """Nothing is left to write after a sync. Returns a link to the run's chart."""
+        return chart_link(f"{self._uri.rstrip('/')}/", [self]) or self._uri
+
     def _send(self, state: str) -> None:
         saved = saved_step(self._run)  # before the rows: they are logged before a checkpoint
         attempts = history.surviving_attempts(self._run)
         curves, self._curves = self._open_curves(attempts), None  # none is kept after an error
         if state in _ENDINGS and self._sent_state != (self._submissions[-1].number, state):
-            curves.reread_damaged_logs()
+            curves.feed.reread_damaged_logs()
         with ExitStack() as parts:  # they run last to first, each even if the one before has failed
             if self._sends_text:
                 parts.callback(self._send_samples, state)
@@ -128,8 +147,7 @@ class Mirror:
     def _parameters(self, config: Config) -> dict[str, str]:
         return {
             key: legal_text(hide(str(value), self.secrets), _MOST_VALUE_CHARACTERS)
-            for key, value in flatten(config).items()
-            if self._sends_text or isinstance(value, int | float) or not _USERS_TEXT.search(key)
+            for key, value in parameters(config, self._sends_text).items()
         }
 
     def _send_files(self) -> None:
