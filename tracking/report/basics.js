@@ -43,13 +43,17 @@ async function block(name) {
   return byId(name)?.textContent ?? null;
 }
 
+function fromBase64(encoded) {
+  if (Uint8Array.fromBase64) return Uint8Array.fromBase64(encoded); // only in recent browsers
+  const letters = atob(encoded), bytes = new Uint8Array(letters.length);
+  for (let i = 0; i < bytes.length; i++) bytes[i] = letters.charCodeAt(i);
+  return bytes;
+}
+
 async function unpack(name) {
   const encoded = await block(name);
   if (encoded === null) throw new Error("the file is cut short");
-  const letters = atob(encoded);
-  const bytes = new Uint8Array(letters.length);
-  for (let i = 0; i < bytes.length; i++) bytes[i] = letters.charCodeAt(i);
-  const stream = new Response(bytes).body.pipeThrough(new DecompressionStream("gzip"));
+  const stream = new Response(fromBase64(encoded)).body.pipeThrough(new DecompressionStream("gzip"));
   return new Response(stream).json();
 }
 

@@ -86,7 +86,7 @@ def _summary(reported: ReportedRun, name: str) -> Record:
         "error": reported.error,
         "method": config.algorithm.name,
         "is_offline": config.algorithm.is_offline,
-        "model": "/".join(Path(run.facts.model_source).parts[-2:]),
+        "model": Path(run.facts.model_source).name,
         "step": rows[-1]["step"] if rows else 0,
         "steps": config.trainer.steps,
         "curves": [drawable(metric, curve) for metric, curve in curves.items()],

@@ -141,6 +141,7 @@ def test_search_filters_and_pages_reach_across_chunks(show, tmp_path, monkeypatc
         ]
     add_attempt(run, [{}] * 25, samples)
     tab = show(run)
+    tab.evaluate("delete Uint8Array.fromBase64")  # from here on, as in an older browser
     seen = matches(tab)
     while tab.is_enabled("#next"):
         tab.click("#next")
