@@ -27,6 +27,7 @@ COMMANDS: dict[str, str] = {
     "metrics": "results.metrics",
     "samples": "results.samples",
     "dashboard": "dashboard.dashboard",
+    "report": "study.report.report",
     "verify": "results.verify",
     "stop": "control.stop",
     "resume": "control.resume",
@@ -65,7 +66,7 @@ def make_app(only: str | None = None) -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     for name in [only] if only in COMMANDS else COMMANDS:
-        module, _, attribute = COMMANDS[name].partition(".")
+        module, _, attribute = COMMANDS[name].rpartition(".")
         command = getattr(import_module(f".{module}", __package__), attribute)
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name)
