@@ -28,6 +28,7 @@ COMMANDS: dict[str, str] = {
     "samples": "results.samples",
     "compare": "study.compare.compare",
     "dashboard": "dashboard.dashboard",
+    "report": "study.report.report",
     "verify": "results.verify",
     "stop": "control.stop",
     "resume": "control.resume",
