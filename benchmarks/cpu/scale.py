@@ -94,6 +94,9 @@ class FakeEngine:
         samples = [Sample([1] * 256, [0] * 256, versions, "", False, r, {}) for r in range(8)]
         return [Group(0, [ticket], samples).to_outcome(ticket) for ticket in block.tickets]
 
+    def take_usage(self):
+        return {}
+
     def on_replicas(self, method, *arguments):
         """Reads the files that a real engine would."""
         if method is Replica.unused:
@@ -142,7 +145,7 @@ class Cluster:
         process.report = lambda **changes: None
         self.ranks = ranks = OneRank()
         ranks.learner.update, ranks.others_act = self.update, self.pass_time
-        ranks.updates_are_slow, self.update_ends, self.trainer_seconds = True, math.inf, 0.0
+        ranks.updates_are_slow, self.update_ends, self.trainer_seconds = True, 0.0, 0.0
         self.training = make_training(process, ranks)
 
     def start_worker(self, own: child.Child, assignment, environment, logs) -> None:
@@ -156,7 +159,6 @@ class Cluster:
     def update(self, *_):
         self.update_ends = self.clock.now + self.step_seconds
         self.ranks.event_thread.run()
-        self.update_ends = math.inf
         self.ranks.learner.trained = [self.training.step]  # a small change, and so a delta
         return RESULT
 
@@ -176,7 +178,7 @@ class Cluster:
                         each.exchange()
         self.meter.actor = "trainer"
         self.trainer_seconds -= time.process_time() - started
-        if self.clock.now >= self.update_ends:
+        if self.ranks.event_thread.is_running and self.clock.now >= self.update_ends:
             raise Idle
 
 

@@ -249,7 +249,7 @@ def test_early_backward_passes_train_on_each_prompt_once_whatever_comes_first(tm
 
 def test_the_load_on_the_filesystem_does_not_grow_with_the_nodes():
     command = [sys.executable, ROOT / "benchmarks/cpu/scale.py", "--nodes", "4", "16"]
-    *_, small, large = subprocess.check_output(command, text=True).splitlines()
+    *_, small, large = subprocess.check_output(command, text=True, timeout=400).splitlines()
     small, large = (
         [float(cell.split()[0]) for cell in row.split("|")[1:-1]] for row in (small, large)
     )
