@@ -4,8 +4,10 @@
     resume     resume                      score      score
     control    RunningJob, stop, scale     evaluate   evaluate, report
     status     status, list_runs           export     export, report
-    results    metrics, samples, verify    doctor     propose, try_nodes
+    results    metrics, samples, verify,   doctor     propose, try_nodes
+               report
     logs       logs                        dashboard  push
+    compare    compare
 
 They take a `Config` from `config.load.load_config`, or a `Run` from `Run.open`. They return data
 and raise the errors of `config.errors`. They never print, exit, fork or handle signals, so they

@@ -84,7 +84,7 @@ def inspect(learner):
             name
             for name, each in learner.model.named_parameters()
             if (each.dim() > 1 and each.numel() and each.data_ptr() % 16)
-            or (not has_replicas(each) and getattr(each, "ds_tensor", each).data_ptr() % 16)
+            or (not has_replicas(each) and getattr(each, "ds_tensor", each).storage_offset() % 8)
         ],
         "frozen_elements": [
             sum(getattr(each, "ds_tensor", each).numel() for each in model.parameters())
