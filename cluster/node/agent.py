@@ -68,8 +68,8 @@ class NodeAgent:
 
         ranks = [f"trainer-{self.name}-{i}" for i in range(self.node.ranks)]
         self.ranks = Ranks(ranks, scratch, self.cluster)
-        # How many workers there are depends on the memory plan, which comes with an attempt.
         meetings = Meetings(self.submission.folder, self.launch)
+        # How many workers there are depends on the memory plan, which comes with an attempt.
         self.workers = Workers("worker", [], scratch, self.cluster, self.run, meetings)
         teachers = [f"teacher-{self.name}-0"] if self.node.teaches else []
         self.teachers = Workers("teacher", teachers, scratch, self.cluster, self.run)

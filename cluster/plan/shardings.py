@@ -30,7 +30,7 @@ class Sharding:
     """A choice of all the trainer's settings but the two that size its activations."""
 
     work: Workload
-    """It has the degrees."""
+    """The workload, with the degrees of parallelism of this choice."""
     stage: int
     offloads: bool
     within_node: bool

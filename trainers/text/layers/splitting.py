@@ -27,7 +27,7 @@ from ...parallel.cuts import Cut
 from ...parallel.groups import Groups, ProcessGroup
 from .experts import Collect, Spread
 
-_FEWEST_ROWS = 2  # kernels refuse none, and the compiler would compile again for one
+_FEWEST_ROWS = 2  # kernels refuse an empty input, and a single row would be compiled anew
 
 
 def splits_of(groups: Groups, model: Any) -> dict[str, Split]:
