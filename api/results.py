@@ -1,16 +1,13 @@
 """What a run has recorded: its metrics and its samples, and whether its files are whole."""
 
 import math
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterator
 
-from ..cluster.state import Queue, job_state, last_submission
 from ..config.errors import BadInput, suggest
 from ..config.references import EPISODE_REWARDS, reward_names
 from ..protocol.run.directory import Run
 from ..tracking import history
 from ..tracking.log import Record
-from ..tracking.report.page import ReportedRun, WrittenReport, write_report
 from ..tracking.verify import find_problems
 
 
@@ -49,18 +46,6 @@ def _reward_names(run: Run) -> set[str]:
     if any(config.environments for config in configs):
         names.update(EPISODE_REWARDS)
     return names
-
-
-def report(runs: Sequence[Run], output: Path) -> WrittenReport:
-    """Write one HTML file about the runs as they are now, in place of any earlier report there."""
-    if not runs:
-        raise BadInput("a report needs at least one run")
-    jobs = {run: last_submission(run) for run in {r.root.resolve(): r for r in runs}.values()}
-    queue, reported = Queue(jobs.values()), []
-    for run, submission in jobs.items():
-        status = job_state(submission, queue)
-        reported.append(ReportedRun(run, submission.config, status.state, status.error))
-    return write_report(reported, output)
 
 
 def verify(run: Run, quick: bool = False) -> list[str]:

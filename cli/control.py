@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from ..api import control, submit
+from ..api import control, new_run
 from ..api import resume as resuming
 from ..config.errors import BadInput, Fatal
 from ..config.profiles import find_profiles
@@ -50,11 +50,11 @@ def run(
     if output_root_path:
         configs = [replace(c, run_dir=_moved(c.run_dir or "", output_root_path)) for c in configs]
     if dry_run:
-        _show_script("".join(map(submit.dry_run, configs)))
+        _show_script("".join(map(new_run.dry_run, configs)))
     elif sweep:
         _run_sweep(configs, Path(words[0]), wait)
     else:
-        _accompany(*submit.submit(configs[0], Path(words[0])), wait)
+        _accompany(*new_run.submit(configs[0], Path(words[0])), wait)
 
 
 def _show_script(script: str) -> None:
@@ -74,10 +74,10 @@ def _moved(run_dir: str, root: Path) -> str:
 def _run_sweep(configs: list[Config], file: Path, wait: bool) -> None:
     """Queue all of Slurm's runs first. Local ones run in turn, until one is stopped."""
     for config in configs:
-        submit.dry_run(config)  # so that a mistake in the last config's keys starts none
+        new_run.dry_run(config)  # so that a mistake in the last config's keys starts none
     # Being a generator, it submits a local run only once the one before has ended.
-    runs: Iterable[tuple[Run, Submission]] = (_announce(*submit.submit(c, file)) for c in configs)
-    if is_queued := all(map(submit.would_queue, configs)):
+    runs: Iterable[tuple[Run, Submission]] = (_announce(*new_run.submit(c, file)) for c in configs)
+    if is_queued := all(map(new_run.would_queue, configs)):
         runs = list(runs)
     failed = []
     for run, submission in runs if wait or not is_queued else ():

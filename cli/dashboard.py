@@ -15,7 +15,7 @@ import typer
 
 from ..api import dashboard as api
 from ..config.errors import BadInput
-from ..protocol.run.directory import Run
+from ..protocol.run.directory import Run, distinct
 from ..tracking.mirrors.destinations import SYNC_SECONDS
 from ..tracking.mlflow.sync import Mirror, chart_link
 
@@ -40,7 +40,7 @@ def dashboard(
     ] = None,
 ) -> None:
     """Compare runs in MLflow's UI, served on loopback behind a token, until Ctrl-C."""
-    runs = list({run.root.resolve(): run for run in map(Run.open, run_dirs)}.values())
+    runs = distinct(map(Run.open, run_dirs))
     if push and port is not None:
         raise BadInput("--push starts no server, so it takes no --port")
     if to and not push:

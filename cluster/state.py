@@ -7,7 +7,7 @@ from dataclasses import replace
 from ..config.errors import BadInput
 from ..protocol import files
 from ..protocol.files import Damaged
-from ..protocol.run.directory import Run
+from ..protocol.run.directory import Run, distinct
 from ..protocol.run.submission import Ending, JobRef, Submission
 from . import backends
 from .backends.base import SUSPENDED, JobStatus
@@ -36,6 +36,13 @@ def last_submission(run: Run) -> Submission:
     if not (submissions := run.submissions()):
         raise Damaged(f"{run.root} holds no submission: it is being created, or damaged")
     return submissions[-1]
+
+
+def newest_jobs(runs: Iterable[Run]) -> list[tuple[Run, Submission, JobStatus]]:
+    """Return each run once, with its last submission and how that stands."""
+    jobs = {run: last_submission(run) for run in distinct(runs)}
+    queue = Queue(jobs.values())
+    return [(run, submission, job_state(submission, queue)) for run, submission in jobs.items()]
 
 
 def job_state(submission: Submission, queue: Queue | None = None) -> JobStatus:

@@ -25,7 +25,9 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Show how runs differ, and whether it is more than noise."""
-    from ...api.compare import compare as compare_runs  # here, so that --help imports no scipy
+    from ...api.study.compare import (
+        compare as compare_runs,  # here, so that --help imports no scipy
+    )
 
     runs = compare_runs([Run.open(folder) for folder in run_dirs], step)
     if as_json:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from ...api import results
+from ...api.study.report import report as write_report
 from ...protocol.run.directory import Run
 
 
@@ -16,7 +16,7 @@ def report(
     ] = Path("report.html"),
 ) -> None:
     """Write curves, times, restarts and samples into one HTML file."""
-    written = results.report([Run.open(run_dir) for run_dir in run_dirs], output)
+    written = write_report([Run.open(run_dir) for run_dir in run_dirs], output)
     for name, findings in written.findings.items():
         for finding in findings:
             print(f"{name}: {finding.title}. {finding.text}")

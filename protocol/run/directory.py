@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -266,3 +267,11 @@ def _parse_identity(format: int, **fields: Any) -> dict[str, Any]:
 
 def _highest(folder: Path, polling: bool = False) -> int:
     return max(files.list_numbers(folder, polling), default=0)
+
+
+def distinct(runs: Iterable[Run]) -> list[Run]:
+    """Return the first mention of each run, since `runs/base runs/*` names one twice."""
+    by_folder: dict[Path, Run] = {}
+    for run in runs:
+        by_folder.setdefault(run.root.resolve(), run)
+    return list(by_folder.values())

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from harness import wait_for
 
-from slurmrl.api.submit import submit
+from slurmrl.api.new_run import submit
 from slurmrl.config.load import load_config
 
 

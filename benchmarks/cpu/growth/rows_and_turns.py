@@ -30,7 +30,7 @@ from measure import command, finish, growth, refusal
 from PIL import Image
 from pyarrow import feather, parquet
 
-from slurmrl.api.submit import submit
+from slurmrl.api.new_run import submit
 from slurmrl.config.load import load_config
 from slurmrl.config.schema import Source
 from slurmrl.data.preparation.prepare import prepare

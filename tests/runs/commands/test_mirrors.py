@@ -18,7 +18,7 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 from tensorboard.util.tensor_util import make_ndarray
 
 from slurmrl.api.dashboard import push
-from slurmrl.api.submit import submit
+from slurmrl.api.new_run import submit
 from slurmrl.config.errors import BadInput
 from slurmrl.config.load import load_config
 from slurmrl.protocol.run.attempt import AttemptRecord

@@ -11,11 +11,11 @@ from harness import wait_for
 from slurmrl.api.check import check
 from slurmrl.api.control import RunningJob, stop
 from slurmrl.api.export import export
+from slurmrl.api.new_run import submit
 from slurmrl.api.results import metrics, samples, verify
 from slurmrl.api.resume import resume
 from slurmrl.api.score import score
 from slurmrl.api.status import status
-from slurmrl.api.submit import submit
 from slurmrl.config.errors import BadInput
 from slurmrl.config.load import load_config
 

@@ -20,7 +20,7 @@ from mlflow import MlflowClient
 from watching import Gateway, dashboard_of, only_run
 
 from slurmrl.api.dashboard import push
-from slurmrl.api.submit import submit
+from slurmrl.api.new_run import submit
 from slurmrl.config import profiles
 from slurmrl.config.errors import Fatal
 from slurmrl.config.load import dump_config, load_config

@@ -11,7 +11,7 @@ from harness import Project, wait_for
 from safetensors.torch import load_file
 
 from slurmrl.api.control import RunningJob
-from slurmrl.api.submit import submit
+from slurmrl.api.new_run import submit
 from slurmrl.config.load import load_config
 from slurmrl.protocol import files
 

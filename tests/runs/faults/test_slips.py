@@ -8,7 +8,7 @@ from unittest.mock import patch
 import pytest
 from harness import Project
 
-from slurmrl.api import submit as submitting
+from slurmrl.api import new_run
 from slurmrl.config.errors import BadInput
 from slurmrl.config.load import load_config
 
@@ -48,16 +48,16 @@ def test_a_run_that_is_moved_as_it_trains_ends_and_resumes_where_it_is(project):
 
 def test_of_two_runs_for_one_folder_the_slower_is_refused(project, monkeypatch):
     monkeypatch.chdir(project.folder)
-    config, real = load_config(Path("config.yaml"), []), submitting._create_folder
+    config, real = load_config(Path("config.yaml"), []), new_run._create_folder
 
     def overtaken(*arguments):
-        with patch.object(submitting, "_create_folder", real):
-            submitting.submit(config)
+        with patch.object(new_run, "_create_folder", real):
+            new_run.submit(config)
         return real(*arguments)
 
     with (
-        patch.object(submitting, "_create_folder", overtaken),
+        patch.object(new_run, "_create_folder", overtaken),
         pytest.raises(BadInput, match="already holds a run"),
     ):
-        submitting.submit(config)
+        new_run.submit(config)
     assert os.listdir(project.run.root / "submissions") == ["1"]

@@ -16,7 +16,7 @@ from playwright.sync_api import expect, sync_playwright
 from reports import SHOWN, add_attempt, blank_run, old_run, sample
 from watching import missing_browser
 
-from slurmrl.api.results import report
+from slurmrl.api.study.report import report
 from slurmrl.data.store import Row
 from slurmrl.models.images import Picture
 from slurmrl.protocol.run.attempt import Failure

@@ -12,8 +12,8 @@ from harness import Project, abandon
 
 from slurmrl.api.evaluate import evaluate
 from slurmrl.api.export import export
+from slurmrl.api.new_run import submit
 from slurmrl.api.resume import resume
-from slurmrl.api.submit import submit
 from slurmrl.cluster.backends.local import LocalBackend
 from slurmrl.config.load import load_config
 

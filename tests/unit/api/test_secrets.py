@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from harness import abandon, wait_for
 
+from slurmrl.api.new_run import dry_run, submit
 from slurmrl.api.resume import resume
-from slurmrl.api.submit import dry_run, submit
 from slurmrl.config.errors import BadInput
 from slurmrl.config.load import dump_config, load_config, load_saved
 from slurmrl.config.schema import Reward

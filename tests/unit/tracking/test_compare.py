@@ -9,7 +9,7 @@ import pytest
 import yaml
 from harness import SUPPORT
 
-from slurmrl.api.compare import compare
+from slurmrl.api.study.compare import compare
 from slurmrl.cli.study.compare import compare as command
 from slurmrl.config.errors import BadInput
 from slurmrl.data.store import Row, Summary, Writer

@@ -7,7 +7,7 @@ import stat
 import pytest
 from reports import add_attempt, blank_run
 
-from slurmrl.api.results import report
+from slurmrl.api.study.report import report
 from slurmrl.config.errors import BadInput
 from slurmrl.tracking.report import page
 from slurmrl.tracking.report.curves import MOST_POINTS, drawable
