@@ -2,6 +2,7 @@
 
 import sys
 from bisect import bisect_right
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import pairwise
 from statistics import median
@@ -37,13 +38,13 @@ def status(run: Run) -> dict[str, Any]:
     return _report(run, Queue(_jobs(run)))
 
 
-def list_runs(in_full: bool = False) -> list[dict[str, Any]]:
-    """Report on each of the user's runs. One that cannot be read is logged and left out.
+def list_runs(runs: Sequence[Run] | None = None, in_full: bool = False) -> list[dict[str, Any]]:
+    """Report on these runs, or on all of the user's. An unreadable one is logged and left out.
 
     Each report has `run_dir`, `state`, `step`, `steps` and `job_id`. With `in_full`, which is
     slower, it has every field of `status`.
     """
-    runs, jobs, reports = known_runs(), [], []
+    runs, jobs, reports = known_runs() if runs is None else runs, [], []
     for run in runs:
         with suppress(OSError, Damaged):  # the loop below meets it again, and logs it
             jobs += _jobs(run)

@@ -12,14 +12,16 @@ import typer
 
 from ..api import control, new_run
 from ..api import resume as resuming
+from ..api.study.sweep import SweepRun, dry_run_sweep, submit_sweep
 from ..config.errors import BadInput, Fatal
 from ..config.profiles import find_profiles
 from ..config.schema import Config
 from ..config.sweep import load_sweep
-from ..protocol.run.directory import Run
+from ..protocol.files import Damaged
+from ..protocol.run.directory import Run, distinct
 from ..protocol.run.submission import Submission
 from .flags import with_slurm_flags
-from .options import Overrides, Profile, RunDir
+from .options import Overrides, Profile, RunDir, RunDirs
 from .progress import follow
 
 Wait = Annotated[bool, typer.Option("--wait", help="On Slurm too, show progress until the end.")]
@@ -50,7 +52,7 @@ def run(
     if output_root_path:
         configs = [replace(c, run_dir=_moved(c.run_dir or "", output_root_path)) for c in configs]
     if dry_run:
-        _show_script("".join(map(new_run.dry_run, configs)))
+        _show_script("".join(dry_run_sweep(configs) if sweep else map(new_run.dry_run, configs)))
     elif sweep:
         _run_sweep(configs, Path(words[0]), wait)
     else:
@@ -73,23 +75,39 @@ def _moved(run_dir: str, root: Path) -> str:
 
 def _run_sweep(configs: list[Config], file: Path, wait: bool) -> None:
     """Queue all of Slurm's runs first. Local ones run in turn, until one is stopped."""
-    for config in configs:
-        new_run.dry_run(config)  # so that a mistake in the last config's keys starts none
     # Being a generator, it submits a local run only once the one before has ended.
-    runs: Iterable[tuple[Run, Submission]] = (_announce(*new_run.submit(c, file)) for c in configs)
-    if is_queued := all(map(new_run.would_queue, configs)):
+    runs: Iterable[SweepRun] = map(_announce_member, submit_sweep(configs, file))
+    if all(map(new_run.would_queue, configs)):
         runs = list(runs)
     failed = []
-    for run, submission in runs if wait or not is_queued else ():
-        try:
-            follow(run, submission)
-        except Fatal as error:
-            print(f"error: {error}", file=sys.stderr)
-            failed.append(str(run.root))
-        if not is_queued and submission.stop_request():
-            break
+    for each in runs:
+        is_queued, state = bool(each.submission.job_ids()), each.earlier and each.earlier.state
+        if state == "failed":
+            failed.append(str(each.run.root))
+        # A local run that was there already belongs to another command.
+        if (wait and state in (None, "pending", "running")) if is_queued else not state:
+            try:
+                follow(each.run, each.submission)
+            except Fatal as error:
+                print(f"error: {error}", file=sys.stderr)
+                failed.append(str(each.run.root))
+            if not is_queued and each.submission.stop_request():
+                break
     if failed:
         raise Fatal(f"{len(failed)} of {len(configs)} runs failed: {', '.join(failed)}")
+
+
+def _announce_member(member: SweepRun) -> SweepRun:
+    if not member.earlier:
+        _announce(member.run, member.submission)
+        return member
+    root, state = shlex.quote(str(member.run.root)), member.earlier.state
+    advice = {
+        "stopped": f" To go on: dispatch_job resume {root}",
+        "failed": f" Resume it, or delete it to start afresh. See: dispatch_job status {root}",
+    }
+    print(f"Skipped {member.run.root}: {state}.{advice.get(state, '')}", flush=True)
+    return member
 
 
 @with_slurm_flags
@@ -110,16 +128,28 @@ def resume(
 
 
 def stop(
-    run_dir: RunDir,
+    run_dirs: RunDirs,
     now: Annotated[bool, typer.Option("--now", help="Do not save first.")] = False,
 ) -> None:
     """Save and stop. Nothing requeues."""
-    if (state := control.stop(Run.open(run_dir), now)) not in ("pending", "running"):
-        print(f"The run is {state} already.")
-    elif now or state == "pending":
-        print("The run stops now.")
-    else:
-        print("The run saves, and then stops.")
+    errors: list[Exception] = []
+    for run in (runs := distinct(map(Run, run_dirs))):
+        name = run.root if len(runs) > 1 else "The run"
+        try:
+            state = control.stop(Run.open(run.root), now)
+        except (BadInput, Damaged, OSError) as error:  # the others must stop all the same
+            errors.append(error)
+            continue
+        if state not in ("pending", "running"):
+            print(f"{name} is {state} already.")
+        elif now or state == "pending":
+            print(f"{name} stops now.")
+        else:
+            print(f"{name} saves, and then stops.")
+    for earlier in errors[:-1]:
+        print(f"error: {earlier}", file=sys.stderr)
+    if errors:
+        raise errors[-1]
 
 
 @with_slurm_flags
@@ -140,11 +170,10 @@ def _accompany(run: Run, submission: Submission, wait: bool) -> None:
         follow(run, submission)
 
 
-def _announce(run: Run, submission: Submission) -> tuple[Run, Submission]:
+def _announce(run: Run, submission: Submission) -> None:
     placement, memory = control.describe_plan(run, submission)
     print(f"Run directory: {run.root}\nPlan: {placement}")
     for role, text in memory.items():
         print(f"  {role}: {text}")
     if job_ids := submission.job_ids():
         print(f"Submitted job {job_ids[-1]}. See: dispatch_job status {shlex.quote(str(run.root))}")
-    return run, submission

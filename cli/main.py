@@ -7,7 +7,7 @@ import sys
 import traceback
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
@@ -16,7 +16,7 @@ from ..config.errors import BadInput, Fatal, suggest
 from ..protocol.files import Damaged
 from ..runtime.terminal import guard_output
 
-_TOP_LEVEL_FLAGS = ("-h", "--help", "--install-completion", "--show-completion")
+_TOP_LEVEL_FLAGS = ("-h", "--help", "--version", "--install-completion", "--show-completion")
 # Each command's module in this folder and its function there, in the order of --help.
 COMMANDS: dict[str, str] = {
     "run": "control.run",
@@ -55,13 +55,30 @@ class _ToStandardError(logging.Handler):
         print(label + record.getMessage(), file=sys.stderr, flush=True)
 
 
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"slurmrl {version('slurmrl')}")
+        raise typer.Exit
+
+
+def _top_level(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    pass
+
+
 def make_app(only: str | None = None) -> typer.Typer:
     """Build the parser. If `only` names a command, the others are not imported, to save time."""
     app = typer.Typer(
         help="Post-train a language model with RL: dispatch_job CONFIG [key=value ...]",
         no_args_is_help=True,
         cls=_RunByDefault,
-        callback=lambda: None,  # so that a lone command keeps its name
+        callback=_top_level,  # also so that a lone command keeps its name
         rich_markup_mode=None,
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"]},

@@ -14,6 +14,7 @@ def _complete_key(incomplete: str) -> list[str]:
 
 
 RunDir = Annotated[Path, typer.Argument(metavar="RUN", help="A run directory.")]
+RunDirs = Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run directories.")]
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", autocompletion=_complete_key)
 ]

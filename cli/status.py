@@ -1,4 +1,4 @@
-"""`status`: how one run stands, or each of the user's runs."""
+"""`status`: how one run stands, or each of several."""
 
 from collections.abc import Iterator
 from datetime import datetime
@@ -10,22 +10,30 @@ import typer
 
 from ..api import status as api
 from ..config.durations import format_duration
-from ..protocol.run.directory import Run
+from ..config.errors import BadInput, Fatal
+from ..protocol.run.directory import Run, distinct
 from .options import Json, to_json
 
 _NODES_SHOWN = 16
 
 
 def status(
-    run_dir: Annotated[Path | None, typer.Argument(metavar="[RUN]")] = None, as_json: Json = False
+    run_dirs: Annotated[list[Path] | None, typer.Argument(metavar="[RUN]...")] = None,
+    as_json: Json = False,
 ) -> None:
-    """Show how a run stands, or list your runs."""
-    if run_dir is None:
-        runs = api.list_runs(in_full=as_json)
-        print(to_json(runs) if as_json else "\n".join(map(_listed, runs)) or "You have no runs.")
-    else:
-        report = api.status(Run.open(run_dir))
+    """Show how a run stands, or list several, or all of yours."""
+    if run_dirs and len(run_dirs) == 1:
+        report = api.status(Run.open(run_dirs[0]))
         print(to_json(report) if as_json else "\n".join(_lines(report)))
+        return
+    runs = distinct(map(Run, run_dirs or ()))
+    reports = api.list_runs(runs or None, in_full=as_json)
+    if as_json or reports or not runs:
+        listing = "\n".join(map(_listed, reports)) or "You have no runs."
+        print(to_json(reports) if as_json else listing)
+    if len(reports) < len(runs):
+        kind = Fatal if all(run.root.is_dir() and run.exists() for run in runs) else BadInput
+        raise kind(f"{len(runs) - len(reports)} of the {len(runs)} runs could not be read")
 
 
 def _listed(report: dict[str, Any]) -> str:

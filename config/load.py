@@ -65,6 +65,14 @@ def load_site(overrides: Sequence[str], profiles: Sequence[Path]) -> Config:
     return validate(_finish(layers, overrides))
 
 
+def earlier_run_dirs(folder: Path) -> list[Path]:
+    """If `folder` is a default `run_dir`, return the earlier ones of its name, newest first."""
+    if not (found := re.fullmatch(rf"(.*)-{_STARTED:%Y%m%d-%H%M%S}(-\d+)?", folder.name)):
+        return []
+    pattern = re.compile(rf"{re.escape(found[1])}-\d{{8}}-\d{{6}}(-\d+)?")
+    return sorted((f for f in folder.parent.glob("*/") if pattern.fullmatch(f.name)), reverse=True)
+
+
 def dump_config(config: Config) -> str:
     """YAML that `load_saved` reads back to the same values."""
     return dump_yaml(escape(_as_dict(config)))

@@ -1,7 +1,9 @@
 """One config for each combination of `--sweep key=a,b`."""
 
+import hashlib
 import math
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
@@ -11,6 +13,7 @@ from .errors import BadInput
 from .limits import SWEEP_RUNS
 from .load import flatten, load_config
 from .schema import Config
+from .text import read_lines
 
 
 def load_sweep(
@@ -30,10 +33,16 @@ def load_sweep(
         return configs
     if len({str(flatten(config)) for config in configs}) < len(configs):
         raise BadInput("--sweep has two values that mean the same")
-    labels = [_label(point) for point in points]
-    if len(set(labels)) < len(labels):
-        labels = [f"{number}-{label}" for number, label in enumerate(labels, 1)]
+    # A combination keeps its folder when the sweep is run again with more values.
+    uses = Counter(map(_label, points))
+    labels = [_label(p) if uses[_label(p)] == 1 else f"{_label(p)}-{_digest(p)}" for p in points]
     have_own_folders = len({config.run_dir for config in configs}) == len(configs)
+    if len(configs) == 1:  # it must get the folder that it would have among others
+        written = "\n".join([*read_lines(path), *overrides])
+        swept = "|".join(map(re.escape, axes))
+        have_own_folders = "run_dir" in axes or bool(
+            re.search(rf"run_dir.*\${{({swept})}}", written)
+        )
     named = []
     for config, label in zip(configs, labels, strict=True):
         run_dir = config.run_dir if have_own_folders else f"{config.run_dir}/{label}"
@@ -61,3 +70,7 @@ def _axis(text: str) -> tuple[str, list[str]]:
 def _label(point: dict[str, str]) -> str:
     parts = (f"{key.rpartition('.')[2]}-{value[-40:]}" for key, value in point.items())
     return "_".join(re.sub(r"[^\w.]+", "-", part).strip("-") for part in parts)
+
+
+def _digest(point: dict[str, str]) -> str:
+    return hashlib.sha256(ascii(point).encode()).hexdigest()[:8]

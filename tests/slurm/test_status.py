@@ -72,3 +72,14 @@ def test_status_ends_in_the_right_state_once_slurm_has_forgotten(
     assert listed == [
         [ended[name], "0/6", jobs[name], str(project.folder / name)] for name in sorted(jobs)
     ]
+
+
+def test_a_sweep_that_is_run_again_queues_only_what_is_new(slurm, project):
+    held = ["config.yaml", "cluster.sbatch.hold=true", "--sweep"]
+    project.call(*held, "seed=0")
+    (first,) = slurm.jobs()
+    assert "seed-0: pending" in project.call(*held, "seed=0,1").stdout
+    assert len(slurm.jobs()) == 2 and first in slurm.jobs()
+    assert project.call("stop", "run/seed-0", "run/seed-1").stdout.count("stops now") == 2
+    again = project.call(*held, "seed=0,1", "--wait").stdout
+    assert again.count("stopped. To go on: dispatch_job resume") == 2 and not slurm.jobs()

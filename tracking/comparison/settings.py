@@ -9,6 +9,7 @@ from typing import Any
 import xxhash
 
 from ...config.load import flatten
+from ...config.schema import Config
 from ...protocol import files
 from ...protocol.run.directory import Run
 from ...protocol.run.submission import Submission
@@ -22,6 +23,7 @@ _IGNORED_KEYS = {
     "rollout.cpu_workers", "distill.nodes",
 }  # fmt: skip
 _LENGTH_KEYS = ("trainer.steps", "trainer.epochs")
+EARLIER = " (earlier)"
 
 
 def settings_of(run: Run, newest: Submission) -> Settings:
@@ -31,7 +33,7 @@ def settings_of(run: Run, newest: Submission) -> Settings:
         for key, value in _submitted(run, run.submission(number)).items():
             # A run that was only extended is still a seed of those that were long from the start.
             if value != settings.get(key) and key not in _LENGTH_KEYS:
-                earlier = settings.setdefault(f"{key} (earlier)", [])
+                earlier = settings.setdefault(key + EARLIER, [])
                 if value not in earlier:
                     earlier.append(value)
     return settings | {"training rows": run.facts.rows.get("train", 0)}
@@ -48,12 +50,16 @@ def digest(value: Any) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True).encode())
 
 
-def _submitted(run: Run, submission: Submission) -> Settings:
-    settings = {
+def config_settings(config: Config) -> Settings:
+    return {
         key: value
-        for key, value in flatten(submission.config).items()
+        for key, value in flatten(config).items()
         if key not in _IGNORED_KEYS and not key.startswith(_IGNORED_SECTIONS)
     }
+
+
+def _submitted(run: Run, submission: Submission) -> Settings:
+    settings = config_settings(submission.config)
     # A file that was edited between two runs leaves their configs the same.
     for original, copy in submission.origin.code.items():
         if copy.endswith(".py"):
