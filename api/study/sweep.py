@@ -45,8 +45,8 @@ def submit_sweep(configs: Sequence[Config], config_file: Path | None = None) -> 
     for run, submission, status in newest_jobs(existing):
         yield SweepRun(run, submission, status)
     for config in new:
-        if run := check.find(config):  # another command has got to it meanwhile
-            yield SweepRun(run, last := last_submission(run), job_state(last))
+        if found := check.find(config):  # another command has got to it meanwhile
+            yield SweepRun(found, last := last_submission(found), job_state(last))
         else:
             yield SweepRun(*new_run.submit(config, config_file))
 
