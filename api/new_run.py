@@ -1,6 +1,7 @@
 """Starting a new run: check it, freeze it into its directory, and hand it to a back end."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ..cluster.backends import backend_for
@@ -44,26 +45,19 @@ def submit(config: Config, config_file: Path | None = None) -> tuple[Run, Submis
         sources = [*data, *code.sources(), *model_sources(config.model.path, prepared.model)]
         sources += adapter_sources(config.lora.path, prepared.adapter)
         sources += map(Path, filter(None, [config_file, config.cluster.template]))
-        created = _create_folder(run, sources)
-        try:
+        with creating(run, sources):
             if config.tracking.send_samples is None and find_barriers(run.root, data):
                 # The data is private, and we cannot tell who reads the server.
                 config = config.with_values({"tracking.send_samples": False})
-            with as_private_as(run.root):
-                files.copy_contents(prepared.rows, run.data)
-                model = freeze_run_model(
-                    run, config, prepared.model, prepared.facts, prepared.adapter
-                )
-                run.seal(prepared.facts, model)
-                submission = run.submission(1)
-                copies = code.freeze(run.code(submission), run)
-                with jobs.publishing(run, submission, config, plan, copies) as job:
-                    if memory:
-                        job.record_memory_plan(memory)
-                jobs.enqueue(submission)
-        except BaseException:
-            _undo(run, created)
-            raise
+            files.copy_contents(prepared.rows, run.data)
+            model = freeze_run_model(run, config, prepared.model, prepared.facts, prepared.adapter)
+            run.seal(prepared.facts, model)
+            submission = run.submission(1)
+            copies = code.freeze(run.code(submission), run)
+            with jobs.publishing(run, submission, config, plan, copies) as job:
+                if memory:
+                    job.record_memory_plan(memory)
+            jobs.enqueue(submission)
     run.show(submission)
     remember(run)
     return run, submission
@@ -81,6 +75,18 @@ def dry_run(config: Config) -> str:
 def would_queue(config: Config) -> bool:
     """Whether `submit` would hand the run to a scheduler, and not leave it to the caller."""
     return not backend_for(config).runs_here
+
+
+@contextmanager
+def creating(run: Run, sources: list[Path]) -> Iterator[None]:
+    """Create a run directory that is as private as `sources`, and remove it if the block fails."""
+    created = _create_folder(run, sources)
+    try:
+        with as_private_as(run.root):
+            yield
+    except BaseException:
+        _undo(run, created)
+        raise
 
 
 def _create_folder(run: Run, sources: list[Path]) -> list[Path]:

@@ -34,11 +34,12 @@ def resume(
     overrides: Sequence[str] = (),
     from_step: int | None = None,
     refresh_code: bool = False,
+    job: LaterJob = LaterJob.RESUME,
 ) -> Submission:
     """Submit the run again, from its newest checkpoint or from that of `from_step`.
 
     It keeps the user's code as it was frozen, unless `refresh_code`. As with `submit`, a local run
-    runs while a `RunningJob` is polled.
+    runs while a `RunningJob` is polled. `job` says which keys may change.
     """
     repair.restore_records(run)
     # The number comes first. If another resume gets in from here on, it takes that number.
@@ -49,6 +50,7 @@ def resume(
         raise BadInput(f"{run.root} is still {status.state}{why}. {advice}.")
     config = jobs.config_after(last, overrides)
     repair.ensure_inputs(run, with_code=not refresh_code)
+    check_keys(last.config, config, job)
     _check_changes(run, last.config, config)
     config = jobs.count_steps(config, run.facts)
     rewind = None if from_step is None else _find_checkpoint(run, from_step)
@@ -95,12 +97,17 @@ def resume(
     return submission
 
 
-def _check_changes(run: Run, old: Config, new: Config) -> None:
-    """Refuse overrides that the run's checkpoints or its prepared rows would not suit."""
+def check_keys(old: Config, new: Config, job: LaterJob) -> None:
+    """Refuse overrides that the run's checkpoints would not suit."""
     moves_critic = old.algorithm.has_critic != new.algorithm.has_critic
     for key in jobs.changed_keys(old, new):
-        if not may_change(LaterJob.RESUME, key) or (key == "algorithm.baseline" and moves_critic):
-            raise BadInput(f"{key} cannot change in a resume. Start a new run from RUN/export.")
+        if not may_change(job, key) or (key == "algorithm.baseline" and moves_critic):
+            what = "a fork" if LaterJob.FORK in job else "a resume"
+            raise BadInput(f"{key} cannot change in {what}. Start a new run from RUN/export.")
+
+
+def _check_changes(run: Run, old: Config, new: Config) -> None:
+    """Refuse overrides that the run's prepared rows would not suit."""
     for key in old.for_sets():
         before, after = (config.for_set(key).environment for config in (old, new))
         if (before.is_on, before.max_tokens) != (after.is_on, after.max_tokens):
@@ -112,12 +119,16 @@ def _check_changes(run: Run, old: Config, new: Config) -> None:
     jobs.check_context(new, run.facts)
 
 
-def _refuse_new_code(old: Config, new: Config) -> None:
+def new_code(old: Config, new: Config) -> dict[str, str]:
+    """By key, the functions, scripts and models that only the new config names."""
     before, after = (node_functions(c) | other_models(c) | command_scripts(c) for c in (old, new))
-    for key, reference in after.items():
-        if reference not in before.values():
-            file = user_file(reference) or reference
-            raise BadInput(f"{key} is new to this run. Add --refresh-code to take it from {file}.")
+    return {key: reference for key, reference in after.items() if reference not in before.values()}
+
+
+def _refuse_new_code(old: Config, new: Config) -> None:
+    for key, reference in new_code(old, new).items():
+        file = user_file(reference) or reference
+        raise BadInput(f"{key} is new to this run. Add --refresh-code to take it from {file}.")
 
 
 def _find_checkpoint(run: Run, step: int) -> tuple[checkpoints.Lineage, str]:

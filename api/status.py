@@ -107,6 +107,7 @@ def _report(run: Run, queue: Queue) -> dict[str, Any]:
     pace = rows and state.is_alive and median(row["step_seconds"] for row in rows[-9:])
     return {
         "run_dir": str(run.root),
+        "parent": _parent(run),
         "state": state.state,
         "reason": state.reason,
         "expected_start": state.start if state.state == "pending" else None,
@@ -129,6 +130,12 @@ def _report(run: Run, queue: Queue) -> dict[str, Any]:
         "failures": failures[-5:],
         "error": state.error,
     }
+
+
+def _parent(run: Run) -> dict[str, Any] | None:
+    with suppress(Damaged, IndexError):
+        return vars(run.parents()[-1])
+    return None
 
 
 def _rewinds(run: Run) -> list[str]:

@@ -25,6 +25,9 @@ from .options import Overrides, Profile, RunDir, RunDirs
 from .progress import follow
 
 Wait = Annotated[bool, typer.Option("--wait", help="On Slurm too, show progress until the end.")]
+RefreshCode = Annotated[
+    bool, typer.Option("--refresh-code", help="Take your reward files as they are now.")
+]
 
 
 @with_slurm_flags
@@ -56,7 +59,7 @@ def run(
     elif sweep:
         _run_sweep(configs, Path(words[0]), wait)
     else:
-        _accompany(*new_run.submit(configs[0], Path(words[0])), wait)
+        accompany(*new_run.submit(configs[0], Path(words[0])), wait)
 
 
 def _show_script(script: str) -> None:
@@ -118,13 +121,11 @@ def resume(
     from_step: Annotated[
         int | None, typer.Option(help="Go back to this checkpoint, and forget the steps after it.")
     ] = None,
-    refresh_code: Annotated[
-        bool, typer.Option("--refresh-code", help="Take your reward files as they are now.")
-    ] = False,
+    refresh_code: RefreshCode = False,
 ) -> None:
     """Continue a run from its newest checkpoint."""
     opened = Run.open(run_dir)
-    _accompany(opened, resuming.resume(opened, overrides or [], from_step, refresh_code), wait)
+    accompany(opened, resuming.resume(opened, overrides or [], from_step, refresh_code), wait)
 
 
 def stop(
@@ -163,7 +164,7 @@ def scale(
     print(f"Extra rollout nodes: {nodes}." + (f" Submitted {', '.join(added)}." if added else ""))
 
 
-def _accompany(run: Run, submission: Submission, wait: bool) -> None:
+def accompany(run: Run, submission: Submission, wait: bool) -> None:
     """Announce a submission, and follow it if it is local or the user asked to."""
     _announce(run, submission)
     if wait or not submission.job_ids():

@@ -32,6 +32,7 @@ COMMANDS: dict[str, str] = {
     "verify": "results.verify",
     "stop": "control.stop",
     "resume": "control.resume",
+    "fork": "study.fork.fork",
     "scale": "control.scale",
     "eval": "side_jobs.evaluate",
     "export": "side_jobs.export",

@@ -46,6 +46,9 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
     shown = {name.replace("seconds_left", "time_left"): value for name, value in report.items()}
     steps = shown.pop("steps")
     shown["step"] = f"{shown['step']} of {steps} ({shown['step'] / steps:.0%})"
+    if parent := shown["parent"]:
+        step = "its last step" if parent["step"] is None else f"step {parent['step']}"
+        shown["parent"] = f"{parent['run_dir']} (a {parent['relation']} from {step})"
     for name, until in (("time_left", "the last step"), ("job_time_left", "the job's limit")):
         if shown[name] is not None:
             shown[name] = f"{format_duration(shown[name])} to {until}"

@@ -5,6 +5,8 @@ says which were defaults. A new run from that file works them out again, perhaps
 model or machine.
 """
 
+import math
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -42,10 +44,7 @@ def with_defaults(config: Config, given: set[str]) -> Config:
     `given` holds the keys that a profile, the file or an override has set.
     """
     name, trainer = config.algorithm.name, config.trainer
-    defaults = _preset_values(name)
-    defaults["algorithm.minibatches"] = min(
-        defaults["algorithm.minibatches"], trainer.prompts_per_step
-    )
+    defaults = _preset_values(name, trainer.prompts_per_step)
     defaults["trainer.lr"] = default_rate(config)
     if trainer.epochs is None and "trainer.steps" not in given:
         defaults["trainer.steps"] = trainer.steps
@@ -59,6 +58,19 @@ def default_rate(config: Config) -> float:
     """The default of `trainer.lr`."""
     rate = _RATES.get(config.algorithm.name, Trainer.lr)
     return float(f"{rate * (_ADAPTER_RATE_FACTOR if config.lora.is_on else 1):g}")
+
+
+def other_preset(saved: Config, overrides: Sequence[str]) -> list[str]:
+    """If overrides name another method for a run, those that replace the old one's defaults."""
+    named = [each.partition("=")[2] for each in overrides if each.startswith("algorithm.name=")]
+    if not named or named[-1] not in PRESETS:
+        return []
+    defaults = _preset_values(named[-1], saved.trainer.prompts_per_step)
+    return [
+        f"{key}={str(value).lower()}"
+        for key, value in defaults.items()
+        if saved.derived.get(key) == saved.value(key)
+    ]
 
 
 def drop_derived(content: dict[str, Any]) -> None:
@@ -81,8 +93,9 @@ def _least_new_tokens(config: Config) -> int:
     return min(least, (config.environment.max_tokens or 2 * least) // 2)
 
 
-def _preset_values(method: str) -> dict[str, Any]:
+def _preset_values(method: str, prompts_per_step: float = math.inf) -> dict[str, Any]:
     values = vars(Algorithm()) | PRESETS[method]
+    values["minibatches"] = min(values["minibatches"], prompts_per_step)
     return {f"algorithm.{name}": values[name] for name in _PRESET_KEYS}
 
 

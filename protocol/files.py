@@ -11,6 +11,7 @@
 import errno
 import json
 import os
+import re
 import secrets
 import shutil
 import time
@@ -130,6 +131,11 @@ def parse_record(content: bytes, build: Callable[..., T], path: Path) -> T:
 def hidden_name(path: Path) -> Path:
     """A new name beside `path` for unfinished work, which `list_names` does not show."""
     return path.with_name(f".{path.name}.{secrets.token_hex(8)}")
+
+
+def is_unfinished(name: str) -> bool:
+    """Whether `hidden_name` made this name."""
+    return bool(re.fullmatch(r"\..+\.[0-9a-f]{16}", name))
 
 
 def write_atomic(path: Path, content: bytes, durable: bool = True) -> None:

@@ -23,8 +23,8 @@ A config is a YAML file. Only `model.path`, `data.train` and, for RL, `rewards` 
 - `data.eval` has the keys of `data.train`, and `eval` may change them all. With one data set, leave
   `N` out, as in `data.eval.split=test`.
 - "May change in" names the commands that may override a key of an existing run: `resume`, `scale`,
-  `eval` and `export`. The others refuse it. A resume can neither add nor remove a critic, a teacher
-  or an environment.
+  `eval`, `export` and `fork`, which may also change all that `resume` may. The others refuse it. A
+  resume can neither add nor remove a critic, a teacher or an environment.
 - [Limits](limits.md#configs) says how large a config and a sweep may be.
 - The tables are made from `config/schema/` by `scripts/config_reference.py`.
 """

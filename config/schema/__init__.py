@@ -13,7 +13,7 @@ from typing import Annotated, Any
 
 from .data import Data, Model, Source
 from .environment import BUILTIN_ENVIRONMENTS, NO_ENVIRONMENT, Environment, McpServer
-from .keys import EVAL, EXPORT, FIXED, REQUIRED, RESUME, SCALE, Bounds, Key, LaterJob
+from .keys import EVAL, EXPORT, FIXED, FORK, REQUIRED, RESUME, SCALE, Bounds, Key, LaterJob
 from .method import POLICY_LOSSES, Aggregation, Algorithm, Critic, Distill, ExtraLoss, Teacher
 from .mtp import Mtp
 from .rewards import BUILTIN_REWARDS, Reward
@@ -37,11 +37,11 @@ _ENVIRONMENT_KEY = re.compile(
 class Config:
     """A run's settings. It never changes: `with_values` and `with_derived` make another."""
 
-    name: Annotated[str | None, EVAL | EXPORT] = None
+    name: Annotated[str | None, EVAL | EXPORT | FORK] = None
     """The name of the job and of the MLflow run. Default: the config file's name."""
     run_dir: Annotated[str | None, FIXED] = None
     """Where the run lives, on a filesystem that all nodes share. Default: `runs/<name>-<time>`."""
-    seed: Annotated[int, Bounds(ge=0), EVAL] = 0
+    seed: Annotated[int, Bounds(ge=0), EVAL | FORK] = 0
     """Fixes the order of prompts, and the sampling of the transformers engine. It does not make
     vLLM's sampling repeatable."""
     model: Annotated[Model, FIXED] = field(default_factory=Model)
@@ -154,8 +154,8 @@ def all_keys() -> list[str]:
 
 
 def may_change(job: LaterJob, key: str) -> bool:
-    """Whether `job` may give a dotted key another value than the run has."""
-    return job in reduce(Key.child, key.split("."), ROOT).changed_by
+    """Whether `job`, or one of several, may give a dotted key another value than the run has."""
+    return bool(job & reduce(Key.child, key.split("."), ROOT).changed_by)
 
 
 def changeable_keys(job: LaterJob, section: Key = ROOT) -> Iterator[str]:

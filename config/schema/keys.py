@@ -25,9 +25,11 @@ class LaterJob(Flag):
     SCALE = auto()
     EVAL = auto()
     EXPORT = auto()
+    FORK = auto()
+    """A fork may also change all that a resume may."""
 
 
-RESUME, SCALE, EVAL, EXPORT = LaterJob
+RESUME, SCALE, EVAL, EXPORT, FORK = LaterJob
 FIXED = LaterJob(0)
 
 

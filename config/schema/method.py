@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
-from .keys import FIXED, NODES, REQUIRED, Bounds
+from .keys import FIXED, FORK, NODES, REQUIRED, Bounds
 
 MethodName = Literal[
     "grpo", "dapo", "dr_grpo", "rloo", "reinforce++", "gspo", "cispo", "sapo", "ppo", "distill",
@@ -37,7 +37,7 @@ class ExtraLoss:
 class Algorithm:
     """The method: its advantages, its loss and its updates. `config.presets` has the presets."""
 
-    name: Annotated[MethodName, FIXED] = "grpo"
+    name: Annotated[MethodName, FORK] = "grpo"
     """[The method](methods.md). Those with rollouts only set defaults for the keys below."""
     baseline: Literal["group", "leave_one_out", "batch", "critic", "none"] = "group"
     """What is subtracted from a reward."""

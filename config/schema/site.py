@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
-from .keys import FIXED, PER_NODE, Bounds
+from .keys import FORK, PER_NODE, Bounds
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ class Tracking:
     send_samples: bool | None = None
     """Whether that server gets prompts, completions, images and the config's texts. Default: yes,
     unless it comes from a site's profile or the data is [private](privacy.md#private-files)."""
-    experiment: Annotated[str | None, FIXED] = None
+    experiment: Annotated[str | None, FORK] = None
     """MLflow's experiment, and W&B's group. Default: `name`."""
     wandb: str | None = None
     """A [W&B](tracking.md#weights--biases) `PROJECT` or `ENTITY/PROJECT` that gets the curves."""

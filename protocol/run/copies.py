@@ -68,9 +68,42 @@ def link_again(source: Path, target: Path, earlier: Listing) -> FileFacts | None
     return None
 
 
+def copy_tree(source: Path, target: Path, links: Callable[[Path], bool]) -> None:
+    """Copy a folder of another run, with hard links for the files that `links` names."""
+    target.mkdir(parents=True, exist_ok=True)
+    for name in files.list_all(source, may_be_empty=True):
+        path, copy = source / name, target / name
+        if name == "__pycache__" or files.is_unfinished(name):
+            continue
+        if path.is_symlink():
+            copy.symlink_to(path.readlink())
+        elif path.is_dir():
+            copy_tree(path, copy, links)
+        elif links(path):
+            files.link_or_copy(path, copy)
+        else:
+            files.copy(path, copy)
+            _keep_executable(path, copy)
+    files.sync_folder(target)
+
+
+def _keep_executable(source: Path, copy: Path) -> None:
+    copy.chmod(copy.stat().st_mode | source.stat().st_mode & 0o100)
+
+
 class _Copy(NamedTuple):
     path: Path
     hash: str | None
+
+
+def awaits_copy(facts: FileFacts, status: os.stat_result) -> bool:
+    """Whether a file is still a link to a source that may be overwritten. Once it has been
+    secured, its other names are those in forks, unless it was lost and linked again."""
+    if not facts.needs_copy or status.st_nlink == 1:
+        return False
+    with suppress(OSError):
+        return not facts.hash or os.path.samestat(status, os.stat(facts.source or ""))
+    return False
 
 
 @contextmanager
@@ -152,7 +185,7 @@ def put_back(path: Path, facts: FileFacts) -> None:
             made = (link_file if facts.sample else copy_file)(source, temporary)
             if None in (made.hash, facts.hash) or made.hash == facts.hash:
                 if made.hash:
-                    temporary.chmod(temporary.stat().st_mode | source.stat().st_mode & 0o100)
+                    _keep_executable(source, temporary)
                 files.rename(temporary, path)
         finally:
             files.remove(temporary)

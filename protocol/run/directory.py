@@ -18,6 +18,7 @@ from .attempt import Attempt, AttemptRecord
 from .file_facts import FileFacts, Listing, survey
 from .inventory import Inventory
 from .memory import MemoryPlan
+from .parent import Parent
 from .submission import Submission
 
 FORMAT = 2
@@ -110,7 +111,11 @@ class Run:
         """
         Inventory(self.root, self.model).record(model or {})
         Inventory(self.root, self.data).record(survey(self.data) if self.data.exists() else {})
-        identity = {"format": FORMAT, "id": os.urandom(16).hex(), "facts": facts}
+        self.identify(facts)
+
+    def identify(self, facts: Facts, format: int = FORMAT) -> None:
+        """Write `run.json` with a new id, for a folder that has its manifests already."""
+        identity = {"format": format, "id": os.urandom(16).hex(), "facts": facts}
         files.write_json(self._spare_identity, identity)
         files.write_json(self.root / "run.json", identity)
 
@@ -135,6 +140,16 @@ class Run:
     @property
     def facts(self) -> Facts:
         return self._identity["facts"]
+
+    def record_parents(self, parents: list[Parent]) -> None:
+        files.write_json(self.root / "parents.json", {"parents": parents})
+
+    def parents(self) -> list[Parent]:
+        """Return the runs that led to this one, oldest first. Most runs have none."""
+        found = files.read_record(
+            self.root / "parents.json", lambda parents: [Parent(**each) for each in parents]
+        )
+        return found or []
 
     def reserve_space(self) -> None:
         """Hold back enough to record why the run stopped, should the disk fill up."""

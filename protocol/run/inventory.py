@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import files
-from .copies import copy_all_or_none, has_spare, put_back, secure_link
+from .copies import awaits_copy, copy_all_or_none, has_spare, put_back, secure_link
 from .file_facts import QUICK, SIZES, FileFacts, Listing, damage_of, for_each, stat_or_none
 
 log = logging.getLogger("slurmrl")
@@ -71,7 +71,7 @@ class Inventory:
         linked = {path: facts for path, facts in self.listing.items() if facts.sample}
         before = {path: files.retried(os.stat, path) for path in linked}
         sizes = {path: status.st_size for path, status in before.items()}
-        shared = [path for path in linked if linked[path].needs_copy and before[path].st_nlink > 1]
+        shared = [path for path in linked if awaits_copy(linked[path], before[path])]
         with copy_all_or_none({path: sizes[path] for path in shared}, tick) as copies:
             if shared and not copies:
                 log.warning("%s stays a link to its source, for lack of room", self.folder)

@@ -14,7 +14,7 @@ from .. import files
 from ..run.attempt import Attempt, Start
 from ..run.directory import Run
 from ..run.inventory import Inventory
-from .manifest import is_sealed, link_folder, read_manifest
+from .manifest import MANIFEST, find_loss, is_sealed, link_folder, read_manifest
 from .versions import remove_folders, show_latest
 
 _NAME = re.compile(r"\d+-step-\d+")
@@ -150,6 +150,33 @@ def newest_whole(
             return name, problems
         problems.append(damage)
     raise Fatal("no whole checkpoint is left to continue from:\n" + "\n".join(problems))
+
+
+class CheckpointGone(files.Damaged):
+    """A checkpoint is damaged, or a live run has pruned it since it was chosen."""
+
+
+def share(source: Path, target: Path) -> None:
+    """Give a checkpoint a name in another run, or copy it where hard links do not reach."""
+    files.create_folder(target)
+    try:
+        for name in (*read_manifest(source).shards, MANIFEST):
+            files.link_or_copy(source / name, target / name)
+    except (FileNotFoundError, files.Damaged) as error:
+        raise CheckpointGone(find_loss(source) or str(error)) from None
+    files.sync_folder(target)
+    if loss := find_loss(target):
+        raise CheckpointGone(loss.replace(str(target), str(source)))
+
+
+def begin_with(run: Run, attempt: Attempt, source: Path) -> None:
+    """Make another run's checkpoint the only one that `attempt` has kept."""
+    own = Checkpoints(run, attempt, Checkpoint())
+    share(source, folder := own.folder(step_of(source.name)))
+    own.release_from_hook(folder.name)  # that call is the other run's to make
+    files.create_folder(attempt.folder)
+    files.write_json(attempt.checkpoint_pointer, {"kept": [folder.name]})
+    show_latest(run, attempt, folder)
 
 
 class Checkpoints:

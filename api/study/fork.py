@@ -1,0 +1,100 @@
+"""Branching a run at one of its steps: a copy up to there, and a resume that may change more."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from ...cluster.state import last_submission
+from ...config.errors import BadInput
+from ...config.presets import other_preset
+from ...config.reading.interpolation import escape
+from ...config.schema import Config, LaterJob
+from ...protocol.run.directory import Run
+from ...protocol.run.submission import Submission
+from ...protocol.weights.checkpoints import CheckpointGone
+from ...tracking.branching import BranchPoint
+from ...tracking.comparison.settings import config_settings
+from ..login_node import checks, jobs, log, warn
+from ..login_node.side_jobs import choose_checkpoints
+from ..new_run import creating
+from ..resume import check_keys, new_code, resume
+
+_JOB = LaterJob.RESUME | LaterJob.FORK
+
+
+def fork(
+    parent: Run,
+    run_dir: Path,
+    overrides: Sequence[str] = (),
+    step: int | None = None,
+    refresh_code: bool = False,
+) -> tuple[Run, Submission]:
+    """Start a run in `run_dir` from the parent's checkpoint of `step`, by default its newest.
+
+    Step 0 needs no checkpoint, and repeats the parent from its frozen inputs. The parent is only
+    read, and may be running. As with `submit`, an error leaves nothing behind, and a local run
+    runs while a `RunningJob` is polled.
+    """
+    run = Run(run_dir)
+    checks.check_run_dir(run)
+    if run.root.resolve().is_relative_to(parent.root.resolve()):
+        raise BadInput(f"{run.root} is within the run that it forks. Choose another folder.")
+    while True:
+        branch = BranchPoint(parent, _choose(parent, step))
+        saved = branch.submission.config
+        given = [*_names(run, saved), *other_preset(saved, overrides), *overrides]
+        config = jobs.config_after(branch.submission, given)
+        _check(branch, config)  # now, since copying to another filesystem takes long
+        try:
+            with creating(run, [parent.root]):
+                branch.copy_to(run)
+                refresh_code = refresh_code or bool(new_code(saved, config))
+                submission = resume(run, given, refresh_code=refresh_code, job=_JOB)
+        except CheckpointGone as error:
+            if _choose(parent, step) == branch.checkpoint:
+                raise BadInput(f"cannot fork step {branch.step}: {error}") from None
+            log.info(f"Step {branch.step} has just been pruned. Taking a newer one.")
+        else:
+            warn(_doubts(branch, config))
+            return run, submission
+
+
+def _choose(parent: Run, step: int | None) -> str | None:
+    (name,) = choose_checkpoints(parent, "last" if step is None else str(step), "--step").values()
+    return name
+
+
+def _names(run: Run, saved: Config) -> list[str]:
+    """A fork is called as its folder, and a tracker shows it beside its parent."""
+    names = {"name": run.root.name, "tracking.experiment": saved.tracking.experiment or saved.name}
+    return [f"{key}={escape(name)}" for key, name in names.items()]
+
+
+def _check(branch: BranchPoint, config: Config) -> None:
+    old, new = branch.submission.config.algorithm, config.algorithm
+    if old.name != new.name and (old.is_offline or new.is_offline):
+        raise BadInput(
+            f"a fork cannot go from {old.name} to {new.name}. Start a new run with "
+            f"model.path={branch.run.root}."
+        )
+    check_keys(branch.submission.config, config, _JOB)
+    if config.trainer.epochs is None and config.trainer.steps <= branch.step:
+        raise BadInput(
+            f"trainer.steps={config.trainer.steps} leaves nothing to train after step "
+            f"{branch.step}. Raise it, or choose an earlier --step."
+        )
+
+
+def _doubts(branch: BranchPoint, config: Config) -> list[str]:
+    saved, newest, doubts = branch.submission.config, last_submission(branch.run).config, []
+    later = set(jobs.changed_keys(saved, newest)) - set(jobs.changed_keys(saved, config))
+    if keys := sorted(later & config_settings(newest).keys()):
+        doubts.append(
+            f"a later resume of the parent changed {', '.join(keys)}. The fork has the settings "
+            f"with which the parent went on from step {branch.step}."
+        )
+    if config.checkpoint.hook and config.checkpoint.hook == saved.checkpoint.hook:
+        doubts.append(
+            "the fork has its parent's checkpoint.hook, which must not overwrite what the parent "
+            "has sent. checkpoint.hook=null turns it off."
+        )
+    return doubts
