@@ -11,21 +11,33 @@ from ..cluster.plan.placement import make_extra_plan
 from ..cluster.plan.verdict import judge
 from ..cluster.plan.workload import Workload
 from ..cluster.side_jobs.job import SideJob
-from ..config.errors import BadInput
+from ..config.checks.combinations import check_evaluation
+from ..config.errors import BadInput, suggest
 from ..config.limits import SAMPLES_PER_PROMPT
 from ..config.references import frozen_references
 from ..config.schema import Config, Environment, LaterJob, Reward
 from ..data.preparation.splits import HELD_OUT
 from ..data.store import Rows, Summary
+from ..models.checks import check_context
 from ..protocol import files
 from ..protocol.run.access import as_private_as
 from ..protocol.run.directory import Facts, Run
 from ..protocol.run.side import Order, SideFolder
 from ..rewards.row_check import RewardCheck
 from ..tracking.passing import deciding_rewards
-from .login_node import checks, jobs, repair, side_jobs, site, trials, warn
+from .login_node import checks, repair, side_jobs, site, trials, warn
 from .login_node.preparation import Trial, prepare_in_child
 from .login_node.sources import UserCode, data_sources, keep_private
+
+_SPLITS = ("eval", "train")
+# The keys of training, and those that replace them in an evaluation.
+_REPLACED_BY = {
+    "rewards": "eval.rewards",
+    **{
+        f"rollout.{name}": f"eval.{name}"
+        for name in ("temperature", "top_p", "top_k", "max_new_tokens")
+    },
+}
 
 
 def evaluate(
@@ -35,26 +47,26 @@ def evaluate(
     samples: int | None = None,
     ks: Sequence[int] = (),
     threshold: float | None = None,
+    split: str = "eval",
 ) -> SideFolder:
     """Start an evaluation, for `report` to read. On the local back end, this waits for its end.
 
-    Each prompt gets `samples` completions, by default the largest k of pass@k. A single one is
-    greedy. With a `threshold`, a sample passes by its summed reward.
+    Each prompt gets `samples` completions: by default `eval.samples`, or the largest k of pass@k if
+    that is more. With a `threshold`, a sample passes by its summed reward. The split `train` has
+    the prompts that the run trains on.
     """
-    if threshold is not None and not math.isfinite(threshold):
-        raise BadInput("--threshold must be finite")
-    samples = samples or max(ks, default=1)
-    if samples > SAMPLES_PER_PROMPT:
-        raise BadInput(f"--samples and --k must be at most {SAMPLES_PER_PROMPT:,}")
-    ks = sorted(set(ks or (1, samples)))
-    if samples < ks[-1]:
-        raise BadInput(f"pass@{ks[-1]} needs at least {ks[-1]} samples, not --samples {samples}")
+    _check_request(samples, ks, threshold, split)
+    overrides = [*overrides, f"eval.samples={samples}"] if samples else overrides
     config, given = side_jobs.configure(run, LaterJob.EVAL, overrides)
+    config = _with_samples_for(ks, config, given)
+    _refuse_unused(config, given)
     needs_new_rows = config.algorithm.is_offline or any(key.startswith("data") for key in given)
-    config = _for_evaluating(config, given)
-    for key in ("rollout.temperature", "rollout.top_p", "rollout.top_k"):
-        if samples == 1 and key in given:
-            raise BadInput(f"a single sample is greedy. For {key}, add --samples N.")
+    if needs_new_rows and split == "train":
+        raise BadInput(
+            "--split train takes an RL run's prompts as they were prepared. To read them "
+            "otherwise, name them: data.eval=FILE"
+        )
+    config = _for_evaluating(config, given, split)
     side_jobs.choose_checkpoints(run, steps, "--steps")  # to refuse a mistake before slow work
     repair.ensure_code(run)
     repair.ensure_data(run)
@@ -72,15 +84,18 @@ def evaluate(
 
     with side_jobs.new_folder(run, "evals") as side:
         keep_private(side.folder, code.sources())
-        facts = _prepare_rows(config, side, trial) if needs_new_rows else run.facts
-        if not needs_new_rows and any(key.startswith("rewards") for key in given):
-            RewardCheck(config).check_prepared([Rows(run.data, "eval")], all_used=False)
-        jobs.check_context(config, facts)
+        facts = _prepare_rows(config.evaluation, side, trial) if needs_new_rows else run.facts
+        facts = _of_split(facts, config, split)
+        # Submission has checked the rows, unless they meet other rewards now.
+        has_new_rewards = any(key.startswith(("rewards", "eval.rewards")) for key in given)
+        if (has_new_rewards and not needs_new_rows) or (split == "train" and config.eval.rewards):
+            RewardCheck(config.evaluation).check_prepared([Rows(run.data, split)], all_used=False)
+        check_context(config.evaluation, facts)
         with as_private_as(side.folder):
-            side.record_order(_order(config, facts, samples, ks, threshold))
+            side.record_order(_order(config.evaluation, facts, ks, threshold, split))
             shared = shared_folders(config, run)
             config = _use_copies(config, new, code.freeze(side.code, run), run)
-            work = Workload.read(config, facts, plan, run.model)
+            work = Workload.read(config.evaluation, facts, plan, run.model)
             judge(work, expected_hardware(config, plan), is_new_run=False).enforce()
             side_jobs.hold_checkpoints(side, steps, "--steps")
             side_jobs.launch(side, config, "eval", shared)
@@ -109,7 +124,9 @@ def report(side: SideFolder, wait: bool = False) -> dict[str, Any]:
         if state == "completed" and not scores:
             state, error = "failed", f"{side.scores_path(step)} is missing"
         of_task = {"job_id": task.job_id, "reason": reason, "error": error}
-        checkpoints.append({"step": step, "state": state, **of_task, **scores})
+        paths = {"samples_file": side.samples(step), "pass_rates_file": side.pass_rates(step)}
+        written = {name: str(path) for name, path in paths.items() if scores and files.exists(path)}
+        checkpoints.append({"step": step, "state": state, **of_task, **scores, **written})
     states = {checkpoint["state"] for checkpoint in checkpoints}
     if states & {"pending", "running"}:
         state = "pending" if states == {"pending"} else "running"
@@ -117,22 +134,64 @@ def report(side: SideFolder, wait: bool = False) -> dict[str, Any]:
         state = "failed" if "failed" in states else "completed"
     order = {name: value for name, value in vars(side.order()).items() if "longest" not in name}
     identity = {"number": side.number, "state": state, "job_id": SideJob(side.folder).job_id}
-    return {**identity, "folder": str(side.folder), **order, "checkpoints": checkpoints}
+    places = {"run_dir": str(side.run.root), "folder": str(side.folder)}
+    return {**identity, **places, **order, "checkpoints": checkpoints}
 
 
-def _for_evaluating(config: Config, given: set[str]) -> Config:
+def _check_request(
+    samples: int | None, ks: Sequence[int], threshold: float | None, split: str
+) -> None:
+    if threshold is not None and not math.isfinite(threshold):
+        raise BadInput("--threshold must be finite")
+    counts = [*ks, 1 if samples is None else samples]
+    if max(counts) > SAMPLES_PER_PROMPT or min(counts) < 1:
+        raise BadInput(f"--samples and --k must be at most {SAMPLES_PER_PROMPT:,}, and at least 1")
+    if split not in _SPLITS:
+        raise BadInput(f"--split: there is no split {split!r}. {suggest(split, _SPLITS)}")
+
+
+def _with_samples_for(ks: Sequence[int], config: Config, given: set[str]) -> Config:
+    """Raise `eval.samples` to the largest k, unless the user has just set it."""
+    if (k := max(ks, default=1)) <= (samples := config.eval.samples):
+        return config
+    if "eval.samples" in given:
+        raise BadInput(f"pass@{k} needs at least {k} samples, not --samples {samples}")
+    check_evaluation(config := config.with_values({"eval.samples": k}))
+    return config
+
+
+def _refuse_unused(config: Config, given: set[str]) -> None:
+    """Refuse an override that would change nothing, since the user would believe that it had."""
+    for key, own in _REPLACED_BY.items():
+        if config.value(own) not in (None, []) and any(name.startswith(key) for name in given):
+            raise BadInput(f"{own} replaces {key} in an evaluation. Set {own} instead.")
+    for key in (
+        "rollout.temperature",
+        "rollout.top_p",
+        "rollout.top_k",
+        "eval.top_p",
+        "eval.top_k",
+    ):
+        if key in given and config.value(key) and not config.evaluation.rollout.temperature:
+            advice = "add --samples N or set eval.temperature"
+            raise BadInput(f"a single sample is greedy. For {key}, {advice}.")
+
+
+def _for_evaluating(config: Config, given: set[str], split: str) -> Config:
     """Turn a training config into one that only generates and scores, or refuse it."""
     if config.algorithm.name == "reward_model":
         raise BadInput("a reward model generates nothing. Its eval_accuracy is in `metrics`.")
-    if not config.has_rewards:
+    if not config.evaluation.has_rewards:
         raise BadInput("the run has no rewards. Name some, as in 'rewards=[math]'")
     # Prompts that the user names replace the held-out rows. An offline run's cannot be used:
     # read as prompts, its data would hold out other rows than it did in training.
     names_prompts = config.data.eval and any(key.startswith("data.eval") for key in given)
     if names_prompts or config.algorithm.is_offline:
         config = config.with_values({"data.eval_fraction": 0.0})
-    if not config.data.evaluates:
-        raise BadInput("the run has no data.eval. Name the prompts: data.eval=FILE")
+    if split == "eval" and not config.data.evaluates:
+        raise BadInput("there is no data.eval. Name the prompts: data.eval=FILE, or --split train")
+    if split == "train" and not config.data.train:
+        raise BadInput("--split train: there is no data.train")
     values = {"trainer.lr_scales": {}, "rollout.group_size": max(2, config.rollout.group_size)}
     return side_jobs.for_generating(config).with_values(values)
 
@@ -144,14 +203,17 @@ def _only_new_code(run: Run, config: Config) -> Config:
         return reward.args.get("path", "") if reward.fn == "reward_model" else reward.fn
 
     last = run.submissions()[-1].config
-    known = set(map(origin, last.rewards))
-    rewards = [reward for reward in config.rewards if origin(reward) not in known]
+    known = set(map(origin, last.all_rewards.values()))
+    rewards = {
+        key: [reward for reward in each.rewards if origin(reward) not in known]
+        for key, each in config.reward_lists.items()
+    }
     old = [
         key
         for key, environment in config.environments.items()
         if not key.startswith("data.eval.") or environment in last.environments.values()
     ]
-    return replace(config, rewards=rewards).with_values(dict.fromkeys(old, Environment()))
+    return config.with_values(rewards | dict.fromkeys(old, Environment()))
 
 
 def _use_copies(config: Config, new: Config, copies: dict[str, str], run: Run) -> Config:
@@ -175,15 +237,31 @@ def _prepare_rows(config: Config, side: SideFolder, trial: Trial = Trial.NONE) -
     return prepared.facts
 
 
+def _of_split(facts: Facts, config: Config, split: str) -> Facts:
+    """Keep only the data sets that give the split rows, so that no other's lengths count."""
+    has_held_out = split == "eval" and config.data.eval_fraction
+    prefixes = "data." if has_held_out else f"data.{split}."
+    by_set = {key: n for key, n in facts.prompts_by_set(config).items() if key.startswith(prefixes)}
+    return replace(facts, longest_prompt=max(by_set.values()), longest_prompts=by_set)
+
+
 def _order(
-    config: Config, facts: Facts, samples: int, ks: list[int], threshold: float | None
+    config: Config, facts: Facts, ks: Sequence[int], threshold: float | None, split: str
 ) -> Order:
-    names = [source.path or source.name or "" for source in config.data.eval]
-    data = ", ".join([*names, HELD_OUT] if config.data.eval_fraction else names)
-    temperature = config.rollout.temperature if samples > 1 else 0.0
-    least, pass_by = (1.0, deciding_rewards(config)) if threshold is None else (threshold, None)
-    prompts = facts.rows["eval"], facts.longest_prompt
-    order = Order(data, *prompts, samples, temperature, ks, least, pass_by, facts.longest_prompts)
-    if samples == 1:
-        return order
-    return replace(order, top_p=config.rollout.top_p, top_k=config.rollout.most_kept or None)
+    names = [source.path or source.name or "" for source in config.value(f"data.{split}")]
+    if split == "eval" and config.data.eval_fraction:
+        names.append(HELD_OUT)
+    return Order(
+        data=", ".join(names),
+        prompts=facts.rows[split],
+        longest_prompt=facts.longest_prompt,
+        samples=config.eval.samples,
+        temperature=config.rollout.temperature,
+        ks=sorted(set(ks or (1, config.eval.samples))),
+        threshold=1.0 if threshold is None else threshold,
+        pass_by=deciding_rewards(config) if threshold is None else None,
+        longest_prompts=facts.longest_prompts,
+        top_p=config.rollout.top_p,
+        top_k=config.rollout.most_kept or None,
+        split=split,
+    )

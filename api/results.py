@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterator
 
 from ..config.errors import BadInput, suggest
-from ..config.references import EPISODE_REWARDS, reward_names
+from ..config.references import all_reward_names
+from ..data.store import Summary
 from ..protocol.run.directory import Run
 from ..tracking import history
 from ..tracking.log import Record
@@ -22,30 +23,49 @@ def samples(
     min_reward: float | None = None,
     max_reward: float | None = None,
     reward: str | None = None,
+    data_set: str | None = None,
+    flat: bool | None = None,
+    truncated: bool | None = None,
 ) -> Iterator[Record]:
     """Yield the training samples that `tracking.samples` kept, within inclusive bounds.
 
     The bounds on the reward apply to the weighted sum, or to the function that `reward` names.
+    `data_set` may also be a `data_source`. `flat` and `truncated` keep only such samples if True,
+    and only the others if False.
     """
     if reward is not None and reward not in (names := _reward_names(run)):
         raise BadInput(f"--reward: the run has no reward {reward!r}. {suggest(reward, names)}")
+    if data_set is not None and data_set not in (names := _data_set_names(run)):
+        advice = suggest(data_set, names)
+        raise BadInput(f"--data-set: the run trains on no data set {data_set!r}. {advice}")
     low = -math.inf if min_reward is None else min_reward
     high = math.inf if max_reward is None else max_reward
 
     def is_wanted(sample: Record) -> bool:
+        if flat is not None and "flat" not in sample:
+            raise BadInput(f"--flat: step {sample['step']} does not record which groups were flat")
         value = sample["rewards"].get(reward) if reward else sample["reward"]
-        return value is not None and low <= value <= high
+        is_within = value is not None and low <= value <= high
+        is_cut = sample.get("truncated", False)
+        return is_within and flat in (None, sample.get("flat")) and truncated in (None, is_cut)
 
-    return history.samples(run, is_wanted, steps)
+    found = history.samples(run, is_wanted, steps)
+    return (each for each in found if data_set in (None, *_sources_of(each)))
+
+
+def _sources_of(sample: Record) -> tuple[str, str]:
+    return sample["data_set"], str(sample.get("data_source") or sample["data_set"])
+
+
+def _data_set_names(run: Run) -> set[str]:
+    summary = Summary.read(run.data)
+    names = (each["name"] for each in summary.data_sets if each["split"] == "train")
+    return {*names, *summary.data_sources}
 
 
 def _reward_names(run: Run) -> set[str]:
     """This is slow for a run that has been resumed often, since it loads every config."""
-    configs = [submission.config for submission in run.submissions()]
-    names = {name for config in configs for name in reward_names(config)}
-    if any(config.environments for config in configs):
-        names.update(EPISODE_REWARDS)
-    return names
+    return {name for each in run.submissions() for name in all_reward_names(each.config)}
 
 
 def verify(run: Run, quick: bool = False) -> list[str]:

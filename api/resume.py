@@ -10,6 +10,7 @@ from ..config.errors import BadInput
 from ..config.references import command_scripts, node_functions, other_models, user_file
 from ..config.schema import Config, LaterJob, may_change
 from ..data.store import Rows
+from ..models.checks import check_context
 from ..protocol import files
 from ..protocol.run.access import as_private_as
 from ..protocol.run.attempt import AttemptRecord
@@ -114,9 +115,9 @@ def _check_changes(run: Run, old: Config, new: Config) -> None:
             raise BadInput(
                 "an environment cannot come or go in a resume. Start a new run from RUN/export."
             )
-    if new.rewards != old.rewards:
+    if new.all_rewards != old.all_rewards:
         RewardCheck(new).check_prepared(Rows(run.data, split) for split in run.facts.rows)
-    jobs.check_context(new, run.facts)
+    check_context(new, run.facts)
 
 
 def new_code(old: Config, new: Config) -> dict[str, str]:

@@ -3,10 +3,10 @@
 import os
 import sys
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import redirect_stdout
-from dataclasses import replace
-from itertools import groupby, islice
+from dataclasses import dataclass, field, replace
+from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import Any
 
@@ -18,26 +18,43 @@ from ..data.preparation.lengths import Lengths
 from ..data.prompts import Decoder, Encoder
 from ..data.readers.reading import plain_row, read_rows
 from ..data.sets import DataSet, as_prompt, data_sets
-from ..data.store import Row
+from ..data.store import Prompt, Row
 from ..models import files as model_files
 from ..models.chat.formats import MENTIONS_THOUGHTS
-from ..models.images import text_only
+from ..models.images import Message, text_only
 from ..rewards.batch import Batch
 from ..rewards.pool import RewardPool, Scoring
 from ..rewards.row_check import RewardCheck
+from ..tracking.history import columns_of, is_joined
 from .login_node import checks, log, trials
 from .login_node.initial_adapter import with_base_model
 
-_SAMPLE_FIELDS = ("step", "row", "data_set", "reward", "rewards")
 _BATCHES_AHEAD = 256
+
+
+@dataclass(frozen=True)
+class _Saved:
+    """One completion of the file."""
+
+    row: Row
+    text: str
+    truncated: bool
+    conversation: list[Message] = field(default_factory=list)
+    """An episode's, which ends with `text`."""
 
 
 def score(config: Config, path: Path, hide_torch: bool = False) -> Iterator[dict[str, Any]]:
     """Yield the rewards of each completion in a file of rows, in the file's order.
 
-    Neighbours with the same row are scored in one call, as a group is. `hide_torch` loads the
-    tokenizer sooner, but the calling process can never import torch afterwards.
+    Neighbours with the same row are scored in one call, as a group is. The samples of an evaluation
+    get its rewards. `hide_torch` loads the tokenizer sooner, but the calling process can never
+    import torch afterwards.
     """
+    first = list(islice(rows := _read(config, path), 1))
+    if first and _is_evaluated(first[0][1]):
+        config = config.evaluation
+    else:
+        config = config.with_values({"eval.rewards": []})
     if not config.rewards:
         raise BadInput("the config has no rewards")
     config = config.with_values({"checkpoint.hook": None, "cluster.backend": "local"})
@@ -47,7 +64,7 @@ def score(config: Config, path: Path, hide_torch: bool = False) -> Iterator[dict
     tokenizer, config = _tokenizer_if_needed(config, hide_torch)
     pool, waiting = RewardPool(config, len(os.sched_getaffinity(0))), deque[Scoring]()
     try:
-        for batch in _batches(config, path, tokenizer):
+        for batch in _batches(config, _completions(config, chain(first, rows)), path, tokenizer):
             waiting.append(pool.submit(batch))
             if len(waiting) > _BATCHES_AHEAD:
                 yield from _scored(waiting.popleft())
@@ -65,12 +82,15 @@ def _scored(scoring: Scoring) -> Iterator[dict[str, Any]]:
         yield scores.of(place) | {"error": scores.errors.get(place)}
 
 
-def _batches(config: Config, path: Path, tokenizer: Any) -> Iterator[Batch]:
+def _batches(
+    config: Config, completions: Iterable[_Saved], path: Path, tokenizer: Any
+) -> Iterator[Batch]:
     number, encoder = 0, tokenizer and Encoder(tokenizer, config.data)
     decoder = tokenizer and Decoder(tokenizer)
-    for row, same in groupby(_completions(config, path), lambda item: item[0]):
-        while group := list(islice(same, config.rollout.group_size)):
-            texts, truncated = [text for _, text, _ in group], [cut for _, _, cut in group]
+    size = max(config.rollout.group_size, config.samples_per_prompt)
+    for row, same in groupby(completions, lambda saved: saved.row):
+        while group := list(islice(same, size)):
+            texts, truncated = [each.text for each in group], [each.truncated for each in group]
             numbered = Row(**vars(row) | {"number": number})
             try:
                 of_row = encoder and encoder.with_defaults(row.system, row.template_args)
@@ -82,31 +102,70 @@ def _batches(config: Config, path: Path, tokenizer: Any) -> Iterator[Batch]:
             numbered.is_thinking = bool(encoder and encoder.ends_in_thought(row.prompt, rendered))
             ids = tokenizer(texts, add_special_tokens=False)["input_ids"] if tokenizer else []
             texts = [*map(encoder.chat.for_rewards, texts)] if encoder else texts
-            calls = [decoder.calls(each, numbered) for each in ids]
-            yield Batch(numbered, texts, ids, truncated=truncated, calls=calls)
+            batch = Batch(numbered, texts, ids, truncated=truncated)
+            if all(conversations := [each.conversation for each in group]):
+                starts = [_first_reply(row.prompt, messages) for messages in conversations]
+                yield replace(batch, conversations=conversations, starts=starts)
+            else:
+                yield replace(batch, calls=[decoder.calls(each, numbered) for each in ids])
             number += len(texts)
 
 
-def _completions(config: Config, path: Path) -> Iterator[tuple[Row, str, bool]]:
-    """Yield each row, its completion, and whether a limit cut that off."""
+def _first_reply(prompt: Prompt, conversation: list[Message]) -> int:
+    """The index of the model's first message, which follows any replies that the prompt shows."""
+    shown = 0 if isinstance(prompt, str) else sum(m["role"] == "assistant" for m in prompt)
+    replies = [i for i, message in enumerate(conversation) if message["role"] == "assistant"]
+    return replies[min(shown, len(replies) - 1)]
+
+
+def _read(config: Config, path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    wanted = {"completion", "truncated", *data_sets(config.data)[0].header_names()}
+    return read_rows(Source(os.path.abspath(path)), "FILE", True, wanted)
+
+
+def _is_evaluated(stored: dict[str, Any]) -> bool:
+    return is_joined(stored) and "set_key" in stored
+
+
+def _completions(config: Config, rows: Iterable[tuple[str, dict[str, Any]]]) -> Iterator[_Saved]:
     sets, reward_check = data_sets(config.data), RewardCheck(config)
     for data_set in sets:
         data_set.skips_images = True
-    named = {data_set.name: data_set for data_set in reversed(sets)}
-    wanted = {"completion", "truncated", *sets[0].header_names()}
-    rows = read_rows(Source(os.path.abspath(path)), "FILE", True, wanted)
     for index, (where, stored) in enumerate(rows):
         try:
-            text, name = _take_completion(stored), stored.get("data_set") or sets[0].name
+            text, data_set = _take_completion(stored), _data_set_of(stored, sets)
             truncated = _take_truncated(stored)
-            if name not in named and len(named) > 1:
-                raise BadInput(f"there is no data set {name!r}. {suggest(str(name), named)}")
-            with redirect_stdout(sys.stderr):  # a transform's prints
-                row = _shape(data_set := named.get(name, sets[0]), stored, index)
+            if is_joined(stored):
+                saved = _logged(data_set, stored, text, truncated)
+            else:
+                with redirect_stdout(sys.stderr):  # a transform's prints
+                    saved = _Saved(_shape(data_set, stored, index), text, truncated)
         except BadInput as error:
             raise BadInput(f"{where}: {error}") from None
-        reward_check.check(row, where, data_set.why_no_answer)
-        yield row, text, truncated
+        reward_check.check(saved.row, where, data_set.why_no_answer)
+        yield saved
+
+
+def _data_set_of(stored: dict[str, Any], sets: list[DataSet]) -> DataSet:
+    name = stored.get("data_set") or sets[0].name
+    if _is_evaluated(stored):  # its set may have a training set's name, or have been an override
+        sets = [each for each in sets if f".{each.split}." in str(stored["set_key"])] or sets
+        found = next((each for each in sets if each.name == name), None)
+        return found or replace(sets[0], name=str(name))
+    named = {each.name: each for each in reversed(sets)}
+    if name not in named and len(named) > 1:
+        raise BadInput(f"there is no data set {name!r}. {suggest(str(name), named)}")
+    return named.get(name, sets[0])
+
+
+def _logged(data_set: DataSet, sample: dict[str, Any], text: str, truncated: bool) -> _Saved:
+    """A sample of `samples --json` or of `eval` has been through the transform and the template."""
+    row = data_set.shape(columns_of(sample), as_prompt(sample.get("prompt")))
+    if "turn_rewards" not in sample:
+        return _Saved(row, text, truncated)
+    # The limit on turns leaves the last reply whole.
+    is_cut = truncated and not str(sample.get("cut_by")).endswith("max_turns")
+    return _Saved(row, text, is_cut, sample.get("conversation") or [])
 
 
 def _take_completion(stored: dict[str, Any]) -> str:
@@ -131,10 +190,7 @@ def _take_truncated(stored: dict[str, Any]) -> bool:
 
 
 def _shape(data_set: DataSet, stored: dict[str, Any], index: int) -> Row:
-    """Make a row as training would. One from `samples --json` has been transformed already."""
-    if all(name in stored for name in _SAMPLE_FIELDS):
-        columns = {k: v for k, v in stored.items() if k not in (*_SAMPLE_FIELDS, "details")}
-        return data_set.shape(columns, as_prompt(columns.get("prompt")))
+    """Make a row as training would."""
     if len(rows := data_set.transformed(stored, index)) != 1:
         raise BadInput(f"the transform makes {len(rows)} rows of this one, and score needs one")
     try:

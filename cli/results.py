@@ -12,6 +12,7 @@ from ..api.logs import logs as read_logs
 from ..config.errors import BadInput, Fatal
 from ..protocol.run.directory import Run
 from ..tracking.history import texts
+from ..tracking.log import Record
 from .options import Json, RunDir, to_json
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
@@ -49,15 +50,25 @@ def samples(
     reward: Annotated[
         str | None, typer.Option(metavar="NAME", help="Bound this reward, in place of the sum.")
     ] = None,
+    data_set: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Only this data set or data_source.")
+    ] = None,
+    flat: Annotated[
+        bool | None, typer.Option(help="Only, or no, groups whose rewards are all the same.")
+    ] = None,
+    truncated: Annotated[
+        bool | None, typer.Option(help="Only, or no, samples that were cut off.")
+    ] = None,
 ) -> None:
     """Print the training samples that were kept."""
     run, steps = Run.open(run_dir), _parse_steps(step or ":")
-    for sample in results.samples(run, steps, min_reward, max_reward, reward):
+    for sample in results.samples(
+        run, steps, min_reward, max_reward, reward, data_set, flat, truncated
+    ):
         if as_json:
             print(to_json(sample))
             continue
-        parts = ", ".join(f"{n} {v:.3g}" for n, v in sample["rewards"].items() if v is not None)
-        print("--- step {step}, row {row}, reward {reward:.3g}".format(**sample), f"({parts})")
+        print(_heading(sample))
         before, rest = texts(sample)
         images = "".join(f"\nimage: {path}" for path in sample.get("images", ()))
         print(f"{before}\n>>> {rest}{images}\n")
@@ -75,6 +86,19 @@ def verify(
         if quick
         else "The run directory is whole."
     )
+
+
+def _heading(sample: Record) -> str:
+    parts = ", ".join(f"{n} {v:.3g}" for n, v in sample["rewards"].items() if v is not None)
+    text = "--- step {step}, row {row} of {data_set}, reward {reward:.3g}".format(**sample)
+    text += f" ({parts})"
+    if "advantage" in sample:
+        text += f", advantage {sample['advantage']:+.3g}"
+    if sample.get("flat"):
+        text += ", flat group"
+    if sample.get("truncated"):
+        text += f", cut off by {sample['cut_by']}" if "turn_rewards" in sample else ", cut off"
+    return text
 
 
 def _parse_steps(text: str) -> tuple[float, float]:

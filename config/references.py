@@ -39,7 +39,7 @@ def user_file(reference: str) -> str | None:
 
 def node_functions(config: Config) -> dict[str, str]:
     """The user's functions that a job calls, by key."""
-    named = {f"rewards.{index}.fn": reward.fn for index, reward in enumerate(config.rewards)}
+    named = {f"{key}.fn": reward.fn for key, reward in config.all_rewards.items()}
     named = {key: fn for key, fn in named.items() if fn not in BUILTIN_REWARDS}
     algorithm = config.algorithm
     others = {"checkpoint.hook": config.checkpoint.hook, "algorithm.advantage": algorithm.advantage}
@@ -103,11 +103,16 @@ def reward_names(config: Config) -> list[str]:
     return names
 
 
+def all_reward_names(config: Config) -> list[str]:
+    """The names under which a sample can have a value, which include an episode's own."""
+    return [*reward_names(config), *(EPISODE_REWARDS if config.environments else ())]
+
+
 def other_models(config: Config) -> dict[str, str]:
     """The paths of reward models and teachers, by key."""
     return {
-        f"rewards.{index}.args.path": reward.args["path"]
-        for index, reward in enumerate(config.rewards)
+        f"{key}.args.path": reward.args["path"]
+        for key, reward in config.all_rewards.items()
         if reward.fn == "reward_model" and isinstance(reward.args.get("path"), str)
     } | {f"distill.teachers.{i}.path": t.path for i, t in enumerate(config.distill.teachers)}
 

@@ -143,7 +143,8 @@ def refuse_in_script(where: str, script: str) -> None:
 
 def _key_variables(config: Config) -> set[str]:
     """The variables that hold the API keys of `judge` and `remote`, whatever their names."""
-    return {str(each.args["api_key_env"]) for each in config.rewards if "api_key_env" in each.args}
+    rewards = config.all_rewards.values()
+    return {str(each.args["api_key_env"]) for each in rewards if "api_key_env" in each.args}
 
 
 def _texts(name: str, value: Any) -> Iterator[tuple[str, str]]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import repeat
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -102,6 +102,13 @@ class Sample:
     def episode_fields(self) -> dict[str, Any]:
         """The episode as JSON, which is empty for a plain completion."""
         return vars(self.episode) if self.episode else {}
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """The fields that a file of samples has for it."""
+        fields = {"completion": self.text, "reward": self.reward, "rewards": self.rewards}
+        marks = {"details": self.details, "truncated": self.truncated}
+        return fields | {name: v for name, v in marks.items() if v} | self.episode_fields
 
     @property
     def longest_turn(self) -> int:
@@ -241,6 +248,40 @@ class Group:
         known = Failures.of(outcome), info["curves"], pictures, ToolUse.of(outcome)
         set_key = info.get("set_key", "")
         return cls(info["row"], arrays["prompt_ids"], samples, *known, set_key, prompt_experts)
+
+
+class SampleScores(NamedTuple):
+    """How a sample with a reward did. The fields are `Sample`'s, but for the count of `tokens`."""
+
+    reward: float
+    rewards: dict[str, float | None]
+    details: dict[str, Any]
+    truncated: bool
+    tokens: int
+
+
+class GroupScores(NamedTuple):
+    """All that the trainer gets of an evaluation's group. It holds a whole evaluation at once, and
+    the tokens of many long samples would take gigabytes."""
+
+    row: int
+    curves: list[str]
+    scored: list[SampleScores]
+
+    @staticmethod
+    def outcome_of(group: Group, ticket: int) -> Outcome:
+        """A group without any reward is dropped."""
+        scored = [
+            [s.reward, s.rewards, s.details, s.truncated, len(s.token_ids)] for s in group.scored
+        ]
+        info = {"row": group.row, "curves": group.curves, "scored": scored}
+        dropped = None if scored else group.error
+        return Outcome(ticket, info=info | {"failures": vars(group.failures)}, dropped=dropped)
+
+    @classmethod
+    def from_outcome(cls, outcome: Outcome) -> "GroupScores":
+        info = outcome.info
+        return cls(info["row"], info["curves"], [SampleScores(*each) for each in info["scored"]])
 
 
 def _in_rows(values: np.ndarray, counts: np.ndarray) -> np.ndarray:

@@ -77,9 +77,10 @@ def _check_mtp(config: Config, model: Path) -> None:
     for message, applies in refusals.items():
         if applies:
             raise BadInput(f"mtp.train: {message}")
-    if config.mtp.drafts and (rollout.most_kept or rollout.router_replay):
+    has_mask = rollout.most_kept or config.evaluation.rollout.most_kept
+    if config.mtp.drafts and (has_mask or rollout.router_replay):
         raise BadInput(
-            "mtp: a worker that speculates cannot report what rollout.top_p, top_k or "
+            "mtp: a worker that speculates cannot report what top_p, top_k or "
             "router_replay need. With mtp.draft_tokens=0, the head only trains."
         )
 
@@ -115,11 +116,40 @@ def longest_sequence(config: Config, facts: Facts) -> int:
     """The most tokens that a prompt of any data set and its completion or episode can have."""
     if config.algorithm.is_offline:
         return facts.longest_prompt
-    views = ((config.for_set(key), prompt) for key, prompt in facts.prompts_by_set(config).items())
-    return max(
-        episode_limit(view, facts.context_length) or prompt + view.rollout.max_new_tokens
-        for view, prompt in views
-    )
+    prompts = facts.prompts_by_set(config).items()
+    return max(_sequence_limit(config, key, prompt, facts) for key, prompt in prompts)
+
+
+def longest_generated(config: Config, facts: Facts) -> int:
+    """Like `longest_sequence`, for a worker, which also generates the evaluations."""
+    if config.algorithm.is_offline:
+        return facts.longest_prompt
+    prompts = facts.prompts_by_set(config).items()
+    return max(_sequence_limit(use, k, n, facts) for k, n in prompts for use in config.uses_of(k))
+
+
+def check_context(config: Config, facts: Facts) -> None:
+    """Refuses completions or episodes that would not fit the model, given the prepared prompts."""
+    for key, prompt in () if config.algorithm.is_offline else facts.prompts_by_set(config).items():
+        for use in config.uses_of(key):
+            tokens = _sequence_limit(use, key, prompt, facts)
+            is_own = use.length_key(key) == "eval.max_new_tokens"
+            if is_own and tokens <= use.for_set(key).rollout.max_new_tokens:
+                advice = "Raise eval.max_tokens too."
+                raise BadInput(f"eval.max_new_tokens fills an episode's {tokens} tokens. {advice}")
+            if facts.context_length and tokens > facts.context_length:
+                raise BadInput(
+                    f"{use.length_key(key)}={tokens - prompt} and the longest prompt's {prompt} "
+                    f"tokens exceed the model's {facts.context_length} positions"
+                )
+
+
+def _sequence_limit(config: Config, set_key: str, prompt: int, facts: Facts) -> int:
+    view = config.for_set(set_key)
+    try:
+        return episode_limit(view, facts.context_length) or prompt + view.rollout.max_new_tokens
+    except BadInput as error:
+        raise BadInput(config.in_terms_of(set_key, str(error))) from None
 
 
 def check_teachers(config: Config, tokenizer: Any, model_config: Any, longest: int) -> int:

@@ -53,7 +53,7 @@ def builtins_of(config: Config) -> list[Builtin | None]:
             is_builtin = reward.fn in BUILTINS
             made.append(make_builtin(reward, config.rollout.max_new_tokens) if is_builtin else None)
         except BadInput as error:
-            raise BadInput(f"rewards.{index}.args: {error}") from None
+            raise BadInput(f"{config.rewards_key}.{index}.args: {error}") from None
     return made
 
 

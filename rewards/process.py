@@ -56,7 +56,7 @@ class RewardProcess:
             self.kill()
         self.load(index)
         request = {"index": index, "batch": vars(batch) | {"row": vars(batch.row)}}
-        reply = self._ask(request, timeout, f"rewards.{index}.timeout_seconds")
+        reply = self._ask(request, timeout, f"{self._config.rewards_key}.{index}.timeout_seconds")
         errors = {int(place): text for place, text in reply["errors"].items()}
         return Result(reply["values"], errors, reply["details"], reply["is_outage"])
 

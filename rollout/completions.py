@@ -15,7 +15,7 @@ class CompletionProducer(TextProducer[Any]):
     """Asks the engine for a problem's whole group in one request."""
 
     def _add(self, problem: Problem) -> None:
-        most = self._config.for_set(problem.row.set_key).rollout.max_new_tokens
+        most = self._config_for(problem.block).for_set(problem.row.set_key).rollout.max_new_tokens
         ids, seeds, pictures = problem.row.token_ids, problem.seeds, problem.pictures
         request = problem.request(problem, ids, seeds=seeds, pictures=pictures, max_tokens=most)
         self._engine.add(request)

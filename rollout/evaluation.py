@@ -1,5 +1,6 @@
 """Answering and scoring every held-out prompt, for an `eval` job, which has no trainer."""
 
+import logging
 import math
 import time
 from collections import deque
@@ -11,19 +12,22 @@ from ..protocol.clock import awake_time
 from ..protocol.exchange.tickets import Block
 from .text import TextProducer
 
+log = logging.getLogger("slurmrl")
+_LOG_SECONDS = 30
 _BLOCK_SEQUENCES = 64
 _MOST_BLOCKS_UNSCORED = 256
 
 
 def evaluate(
-    producer: TextProducer, rows: int, samples: int, patience: float = math.inf
+    producer: TextProducer, rows: int, samples: int, patience: float = math.inf, first: int = 0
 ) -> Iterator[Group]:
-    """Yields a group for each row, in order. The producer's engine must hold the weights.
+    """Yields a group for each row from `first` on, in order.
 
-    A reward's service may be down for `patience` seconds."""
+    The producer's engine must hold the weights. A reward's service may be down for `patience`
+    seconds."""
     size = max(1, _BLOCK_SEQUENCES // samples)
-    queue = deque(Block(0, "evaluate", i, min(size, rows - i), 0) for i in range(0, rows, size))
-    last_up = awake_time()
+    queue = deque(Block(0, "evaluate", i, min(size, rows - i), 0) for i in range(first, rows, size))
+    last_up = logged = awake_time()
     while queue or producer.blocks:
         if not producer.outage:
             last_up = awake_time()
@@ -37,3 +41,6 @@ def evaluate(
             time.sleep(0.01)
         while (blocks := producer.blocks) and producer.is_scored(blocks[0]):
             yield from producer.take_groups(blocks[0])
+            if awake_time() - logged > _LOG_SECONDS:
+                logged = awake_time()
+                log.info("%d of %d prompts", blocks[0].tickets.stop, rows)

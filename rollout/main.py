@@ -52,14 +52,15 @@ def main(process: Process) -> None:
 
 
 def make_producer(
-    config: Config, run: Run, data: Path, engine: "TokenGenerator", eval_samples: int = 1
+    config: Config, run: Run, data: Path, engine: "TokenGenerator", evaluated: str = "eval"
 ) -> "TextProducer":
-    """Picks the `Producer` that the config asks for. `data` is the folder of prepared rows."""
+    """Picks the `Producer` that the config asks for. `data` is the folder of prepared rows, and
+    `evaluated` the split of them that an evaluation's tickets stand for."""
     from .completions import CompletionProducer
     from .episodes.producer import EpisodeProducer
 
     kind = EpisodeProducer if config.environments else CompletionProducer
-    return kind(config, run, data, engine, eval_samples)
+    return kind(config, run, data, engine, evaluated)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 from transformers import AutoTokenizer
 
 from ..config.schema import Config
-from ..data.group import FLAT, Group
+from ..data.group import FLAT, Group, GroupScores
 from ..data.order import derive_seed, row_in_mixture
 from ..data.prompts import Decoder
 from ..data.store import Row, Rows
@@ -89,16 +89,17 @@ class TextProducer(ABC, Generic[Answer]):
     A subclass says how a problem is answered, and how its answers become a group."""
 
     def __init__(
-        self, config: Config, run: Run, data: Path, engine: TokenGenerator, eval_samples: int = 1
+        self, config: Config, run: Run, data: Path, engine: TokenGenerator, evaluated: str
     ) -> None:
-        self._config, self._engine, self._eval_samples = config, engine, eval_samples
+        self._config, self._engine, self._evaluated = config, engine, evaluated
         self._stops = set(run.facts.stop_token_ids)
         self._tokenizer = AutoTokenizer.from_pretrained(run.model)
         self._decode = Decoder(self._tokenizer)
         self._rows = cache(partial(Rows, data))
-        self._rewards = RewardPool(
-            config, int(os.environ["OMP_NUM_THREADS"]), outlasts_outages=True
-        )
+        self._rewards = {
+            key: RewardPool(each, int(os.environ["OMP_NUM_THREADS"]), outlasts_outages=True)
+            for key, each in config.reward_lists.items()
+        }
         self._progress: dict[Block, _BlockProgress] = {}
 
     @abstractmethod
@@ -123,7 +124,7 @@ class TextProducer(ABC, Generic[Answer]):
 
     @property
     def outage(self) -> str | None:
-        return self._rewards.outage
+        return next((pool.outage for pool in self._rewards.values() if pool.outage), None)
 
     def has_room(self) -> bool:
         return self._engine.has_room()
@@ -137,7 +138,8 @@ class TextProducer(ABC, Generic[Answer]):
         for answered in self._generate():
             block = answered.problem.block
             done = self._progress[block]
-            done.answered[answered.problem.ticket] = answered, self._rewards.submit(answered.batch)
+            rewards = self._rewards[self._config_for(block).rewards_key]
+            done.answered[answered.problem.ticket] = answered, rewards.submit(answered.batch)
             if len(done.answered) == block.count:
                 log.info("generated %s in %.1f s", block.name, awake_time() - done.started)
 
@@ -157,8 +159,8 @@ class TextProducer(ABC, Generic[Answer]):
 
     def take_outcomes(self, block: Block) -> list[Outcome]:
         groups = zip(block.tickets, self.take_groups(block), strict=True)
-        if block.kind != "train":  # an evaluation needs only the scores
-            return [replace(group, pictures=[]).to_outcome(ticket) for ticket, group in groups]
+        if block.kind != "train":
+            return [GroupScores.outcome_of(group, ticket) for ticket, group in groups]
         outcomes, replaces_flat = [], self._config.algorithm.replace_flat
         for ticket, group in groups:
             outcomes.append(group.to_outcome(ticket))
@@ -173,23 +175,28 @@ class TextProducer(ABC, Generic[Answer]):
         self._progress = {}
         self._engine.abort()
 
+    def _config_for(self, block: Block) -> Config:
+        return self._config if block.kind == "train" else self._config.evaluation
+
     def _problem(self, block: Block, ticket: int) -> Problem:
-        config, rollout, trains = self._config, self._config.rollout, block.kind == "train"
-        if trains:
+        config = self._config_for(block)
+        if block.kind == "train":
             rows = self._rows("train")
             index = row_in_mixture(ticket, rows.summary.mixture, config.seed)
-            samples, top = rollout.group_size, config.algorithm.score_centering
         else:
-            rows, index, samples, top = self._rows("eval"), ticket, self._eval_samples, 0
-        row, seeds = rows[index], [derive_seed(config.seed, ticket, i) for i in range(samples)]
-        curves, pictures = rows.curves(index, row), rows.pictures(row)
-        greedy = Problem(block, ticket, index, row, curves, pictures, seeds, 0.0, top)
-        if samples == 1 and not trains:
-            return greedy
-        return replace(
-            greedy,
+            rows, index = self._rows(self._evaluated), ticket
+        row, rollout = rows[index], config.rollout
+        return Problem(
+            block,
+            ticket,
+            index,
+            row,
+            rows.curves(index, row),
+            rows.pictures(row),
+            seeds=[derive_seed(config.seed, ticket, i) for i in range(config.samples_per_prompt)],
             temperature=rollout.temperature,
+            top=config.algorithm.score_centering,
             top_k=rollout.most_kept,
             top_p=rollout.top_p,
-            records_experts=trains and rollout.router_replay,
+            records_experts=rollout.router_replay,
         )

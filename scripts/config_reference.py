@@ -63,7 +63,7 @@ def table(section: Key) -> str:
 
 
 def reference() -> str:
-    repeats = ("data.eval.0", "data.train.0.environment")
+    repeats = ("data.eval.0", "data.train.0.environment", "eval.rewards.0")
     sections = [key for key in ROOT.walk() if key.is_section and not key.name.startswith(repeats)]
     return INTRODUCTION + "".join(map(table, sections))
 

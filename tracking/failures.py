@@ -11,7 +11,7 @@ from ..config.schema import Config
 from ..data.group import DECLINED, Failures
 
 # Without `on_failure`, a reward may fail on this share of the recent prompts' samples.
-RARE_SHARE, _FEWEST_FAILING_PROMPTS, _RECENT_PROMPTS = 0.02, 4, 1024
+RARE_SHARE, _FEWEST_FAILING_PROMPTS, RECENT_PROMPTS = 0.02, 4, 1024
 # With it, the run only stops if the reward nearly always fails.
 _NEARLY_ALWAYS, _FEWEST_PROMPTS, _LATEST_PROMPTS = 0.8, 32, 64
 _MOST_SKIPPED_ROWS = 0.25
@@ -24,14 +24,15 @@ class FailureWatch:
         """`samples` is the number of completions of each prompt."""
         self._samples = samples
         pairs = enumerate(zip(reward_names(config), config.rewards, strict=True))
-        self._keys = {name: f"rewards.{i}" for i, (name, r) in pairs if r.on_failure is None}
+        key = self._rewards_key = config.rewards_key
+        self._keys = {name: f"{key}.{i}" for i, (name, r) in pairs if r.on_failure is None}
         self._keys |= {key: key for key, e in config.environments.items() if e.on_failure is None}
         self._subjects = {key: f"{key} failed" for key in config.environments}
         self._subjects |= {
             DECLINED: "no reward gave a value",
             "environment": "the environment failed",
         }
-        self._recent = defaultdict[str, deque[int]](lambda: deque(maxlen=_RECENT_PROMPTS))
+        self._recent = defaultdict[str, deque[int]](lambda: deque(maxlen=RECENT_PROMPTS))
         self._last_error: dict[str, str] = {}
         self.declines_completions = config.rollout.group_size == 1
         """Whether rewards have given None for only some of a prompt's completions. If not, None
@@ -51,7 +52,8 @@ class FailureWatch:
             if name == DECLINED:
                 limit = RARE_SHARE if self.declines_completions else _MOST_SKIPPED_ROWS
                 advice = "If None stands for a wrong answer, say what that is worth with"
-                verdict = self._beyond(limit, name, counts, f"{advice} rewards.N.on_failure=0.")
+                advice += f" {self._rewards_key}.N.on_failure=0."
+                verdict = self._beyond(limit, name, counts, advice)
             elif name in self._keys:
                 advice = "Mend it, or say what such a completion is worth with"
                 advice += f" {self._keys[name]}.on_failure=0."

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Literal
 
-from ..data.store import Rows, prompt_text
+from ..data.store import Row, Rows, prompt_text
 from ..protocol.files import Damaged
 from ..protocol.run.attempt import Attempt
 from ..protocol.run.directory import Run
@@ -15,6 +15,15 @@ from .log import Record, Tail, backwards, from_step
 
 _RECENT_ATTEMPTS = 50
 _SAMPLE_FIELDS = ("row", "completion", "reward", "rewards")
+# An episode and an evaluation's sample are known by one field each, and have these further ones.
+_FURTHER_NAMES = {
+    "turn_rewards": ("mistakes", "conversation", "side_conversations", "cut_by"),
+    "set_key": ("evaluation", "completion_length"),
+}
+_OWN_NAMES = {
+    *_SAMPLE_FIELDS, *_FURTHER_NAMES, "step", "data_set", "details", "truncated", "advantage",
+    "flat", "images", "shadowed",
+}  # fmt: skip
 
 
 def surviving_attempts(run: Run) -> list[tuple[Attempt, float]]:
@@ -78,11 +87,37 @@ def samples(
     for record in filter(wanted, logged_samples(surviving_attempts(run), *steps)):
         if record["row"] not in range(len(rows)):
             raise Damaged(f"{run.data / 'train.index'} lacks row {record['row']} of the samples")
-        row = rows[record["row"]]
-        sample = record | {"row": row.number, "data_set": row.data_set, "prompt": row.prompt}
         if "images" in record:
-            sample["images"] = [str(run.images / name) for name in record["images"]]
-        yield sample | {name: value for name, value in row.columns.items() if name not in sample}
+            record["images"] = [str(run.images / name) for name in record["images"]]
+        yield with_row(record, rows[record["row"]])
+
+
+def with_row(record: Record, row: Row) -> Record:
+    """Join a record with its row. Columns whose names are taken go under `shadowed`."""
+    record = record | {"row": row.number, "data_set": row.data_set, "prompt": row.prompt}
+    taken, shadowed = _own_names(record) | record.keys(), {}
+    for name, value in row.columns.items():
+        if name not in taken:
+            record[name] = value
+        elif (name, value) != ("prompt", row.prompt):
+            shadowed[name] = value
+    return record | {"shadowed": shadowed} if shadowed else record
+
+
+def is_joined(record: Record) -> bool:
+    """Whether a row of a user's file is a sample that `with_row` made."""
+    return all(name in record for name in ("step", "row", "data_set", "reward", "rewards"))
+
+
+def columns_of(sample: Record) -> Record:
+    """Return the columns of the row that a sample was joined with."""
+    own = _own_names(sample)
+    return {n: v for n, v in sample.items() if n not in own} | (sample.get("shadowed") or {})
+
+
+def _own_names(sample: Record) -> set[str]:
+    """The names of the fields that such a sample may have."""
+    return _OWN_NAMES.union(*(names for mark, names in _FURTHER_NAMES.items() if mark in sample))
 
 
 def texts(sample: Record) -> tuple[str, str]:

@@ -4,7 +4,7 @@ would fail every right answer, and a bonus for format could pass a wrong one."""
 import re
 from typing import Any
 
-from ..config.references import reward_names
+from ..config.references import all_reward_names, reward_names
 from ..config.schema import Config
 
 _CHECKERS = ("math", "exact", "multiple_choice", "code")
@@ -20,8 +20,8 @@ def deciding_rewards(config: Config) -> list[str]:
     For each sample, the first of them that gave it a value decides. The order is: built-in
     checkers, the environment, names that suggest correctness, other names, turns, and style.
     """
-    if config.eval.pass_by:
-        return config.eval.pass_by
+    if named := _named(config):
+        return named
     ranked = []
     for name, reward in zip(reward_names(config), config.rewards, strict=True):
         if reward.fn in _CHECKERS:
@@ -38,7 +38,7 @@ def deciding_rewards(config: Config) -> list[str]:
 
 def has_checker(config: Config) -> bool:
     """Whether a sample that does not pass is known to be wrong, whatever the rewards' scale."""
-    return bool(config.eval.pass_by) or any(reward.fn in _CHECKERS for reward in config.rewards)
+    return bool(_named(config)) or any(reward.fn in _CHECKERS for reward in config.rewards)
 
 
 def passes(deciding: list[str], rewards: dict[str, float | None], details: dict[str, Any]) -> bool:
@@ -53,3 +53,8 @@ def passes(deciding: list[str], rewards: dict[str, float | None], details: dict[
 def reaches(reward: float | None, threshold: float) -> bool:
     """Whether a reward is at least `threshold`, allowing for rounding."""
     return reward is not None and reward >= threshold - _ROUNDING
+
+
+def _named(config: Config) -> list[str]:
+    """`eval.pass_by` may name rewards of training, of evaluation, or of both."""
+    return [name for name in config.eval.pass_by if name in all_reward_names(config)]

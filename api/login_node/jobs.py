@@ -47,20 +47,6 @@ def count_steps(config: Config, facts: Facts) -> Config:
     return config.with_derived(steps) if "trainer.steps" in config.derived else config
 
 
-def check_context(config: Config, facts: Facts) -> None:
-    """Refuse a later job whose completions would not fit behind the longest prepared prompt."""
-    for key, prompt in facts.prompts_by_set(config).items():
-        view = config.for_set(key)
-        # An episode's turns get whatever room is left.
-        is_single_turn = not config.algorithm.is_offline and not view.environment.is_on
-        new_tokens = view.rollout.max_new_tokens if is_single_turn else 0
-        if facts.context_length and prompt + new_tokens > facts.context_length:
-            raise BadInput(
-                f"{config.length_key(key)}={new_tokens} and the longest prompt's {prompt} "
-                f"tokens exceed the model's {facts.context_length} positions"
-            )
-
-
 @contextmanager
 def publishing(
     run: Run,

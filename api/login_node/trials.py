@@ -1,6 +1,7 @@
 """Trying the user's code before a job waits in the queue: loading it, and calling the rewards."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -37,13 +38,15 @@ def load_functions(config: Config) -> list[str]:
 
     Returns a warning for each function that fails here, but may load on the nodes.
     """
-    process, warnings = RewardProcess(config), []
+    processes = {key: RewardProcess(each) for key, each in config.reward_lists.items()}
     loads: dict[str, Callable[[], object]] = {}
-    for index, builtin in enumerate(builtins_of(config)):
-        if isinstance(builtin, RewardModel):
-            builtin.locate(f"rewards.{index}.args.path")  # it may be too large to load here
-        elif builtin is None or type(builtin).start is not Builtin.start:  # it has work to do
-            loads[f"rewards.{index}.fn"] = partial(process.load, index)
+    for name, each in config.reward_lists.items():
+        for index, builtin in enumerate(builtins_of(each)):
+            if isinstance(builtin, RewardModel):
+                builtin.locate(f"{name}.{index}.args.path")  # it may be too large to load here
+            elif builtin is None or type(builtin).start is not Builtin.start:  # it has work to do
+                loads[f"{name}.{index}.fn"] = partial(processes[name].load, index)
+    process, warnings = processes[config.rewards_key], []
     for key, reference in node_functions(config).items():
         if key not in episode_functions(config):
             loads.setdefault(key, partial(process.import_function, reference))
@@ -55,7 +58,8 @@ def load_functions(config: Config) -> list[str]:
                 problem = f"{key}: cannot load {flatten(config)[key]}:\n{failure}"
                 warnings.append(_refuse_unless_nodes_differ(config, key, problem))
     finally:
-        process.kill()
+        for process in processes.values():
+            process.kill()
     try:
         close_hosts(start_hosts(config))
     except BadInput as error:
@@ -78,6 +82,14 @@ def try_rewards(config: Config, prepared: Path) -> list[str]:
     """Call each of the user's rewards and servers once for each data set. Returns warnings."""
     if config.algorithm.is_offline:
         return []
+    rows = defaultdict[str, list[Row]](list)
+    for row in first_rows(prepared, 1):
+        for key in dict.fromkeys(use.rewards_key for use in config.uses_of(row.set_key)):
+            rows[key].append(row)
+    return [text for key in rows for text in _try_on(config.reward_lists[key], rows[key])]
+
+
+def _try_on(config: Config, rows: list[Row]) -> list[str]:
     rewards = [  # a server may only be up once the job runs
         replace(reward, timeout_seconds=min(reward.timeout_seconds, _TRIAL_SECONDS))
         for reward in config.rewards
@@ -86,7 +98,7 @@ def try_rewards(config: Config, prepared: Path) -> list[str]:
     quick = replace(config, rewards=rewards)
     pool, size, warnings = RewardPool(quick, 1), config.rollout.group_size, []
     try:
-        for row in first_rows(prepared, 1):
+        for row in rows:
             batch = Batch(row, [MADE_UP_COMPLETION] * size, [row.token_ids[-1:]] * size)
             scores = pool.submit(batch).result()
             for reward, name in zip(quick.rewards, scores.parts, strict=True):

@@ -156,7 +156,8 @@ def _changes(work: Workload, hardware: Hardware, is_new_run: bool) -> Iterator[l
         most = more[-1] if more else {}
         counts = [n for n in _NODES if n > placement.trainer_nodes and placement.ranks]
         yield more + [most | dict.fromkeys(keys, n) for n in counts]
-    lengths = {key: config.value(key) for key in map(config.length_key, config.for_sets())}
+    limits = (use.length_key(key) for key in config.for_sets() for use in config.uses_of(key))
+    lengths = {key: config.value(key) for key in limits}
     if not config.algorithm.is_offline and (longest := max(lengths.values())) >= 1024:
         shorter = (longest * eighths // 8 for eighths in (7, 6, 4, 2))
         yield [{key: most for key, now in lengths.items() if now > most} for most in shorter]

@@ -55,7 +55,8 @@ def one_sequence(work: Workload, size: int) -> int:
     needs = work.cache_needs(size)
     if work.engine.batches_continuously:
         return needs.least
-    return work.config.rollout.group_size * needs.longest_sequence  # it decodes a group at a time
+    samples = max(work.config.rollout.group_size, work.config.eval.samples)
+    return samples * needs.longest_sequence  # it decodes a group at a time
 
 
 def full_cache(work: Workload, plan: WorkerPlan) -> float:
@@ -95,7 +96,7 @@ def _plan(work: Workload, size: int, cache: int, sleeps: bool) -> WorkerPlan:
     # Tensor parallelism splits only one of an adapter's two factors, and not always the larger.
     adapters = work.weights.served_parameters(shape) * work.itemsize
     weights = model_bytes(work) / size + adapters
-    prefill = min(buffers.PREFILL_TOKENS, sequences * work.longest)
+    prefill = min(buffers.PREFILL_TOKENS, sequences * work.longest_generated)
     widths = max(_prefill_width(shape, layer, size) for layer in shape.kinds)
     if work.weights.adapts_experts(shape):  # their outputs in float32, and the adapter's change
         chosen = max(layer.experts_per_token for layer in shape.kinds)
@@ -131,7 +132,9 @@ def _plan(work: Workload, size: int, cache: int, sleeps: bool) -> WorkerPlan:
     is_counted = is_paged and (work.facts.mixers or work.facts.cached_per_token)
     return WorkerPlan(
         cache_bytes=cache,
-        cache_tokens=cache * work.longest // needs.longest_sequence if is_counted else None,
+        cache_tokens=cache * work.longest_generated // needs.longest_sequence
+        if is_counted
+        else None,
         sequences=needs.sequences(cache, sequences) if is_paged else sequences,
         tensor_parallel=size,
         sleeps=sleeps,

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ...config.errors import BadInput
 from ...config.schema import Config, Degrees
-from ...models.checks import longest_sequence
+from ...models.checks import longest_generated, longest_sequence
 from ...models.families import shows_images
 from ...models.families.mixers import Mixer, with_drafter
 from ...models.files import locate_model
@@ -44,7 +44,7 @@ class Workload:
         """Raises BadInput if the model cannot be split or quantized as `rollout` asks."""
         teachers = [read_shape(locate_model(teacher.path)) for teacher in config.distill.teachers]
         reward_models: list[Shape] = []
-        for reward in config.rewards:
+        for reward in config.all_rewards.values():
             if reward.fn == "reward_model" and reward.args.get("device") != "cpu":
                 shape = read_shape(locate_model(reward.args["path"]))
                 reward_models += [shape] * (reward.processes or 1)
@@ -99,7 +99,8 @@ class Workload:
         mixers, in_fp8 = self.mixers, self.config.rollout.fp8_cache
         if drafts := self.config.mtp.drafts:
             mixers = Counter(with_drafter([*mixers.elements()], drafts))
-        return cache_needs(tuple(mixers.items()), self.longest, self.itemsize, gpus, in_fp8)
+        longest = self.longest_generated
+        return cache_needs(tuple(mixers.items()), longest, self.itemsize, gpus, in_fp8)
 
     @property
     def can_speculate(self) -> bool:
@@ -157,6 +158,11 @@ class Workload:
     def longest(self) -> int:
         """The tokens of the longest sequence."""
         return longest_sequence(self.config, self.facts)
+
+    @cached_property
+    def longest_generated(self) -> int:
+        """The same for a worker. The trainer never runs an evaluation's samples."""
+        return longest_generated(self.config, self.facts)
 
     @property
     def smallest_micro_batch(self) -> int:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from ..errors import BadInput, suggest
 from ..references import EPISODE_REWARDS, is_function
 from ..schema import POLICY_LOSSES, Config
+from ..schema.rollout import LEAST_TEMPERATURE
 
 _OFFLINE_KEYS = {
     "sft": ("aggregation",),
@@ -29,7 +30,9 @@ def check_method(config: Config) -> None:
         if not (environment := config.value(key)).is_on:
             _refuse_unused(key, replace(environment, fn=None), f"{key}.fn, tools or agent")
     for key in config.data.sources:
-        _check_data_set(config, key)
+        for use in config.uses_of(key):
+            _check_data_set(use, key)
+    check_evaluation(config)
     if config.trainer.early_backward and (setting := need_for_whole_batch(config)):
         raise BadInput(f"trainer.early_backward cannot be used with {setting}")
     if config.trainer.early_backward and config.rollout.sleep:
@@ -84,6 +87,25 @@ def _check_data_set(config: Config, key: str) -> None:
         )
 
 
+def check_evaluation(config: Config) -> None:
+    """Refuse the settings of the `eval` section that cannot work."""
+    own, temperature = config.eval, config.evaluation.rollout.temperature
+    refusals = {
+        f"eval.temperature must be 0, which is greedy, or at least {LEAST_TEMPERATURE}": (
+            0 < temperature < LEAST_TEMPERATURE
+        ),
+        f"eval.temperature=0 is greedy, so all {own.samples} samples would be the same": (
+            own.samples > 1 and not temperature
+        ),
+        "eval.max_tokens limits episodes, and there is no environment. Set eval.max_new_tokens.": (
+            own.max_tokens and not config.environments
+        ),
+    }
+    for message, applies in refusals.items():
+        if applies:
+            raise BadInput(message)
+
+
 def _changed(section: object) -> list[str]:
     """The fields of a section that differ from their defaults, apart from the method's name."""
     given, defaults = vars(section), vars(type(section)())
@@ -131,7 +153,7 @@ def _check_environment(config: Config) -> None:
         "environment.max_tokens must exceed rollout.max_new_tokens": (
             (env.max_tokens or math.inf) <= config.rollout.max_new_tokens
         ),
-        f"rewards: the names {' and '.join(EPISODE_REWARDS)} are the episode's own": (
+        f"{config.rewards_key}: the names {' and '.join(EPISODE_REWARDS)} are the episode's own": (
             any(reward.name in EPISODE_REWARDS for reward in config.rewards)
         ),
     }
@@ -169,8 +191,8 @@ def _check_online(config: Config) -> None:
         "algorithm.name=distill needs distill.teachers": (
             algorithm.name == "distill" and not distill.teachers
         ),
-        "data.eval needs rewards. One with weight 0 is only watched.": (
-            not config.has_rewards and config.data.evaluates
+        "data.eval needs rewards, such as `eval.rewards: [{fn: math}]`": (
+            not config.evaluation.has_rewards and config.data.evaluates
         ),
         "algorithm.baseline=critic and algorithm.replace_flat need rewards": (
             not config.has_rewards and (has_critic or algorithm.replace_flat)

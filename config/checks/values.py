@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 from ..durations import parse_duration
 from ..errors import BadInput, suggest
 from ..limits import LARGEST_REWARD, REWARD_RANGE
-from ..references import EPISODE_REWARDS, is_function, reward_names, user_functions
+from ..references import all_reward_names, is_function, user_functions
 from ..schema import BUILTIN_ENVIRONMENTS, BUILTIN_REWARDS, Config
 from .combinations import check_method
 
@@ -54,19 +54,19 @@ def _validate_data(config: Config) -> None:
 
 
 def _validate_rewards(config: Config) -> None:
-    _refuse_repeats("rewards", [reward.name for reward in config.rewards])
-    names = [*reward_names(config), *(EPISODE_REWARDS if config.environments else ())]
+    names = []
+    for key, each in config.reward_lists.items():
+        _refuse_repeats(key, [reward.name for reward in each.rewards])
+        names += all_reward_names(each)
     for name in config.eval.pass_by:
         if name not in names:
             raise BadInput(f"eval.pass_by: there is no reward {name!r}. {suggest(name, names)}")
-    for index, reward in enumerate(config.rewards):
+    for key, reward in config.all_rewards.items():
         if reward.fn not in BUILTIN_REWARDS and not is_function(reward.fn):
             advice = suggest(reward.fn, [*BUILTIN_REWARDS, "file.py:function"])
-            raise BadInput(f"rewards.{index}.fn: unknown reward {reward.fn!r}. {advice}")
+            raise BadInput(f"{key}.fn: unknown reward {reward.fn!r}. {advice}")
         if max(1, abs(reward.weight)) * max(1, abs(reward.on_failure or 0)) > LARGEST_REWARD:
-            raise BadInput(
-                f"rewards.{index}: weight, on_failure and their product must be {REWARD_RANGE}"
-            )
+            raise BadInput(f"{key}: weight, on_failure and their product must be {REWARD_RANGE}")
     for key, environment in config.environments.items():
         if max(abs(environment.on_failure or 0), environment.penalty) > LARGEST_REWARD:
             raise BadInput(f"{key}.on_failure and {key}.penalty must be {REWARD_RANGE}")

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from .data import Data, Model, Source
 from .environment import BUILTIN_ENVIRONMENTS, NO_ENVIRONMENT, Environment, McpServer
@@ -55,7 +55,7 @@ class Config:
     mtp: Annotated[Mtp, RESUME] = field(default_factory=Mtp)
     trainer: Annotated[Trainer, RESUME] = field(default_factory=Trainer)
     rollout: Annotated[Rollout, RESUME] = field(default_factory=Rollout)
-    eval: Annotated[Eval, RESUME] = field(default_factory=Eval)
+    eval: Annotated[Eval, RESUME | EVAL] = field(default_factory=Eval)
     checkpoint: Annotated[Checkpoint, RESUME] = field(default_factory=Checkpoint)
     cluster: Annotated[Cluster, RESUME | SCALE | EVAL | EXPORT] = field(default_factory=Cluster)
     tracking: Annotated[Tracking, RESUME] = field(default_factory=Tracking)
@@ -78,6 +78,53 @@ class Config:
         of_sets = {f"{key}.environment": s.environment for key, s in self.data.sources.items()}
         every = {"environment": self.environment} | of_sets
         return {key: environment for key, environment in every.items() if environment.is_on}
+
+    @cached_property
+    def evaluation(self) -> "EvaluationConfig":
+        """The config as an evaluation sees it: the `eval` section replaces the keys of training."""
+        own, rollout = self.eval, self.rollout
+        usual = rollout.temperature if own.samples > 1 else 0.0
+        temperature = usual if own.temperature is None else own.temperature
+        values = {
+            "rewards": own.rewards or self.rewards,
+            "rollout.temperature": temperature,
+            "rollout.top_p": (own.top_p or rollout.top_p) if temperature else 1.0,
+            "rollout.top_k": (own.top_k or rollout.top_k) if temperature else None,
+            "rollout.router_replay": False,
+            "algorithm.score_centering": 0,
+        }
+        values |= {
+            f"{key}.max_tokens": own.max_tokens for key in self.environments if own.max_tokens
+        }
+        sections = {name: getattr(self, name) for name in Config.__annotations__}
+        return EvaluationConfig(**sections).with_values(values)
+
+    def uses_of(self, set_key: str) -> list["Config"]:
+        """The configs under which a data set's rows are sampled: this one, `evaluation` or both."""
+        if set_key.startswith("data.eval."):
+            return [self.evaluation]
+        return [self, self.evaluation] if self.data.eval_fraction else [self]
+
+    @property
+    def samples_per_prompt(self) -> int:
+        return self.rollout.group_size
+
+    @property
+    def rewards_key(self) -> str:
+        """The key under which the user has `rewards`."""
+        return "rewards"
+
+    @property
+    def reward_lists(self) -> dict[str, "Config"]:
+        """By `rewards_key`, this config, and `evaluation` if that has rewards of its own."""
+        own = {"eval.rewards": self.evaluation} if self.eval.rewards else {}
+        return {self.rewards_key: self} | own
+
+    @property
+    def all_rewards(self) -> dict[str, Reward]:
+        """The rewards of training and of evaluation, by keys such as `eval.rewards.0`."""
+        lists = self.reward_lists.items()
+        return {f"{key}.{i}": each for key, c in lists for i, each in enumerate(c.rewards)}
 
     def for_set(self, key: str) -> "Config":
         """The config as the data set at `key` sees it, which is a row's `set_key`.
@@ -130,7 +177,7 @@ class Config:
             node = node[int(name)] if isinstance(node, list) else getattr(node, name)
         return node
 
-    def with_values(self, values: Mapping[str, Any]) -> "Config":
+    def with_values(self, values: Mapping[str, Any]) -> Self:
         """A copy with other values under some dotted keys, as in `{"rewards.0.weight": 2.0}`.
 
         A key may name a whole section. The values are not validated.
@@ -143,6 +190,31 @@ class Config:
     def with_derived(self, values: Mapping[str, Any]) -> "Config":
         """Like `with_values`, for keys that the user left unset. `derived` records them."""
         return replace(self.with_values(values), derived={**self.derived, **values})
+
+
+class EvaluationConfig(Config):
+    """What `Config.evaluation` gives. Its messages name the keys of `eval` where those apply."""
+
+    def uses_of(self, set_key: str) -> list[Config]:
+        return [self]
+
+    @property
+    def samples_per_prompt(self) -> int:
+        return self.eval.samples
+
+    @property
+    def rewards_key(self) -> str:
+        return "eval.rewards" if self.eval.rewards else "rewards"
+
+    def length_key(self, set_key: str) -> str:
+        key = super().length_key(set_key)
+        is_replaced = self.eval.max_new_tokens and not key.startswith("data.eval.")
+        return "eval.max_new_tokens" if is_replaced else key
+
+    def in_terms_of(self, set_key: str, text: str) -> str:
+        if self.eval.max_tokens:
+            text = text.replace("environment.max_tokens", "eval.max_tokens")
+        return super().in_terms_of(set_key, text)
 
 
 ROOT = Key("", Config)

@@ -65,7 +65,7 @@ class Data:
     train: list[Source] = field(default_factory=list)
     """What to train on: a path, a data set with the keys below, or a list of either."""
     eval: Annotated[list[Source], EVAL] = field(default_factory=list)
-    """Held-out prompts in the same form, answered greedily and scored by the same rewards."""
+    """Held-out prompts in the same form, for [evaluation](evaluation.md)."""
     eval_fraction: Annotated[float, Bounds(ge=0, lt=1)] = 0.0
     """The share of `data.train` to hold out for evaluation."""
     transform: Annotated[str | None, EVAL] = None

@@ -8,8 +8,10 @@ from typing import Annotated, Literal
 
 from ..limits import SAMPLES_PER_PROMPT
 from .keys import EVAL, NODES, PER_NODE, RESUME, SCALE, TOKENS, Bounds
+from .rewards import Reward
 
-_TEMPERATURES = Bounds(ge=0.01, why="vLLM would raise a lower one to that.")
+LEAST_TEMPERATURE = 0.01
+_TEMPERATURES = Bounds(ge=LEAST_TEMPERATURE, why="vLLM would raise a lower one to that.")
 _TOP_KS = Bounds(ge=2, le=1024, why="Each token stores that many ids, and one has no gradient.")
 _TOP_K_FOR_TOP_P = 64
 _SHARE_OF_GPU = Bounds(gt=0, lt=1, why="It is a share of the GPU.")
@@ -66,10 +68,25 @@ class Rollout:
 
 @dataclass(frozen=True)
 class Eval:
-    """Evaluation during training."""
+    """How held-out prompts are answered and scored, during training and by `eval`."""
 
-    every_steps: Annotated[int, Bounds(ge=1)] = 50
+    every_steps: Annotated[int, Bounds(ge=1), RESUME] = 50
     """Steps between evaluations. There is always one before the first update and at the end."""
-    pass_by: Annotated[list[str], RESUME | EVAL] = field(default_factory=list)
+    samples: Annotated[int, Bounds(ge=1, le=SAMPLES_PER_PROMPT)] = 1
+    """Completions or episodes per prompt."""
+    temperature: Annotated[float | None, Bounds(ge=0)] = None
+    """0 is greedy. Default: 0 for a single sample, and else `rollout.temperature`."""
+    top_p: Annotated[float | None, Bounds(gt=0, le=1)] = None
+    """Replaces `rollout.top_p`."""
+    top_k: Annotated[int | None, _TOP_KS] = None
+    """Replaces `rollout.top_k`."""
+    max_new_tokens: Annotated[int | None, TOKENS] = None
+    """Replaces `rollout.max_new_tokens` and the training sets' own limits. That of an evaluation
+    set comes first."""
+    max_tokens: Annotated[int | None, Bounds(ge=2)] = None
+    """Replaces `environment.max_tokens`, the longest conversation, in every environment."""
+    rewards: list[Reward] = field(default_factory=list)
+    """Replaces `rewards`, and has the same keys."""
+    pass_by: list[str] = field(default_factory=list)
     """The name of the reward that says right or wrong for pass@k, or several for a mixture.
     Default: [the likeliest](rewards.md#right-or-wrong)."""

@@ -13,6 +13,7 @@ from ...config.limits import COLUMNS
 from ...config.schema import Config
 from ...models import files as model_files
 from ...models.checks import (
+    check_context,
     check_method_fits,
     check_teachers,
     episode_limit,
@@ -147,6 +148,7 @@ def prepare(
         mixers=[asdict(mixer) for mixer in family_of(model_config).mixers],
         longest_prompts=longest if len(config.data.sources) > 1 else {},
     )
+    check_context(config, facts)  # an evaluation's own lengths have no say in which rows stay
     teachers = check_teachers(config, tokenizer, model_config, longest_sequence(config, facts))
     return tokenizer, replace(facts, teacher_parameters=teachers), config
 

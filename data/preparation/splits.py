@@ -28,6 +28,11 @@ def identity(row: Row) -> tuple[int, int]:
     return _hash(str(_plainest(asked))), _hash(whole)
 
 
+def row_id(row: Row) -> str:
+    """Name a row by its columns and images, whatever its place, its template or the model."""
+    return f"{identity(row)[1]:016x}"
+
+
 @dataclass
 class StoredSet:
     """One data set's stored rows, and which of them leave its split.

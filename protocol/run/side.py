@@ -108,9 +108,11 @@ class Order:
     pass_by: list[str] | None = None
     """The rewards that decide a pass. With None, the sum is compared with the threshold."""
     longest_prompts: dict[str, int] = field(default_factory=dict)
-    """As in `Facts`."""
+    """As in `Facts`, for the data sets that are evaluated."""
     top_p: float = 1.0
     top_k: int | None = None
+    split: str = "eval"
+    """Whose prepared rows are answered: those of `eval`, or those of `train`."""
 
 
 class SideFolder:
@@ -198,6 +200,9 @@ class SideFolder:
 
     def samples(self, step: int) -> Path:
         return self.folder / f"samples-{step:06}.jsonl"
+
+    def pass_rates(self, step: int) -> Path:
+        return self.folder / f"pass-rates-{step:06}.jsonl"
 
     def scores_path(self, step: int) -> Path:
         return self.folder / f"scores-{step:06}.json"

@@ -38,13 +38,13 @@ class EpisodeProducer(CompletionProducer):
     The rows of a data set without an environment get plain completions from the same engine."""
 
     def __init__(
-        self, config: Config, run: Run, data: Path, engine: TokenGenerator, eval_samples: int = 1
+        self, config: Config, run: Run, data: Path, engine: TokenGenerator, evaluated: str
     ) -> None:
-        super().__init__(config, run, data, engine, eval_samples)
+        super().__init__(config, run, data, engine, evaluated)
         self._run, self._hosts = run, start_hosts(config)
         """The hosts are by data set, and those with the same environment share one."""
-        self._prompters: dict[tuple[EpisodeHost, int], Prompter] = {}
-        """By environment and limit on new tokens, since many data sets may have the same."""
+        self._prompters: dict[tuple[EpisodeHost, int, int | None], Prompter] = {}
+        """By environment and limits on tokens, since many data sets may have the same."""
         self._queues = {host: _Queue(host) for host in self._hosts.values()}
         self._running: dict[EpisodeProcess, Episode] = {}
         self._results: dict[Problem, dict[int, EpisodeResult]] = defaultdict(dict)
@@ -63,8 +63,9 @@ class EpisodeProducer(CompletionProducer):
     def _add(self, problem: Problem) -> None:
         if (key := problem.row.set_key) not in self._hosts:
             return super()._add(problem)
-        view = self._config.for_set(key)
-        if (kind := (self._hosts[key], view.rollout.max_new_tokens)) not in self._prompters:
+        view = self._config_for(problem.block).for_set(key)
+        kind = self._hosts[key], view.rollout.max_new_tokens, view.environment.max_tokens
+        if kind not in self._prompters:
             self._prompters[kind] = Prompter(view, self._run, self._tokenizer)
         pictures = {picture.name: picture for picture in problem.pictures}
         # A whole group has one seed, so that it compares like with like.
@@ -99,8 +100,9 @@ class EpisodeProducer(CompletionProducer):
     def _group(self, answered: Answered[Any], scores: Scores) -> Group:
         if (key := answered.problem.row.set_key) not in self._hosts:
             return super()._group(answered, scores)
-        group = make_group(answered.problem, answered.answers, scores, self._config.for_set(key))
-        return _in_terms_of(self._config, key, group)
+        config = self._config_for(answered.problem.block)
+        group = make_group(answered.problem, answered.answers, scores, config.for_set(key))
+        return _in_terms_of(config, key, group)
 
     def _start_episodes(self, queue: _Queue) -> None:
         while queue.waiting and queue.running < queue.host.settings.concurrency:

@@ -71,6 +71,7 @@ class Stage:
             "data": {"train": "rows.jsonl", "eval": "rows.jsonl"},
         }
         base |= {"trainer": {"dtype": "float32"}, "rollout": {"max_new_tokens": 120}}
+        base |= {"eval": {"samples": 2}}
         (folder / "config.yaml").write_text(json.dumps(base))
         settings = [each.replace("own.py", f"{folder}/own.py") for each in overrides]
         self.config, self.model, self.rows = (
@@ -91,14 +92,15 @@ class Stage:
         self.engine._load(read_tensors(model).items())
         with patch.dict("os.environ", OMP_NUM_THREADS="1"):
             run = SimpleNamespace(model=model, facts=facts)
-            self.producer = make_producer(self.config, run, data, self.engine, eval_samples=2)
+            self.producer = make_producer(self.config, run, data, self.engine)
         self.prompts, self.sampled = [], []
 
     def __enter__(self):
         return self
 
     def __exit__(self, *error):
-        self.producer._rewards.close()
+        for pool in self.producer._rewards.values():
+            pool.close()
         close_hosts(getattr(self.producer, "_hosts", {}))
 
     @property

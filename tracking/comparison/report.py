@@ -12,7 +12,7 @@ from .differences import differences
 from .evaluations import EvaluationLog
 from .settings import differing, digest, settings_of
 
-_SCORING_KEYS = ("rewards.", "environment.", "code of ")
+_SCORING_KEYS = ("rewards.", "environment.", "eval.", "code of ")
 _UNRECORDED = (
     "each prompt's reward is not on record, so it cannot be paired. An earlier slurmrl evaluated "
     "it, or its evaluations.jsonl is lost"

@@ -48,11 +48,14 @@ class Planner:
         self._skips = algorithm.loss in POLICY_LOSSES and not (others or config.distill.teachers)
         self.extreme_advantages = 0
         """In the last plan, the samples whose advantage from the user's function was set to 0."""
+        self.advantages: list[list[float]] = []
+        """In the last plan, the mean over each scored sample's tokens, by group."""
 
     def plan(self, groups: list[Group], step: int) -> list[Update]:
         algorithm = self._algorithm
         groups = [group for group in groups if group.scored]
         trees = self._with_advantages(groups)
+        self.advantages = [[float(np.mean(c.advantage)) for c in t.completions] for t in trees]
         if algorithm.mask_truncated:
             for tree, group in zip(trees, groups, strict=True):
                 pairs = zip(tree.completions, group.scored, strict=True)

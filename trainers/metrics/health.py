@@ -55,7 +55,7 @@ class Health:
 
     def check_evaluation(self, step: int, outcomes: list[Outcome]) -> bool:
         """Return whether the evaluation's mean can be trusted."""
-        watch = FailureWatch(self._config, samples=1)
+        watch = FailureWatch(self._config.evaluation, self._config.eval.samples)
         watch.declines_completions = self._failures.declines_completions
         for outcome in outcomes:
             watch.add(Failures.of(outcome))

@@ -155,8 +155,9 @@ class RolloutSource(BatchSource):
     def _open_evaluation(self) -> None:
         if self._evaluations.pending and not self._is_evaluating:
             (step, weights), rows = self._evaluations.pending[0], self._evaluations.rows
-            # An evaluation has one sample a row, so this block is as much work as a training one.
-            largest = max(self._per_worker(self._prompts) * self._config.rollout.group_size, 64)
+            # A block has at most as many samples as a worker makes for one step.
+            samples = max(self._per_worker(self._prompts) * self._config.rollout.group_size, 64)
+            largest = max(1, samples // self._config.eval.samples)
             self.board.open_evaluation(step, weights, rows, min(self._per_worker(rows), largest))
             self._is_evaluating = True
 

@@ -1,15 +1,15 @@
 """The text kind for online methods: outcomes hold groups of scored completions."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ...config.schema import Config
-from ...data.group import FLAT, Failures, Group, Sample, SampleStatus
+from ...data.group import FLAT, Failures, Group, GroupScores, Sample, SampleStatus
 from ...models.images import image_names
 from ...protocol.exchange.tickets import Outcome
 from ...tracking.log import Record
@@ -32,15 +32,22 @@ class _Examples(NamedTuple):
     of_plan: Record
     """The metrics that planning adds."""
 
+    @property
+    def tickets(self) -> list[int]:
+        """Those of `groups`."""
+        return [outcome.ticket for outcome in self.outcomes if outcome.dropped is None]
+
 
 class TextRollouts(TextKind):
     """Plans with `Planner`, and reports rewards, lengths and staleness."""
 
     def __init__(self, config: Config, ranks: RankGroup, recorder: Recorder) -> None:
         super().__init__(config, ranks, recorder)
-        self._planner, self._deciding = Planner(config, self.annotate), deciding_rewards(config)
+        self._planner = Planner(config, self.annotate)
         self._curves = defaultdict[str, set[str]](set)
         """By reward, the fields that have a curve."""
+        self._advantages: dict[int, list[float]] = {}
+        """By ticket, until its step is recorded. A step may be planned in several parts."""
 
     def check(self, step: int, items: list[Outcome]) -> None:
         self.recorder.health.check_batch(step, items)
@@ -50,6 +57,7 @@ class TextRollouts(TextKind):
 
     def plan(self, step: int, examples: _Examples) -> list[ShardedUpdate]:
         updates = self._planner.plan(examples.groups, step)
+        self._advantages |= zip(examples.tickets, self._planner.advantages, strict=True)
         if self.config.algorithm.advantage:
             examples.of_plan["extreme_advantages"] = self._planner.extreme_advantages
         return [self.shard(update) for update in updates]
@@ -62,7 +70,7 @@ class TextRollouts(TextKind):
         replaced = _groups(outcomes, dropped=FLAT)
         row = {
             **self._mean_rewards("reward", [*groups, *replaced]),
-            **_pass_rates([*groups, *replaced], self._deciding),
+            **_pass_rates("pass_at", [*groups, *replaced], self.config),
             **_failure_counts(outcomes),
             **_episode_metrics(samples),
             **_metrics_by_set(groups),
@@ -81,7 +89,8 @@ class TextRollouts(TextKind):
             "dropped_prompts": len(outcomes) - len(groups) - len(replaced),
             "replaced_prompts": len(replaced),
         }
-        self.recorder.samples(self._logged_samples(step, groups))
+        advantages = [self._advantages.pop(ticket) for ticket in examples.tickets]
+        self.recorder.samples(self._logged_samples(step, groups, advantages))
         self.recorder.step(step, row)
         self.recorder.health.check_step({"step": step, **row})
 
@@ -92,13 +101,20 @@ class TextRollouts(TextKind):
         if dropped := [outcome.dropped for outcome in outcomes if outcome.dropped is not None]:
             warning = f"evaluation leaves out {len(dropped)} prompts: {dropped[0]}"
             self.recorder.warn(warning, "evaluation")
-        groups = _groups(outcomes, dropped=None)
-        # An evaluation has one sample a row.
-        by_row = {g.row: s.reward for g in groups for s in g.samples if s.reward is not None}
+        groups = [GroupScores.from_outcome(each) for each in outcomes if each.dropped is None]
+        by_row = {group.row: fmean(sample.reward for sample in group.scored) for group in groups}
         self.recorder.prompt_rewards(step, by_row)
-        return self._mean_rewards("eval_reward", groups) | {"eval_dropped_prompts": len(dropped)}
+        metrics = self._mean_rewards("eval_reward", groups) | {"eval_dropped_prompts": len(dropped)}
+        if not (samples := [sample for group in groups for sample in group.scored]):
+            return metrics
+        return metrics | {
+            "eval_reward": fmean(by_row.values()),  # a prompt that lost a sample counts in full
+            **_pass_rates("eval_pass_at", groups, self.config.evaluation),
+            "eval_completion_length": fmean(sample.tokens for sample in samples),
+            "eval_truncated_share": fmean(sample.truncated for sample in samples),
+        }
 
-    def _mean_rewards(self, prefix: str, groups: list[Group]) -> Record:
+    def _mean_rewards(self, prefix: str, groups: Sequence[Group | GroupScores]) -> Record:
         """Average the total reward, each of its parts, and the total on each part of the data."""
         columns: dict[str, list[float]] = {prefix: []}
         for group in groups:
@@ -124,22 +140,20 @@ class TextRollouts(TextKind):
             )
         return field in known
 
-    def _logged_samples(self, step: int, groups: list[Group]) -> Iterator[Record]:
+    def _logged_samples(
+        self, step: int, groups: list[Group], advantages: list[list[float]]
+    ) -> Iterator[Record]:
         """This is lazy, so that images are kept only for the samples that the log takes."""
-        for group in groups:
-            for sample in group.scored:
-                fields: dict[str, Any] = {"reward": sample.reward, "rewards": sample.rewards}
-                if sample.details:
-                    fields["details"] = sample.details
-                if sample.status is SampleStatus.TRUNCATED:
-                    fields["truncated"] = True
-                fields |= sample.episode_fields
+        for group, of_group in zip(groups, advantages, strict=True):
+            is_flat = group.is_flat
+            for sample, advantage in zip(group.scored, of_group, strict=True):
+                fields = sample.record | {"advantage": advantage, "flat": is_flat}
                 if names := _images_of(sample, group):
                     fields["images"] = names
                 for picture in group.pictures:
                     if picture.name in names:
                         self.recorder.image(picture.name, picture.content)
-                yield {"step": step, "row": group.row, "completion": sample.text, **fields}
+                yield {"step": step, "row": group.row, **fields}
 
 
 def _groups(outcomes: list[Outcome], dropped: str | None) -> list[Group]:
@@ -154,14 +168,12 @@ def _images_of(sample: Sample, group: Group) -> list[str]:
     return list(dict.fromkeys(name for messages in conversations for name in image_names(messages)))
 
 
-def _pass_rates(groups: list[Group], deciding: list[str]) -> dict[str, float]:
+def _pass_rates(prefix: str, groups: Sequence[Group | GroupScores], config: Config) -> Record:
     """Estimate pass@k for each power of two up to the groups' size."""
-    counts = [
-        (len(group.samples), sum(passes(deciding, s.rewards, s.details) for s in group.scored))
-        for group in groups
-    ]
-    ks = [1 << power for power in range(min(size for size, _ in counts).bit_length())]
-    return {f"pass_at_{k}": fmean(pass_at_k(*count, k) for count in counts) for k in ks}
+    deciding, size = deciding_rewards(config), config.samples_per_prompt
+    counts = [sum(passes(deciding, s.rewards, s.details) for s in g.scored) for g in groups]
+    ks = [1 << power for power in range(size.bit_length())]
+    return {f"{prefix}_{k}": fmean(pass_at_k(size, count, k) for count in counts) for k in ks}
 
 
 def _failure_counts(outcomes: list[Outcome]) -> dict[str, int]:

@@ -20,7 +20,7 @@ from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 from ....config.buffers import PREFILL_TOKENS
 from ....config.errors import Fatal
 from ....config.schema import Config
-from ....models.checks import longest_sequence
+from ....models.checks import longest_generated
 from ....models.families import family_of
 from ....models.tensors.headers import read_quantization
 from ....models.trained_weights import trained_weights
@@ -270,7 +270,7 @@ def _settings(
     span: WorkerNode | None,
 ) -> Any:
     """Returns vLLM's `VllmConfig`."""
-    length, has_vision = longest_sequence(config, facts), bool(vision_of_run(config, model))
+    length, has_vision = longest_generated(config, facts), bool(vision_of_run(config, model))
     prefill = PREFILL_TOKENS if has_vision else min(PREFILL_TOKENS, plan.sequences * length)
     arguments = EngineArgs(
         model=str(model),

@@ -8,7 +8,6 @@ import pytest
 import tiny_chat
 from playing import Stage, call
 
-from slurmrl.api.login_node.jobs import check_context
 from slurmrl.config.errors import BadInput
 from slurmrl.config.load import dump_config, load_config, load_saved
 from slurmrl.config.references import frozen_references
@@ -16,7 +15,7 @@ from slurmrl.config.schema import LaterJob, may_change
 from slurmrl.config.secrets import refuse_secrets
 from slurmrl.data.group import Failures
 from slurmrl.data.store import Rows
-from slurmrl.models.checks import longest_sequence
+from slurmrl.models.checks import check_context, longest_sequence
 from slurmrl.tracking.failures import FailureWatch
 from slurmrl.trainers.algorithms.updates import Planner
 

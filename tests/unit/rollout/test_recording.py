@@ -86,10 +86,10 @@ def test_an_agent_that_forks_and_starts_afresh_gets_the_runs_top_p(tmp_path, mix
     with Stage(tmp_path, mixture, [{"prompt": "go"}], *options, code=AGENT) as stage:
         sampled = stage.producer._problem(Block(0, "evaluate", 0, 1, 0), 0)
         assert not sampled.records_experts and (sampled.top_k, sampled.top_p) == (64, 0.9)
-        stage.producer._eval_samples = 1
+        stage.producer._config = stage.config.with_values({"eval.samples": 1})
         greedy = stage.producer._problem(Block(0, "evaluate", 0, 1, 0), 0)
         assert (greedy.temperature, greedy.top_k, greedy.top_p) == (0, 0, 1)
-        stage.producer._eval_samples = 2
+        stage.producer._config = stage.config
         group = assert_replays(stage, None, branches=3)
     assert 5 < (group.samples[0].extras[KEPT] >= 0).sum(1).mean() < 64
 
