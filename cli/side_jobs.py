@@ -32,7 +32,9 @@ def evaluate(
     ] = None,
     samples: Annotated[
         int | None,
-        typer.Option(min=1, metavar="N", help="Per prompt. One is greedy. Default: the largest k."),
+        typer.Option(
+            min=1, metavar="N", help="Per prompt. Default: eval.samples, or the largest k."
+        ),
     ] = None,
     k: Annotated[
         str | None,

@@ -83,8 +83,8 @@ def _gpus_of_a_worker(run: Run, config: Config) -> int:
     ran_with = run.memory_plan(run.submissions()[-1])
     like_the_runs = Hardware(ran_with.gpu_bytes if ran_with else None)
     for gpus in (1, 2, 4, 8):
-        values = {"rewards": [], "eval.rewards": [], "cluster.gpus_per_node": gpus}
-        trial = for_generating(config).with_values(values).evaluation
+        trial = for_generating(config).with_values({"cluster.gpus_per_node": gpus})
+        trial = trial.with_values({"rewards": [], "eval.rewards": []}).evaluation
         placement = make_extra_plan(trial)
         hardware = expected_hardware(trial, placement) or like_the_runs
         if plans(Workload.read(trial, run.facts, placement, run.model), hardware):

@@ -65,7 +65,8 @@ class EvaluationResults:
 
     def conclude(self) -> None:
         """Write the pass rates, and then the scores, which mark the task as done."""
-        prompts, by_reward, by_set = [], defaultdict(list), defaultdict(list)
+        by_reward, by_set = (defaultdict[str, list[float]](list) for _ in range(2))
+        prompts: list[Record] = []
         rewards: list[list[float | None]] = []
         draft = (path := self._side.pass_rates(self._step)).with_suffix(".partial")
         with draft.open("w") as file:
