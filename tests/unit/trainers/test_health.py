@@ -140,8 +140,10 @@ def test_the_reward_that_says_right_or_wrong(rewards, decides):
     pairs = [each if isinstance(each, tuple) else (each, 1) for each in rewards]
     config = Config(rewards=[Reward(fn, weight=weight) for fn, weight in pairs])
     assert deciding_rewards(config)[0] == decides
-    config = config.with_values({"eval": Eval(pass_by=["mine"])})
-    assert deciding_rewards(config) == ["mine"]
+    other = deciding_rewards(config)[-1]
+    own = Eval(rewards=[Reward("f.py:mine")], pass_by=["mine", other])
+    config = config.with_values({"eval": own})
+    assert (deciding_rewards(config), deciding_rewards(config.evaluation)) == ([other], ["mine"])
 
 
 def test_each_sample_is_judged_by_a_reward_that_applies_to_it():
