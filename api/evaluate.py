@@ -30,14 +30,7 @@ from .login_node.preparation import Trial, prepare_in_child
 from .login_node.sources import UserCode, data_sources, keep_private
 
 _SPLITS = ("eval", "train")
-# The keys of training, and those that replace them in an evaluation.
-_REPLACED_BY = {
-    "rewards": "eval.rewards",
-    **{
-        f"rollout.{name}": f"eval.{name}"
-        for name in ("temperature", "top_p", "top_k", "max_new_tokens")
-    },
-}
+_SAMPLING = ("temperature", "top_p", "top_k")
 
 
 def evaluate(
@@ -55,18 +48,19 @@ def evaluate(
     that is more. With a `threshold`, a sample passes by its summed reward. The split `train` has
     the prompts that the run trains on.
     """
-    _check_request(samples, ks, threshold, split)
+    check_request(samples, ks, threshold, split)
     overrides = [*overrides, f"eval.samples={samples}"] if samples else overrides
     config, given = side_jobs.configure(run, LaterJob.EVAL, overrides)
     config = _with_samples_for(ks, config, given)
-    _refuse_unused(config, given)
+    refuse_replaced(config, given)
+    _refuse_if_greedy(config, given)
     needs_new_rows = config.algorithm.is_offline or any(key.startswith("data") for key in given)
     if needs_new_rows and split == "train":
         raise BadInput(
             "--split train takes an RL run's prompts as they were prepared. To read them "
             "otherwise, name them: data.eval=FILE"
         )
-    config = _for_evaluating(config, given, split)
+    config = for_evaluating(config, given, split)
     side_jobs.choose_checkpoints(run, steps, "--steps")  # to refuse a mistake before slow work
     repair.ensure_code(run)
     repair.ensure_data(run)
@@ -135,12 +129,14 @@ def report(side: SideFolder, wait: bool = False) -> dict[str, Any]:
     order = {name: value for name, value in vars(side.order()).items() if "longest" not in name}
     identity = {"number": side.number, "state": state, "job_id": SideJob(side.folder).job_id}
     places = {"run_dir": str(side.run.root), "folder": str(side.folder)}
+    identity["model"] = side.run.facts.model_source
     return {**identity, **places, **order, "checkpoints": checkpoints}
 
 
-def _check_request(
+def check_request(
     samples: int | None, ks: Sequence[int], threshold: float | None, split: str
 ) -> None:
+    """Refuse the arguments of `evaluate` that no run could take."""
     if threshold is not None and not math.isfinite(threshold):
         raise BadInput("--threshold must be finite")
     counts = [*ks, 1 if samples is None else samples]
@@ -160,29 +156,28 @@ def _with_samples_for(ks: Sequence[int], config: Config, given: set[str]) -> Con
     return config
 
 
-def _refuse_unused(config: Config, given: set[str]) -> None:
+def refuse_replaced(config: Config, given: set[str]) -> None:
     """Refuse an override that would change nothing, since the user would believe that it had."""
-    for key, own in _REPLACED_BY.items():
-        if config.value(own) not in (None, []) and any(name.startswith(key) for name in given):
-            raise BadInput(f"{own} replaces {key} in an evaluation. Set {own} instead.")
-    for key in (
-        "rollout.temperature",
-        "rollout.top_p",
-        "rollout.top_k",
-        "eval.top_p",
-        "eval.top_k",
-    ):
-        if key in given and config.value(key) and not config.evaluation.rollout.temperature:
+    for name in ("rewards", *(f"rollout.{name}" for name in (*_SAMPLING, "max_new_tokens"))):
+        own = f"eval.{name.removeprefix('rollout.')}"
+        if config.value(own) not in (None, []) and any(key.startswith(name) for key in given):
+            raise BadInput(f"{own} replaces {name} in an evaluation. Set {own} instead.")
+
+
+def _refuse_if_greedy(config: Config, given: set[str]) -> None:
+    keys = {f"{section}.{name}" for section in ("rollout", "eval") for name in _SAMPLING}
+    for key in () if config.evaluation.rollout.temperature else sorted(keys & given):
+        if config.value(key):
             advice = "add --samples N or set eval.temperature"
             raise BadInput(f"a single sample is greedy. For {key}, {advice}.")
 
 
-def _for_evaluating(config: Config, given: set[str], split: str) -> Config:
+def for_evaluating(config: Config, given: set[str], split: str) -> Config:
     """Turn a training config into one that only generates and scores, or refuse it."""
     if config.algorithm.name == "reward_model":
         raise BadInput("a reward model generates nothing. Its eval_accuracy is in `metrics`.")
     if not config.evaluation.has_rewards:
-        raise BadInput("the run has no rewards. Name some, as in 'rewards=[math]'")
+        raise BadInput("there are no rewards. Name some, as in 'rewards=[math]'")
     # Prompts that the user names replace the held-out rows. An offline run's cannot be used:
     # read as prompts, its data would hold out other rows than it did in training.
     names_prompts = config.data.eval and any(key.startswith("data.eval") for key in given)
@@ -191,7 +186,7 @@ def _for_evaluating(config: Config, given: set[str], split: str) -> Config:
     if split == "eval" and not config.data.evaluates:
         raise BadInput("there is no data.eval. Name the prompts: data.eval=FILE, or --split train")
     if split == "train" and not config.data.train:
-        raise BadInput("--split train: there is no data.train")
+        raise BadInput("--split train needs the data.train of a method with rollouts")
     values = {"trainer.lr_scales": {}, "rollout.group_size": max(2, config.rollout.group_size)}
     return side_jobs.for_generating(config).with_values(values)
 

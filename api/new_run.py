@@ -6,14 +6,16 @@ from pathlib import Path
 
 from ..cluster.backends import backend_for
 from ..cluster.backends.slurm.script import render
+from ..cluster.plan.placement import Plan
 from ..config.errors import BadInput
 from ..config.schema import Config
 from ..protocol import files
 from ..protocol.run.access import as_private_as, find_barriers
 from ..protocol.run.directory import Run
+from ..protocol.run.memory import MemoryPlan
 from ..protocol.run.submission import Submission
 from .login_node import checks, jobs, site, warn
-from .login_node.draft import draft_run
+from .login_node.draft import Draft, draft_run
 from .login_node.known_runs import remember
 from .login_node.sources import (
     UserCode,
@@ -38,25 +40,9 @@ def submit(config: Config, config_file: Path | None = None) -> tuple[Run, Submis
     warn(site.check_tracking(config))
     with draft_run(config, plan) as (draft, warnings):
         warn(warnings)
-        config, prepared, memory = draft.config, draft.prepared, draft.verdict.enforce()
+        memory = draft.verdict.enforce()
         warn(draft.check_disk(run.root))
-
-        code, data = UserCode.find(config, run), list(data_sources(config, prepared.rows, run))
-        sources = [*data, *code.sources(), *model_sources(config.model.path, prepared.model)]
-        sources += adapter_sources(config.lora.path, prepared.adapter)
-        sources += map(Path, filter(None, [config_file, config.cluster.template]))
-        with creating(run, sources):
-            if config.tracking.send_samples is None and find_barriers(run.root, data):
-                # The data is private, and we cannot tell who reads the server.
-                config = config.with_values({"tracking.send_samples": False})
-            files.copy_contents(prepared.rows, run.data)
-            model = freeze_run_model(run, config, prepared.model, prepared.facts, prepared.adapter)
-            run.seal(prepared.facts, model)
-            submission = run.submission(1)
-            copies = code.freeze(run.code(submission), run)
-            with jobs.publishing(run, submission, config, plan, copies) as job:
-                if memory:
-                    job.record_memory_plan(memory)
+        with freezing(run, draft, plan, config_file, memory) as submission:
             jobs.enqueue(submission)
     run.show(submission)
     remember(run)
@@ -75,6 +61,31 @@ def dry_run(config: Config) -> str:
 def would_queue(config: Config) -> bool:
     """Whether `submit` would hand the run to a scheduler, and not leave it to the caller."""
     return not backend_for(config).runs_here
+
+
+@contextmanager
+def freezing(
+    run: Run, draft: Draft, plan: Plan, config_file: Path | None, memory: MemoryPlan | None = None
+) -> Iterator[Submission]:
+    """Create the run with its first submission, and remove it again if the block fails."""
+    config, prepared = draft.config, draft.prepared
+    code, data = UserCode.find(config, run), list(data_sources(config, prepared.rows, run))
+    sources = [*data, *code.sources(), *model_sources(config.model.path, prepared.model)]
+    sources += adapter_sources(config.lora.path, prepared.adapter)
+    sources += map(Path, filter(None, [config_file, config.cluster.template]))
+    with creating(run, sources):
+        if config.tracking.send_samples is None and find_barriers(run.root, data):
+            # The data is private, and we cannot tell who reads the server.
+            config = config.with_values({"tracking.send_samples": False})
+        files.copy_contents(prepared.rows, run.data)
+        model = freeze_run_model(run, config, prepared.model, prepared.facts, prepared.adapter)
+        run.seal(prepared.facts, model)
+        submission = run.submission(1)
+        copies = code.freeze(run.code(submission), run)
+        with jobs.publishing(run, submission, config, plan, copies) as job:
+            if memory:
+                job.record_memory_plan(memory)
+        yield submission
 
 
 @contextmanager

@@ -42,6 +42,8 @@ def resume(
     It keeps the user's code as it was frozen, unless `refresh_code`. As with `submit`, a local run
     runs while a `RunningJob` is polled. `job` says which keys may change.
     """
+    if not run.facts.trains:
+        raise BadInput(f"{run.root} only evaluates a model. To train it, start a new run.")
     repair.restore_records(run)
     # The number comes first. If another resume gets in from here on, it takes that number.
     submission, last = run.next_submission(), last_submission(run)

@@ -21,7 +21,9 @@ def score(
     from ..api.score import score as score_file
 
     rewards, errors, count = [], [], 0
-    for scored in score_file(load_config(config, overrides or []), file, hide_torch=True):
+    for scored in score_file(
+        load_config(config, overrides or [], trains=False), file, hide_torch=True
+    ):
         print(to_json(scored))
         count += 1
         if scored["reward"] is not None:

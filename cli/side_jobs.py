@@ -3,8 +3,9 @@
 import os
 import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,17 +13,28 @@ import typer
 
 from ..api import evaluate as evaluating
 from ..api import export as exporting
+from ..api.study.bare_model import evaluate_model
 from ..config.errors import BadInput, Fatal
-from ..protocol.run.directory import Run
+from ..config.profiles import find_profiles
+from ..config.reading.interpolation import escape
+from ..protocol.files import Damaged
+from ..protocol.run.directory import Run, distinct
+from ..protocol.run.side import SideFolder
 from .flags import with_slurm_flags
-from .options import Overrides, RunDir, to_json
+from .options import Overrides, Profile, RunDir, to_json
 
 Wait = Annotated[bool, typer.Option("--wait", help="On Slurm too, stay until the end.")]
 
 
 @with_slurm_flags
 def evaluate(
-    run_dir: RunDir,
+    target: Annotated[
+        str,
+        typer.Argument(
+            metavar="RUN...|[MODEL...] CONFIG",
+            help="Run directories, or a YAML file with any models in place of its own.",
+        ),
+    ],
     overrides: Overrides = None,
     steps: Annotated[
         str | None,
@@ -44,32 +56,67 @@ def evaluate(
         float | None,
         typer.Option(metavar="X", help="Pass a sample whose weighted sum is at least this."),
     ] = None,
+    split: Annotated[
+        str | None,
+        typer.Option(metavar="eval|train", help="`train` scores the prompts to train on."),
+    ] = None,
     show: Annotated[
         str | None, typer.Option(metavar="N|last", help="Show an earlier evaluation instead.")
     ] = None,
     wait: Wait = False,
-    as_json: Annotated[bool, typer.Option("--json", help="One JSON object.")] = False,
+    profile: Profile = None,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="One JSON object, or a list for several.")
+    ] = False,
 ) -> None:
-    """Score checkpoints on held-out prompts, with pass@k and intervals."""
-    run = Run.open(run_dir)
-    if show is None:
-        chosen, ks = "all" if steps is None else steps, [] if k is None else _parse_ks(k)
-        side = evaluating.evaluate(run, overrides or [], chosen, samples, ks, threshold)
-    elif overrides or any(flag is not None for flag in (steps, samples, k, threshold)):
-        raise BadInput("--show starts nothing, so it goes only with --wait and --json")
+    """Score checkpoints or a bare model on held-out prompts, with pass@k and intervals."""
+    names, config, overrides = _sort_words([target, *(overrides or [])])
+    request = samples, [] if k is None else _parse_ks(k), threshold, split or "eval"
+    flags = (config, steps, samples, k, threshold, split)
+    if show is not None and (overrides or any(flag is not None for flag in flags)):
+        raise BadInput("--show starts nothing, so it goes only with runs, --wait and --json")
+    if config and steps not in (None, "0"):
+        raise BadInput("--steps is for a run. A bare model has only step 0.")
+    if profile and not config:
+        raise BadInput("--profile is for a config. A run keeps its own.")
+
+    starts: dict[str, Callable[[], SideFolder]] = {}
+    if config:
+        for name in names or [""]:
+            given = [*overrides, f"model.path={escape(name)}"] if name else overrides
+            starts[name] = partial(evaluate_model, config, given, *request, find_profiles(profile))
     else:
-        side = evaluating.find_evaluation(run, show)
-    report = evaluating.report(side)
-    if report["job_id"] and show is None:
-        again = f"dispatch_job eval {shlex.quote(str(run.root))} --show {side.number}"
+        for run in distinct(map(_open_run, names)):
+            starts[str(run.root)] = (
+                partial(
+                    evaluating.evaluate, run, overrides, "all" if steps is None else steps, *request
+                )
+                if show is None
+                else partial(evaluating.find_evaluation, run, show)
+            )
+    sides, refusals = _start_each(starts)
+    reports = [evaluating.report(side) for side in sides]
+    for report in (each for each in reports if each["job_id"] and show is None):
+        again = f"dispatch_job eval {shlex.quote(report['run_dir'])} --show {report['number']}"
         print(f"Submitted job {report['job_id']}. See: {again}", file=sys.stderr)
     if wait:
-        with _job_outlives_ctrl_c(report["job_id"]):
-            report = evaluating.report(side, wait=True)
-    print(to_json(report) if as_json else _table(report))
-    if report["state"] == "failed":
-        failed = [result for result in report["checkpoints"] if result["error"]]
-        raise Fatal("\n".join("step {step} failed: {error}".format(**r) for r in failed))
+        with _job_outlives_ctrl_c(" ".join(each["job_id"] for each in reports if each["job_id"])):
+            reports = [evaluating.report(side, wait=True) for side in sides]
+
+    is_several = len(names) > 1
+    if as_json:
+        print(to_json(reports if is_several else reports[0]))
+    elif reports:
+        print("\n\n".join(map(_table, reports)))
+    failures = [
+        (f"{report['run_dir']}: " if is_several else "")
+        + "step {step} failed: {error}".format(**each)
+        for report in reports
+        for each in report["checkpoints"]
+        if each["error"] and report["state"] == "failed"
+    ]
+    if refusals or failures:
+        raise (BadInput if refusals else Fatal)("\n".join([*refusals, *failures]))
 
 
 @with_slurm_flags
@@ -100,6 +147,43 @@ def export(
         print(f"Step {side.steps[0]} is in {out}")
 
 
+def _sort_words(words: list[str]) -> tuple[list[str], Path | None, list[str]]:
+    """Tell apart runs or models, a config, and overrides. A sweep's folders have `=` in them."""
+    names = [w for i, w in enumerate(words) if not i or "=" not in w or os.path.exists(w)]
+    configs = [
+        name
+        for name in names
+        if os.path.isfile(name) or (name.endswith((".yaml", ".yml")) and not os.path.exists(name))
+    ]
+    if len(configs) > 1:
+        raise BadInput(f"eval takes one config, not {' and '.join(configs)}")
+    others, overrides = [n for n in names if n not in configs], [w for w in words if w not in names]
+    return others, Path(configs[0]) if configs else None, overrides
+
+
+def _open_run(name: str) -> Run:
+    try:
+        return Run.open(Path(name))
+    except BadInput as error:
+        if Run(Path(name)).exists():
+            raise
+        raise BadInput(f"{error}. A model needs a config: dispatch_job eval MODEL CONFIG") from None
+
+
+def _start_each(starts: dict[str, Callable[[], SideFolder]]) -> tuple[list[SideFolder], list[str]]:
+    """Return the evaluations that began, and why the others did not. One refusal among several
+    must not hide the jobs that are queued already."""
+    sides, refusals = [], []
+    for name, start in starts.items():
+        try:
+            sides.append(start())
+        except (BadInput, Damaged) as error:
+            if len(starts) == 1:
+                raise
+            refusals.append(f"{name}: {error}")
+    return sides, refusals
+
+
 def _parse_ks(text: str) -> list[int]:
     if not all(word.strip().isdecimal() and int(word) for word in text.split(",")):
         raise BadInput(f"--k takes whole numbers from 1, as in 1,8, not {text!r}")
@@ -118,14 +202,15 @@ def _job_outlives_ctrl_c(job_id: str | None) -> Iterator[None]:
 
 def _table(report: dict[str, Any]) -> str:
     """A row for each checkpoint. One without scores has only its state, outside the columns."""
-    drawn = f"{report['samples']} samples each at temperature {report['temperature']:g}"
+    drawn = f"{report['samples']} samples each" if report["samples"] > 1 else "answered"
+    drawn += f" at temperature {report['temperature']:g}" if report["temperature"] else " greedily"
     if report["top_k"]:
         drawn += f", top-p {report['top_p']:g} and top-k {report['top_k']}"
     judge = f"A `{report['pass_by'][0]}` reward" if report["pass_by"] else "A summed reward"
     lines = [
-        f"Evaluation {report['number']}: {report['state']}",
-        f"{report['prompts']} prompts of {report['data']}, "
-        + (drawn if report["samples"] > 1 else "answered greedily"),
+        f"Evaluation {report['number']}: {report['state']}, in {report['folder']}",
+        f"Step 0 is {report['model']}.",
+        f"{report['prompts']} prompts of {report['data']}, {drawn}",
         f"{judge} of {report['threshold']:g} or more passes. The intervals are of 95%.",
         "",
     ]

@@ -28,16 +28,21 @@ _ROOM_WHEN_SAVED = 32
 """A saved config spells out every default, path and `${...}`, and so outgrows the limits."""
 
 
-def load_config(path: Path, overrides: Sequence[str] = (), profiles: Sequence[Path] = ()) -> Config:
-    """Load a new run's config. Paths are relative to their file, or in an override to the shell."""
+def load_config(
+    path: Path, overrides: Sequence[str] = (), profiles: Sequence[Path] = (), trains: bool = True
+) -> Config:
+    """Load a new run's config. Paths are relative to their file, or in an override to the shell.
+
+    A command that never `trains` needs no `data.train`.
+    """
     content = _read_config(path)
     drop_derived(content)
     if isinstance(lora := content.get("lora"), dict):
         lora.pop("format", None)  # the file may be an old run's
-    return validate(_load(Layers(validate_scalar, profiles), path, content, overrides))
+    return validate(_load(Layers(validate_scalar, profiles), path, content, overrides), trains)
 
 
-def load_saved(path: Path, overrides: Sequence[str] | None = None) -> Config:
+def load_saved(path: Path, overrides: Sequence[str] | None = None, trains: bool = True) -> Config:
     """Load a run's saved config, with the defaults that the run began with.
 
     A later job passes its `overrides`, even if there are none, and gets a validated config. Without
@@ -54,7 +59,7 @@ def load_saved(path: Path, overrides: Sequence[str] | None = None) -> Config:
             return _load(Layers(restore_scalar), path, content, ())
         except BadInput as error:  # the user has typed no key, and needs to know where it stands
             raise BadInput(f"{path} is damaged: {error}") from None
-    return validate(_load(Layers(validate_scalar), path, content, overrides))
+    return validate(_load(Layers(validate_scalar), path, content, overrides), trains)
 
 
 def load_site(overrides: Sequence[str], profiles: Sequence[Path]) -> Config:

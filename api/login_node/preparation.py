@@ -86,7 +86,7 @@ def _prepare(config: Config, rows: Path, run: Run | None, trial: int) -> Prepare
     config, adapter = settle_adapter(config, model := locate_model(config.model.path))
     shown = with_adapters_tokenizer(model, adapter, rows.with_name("model")) if adapter else model
     tokenizer, facts, config = prepare(config, shown, rows, RewardCheck, hooks=hooks)
-    first = Rows(rows, "train")[0]
+    first = Rows(rows, "train" if config.data.train else "eval")[0]
     prepared = Prepared(rows, config, model, facts, _row_as_text(tokenizer, first), adapter)
     if trial < Trial.EPISODES or not config.environments:
         return prepared

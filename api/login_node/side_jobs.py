@@ -41,8 +41,8 @@ def configure(run: Run, job: LaterJob, overrides: Sequence[str]) -> tuple[Config
     last = last_submission(run)
     # Planning a worker reads the model. An export finds out later whether it needs the tensors.
     repair.ensure_model(run, unless=lambda path: job is LaterJob.EXPORT and is_weights(path))
-    usual = load_saved(last.config_path, for_side_job(_ALONE))
-    config = load_saved(last.config_path, for_side_job([*_ALONE, *overrides]))
+    usual = load_saved(last.config_path, for_side_job(_ALONE), trains=False)
+    config = load_saved(last.config_path, for_side_job([*_ALONE, *overrides]), trains=False)
     changed = jobs.changed_keys(usual, config)
     for key in changed:
         if not schema.may_change(job, key):

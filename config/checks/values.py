@@ -20,8 +20,10 @@ _ONE_LINE = (
 )  # fmt: skip
 
 
-def validate(config: Config) -> Config:
+def validate(config: Config, trains: bool = True) -> Config:
     """Return the config, or raise BadInput for the first rule that it breaks."""
+    if not (config.data.train or (config.data.eval and not trains)):
+        raise BadInput(f"data.train {'' if trains else 'or data.eval '}is required")
     _validate_data(config)
     _validate_rewards(config)
     check_method(config)
@@ -35,8 +37,6 @@ def validate(config: Config) -> Config:
 
 def _validate_data(config: Config) -> None:
     data = config.data
-    if not data.train:
-        raise BadInput("data.train is required")
     if config.checkpoint.keep_best and not data.evaluates:
         raise BadInput("checkpoint.keep_best needs data.eval")
     for split, sources in (("train", data.train), ("eval", data.eval)):

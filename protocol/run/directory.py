@@ -48,6 +48,8 @@ class Facts:
     """The fields of each layer's `Mixer`, so that a node can plan without transformers."""
     longest_prompts: dict[str, int] = field(default_factory=dict)
     """Each data set's, by its key in the config, if it was recorded."""
+    trains: bool = True
+    """False for a directory that `eval` made for a bare model."""
 
     def prompts_by_set(self, config: Config) -> dict[str, int]:
         """The longest prompt of each prepared data set, or a bound on it."""
