@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from ..cluster import nodes as cluster_nodes
 from ..cluster import state
 from ..cluster.backends.base import JobStatus
-from ..cluster.backends.local import LocalJob
 from ..cluster.plan.placement import make_extra_plan, make_plan
+from ..cluster.stages import local_job
 from ..config.errors import BadInput, Fatal
 from ..config.limits import NODES
 from ..config.schema import LaterJob, may_change
@@ -25,7 +25,7 @@ class RunningJob:
 
     def __init__(self, run: Run, submission: Submission) -> None:
         self._submission, self._next_query = submission, 0.0
-        self._local = None if submission.job_ids() else LocalJob(run, submission)
+        self._local = None if submission.job_ids() else local_job(run, submission)
 
     def poll(self) -> JobStatus | None:
         """Return how the job ended, or None while it lives. It is cheap enough to call often."""

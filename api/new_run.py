@@ -78,8 +78,12 @@ def freezing(
             # The data is private, and we cannot tell who reads the server.
             config = config.with_values({"tracking.send_samples": False})
         files.copy_contents(prepared.rows, run.data)
-        model = freeze_run_model(run, config, prepared.model, prepared.facts, prepared.adapter)
+        model = freeze_run_model(
+            run, config, prepared.model, prepared.facts, prepared.adapter, draft.parent
+        )
         run.seal(prepared.facts, model)
+        if draft.parent:
+            draft.parent.record_in(run)
         submission = run.submission(1)
         copies = code.freeze(run.code(submission), run)
         with jobs.publishing(run, submission, config, plan, copies) as job:

@@ -8,6 +8,7 @@ from ..config.errors import BadInput
 from ..protocol import files
 from ..protocol.files import Damaged
 from ..protocol.run.directory import Run, distinct
+from ..protocol.run.stages import ParentWeights
 from ..protocol.run.submission import Ending, JobRef, Submission
 from . import backends
 from .backends.base import SUSPENDED, JobStatus
@@ -61,11 +62,34 @@ def job_state(submission: Submission, queue: Queue | None = None) -> JobStatus:
     if status.is_alive and job.place == "moved":
         return replace(status, reason=f"the run was moved, but its job looks in {job.folder}")
     if status.is_alive:
-        return status
+        return _behind_parent(submission, status, queue)
     if submission.job_ref() != job:  # the job has just submitted its successor
         return job_state(submission, queue)
     status = backends.backend_of(job).explain_end(submission, status)
     return replace(status, state="stopped") if status.state == "completed" else status
+
+
+def awaited_parent(submission: Submission) -> ParentWeights | None:
+    """Return the weights that a stage's job was told to wait for, until it has taken them."""
+    if not submission.marked("waits"):
+        return None
+    return ParentWeights.awaited_by(Run(submission.run_dir))
+
+
+def _behind_parent(submission: Submission, status: JobStatus, queue: Queue | None) -> JobStatus:
+    """Say what a stage waits for. A local one counts as pending too, though its command runs."""
+    if (weights := awaited_parent(submission)) is None:
+        return status
+    parent = weights.run.root
+    if weights.is_gone():
+        return replace(status, reason=f"it will fail, since {parent} has been moved or deleted")
+    state = job_state(last_submission(weights.run), queue).state
+    if state in ("pending", "running"):
+        reason = f"waits for {parent}, which is {state}"
+        return replace(status, state="pending", reason=reason, start=None)
+    if weights.are_saved():
+        return status
+    return replace(status, reason=f"it will fail, unless {parent}, which has {state}, is resumed")
 
 
 def _without_id(submission: Submission, job: JobRef, command: JobStatus) -> JobStatus:

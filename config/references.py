@@ -24,6 +24,14 @@ def is_hub_name(path: str, base: Path) -> bool:
     return bool(has_form) and not is_file and not os.path.exists(base / path.partition("/")[0])
 
 
+def split_step(path: str) -> tuple[str, int | None]:
+    """The folder and the step of a model's path such as `runs/sft@200`. Most paths have no step."""
+    found = re.fullmatch(r"(.+)@([0-9]{1,13})", path, re.DOTALL)
+    if not found or os.path.exists(path):
+        return path, None
+    return os.path.normpath(found[1]), int(found[2])
+
+
 def is_function(reference: str) -> bool:
     """Whether a text has the form `file.py:function` or `module:function`."""
     where, _, name = reference.rpartition(":")

@@ -93,7 +93,10 @@ def write_peft_adapter(run: Run, checkpoint: Path, folder: Path) -> None:
         if path.name != "config.json" and not path.name.endswith(".index.json"):
             files.copy(path, folder / path.name)
     tensors = adapters.with_file_names(_saved(run, checkpoint, {}))
-    adapters.write_adapter(folder, tensors, run.first_config(), read_family(run.model))
+    config = run.first_config()
+    if any(parent.relation == "stage" for parent in run.parents()):  # peft cannot load a run
+        config = config.with_values({"model.path": str(run.model)})
+    adapters.write_adapter(folder, tensors, config, read_family(run.model))
 
 
 class _FirstModel:

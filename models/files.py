@@ -11,6 +11,7 @@ from ..config.errors import BadInput
 from ..protocol import files
 from ..protocol.run.copies import link_again, link_file
 from ..protocol.run.file_facts import FileFacts, Listing, for_each
+from ..protocol.run.stages import ParentWeights
 from .chat.template import Template
 from .families import VISION_FAMILIES, family_of
 from .hub import SMALL_FILES, TEMPLATES, fetch_model, weight_names
@@ -20,7 +21,7 @@ _MOST_SETTINGS_BYTES = 64 << 20
 
 def check_model_path(path: str, key: str = "model.path") -> None:
     """Refuses a folder that holds no model. A name on the hub is checked when it is fetched."""
-    if os.path.isabs(path):
+    if os.path.isabs(path) and not ParentWeights.named_by(path):
         if not os.path.isdir(path):
             raise BadInput(f"{key}: there is no folder {path}")
         if os.path.isfile(os.path.join(path, "adapter_config.json")):
@@ -34,7 +35,17 @@ def check_model_path(path: str, key: str = "model.path") -> None:
 
 
 def locate_model(path: str, key: str = "model.path", weights: bool = True) -> Path:
-    """The folder of a model that is given by path or by name, downloaded if need be."""
+    """The folder of a model that is given by path or by name, downloaded if need be.
+
+    A run stands for its export. Only a new run can do with weights that are not exported.
+    """
+    if parent := ParentWeights.named_by(path):
+        if not (export := parent.export()) and weights:
+            raise BadInput(
+                f"{key}: {path} is a run, and not exported as a whole model. "
+                "Write one with `dispatch_job export --merge`, and give that folder."
+            )
+        return export or parent.run.model
     return Path(path) if os.path.isabs(path) else fetch_model(path, key, weights)
 
 
@@ -68,6 +79,11 @@ def freeze_model(source: Path, target: Path, earlier: Listing | None = None) -> 
         files.copy(path, target / path.name)
     if additional := sorted((source / TEMPLATES).glob("*.jinja")):
         _inline_templates(additional, target)
+    return freeze_weights(source, target, earlier)
+
+
+def freeze_weights(source: Path, target: Path, earlier: Listing | None = None) -> Listing:
+    """The part of `freeze_model` that concerns the safetensors files."""
 
     def freeze(path: Path) -> FileFacts:
         again = link_again(path, target / path.name, earlier or {})

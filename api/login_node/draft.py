@@ -2,7 +2,8 @@
 
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 from ...cluster.hardware import expected_hardware
@@ -13,15 +14,19 @@ from ...cluster.plan.workload import Workload
 from ...config.errors import BadInput
 from ...config.schema import Config
 from ...data.store import Summary
+from ...protocol.run.stages import ParentWeights
 from .jobs import count_steps
 from .preparation import Prepared, Trial, prepare_in_child
+from .sources import preview_export
 from .trials import load_functions, try_rewards
 
 
 class Draft:
     """A new run's final config, its prepared rows, and its needs of memory and disk."""
 
-    def __init__(self, prepared: Prepared, plan: Plan) -> None:
+    def __init__(self, prepared: Prepared, plan: Plan, parent: ParentWeights | None) -> None:
+        self.parent = parent
+        """For a stage, the weights that it begins with."""
         self.prepared, self.summary = prepared, Summary.read(prepared.rows)
         self.config = count_steps(prepared.config, prepared.facts)
         self.workload = Workload.read(self.config, prepared.facts, plan, prepared.model)
@@ -51,7 +56,22 @@ def draft_run(
 ) -> Iterator[tuple[Draft, list[str]]]:
     """Load the user's code, prepare the data and try the rewards. Yields the draft and warnings."""
     not_loaded = load_functions(config)
-    with prepare_in_child(config, trial=Trial.NONE if not_loaded else trial) as prepared:
-        draft = Draft(prepared, plan)
+    with _prepare(config, Trial.NONE if not_loaded else trial) as (prepared, parent):
+        draft = Draft(prepared, plan, parent)
         failed = [] if not_loaded else try_rewards(draft.config, prepared.rows)
         yield draft, [*not_loaded, *draft.summary.warnings, *prepared.warnings, *failed]
+
+
+@contextmanager
+def _prepare(config: Config, trial: Trial) -> Iterator[tuple[Prepared, ParentWeights | None]]:
+    """A stage is prepared with a stand-in for its parent's export, if there is none yet."""
+    name = config.model.path
+    parent = ParentWeights.named_by(name)
+    with preview_export(parent) if parent else nullcontext(name) as model:
+        config = config.with_values({"model.path": str(model)})
+        with prepare_in_child(config, trial=trial) as prepared:
+            if parent:
+                config = prepared.config.with_values({"model.path": name})
+                facts = replace(prepared.facts, model_source=name)
+                prepared = prepared._replace(config=config, facts=facts)
+            yield prepared, parent

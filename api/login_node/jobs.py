@@ -11,13 +11,16 @@ from ...cluster.hardware import expected_hardware
 from ...cluster.plan.placement import Plan
 from ...cluster.plan.verdict import judge
 from ...cluster.plan.workload import Workload
+from ...cluster.stages import check_can_wait
 from ...cluster.state import dequeue
 from ...config.errors import BadInput
 from ...config.load import flatten, load_saved
 from ...config.schema import Config
 from ...protocol import files
 from ...protocol.run.directory import Facts, Run
+from ...protocol.run.stages import ParentWeights
 from ...protocol.run.submission import Origin, Submission, this_process
+from . import log
 
 
 class Overtaken(BadInput):
@@ -61,8 +64,13 @@ def publishing(
     `code` gives the frozen copy of each of the user's files, as `UserCode.freeze` returns them.
     """
     job, config = submission.job(extra), config.with_values({"run_dir": str(run.root)})
+    if awaited := extra is None and ParentWeights.to_come(config, run):
+        check_can_wait(config, awaited)
+        log.info(f"The run waits for {awaited.run.root}.")
     draft = job.draft()
     try:
+        if awaited:
+            draft.mark("waits", "parent")
         script = backend_for(config).stage(config, plan, run, submission, extra, draft.folder)
         origin = Origin(*this_process(), os.getcwd(), code, str(job.folder), draft.folder.name)
         draft.freeze(config, origin, script)
@@ -75,6 +83,8 @@ def publishing(
 
 def plan_memory(run: Run, job: Submission, plan: Plan) -> None:
     """Record the memory plan of a later job that is frozen, or refuse it if none fits."""
+    if ParentWeights.awaited_by(run):
+        return  # its nodes plan once they have the weights
     work = Workload.read(run.with_frozen_code(job), run.facts, plan, run.model)
     hardware = expected_hardware(job.config, plan)
     if memory := judge(work, hardware, job.shortages(), is_new_run=False).enforce():

@@ -24,6 +24,7 @@ from ...protocol.run.directory import Run
 from ...protocol.run.inventory import refusal
 from ...protocol.run.parts import is_weights
 from ...protocol.run.side import Kind, SideFolder
+from ...protocol.run.stages import require_weights
 from ...protocol.weights import checkpoints
 from ...protocol.weights.manifest import find_loss
 from . import jobs, log, repair, site, warn
@@ -38,6 +39,7 @@ _ALONE = (
 def configure(run: Run, job: LaterJob, overrides: Sequence[str]) -> tuple[Config, set[str]]:
     """Return the side job's config, and the keys that the user gave."""
     repair.restore_records(run)
+    require_weights(run)
     last = last_submission(run)
     # Planning a worker reads the model. An export finds out later whether it needs the tensors.
     repair.ensure_model(run, unless=lambda path: job is LaterJob.EXPORT and is_weights(path))

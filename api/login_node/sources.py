@@ -1,7 +1,9 @@
 """The user's files that a run is made from: freezing them, and keeping the run as private."""
 
 import os
+import tempfile
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -17,11 +19,14 @@ from ...data.readers.files import find_files
 from ...data.store import image_files
 from ...models.checks import describe_as_scorer
 from ...models.files import freeze_model, locate_model, small_files, weight_files
+from ...protocol import files
 from ...protocol.run.access import restrict
 from ...protocol.run.directory import Facts, Run
-from ...protocol.run.file_facts import Listing, survey
+from ...protocol.run.file_facts import Listing, stat_or_none, survey
 from ...protocol.run.inventory import Inventory
-from ...protocol.run.parts import code_of
+from ...protocol.run.parts import code_of, is_weights, model_of
+from ...protocol.run.stages import ParentWeights
+from ...protocol.weights.versions import model_settings
 from ...runtime.freezing import CodeSnapshot
 from . import log
 from .initial_adapter import adapter_files, freeze_adapter
@@ -85,17 +90,66 @@ class UserCode:
 
 
 def freeze_run_model(
-    run: Run, config: Config, source: Path, facts: Facts, adapter: Path | None = None
+    run: Run,
+    config: Config,
+    source: Path,
+    facts: Facts,
+    adapter: Path | None = None,
+    parent: ParentWeights | None = None,
 ) -> Listing:
-    """Copy the model and any adapter that a run begins with. Returns the facts of their files."""
-    device, found = run.model.stat().st_dev, [path.stat() for path in weight_files(source)]
-    if (size := sum(each.st_size for each in found if each.st_dev != device)) > _SLOW_BYTES:
-        log.info(f"Copying the model's {size / 1e9:,.0f} GB, since it is on another filesystem.")
-    weights = freeze_model(source, run.model)
+    """Copy the model and any adapter that a run begins with. Returns the facts of their files.
+
+    For a stage of `parent`, the source is what `preview_export` gave.
+    """
+    if parent and source != parent.run.export:
+        _freeze_preview(source, run.model)
+        source, weights = parent.run.export, Listing()
+    else:
+        note_slow_copy("model", weight_files(source), run)
+        weights = freeze_model(source, run.model)
     weights |= freeze_adapter(adapter, run) if adapter else {}
     if config.algorithm.name == "reward_model":
         describe_as_scorer(run.model, facts.stop_token_ids)
     return _with_sources(survey(run.model, weights), {run.model: source}) | weights
+
+
+def note_slow_copy(what: str, paths: Iterable[Path], run: Run) -> None:
+    """Tell the user why the command will take minutes, where hard links cannot reach."""
+    device, found = run.root.stat().st_dev, filter(None, map(stat_or_none, paths))
+    if (size := sum(each.st_size for each in found if each.st_dev != device)) > _SLOW_BYTES:
+        log.info(f"Copying the {what}'s {size / 1e9:,.0f} GB, since it is on another filesystem.")
+
+
+@contextmanager
+def preview_export(parent: ParentWeights) -> Iterator[Path]:
+    """Yield the parent's export, or a folder with the tokenizer, template and shapes that it would
+    have. The weights there are those from before the training, and only their headers count."""
+    if export := parent.export():
+        yield export
+        return
+    from ...models.export_settings import add_training_settings  # numpy would slow --dry-run
+
+    first = parent.run
+    while awaited := ParentWeights.awaited_by(first):  # the parent may be a stage that waits too
+        first = awaited.run
+    model_of(first).require()
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        for path in (*model_settings(parent.run), first.model / "config.json"):
+            files.copy(path, folder / path.name)
+        add_training_settings(parent.run, folder)
+        for path in filter(is_weights, first.model.iterdir()):
+            (folder / path.name).symlink_to(path)
+        yield folder
+
+
+def _freeze_preview(preview: Path, model: Path) -> None:
+    from ...models.export_settings import drop_quantization
+
+    for path in small_files(preview):
+        if not is_weights(path):
+            files.copy(path, model / path.name)
+    drop_quantization(model)
 
 
 def _with_sources(listing: Listing, originals: dict[Path, Path]) -> Listing:
@@ -124,6 +178,8 @@ def data_sources(config: Config, prepared: Path, run: Run) -> Iterator[Path]:
 
 def model_sources(name: str, folder: Path) -> list[Path]:
     """Return the files of a model, which the config calls `name`, for `keep_private`."""
+    if parent := ParentWeights.named_by(name):
+        return [parent.run.root]
     return [*small_files(folder), *weight_files(folder)] if os.path.isabs(name) else _hub_cache()
 
 

@@ -9,10 +9,12 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
+from ...config.errors import BadInput
 from ...config.load import load_config
 from ...config.schema import Checkpoint, Config, Tracking, Trainer
 from ...protocol.run.directory import Run
 from ...protocol.run.side import SideFolder
+from ...protocol.run.stages import ParentWeights
 from ...protocol.run.submission import Ending
 from ..evaluate import check_request, evaluate, for_evaluating, refuse_replaced
 from ..login_node import checks, site, warn
@@ -45,6 +47,10 @@ def evaluate_model(
     given = {override.partition("=")[0] for override in overrides}
     config = load_config(config_file, overrides, profiles, trains=False)
     refuse_replaced(config, given)
+    if (parent := ParentWeights.named_by(config.model.path)) and not parent.export():
+        raise BadInput(
+            f"model.path names a run. Use: dispatch_job eval {parent.run.root} --steps N"
+        )
     run = Run(Path(config.run_dir or ""))
     run = run if "run_dir" in given else _beside(run)
     config, plan = site.settle(_without_training(config, given, split))

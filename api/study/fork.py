@@ -9,6 +9,7 @@ from ...config.presets import other_preset
 from ...config.reading.interpolation import escape
 from ...config.schema import Config, LaterJob
 from ...protocol.run.directory import Run
+from ...protocol.run.stages import require_weights
 from ...protocol.run.submission import Submission
 from ...protocol.weights.checkpoints import CheckpointGone
 from ...tracking.branching import BranchPoint
@@ -38,6 +39,7 @@ def fork(
     checks.check_run_dir(run)
     if run.root.resolve().is_relative_to(parent.root.resolve()):
         raise BadInput(f"{run.root} is within the run that it forks. Choose another folder.")
+    require_weights(parent)
     while True:
         branch = BranchPoint(parent, _choose(parent, step))
         saved = branch.submission.config

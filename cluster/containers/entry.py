@@ -12,7 +12,7 @@ from importlib import import_module
 from pathlib import Path
 
 from ...config.errors import BadInput
-from ...config.references import node_functions, user_file
+from ...config.references import node_functions, split_step, user_file
 from ...config.schema import Config
 from ...protocol.run.directory import Run
 from ..node.cache_archive import FOLDER_VARIABLE, cache_folder
@@ -64,7 +64,7 @@ def shared_folders(config: Config, run: Run) -> list[Path]:
     files += [user_file(fn) or "" for fn in node_functions(config).values()]
     earlier = run.submissions()
     cwd = Path(earlier[-1].origin.cwd) if earlier else Path.cwd()
-    folders = [run.root, cwd, Path.cwd(), Path(config.model.path)]
+    folders = [run.root, cwd, Path.cwd(), Path(split_step(config.model.path)[0])]
     return [p for p in (*folders, *(Path(f).parent for f in files if f)) if p.is_absolute()]
 
 

@@ -17,6 +17,7 @@ from ...tracking.mirrors.destinations import destinations_of
 from ..backends import backend_for
 from ..plan.placement import Plan
 from .memory import NodeMemory
+from .parent_weights import Handover
 from .restarts import likeliest_cause, reason_to_give_up
 
 log = logging.getLogger("slurmrl")
@@ -38,7 +39,7 @@ class Lead:
         self, run: Run, submission: Submission, launch: str, plan: Plan, memory: NodeMemory
     ) -> None:
         self.run, self.submission, self.launch = run, submission, launch
-        self._memory = memory
+        self._memory, self._handover = memory, Handover(run, submission)
         self._memory_plan: MemoryPlan | None = None
         self.cluster = submission.config.cluster
         self.attempt: Attempt | None = None
@@ -70,7 +71,8 @@ class Lead:
         if result or (leaving and not has_begun):
             raise LaunchOver
         if self.attempt is None:
-            self._begin_attempt()
+            if self._handover.is_done():
+                self._begin_attempt()
         elif failure := self._failure(self.attempt, local_failure):
             log.warning("attempt %d: %s", self.attempt.number, failure.message)
             if failure.kind == "fatal":

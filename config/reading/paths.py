@@ -6,7 +6,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..errors import BadInput
-from ..references import episode_words, is_hub_name, other_models, user_file, user_functions
+from ..references import (
+    episode_words,
+    is_hub_name,
+    other_models,
+    split_step,
+    user_file,
+    user_functions,
+)
 from ..schema import Config
 
 _IMAGE_IN_REGISTRY = re.compile(r"\w[\w-]*://|\w[\w.:@-]*#")
@@ -25,7 +32,8 @@ def absolute_paths(config: Config, folders: dict[str, Path]) -> Iterator[tuple[s
             yield key, absolute(key, file) + reference.removeprefix(file)
     adapter = {"lora.path": config.lora.path} if config.lora.path else {}
     for key, path in (other_models(config) | {"model.path": config.model.path} | adapter).items():
-        if os.path.exists(absolute(key, path)) or path.startswith((".", "~")):  # or on the hub
+        folder, _ = split_step(absolute(key, path))
+        if os.path.exists(folder) or path.startswith((".", "~")):  # or on the hub
             yield key, absolute(key, path)
     for key, word in episode_words(config).items():
         exists = os.path.exists if ".args." in key else os.path.isfile

@@ -69,6 +69,8 @@ class Run:
         self.checkpoints = self.root / "checkpoints"
         self.requests = self.root / "requests"
         self.export = self.root / "export"
+        self.held = self.root / "held"
+        """Hard links to its parent's checkpoint, until a stage has taken the weights from it."""
         self.images = self.root / "images"
         self._spare_identity = self.root / "manifests" / "run.json"
 

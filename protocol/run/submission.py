@@ -26,7 +26,8 @@ from .memory import MemoryPlan, Shortage
 #   leave      The launch must save and end soon, because of the time limit or a preemption.
 #   over       The first node's agent has ended the launch, so the other nodes should end too.
 #   stillborn  The launch ended before any agent began.
-Marker = Literal["job", "cluster", "began", "leave", "over", "stillborn"]
+#   waits      As `waits-parent`: the run is a stage, and this job starts after its parent's end.
+Marker = Literal["job", "cluster", "began", "leave", "over", "stillborn", "waits"]
 Place = Literal["here", "copied", "moved"]
 
 
@@ -102,7 +103,7 @@ class Submission:
         self.number = number
         self.config_path = folder / "config.yaml"
         self.script_path = folder / "job.sbatch"
-        self._requests = requests
+        self.run_dir, self._requests = requests.parent, requests
 
     def freeze(self, config: Config, origin: Origin, script: str | None) -> None:
         """Write the submission. The origin comes last, since it marks the rest as complete."""

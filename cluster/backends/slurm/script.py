@@ -11,6 +11,7 @@ from ....config.schema import Config
 from ....config.secrets import refuse_in_script
 from ....config.text import read_lines
 from ....protocol.run.directory import Run
+from ....protocol.run.stages import ParentWeights
 from ....protocol.run.submission import Submission
 from ...containers.entry import kernel_folder, make_entry, shared_folders
 from ...plan.placement import Plan
@@ -32,6 +33,11 @@ def render(
     """Return the script of the submission's job, or of its extra node with that number."""
     folder = submission.job(extra).folder
     directives = run_directives(config, plan, folder)
+    awaited = ParentWeights.to_come(config, run) if extra is None else None
+    if awaited and (job_id := awaited.run.submissions()[-1].job_ref().job_id):
+        # Not afterok, which a time limit would never satisfy, and a failure would leave waiting.
+        after = [directives.get("dependency"), f"afterany:{job_id}"]
+        directives["dependency"] = ",".join(filter(None, after))
     shared, kernels = shared_folders(config, run), kernel_folder(config)
     values = {
         "config": config,
@@ -39,6 +45,8 @@ def render(
         "run_dir": run.root,
         "folder": folder,
         "token": token,
+        "number": submission.number,
+        "parent": awaited and awaited.run.root,
         "names_cluster": "clusters" in directives,
         "directives": [
             f"--{name}" if value == "true" else f"--{name}={quote_directive(value)}"
