@@ -86,7 +86,8 @@ def evaluate(
             RewardCheck(config.evaluation).check_prepared([Rows(run.data, split)], all_used=False)
         check_context(config.evaluation, facts)
         with as_private_as(side.folder):
-            side.record_order(_order(config.evaluation, facts, ks, threshold, split))
+            order = _order(config.evaluation, facts, ks, threshold, split)
+            side.record_order(replace(order, run_data=run.data.name))
             shared = shared_folders(config, run)
             config = _use_copies(config, new, code.freeze(side.code, run), run)
             work = Workload.read(config.evaluation, facts, plan, run.model)
@@ -126,7 +127,7 @@ def report(side: SideFolder, wait: bool = False) -> dict[str, Any]:
         state = "pending" if states == {"pending"} else "running"
     else:
         state = "failed" if "failed" in states else "completed"
-    order = {name: value for name, value in vars(side.order()).items() if "longest" not in name}
+    order = {n: v for n, v in vars(side.order()).items() if not n.startswith(("longest", "run_"))}
     identity = {"number": side.number, "state": state, "job_id": SideJob(side.folder).job_id}
     places = {"run_dir": str(side.run.root), "folder": str(side.folder)}
     identity["model"] = side.run.facts.model_source

@@ -44,7 +44,8 @@ def export(
         model_of(run).require()
     if quantized and not read_quantization(run.model):
         raise BadInput("--quantized writes a model's own format, and this one is not quantized")
-    reserved = (run.model, run.data, run.weights, run.checkpoints, run.requests, run.export)
+    data = (run.root / name for name in run.data_submissions())
+    reserved = (run.model, *data, run.weights, run.checkpoints, run.requests, run.export)
     if any(out.resolve().is_relative_to(folder.resolve()) for folder in reserved):
         raise BadInput(f"{out} belongs to the run itself. Choose another folder.")
     if os.path.lexists(out) and (not out.is_dir() or files.list_names(out)):

@@ -58,9 +58,9 @@ def _sources_of(sample: Record) -> tuple[str, str]:
 
 
 def _data_set_names(run: Run) -> set[str]:
-    summary = Summary.read(run.data)
-    names = (each["name"] for each in summary.data_sets if each["split"] == "train")
-    return {*names, *summary.data_sources}
+    summaries = [Summary.read(run.root / name) for name in run.data_submissions()]
+    names = (each["name"] for s in summaries for each in s.data_sets if each["split"] == "train")
+    return {*names, *(source for summary in summaries for source in summary.data_sources)}
 
 
 def _reward_names(run: Run) -> set[str]:

@@ -21,6 +21,7 @@ from ..protocol.weights.manifest import find_damage, find_loss
 from ..rewards.row_check import RewardCheck
 from .login_node import checks, jobs, repair, site, trials, warn
 from .login_node.known_runs import remember
+from .login_node.new_data import change_data
 from .login_node.sources import UserCode, keep_private
 
 # After a change to one of these keys, what ran out of memory before says little of what will.
@@ -35,12 +36,14 @@ def resume(
     overrides: Sequence[str] = (),
     from_step: int | None = None,
     refresh_code: bool = False,
+    refresh_data: bool = False,
     job: LaterJob = LaterJob.RESUME,
 ) -> Submission:
     """Submit the run again, from its newest checkpoint or from that of `from_step`.
 
-    It keeps the user's code as it was frozen, unless `refresh_code`. As with `submit`, a local run
-    runs while a `RunningJob` is polled. `job` says which keys may change.
+    It keeps the user's code as it was frozen, unless `refresh_code`, and likewise its data sets,
+    unless `refresh_data`. As with `submit`, a local run runs while a `RunningJob` is polled.
+    `job` says which keys may change.
     """
     if not run.facts.trains:
         raise BadInput(f"{run.root} only evaluates a model. To train it, start a new run.")
@@ -54,32 +57,33 @@ def resume(
     config = jobs.config_after(last, overrides)
     repair.ensure_inputs(run, with_code=not refresh_code)
     check_keys(last.config, config, job)
-    _check_changes(run, last.config, config)
-    config = jobs.count_steps(config, run.facts)
+    _check_environments(last.config, config)
     rewind = None if from_step is None else _find_checkpoint(run, from_step)
-    step = checkpoints.saved_step(run) if from_step is None else from_step
-    if config.trainer.steps < step:
-        raise BadInput(f"trainer.steps={config.trainer.steps}, but the run is at step {step}")
-    if from_step is None:
-        if status.state == "completed" and config.trainer.steps == step and repair.has_results(run):
-            raise BadInput(f"the run has completed its {step} steps. Raise trainer.steps to go on.")
-        if lineage := checkpoints.find_lineage(run):
-            checkpoints.newest_whole(run, lineage, find_loss)  # or the job would queue in vain
-    config, plan = site.settle(config, last.config)
-    warn(site.check_job(config, plan))
-    warn(site.check_tracking(config))
     if refresh_code:
         checks.check_function_files(config, with_transforms=False)
-        warn(trials.load_functions(config) or trials.try_rewards(config, run.data))
     else:
         _refuse_new_code(last.config, config)
-    code = UserCode.find(config, run) if refresh_code else None
-    template = [Path(config.cluster.template)] if config.cluster.template else []
-    keep_private(run.root, [*(code.sources() if code else ()), *template])
 
-    changes_memory = any(k.startswith(_MEMORY_KEYS) for k in jobs.changed_keys(last.config, config))
-    with as_private_as(run.root):
-        with ExitStack() as undo:
+    with ExitStack() as undo:
+        run, config = change_data(run, config, undo, refresh_data, refresh_code)
+        has_new_data = run.data.name != last.origin.data
+        if config.all_rewards != last.config.all_rewards and not has_new_data:
+            RewardCheck(config).check_prepared(Rows(run.data, split) for split in run.facts.rows)
+        check_context(config, run.facts)
+        config = jobs.count_steps(config, run.facts)
+        _check_steps(run, config, from_step, status.state == "completed")
+        config, plan = site.settle(config, last.config)
+        warn(site.check_job(config, plan))
+        warn(site.check_tracking(config))
+        if refresh_code and not has_new_data:
+            warn(trials.load_functions(config) or trials.try_rewards(config, run.data))
+        code = UserCode.find(config, run) if refresh_code else None
+        template = [Path(config.cluster.template)] if config.cluster.template else []
+        keep_private(run.root, [*(code.sources() if code else ()), *template])
+
+        changed = jobs.changed_keys(last.config, config)
+        changes_memory = has_new_data or any(key.startswith(_MEMORY_KEYS) for key in changed)
+        with as_private_as(run.root):
             copies = last.origin.code
             if code:
                 undo.callback(files.remove, folder := run.new_code_folder(submission))
@@ -93,11 +97,23 @@ def resume(
             if rewind is None:
                 jobs.enqueue(submission)
             undo.pop_all()
-        run.show(submission)
-        if rewind:  # it cannot be undone, so it comes after all that can
-            _rewind(run, submission, *rewind)
+            run.show(submission)
+            if rewind:  # it cannot be undone, so it comes after all that can
+                _rewind(run, submission, *rewind)
     remember(run)
     return submission
+
+
+def _check_steps(run: Run, config: Config, from_step: int | None, has_completed: bool) -> None:
+    """Refuse a resume that has no step to make, or no checkpoint to make it from."""
+    step = checkpoints.saved_step(run) if from_step is None else from_step
+    if config.trainer.steps < step:
+        raise BadInput(f"trainer.steps={config.trainer.steps}, but the run is at step {step}")
+    if from_step is None:
+        if has_completed and config.trainer.steps == step and repair.has_results(run):
+            raise BadInput(f"the run has completed its {step} steps. Raise trainer.steps to go on.")
+        if lineage := checkpoints.find_lineage(run):
+            checkpoints.newest_whole(run, lineage, find_loss)  # or the job would queue in vain
 
 
 def check_keys(old: Config, new: Config, job: LaterJob) -> None:
@@ -109,17 +125,16 @@ def check_keys(old: Config, new: Config, job: LaterJob) -> None:
             raise BadInput(f"{key} cannot change in {what}. Start a new run from RUN/export.")
 
 
-def _check_changes(run: Run, old: Config, new: Config) -> None:
-    """Refuse overrides that the run's prepared rows would not suit."""
-    for key in old.for_sets():
+def _check_environments(old: Config, new: Config) -> None:
+    """The rows of a data set that stays were prepared for its environment, or for none."""
+    for key, source in old.data.sources.items():
+        if key not in new.data.sources or new.data.sources[key].path != source.path:
+            continue
         before, after = (config.for_set(key).environment for config in (old, new))
         if (before.is_on, before.max_tokens) != (after.is_on, after.max_tokens):
             raise BadInput(
                 "an environment cannot come or go in a resume. Start a new run from RUN/export."
             )
-    if new.all_rewards != old.all_rewards:
-        RewardCheck(new).check_prepared(Rows(run.data, split) for split in run.facts.rows)
-    check_context(new, run.facts)
 
 
 def new_code(old: Config, new: Config) -> dict[str, str]:

@@ -122,10 +122,14 @@ def resume(
         int | None, typer.Option(help="Go back to this checkpoint, and forget the steps after it.")
     ] = None,
     refresh_code: RefreshCode = False,
+    refresh_data: Annotated[
+        bool, typer.Option("--refresh-data", help="Read the data sets again, as they are now.")
+    ] = False,
 ) -> None:
     """Continue a run from its newest checkpoint."""
     opened = Run.open(run_dir)
-    accompany(opened, resuming.resume(opened, overrides or [], from_step, refresh_code), wait)
+    submission = resuming.resume(opened, overrides or [], from_step, refresh_code, refresh_data)
+    accompany(opened, submission, wait)
 
 
 def stop(

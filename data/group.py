@@ -284,6 +284,12 @@ class GroupScores(NamedTuple):
         return cls(info["row"], info["curves"], [SampleScores(*each) for each in info["scored"]])
 
 
+def reward_spread(outcome: Outcome) -> float | None:
+    """The standard deviation of a group's rewards, or None if fewer than two samples have one."""
+    rewards = [s["reward"] for s in outcome.info.get("samples", ()) if s["reward"] is not None]
+    return float(np.std(np.subtract(rewards, rewards[0]))) if len(rewards) > 1 else None
+
+
 def _in_rows(values: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """Lay values out in rows of the given lengths, which are filled up with -1."""
     rows = np.full((len(counts), counts.max(initial=1)), -1, values.dtype)

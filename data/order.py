@@ -1,30 +1,8 @@
-"""The order of training rows, as a pure function of the seed and a ticket's number.
-
-Any process can so find a ticket's row without a table, and a resume needs only the next number.
-"""
-
-from collections.abc import Sequence
-from fractions import Fraction
+"""Shuffling as a pure function of a seed, so that it needs no table of the rows."""
 
 import xxhash
 
 _ROUNDS = 6
-
-
-def row_in_mixture(ticket: int, parts: Sequence[tuple[int, float]], seed: int) -> int:
-    """Return the index of the row that a ticket stands for.
-
-    `parts` gives the row count and the weight of consecutive ranges of the rows. Each range gets
-    its share of any stretch of tickets, and goes through its epochs independently of the others.
-    """
-    first, left = 0, sum(Fraction(weight) for _, weight in parts)
-    for place, (rows, weight) in enumerate(parts):
-        share = Fraction(weight) / left
-        before = int(ticket * share)
-        if int((ticket + 1) * share) > before:
-            return first + row_of(before, rows, derive_seed(seed, place) if place else seed)
-        ticket, first, left = ticket - before, first + rows, left - Fraction(weight)
-    raise AssertionError("the last part takes every ticket")
 
 
 def row_of(ticket: int, rows: int, seed: int) -> int:

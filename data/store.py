@@ -9,12 +9,13 @@ import os
 import struct
 from array import array
 from bisect import bisect
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from ..models.images import Picture, stored_name
 from ..protocol import files
@@ -50,6 +51,8 @@ class Row:
     """The row's system prompt, which replaces the config's."""
     template_args: dict[str, Any] = field(default_factory=dict)
     """The row's variables for the chat template, among them its `tools`."""
+    hashes: list[int] = field(default_factory=list)
+    """An offline row's `identity`, since the columns that it follows from are not stored."""
     set_key: str = ""
     """Where its data set is in the config, for `Config.for_set`. It is not stored, since the row's
     place says it."""
@@ -79,14 +82,21 @@ def _message_text(message: dict[str, Any]) -> str:
     return " ".join(filter(None, [content, *written]))
 
 
+class TrainingSet(NamedTuple):
+    """Consecutive training rows that go through their epochs together."""
+
+    id: str
+    """It follows from the rows' columns, so it outlasts a change of name, place or template."""
+    name: str
+    rows: int
+
+
 @dataclass
 class Summary:
     """What preparation found out about the rows as a whole."""
 
     columns: list[str]
     """The names of the columns that any row has."""
-    mixture: list[tuple[int, float]]
-    """The row count and weight of consecutive ranges of the training rows."""
     eval_sets: list[tuple[str, int]]
     """The name and row count of consecutive ranges of the evaluation rows."""
     data_sources: list[str]
@@ -95,6 +105,28 @@ class Summary:
     data_sets: list[dict[str, Any]]
     """Each data set's counts and lengths, which `check` shows."""
     warnings: list[str]
+    mixture: list[tuple[int, float]] = field(default_factory=list)
+    """In format 1, the row count and weight of each training set, or of all as one."""
+
+    def reports(self) -> list[dict[str, Any]]:
+        """`data_sets`, each with an `id`. In format 1, its name stands in."""
+        return [{"id": each["name"]} | each for each in self.data_sets]
+
+    def evaluated(self) -> set[str]:
+        """The ids of the sets that have rows in the evaluation."""
+        return {
+            each["id"] for each in self.reports() if each["split"] == "eval" or each["held_out"]
+        }
+
+    def training_sets(self, apart: bool) -> list[TrainingSet]:
+        """Format 1 shuffles sets without weights as one, unless they are asked for `apart`."""
+        sets, copies = [], Counter[str]()
+        for each in (report for report in self.reports() if report["split"] == "train"):
+            copies[key := each["id"]] += 1  # two sets may put the same rows in different ways
+            sets.append(TrainingSet(f"{key}/{copies[key]}", each["name"], each["rows"]))
+        if len(self.mixture) == 1 < len(sets) and not apart:
+            return [TrainingSet("all", "all", self.mixture[0][0])]
+        return sets
 
     def write(self, folder: Path) -> None:
         (folder / "summary.json").write_text(json.dumps(vars(self)))
@@ -158,6 +190,15 @@ class Rows:
         return self._count
 
     def __getitem__(self, index: int) -> Row:
+        row = self.as_stored(index)
+        folded = {name.casefold(): value for name, value in row.columns.items()}
+        row.columns = {n: folded.get(n.casefold()) for n in self.summary.columns} | row.columns
+        split = "train" if self._is_held_out(index) else self._split
+        row.set_key = self._set_keys.get((split, row.data_set), "")
+        return row
+
+    def as_stored(self, index: int) -> Row:
+        """Return the row without its `set_key`, and with its own columns only."""
         if not 0 <= index < self._count:
             raise IndexError(index)
         spans, rows = (file.fileno() for file in self._files[:2])
@@ -165,15 +206,10 @@ class Rows:
         try:
             if not start < end <= self._size:
                 raise ValueError(f"there is no row from byte {start} to {end}")
-            row = Row(**json.loads(os.pread(rows, end - start, start)))
+            return Row(**json.loads(os.pread(rows, end - start, start)))
         except (ValueError, TypeError) as error:
             names = " or ".join(file.name for file in self._files[:2])
             raise files.Damaged(f"{names} is damaged: {error}") from None
-        folded = {name.casefold(): value for name, value in row.columns.items()}
-        row.columns = {n: folded.get(n.casefold()) for n in self.summary.columns} | row.columns
-        split = "train" if self._is_held_out(index) else self._split
-        row.set_key = self._set_keys.get((split, row.data_set), "")
-        return row
 
     @cached_property
     def _set_keys(self) -> dict[tuple[str, str], str]:

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 
 from ..config.schema import Config
 from ..data.group import FLAT, Group, GroupScores
-from ..data.order import derive_seed, row_in_mixture
+from ..data.order import derive_seed
 from ..data.prompts import Decoder
 from ..data.store import Row, Rows
 from ..models.images import Picture
@@ -180,12 +180,8 @@ class TextProducer(ABC, Generic[Answer]):
 
     def _problem(self, block: Block, ticket: int) -> Problem:
         config = self._config_for(block)
-        if block.kind == "train":
-            rows = self._rows("train")
-            index = row_in_mixture(ticket, rows.summary.mixture, config.seed)
-        else:
-            rows, index = self._rows(self._evaluated), ticket
-        row, rollout = rows[index], config.rollout
+        rows = self._rows("train" if block.kind == "train" else self._evaluated)
+        row, rollout = rows[index := block.row_of(ticket)], config.rollout
         return Problem(
             block,
             ticket,

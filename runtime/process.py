@@ -31,8 +31,9 @@ class Process:
 
     def __init__(self, assignment: Assignment) -> None:
         self.assignment = assignment
-        self.run = Run(Path(assignment.run_dir))
-        self.submission = self.run.submission(assignment.submission)
+        run = Run(Path(assignment.run_dir))
+        self.submission = run.submission(assignment.submission)
+        self.run = run.as_of(self.submission.job(assignment.extra))
         self.config = self.run.with_frozen_code(self.submission.job(assignment.extra))
         self.scratch = Path(assignment.scratch)
         self.status = Status()

@@ -49,7 +49,7 @@ class BranchPoint:
             self._copy_submission(submission, fork)
         parent = Parent("fork", str(self.run.root), self.run.id, self.step)
         fork.record_parents([*self.run.parents(), parent])
-        fork.identify(self.run.facts, self.run.format)
+        fork.identify(self.run.first_facts, self.run.format)
 
     def _attempts_to(self, checkpoint: str) -> list[Attempt]:
         """All attempts up to the one that trained the step. Later ones only inherited it."""

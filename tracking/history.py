@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from functools import cache, partial
 from itertools import islice
 from typing import Literal
 
@@ -79,17 +80,29 @@ def logged_samples(
             first = end + 1
 
 
+def row_reader(run: Run, attempts: list[tuple[Attempt, float]]) -> Callable[[int, int], Row]:
+    """Return a function that finds a logged sample's row, from its `step` and its `row`. Each
+    of the `surviving_attempts` may have had other data."""
+    folder_of, rows_in = cache(run.data_in), cache(partial(Rows, split="train"))
+
+    def read(step: int, index: int) -> Row:
+        folder = folder_of(next(attempt for attempt, last in attempts if step <= last))
+        if index not in range(len(rows_in(folder))):
+            raise Damaged(f"{folder / 'train.index'} lacks row {index} of the samples")
+        return rows_in(folder)[index]
+
+    return read
+
+
 def samples(
     run: Run, wanted: Callable[[Record], bool] = bool, steps: tuple[float, float] = (0, math.inf)
 ) -> Iterator[Record]:
     """Yield the logged training samples, each joined with its row's prompt and columns."""
-    rows = Rows(run.data, "train")
-    for record in filter(wanted, logged_samples(surviving_attempts(run), *steps)):
-        if record["row"] not in range(len(rows)):
-            raise Damaged(f"{run.data / 'train.index'} lacks row {record['row']} of the samples")
+    read_row = row_reader(run, attempts := surviving_attempts(run))
+    for record in filter(wanted, logged_samples(attempts, *steps)):
         if "images" in record:
             record["images"] = [str(run.images / name) for name in record["images"]]
-        yield with_row(record, rows[record["row"]])
+        yield with_row(record, read_row(record["step"], record["row"]))
 
 
 def with_row(record: Record, row: Row) -> Record:

@@ -143,14 +143,18 @@ def _model(run: Run, depth: float) -> Iterator[_Finding]:
 
 
 def _data(run: Run, depth: float) -> Iterator[_Finding]:
-    for lost, finding in _inspect(data := parts.data_of(run), run.format > 1, depth):
-        if lost is None:
-            yield finding
-        elif data.listing[lost].hash:
-            first = "The" if data.is_lost(lost) else "Delete it, and the"
-            yield _Finding(finding.text, f"{first} next job that needs it prepares it.", "data")
-        else:
-            yield _Finding(finding.text, costs="resume")
+    """Rows that a resume has replaced are still those of the earlier steps' samples."""
+    for data in map(parts.data_of, [*map(run.as_of, run.data_submissions().values())] or [run]):
+        is_used = data.folder == run.data
+        for lost, finding in _inspect(data, run.format > 1, depth):
+            if lost is None:
+                yield finding
+            elif data.listing[lost].hash:
+                first = "The" if data.is_lost(lost) else "Delete it, and the"
+                advice = f"{first} next job that needs it prepares it."
+                yield _Finding(finding.text, advice, "data" if is_used else None)
+            else:
+                yield _Finding(finding.text, costs="resume" if is_used else None)
 
 
 def _code(run: Run, depth: float) -> Iterator[_Finding]:

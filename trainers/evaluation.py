@@ -1,8 +1,11 @@
 """Which steps are evaluated, and how they scored. The source supplies each evaluation's items."""
 
 from collections.abc import Iterable
+from functools import cache
 from typing import Any, NamedTuple
 
+from ..data.store import Summary
+from ..protocol.files import Damaged
 from ..protocol.weights.versions import Catalog
 from ..runtime.process import Process
 from ..tracking import history
@@ -30,8 +33,14 @@ class Evaluations:
         self._scores: dict[int, float | None] = {}
         self._inherited: dict[int, float | None] = {}
         """The steps that the checkpoint protected. They stay so even if the log is lost."""
-        for row in history.metrics(self._run):
-            self._note_score(row["step"], row)
+        self._outdated: set[int] = set()
+        """The steps that were scored on other rows. The best of them stays, and has no rival."""
+        has_same_rows = cache(self._has_same_rows)
+        for record in history.surviving(self._run, "metrics"):
+            if has_same_rows(record.get("attempt", 0)):
+                self._note_score(record["step"], record)
+            elif "eval_reward" in record or "eval_loss" in record:
+                self._outdated.add(record["step"])
 
     def state(self) -> dict[str, Any]:
         """What a checkpoint holds for `continue_from`."""
@@ -43,9 +52,10 @@ class Evaluations:
 
     def continue_from(self, state: dict[str, Any], step: int) -> None:
         """Take up the evaluations that were under way when the checkpoint of `step` was saved."""
-        self._inherited = dict(state.get("protected", ()))
+        protected = dict(state.get("protected", ()))
+        self._inherited = protected | dict.fromkeys(self._outdated & protected.keys())
         for evaluation in (PendingEvaluation(**fields) for fields in state.get("evaluating", ())):
-            if evaluation.step in self._scores or evaluation.step == step:
+            if self._is_scored(evaluation.step) or evaluation.step == step:
                 continue  # done meanwhile, or about to be offered with new weights
             catalog, is_fp8 = Catalog(self._run.weights), self._config.rollout.fp8_weights
             damage = catalog.find_damage(evaluation.weights)
@@ -58,7 +68,7 @@ class Evaluations:
 
     def is_due(self, step: int) -> bool:
         is_marked = step % self._config.eval.every_steps == 0 or step == self._config.trainer.steps
-        return self.rows > 0 and is_marked and step not in self._scores
+        return self.rows > 0 and is_marked and not self._is_scored(step)
 
     def score(self, step: int, items: Iterable[Any]) -> bool:
         """Work out and log an evaluation's metrics. Returns False if they cannot be trusted."""
@@ -84,6 +94,17 @@ class Evaluations:
         scored = {step: score for step in steps if (score := scores.get(step)) is not None}
         best = [max(scored, key=lambda step: (scored[step], -step))] if scored else []
         return best + sorted(steps - scored.keys() - self._scores.keys())
+
+    def _is_scored(self, step: int) -> bool:
+        return step in self._scores or step in self._outdated
+
+    def _has_same_rows(self, attempt: int) -> bool:
+        if (folder := self._run.data_in(self._run.attempt(attempt))) == self._run.data:
+            return True
+        try:
+            return Summary.read(folder).evaluated() == Summary.read(self._run.data).evaluated()
+        except Damaged:
+            return False
 
     def _note_score(self, step: int, metrics: Record) -> None:
         if "eval_reward" in metrics:

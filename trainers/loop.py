@@ -15,8 +15,11 @@ from typing import Any
 import torch
 
 from ..config.errors import Fatal, OutOfMemory, WorkersNeedRoom
+from ..data.curriculum import Curriculum, state_in_format_1
+from ..data.store import Summary
 from ..protocol.clock import awake_time
 from ..protocol.exchange.outcomes import WeightsRejected
+from ..protocol.run.submission import FIRST_DATA
 from ..runtime.process import Process
 from ..tracking.ledger import Ledger
 from ..tracking.log import Record
@@ -67,7 +70,10 @@ class Training:
         self.kind = kind(self.config, ranks, self.recorder)
         self.evaluations = Evaluations(process, self.kind, self.recorder)
         self.evaluations.continue_from(state, self.step)
-        self.source = source(process, self.step, self.next_ticket, self.evaluations)
+        self.curriculum = _curriculum(process, state)
+        self.source = source(
+            process, self.step, self.next_ticket, self.curriculum, self.evaluations
+        )
         self.interruptions, self.stopwatch = Interruptions(process), Stopwatch()
         self._event_thread = event_thread or ThreadPoolExecutor(1)
         self._awaiting_version: tuple[Any, Record] | None = None
@@ -135,6 +141,7 @@ class Training:
                 applied = sum(not shards[0].skipped for shards in results)
                 self.ledger = self.ledger.after(batch.tickets, applied)
             self.step, self.next_ticket = step, batch.tickets.stop
+            drawn = self.curriculum.consume(batch.spreads)
             self.stopwatch.lap("update")
             log.info("updated to version %d", step)
 
@@ -146,7 +153,7 @@ class Training:
         # Record.
         seconds = self.stopwatch.take()
         self.interruptions.note_step(seconds["update"] + seconds["publish"])
-        metrics = update_metrics(results) | {"lr": lr} | batch.metrics
+        metrics = update_metrics(results) | {"lr": lr} | batch.metrics | drawn
         metrics |= speed_metrics(seconds, results, self.ranks.mesh.size, self.ranks.learner.device)
         metrics["tickets"] = [batch.tickets.start, batch.tickets.stop]
         if self.publisher.is_idle():
@@ -219,6 +226,7 @@ class Training:
         self.finish("the weights", self.publisher.is_idle)
         self.finish("the last checkpoint", self.saver.is_idle)
         position = {"next_ticket": self.next_ticket, "ledger": vars(self.ledger)}
+        position["curriculum"] = self.curriculum.state()
         self.saver.start(self.step, position | self.evaluations.state())
 
     def save(self) -> None:
@@ -307,6 +315,13 @@ class Training:
         """Sleep until the next poll is due, or until a write ends."""
         self.ranks.writer.has_finished.wait(self.process.assignment.poll_seconds)
         self.ranks.writer.has_finished.clear()
+
+
+def _curriculum(process: Process, state: dict[str, Any]) -> Curriculum:
+    saved = state.get("curriculum", {})
+    if state.get("next_ticket") and not saved:
+        saved = state_in_format_1(Summary.read(process.run.root / FIRST_DATA), state["next_ticket"])
+    return Curriculum(process.config, Summary.read(process.run.data), saved)
 
 
 def _update(ranks: RankGroup, *arguments: Any) -> UpdateResult:

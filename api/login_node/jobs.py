@@ -72,7 +72,8 @@ def publishing(
         if awaited:
             draft.mark("waits", "parent")
         script = backend_for(config).stage(config, plan, run, submission, extra, draft.folder)
-        origin = Origin(*this_process(), os.getcwd(), code, str(job.folder), draft.folder.name)
+        place = str(job.folder), draft.folder.name
+        origin = Origin(*this_process(), os.getcwd(), code, *place, *run.data_record)
         draft.freeze(config, origin, script)
         yield draft
         if not job.publish(draft):

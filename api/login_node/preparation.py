@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 from ...config.errors import BadInput
 from ...config.references import transforms
 from ...config.schema import Config
+from ...data.preparation.earlier import EarlierData
 from ...data.preparation.prepare import prepare
 from ...data.store import Row, Rows
 from ...episodes.rows import RowHooks
@@ -60,13 +61,17 @@ class Trial(IntEnum):
 
 @contextmanager
 def prepare_in_child(
-    config: Config, run: Run | None = None, trial: Trial = Trial.NONE
+    config: Config,
+    run: Run | None = None,
+    trial: Trial = Trial.NONE,
+    earlier: EarlierData | None = None,
 ) -> Iterator[Prepared]:
-    """Prepare a new run, or an evaluation of `run`. The rows last until the block ends."""
+    """Prepare a new run, an evaluation of `run`, or with `earlier` its new data. The rows last
+    until the block ends."""
     with tempfile.TemporaryDirectory() as folder:
         rows, request, reply = (Path(folder, name) for name in ("rows", "request", "reply"))
         rows.mkdir()
-        request.write_bytes(pickle.dumps((config, rows, run, int(trial))))
+        request.write_bytes(pickle.dumps((config, rows, run, int(trial), earlier)))
         command = python_command("api.login_node.preparation", request, reply)
         # What a transform prints goes to standard error, away from a command's JSON.
         child = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=2)
@@ -77,10 +82,13 @@ def prepare_in_child(
         yield Prepared(*result)
 
 
-def _prepare(config: Config, rows: Path, run: Run | None, trial: int) -> Prepared:
+def _prepare(
+    config: Config, rows: Path, run: Run | None, trial: int, earlier: EarlierData | None
+) -> Prepared:
     hooks = RowHooks(config, checks_rows=trial >= Trial.ROWS)
     if run:
-        _, facts, config = prepare(config, run.model, rows, RewardCheck, run.data, hooks)
+        of_run = None if earlier else run.data
+        _, facts, config = prepare(config, run.model, rows, RewardCheck, of_run, hooks, earlier)
         return Prepared(rows, config, run.model, facts)
     config = with_base_model(config)
     config, adapter = settle_adapter(config, model := locate_model(config.model.path))
@@ -129,14 +137,14 @@ def _row_as_text(tokenizer: Any, row: Row) -> str:
 def _serve(request: str, reply: str) -> None:
     become_child(runs_user_code=True)
     sys.stdout = sys.stderr  # which needs no flush at the end
-    config, rows, run, trial = pickle.loads(Path(request).read_bytes())
+    config, rows, run, trial, earlier = pickle.loads(Path(request).read_bytes())
     is_local = all(os.path.isabs(s.path) for s in config.data.sources.values() if s.path)
     has_classes = any(env.fn and not env.builtin for env in config.environments.values())
     # The user's code and the hub's reader may need torch.
     if is_local and not transforms(config) and not (trial and has_classes):
         hide_torch()
     try:
-        result: object = tuple(_prepare(config, rows, run, trial))
+        result: object = tuple(_prepare(config, rows, run, trial, earlier))
     except Exception as error:
         if not isinstance(result := error, BadInput):  # a pickle loses the traceback
             error.add_note(traceback.format_exc())

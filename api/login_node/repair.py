@@ -3,7 +3,8 @@
 A file comes back only if it has the hash in its manifest, so no repair can change a result.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from ...config.errors import BadInput
@@ -12,9 +13,11 @@ from ...protocol.run.access import as_private_as
 from ...protocol.run.directory import Run
 from ...protocol.run.inventory import Inventory
 from ...protocol.run.parts import code_of, data_of, export_losses, model_of, records_of
+from ...protocol.run.submission import FIRST_DATA, Submission
 from ...protocol.weights.manifest import find_loss
 from . import log, warn
-from .preparation import prepare_in_child
+from .new_data import prepare_again
+from .preparation import Prepared, prepare_in_child
 
 
 def restore_records(run: Run) -> None:
@@ -38,15 +41,25 @@ def ensure_code(run: Run) -> None:
 
 def ensure_data(run: Run) -> None:
     """Lost rows are prepared again from their sources, which needs the model's tokenizer."""
-    data = data_of(run)
-    if any(facts.hash and data.is_lost(path) for path, facts in data.listing.items()):
-        config = run.first_config().with_values({"model.path": str(run.model), "lora.path": None})
-        try:
-            with prepare_in_child(config) as prepared:
-                _restore(data, made_again=prepared.rows)
-        except BadInput as error:
-            log.warning(f"cannot prepare {run.data} again: {error}")
-    data.require()
+    for submission in run.data_submissions().values():  # later rows are copied from earlier ones
+        data = data_of(run.as_of(submission))
+        for preparation in _preparations(run, submission):
+            if any(facts.hash and data.is_lost(path) for path, facts in data.listing.items()):
+                try:
+                    with preparation as prepared:
+                        _restore(data, made_again=prepared.rows)
+                except BadInput as error:
+                    log.warning(f"cannot prepare {data.folder} again: {error}")
+    data_of(run).require()
+
+
+def _preparations(run: Run, submission: Submission) -> Iterator[AbstractContextManager[Prepared]]:
+    """The ways in which a submission's rows may have been made."""
+    if submission.origin.data == FIRST_DATA:
+        frozen = {"model.path": str(run.model), "lora.path": None}
+        yield prepare_in_child(submission.config.with_values(frozen))
+    else:
+        yield from (prepare_again(run, submission, refresh) for refresh in (False, True))
 
 
 def ensure_inputs(run: Run, with_code: bool) -> None:

@@ -23,7 +23,7 @@ from unittest.mock import patch
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "tests/support"))
 
-from simulation import RESULT, Idle, OneRank, make_training
+from simulation import RESULT, Idle, OneRank, make_training, write_summary
 
 from slurmrl.cluster.node import agent, child
 from slurmrl.config.schema import Config, Data, Model, Reward, Source
@@ -126,6 +126,7 @@ class Cluster:
         config = config.with_values({"trainer.prompts_per_step": nodes * GPUS * PROMPTS_PER_WORKER})
         self.run = run = Run(folder / "run")
         run.create()
+        write_summary(run, rows=9)
         run.seal(Facts("x", 1, "float32", [], None, 1, {"train": 9}))
         run.next_submission().freeze(config, Origin("host", 0, 0, "", {}), None)
         memory = MemoryPlan(None, TrainerPlan(), WorkerPlan())

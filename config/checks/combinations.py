@@ -24,6 +24,13 @@ def check_method(config: Config) -> None:
         _refuse_unused("distill", config.distill, "distill.teachers")
     if not config.lora.is_on:
         _refuse_unused("lora", config.lora, "lora.rank")
+    if config.data.order != "pass_rate":
+        _refuse_unused("data.pass_rate", config.data.pass_rate, "data.order=pass_rate")
+    elif algorithm.is_offline or not config.has_rewards or config.rollout.group_size < 2:
+        raise BadInput(
+            "data.order=pass_rate compares the rewards of a prompt's samples, so it needs "
+            "rollouts, rewards, and a rollout.group_size of at least 2"
+        )
     if not config.mtp.train:
         _refuse_unused("mtp", config.mtp, "mtp.train")
     for key in ("environment", *(f"{key}.environment" for key in config.data.sources)):

@@ -47,10 +47,16 @@ def _validate_data(config: Config) -> None:
                 raise BadInput(f"{key}.path is required")
             if "\0" in source.path:
                 raise BadInput(f"{key}.path must be a path")
-            if source.weight is not None and split == "eval":
+            for text in source.weight_at:
+                if not re.fullmatch(r"0|[1-9][0-9]{0,17}", str(text)):
+                    raise BadInput(f"{key}.weight_at: {text!r} is no step. Write {{100: 0.5}}.")
+            if source.schedule and split == "eval":
                 raise BadInput(f"{key}.weight: an evaluation answers every prompt once")
-    if len({source.weight is None for source in data.train}) > 1:
+    if data.has_weights and not all(source.schedule for source in data.train):
         raise BadInput("data.train: give a weight to every data set, or to none")
+    for step in sorted({step for source in data.train for step in source.schedule}):
+        if not any(source.weight_in(step) for source in data.train):
+            raise BadInput(f"data.train: at step {step}, every data set's weight is 0")
 
 
 def _validate_rewards(config: Config) -> None:

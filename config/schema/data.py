@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 from pathlib import PurePath
 from typing import Annotated, Any, Literal
 
@@ -33,8 +34,11 @@ class Source:
     name: str | None = None
     """Its name in `rewards.N.sources`, and that of an evaluation set's curve. Default: from the
     path."""
-    weight: Annotated[float | None, Bounds(gt=0)] = None
+    weight: Annotated[float | None, Bounds(ge=0)] = None
     """Its share of the prompts, against the others' weights. With none, rows count alike."""
+    weight_at: Annotated[dict[str, float | None], Bounds(ge=0)] = field(default_factory=dict)
+    """Its weight at later steps, such as `{100: 1, 300: 0}`. The weight
+    [moves in a straight line](curricula.md#weights-that-change) from each to the next."""
     subset: str | None = None
     """A configuration of a hub data set or of a folder's README.md, or a subfolder."""
     split: str | None = None
@@ -58,25 +62,55 @@ class Source:
     """[Replaces `environment`](environments.md#mixtures) for this data set, and has the same keys.
     With `none`, its samples are plain completions."""
 
+    @property
+    def schedule(self) -> dict[int, float]:
+        """Its weights by step, in order. `weight` is that of the first step."""
+        points = {1: self.weight} | {
+            int(step): w for step, w in self.weight_at.items() if w is not None
+        }
+        return {step: w for step in sorted(points) if (w := points[step]) is not None}
+
+    def weight_in(self, step: int) -> float:
+        points = list(self.schedule.items())
+        for (start, first), (end, last) in pairwise(points):
+            if start < step < end:
+                return first + (last - first) * (step - start) / (end - start)
+        return next((weight for at, weight in points if at >= step), points[-1][1])
+
+
+@dataclass(frozen=True)
+class PassRate:
+    """The settings of `data.order=pass_rate`."""
+
+    least_chance: Annotated[float, Bounds(ge=0.01, le=1)] = 0.1
+    """The chance, in each epoch, of drawing a prompt whose samples have all scored alike. It lets a
+    hopeless prompt be found again once it is learnable."""
+    returns: Annotated[int, Bounds(ge=0, le=16)] = 3
+    """The most times that a useful prompt returns within one epoch."""
+
 
 @dataclass(frozen=True)
 class Data:
     """The data sets, and how their rows become prompts."""
 
-    train: list[Source] = field(default_factory=list)
+    train: Annotated[list[Source], RESUME] = field(default_factory=list)
     """What to train on: a path, a data set with the keys below, or a list of either."""
-    eval: Annotated[list[Source], EVAL] = field(default_factory=list)
+    eval: Annotated[list[Source], RESUME | EVAL] = field(default_factory=list)
     """Held-out prompts in the same form, for [evaluation](evaluation.md)."""
     eval_fraction: Annotated[float, Bounds(ge=0, lt=1)] = 0.0
     """The share of `data.train` to hold out for evaluation."""
-    transform: Annotated[str | None, EVAL] = None
+    order: Annotated[Literal["shuffled", "file", "pass_rate"], RESUME] = "shuffled"
+    """How each training set's rows [are drawn](curricula.md): in a new order each epoch, as the
+    files have them, or by how often their samples have passed of late."""
+    pass_rate: Annotated[PassRate, RESUME] = field(default_factory=PassRate)
+    transform: Annotated[str | None, RESUME | EVAL] = None
     """A `file.py:function` that [changes, drops or splits](data.md#transform) each row."""
-    prompt_key: Annotated[str, EVAL] = "prompt"
+    prompt_key: Annotated[str, RESUME | EVAL] = "prompt"
     """The column with the prompt: a string, or a list of messages."""
-    answer_key: Annotated[str, EVAL] = "answer"
+    answer_key: Annotated[str, RESUME | EVAL] = "answer"
     """The column that rewards compare with. `a.b` looks inside a column. By default, verl's
     `reward_model.ground_truth` comes first, unless a transform sets `answer`."""
-    prompt_template: Annotated[str | None, EVAL] = None
+    prompt_template: Annotated[str | None, RESUME | EVAL] = None
     """Text in which `{column}` stands for a row's value. It becomes the prompt."""
     system_prompt: Annotated[str | None, EVAL] = None
     """The system turn of each prompt that has none of its own, nor a column `system`."""
@@ -93,15 +127,19 @@ class Data:
     """The column with a row's [videos](images.md#video). Default: `video` or `videos`."""
     video_args: dict[str, Any] = field(default_factory=dict)
     """Settings of the model's video processor, such as `{fps: 1, max_frames: 64}`."""
-    max_prompt_tokens: Annotated[int | None, Bounds(ge=1), EVAL] = None
+    max_prompt_tokens: Annotated[int | None, Bounds(ge=1), RESUME | EVAL] = None
     """The longest prompt, after templating. Default, and at most: the model's context less
     `rollout.max_new_tokens`."""
-    overlong: Annotated[Literal["refuse", "drop", "cut"], EVAL] = "refuse"
+    overlong: Annotated[Literal["refuse", "drop", "cut"], RESUME | EVAL] = "refuse"
     """What happens to a longer prompt. `cut` removes the start of its longest message."""
 
     @property
     def evaluates(self) -> bool:
         return bool(self.eval or self.eval_fraction)
+
+    @cached_property
+    def has_weights(self) -> bool:
+        return any(source.schedule for source in self.train)
 
     @cached_property
     def has_own_environments(self) -> bool:

@@ -30,6 +30,7 @@ from ..conversations import Conversations
 from ..prompts import Encoder
 from ..sets import DataSet
 from ..store import Row, Rows, Summary, Writer
+from .earlier import EarlierData, FrozenSet
 from .left_out import check_selections
 from .lengths import Lengths
 from .own_rows import EnvironmentHooks, sets_by_key
@@ -80,13 +81,14 @@ def prepare(
     make_check: Callable[[Config], RowCheck],
     of_run: Path | None = None,
     hooks: EnvironmentHooks | None = None,
+    earlier: EarlierData | None = None,
 ) -> tuple[Any, Facts, Config]:
     """Check and tokenize all rows, and write them into `target`.
 
     Returns the tokenizer, the facts about the model and the data that a run keeps, and the config
     with the lengths that follow from the model. `make_check` is given the config once it has a
     first `rollout.max_new_tokens`. For a later evaluation of a run, `of_run` is the folder with the
-    run's prepared rows.
+    run's prepared rows. For a resume or a fork, `earlier` is the data that the run has had.
     """
     from ...models.vision import load_vision
 
@@ -98,7 +100,7 @@ def prepare(
     vision = load_vision(model, config.data)
     tokenizer = vision.tokenizer if vision else tokenizer
     encoder = Encoder(tokenizer, config.data, vision.family if vision else None)
-    lengths = None if of_run else Lengths(config, encoder, context)
+    lengths = None if of_run or earlier else Lengths(config, encoder, context)
     config = lengths.config if lengths else config
     if config.environments and not encoder.has_template:
         raise BadInput("an environment needs a model with a chat template")
@@ -116,16 +118,28 @@ def prepare(
         conversations = Conversations(encoder, tokenizer, stops, method, budget[0], cuts)
     writer = Writer(target)
     preparation = _Preparation(config, encoder, vision, conversations, writer, row_check, hooks)
-    warnings = check_selections([s for s in sets.values() if s.split == "eval" or not of_run])
+    kept = earlier.kept if earlier else {}
+    read = [each for key, each in sets.items() if key not in kept]
+    warnings = check_selections([each for each in read if each.split == "eval" or not of_run])
+    for key, frozen in kept.items():  # their rows keep their numbers, and new rows get others
+        split = sets[key].split
+        preparation.rows_read[split] = max(preparation.rows_read[split], frozen.next_number())
     with writer.file:
-        parts = [preparation.add(key, data_set, budgets[key]) for key, data_set in sets.items()]
+        parts = [
+            preparation.copy(key, data_set, kept[key])
+            if key in kept
+            else preparation.add(key, data_set, budgets[key])
+            for key, data_set in sets.items()
+        ]
     if config.data.image_key and not preparation.has_images:
         raise BadInput(f"data.image_key: no row has an image in {config.data.image_key!r}")
     if config.data.video_key and not preparation.has_images:
         raise BadInput(f"data.video_key: no row has a video in {config.data.video_key!r}")
     if not of_run:
         row_check.check_all_used()
-    divide(config, parts, Rows(of_run, "eval") if of_run else None)
+    divide(config, parts, Rows(of_run, "eval") if of_run else None, earlier)
+    if earlier and config.data.eval_fraction and not any(part.held_out for part in parts):
+        warnings.append("no row is held out any more, since the run may have trained on them all")
     rows = _write_splits(parts, preparation, target, warnings)
     longest = {part.set_key: max(part.lengths) for part in parts}
     if lengths:
@@ -230,6 +244,22 @@ class _Preparation:
         self.warnings += prompt_check.conclude()
         return part
 
+    def copy(self, key: str, data_set: DataSet, frozen: FrozenSet) -> StoredSet:
+        """Store a data set that the run has prepared before."""
+        part = StoredSet(data_set, key, len(self.writer), kept_id=frozen.report["id"])
+        for row, is_held_out in frozen.rows(with_pictures=True):
+            row.data_set, row.set_key = data_set.name, key
+            where = f"row {row.number} of {data_set.name}"
+            self.row_check.check(row, where, lambda _: "it has no answer")
+            if is_held_out:
+                part.held_out.add(len(self.writer))
+            part.add(
+                identity(row), max(map(sequences.length, row.sequences), default=len(row.token_ids))
+            )
+            self.write(where, row)
+        part.counts.update({what: frozen.report[what] for what in ("filtered", "dropped", "cut")})
+        return part
+
     def encoder_of(self, row: Row) -> Encoder:
         return self.encoder.with_defaults(row.system, row.template_args)
 
@@ -280,6 +310,7 @@ class _Preparation:
                 return
             row.sequences, length = kept, self.limit
             part.counts["cut"] += 1
+        row.hashes = [*identity(row)]
         part.add(identity(row), length)
         row.answer, row.columns, row.template_args = None, {}, {}  # the tokens have it all
         self.write(where, row)
@@ -335,7 +366,6 @@ def _write_splits(
     held = [*(part.places() for part in evals), *(sorted(part.held_out) for part in train)]
     preparation.writer.write_split("eval", chain(*held))
     rows = {"train": sum(part.rows for part in train), "eval": sum(count for _, count in sets)}
-    mixture = [(part.rows, weight) for part in train if (weight := part.data_set.source.weight)]
     notes = {
         "dropped": "are dropped as too long",
         "cut": "are cut as too long",
@@ -351,7 +381,6 @@ def _write_splits(
     ]
     Summary(
         list(preparation.columns),
-        mixture or [(rows["train"], 1)],
         sets,
         sorted(preparation.sources) if 1 < len(preparation.sources) <= _MOST_CURVES else [],
         [part.report() for part in parts],

@@ -3,9 +3,9 @@
 import json
 from array import array
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import xxhash
 
@@ -15,11 +15,19 @@ from ..columns import fold
 from ..sets import DataSet
 from ..store import Prompt, Row, Rows
 
+if TYPE_CHECKING:
+    from .earlier import EarlierData
+
 HELD_OUT = "held_out"
 
 
 def identity(row: Row) -> tuple[int, int]:
     """Return two hashes: of what the row asks, and of all its columns and images."""
+    if row.hashes:
+        return row.hashes[0], row.hashes[1]
+    if row.sequences and row.answer is None:  # of format 1, which stored only the tokens
+        tokens = _hash(str(row.sequences))
+        return _hash(str(_plainest(row.prompt))) if row.prompt else tokens, tokens
     asked = row.prompt or row.answer[0]
     if not row.prompt and not isinstance(asked, str):  # a whole conversation, to learn from
         asked = asked[:-1]
@@ -55,6 +63,8 @@ class StoredSet:
     """The places of training rows that `data.eval_fraction` moves to the evaluation."""
     leaked: set[int] = field(default_factory=set)
     """The places of rows that are in neither split, because the evaluation has copies of them."""
+    kept_id: str | None = None
+    """If the run has had this set, its id. It keeps its rows, on which its place depends."""
 
     @property
     def origin(self) -> str:
@@ -66,15 +76,20 @@ class StoredSet:
         self.wholes.append(hashes[1])
         self.lengths[length] += 1
 
-    def hold_out(self, fraction: float) -> None:
+    def hold_out(self, fraction: float, among: Sequence[int] = ()) -> None:
         """Hold out the rows with the lowest prompt hashes, so that copies of a prompt stay together
         and no seed changes the choice.
 
-        Where all rows have the same prompt, their other columns tell them apart.
+        Where all rows have the same prompt, their other columns tell them apart. `among` limits
+        the choice to some places.
         """
+        among, known = among or range(self.first, self.first + len(self.prompts)), self.held_out
         for hashes in (self.prompts, self.wholes):
-            highest = sorted(hashes)[max(1, round(fraction * len(hashes))) - 1]
-            self.held_out = {p for p, key in enumerate(hashes, self.first) if key <= highest}
+            keys = [hashes[place - self.first] for place in among]
+            highest = sorted(keys)[max(1, round(fraction * len(keys))) - 1]
+            self.held_out = known | {
+                p for p, key in zip(among, keys, strict=True) if key <= highest
+            }
             if self.rows:
                 return
         raise BadInput(f"data.eval_fraction leaves nothing of {self.origin}")
@@ -90,7 +105,7 @@ class StoredSet:
         if copies is None or 2 * len(copies) > self.rows:
             self.counts["shared"] = len(copies or ())
             copies = self._copies(self.wholes, wholes)
-        if 2 * len(copies) > self.rows:
+        if 2 * len(copies) > self.rows or self.kept_id:
             self.counts["shared"] = max(self.counts["shared"], len(copies))
         else:
             self.leaked, self.counts["leaked"] = set(copies), len(copies)
@@ -118,7 +133,9 @@ class StoredSet:
         """Return the counts and prompt lengths that `check` shows."""
         lengths = sorted(self.lengths.elements())
         marks = {"median": 0.5, "p95": 0.95, "max": 1}
+        wholes = array("Q", (self.wholes[place - self.first] for place in self.places()))
         return {
+            "id": self.kept_id or xxhash.xxh3_64_hexdigest(wholes),
             "name": self.data_set.name,
             "split": self.data_set.split,
             "rows": self.rows,
@@ -128,7 +145,9 @@ class StoredSet:
         }
 
 
-def divide(config: Config, parts: list[StoredSet], of_run: Rows | None) -> None:
+def divide(
+    config: Config, parts: list[StoredSet], of_run: Rows | None, earlier: "EarlierData | None"
+) -> None:
     """Hold out rows for evaluation, and take the copies of evaluated rows out of training.
 
     For a later evaluation of a run, `of_run` has the rows that the run itself evaluated on.
@@ -137,7 +156,10 @@ def divide(config: Config, parts: list[StoredSet], of_run: Rows | None) -> None:
     if of_run is not None:
         return _hold_out_again(train, of_run)
     for part in train if config.data.eval_fraction else ():
-        part.hold_out(config.data.eval_fraction)
+        if not earlier:
+            part.hold_out(config.data.eval_fraction)
+        elif not part.kept_id:
+            earlier.hold_out(part, config.data.eval_fraction)
     prompts = {key for part in parts for key in part.evaluated(part.prompts)}
     wholes = {key for part in parts for key in part.evaluated(part.wholes)}
     for part in train if wholes else ():

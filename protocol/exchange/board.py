@@ -32,13 +32,17 @@ class Board:
         self,
         attempt: Attempt,
         next_ticket: int,
+        draw: Callable[[int], int],
         timeout: float,
         poll_seconds: float,
         clock: Callable[[], float] = awake_time,
         largest_block: int = sys.maxsize,
     ) -> None:
-        """A worker's share of a step is cut into several blocks if it exceeds `largest_block`."""
-        self.attempt = attempt
+        """`draw` gives a new ticket's row, from the number of usable tickets that are ahead of it.
+
+        A worker's share of a step is cut into several blocks if it exceeds `largest_block`.
+        """
+        self.attempt, self._draw = attempt, draw
         self.next_ticket = next_ticket
         self.heartbeats = HeartbeatMonitor(timeout, clock)
         self.last_delivery = clock()
@@ -159,9 +163,9 @@ class Board:
         dropped = sum(outcome.dropped is not None for outcome in self.unconsumed())
         missing = self._window - (self._issued - self.next_ticket - dropped)
         if missing > 0:
-            whole = Block(
-                self.attempt.number, "train", self._issued, missing, self._pointer.version
-            )
+            rows = [self._draw(ahead) for ahead in range(self._window - missing, self._window)]
+            version = self._pointer.version
+            whole = Block(self.attempt.number, "train", self._issued, missing, version, rows=rows)
             self._offer(whole, min(self._pointer.share, self._largest_block))
             self._issued += missing
 
@@ -171,7 +175,8 @@ class Board:
         for first in whole.tickets[::size]:
             worker = ready[next(self._turns) % len(ready)] if ready and not whole.tries else None
             length = min(size, whole.tickets.stop - first)
-            block = replace(whole, first=first, count=length, meant_for=worker)
+            rows = whole.rows[first - whole.first : first - whole.first + length]
+            block = replace(whole, first=first, count=length, meant_for=worker, rows=rows)
             self._open[block.name], self._offered[block.name] = block, self._clock()
 
     def _retry(self, name: str, reason: str) -> None:

@@ -1,5 +1,6 @@
 """What the trainer asks for (blocks of tickets, in its pointer) and what comes back (outcomes)."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -21,6 +22,11 @@ class Block:
     """The only weights that may serve it, if any."""
     meant_for: str | None = None
     """The worker that it is reserved for, so that a thousand do not race for the same blocks."""
+    rows: Sequence[int] = field(default=(), compare=False)
+    """The row that each ticket stands for. Without them, as in an evaluation, it is its number."""
+
+    def row_of(self, ticket: int) -> int:
+        return self.rows[ticket - self.first] if self.rows else ticket
 
     @property
     def name(self) -> str:

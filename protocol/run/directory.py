@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from .file_facts import FileFacts, Listing, survey
 from .inventory import Inventory
 from .memory import MemoryPlan
 from .parent import Parent
-from .submission import Submission
+from .submission import FIRST_DATA, Submission
 
 FORMAT = 2
 _RESERVE_BYTES, _JOB_BYTES = 1 << 20, 1 << 22
@@ -64,7 +64,7 @@ class Run:
         self.model = self.root / "model"
         self.adapter = self.model / "adapter"
         """The one that the run begins with, if any. It counts as a part of the model."""
-        self.data = self.root / "data"
+        self._data: tuple[str, dict[str, Any]] | None = None
         self.weights = self.root / "weights"
         self.checkpoints = self.root / "checkpoints"
         self.requests = self.root / "requests"
@@ -142,8 +142,60 @@ class Run:
         return self._identity["id"]
 
     @property
-    def facts(self) -> Facts:
+    def first_facts(self) -> Facts:
         return self._identity["facts"]
+
+    @property
+    def facts(self) -> Facts:
+        """Those of the model, and of the rows in `data`."""
+        return replace(self.first_facts, **self.data_record[1])
+
+    @property
+    def data(self) -> Path:
+        """The folder of prepared rows. A resume that changes the data makes another."""
+        return self.root / self.data_record[0]
+
+    @property
+    def data_record(self) -> tuple[str, dict[str, Any]]:
+        """`Origin.data` and `Origin.facts`: the newest submission's, unless `with_data` chose."""
+        if self._data:
+            return self._data
+        for number in reversed(files.list_numbers(self.root / "submissions")):
+            if (submission := self.submission(number)).is_frozen():
+                return submission.origin.data, submission.origin.facts
+        return FIRST_DATA, {}
+
+    def with_data(self, name: str, facts: dict[str, Any]) -> "Run":
+        """Return the same run, with `data` and `facts` fixed to one folder of prepared rows."""
+        run = Run(self.root)
+        run._data = name, facts
+        return run
+
+    def as_of(self, submission: Submission) -> "Run":
+        return self.with_data(submission.origin.data, submission.origin.facts)
+
+    def data_in(self, attempt: Attempt) -> Path:
+        """The prepared rows that an attempt's logs refer to."""
+        with suppress(files.Damaged):  # most runs have only ever had one folder of them
+            if record := attempt.record():
+                return self.root / self.submission(record.submission).origin.data
+        return self.data
+
+    def data_submissions(self) -> dict[str, Submission]:
+        """The first submission on each folder of prepared rows, by its name and oldest first."""
+        found: dict[str, Submission] = {}
+        for submission in self.submissions():
+            with suppress(files.Damaged, BadInput):  # a later one on the same rows will do
+                _ = submission.config
+                found.setdefault(submission.origin.data, submission)
+        return found
+
+    def new_data_folder(self) -> Path:
+        """Create a folder for other rows. A command that raced or was killed may hold a number."""
+        number = 2
+        while not files.create_folder(folder := self.root / f"{FIRST_DATA}-{number}"):
+            number += 1
+        return folder
 
     def record_parents(self, parents: list[Parent]) -> None:
         files.write_json(self.root / "parents.json", {"parents": parents})

@@ -69,7 +69,7 @@ def records_of(run: Run) -> list[Inventory]:
 
 def inputs_of(run: Run, submission: Submission) -> list[Inventory]:
     """All that a submission's trainer and workers load, apart from a checkpoint."""
-    return [model_of(run), data_of(run), *code_of(run, submission)]
+    return [model_of(run), data_of(run.as_of(submission)), *code_of(run, submission)]
 
 
 def _guess_model(folder: Path, like: Path) -> Listing:

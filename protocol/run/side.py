@@ -13,7 +13,7 @@ from .. import files
 from ..weights.checkpoints import step_of
 from ..weights.manifest import find_loss, is_sealed, link_folder, remove_sealed
 from .directory import Run
-from .submission import CommandProcess, JobRef, place_of
+from .submission import FIRST_DATA, CommandProcess, JobRef, place_of
 
 Kind = Literal["evals", "exports"]
 
@@ -113,6 +113,8 @@ class Order:
     top_k: int | None = None
     split: str = "eval"
     """Whose prepared rows are answered: those of `eval`, or those of `train`."""
+    run_data: str = FIRST_DATA
+    """The run's folder of prepared rows at that time, which a resume may have replaced since."""
 
 
 class SideFolder:
@@ -190,7 +192,7 @@ class SideFolder:
 
     def prepared_data(self) -> Path:
         """Return the data that was prepared for this job, or else the run's."""
-        return self.data if files.exists(self.data) else self.run.data
+        return self.data if files.exists(self.data) else self.run.root / self.order().run_data
 
     def record_order(self, order: Order) -> None:
         files.write_json(self.folder / "order.json", order)

@@ -7,10 +7,10 @@ import errno
 import os
 import socket
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import psutil
 
@@ -29,6 +29,7 @@ from .memory import MemoryPlan, Shortage
 #   waits      As `waits-parent`: the run is a stage, and this job starts after its parent's end.
 Marker = Literal["job", "cluster", "began", "leave", "over", "stillborn", "waits"]
 Place = Literal["here", "copied", "moved"]
+FIRST_DATA = "data"
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,10 @@ class Origin(CommandProcess):
     """The submission's folder at that time. Format 1 lacks this field and the next."""
     token: str = ""
     """The batch script has it too, and does nothing if it finds another submission in `folder`."""
+    data: str = FIRST_DATA
+    """The folder with the prepared rows that it trains on, relative to the run directory."""
+    facts: dict[str, Any] = field(default_factory=dict)
+    """If the run began with other rows, the fields of `Facts` that describe these."""
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ import torch
 
 from slurmrl.config.schema import Config, Data, Model, Reward, Source
 from slurmrl.data.group import Failures, Group, Sample
+from slurmrl.data.store import Summary
 from slurmrl.protocol import files
 from slurmrl.protocol.exchange import outcomes
 from slurmrl.protocol.exchange.mailbox import Assignment
@@ -213,6 +214,12 @@ def link_version(run, name, folder):
     return shards
 
 
+def write_summary(run, rows):
+    """The trainer reads no row, but draws their numbers."""
+    run.data.mkdir()
+    Summary([], [], [], [{"name": "x", "split": "train", "rows": rows}], []).write(run.data)
+
+
 def make_training(process, ranks):
     training = Training(process, ranks, RolloutSource, TextRollouts, ranks.event_thread)
     saver = training.saver
@@ -242,6 +249,7 @@ class World:
         config = config.with_values(values)
         with killed_at(None):
             self.run.create()
+            write_summary(self.run, rows=9)
             self.run.seal(Facts("x", 1, "float32", [], None, 1, {"train": 9, "eval": 1}))
             code = {file: file for file in map(str, folder.glob("*.py"))}
             self.run.next_submission().freeze(config, Origin("host", 0, 0, "", code), None)

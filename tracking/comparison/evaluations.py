@@ -1,9 +1,11 @@
 """Reads a run's surviving evaluations, and the reward of each of their prompts."""
 
 from collections import defaultdict
+from functools import cache
+from pathlib import Path
 from statistics import fmean
 
-from ...data.store import Rows
+from ...data.store import Rows, Summary
 from ...protocol.run.directory import Run
 from .. import history
 from ..log import Record, Tail
@@ -20,12 +22,15 @@ class EvaluationLog:
         for record in history.surviving(run, "metrics"):
             if record.get("eval_reward") is not None or record.get("eval_loss") is not None:
                 self.by_step.setdefault(record["step"], record)
-        self.prompts: list[str] = []
-        """Each row's hash."""
+        self._prompts_in = cache(_prompts_in)
+        self.prompts = self._prompts_in(run.data) if run.facts.rows.get("eval") else []
+        """Each row's hash, as the run now has them."""
         self.sets: dict[str, set[str]] = {}
         """The prompts of each evaluation set."""
-        if run.facts.rows.get("eval"):
-            self._read_rows(Rows(run.data, "eval"))
+        start = 0
+        for name, count in Summary.read(run.data).eval_sets if self.prompts else ():
+            self.sets.setdefault(name, set()).update(self.prompts[start : start + count])
+            start += count
 
     def rewards(self, step: int) -> dict[str, float] | None:
         """Each scored prompt's reward, or None if they were not recorded.
@@ -33,22 +38,23 @@ class EvaluationLog:
         Copies of a row are not independent, so they count as one prompt.
         """
         # Only the attempt that logged the metrics: another may have evaluated other weights.
-        log = self._run.attempt(self.by_step[step].get("attempt", 0)).evaluations
-        found = [r["rewards"] for r in Tail(log).records("step", "rewards") if r["step"] == step]
+        attempt = self._run.attempt(self.by_step[step].get("attempt", 0))
+        records = Tail(attempt.evaluations).records("step", "rewards")
+        found = [record["rewards"] for record in records if record["step"] == step]
         if not found:
             return None
         copies = defaultdict[str, list[float]](list)
-        for prompt, reward in zip(self.prompts, found[0], strict=False):
+        prompts = self._prompts_in(self._run.data_in(attempt))
+        for prompt, reward in zip(prompts, found[0], strict=False):
             if reward is not None:
                 copies[prompt].append(reward)
         return {prompt: fmean(rewards) for prompt, rewards in copies.items()}
 
-    def _read_rows(self, rows: Rows) -> None:
-        for row in map(rows.__getitem__, range(len(rows))):
-            # The columns come before any template, so that templates can be compared too.
-            columns = {name: value for name, value in row.columns.items() if value is not None}
-            self.prompts.append(digest([columns or row.prompt, row.answer, list(row.images)]))
-        start = 0
-        for name, count in rows.summary.eval_sets:
-            self.sets.setdefault(name, set()).update(self.prompts[start : start + count])
-            start += count
+
+def _prompts_in(folder: Path) -> list[str]:
+    rows, prompts = Rows(folder, "eval"), []
+    for row in map(rows.__getitem__, range(len(rows))):
+        # The columns come before any template, so that templates can be compared too.
+        columns = {name: value for name, value in row.columns.items() if value is not None}
+        prompts.append(digest([columns or row.prompt, row.answer, list(row.images)]))
+    return prompts

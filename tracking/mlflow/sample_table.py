@@ -4,7 +4,6 @@ import json
 from itertools import islice
 
 from ...config.secrets import hide
-from ...data.store import Rows
 from ...models.images import VIDEO_FORMAT
 from ...protocol.run.directory import Run
 from .. import history
@@ -43,10 +42,11 @@ class SampleTable:
 
     def to_json(self, secrets: list[str]) -> str:
         """The table in the format of MLflow's `log_table`, which itself can only append."""
-        rows, data, samples = Rows(self._run.data, "train"), [], self._samples()
+        read_row = history.row_reader(self._run, history.surviving_attempts(self._run))
+        data, samples = [], self._samples()
         width = min(_IMAGES, max((len(_images(each)) for each in samples), default=0))
         for sample in samples:
-            row = rows[sample["row"]]
+            row = read_row(sample["step"], sample["row"])
             whole = history.texts(sample | {"prompt": row.prompt})
             texts = [legal_text(hide(text, secrets), _MOST_CELL_CHARACTERS) for text in whole]
             cells = [*map(_image_cell, _images(sample)), *[None] * width][:width]

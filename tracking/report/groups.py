@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import IO
 
-from ...data.store import Rows
 from ...protocol.files import Damaged
 from ...protocol.run.directory import Run
 from .. import history
@@ -58,12 +57,10 @@ class LoggedGroups:
     def _groups(self) -> Iterator[Record]:
         """Lost data ends them early. The curves of such a run are still worth a report."""
         try:
-            rows = Rows(self._run.data, "train")
+            read_row = history.row_reader(self._run, self._attempts)
             samples = history.logged_samples(self._attempts, 0, self._last_step)
             for (step, index), members in groupby(samples, lambda s: (s["step"], s["row"])):
-                if index not in range(len(rows)):
-                    raise Damaged(f"{self._run.data / 'train.index'} lacks row {index}")
-                row = rows[index]
+                row = read_row(step, index)
                 about = {"step": step, "row": row.number, "data_set": row.data_source}
                 texts = {"system": row.system, "prompt": row.prompt, "answer": row.answer}
                 yield about | texts | {"samples": list(members)}

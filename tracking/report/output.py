@@ -52,7 +52,7 @@ def _is_replaceable(path: Path) -> bool:
 
 def _set_mode(path: Path, runs: Sequence[Run]) -> None:
     """Open the file as far as the umask allows, to those who can read all that it is made from."""
-    sources = [run.data / "rows.jsonl" for run in runs]
+    sources = [run.root / name / "rows.jsonl" for run in runs for name in run.data_submissions()]
     for attempt in (attempt for run in runs for attempt in run.attempts()):
         sources += [attempt.metrics, attempt.samples]
     closed = sum(find_barriers(path, sources))

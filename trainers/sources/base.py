@@ -1,10 +1,11 @@
 """The Source seam: where the next batch comes from. A source never looks inside one.
 
-Its position is one number, the next ticket, which the loop saves with each checkpoint.
+Its position is the next ticket and the curriculum's state, which the loop saves with a checkpoint.
 """
 
 from typing import Any, NamedTuple
 
+from ...data.curriculum import Curriculum
 from ...runtime.process import Process
 from ...tracking.log import Record
 from ..evaluation import Evaluations
@@ -17,6 +18,8 @@ class StepBatch(NamedTuple):
     tickets: range
     items: list[Any]
     """The outcome or the row of each ticket."""
+    spreads: list[float | None]
+    """For the curriculum, the standard deviation of each ticket's rewards, if it has any."""
     metrics: Record
     """What the source adds to the step's metrics."""
     last_part: list[Any] | None = None
@@ -29,7 +32,14 @@ class BatchSource:
     needs_weights: bool
     """Whether its batches are sampled from the policy, so that every step must be published."""
 
-    def __init__(self, process: Process, step: int, ticket: int, evaluations: Evaluations) -> None:
+    def __init__(
+        self,
+        process: Process,
+        step: int,
+        ticket: int,
+        curriculum: Curriculum,
+        evaluations: Evaluations,
+    ) -> None:
         """Continue a run that has made `step` steps, and has consumed all before `ticket`."""
 
     def waiting_for(self, step: int) -> str | None:

@@ -5,7 +5,8 @@ import math
 from ...config.checks.combinations import need_for_whole_batch
 from ...config.errors import Fatal, WorkersNeedRoom
 from ...config.schema import Config
-from ...data.group import FLAT
+from ...data.curriculum import Curriculum
+from ...data.group import FLAT, reward_spread
 from ...protocol.clock import awake_time
 from ...protocol.exchange.board import HEARTBEAT_POLL_SECONDS, Board
 from ...protocol.exchange.mailbox import Assignment
@@ -31,16 +32,24 @@ class RolloutSource(BatchSource):
 
     needs_weights = True
 
-    def __init__(self, process: Process, step: int, ticket: int, evaluations: Evaluations) -> None:
+    def __init__(
+        self,
+        process: Process,
+        step: int,
+        ticket: int,
+        curriculum: Curriculum,
+        evaluations: Evaluations,
+    ) -> None:
         self._config, self._assignment = process.config, process.assignment
         self._evaluations, self._recorder = evaluations, evaluations.recorder
+        self._curriculum, self._next_step = curriculum, step + 1
         self._prompts = self._config.trainer.prompts_per_step
         attempt = process.run.attempt(self._assignment.attempt)
         timeout = self._config.cluster.node_timeout_seconds
         is_early = _begins_early(self._config, self._assignment)
         block = _prompts_in_block(self._config) if is_early else self._prompts
         poll_seconds = self._assignment.poll_seconds
-        self.board = Board(attempt, ticket, timeout, poll_seconds, largest_block=block)
+        self.board = Board(attempt, ticket, self._draw, timeout, poll_seconds, largest_block=block)
         self._smallest_part = (
             block * self._assignment.ranks // self._config.trainer.degrees.row
             if is_early
@@ -76,6 +85,7 @@ class RolloutSource(BatchSource):
 
     def take(self, step: int) -> StepBatch:
         tickets, outcomes = self.board.take(self._prompts)
+        self._next_step = step + 1
         usable = [outcome for outcome in outcomes if outcome.dropped is None]
         staleness = max(step - 1 - (outcome.oldest_version or 0) for outcome in usable)
         if staleness > self._config.rollout.max_staleness:
@@ -84,7 +94,8 @@ class RolloutSource(BatchSource):
         early, self._handed_out = self._handed_out, set()
         metrics = {"dropped": dropped, "early_share": len(early) / len(usable)}
         last_part = [o for o in usable if o.ticket not in early] if early else None
-        return StepBatch(tickets, outcomes, metrics | worker_metrics(usable), last_part)
+        spreads = [reward_spread(outcome) for outcome in outcomes]
+        return StepBatch(tickets, outcomes, spreads, metrics | worker_metrics(usable), last_part)
 
     def serve(self, version: Version) -> None:
         # An attempt's first version opens the whole window of tickets, and each later one moves it
@@ -147,6 +158,9 @@ class RolloutSource(BatchSource):
             raise Fatal(f"after {patience:g} s, {outage}")
         open_blocks = self.board.describe_open()
         raise TimeoutError(f"waited {patience:g} s for {what}. Still open: {open_blocks}")
+
+    def _draw(self, ahead: int) -> int:
+        return self._curriculum.draw(self._next_step + ahead // self._prompts)
 
     def _part(self) -> list[Outcome]:
         ready = self._teachers.answered(self.board.arrived(self._prompts))

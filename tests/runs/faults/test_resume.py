@@ -62,7 +62,7 @@ def moved(trained, tmp_path):
         ("", "has completed its 12 steps"),
         ("trainer.steps=5", "the run is at step 12"),
         ("trainer.steps=20 seed=1", "seed cannot change"),
-        ("trainer.steps=20 data.train=other.jsonl", "data.train.0.path cannot change"),
+        ("trainer.steps=20 data.train=other.jsonl", "other.jsonl"),
         ("trainer.steps=20 rewards.0.fn=new.py:f", "Add --refresh-code"),
         ("trainer.steps=20 rollout.max_new_tokens=127", "exceed the model's 128 positions"),
         ("--from-step 3", "The run keeps: 10, 12."),

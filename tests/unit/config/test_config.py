@@ -215,8 +215,9 @@ def test_reading_a_saved_config_imports_no_slow_library(load, tmp_path):
     ("key", "jobs"),
     [
         ("model.path", ""),
-        ("data.train.0.path", ""),
-        ("data.eval.0.args.sheet", "EVAL"),
+        ("data.train.0.path", "RESUME"),
+        ("data.system_prompt", "EVAL"),
+        ("data.eval.0.args.sheet", "RESUME EVAL"),
         ("trainer.freeze", ""),
         ("trainer.lr_scales.a.b", "RESUME"),
         ("distill.teachers.1.path", ""),

@@ -3,7 +3,6 @@
 import json
 import re
 import shutil
-from collections import Counter
 
 import pytest
 import tiny
@@ -14,7 +13,7 @@ from tiny import learnt, turns
 
 from slurmrl.config.errors import BadInput
 from slurmrl.config.schema import Data
-from slurmrl.data.order import row_in_mixture, row_of
+from slurmrl.data.order import row_of
 from slurmrl.data.prompts import Decoder, Encoder
 from slurmrl.data.template import fill
 
@@ -119,16 +118,12 @@ def test_held_out_prompts_are_never_trained_on_whatever_the_seed(prepared):
     assert [row.prompt for row in prepared.eval] == held
 
 
-def test_a_mixture_keeps_its_weights_its_names_and_all_columns(prepared, project):
+def test_a_mixture_keeps_its_names_and_all_columns(prepared, project):
     for name, row in (("a", {"q": "x", "level": 1}), ("b", {"prompt": "y"})):
         (project.folder / name).mkdir()
         (project.folder / name / "train.json").write_text(json.dumps([row] * 3))
     prepared("data.train=[{path: a/train.json, weight: 3, prompt_key: q}, {path: b, weight: 1}]")
-    drawn = [prepared.train[row_in_mixture(t, prepared.train.summary.mixture, 0)] for t in range(8)]
-    assert Counter((row.prompt, row.columns["level"]) for row in drawn) == {
-        ("x", 1): 6,
-        ("y", None): 2,
-    }
+    assert {(row.prompt, row.columns["level"]) for row in prepared.train} == {("x", 1), ("y", None)}
     prepared("data.train=[a/train.json, b/train.json]", "data.train.0.prompt_key=q")
     assert {row.data_set for row in prepared.train} == {"a/train", "b/train"}
 
@@ -307,23 +302,3 @@ def test_a_half_copied_model_is_refused(prepared, tmp_path, model):
 @given(rows=st.integers(1, 300), seed=st.integers(0, 9), epoch=st.integers(0, 3))
 def test_each_epoch_visits_every_row_once(rows, seed, epoch):
     assert sorted(row_of(epoch * rows + i, rows, seed) for i in range(rows)) == list(range(rows))
-
-
-@given(st.lists(st.tuples(st.integers(1, 9), st.floats(0.1, 9)), min_size=1, max_size=4))
-def test_each_part_of_a_mixture_gets_its_share_and_its_rows_take_turns(parts):
-    counts, first = Counter(row_in_mixture(ticket, parts, 0) for ticket in range(100)), 0
-    for rows, weight in parts:
-        own = [counts[row] for row in range(first, first + rows)]
-        assert abs(sum(own) - 100 * weight / sum(w for _, w in parts)) <= len(parts)
-        assert max(own) - min(own) <= 1
-        first += rows
-
-
-def test_the_order_never_changes_because_resumed_runs_depend_on_it():
-    assert [row_of(ticket, 5, 0) for ticket in range(10)] == [0, 2, 1, 3, 4, 3, 2, 4, 1, 0]
-    assert [row_in_mixture(t, [(10**6, 2), (5, 1)], 0) for t in range(4)] == [
-        1000000,
-        84542,
-        951865,
-        1000004,
-    ]

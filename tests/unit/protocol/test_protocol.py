@@ -113,7 +113,7 @@ def claim(attempt, worker, has_room=True):
 
 def test_each_worker_has_first_call_on_its_own_block_for_a_moment(world):
     attempt, now = world.run.attempt(1), 0
-    board = Board(attempt, 100, timeout=10, poll_seconds=1, clock=lambda: now)
+    board = Board(attempt, 100, lambda ahead: ahead, timeout=10, poll_seconds=1, clock=lambda: now)
     beat(attempt, "node0", Heartbeat("host", 1, 2, ready=["a", "b"]))
     board.reopen_abandoned()
     board.serve(0, "weights", tickets=2, share=1)
@@ -193,7 +193,7 @@ def test_a_checkpoint_whose_write_hangs_ends_the_attempt(after_a_step):
 
 def test_a_silent_workers_tickets_reopen_and_tries_are_capped(world):
     attempt, now = world.run.attempt(1), 0
-    board = Board(attempt, 100, timeout=10, poll_seconds=0, clock=lambda: now)
+    board = Board(attempt, 100, lambda ahead: ahead, timeout=10, poll_seconds=0, clock=lambda: now)
     board.serve(0, "weights", tickets=1, share=1)
     (block,) = claim(attempt, "a")
     assert claim(attempt, "b") == []

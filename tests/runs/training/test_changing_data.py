@@ -1,0 +1,91 @@
+"""Real runs whose data changes: by a resume, or by a curriculum."""
+
+import json
+import shutil
+from collections import Counter
+
+import pytest
+from harness import Project
+
+from slurmrl.api.resume import resume
+from slurmrl.config.errors import BadInput
+from slurmrl.data.store import Rows
+from slurmrl.tracking import history
+from slurmrl.tracking.verify import find_problems
+
+BOTH = "data.train=[{path: train.jsonl, weight: 1}, {path: new.jsonl, weight: 1}]"
+
+
+def write(path, prompts, **columns):
+    path.write_text(
+        "\n".join(json.dumps({"prompt": p, "answer": p[4:], **columns}) for p in prompts)
+    )
+
+
+def trained_on(project, first, last):
+    """The prompts of those steps. Each has four samples."""
+    return [sample["prompt"] for sample in history.samples(project.run, steps=(first, last))][::4]
+
+
+def files_in(run):
+    return {path: path.read_bytes() for path in run.root.rglob("*") if path.is_file()}
+
+
+def test_a_resume_changes_the_data_and_the_evaluation_and_can_go_back(project):
+    folder, run = project.folder, project.run
+    options = ["data.eval_fraction=0.2", "checkpoint.keep=9", "checkpoint.keep_best=true"]
+    project.call("config.yaml", "trainer.steps=4", "rollout.max_staleness=0", *options)
+    before = trained_on(project, 1, 4)
+    held = {row.prompt for row in Rows(run.data, "eval") if row.data_set == "train"}
+    weights = (run.export / "model.safetensors").read_bytes()
+
+    (folder / "train.jsonl").unlink()
+    write(folder / "new.jsonl", [*sorted(held), *(f"new {n}" for n in range(20))], level=2)
+    write(folder / "other.jsonl", ["try 1", "try 2", "new 0"])
+    (folder / "new.jsonl").chmod(0o600)
+    project.call("resume", "run", "trainer.steps=8", BOTH, "data.eval=other.jsonl")
+    after = trained_on(project, 5, 8)
+    assert trained_on(project, 1, 4) == before
+    assert Counter(prompt[:3] for prompt in after) == {"say": 8, "new": 8}
+    assert len({*before, *after}) == 32  # the old set went on where it was
+    assert held <= {row.prompt for row in Rows(run.data, "eval")}
+    assert not (held | {"new 0"}) & {row.prompt for row in Rows(run.data, "train")}
+    last = history.metrics(run)[-1]
+    assert last["prompt_share_on/new"] == 0.5 and last["eval_reward_on/other"] is not None
+    assert not any(path.stat().st_mode & 0o077 for path in (run.root, *run.data.iterdir()))
+    assert run.submission(2).config.tracking.send_samples is False
+
+    rows = (run.data / "rows.jsonl").read_bytes()
+    shutil.rmtree(run.data)
+    assert "data-2/rows.jsonl is missing" in "".join(find_problems(run))
+    (folder / "eval.jsonl").unlink()
+    back = ["data.train=train.jsonl", "data.eval=eval.jsonl", "trainer.steps=4"]
+    project.call("resume", "run", "--from-step", "2", *back)
+    assert (run.root / "data-2/rows.jsonl").read_bytes() == rows
+    assert trained_on(project, 1, 4) == before
+    assert (run.export / "model.safetensors").read_bytes() == weights
+    project.call("verify", "run")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["data.train=bad.jsonl"], "no column 'prompt'"),
+        (["data.train=good.jsonl", "trainer.steps=5"], "the run is at step 12"),
+        (["data.eval_fraction=0.1"], "data.eval_fraction cannot change"),
+        (["data.train.0.weight=0"], "every data set's weight is 0"),
+    ],
+)
+def test_a_refused_change_leaves_the_run_as_it_was(
+    trained, tmp_path, monkeypatch, overrides, message
+):
+    shutil.copytree(trained.run.root, tmp_path / "run")
+    run = Project(tmp_path).run
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path / "good.jsonl", ["new 1"])
+    (tmp_path / "bad.jsonl").write_text('{"question": "new 1"}')
+    before = files_in(run)
+    with pytest.raises(BadInput, match=message):
+        resume(run, ["trainer.steps=20", *overrides])
+    assert files_in(run) == before
+    assert [path.name for path in run.root.glob("data*")] == ["data"]
