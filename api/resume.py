@@ -29,6 +29,7 @@ _MEMORY_KEYS = (
     *PLANNED_KEYS, "cluster.gpu", "cluster.partition", "cluster.constraint", "cluster.placement",
     "cluster.rollout_gpus", "cluster.backend",
 )  # fmt: skip
+_AS_A_STAGE = "Start a new run from its weights, with model.path=RUN."
 
 
 def resume(
@@ -43,7 +44,7 @@ def resume(
 
     It keeps the user's code as it was frozen, unless `refresh_code`, and likewise its data sets,
     unless `refresh_data`. As with `submit`, a local run runs while a `RunningJob` is polled.
-    `job` says which keys may change.
+    `job` says which keys may change. A fork also takes the files of new functions unasked.
     """
     if not run.facts.trains:
         raise BadInput(f"{run.root} only evaluates a model. To train it, start a new run.")
@@ -59,13 +60,15 @@ def resume(
     check_keys(last.config, config, job)
     _check_environments(last.config, config)
     rewind = None if from_step is None else _find_checkpoint(run, from_step)
-    if refresh_code:
-        checks.check_function_files(config, with_transforms=False)
-    else:
+    if not refresh_code and LaterJob.FORK not in job:
         _refuse_new_code(last.config, config)
+    takes_code = refresh_code or bool(_new_code(last.config, config))
+    copies = {} if refresh_code else _copies_that_stay(last, config)
+    if takes_code:
+        checks.check_function_files(run.with_copies(config, copies), with_transforms=False)
 
     with ExitStack() as undo:
-        run, config = change_data(run, config, undo, refresh_data, refresh_code)
+        run, config = change_data(run, config, undo, copies, refresh_data)
         has_new_data = run.data.name != last.origin.data
         if config.all_rewards != last.config.all_rewards and not has_new_data:
             RewardCheck(config).check_prepared(Rows(run.data, split) for split in run.facts.rows)
@@ -75,19 +78,19 @@ def resume(
         config, plan = site.settle(config, last.config)
         warn(site.check_job(config, plan))
         warn(site.check_tracking(config))
-        if refresh_code and not has_new_data:
-            warn(trials.load_functions(config) or trials.try_rewards(config, run.data))
-        code = UserCode.find(config, run) if refresh_code else None
+        if takes_code and not has_new_data:
+            runnable = run.with_copies(config, copies)
+            warn(trials.load_functions(runnable) or trials.try_rewards(runnable, run.data))
+        code = UserCode.find(config, run, frozen=copies) if takes_code else None
         template = [Path(config.cluster.template)] if config.cluster.template else []
         keep_private(run.root, [*(code.sources() if code else ()), *template])
 
         changed = jobs.changed_keys(last.config, config)
         changes_memory = has_new_data or any(key.startswith(_MEMORY_KEYS) for key in changed)
         with as_private_as(run.root):
-            copies = last.origin.code
             if code:
                 undo.callback(files.remove, folder := run.new_code_folder(submission))
-                copies = code.freeze(folder, run)
+                copies |= code.freeze(folder, run)
             with jobs.publishing(run, submission, config, plan, copies) as draft:
                 if status.state != "failed" and not changes_memory:
                     for shortage in last.shortages():
@@ -122,7 +125,7 @@ def check_keys(old: Config, new: Config, job: LaterJob) -> None:
     for key in jobs.changed_keys(old, new):
         if not may_change(job, key) or (key == "algorithm.baseline" and moves_critic):
             what = "a fork" if LaterJob.FORK in job else "a resume"
-            raise BadInput(f"{key} cannot change in {what}. Start a new run from RUN/export.")
+            raise BadInput(f"{key} cannot change in {what}. {_AS_A_STAGE}")
 
 
 def _check_environments(old: Config, new: Config) -> None:
@@ -132,19 +135,23 @@ def _check_environments(old: Config, new: Config) -> None:
             continue
         before, after = (config.for_set(key).environment for config in (old, new))
         if (before.is_on, before.max_tokens) != (after.is_on, after.max_tokens):
-            raise BadInput(
-                "an environment cannot come or go in a resume. Start a new run from RUN/export."
-            )
+            raise BadInput(f"an environment cannot come or go in a resume. {_AS_A_STAGE}")
 
 
-def new_code(old: Config, new: Config) -> dict[str, str]:
+def _new_code(old: Config, new: Config) -> dict[str, str]:
     """By key, the functions, scripts and models that only the new config names."""
     before, after = (node_functions(c) | other_models(c) | command_scripts(c) for c in (old, new))
     return {key: reference for key, reference in after.items() if reference not in before.values()}
 
 
+def _copies_that_stay(last: Submission, config: Config) -> dict[str, str]:
+    """A file with a function that is new to the run is taken again, and the others stay frozen."""
+    taken = {user_file(each) or each for each in _new_code(last.config, config).values()}
+    return {original: copy for original, copy in last.origin.code.items() if original not in taken}
+
+
 def _refuse_new_code(old: Config, new: Config) -> None:
-    for key, reference in new_code(old, new).items():
+    for key, reference in _new_code(old, new).items():
         file = user_file(reference) or reference
         raise BadInput(f"{key} is new to this run. Add --refresh-code to take it from {file}.")
 

@@ -25,6 +25,9 @@ from .options import Overrides, Profile, RunDir, RunDirs
 from .progress import follow
 
 Wait = Annotated[bool, typer.Option("--wait", help="On Slurm too, show progress until the end.")]
+RefreshData = Annotated[
+    bool, typer.Option("--refresh-data", help="Read the data sets again, as they are now.")
+]
 RefreshCode = Annotated[
     bool, typer.Option("--refresh-code", help="Take your reward files as they are now.")
 ]
@@ -122,9 +125,7 @@ def resume(
         int | None, typer.Option(help="Go back to this checkpoint, and forget the steps after it.")
     ] = None,
     refresh_code: RefreshCode = False,
-    refresh_data: Annotated[
-        bool, typer.Option("--refresh-data", help="Read the data sets again, as they are now.")
-    ] = False,
+    refresh_data: RefreshData = False,
 ) -> None:
     """Continue a run from its newest checkpoint."""
     opened = Run.open(run_dir)

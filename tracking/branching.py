@@ -8,6 +8,7 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
+from ..config.errors import Fatal
 from ..protocol import files
 from ..protocol.run import parts
 from ..protocol.run.attempt import Attempt, Start
@@ -34,6 +35,13 @@ class BranchPoint:
         self.submission = self._submission_that_went_on()
         """Its settings are those with which the run continued from the step."""
 
+    def large_files(self) -> list[Path]:
+        """Those of the model and of the checkpoint."""
+        folders = [self.run.model]
+        if self.checkpoint:
+            folders.append(self.run.checkpoints / self.checkpoint)
+        return [folder / name for folder in folders for name in files.list_names(folder)]
+
     def copy_to(self, fork: Run) -> None:
         """Fill a folder that was just created. It becomes a run only at the end."""
         if self.checkpoint:  # first, since a live run prunes it
@@ -53,7 +61,10 @@ class BranchPoint:
 
     def _attempts_to(self, checkpoint: str) -> list[Attempt]:
         """All attempts up to the one that trained the step. Later ones only inherited it."""
-        lineage = checkpoints.lineage_of(self.run, checkpoint)
+        try:
+            lineage = checkpoints.lineage_of(self.run, checkpoint)
+        except Fatal as error:
+            raise checkpoints.CheckpointGone(str(error)) from None
         reached = (number for number, last in lineage.history if last >= self.step)
         return [self.run.attempt(n + 1) for n in range(next(reached, lineage.attempt.number))]
 

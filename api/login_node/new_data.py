@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
-from ...config.references import frozen_references
 from ...config.schema import Config
 from ...data.preparation.earlier import EarlierData, FrozenSet, frozen_sets, recipes
 from ...data.preparation.own_rows import sets_by_key
@@ -32,14 +31,14 @@ def change_data(
     run: Run,
     config: Config,
     undo: ExitStack,
+    copies: dict[str, str],
     refresh: bool = False,
-    refresh_code: bool = False,
 ) -> tuple[Run, Config]:
     """Prepare and record the config's data sets, unless they are those that the run has.
 
     Returns the run and the config that the next submission must be published with. Until then
     nothing refers to the new rows, and `undo` removes them. A set that the run has had is copied
-    and not read again, unless `refresh`.
+    and not read again, unless `refresh`. `copies` are those of the user's files that stay frozen.
     """
     earlier = EarlierData.for_config(config, _sets_so_far(run), refresh)
     warn(_edited_sources(earlier))
@@ -49,7 +48,7 @@ def change_data(
     if present == [(key, each.name, earlier.kept.get(key)) for key, each in sets.items()]:
         return run, config
 
-    runnable = config if refresh_code else _with_frozen_code(run, config)
+    runnable = run.with_copies(config, copies)
     not_loaded = trials.load_functions(runnable)
     trial = Trial.NONE if not_loaded else Trial.ROWS
     with prepare_in_child(runnable, run, trial, earlier) as prepared:
@@ -90,12 +89,6 @@ def _sets_so_far(run: Run, before: float = float("inf")) -> list[FrozenSet]:
         if not data.find_damage():
             found += frozen_sets(submission.config, data.folder)
     return found
-
-
-def _with_frozen_code(run: Run, config: Config) -> Config:
-    copies = run.submissions()[-1].origin.code
-    references = frozen_references(config).items()
-    return config.with_values({key: run.frozen(path, copies) for key, path in references})
 
 
 def _only_read(config: Config, earlier: EarlierData) -> Config:

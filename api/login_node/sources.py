@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -45,14 +45,15 @@ class UserCode:
     """The folders of reward models and teachers, by their path in the config."""
 
     @classmethod
-    def find(cls, config: Config, run: Run) -> "UserCode":
-        """Find what a config names, and download the models that are on the hub."""
-        files = [*_files(node_functions(config)), *map(Path, command_scripts(config).values())]
+    def find(cls, config: Config, run: Run, frozen: Collection[str] = ()) -> "UserCode":
+        """Find what a config names, less what is `frozen`, and download the hub's models."""
+        named = [*_files(node_functions(config)), *map(Path, command_scripts(config).values())]
+        files = [file for file in named if str(file) not in frozen]
         snapshots = {
             folder: CodeSnapshot([file for file in files if file.parent == folder], run.root)
             for folder in dict.fromkeys(file.parent for file in files)
         }
-        keys = {name: key for key, name in other_models(config).items()}
+        keys = {name: key for key, name in other_models(config).items() if name not in frozen}
         return cls(files, snapshots, {name: locate_model(name, key) for name, key in keys.items()})
 
     def sources(self) -> Iterator[Path]:

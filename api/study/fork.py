@@ -14,12 +14,14 @@ from ...protocol.run.submission import Submission
 from ...protocol.weights.checkpoints import CheckpointGone
 from ...tracking.branching import BranchPoint
 from ...tracking.comparison.settings import config_settings
-from ..login_node import checks, jobs, log, warn
+from ..login_node import checks, jobs, warn
 from ..login_node.side_jobs import choose_checkpoints
+from ..login_node.sources import note_slow_copy
 from ..new_run import creating
-from ..resume import check_keys, new_code, resume
+from ..resume import check_keys, resume
 
 _JOB = LaterJob.RESUME | LaterJob.FORK
+_TRIES = 5
 
 
 def fork(
@@ -28,36 +30,41 @@ def fork(
     overrides: Sequence[str] = (),
     step: int | None = None,
     refresh_code: bool = False,
+    refresh_data: bool = False,
 ) -> tuple[Run, Submission]:
     """Start a run in `run_dir` from the parent's checkpoint of `step`, by default its newest.
 
     Step 0 needs no checkpoint, and repeats the parent from its frozen inputs. The parent is only
     read, and may be running. As with `submit`, an error leaves nothing behind, and a local run
-    runs while a `RunningJob` is polled.
+    runs while a `RunningJob` is polled. The last two arguments are `resume`'s.
     """
     run = Run(run_dir)
     checks.check_run_dir(run)
     if run.root.resolve().is_relative_to(parent.root.resolve()):
         raise BadInput(f"{run.root} is within the run that it forks. Choose another folder.")
     require_weights(parent)
-    while True:
-        branch = BranchPoint(parent, _choose(parent, step))
-        saved = branch.submission.config
-        given = [*_names(run, saved), *other_preset(saved, overrides), *overrides]
-        config = jobs.config_after(branch.submission, given)
-        _check(branch, config)  # now, since copying to another filesystem takes long
+    for _ in range(_TRIES):
+        checkpoint = _choose(parent, step)
         try:
+            branch = BranchPoint(parent, checkpoint)
+            saved = branch.submission.config
+            given = [*_names(run, saved), *other_preset(saved, overrides), *overrides]
+            config = jobs.config_after(branch.submission, given)
+            _check(branch, config)  # now, since copying to another filesystem takes long
             with creating(run, [parent.root]):
+                note_slow_copy("parent", branch.large_files(), run)
                 branch.copy_to(run)
-                refresh_code = refresh_code or bool(new_code(saved, config))
-                submission = resume(run, given, refresh_code=refresh_code, job=_JOB)
+                submission = resume(run, given, None, refresh_code, refresh_data, _JOB)
         except CheckpointGone as error:
-            if _choose(parent, step) == branch.checkpoint:
-                raise BadInput(f"cannot fork step {branch.step}: {error}") from None
-            log.info(f"Step {branch.step} has just been pruned. Taking a newer one.")
+            if _choose(parent, step) == checkpoint:
+                raise BadInput(f"cannot fork {parent.root}: {error}") from None
         else:
             warn(_doubts(branch, config))
             return run, submission
+    raise BadInput(
+        f"{parent.root} prunes its checkpoints faster than they can be copied. Fork onto its "
+        "filesystem, or name a --step that checkpoint.keep_every_steps keeps."
+    )
 
 
 def _choose(parent: Run, step: int | None) -> str | None:

@@ -9,7 +9,7 @@ from ...api.study.fork import fork as start_fork
 from ...config.errors import BadInput
 from ...config.schema import ROOT
 from ...protocol.run.directory import Run
-from ..control import RefreshCode, Wait, accompany
+from ..control import RefreshCode, RefreshData, Wait, accompany
 from ..flags import with_slurm_flags
 from ..options import Overrides, RunDir
 
@@ -25,8 +25,10 @@ def fork(
     ] = None,
     wait: Wait = False,
     refresh_code: RefreshCode = False,
+    refresh_data: RefreshData = False,
 ) -> None:
     """Branch a run at a checkpoint, onto other data, rewards or settings."""
     if "=" in str(new) and str(new).partition("=")[0].partition(".")[0] in ROOT.fields:
         raise BadInput(f"{new} is an override. Write: dispatch_job fork RUN NEW [key=value ...]")
-    accompany(*start_fork(Run.open(run_dir), new, overrides or [], step, refresh_code), wait)
+    parent = Run.open(run_dir)
+    accompany(*start_fork(parent, new, overrides or [], step, refresh_code, refresh_data), wait)

@@ -238,9 +238,18 @@ class Run:
 
     def with_frozen_code(self, submission: Submission) -> Config:
         """Return the submission's config, pointed at the run's copies of code and models."""
-        config, copies = self.with_frozen_adapter(submission.config), submission.origin.code
+        return self.with_copies(self.with_frozen_adapter(submission.config), submission.origin.code)
+
+    def with_copies(self, config: Config, copies: dict[str, str]) -> Config:
+        """Return the config, pointed at the copies of those files that have one."""
         references = frozen_references(config).items()
-        return config.with_values({key: self.frozen(path, copies) for key, path in references})
+        return config.with_values(
+            {
+                key: self.frozen(path, copies)
+                for key, path in references
+                if (user_file(path) or path) in copies
+            }
+        )
 
     def with_frozen_adapter(self, config: Config) -> Config:
         return config.with_values({"lora.path": config.lora.path and str(self.adapter)})

@@ -22,6 +22,7 @@ def status_of(project, name):
     return json.loads(project.call("status", name, "--json").stdout)
 
 
+@pytest.mark.full
 def test_a_stage_waits_through_a_requeue_a_successor_job_and_a_resume(project, slurm):
     project.call(*project.add_gate(2), "data.eval=[]")
     parent, stage = project.run, Run(project.folder / "next")

@@ -87,13 +87,17 @@ def test_a_copied_run_is_repeated_from_its_frozen_inputs_alone(parent, tmp_path)
     seeded.call("verify", "seeded")
 
 
-def test_a_fork_takes_other_rewards_and_settings_and_is_then_a_run_like_any(parent, tmp_path):
+def test_a_fork_takes_other_data_rewards_and_settings_and_is_a_run_like_any(parent, tmp_path):
     fork = Project(tmp_path, "fork")
     (tmp_path / "more.py").write_text("def one(completions, **_): return [1] * len(completions)")
-    rewards = "rewards=[{fn: 'more.py:one'}]"
-    fork.call("fork", parent.run.root, "fork", "trainer.steps=5", "trainer.lr=0.5", rewards)
+    (tmp_path / "more.jsonl").write_text("".join(f'{{"prompt": "new {n}"}}\n' for n in range(20)))
+    frozen = parent.run.submission(1).config.rewards[0].fn  # its file is gone
+    changes = [f"rewards=[{{fn: '{frozen}'}}, {{fn: 'more.py:one'}}]", "data.train=more.jsonl"]
+    fork.call("fork", parent.run.root, "fork", "trainer.steps=5", "trainer.lr=0.5", *changes)
+    samples = fork.lines("samples", "--json")
+    assert {(s["step"] > 4, s["prompt"][:3]) for s in samples} == {(False, "say"), (True, "new")}
     assert [row["lr"] for row in fork.steps()] == [0.01] * 4 + [0.5]
-    assert fork.steps()[-1]["reward/one"] == 1
+    assert fork.steps()[-1]["reward/one"] == 1 and "reward/vowels" in fork.steps()[-1]
     compared = json.loads(fork.call("compare", "fork", parent.run.root, "--json").stdout)
     assert compared[0]["settings"]["trainer.lr (earlier)"] == [0.01]
     fork.call("resume", "fork", "trainer.steps=6", "trainer.lr=0.25")

@@ -63,6 +63,18 @@ def test_once_a_job_has_begun_the_source_may_be_overwritten(source):
     assert model().restore() == []
 
 
+def test_a_forks_link_to_a_secured_model_causes_no_second_copy(source, tmp_path):
+    model, weights = freeze(source)
+    model().secure()
+    os.link(weights, of_fork := tmp_path / "fork.safetensors")
+    model().secure()
+    assert weights.samefile(of_fork)
+    weights.unlink()
+    model().restore()  # as a link to the source, which is not safe
+    model().secure()
+    assert not weights.samefile(source)
+
+
 @pytest.mark.parametrize("content", [SECOND, SECOND[:99]], ids=["same size", "shorter"])
 def test_a_source_that_is_overwritten_while_the_job_waits_is_refused_by_name(source, content):
     model, _ = freeze(source)
