@@ -21,6 +21,7 @@ _TOP_LEVEL_FLAGS = ("-h", "--help", "--version", "--install-completion", "--show
 COMMANDS: dict[str, str] = {
     "run": "control.run",
     "check": "check.check",
+    "try": "study.trial.try_config",
     "score": "score.score",
     "status": "status.status",
     "logs": "results.logs",

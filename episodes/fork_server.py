@@ -27,14 +27,52 @@ _REAP_SECONDS = 0.1
 Play = Callable[[WorkerLink, dict[str, Any]], None]
 
 
+class Player:
+    """The user's code for one environment, loaded and ready to play episodes."""
+
+    def __init__(self, settings: Environment, secrets: dict[str, str]) -> None:
+        """Raises BadInput if it does not load. Only a scorer gets the `secrets`."""
+        self._play = _load_play(settings)
+        with loading("environment.scorer", settings.scorer):
+            self._scorer = _load_scorer(settings.scorer, secrets) if settings.scorer else None
+
+    def play(
+        self, channel: socket.socket, lets_through: tuple[type[BaseException], ...] = ()
+    ) -> None:
+        """Plays the episode that the worker sends, and sends it the result. Any error of the user's
+        code is a part of that, but for those that it `lets_through`."""
+        link, pid = WorkerLink(channel), os.getpid()
+        random.seed(link.task["seed"])
+        if numpy := sys.modules.get("numpy"):  # or every fork would draw the same numbers
+            numpy.random.seed(link.task["seed"] % 2**32)
+        try:
+            self._play(link, link.task["row"])
+        except lets_through:
+            raise
+        except BaseException as error:
+            link.result |= {"error": explain(error), "fault": fault_of(error)}
+        link.is_over = True
+        try:
+            if self._scorer:  # also after an error, which may turn out to be the model's
+                link.score_turns(self._scorer)
+        except lets_through:
+            raise
+        except BaseException as error:
+            link.result |= {
+                "error": explain(error),
+                "fault": fault_of(error),
+                "agent_failed": False,
+            }
+        if os.getpid() == pid:  # a fork made by the user's code may get here too
+            link.finish()
+
+
 def main() -> None:
     control = become_server()
     fields, secrets = json.loads(control.recv(1 << 20))
     settings = Environment(**fields | {"mcp": [McpServer(**each) for each in fields["mcp"]]})
     try:
-        play = _player(settings)
-        with loading("environment.scorer", settings.scorer):
-            scorer = _load_scorer(settings.scorer, secrets) if settings.scorer else None
+        player = Player(settings, secrets)
     except BadInput as error:
         control.send(json.dumps(str(error)).encode())
         return
@@ -51,7 +89,7 @@ def main() -> None:
             if channels:
                 if not (pid := os.fork()):
                     control.close()
-                    _run_episode(play, scorer, channels[0])
+                    _run_episode(player, channels[0])
                 os.close(channels[0])
                 running[number] = pid
             elif pid := running.pop(number, 0):
@@ -59,7 +97,7 @@ def main() -> None:
                 ending.add(pid)
 
 
-def _player(settings: Environment) -> Play:
+def _load_play(settings: Environment) -> Play:
     if settings.has_agent:
         return UserAgent(settings)
     if not settings.has_loop:
@@ -83,31 +121,12 @@ def _load_scorer(reference: str, secrets: dict[str, str]) -> Callable[..., Any]:
     return scorer
 
 
-def _run_episode(play: Play, scorer: Callable[..., Any] | None, channel: int) -> NoReturn:
+def _run_episode(player: Player, channel: int) -> NoReturn:
     """The whole life of an episode's process."""
     try:
         continue_under_reaper()
         os.set_inheritable(channel, False)
-        link, pid = WorkerLink(socket.socket(fileno=channel)), os.getpid()
-        random.seed(link.task["seed"])
-        if numpy := sys.modules.get("numpy"):  # or every fork would draw the same numbers
-            numpy.random.seed(link.task["seed"] % 2**32)
-        try:
-            play(link, link.task["row"])
-        except BaseException as error:
-            link.result |= {"error": explain(error), "fault": fault_of(error)}
-        link.is_over = True
-        try:
-            if scorer:  # also after an error, which may turn out to be the model's
-                link.score_turns(scorer)
-        except BaseException as error:
-            link.result |= {
-                "error": explain(error),
-                "fault": fault_of(error),
-                "agent_failed": False,
-            }
-        if os.getpid() == pid:  # a fork made by the user's code may get here too
-            link.finish()
+        player.play(socket.socket(fileno=channel))
     finally:
         os._exit(0)
 

@@ -5,6 +5,7 @@ import re
 import selectors
 import socket
 import subprocess
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
 from fnmatch import fnmatchcase
@@ -98,12 +99,7 @@ class EpisodeHost:
         ours.setblocking(False)
         process = EpisodeProcess(next(self._numbers), ours, self._secrets)
         with theirs:
-            try:
-                socket.send_fds(self._control, [b"%d" % process.number], [theirs.fileno()])
-            except OSError:  # the fork server was killed, and its episodes with it
-                self.close()
-                self._start_server()
-                socket.send_fds(self._control, [b"%d" % process.number], [theirs.fileno()])
+            self._fork(process.number, theirs)
         self._selector.register(ours, selectors.EVENT_READ, process)
         self._episodes.add(process)
         process.send(task)
@@ -132,14 +128,25 @@ class EpisodeHost:
             self._episodes.remove(process)
             self._selector.unregister(process.channel)
             process.channel.close()
-            with suppress(OSError):
-                self._control.send(b"%d" % process.number)
+            self._kill(process.number)
 
     def close(self) -> None:
         self._control.close()
         self._server.send_signal(END)
         with suppress(subprocess.TimeoutExpired):  # in a call on a dead filesystem
             self._server.wait(10)
+
+    def _fork(self, number: int, channel: socket.socket) -> None:
+        try:
+            socket.send_fds(self._control, [b"%d" % number], [channel.fileno()])
+        except OSError:  # the fork server was killed, and its episodes with it
+            self.close()
+            self._start_server()
+            socket.send_fds(self._control, [b"%d" % number], [channel.fileno()])
+
+    def _kill(self, number: int) -> None:
+        with suppress(OSError):
+            self._control.send(b"%d" % number)
 
     def _why_overdue(self, process: EpisodeProcess) -> str | None:
         limits, silence = self._config.environment, process.silence()
@@ -152,7 +159,7 @@ class EpisodeHost:
     def _start_server(self) -> None:
         self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         command = python_command("episodes.fork_server")
-        env, withheld = _split_variables(self._config)
+        env, withheld = split_variables(self._config)
         settings = self._config.environment
         for_scorer = withheld if settings.scorer else {}
         with theirs:
@@ -174,7 +181,9 @@ class EpisodeHost:
             raise BadInput(error)
 
 
-def start_hosts(config: Config) -> dict[str, EpisodeHost]:
+def start_hosts(
+    config: Config, make_host: Callable[[Config], EpisodeHost] = EpisodeHost
+) -> dict[str, EpisodeHost]:
     """A host for each data set that has an environment, by its key. Equal environments share one.
 
     Raises BadInput, which begins with a key of the config, if some code does not load."""
@@ -183,7 +192,7 @@ def start_hosts(config: Config) -> dict[str, EpisodeHost]:
         if view.environment.is_on:
             same = (host for host in hosts.values() if host.settings == view.environment)
             try:
-                hosts[key] = next(same, None) or EpisodeHost(view)
+                hosts[key] = next(same, None) or make_host(view)
             except BadInput as error:
                 close_hosts(hosts)
                 text = re.sub(r"^environment:", f"{config.environment_key(key)}:", str(error))
@@ -196,7 +205,7 @@ def close_hosts(hosts: dict[str, EpisodeHost]) -> None:
         host.close()
 
 
-def _split_variables(config: Config) -> tuple[dict[str, str], dict[str, str]]:
+def split_variables(config: Config) -> tuple[dict[str, str], dict[str, str]]:
     """The environment variables that episodes get, and the secrets that are withheld from them,
     because the model may write the commands that they run."""
     variables, named = user_environment(config), [*config.environment.secrets, *config.cluster.env]

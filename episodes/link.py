@@ -8,7 +8,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import count
 from typing import Any, NamedTuple
@@ -24,6 +24,7 @@ _CONVERSATION_BYTES = 256 << 20
 _RECENT_CALLS = 64
 """How far back a call's `base` is sought, since sub-agents' calls come in between."""
 Packet = dict[str, Any]
+_OVER = "the episode is over"
 NESTED_TOO_DEEPLY = f"the request is nested more deeply than the limit of {DEEPEST} levels"
 
 
@@ -160,7 +161,7 @@ class WorkerLink:
 
     def _packet(self, messages: list[Message], tools: list[Any]) -> tuple[_Sent, Packet]:
         if self.is_over:
-            raise Refused("the episode is over", False)
+            raise Refused(_OVER, False)
         recent = (sent for sent, _ in reversed(self.answered[-_RECENT_CALLS:]))
         base = next((sent for sent in recent if sent.begins(messages)), _Sent())
         number, added = next(self._numbers), messages[len(base.messages) :]
@@ -211,6 +212,14 @@ class WorkerLink:
             self._channel.sendall(line)
 
     def _listen(self) -> None:
+        """Once the worker has hung up, no call is left waiting for it."""
+        with suppress(OSError):
+            self._take_packets()
+        self.is_over = True
+        for answer in list(self._waiting.values()):
+            answer.set_result({"refusal": _OVER, "is_limit": False, "overflow": None})
+
+    def _take_packets(self) -> None:
         for packet in map(json.loads, self._lines):
             call = self._calls.get(packet["id"])
             if "texts" not in packet:

@@ -2,6 +2,7 @@
 
 import math
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -110,13 +111,20 @@ class Scoring:
 class RewardPool:
     """Runs rewards beside generation. Each of its threads drives one `RewardProcess`."""
 
-    def __init__(self, config: Config, size: int, outlasts_outages: bool = False) -> None:
+    def __init__(
+        self,
+        config: Config,
+        size: int,
+        outlasts_outages: bool = False,
+        make_process: Callable[[Config], RewardProcess] = RewardProcess,
+    ) -> None:
         """`size` is the number of processes that the rewards share, up to a limit.
 
         With `outlasts_outages`, a call waits for as long as its service is down. Whoever waits for
         the scores then sees `outage`, and must have a deadline.
         """
         self._config, self._builtins = config, builtins_of(config)
+        self._make_process = make_process
         self._outlasts_outages, self._is_closed = outlasts_outages, threading.Event()
         self._outages: dict[int, str] = {}
         self._last_scored: dict[int, Batch] = {}
@@ -159,7 +167,7 @@ class RewardPool:
         return ThreadPoolExecutor(size, initializer=self._add_process)
 
     def _add_process(self) -> None:
-        self._thread_local.process = RewardProcess(self._config)
+        self._thread_local.process = self._make_process(self._config)
         self._processes.append(self._thread_local.process)
 
     def _score(self, index: int, batch: Batch) -> Result:

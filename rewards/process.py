@@ -95,10 +95,16 @@ class RewardProcess:
     def _ask(
         self, request: dict[str, Any], timeout: float, limit: str = "the limit for loading"
     ) -> dict[str, Any]:
+        reply = self._reply(json.dumps(request).encode() + b"\n", timeout, limit)
+        if "error" in reply:
+            raise RewardFailed(reply["error"], reply["is_outage"], "batch" not in request)
+        return reply
+
+    def _reply(self, request: bytes, timeout: float, limit: str) -> dict[str, Any]:
         if self._process is None:
             self._start()
         try:
-            reply = json.loads(self._exchange(json.dumps(request).encode() + b"\n", timeout))
+            return json.loads(self._exchange(request, timeout))
         except TimeoutError:
             self.kill()
             raise RewardFailed(
@@ -108,9 +114,6 @@ class RewardProcess:
             raise RewardFailed(
                 f"its process died with status {self.kill()}", may_be_chance=True
             ) from None
-        if "error" in reply:
-            raise RewardFailed(reply["error"], reply["is_outage"], "batch" not in request)
-        return reply
 
     def _exchange(self, line: bytes, timeout: float) -> bytes:
         """Send a line and read one, piece by piece: `sendall` cannot go on after a suspension."""

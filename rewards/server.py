@@ -24,12 +24,15 @@ def load(reward: Reward, max_new_tokens: int, steps: int) -> Callable[[Batch], R
     return builtin
 
 
-def main() -> None:
-    """Answer a `RewardProcess`, which asks to load a reward, score a batch or try an import."""
-    channel, pid = become_server(), os.getpid()
-    loaded: dict[int, Callable[[Batch], Result]] = {}
-    for line in channel.makefile("rb"):
-        request = json.loads(line)
+class LoadedRewards:
+    """Answers a `RewardProcess`, which asks to load a reward, score a batch or try an import."""
+
+    def __init__(self) -> None:
+        self._loaded: dict[int, Callable[[Batch], Result]] = {}
+
+    def answer(self, line: bytes, lets_through: tuple[type[BaseException], ...] = ()) -> bytes:
+        """Any error of the user's code is the answer, but for those that it `lets_through`."""
+        request, loaded = json.loads(line), self._loaded
         reply: dict[str, Any] = {}
         try:
             if batch := request.get("batch"):
@@ -40,11 +43,20 @@ def main() -> None:
                 load_function(request["function"])
             else:
                 loaded[request["index"]] = load(Reward(**request["reward"]), *request["sizes"])
+        except lets_through:
+            raise
         except BaseException as error:
             reply = {"error": explain(error), "is_outage": looks_like_outage(error)}
+        return json.dumps(reply).encode() + b"\n"
+
+
+def main() -> None:
+    channel, pid, rewards = become_server(), os.getpid(), LoadedRewards()
+    for line in channel.makefile("rb"):
+        reply = rewards.answer(line)
         if os.getpid() != pid:  # a fork of the function's has come back
             os._exit(0)
-        channel.sendall(json.dumps(reply).encode() + b"\n")
+        channel.sendall(reply)
 
 
 if __name__ == "__main__":

@@ -61,6 +61,7 @@ class Problem:
             top_k=self.top_k,
             top_p=self.top_p,
             experts_from=known if self.records_experts else None,
+            row=self.row,
             **others,
         )
 
@@ -96,11 +97,11 @@ class TextProducer(ABC, Generic[Answer]):
         self._tokenizer = AutoTokenizer.from_pretrained(run.model)
         self._decode = Decoder(self._tokenizer)
         self._rows = cache(partial(Rows, data))
-        self._rewards = {
-            key: RewardPool(each, int(os.environ["OMP_NUM_THREADS"]), outlasts_outages=True)
-            for key, each in config.reward_lists.items()
-        }
+        self._rewards = {key: self._start_rewards(c) for key, c in config.reward_lists.items()}
         self._progress: dict[Block, _BlockProgress] = {}
+
+    def _start_rewards(self, config: Config) -> RewardPool:
+        return RewardPool(config, int(os.environ["OMP_NUM_THREADS"]), outlasts_outages=True)
 
     @abstractmethod
     def _add(self, problem: Problem) -> None:

@@ -95,14 +95,14 @@ def _prepare(
     shown = with_adapters_tokenizer(model, adapter, rows.with_name("model")) if adapter else model
     tokenizer, facts, config = prepare(config, shown, rows, RewardCheck, hooks=hooks)
     first = Rows(rows, "train" if config.data.train else "eval")[0]
-    prepared = Prepared(rows, config, model, facts, _row_as_text(tokenizer, first), adapter)
+    prepared = Prepared(rows, config, model, facts, row_as_text(tokenizer, first), adapter)
     if trial < Trial.EPISODES or not config.environments:
         return prepared
     from .rehearsal import rehearse  # the caller, which imports this module, needs no transformers
 
     found = rehearse(config, shown, facts, tokenizer, rows)
     prompts = {
-        key: _row_as_text(tokenizer, Row("", token_ids=ids))
+        key: row_as_text(tokenizer, Row("", token_ids=ids))
         for key, ids in found.first_prompts.items()
     }
     return prepared._replace(
@@ -114,7 +114,7 @@ def _prepare(
     )
 
 
-def _row_as_text(tokenizer: Any, row: Row) -> str:
+def row_as_text(tokenizer: Any, row: Row) -> str:
     """Decode a row's prompt, or its sequences with the tokens that count between « and »."""
 
     def decode(ids: list[int]) -> str:

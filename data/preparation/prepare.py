@@ -90,13 +90,46 @@ def prepare(
     first `rollout.max_new_tokens`. For a later evaluation of a run, `of_run` is the folder with the
     run's prepared rows. For a resume or a fork, `earlier` is the data that the run has had.
     """
+    _, model_config = loaded = model_files.load_tokenizer_and_config(model)
+    describe_weights(model, images=True)  # to refuse bad files before any row is read
+    check_method_fits(config, model, model_config)
+    tokenizer, facts, config = prepare_rows(
+        config, model, loaded, target, make_check, of_run, hooks, earlier
+    )
+    weights = describe_weights(model, shows_images(config, model))
+    facts = replace(
+        facts,
+        parameters=weights.parameters,
+        stored_dtype=weights.dtype,
+        unloaded_parameters=weights.unloaded_parameters,
+        model_bytes=weights.file_bytes,
+    )
+    check_context(config, facts)  # an evaluation's own lengths have no say in which rows stay
+    teachers = check_teachers(config, tokenizer, model_config, longest_sequence(config, facts))
+    return tokenizer, replace(facts, teacher_parameters=teachers), config
+
+
+def prepare_rows(
+    config: Config,
+    model: Path,
+    loaded: tuple[Any, Any],
+    target: Path,
+    make_check: Callable[[Config], RowCheck],
+    of_run: Path | None = None,
+    hooks: EnvironmentHooks | None = None,
+    earlier: EarlierData | None = None,
+    most_rows: int | None = None,
+) -> tuple[Any, Facts, Config]:
+    """The part of `prepare` that needs no weights, and so leaves them out of the facts.
+
+    `loaded` is the model's tokenizer and config. With `most_rows`, each data set is read only until
+    it has given that many.
+    """
     from ...models.vision import load_vision
 
-    tokenizer, model_config = model_files.load_tokenizer_and_config(model)
-    describe_weights(model, images=True)  # to refuse bad files before any row is read
+    tokenizer, model_config = loaded
     context = getattr(model_config, "max_position_embeddings", None)
     stops = model_files.stop_token_ids(model, tokenizer, model_config)
-    check_method_fits(config, model, model_config)
     vision = load_vision(model, config.data)
     tokenizer = vision.tokenizer if vision else tokenizer
     encoder = Encoder(tokenizer, config.data, vision.family if vision else None)
@@ -128,15 +161,13 @@ def prepare(
         parts = [
             preparation.copy(key, data_set, kept[key])
             if key in kept
-            else preparation.add(key, data_set, budgets[key])
+            else preparation.add(key, data_set, budgets[key], most_rows)
             for key, data_set in sets.items()
         ]
-    if config.data.image_key and not preparation.has_images:
-        raise BadInput(f"data.image_key: no row has an image in {config.data.image_key!r}")
-    if config.data.video_key and not preparation.has_images:
-        raise BadInput(f"data.video_key: no row has a video in {config.data.video_key!r}")
-    if not of_run:
-        row_check.check_all_used()
+    if not most_rows:  # or the other rows may have what these lack
+        preparation.check_media_keys()
+        if not of_run:
+            row_check.check_all_used()
     divide(config, parts, Rows(of_run, "eval") if of_run else None, earlier)
     if earlier and config.data.eval_fraction and not any(part.held_out for part in parts):
         warnings.append("no row is held out any more, since the run may have trained on them all")
@@ -148,23 +179,18 @@ def prepare(
     for key in longest:  # the prompt of an episode's last turn
         if limit := episode_limit(view := config.for_set(key), context):
             longest[key] = limit - view.rollout.max_new_tokens
-    weights = describe_weights(model, shows_images(config, model))
     facts = Facts(
         config.model.path,
-        weights.parameters,
-        weights.dtype,
+        0,
+        "",
         stops,
         context,
         max(longest.values()),
         rows,
-        unloaded_parameters=weights.unloaded_parameters,
-        model_bytes=weights.file_bytes,
         mixers=[asdict(mixer) for mixer in family_of(model_config).mixers],
         longest_prompts=longest if len(config.data.sources) > 1 else {},
     )
-    check_context(config, facts)  # an evaluation's own lengths have no say in which rows stay
-    teachers = check_teachers(config, tokenizer, model_config, longest_sequence(config, facts))
-    return tokenizer, replace(facts, teacher_parameters=teachers), config
+    return tokenizer, facts, config
 
 
 def _token_limit(config: Config, key: str, context: int | None) -> tuple[int | None, str]:
@@ -207,7 +233,9 @@ class _Preparation:
     sources: set[str] = field(default_factory=set)
     warnings: list[str] = field(default_factory=list)
 
-    def add(self, key: str, data_set: DataSet, budget: tuple[int | None, str]) -> StoredSet:
+    def add(
+        self, key: str, data_set: DataSet, budget: tuple[int | None, str], most_rows: int | None
+    ) -> StoredSet:
         """Read, check and store one data set. Rows are tokenized in batches, which is faster."""
         part, batch, size = StoredSet(data_set, key, len(self.writer)), [], 0
         view, (self.limit, self.why) = self.config.for_set(key), budget
@@ -234,9 +262,12 @@ class _Preparation:
                 raise BadInput(f"{where}: cannot use this prompt: {error}") from None
             size += len(text) + len(str(row.columns))
             size += sum(len(picture.content) for picture in row.pictures.values())
-            if len(batch) == _BATCH_ROWS or size > _BATCH_CHARACTERS:
+            may_suffice = len(part.prompts) + len(batch) == most_rows
+            if len(batch) == _BATCH_ROWS or size > _BATCH_CHARACTERS or may_suffice:
                 self.store(part, batch)
                 batch, size = [], 0
+            if len(part.prompts) == most_rows:
+                break
         self.store(part, batch)
         if not part.lengths:
             lost = "".join(f"; {n:,} were {what}" for what, n in part.counts.items() if n)
@@ -259,6 +290,13 @@ class _Preparation:
             self.write(where, row)
         part.counts.update({what: frozen.report[what] for what in ("filtered", "dropped", "cut")})
         return part
+
+    def check_media_keys(self) -> None:
+        data = self.config.data
+        if data.image_key and not self.has_images:
+            raise BadInput(f"data.image_key: no row has an image in {data.image_key!r}")
+        if data.video_key and not self.has_images:
+            raise BadInput(f"data.video_key: no row has a video in {data.video_key!r}")
 
     def encoder_of(self, row: Row) -> Encoder:
         return self.encoder.with_defaults(row.system, row.template_args)

@@ -11,6 +11,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from ...data.group import KEPT
+from ...data.store import Row
 from ...models.images import Picture
 
 T = TypeVar("T")
@@ -47,6 +48,8 @@ class Request:
     cache_scope: str | None = None
     """Requests of one scope may reuse each other's KV cache, whichever weights made it. By default
     a request reuses only what began under the weights that it begins with."""
+    row: Row | None = None
+    """The row that it is for, which only a server that renders the messages itself needs."""
 
 
 @dataclass(slots=True)

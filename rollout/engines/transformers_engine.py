@@ -78,6 +78,10 @@ class TransformersEngine:
     def on_replicas(self, method: Callable[..., T], *arguments: Any) -> list[T]:
         return [method(self._replica, *arguments)]
 
+    def load_first_model(self) -> None:
+        """Takes the weights from the model's own files, where there is no run to publish any."""
+        self._model = self._build(None)
+
     def use_adapter(self, folder: Path) -> None:
         if self._model is None:
             self._model = adapters.add_adapter(self._build(None), self._lora).eval()

@@ -124,6 +124,7 @@ class Episode:
         if asked.get("stream"):
             is_done = partial(_follow, self._start_stream(call, asked, caller), is_done)
         self._turns, self._calls[number], self._asked[number] = turns, call, asked
+        call.sample = self.index
         if call.parent:
             call.parent.is_continued = True
         self._has_compacted = self._refused_by == MAX_TOKENS

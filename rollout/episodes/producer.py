@@ -41,7 +41,7 @@ class EpisodeProducer(CompletionProducer):
         self, config: Config, run: Run, data: Path, engine: TokenGenerator, evaluated: str
     ) -> None:
         super().__init__(config, run, data, engine, evaluated)
-        self._run, self._hosts = run, start_hosts(config)
+        self._run, self._hosts = run, self._start_hosts(config)
         """The hosts are by data set, and those with the same environment share one."""
         self._prompters: dict[tuple[EpisodeHost, int, int | None], Prompter] = {}
         """By environment and limits on tokens, since many data sets may have the same."""
@@ -59,6 +59,9 @@ class EpisodeProducer(CompletionProducer):
         self._queues = {host: _Queue(host) for host in self._queues}
         self._running, self._results = {}, defaultdict(dict)
         super().abort()
+
+    def _start_hosts(self, config: Config) -> dict[str, EpisodeHost]:
+        return start_hosts(config)
 
     def _add(self, problem: Problem) -> None:
         if (key := problem.row.set_key) not in self._hosts:

@@ -64,6 +64,8 @@ class ModelCall:
     """The number of the episode's newest call, when this one was answered."""
     cut_by: str | None = None
     """The config key whose limit ended the reply. One that the agent asked for does not count."""
+    sample: int = 0
+    """Its episode's index in the group, which is set when it is asked."""
 
     @cached_property
     def inherited(self) -> int:
