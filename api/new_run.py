@@ -25,6 +25,7 @@ from .login_node.sources import (
     keep_private,
     model_sources,
 )
+from .study import provenance
 
 
 def submit(config: Config, config_file: Path | None = None) -> tuple[Run, Submission]:
@@ -87,6 +88,7 @@ def freezing(
         submission = run.submission(1)
         copies = code.freeze(run.code(submission), run)
         with jobs.publishing(run, submission, config, plan, copies) as job:
+            provenance.record(run, job, config, config_file)
             if memory:
                 job.record_memory_plan(memory)
         yield submission

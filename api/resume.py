@@ -23,6 +23,7 @@ from .login_node import checks, jobs, repair, site, trials, warn
 from .login_node.known_runs import remember
 from .login_node.new_data import change_data
 from .login_node.sources import UserCode, keep_private
+from .study import provenance
 
 # After a change to one of these keys, what ran out of memory before says little of what will.
 _MEMORY_KEYS = (
@@ -92,6 +93,7 @@ def resume(
                 undo.callback(files.remove, folder := run.new_code_folder(submission))
                 copies |= code.freeze(folder, run)
             with jobs.publishing(run, submission, config, plan, copies) as draft:
+                provenance.record(run, draft, config)
                 if status.state != "failed" and not changes_memory:
                     for shortage in last.shortages():
                         draft.record_shortage(shortage)

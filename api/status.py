@@ -14,6 +14,7 @@ from ..cluster.nodes import describe_memory, describe_nodes, extra_placement, pl
 from ..cluster.plan.placement import Plan, make_plan
 from ..cluster.state import Queue, extra_states, job_state, last_submission
 from ..config.errors import Fatal
+from ..protocol import provenance
 from ..protocol.files import Damaged
 from ..protocol.run.attempt import AttemptRecord
 from ..protocol.run.directory import Run
@@ -129,6 +130,7 @@ def _report(run: Run, queue: Queue) -> dict[str, Any]:
         "warnings": warnings,
         "failures": failures[-5:],
         "error": state.error,
+        "provenance": provenance.report(run),
     }
 
 

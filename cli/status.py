@@ -44,6 +44,7 @@ def _listed(report: dict[str, Any]) -> str:
 def _lines(report: dict[str, Any]) -> Iterator[str]:
     """A line for each field that is set, or for each item of a list, in the report's order."""
     shown = {name.replace("seconds_left", "time_left"): value for name, value in report.items()}
+    del shown["provenance"]
     steps = shown.pop("steps")
     shown["step"] = f"{shown['step']} of {steps} ({shown['step'] / steps:.0%})"
     if parent := shown["parent"]:

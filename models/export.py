@@ -19,6 +19,7 @@ from ..protocol.weights.manifest import read_manifest
 from ..protocol.weights.tensors import Tensors, read_file, write_shard
 from ..protocol.weights.versions import Shards, complete_model, model_settings
 from . import adapters
+from .card import write_card
 from .export_settings import add_training_settings, drop_quantization
 from .families import read_family, shows_images
 from .loading import as_stored, load_hollow, load_outline
@@ -55,10 +56,14 @@ def write_model(
     else:
         write_whole_model(run, checkpoint, folder, quantized)
     add_training_settings(run, folder)
+    write_card(run, checkpoint, folder)
 
 
-def write_version(run: Run, name: str, folder: Path) -> Shards:
-    """Exports a full version by links to its files, and writes only the tensors that it lacks."""
+def write_version(run: Run, name: str, checkpoint: Path, folder: Path) -> Shards:
+    """Exports a full version by links to its files, and writes only the tensors that it lacks.
+
+    The `checkpoint` of the same step tells the model card how the run got there.
+    """
     version, source = run.weights / name, _FirstModel(run, run.facts.unloaded_parameters > 0)
     shards = read_manifest(version).shards
     file_of = {tensor: file for file, shard in shards.items() for tensor in shard["tensors"]}
@@ -72,6 +77,7 @@ def write_version(run: Run, name: str, folder: Path) -> Shards:
     written = _write_shards(run, folder, rest, [*shards.values()])
     drop_quantization(folder)
     add_training_settings(run, folder)
+    write_card(run, checkpoint, folder)
     return written
 
 

@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 
 from ..config.errors import Fatal
-from ..protocol import files
+from ..protocol import files, provenance
 from ..protocol.run import parts
 from ..protocol.run.attempt import Attempt, Start
 from ..protocol.run.copies import copy_tree
@@ -128,6 +128,7 @@ class BranchPoint:
         for shortage in submission.shortages():
             copy.record_shortage(shortage)
         self._copy_records(submission.folder, fork, "config.yaml", "origin.json")
+        self._copy_records(submission.folder, fork, *provenance.record_names(submission))
         manifest = Inventory(self.run.root, submission.folder).path
         self._copy_records(manifest.parent, fork, manifest.name)
 

@@ -20,6 +20,7 @@ from ...data.store import image_files
 from ...models.checks import describe_as_scorer
 from ...models.files import freeze_model, locate_model, small_files, weight_files
 from ...protocol import files
+from ...protocol.provenance import STAGES
 from ...protocol.run.access import restrict
 from ...protocol.run.directory import Facts, Run
 from ...protocol.run.file_facts import Listing, stat_or_none, survey
@@ -148,7 +149,7 @@ def _freeze_preview(preview: Path, model: Path) -> None:
     from ...models.export_settings import drop_quantization
 
     for path in small_files(preview):
-        if not is_weights(path):
+        if not is_weights(path) and path.name != STAGES:  # both come with the first job
             files.copy(path, model / path.name)
     drop_quantization(model)
 

@@ -11,6 +11,7 @@ from ...cluster.state import job_state, last_submission, newest_jobs
 from ...config.errors import BadInput
 from ...config.load import earlier_run_dirs
 from ...config.schema import Config
+from ...protocol.provenance import submitted
 from ...protocol.run.directory import Run
 from ...protocol.run.file_facts import hash_file
 from ...protocol.run.parts import code_of
@@ -18,6 +19,7 @@ from ...protocol.run.submission import Submission
 from ...tracking.comparison.settings import EARLIER, config_settings, settings_of
 from .. import new_run
 from ..login_node.jobs import count_steps
+from .provenance import files_of_set, sha256_of
 
 _DIFFERENCES_SHOWN = 5
 
@@ -60,7 +62,8 @@ class _SameRun:
     """Tells whether a config's folder holds the run that the config describes."""
 
     def __init__(self) -> None:
-        self._hash = cache(hash_file)  # a sweep's runs share their files
+        # A sweep's runs share their files, which may be large.
+        self._hash, self._sha256 = cache(hash_file), cache(sha256_of)
 
     def find(self, config: Config) -> Run | None:
         """Return the run, or None if there is none. Raises BadInput for one that differs."""
@@ -68,7 +71,8 @@ class _SameRun:
         if not (folder.is_dir() and Run(folder).exists()):
             return None
         last = last_submission(run := Run.open(folder))
-        if found := [*_changed_settings(config, run, last), *self._changed_files(run, last)]:
+        changed_files = (*self._changed_code(run, last), *self._changed_data(last))
+        if found := [*_changed_settings(config, run, last), *dict.fromkeys(changed_files)]:
             more = len(found) - _DIFFERENCES_SHOWN
             shown = [*found[:_DIFFERENCES_SHOWN], *([f"and {more} more"] if more > 0 else [])]
             raise BadInput(
@@ -78,12 +82,21 @@ class _SameRun:
             )
         return run
 
-    def _changed_files(self, run: Run, last: Submission) -> Iterator[str]:
+    def _changed_code(self, run: Run, last: Submission) -> Iterator[str]:
         for part in code_of(run, last):
             for copy, facts in part.listing.items():
                 source = Path(facts.source or "")
                 if copy.suffix == ".py" and source.is_file() and self._hash(source) != facts.hash:
                     yield f"{source} has changed since"
+
+    def _changed_data(self, last: Submission) -> Iterator[str]:
+        """Files that are gone say nothing against a run, which has its own copy of the rows."""
+        for key, recorded in zip(
+            last.config.data.sources, submitted(last).get("data", ()), strict=False
+        ):
+            for field, paths in files_of_set(last.config, key).items():
+                if recorded[field] and self._sha256(paths) not in (None, recorded[field]):
+                    yield f"{paths[0] if len(paths) == 1 else recorded['path']} has changed since"
 
 
 def _divide(configs: Sequence[Config], check: _SameRun) -> tuple[list[Run], list[Config]]:

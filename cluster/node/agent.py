@@ -20,6 +20,7 @@ from ...protocol.exchange import heartbeats, mailbox
 from ...protocol.exchange.heartbeats import Heartbeat, HeartbeatMonitor, node_name
 from ...protocol.exchange.meetings import Meetings
 from ...protocol.exchange.tickets import Pointer
+from ...protocol.provenance import record_packages
 from ...protocol.run.attempt import Attempt, AttemptRecord, Failure
 from ...protocol.run.directory import Run
 from ...protocol.run.memory import MemoryPlan
@@ -94,6 +95,7 @@ class NodeAgent:
         signal.signal(signal.SIGTERM, self._on_sigterm)
         with suppress(OSError):
             os.chdir(self.submission.origin.cwd)  # rewards may open files by relative paths
+        record_packages(self.submission)
         self._open_caches()
         try:
             while True:

@@ -12,6 +12,7 @@ from ...config.errors import BadInput, Fatal
 from ...models.files import freeze_weights
 from ...protocol import files
 from ...protocol.clock import awake_time
+from ...protocol.provenance import STAGES
 from ...protocol.run.directory import Run
 from ...protocol.run.file_facts import Listing, survey
 from ...protocol.run.parts import is_weights, model_of
@@ -79,8 +80,8 @@ def take_weights(stage: Run) -> None:
     weights.record_in(stage)
     linked = Listing()
     if export := weights.export():
-        for index in export.glob("*.safetensors.index.json"):
-            files.copy(index, stage.model / index.name)
+        for path in (*export.glob("*.safetensors.index.json"), *export.glob(STAGES)):
+            files.copy(path, stage.model / path.name)
         linked = freeze_weights(export, stage.model)
     else:
         _convert(weights, stage)
@@ -93,6 +94,7 @@ def take_weights(stage: Run) -> None:
 
 def _convert(weights: ParentWeights, stage: Run) -> None:
     """The stage keeps its own config and tokenizer, since its rows were prepared with them."""
+    from ...models.card import write_stages
     from ...models.export import write_whole_model
 
     if (checkpoint := weights.checkpoint()) is None:
@@ -102,6 +104,7 @@ def _convert(weights: ParentWeights, stage: Run) -> None:
     files.create_folder(staging := files.hidden_name(stage.model))
     try:
         write_whole_model(weights.run, checkpoint, staging)
+        write_stages(weights.run, checkpoint, stage.model)
         for name in files.list_all(staging):
             if is_weights(staging / name):
                 files.rename(staging / name, stage.model / name)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import files
+from ..provenance import CARD, STAGES
 from ..run.attempt import Attempt
 from ..run.directory import Run
 from ..run.file_facts import FileFacts, survey
@@ -118,7 +119,8 @@ def export(run: Run, attempt: Attempt, fill: Callable[[Path], Shards | None]) ->
     finally:
         files.remove(staging)
     files.sync_folder(run.root)
-    inventory.record({run.export / path.name: facts for path, facts in listing.items()})
+    needed = (path for path in listing if path.name not in (CARD, STAGES))
+    inventory.record({run.export / path.name: listing[path] for path in needed})
     inventory.require()
     for leftover in run.root.glob(".export-*"):
         files.remove(leftover)

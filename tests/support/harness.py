@@ -17,6 +17,7 @@ import warm
 from tiny import GATED_REWARDS
 
 from slurmrl.data.order import row_of
+from slurmrl.protocol.provenance import CARD, STAGES
 from slurmrl.protocol.run.directory import Run
 from slurmrl.tracking import history
 
@@ -55,6 +56,12 @@ def abandon(submission):
     """As if the command that created a local run had ended without starting it."""
     origin = vars(submission.origin) | {"process_started": 0}
     (submission.folder / "origin.json").write_text(json.dumps(origin))
+
+
+def model_files(folder):
+    """An export's content by name, but for its card, which tells how the run got there."""
+    paths = (path for path in sorted(folder.iterdir()) if not path.name.startswith("."))
+    return {path.name: path.read_bytes() for path in paths if path.name not in (CARD, STAGES)}
 
 
 class Command(subprocess.Popen):

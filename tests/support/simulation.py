@@ -205,7 +205,7 @@ class FakeLearner:
         pass
 
 
-def link_version(run, name, folder):
+def link_version(run, name, checkpoint, folder):
     """The export of these "weights", for which there is no model to supply other tensors."""
     shards = read_manifest(run.weights / name).shards
     for file in shards:

@@ -132,7 +132,7 @@ class Saver:
             raise files.Damaged(damage)
         config, last = self.process.config, self.run.checkpoints / self.checkpoints.kept[-1]
         if trained_weights(config).exports_last_version(self.run.facts.stored_dtype):
-            versions.export(self.run, self.attempt, partial(write_version, self.run, name))
+            versions.export(self.run, self.attempt, partial(write_version, self.run, name, last))
         else:
             versions.export(self.run, self.attempt, partial(write_model, self.run, last))
         self.checkpoints.prune(protected)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from damage.deletions import STEPS, Sweep, call_here, make_run
-from harness import Project, wait_for
+from harness import Project, model_files, wait_for
 from safetensors.torch import load_file
 
 from slurmrl.api.control import RunningJob
@@ -39,10 +39,6 @@ def copy(finished, tmp_path):
     return Project(tmp_path)
 
 
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
-
-
 @pytest.mark.parametrize("kind", ["finished", "stopped"])
 def test_each_deletion_is_harmless_or_reported_by_name(request, kind):
     tally = Sweep(request.getfixturevalue(kind), runs_jobs=False).run(every=5)
@@ -53,7 +49,7 @@ def test_each_deletion_is_harmless_or_reported_by_name(request, kind):
 
 
 def test_overwriting_the_source_leaves_a_lora_runs_base_as_it_was(stopped, model):
-    assert contents(stopped.run.model) == contents(model)
+    assert model_files(stopped.run.model) == model_files(model)
     assert call_here("verify", stopped.run.root) == (True, "The run directory is whole.\n")
 
 
@@ -83,7 +79,7 @@ def test_all_that_can_be_made_again_is(copy, finished):
     report = copy.call("verify", "run", "--quick", expect=1).stderr
     assert "Can still do: `resume` if the data's sources are unchanged, `export`." in report
     copy.call("resume", "run")
-    assert contents(copy.run.export) == contents(finished.run.export)
+    assert model_files(copy.run.export) == model_files(finished.run.export)
     copy.assert_each_prompt_trained_once(STEPS)
 
 

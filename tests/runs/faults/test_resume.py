@@ -6,7 +6,7 @@ import signal
 
 import pytest
 import tiny
-from harness import Project
+from harness import Project, model_files
 
 TIMES = (
     "time",
@@ -41,9 +41,7 @@ def test_a_run_that_was_stopped_halfway_exports_the_same_bytes(project, tmp_path
     assert (project.run.attempt(2).logs / "rollout-node0-0.2.log").exists()
 
     project.assert_deltas_were_served()
-    exports = [
-        {p.name: p.read_bytes() for p in each.run.export.iterdir()} for each in (project, whole)
-    ]
+    exports = [model_files(each.run.export) for each in (project, whole)]
     assert exports[0] == exports[1]
     assert exports[0]["model.safetensors"] != (model / "model.safetensors").read_bytes()
     assert without_times(project.lines("metrics")) == without_times(whole.lines("metrics"))

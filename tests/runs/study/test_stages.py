@@ -64,6 +64,8 @@ def test_stages_wait_for_their_parents_and_begin_with_what_those_trained(project
     assert tokenizer.decode(row.token_ids).startswith("<s>system:be brief</s>user:say")
     adapter = json.loads((last.export / "adapter_config.json").read_text())
     assert adapter["base_model_name_or_path"] == str(last.model)
+    told = json.loads((last.export / "slurmrl.json").read_text())["stages"]
+    assert [stage["run"] for stage in told] == [sft.id, full.id, last.id]
     for parent in (sft, full):
         shutil.rmtree(parent.root)
     assert [(each.relation, each.step) for each in last.parents()] == [("stage", 4)] * 2

@@ -18,7 +18,7 @@ from unittest.mock import patch
 
 import tiny
 import typer
-from harness import Project, abandon
+from harness import Project, abandon, model_files
 
 from slurmrl.cli import control
 from slurmrl.cli.main import make_app
@@ -160,7 +160,7 @@ class Sweep:
             return None
         self.tally.counts[f"{line.split()[0]}s run"] += 1
         folder = self._out if line.startswith("export") else Run(self.root).export
-        return {path.name: path.read_bytes() for path in folder.iterdir()}
+        return model_files(folder)
 
     def _try(self, line: str, really: bool) -> tuple[bool, str]:
         files.remove(self._out)

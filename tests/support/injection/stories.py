@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import tiny
+from harness import model_files
 from transformers.utils.logging import disable_progress_bar, set_verbosity_error
 
 from slurmrl.api import results
@@ -79,8 +80,8 @@ def make_project(folder):
 
 
 def digests(folder):
-    paths = (path for path in sorted(folder.iterdir()) if not path.name.startswith("."))
-    return {path.name: hashlib.sha1(path.read_bytes()).hexdigest()[:8] for path in paths}
+    contents = model_files(folder).items()
+    return {name: hashlib.sha1(content).hexdigest()[:8] for name, content in contents}
 
 
 class User:

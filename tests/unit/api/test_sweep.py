@@ -62,7 +62,7 @@ def test_a_run_with_other_settings_is_not_taken_for_done(swept, change, message)
     assert not (swept.sweep / "seed-2").exists()
 
 
-@pytest.mark.parametrize("name", ["rewards.py"])
+@pytest.mark.parametrize("name", ["rewards.py", "train.jsonl"])
 def test_nor_is_one_whose_files_have_changed(swept, name):
     before = (path := swept.folder / name).read_text()
     path.write_text(before.replace("say 1", "say x").replace("aeiou", "xyz"))
