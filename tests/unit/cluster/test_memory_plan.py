@@ -20,6 +20,7 @@ from slurmrl.cluster.plan.trainer_needs import trainer_plan
 from slurmrl.cluster.plan.verdict import judge
 from slurmrl.cluster.plan.workload import Workload
 from slurmrl.cluster.side_jobs.probe import Findings
+from slurmrl.config.errors import BadInput
 from slurmrl.config.load import load_config
 from slurmrl.config.schema import Config, Lora
 from slurmrl.models.adapters import add_adapter
@@ -257,3 +258,16 @@ def test_the_estimate_covers_a_measured_peak_while_zero3_publishes(workload):
     """That is the case `experts` of benchmarks/memory.py, which took 45.75 GiB on an H200."""
     plan = trainer_plan(workload("Qwen3-30B-A3B-2-layers"), 3, True, False, 16640)
     assert 45.75 * GIB < plan.gpu_bytes - plan.parts["runtime"] < 1.1 * 45.75 * GIB
+
+
+def test_a_longer_evaluation_counts_for_the_workers_and_not_for_the_trainer(workload):
+    options = f"{NODE} cluster.placement=colocate data.eval=e rollout.max_new_tokens=2048"
+    usual, longer = (
+        workload("Qwen3-8B", f"{options} {e}") for e in ("", "eval.max_new_tokens=32000")
+    )
+    assert longer.cache_needs(1).longest_sequence == (128 + 32000) * 36 * 2 * 8 * 128 * 2
+    assert next(iter(plans(longer, H100))).trainer == next(iter(plans(usual, H100))).trainer
+    alone = "rollout.tensor_parallel=1 rollout.gpu_memory=0.27"
+    assert plans(workload("Qwen3-8B", f"{options} {alone}"), H100)
+    with pytest.raises(BadInput, match="eval.max_new_tokens="):
+        judge(workload("Qwen3-8B", f"{options} {alone} eval.max_new_tokens=32000"), H100).enforce()
