@@ -91,6 +91,7 @@ def _data_set(report: dict[str, Any]) -> str:
         "filtered": "dropped by the transform",
         "dropped": "dropped as too long",
         "cut": "cut",
+        "out_of_bounds": "left out by their pass rates",
     }
     counts = "".join(f", {report[key]:,} {text}" for key, text in words.items() if report[key])
     tokens = "{median:,} in the median, 95% up to {p95:,}, at most {max:,}"

@@ -1,14 +1,12 @@
 """Which steps are evaluated, and how they scored. The source supplies each evaluation's items."""
 
 from collections.abc import Iterable
-from functools import cache
 from typing import Any, NamedTuple
 
-from ..data.store import Summary
-from ..protocol.files import Damaged
 from ..protocol.weights.versions import Catalog
 from ..runtime.process import Process
 from ..tracking import history
+from ..tracking.comparison.evaluations import evaluates_as_now
 from ..tracking.log import Record
 from .kind import PolicyKind
 from .metrics.recorder import Recorder
@@ -34,10 +32,11 @@ class Evaluations:
         self._inherited: dict[int, float | None] = {}
         """The steps that the checkpoint protected. They stay so even if the log is lost."""
         self._outdated: set[int] = set()
-        """The steps that were scored on other rows. The best of them stays, and has no rival."""
-        has_same_rows = cache(self._has_same_rows)
+        """The steps that were scored on other rows or with other settings. The best of them stays,
+        and has no rival."""
+        is_comparable = evaluates_as_now(self._run)
         for record in history.surviving(self._run, "metrics"):
-            if has_same_rows(record.get("attempt", 0)):
+            if is_comparable(record.get("attempt", 0)):
                 self._note_score(record["step"], record)
             elif "eval_reward" in record or "eval_loss" in record:
                 self._outdated.add(record["step"])
@@ -97,14 +96,6 @@ class Evaluations:
 
     def _is_scored(self, step: int) -> bool:
         return step in self._scores or step in self._outdated
-
-    def _has_same_rows(self, attempt: int) -> bool:
-        if (folder := self._run.data_in(self._run.attempt(attempt))) == self._run.data:
-            return True
-        try:
-            return Summary.read(folder).evaluated() == Summary.read(self._run.data).evaluated()
-        except Damaged:
-            return False
 
     def _note_score(self, step: int, metrics: Record) -> None:
         if "eval_reward" in metrics:

@@ -168,6 +168,7 @@ def data_sources(config: Config, prepared: Path, run: Run) -> Iterator[Path]:
     """Yield the files from which the rows in the folder `prepared` were made."""
     for split, sources in (("train", config.data.train), ("eval", config.data.eval)):
         for source in sources:
+            yield from map(Path, filter(None, [source.pass_rates]))
             if os.path.isabs(source.path):
                 selection = find_files(source, f"data.{split}", split == "train")
                 yield from (file.path for file in selection.files)

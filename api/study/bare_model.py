@@ -75,8 +75,14 @@ def _without_training(config: Config, given: set[str], split: str) -> Config:
     """Drop all that only training needs, so that a model need not be trainable here."""
     if config.algorithm.is_offline:  # its training rows need not have prompts
         config = config.with_values({"data.train": []})
+    # Every row is evaluated, and the file may be the one that this evaluation is to write.
+    train = [
+        replace(source, pass_rates=None, min_pass_rate=None, max_pass_rate=None)
+        for source in config.data.train
+    ]
     trainer, gpus = config.trainer, config.cluster.gpus_per_node
     values = {
+        "data.train": train,
         "lora": config.lora,  # which may name an adapter to evaluate
         "trainer": Trainer(steps=trainer.steps, dtype=trainer.dtype, fp32_head=trainer.fp32_head),
         "checkpoint": Checkpoint(),

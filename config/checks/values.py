@@ -9,7 +9,7 @@ from ..durations import parse_duration
 from ..errors import BadInput, suggest
 from ..limits import LARGEST_REWARD, REWARD_RANGE
 from ..references import all_reward_names, is_function, user_functions
-from ..schema import BUILTIN_ENVIRONMENTS, BUILTIN_REWARDS, Config
+from ..schema import BUILTIN_ENVIRONMENTS, BUILTIN_REWARDS, Config, Source
 from .combinations import check_method
 
 _CONTROL = r"[\x00-\x1f\x7f]"
@@ -52,11 +52,22 @@ def _validate_data(config: Config) -> None:
                     raise BadInput(f"{key}.weight_at: {text!r} is no step. Write {{100: 0.5}}.")
             if source.schedule and split == "eval":
                 raise BadInput(f"{key}.weight: an evaluation answers every prompt once")
+            _validate_pass_rates(key, source)
     if data.has_weights and not all(source.schedule for source in data.train):
         raise BadInput("data.train: give a weight to every data set, or to none")
     for step in sorted({step for source in data.train for step in source.schedule}):
         if not any(source.weight_in(step) for source in data.train):
             raise BadInput(f"data.train: at step {step}, every data set's weight is 0")
+
+
+def _validate_pass_rates(key: str, source: Source) -> None:
+    low, high = source.min_pass_rate, source.max_pass_rate
+    if source.pass_rates and key.startswith("data.eval."):
+        raise BadInput(f"{key}.pass_rates: only a training set can be filtered")
+    if not source.pass_rates and (low, high) != (None, None):
+        raise BadInput(f"{key}: bounds on the pass rate do nothing without {key}.pass_rates")
+    if low is not None and high is not None and low > high:
+        raise BadInput(f"{key}.min_pass_rate must not exceed max_pass_rate")
 
 
 def _validate_rewards(config: Config) -> None:

@@ -43,6 +43,8 @@ def absolute_paths(config: Config, folders: dict[str, Path]) -> Iterator[tuple[s
         key = f"{set_key}.path"
         if source.path and not is_hub_name(source.path, folders[key]):
             yield key, absolute(key, source.path)
+        if source.pass_rates:
+            yield f"{set_key}.pass_rates", absolute(f"{set_key}.pass_rates", source.pass_rates)
     cluster, image = config.cluster, config.cluster.container.image
     for key, given in (("run_dir", config.run_dir), ("cluster.template", cluster.template)):
         if given:

@@ -56,6 +56,13 @@ class Source:
     """Replaces `data.prompt_template` for this data set."""
     system_prompt: str | None = None
     """Replaces `data.system_prompt` for this data set."""
+    pass_rates: str | None = None
+    """A file of pass rates from `eval`. [Only the rows within the two bounds
+    below](evaluation.md#training-on-prompts-of-the-right-difficulty) are trained on."""
+    min_pass_rate: Annotated[float | None, Bounds(ge=0, le=1)] = None
+    """The lowest pass rate to train on. Default: any above 0."""
+    max_pass_rate: Annotated[float | None, Bounds(ge=0, le=1)] = None
+    """The highest pass rate to train on. Default: any below 1."""
     max_new_tokens: Annotated[int | None, TOKENS, RESUME | EVAL] = None
     """Replaces `rollout.max_new_tokens` for this data set."""
     environment: Annotated[Environment, RESUME] = field(default_factory=Environment)

@@ -34,6 +34,7 @@ from .earlier import EarlierData, FrozenSet
 from .left_out import check_selections
 from .lengths import Lengths
 from .own_rows import EnvironmentHooks, sets_by_key
+from .pass_rates import filter_by_pass_rate, read_pass_rates
 from .prompt_check import PromptCheck
 from .splits import HELD_OUT, StoredSet, divide, identity
 
@@ -66,6 +67,8 @@ def check_first_rows(config: Config, make_check: Callable[[Config], RowCheck]) -
     sets = sets_by_key(config, bool(takes_images))
     check_selections([*sets.values()])
     for key, data_set in sets.items():
+        if data_set.source.pass_rates:
+            next(read_pass_rates(data_set), None)
         if not os.path.isabs(data_set.source.path):
             continue
         data_set.skips_images = takes_images is None
@@ -171,6 +174,9 @@ def prepare_rows(
     divide(config, parts, Rows(of_run, "eval") if of_run else None, earlier)
     if earlier and config.data.eval_fraction and not any(part.held_out for part in parts):
         warnings.append("no row is held out any more, since the run may have trained on them all")
+    for part in () if of_run else parts:  # after `divide`, so that the same rows are held out
+        if part.data_set.source.pass_rates and not part.kept_id:
+            filter_by_pass_rate(part)
     rows = _write_splits(parts, preparation, target, warnings)
     longest = {part.set_key: max(part.lengths) for part in parts}
     if lengths:
@@ -409,6 +415,7 @@ def _write_splits(
         "cut": "are cut as too long",
         "unlike": "are not in the plain chat template, which the reward_model reward will use",
         "leaked": "are also evaluated on, and so are left out of training",
+        "unrated": "are not in its file of pass rates, and so are left out of training",
         "shared": "are both trained and evaluated on",
     }
     counted = [

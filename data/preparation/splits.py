@@ -63,6 +63,8 @@ class StoredSet:
     """The places of training rows that `data.eval_fraction` moves to the evaluation."""
     leaked: set[int] = field(default_factory=set)
     """The places of rows that are in neither split, because the evaluation has copies of them."""
+    unwanted: set[int] = field(default_factory=set)
+    """The places of rows that are in neither split, because of their pass rates."""
     kept_id: str | None = None
     """If the run has had this set, its id. It keeps its rows, on which its place depends."""
 
@@ -116,7 +118,8 @@ class StoredSet:
     def places(self) -> Iterator[int]:
         """Yield the places of the rows that stay in the data set's split."""
         stored = range(self.first, self.first + len(self.prompts))
-        return (p for p in stored if p not in self.held_out and p not in self.leaked)
+        gone = self.held_out | self.leaked | self.unwanted
+        return (place for place in stored if place not in gone)
 
     def evaluated(self, hashes: array) -> Iterator[int]:
         """Yield those of `hashes`, which is `prompts` or `wholes`, whose rows are evaluated on."""
@@ -127,7 +130,7 @@ class StoredSet:
     @property
     def rows(self) -> int:
         """The number of rows that stay in the data set's split."""
-        return len(self.prompts) - len(self.held_out) - len(self.leaked)
+        return len(self.prompts) - len(self.held_out) - len(self.leaked) - len(self.unwanted)
 
     def report(self) -> dict[str, Any]:
         """Return the counts and prompt lengths that `check` shows."""
@@ -140,7 +143,7 @@ class StoredSet:
             "split": self.data_set.split,
             "rows": self.rows,
             "held_out": len(self.held_out),
-            **{name: self.counts[name] for name in ("filtered", "dropped", "cut")},
+            **{name: self.counts[name] for name in ("filtered", "dropped", "cut", "out_of_bounds")},
             "prompt_tokens": {k: lengths[round(q * (len(lengths) - 1))] for k, q in marks.items()},
         }
 

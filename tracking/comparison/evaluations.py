@@ -1,11 +1,16 @@
 """Reads a run's surviving evaluations, and the reward of each of their prompts."""
 
 from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from statistics import fmean
 
+from ...config.errors import BadInput
+from ...config.schema import Config
 from ...data.store import Rows, Summary
+from ...protocol.files import Damaged
 from ...protocol.run.directory import Run
 from .. import history
 from ..log import Record, Tail
@@ -49,6 +54,44 @@ class EvaluationLog:
             if reward is not None:
                 copies[prompt].append(reward)
         return {prompt: fmean(rewards) for prompt, rewards in copies.items()}
+
+
+def evaluates_as_now(run: Run) -> Callable[[int], bool]:
+    """Return a function that tells whether an attempt's evaluations measure the same thing as the
+    run's next would. A resume may have changed their rows or their settings."""
+    submissions = run.submissions()
+
+    @cache
+    def has_same_settings(number: int) -> bool:
+        return _settings(run.submission(number).config) == _settings(submissions[-1].config)
+
+    @cache
+    def is_comparable(number: int) -> bool:
+        attempt = run.attempt(number)
+        with suppress(Damaged, BadInput):  # most runs never change them
+            if (record := attempt.record()) and not has_same_settings(record.submission):
+                return False
+        if (folder := run.data_in(attempt)) == run.data:
+            return True
+        try:
+            return Summary.read(folder).evaluated() == Summary.read(run.data).evaluated()
+        except Damaged:
+            return False
+
+    return is_comparable
+
+
+def _settings(config: Config) -> object:
+    """All that the expected `eval_reward` depends on, besides the rows and the weights."""
+    if config.algorithm.is_offline:
+        return None
+    own = config.evaluation
+    views = [own.for_set(key) for key in config.data.sources if own in config.uses_of(key)]
+    return (
+        (own.rollout.temperature, own.rollout.top_p, own.rollout.most_kept),
+        {(view.rollout.max_new_tokens, view.environment.max_tokens) for view in views},
+        [(each.fn, each.weight, each.args, each.sources) for each in own.rewards],
+    )
 
 
 def _prompts_in(folder: Path) -> list[str]:

@@ -14,8 +14,9 @@ from ...config.schema import Config
 from ...config.secrets import hide, known_secrets
 from ...protocol.run.directory import Run
 from .. import history
+from ..comparison.evaluations import evaluates_as_now
 from ..log import Record
-from .curves import curves_of, drawable
+from .curves import Curve, curves_of, drawable
 from .findings import Finding, find_trouble
 from .groups import LoggedGroups, shares
 from .output import private_file
@@ -90,10 +91,18 @@ def _summary(reported: ReportedRun, name: str) -> Record:
         "step": rows[-1]["step"] if rows else 0,
         "steps": config.trainer.steps,
         "curves": [drawable(metric, curve) for metric, curve in curves.items()],
-        "findings": find_trouble(curves),
+        "findings": find_trouble(curves | _comparable_evaluations(run)),
         "warnings": list(dict.fromkeys(history.warnings(run)))[-_MOST_WARNINGS:],
         **timeline(run, rows),
     }
+
+
+def _comparable_evaluations(run: Run) -> dict[str, Curve]:
+    """A resume that changed the evaluation moves its curves, whatever the model has learnt."""
+    is_comparable, records = evaluates_as_now(run), history.surviving(run, "metrics")
+    evaluations = [each for each in records if each.keys() & {"eval_reward", "eval_loss"}]
+    curves = curves_of([each for each in evaluations if is_comparable(each.get("attempt", 0))])
+    return {name: sorted(curves.get(name, [])) for name in ("eval_reward", "eval_loss")}
 
 
 def _about_samples(log: LoggedGroups) -> Record:

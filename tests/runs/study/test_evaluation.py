@@ -101,7 +101,8 @@ def test_the_command_and_the_run_evaluate_alike_and_score_agrees(studied):
 def test_samples_have_their_advantages_and_are_filtered(trained):
     every = list(results.samples(trained.run))
     for _, members in groupby(every, lambda sample: (sample["step"], sample["row"])):
-        rewards = [sample["reward"] for sample in (group := list(members))]
+        group = list(members)
+        rewards = [sample["reward"] for sample in group]
         expected = [(reward - fmean(rewards)) / (stdev(rewards) + 1e-6) for reward in rewards]
         assert [sample["advantage"] for sample in group] == pytest.approx(expected, abs=1e-5)
         assert {sample["flat"] for sample in group} == {len(set(rewards)) == 1}
@@ -150,4 +151,4 @@ def test_a_resume_changes_the_settings_and_keeps_the_best_of_each(studied):
     assert "eval_pass_at_2" not in last
     assert last["eval_reward"] == pytest.approx(0.01 * last["eval_reward/parity"])
     kept = {int(path.name[-6:]) for path in studied.run.checkpoints.glob("*-step-*")}
-    assert kept == {best([2, 4]), best([6, 8]), 8} and len(kept) == 3
+    assert {best([2, 4]), best([6, 8])} == {2, 6} <= kept  # neither is a submission's last step

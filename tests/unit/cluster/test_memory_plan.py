@@ -269,5 +269,5 @@ def test_a_longer_evaluation_counts_for_the_workers_and_not_for_the_trainer(work
     assert next(iter(plans(longer, H100))).trainer == next(iter(plans(usual, H100))).trainer
     alone = "rollout.tensor_parallel=1 rollout.gpu_memory=0.27"
     assert plans(workload("Qwen3-8B", f"{options} {alone}"), H100)
-    with pytest.raises(BadInput, match="eval.max_new_tokens="):
+    with pytest.raises(BadInput, match=r"eval\.max_new_tokens="):
         judge(workload("Qwen3-8B", f"{options} {alone} eval.max_new_tokens=32000"), H100).enforce()

@@ -33,6 +33,6 @@ def prepared(project, model, monkeypatch):
         config = load_config(project.folder / "config.yaml", overrides)
         tokenizer, make.facts, _ = prepare(config, model, project.folder, RewardCheck)
         make.train, make.eval = (Rows(project.folder, split) for split in ("train", "eval"))
-        return [tokenizer.decode(row.token_ids) for row in make.train]
+        return [tokenizer.decode([i for i in row.token_ids if i >= 0]) for row in make.train]
 
     return make
