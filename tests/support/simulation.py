@@ -18,7 +18,7 @@ from unittest.mock import patch
 import torch
 
 from slurmrl.config.schema import Config, Data, Model, Reward, Source
-from slurmrl.data.group import Failures, Group, Sample
+from slurmrl.data.group import Failures, Group, GroupScores, Sample
 from slurmrl.data.store import Summary
 from slurmrl.protocol import files
 from slurmrl.protocol.exchange import outcomes
@@ -287,7 +287,8 @@ class World:
             rewards = [None, None] if drop else [0.0, 1.0]
             failures = Failures(errors={"math": "no reward"} if drop else {})
             samples = [Sample([1], [0.0], [version], "", False, reward, {}) for reward in rewards]
-            results = [Group(0, [t], samples, failures).to_outcome(t) for t in block.tickets]
+            encode = Group.to_outcome if block.kind == "train" else GroupScores.outcome_of
+            results = [encode(Group(0, [t], samples, failures), t) for t in block.tickets]
             outcomes.publish(attempt, block, results)
         return blocks
 
