@@ -52,7 +52,8 @@ class LocalStage(LocalJob):
 
     def __init__(self, run: Run, submission: Submission) -> None:
         super().__init__(run, submission)
-        self._parent_job: LocalJob | None = None
+        self._parents_jobs: dict[int, LocalJob] = {}
+        """By the number of the parent's submission."""
         self._next_poll = 0.0
 
     def is_alive(self) -> bool:
@@ -69,11 +70,12 @@ class LocalStage(LocalJob):
         self._next_poll = awake_time() + (_SQUEUE_SECONDS if last.job_ids() else _POLL_SECONDS)
         origin = last.origin
         if (origin.host, origin.pid) == this_process()[:2] and not last.job_ids():
-            if self._parent_job is None or self._parent_job._submission.number != last.number:
-                self._parent_job = local_job(weights.run, last)
-            return self._parent_job.is_alive()
+            return self._parents_jobs.setdefault(
+                last.number, local_job(weights.run, last)
+            ).is_alive()
         return job_state(last).is_alive
 
 
 def local_job(run: Run, submission: Submission) -> LocalJob:
+    """Return what runs a local submission while it is polled."""
     return (LocalStage if submission.marked("waits") else LocalJob)(run, submission)

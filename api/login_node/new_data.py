@@ -19,6 +19,7 @@ from ...protocol.run.directory import Run
 from ...protocol.run.file_facts import survey
 from ...protocol.run.inventory import Inventory
 from ...protocol.run.parts import data_of
+from ...protocol.run.stages import require_weights
 from ...protocol.run.submission import Submission
 from . import trials, warn
 from .preparation import Prepared, Trial, prepare_in_child
@@ -48,6 +49,7 @@ def change_data(
     if present == [(key, each.name, earlier.kept.get(key)) for key, each in sets.items()]:
         return run, config
 
+    require_weights(run)
     runnable = run.with_copies(config, copies)
     not_loaded = trials.load_functions(runnable)
     trial = Trial.NONE if not_loaded else Trial.ROWS

@@ -12,8 +12,8 @@ from ...protocol.run.directory import Run
 from ...protocol.run.stages import require_weights
 from ...protocol.run.submission import Submission
 from ...protocol.weights.checkpoints import CheckpointGone
-from ...tracking.branching import BranchPoint
 from ...tracking.comparison.settings import config_settings
+from ...tracking.forking import ForkPoint
 from ..login_node import checks, jobs, warn
 from ..login_node.side_jobs import choose_checkpoints
 from ..login_node.sources import note_slow_copy
@@ -46,20 +46,20 @@ def fork(
     for _ in range(_TRIES):
         checkpoint = _choose(parent, step)
         try:
-            branch = BranchPoint(parent, checkpoint)
-            saved = branch.submission.config
+            point = ForkPoint(parent, checkpoint)
+            saved = point.submission.config
             given = [*_names(run, saved), *other_preset(saved, overrides), *overrides]
-            config = jobs.config_after(branch.submission, given)
-            _check(branch, config)  # now, since copying to another filesystem takes long
+            config = jobs.config_after(point.submission, given)
+            _check(point, config)  # now, since copying to another filesystem takes long
             with creating(run, [parent.root]):
-                note_slow_copy("parent", branch.large_files(), run)
-                branch.copy_to(run)
+                note_slow_copy("parent", point.large_files(), run)
+                point.copy_to(run)
                 submission = resume(run, given, None, refresh_code, refresh_data, _JOB)
         except CheckpointGone as error:
             if _choose(parent, step) == checkpoint:
                 raise BadInput(f"cannot fork {parent.root}: {error}") from None
         else:
-            warn(_doubts(branch, config))
+            warn(_doubts(point, config))
             return run, submission
     raise BadInput(
         f"{parent.root} prunes its checkpoints faster than they can be copied. Fork onto its "
@@ -78,28 +78,28 @@ def _names(run: Run, saved: Config) -> list[str]:
     return [f"{key}={escape(name)}" for key, name in names.items()]
 
 
-def _check(branch: BranchPoint, config: Config) -> None:
-    old, new = branch.submission.config.algorithm, config.algorithm
+def _check(point: ForkPoint, config: Config) -> None:
+    old, new = point.submission.config.algorithm, config.algorithm
     if old.name != new.name and (old.is_offline or new.is_offline):
         raise BadInput(
             f"a fork cannot go from {old.name} to {new.name}. Start a new run with "
-            f"model.path={branch.run.root}."
+            f"model.path={point.run.root}."
         )
-    check_keys(branch.submission.config, config, _JOB)
-    if config.trainer.epochs is None and config.trainer.steps <= branch.step:
+    check_keys(point.submission.config, config, _JOB)
+    if config.trainer.epochs is None and config.trainer.steps <= point.step:
         raise BadInput(
             f"trainer.steps={config.trainer.steps} leaves nothing to train after step "
-            f"{branch.step}. Raise it, or choose an earlier --step."
+            f"{point.step}. Raise it, or choose an earlier --step."
         )
 
 
-def _doubts(branch: BranchPoint, config: Config) -> list[str]:
-    saved, newest, doubts = branch.submission.config, last_submission(branch.run).config, []
+def _doubts(point: ForkPoint, config: Config) -> list[str]:
+    saved, newest, doubts = point.submission.config, last_submission(point.run).config, []
     later = set(jobs.changed_keys(saved, newest)) - set(jobs.changed_keys(saved, config))
     if keys := sorted(later & config_settings(newest).keys()):
         doubts.append(
             f"a later resume of the parent changed {', '.join(keys)}. The fork has the settings "
-            f"with which the parent went on from step {branch.step}."
+            f"with which the parent went on from step {point.step}."
         )
     if config.checkpoint.hook and config.checkpoint.hook == saved.checkpoint.hook:
         doubts.append(

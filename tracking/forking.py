@@ -24,7 +24,7 @@ from .log import Tail, append
 _RECORDS_AT_ONCE = 1000
 
 
-class BranchPoint:
+class ForkPoint:
     """The part of a run that leads to a checkpoint, or with None to its start. It only reads the
     run, which may be training meanwhile."""
 
@@ -124,7 +124,8 @@ class BranchPoint:
         """Without its markers and with an ending, the copy is never taken to have a job."""
         copy = fork.submission(submission.number)
         files.create_folder(copy.folder)
-        copy.end(Ending("stopped"))
+        ending = submission.ending()  # after a failure, a resume tries each memory plan again
+        copy.end(ending if ending and ending.state == "failed" else Ending("stopped"))
         for shortage in submission.shortages():
             copy.record_shortage(shortage)
         self._copy_records(submission.folder, fork, "config.yaml", "origin.json")
