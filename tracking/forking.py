@@ -69,9 +69,11 @@ class ForkPoint:
         return [self.run.attempt(n + 1) for n in range(next(reached, lineage.attempt.number))]
 
     def _submission_that_went_on(self) -> Submission:
-        """That of the attempt which trained the next step, or which would have."""
+        """That of the attempt which trained the next step, or else the newest."""
         surviving = history.surviving_attempts(self.run)
         went_on = [attempt for attempt, last in surviving if last > self.step]
+        if not any(row["step"] > self.step for row in history.newest(self.run, "loss", 1)):
+            went_on = []
         if self._attempts:
             reached = {attempt.number for attempt, last in surviving if last >= self.step}
             if self._attempts[-1].number not in reached:  # the run has gone back to before it

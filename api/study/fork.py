@@ -51,6 +51,7 @@ def fork(
             given = [*_names(run, saved), *other_preset(saved, overrides), *overrides]
             config = jobs.config_after(point.submission, given)
             _check(point, config)  # now, since copying to another filesystem takes long
+            doubts = _doubts(point, config)
             with creating(run, [parent.root]):
                 note_slow_copy("parent", point.large_files(), run)
                 point.copy_to(run)
@@ -59,7 +60,7 @@ def fork(
             if _choose(parent, step) == checkpoint:
                 raise BadInput(f"cannot fork {parent.root}: {error}") from None
         else:
-            warn(_doubts(point, config))
+            warn(doubts)
             return run, submission
     raise BadInput(
         f"{parent.root} prunes its checkpoints faster than they can be copied. Fork onto its "
@@ -94,12 +95,17 @@ def _check(point: ForkPoint, config: Config) -> None:
 
 
 def _doubts(point: ForkPoint, config: Config) -> list[str]:
-    saved, newest, doubts = point.submission.config, last_submission(point.run).config, []
-    later = set(jobs.changed_keys(saved, newest)) - set(jobs.changed_keys(saved, config))
-    if keys := sorted(later & config_settings(newest).keys()):
+    """Return a warning for what the fork inherits, or does not, against what one may expect."""
+    saved, last, doubts = point.submission.config, last_submission(point.run), []
+    later = set(jobs.changed_keys(saved, last.config)) - set(jobs.changed_keys(saved, config))
+    changed = sorted(later & {"seed", *config_settings(last.config)})
+    for part in ("code", "data"):
+        if getattr(last.origin, part) != getattr(point.submission.origin, part):
+            changed.append(f"its {part}")
+    if changed:
         doubts.append(
-            f"a later resume of the parent changed {', '.join(keys)}. The fork has the settings "
-            f"with which the parent went on from step {point.step}."
+            f"the parent later changed {', '.join(changed)}. The fork begins as the parent went "
+            f"on from step {point.step}."
         )
     if config.checkpoint.hook and config.checkpoint.hook == saved.checkpoint.hook:
         doubts.append(

@@ -87,7 +87,9 @@ def test_a_copied_run_is_repeated_from_its_frozen_inputs_alone(parent, tmp_path)
     seeded.call("verify", "seeded")
 
 
-def test_a_fork_takes_other_data_rewards_and_settings_and_is_a_run_like_any(parent, tmp_path):
+def test_a_fork_takes_other_data_rewards_and_settings_and_is_a_run_like_any(
+    parent, tmp_path, caplog
+):
     fork = Project(tmp_path, "fork")
     (tmp_path / "more.py").write_text("def one(completions, **_): return [1] * len(completions)")
     (tmp_path / "more.jsonl").write_text("".join(f'{{"prompt": "new {n}"}}\n' for n in range(20)))
@@ -108,11 +110,13 @@ def test_a_fork_takes_other_data_rewards_and_settings_and_is_a_run_like_any(pare
     assert (submission.config.trainer.lr, submission.config.trainer.steps) == (0.5, 5)
     assert [each.run_dir for each in second.parents()] == [str(parent.run.root), str(fork.run.root)]
     assert curves(second) == curves(parent.run)
+    assert "the parent later changed trainer.lr, trainer.steps." in caplog.text
 
 
-def test_another_method_brings_its_defaults(trained, tmp_path):
+def test_another_method_brings_its_defaults_also_to_a_fork_of_a_queued_fork(trained, tmp_path):
     overrides = ["algorithm.name=dapo", "algorithm.clip_high=0.3", "trainer.steps=13"]
-    algorithm = forking.fork(trained.run, tmp_path / "dapo", overrides)[1].config.algorithm
+    queued, _ = forking.fork(trained.run, tmp_path / "dapo", overrides)
+    algorithm = forking.fork(queued, tmp_path / "again")[1].config.algorithm
     assert (algorithm.replace_flat, algorithm.minibatches, algorithm.clip_high) == (True, 4, 0.3)
 
 
