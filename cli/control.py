@@ -87,20 +87,25 @@ def _run_sweep(configs: list[Config], file: Path, wait: bool) -> None:
         runs = list(runs)
     failed = []
     for each in runs:
-        is_queued, state = bool(each.submission.job_ids()), each.earlier and each.earlier.state
-        if state == "failed":
+        if each.earlier and each.earlier.state == "failed":
             failed.append(str(each.run.root))
-        # A local run that was there already belongs to another command.
-        if (wait and state in (None, "pending", "running")) if is_queued else not state:
-            try:
-                follow(each.run, each.submission)
-            except Fatal as error:
-                print(f"error: {error}", file=sys.stderr)
-                failed.append(str(each.run.root))
-            if not is_queued and each.submission.stop_request():
-                break
+        if not _is_followed(each, wait):
+            continue
+        try:
+            follow(each.run, each.submission)
+        except Fatal as error:
+            print(f"error: {error}", file=sys.stderr)
+            failed.append(str(each.run.root))
+        if not each.submission.job_ids() and each.submission.stop_request():
+            break
     if failed:
         raise Fatal(f"{len(failed)} of {len(configs)} runs failed: {', '.join(failed)}")
+
+
+def _is_followed(member: SweepRun, wait: bool) -> bool:
+    if not member.submission.job_ids():
+        return not member.earlier  # a local run that was there already is another command's
+    return wait and (not member.earlier or member.earlier.state in ("pending", "running"))
 
 
 def _announce_member(member: SweepRun) -> SweepRun:

@@ -13,8 +13,9 @@ from ...config.load import earlier_run_dirs
 from ...config.schema import Config
 from ...protocol.provenance import submitted
 from ...protocol.run.directory import Run
-from ...protocol.run.file_facts import hash_file
-from ...protocol.run.parts import code_of
+from ...protocol.run.file_facts import hash_file, hash_sample
+from ...protocol.run.parts import code_of, model_of
+from ...protocol.run.stages import ParentWeights
 from ...protocol.run.submission import Submission
 from ...tracking.comparison.settings import EARLIER, config_settings, settings_of
 from .. import new_run
@@ -38,7 +39,7 @@ def submit_sweep(configs: Sequence[Config], config_file: Path | None = None) -> 
     """Yield the runs that exist, and then submit and yield each of the others.
 
     Nothing starts unless every config passes the quick checks, and every run that exists has its
-    config's settings, code and data. Let a local run end before you take the next.
+    config's settings, model, code and data. Let a local run end before you take the next.
     """
     check = _SameRun()
     existing, new = _divide(configs, check)
@@ -63,7 +64,8 @@ class _SameRun:
 
     def __init__(self) -> None:
         # A sweep's runs share their files, which may be large.
-        self._hash, self._sha256 = cache(hash_file), cache(sha256_of)
+        self._hash, self._sample = cache(hash_file), cache(hash_sample)
+        self._sha256 = cache(sha256_of)
 
     def find(self, config: Config) -> Run | None:
         """Return the run, or None if there is none. Raises BadInput for one that differs."""
@@ -71,8 +73,12 @@ class _SameRun:
         if not (folder.is_dir() and Run(folder).exists()):
             return None
         last = last_submission(run := Run.open(folder))
-        changed_files = (*self._changed_code(run, last), *self._changed_data(last))
-        if found := [*_changed_settings(config, run, last), *dict.fromkeys(changed_files)]:
+        changed = (
+            *self._changed_model(run),
+            *self._changed_code(run, last),
+            *self._changed_data(last),
+        )
+        if found := [*_changed_settings(config, run, last), *dict.fromkeys(changed)]:
             more = len(found) - _DIFFERENCES_SHOWN
             shown = [*found[:_DIFFERENCES_SHOWN], *([f"and {more} more"] if more > 0 else [])]
             raise BadInput(
@@ -81,6 +87,16 @@ class _SameRun:
                 + "\nChoose another run_dir, leave its values out of --sweep, or delete it."
             )
         return run
+
+    def _changed_model(self, run: Run) -> Iterator[str]:
+        """A warm start may have been trained again, under the same path."""
+        parent = ParentWeights.named_by(run.facts.model_source)
+        if parent and parent.run.id not in (each.id for each in run.parents()):
+            yield f"it began from an earlier run at {parent.run.root}"
+        for facts in model_of(run).listing.values():
+            source = Path(facts.source or "")
+            if facts.sample and source.is_file() and self._sample(source) != facts.sample:
+                yield f"the weights in {source.parent} have changed since"
 
     def _changed_code(self, run: Run, last: Submission) -> Iterator[str]:
         for part in code_of(run, last):

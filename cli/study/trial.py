@@ -2,6 +2,7 @@
 
 import bdb
 import logging
+import signal
 import sys
 from pathlib import Path
 from statistics import fmean
@@ -41,6 +42,8 @@ def try_config(
 
     # Quitting the debugger should end the command, and not count as an error of the user's code.
     bdb.BdbQuit = KeyboardInterrupt  # type: ignore[assignment, misc]
+    # In place of Python's own handler, asyncio would put one that cannot interrupt a tool.
+    signal.signal(signal.SIGINT, lambda *details: signal.default_int_handler(*details))
     logging.getLogger("slurmrl").addHandler(logging.NullHandler())  # failures are printed in place
     where = trial.ModelUrl(url, url_model, api_key_env) if url else None
     results = trial.try_config(loaded, _Printer(), prompts, samples, where)

@@ -90,6 +90,7 @@ def test_colocate_in_a_container_splits_the_gpus_and_asks_in_proportion(project,
     (project.folder / "helper.py").write_text(f"import only_in_the_job\n{HELPER}")
     (extra := project.folder.parent / "extra modules").mkdir()
     (extra / "only_in_the_job.py").touch()
+    (extra / "only_in_the_job-1.2.dist-info").mkdir()
     project.run = Run(project.folder.parent / "my run's 100%")
     project.env |= SECRETS | {"PYTHONPATH": "/of/the/host"}
     container = {"image": str(image), "mounts": [f"{extra}:/mnt:ro"], "options": ["--no-privs"]}
@@ -116,6 +117,8 @@ def test_colocate_in_a_container_splits_the_gpus_and_asks_in_proportion(project,
     ((_, own),) = seen(project)
     assert own["CUDA_VISIBLE_DEVICES"] == "2" and own["APPTAINER_CONTAINER"] == str(image)
     assert own["python"] != sys.executable and "/of/the/host" not in own["PYTHONPATH"]
+    (environment,) = project.status()["provenance"]["submissions"][0]["environments"]
+    assert environment["packages"]["only-in-the-job"] == "1.2"
     assert_text_and_secrets_arrived(project)
 
 

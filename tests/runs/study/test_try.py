@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import signal
 import subprocess
 
 import psutil
@@ -21,6 +22,9 @@ import os, subprocess, time
 def locker(number: int):
     if os.environ.get("STOP_IN") == "tool":
         breakpoint()
+    if os.environ.get("STOP_IN") == "sleep":
+        print("asleep", flush=True)
+        time.sleep(600)
     return "hat"
 
 def scored(completions, **columns):
@@ -129,7 +133,7 @@ def test_each_turn_and_reward_is_printed_and_an_error_has_the_users_line(user):
         assert f"{tiny_chat.OPENING}7{tiny_chat.CLOSING}</s>" in text
         assert "hat" in text.split("reads on")[1].split("writes")[0]
     assert "sample 2: -1 (exact 1, broken -2, turns 0)" in second
-    assert 'code.py", line 15, in broken' in done.stderr and "slurmrl/" not in done.stderr
+    assert 'code.py", line 18, in broken' in done.stderr and "slurmrl/" not in done.stderr
     assert done.stderr.count("ZeroDivisionError") == 1
 
 
@@ -167,6 +171,14 @@ def test_quitting_the_debugger_ends_the_command(user):
     assert (command.returncode, out.count("(Pdb)")) == (130, 1) and "Traceback" not in err
 
 
+def test_one_ctrl_c_ends_a_tool_that_hangs(user):
+    user.env["STOP_IN"] = "sleep"
+    with user.start("try", "tools.yaml", stdout=subprocess.PIPE) as command:
+        assert "asleep\n" in iter(command.stdout.readline, "")
+        command.send_signal(signal.SIGINT)
+    assert command.returncode == 130
+
+
 def test_an_episode_gets_no_secret_and_leaves_no_process(user, monkeypatch):
     monkeypatch.setenv("JUDGE_KEY", "sk-" + "a1" * 12)
     (result,) = tried(user, "environment={fn: 'code.py:Slow', tools: [], timeout_seconds: 0.1}")
@@ -202,6 +214,28 @@ def test_a_server_gets_the_conversation_and_its_reply_is_held_to_the_limits(user
     assert answered["tool_call_id"] == called["tool_calls"][0]["id"]
     assert json.loads(called["tool_calls"][0]["function"]["arguments"]) == {"number": 3}
     assert server.requests[-1].headers["Authorization"] == "Bearer key-of-the-server"
+
+
+@pytest.mark.parametrize(
+    ("message", "finish", "reward"),
+    [
+        ({"reasoning": "cat?", "content": "hat"}, "stop", 1),
+        ({"content": "cat?</think>hat"}, "stop", 1),
+        ({"reasoning_content": "hat", "content": None}, "length", 0),
+        ({"content": "hat"}, "length", 0),
+    ],
+)
+def test_a_servers_thought_stays_a_thought(user, message, finish, reward):
+    (template := user.folder / "tokenizer/chat_template.jinja").unlink()
+    template.write_text(tiny_chat.TEMPLATE.replace("assistant:{%", "assistant:<think>\n{%"))
+    with replying(message, finish=finish) as server:
+        settings = ["model.path=tokenizer", PLAIN, "rollout.max_new_tokens=40"]
+        (result,) = tried(user, *settings, url=ModelUrl(server.url))
+    (sample,) = result["samples"]
+    assert sample["rewards"]["exact"] == reward
+    assert (
+        sample["completion"].count("</think>") == reward and "<think>" not in sample["completion"]
+    )
 
 
 def test_an_image_reaches_the_model_and_a_server(user, tmp_path):

@@ -1,6 +1,7 @@
 """Which runs a sweep takes for its own when it is run again. No job starts here."""
 
 import json
+import shutil
 from datetime import datetime
 from importlib.metadata import version
 from pathlib import Path
@@ -23,7 +24,8 @@ def configs(project, *overrides, sweep="seed=0,1"):
 @pytest.fixture(scope="module")
 def swept(tmp_path_factory, model):
     """A sweep whose first run has completed, and whose second has failed."""
-    project = Project(tiny.make_project(tmp_path_factory.mktemp("swept"), model))
+    folder = tmp_path_factory.mktemp("swept")
+    project = Project(tiny.make_project(folder, shutil.copytree(model, folder / "model")))
     file = project.folder / "config.yaml"
     text = file.read_text().replace("steps: 6", "epochs: 1").replace(", max_new_tokens: 8", "")
     file.write_text(text.replace("run_dir: run\n", ""))
@@ -62,15 +64,26 @@ def test_a_run_with_other_settings_is_not_taken_for_done(swept, change, message)
     assert not (swept.sweep / "seed-2").exists()
 
 
-@pytest.mark.parametrize("name", ["rewards.py", "train.jsonl"])
+@pytest.mark.parametrize("name", ["rewards.py", "train.jsonl", "model/model.safetensors"])
 def test_nor_is_one_whose_files_have_changed(swept, name):
-    before = (path := swept.folder / name).read_text()
-    path.write_text(before.replace("say 1", "say x").replace("aeiou", "xyz"))
+    before = (path := swept.folder / name).read_bytes()
+    path.write_bytes(before + b"\n")
     try:
-        with pytest.raises(BadInput, match=f"{name} has changed"):
+        with pytest.raises(BadInput, match=f"{name.partition('/')[0]} ha(s|ve) changed"):
             dry_run_sweep(configs(swept, f"run_dir={swept.sweep}"))
     finally:
-        path.write_text(before)
+        path.write_bytes(before)
+
+
+def test_nor_is_a_stage_of_a_run_that_was_made_again(project, trained):
+    parent = shutil.copytree(trained.run.root, project.folder / "parent")
+    sweep = configs(project, f"model.path={parent}@10", sweep="seed=0")
+    (stage,) = submit_sweep(sweep)
+    assert [each.run.root for each in submit_sweep(sweep)] == [stage.run.root]
+    identity = json.loads((parent / "run.json").read_text())
+    (parent / "run.json").write_text(json.dumps(identity | {"id": "another"}))
+    with pytest.raises(BadInput, match="it began from an earlier run"):
+        dry_run_sweep(sweep)
 
 
 def test_without_a_run_dir_it_goes_on_in_the_folder_that_matches(swept, monkeypatch):
