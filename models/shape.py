@@ -89,6 +89,8 @@ class Shape:
     """See `Family.feature_tokens`."""
     layer_sizes: dict[LayerSize, int]
     """How many layers it has of each size."""
+    divided_embeddings: int
+    """The elements outside the layers that tensor parallelism divides."""
     largest_dense_tensor: int
     divides_attention: bool
     """Whether tensor parallelism can give each rank heads of its own."""
@@ -102,6 +104,7 @@ class Shape:
             return self
         sizes = self.layer_sizes
         spared = sum(count * (size.whole - size.held(degrees)) for size, count in sizes.items())
+        spared += self.divided_embeddings - self.divided_embeddings // degrees.tensor
         return replace(
             self,
             parameters=self.parameters - spared,
@@ -152,6 +155,7 @@ def read_shape(folder: Path, images: bool = False, mtp: bool = False) -> Shape:
     hidden = settings.get("hidden_size") or embeddings[1]
     vocabulary = settings.get("vocab_size") or embeddings[0]
     tables = [shape for name, shape in matrices.items() if "embed_tokens_" in name]
+    divided = find_splits(matrices, is_tied=not any("lm_head" in name for name in matrices))
 
     layers = [_Layer(each) for each in stack.values()]
     sizes = [_elements(stack[number]) for number in sorted(stack, key=int)]
@@ -175,11 +179,12 @@ def read_shape(folder: Path, images: bool = False, mtp: bool = False) -> Shape:
         packs=family.packs,
         feature_tokens=family.feature_tokens if images else 0,
         layer_sizes=dict(Counter(each.size for each in layers)),
+        divided_embeddings=sum(math.prod(matrices[name]) for name in divided),
         largest_dense_tensor=max(
             math.prod(shape) for name, shape in tensors.items() if not _OF_EXPERT.fullmatch(name)
         ),
         divides_attention=any(each.divides_attention for each in layers),
-        common_width=math.gcd(*(width for each in layers for width in each.cut_widths)),
+        common_width=math.gcd(hidden, *(width for each in layers for width in each.cut_widths)),
         has_latent_attention=any(".kv_b_proj." in name for name in tensors),
     )
 

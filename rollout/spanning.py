@@ -11,6 +11,7 @@ from typing import NoReturn
 from ..protocol.exchange.meetings import Meeting, Meetings, WorkerNode
 from ..protocol.run.attempt import Failure
 from ..runtime.children import kill_descendants
+from ..runtime.ports import free_port
 from ..runtime.process import Process
 
 _POLL_SECONDS = 1.0
@@ -32,13 +33,10 @@ def meet(process: Process, seed: int) -> WorkerNode | None:
             process.report()
             time.sleep(_POLL_SECONDS)
     else:
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))  # only to be told a free port
-            port = probe.getsockname()[1]
-        meeting = meetings.announce(first, socket.gethostname(), port, plan, seed)
+        meeting = meetings.announce(first, socket.gethostname(), free_port(), plan, seed)
     process.report(meeting=meeting.name)
     threading.Thread(target=_watch, args=(process, meetings, meeting), daemon=True).start()
-    return WorkerNode(meeting, index, plan.nodes)
+    return WorkerNode(meeting, index)
 
 
 def stand_by(process: Process, is_alive: Callable[[], bool]) -> NoReturn:

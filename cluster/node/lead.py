@@ -13,6 +13,7 @@ from ...protocol.run.memory import MemoryPlan
 from ...protocol.run.submission import Ending, Submission
 from ...protocol.weights.checkpoints import saved_step
 from ...runtime.children import python_command, start_child, user_environment
+from ...runtime.ports import free_port
 from ...tracking.mirrors.destinations import destinations_of
 from ..backends import backend_for
 from ..plan.placement import Plan
@@ -158,8 +159,5 @@ class Lead:
         """Return the address at which the ranks meet, if they are on several nodes."""
         if not self._other_trainer_nodes:
             return None
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))  # only to be told a free port
-            runs_here = backend_for(self.submission.config).runs_here
-            host = "127.0.0.1" if runs_here else socket.gethostname()
-            return f"{host}:{probe.getsockname()[1]}"
+        runs_here = backend_for(self.submission.config).runs_here
+        return f"{'127.0.0.1' if runs_here else socket.gethostname()}:{free_port()}"

@@ -9,7 +9,10 @@ from ...config.schema import Degrees
 from ...models.shape import Shape
 from .workload import Workload
 
-KEYS = "trainer.sequence_parallel", "trainer.tensor_parallel", "trainer.expert_parallel"
+_SEQUENCE = "trainer.sequence_parallel"
+_TENSOR = "trainer.tensor_parallel"
+_EXPERTS = "trainer.expert_parallel"
+KEYS = _SEQUENCE, _TENSOR, _EXPERTS
 """In the order of `Degrees`."""
 
 
@@ -50,7 +53,7 @@ def unless_given(value: object, choices: Sequence) -> Sequence:
 def _obstacle(work: Workload, degrees: Degrees) -> str | None:
     """Says why the policy, or a teacher on the trainer's ranks, cannot be divided like this."""
     if degrees.experts > 1 and not work.model.experts:
-        return f"{KEYS[2]}={degrees.experts} needs a mixture of experts, and this model is dense"
+        return f"{_EXPERTS}={degrees.experts} needs a mixture of experts, and this model is dense"
     heads = math.gcd(*(mixer.heads for mixer in work.mixers))
     key_heads = math.gcd(*(mixer.key_heads for mixer in work.mixers if not mixer.is_recurrent))
     models = [("this model", work.model, heads, key_heads)]
@@ -65,20 +68,20 @@ def _of_model(degrees: Degrees, who: str, shape: Shape, heads: int, key_heads: i
         return f"{spelled[0]} needs a family that packs its batches, and {who} is of another"
     if degrees.tensor > 1 and not shape.divides_attention:
         return (
-            f"{KEYS[1]} cannot divide the attention of {who}, which joins its projections or "
-            f"normalizes all heads together. Use {KEYS[0]}."
+            f"{_TENSOR} cannot divide the attention of {who}, which joins its projections or "
+            f"normalizes all heads together. Use {_SEQUENCE}."
         )
     if heads % degrees.row:
-        both = " times ".join(each for each in spelled if not each.startswith(KEYS[2]))
+        both = " times ".join(each for each in spelled if not each.startswith(_EXPERTS))
         return f"{both} must divide the heads of every layer. For {who}, {_divisors(heads)}."
     if key_heads % degrees.tensor and not shape.has_latent_attention:
         return (
-            f"{KEYS[1]}={degrees.tensor} must divide the heads of keys. "
-            f"For {who}, {_divisors(key_heads)}. {KEYS[0]} has no such limit."
+            f"{_TENSOR}={degrees.tensor} must divide the heads of keys. "
+            f"For {who}, {_divisors(key_heads)}. {_SEQUENCE} has no such limit."
         )
     if shape.common_width % degrees.tensor:
         return (
-            f"{KEYS[1]}={degrees.tensor} must divide the widths of the MLPs. "
+            f"{_TENSOR}={degrees.tensor} must divide the widths of the MLPs. "
             f"For {who}, {_divisors(math.gcd(shape.common_width, heads))}."
         )
     if shape.experts % degrees.experts:

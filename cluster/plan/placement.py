@@ -136,12 +136,10 @@ def _without_teachers(config: Config) -> Plan:
     every = tuple(range(gpus))
     if placement == "separate":
         trainers = config.trainer.nodes or 1
-        nodes = (_node(config, every, None),) * trainers
         span = _worker_span(config, gpus, count - trainers)
-        first = _node(config, None, every, span)
-        nodes += (first, *[replace(first, assists=True)] * (span - 1)) * (
-            (count - trainers) // span
-        )
+        trainer, first = _node(config, every, None), _node(config, None, every, span)
+        spanned = (first,) + (replace(first, assists=True),) * (span - 1)
+        nodes = (trainer,) * trainers + spanned * ((count - trainers) // span)
         return Plan(placement, gpus, nodes, span)
     if placement == "shared" or not gpus:
         return Plan(placement, gpus, (_node(config, every, every),) * count)

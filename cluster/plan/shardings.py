@@ -101,10 +101,11 @@ def shardings(work: Workload) -> list[Sharding]:
         by_node = work.on_gpu and work.placement.trainer_nodes > 1 and not degrees.cuts_weights
         # Under ZeRO-3, dividing sequences saves all the memory that dividing tensors would.
         stages = (2,) if degrees.tensor > trainer.degrees.tensor else (2, 3)
-        settings = itertools.product(
+        for stage, offloads, within_node in itertools.product(
             unless_given(trainer.zero_stage, stages),
             unless_given(trainer.offload_optimizer, (False, True)),
             unless_given(trainer.shard_within_node, (False, True) if by_node else (False,)),
-        )
-        found += [Sharding(divided, *each) for each in settings if each[0] == 3 or not each[2]]
+        ):
+            if stage == 3 or not within_node:
+                found.append(Sharding(divided, stage, offloads, within_node))
     return sorted(found, key=lambda sharding: sharding.least_slowdown)

@@ -43,7 +43,8 @@ def trainer_plan(
     offloads = offloads or (stage == 3 and work.itemsize > work.stored_itemsize)
     resting = _resting(work, stage, offloads)
     if within_node:
-        resting["weights"] += work.networks * _with_adapter(work) / work.placement.node_ranks
+        network = work.model.parameters * work.itemsize + _adapter_bytes(work)
+        resting["weights"] += work.networks * network / work.placement.node_ranks
     held = max(work.smallest_micro_batch, min(tokens, work.largest_micro_batch))
     update = {
         "gradients": _gradients(work, stage, offloads),
@@ -98,9 +99,8 @@ def _communicators(work: Workload) -> int:
     return len(sizes - {1}) + sum(size < work.placement.ranks for size in pieces)
 
 
-def _with_adapter(work: Workload) -> int:
-    """The bytes of a whole network."""
-    return (work.model.parameters + work.weights.added_parameters(work.model)) * work.itemsize
+def _adapter_bytes(work: Workload) -> int:
+    return work.weights.added_parameters(work.model) * work.itemsize
 
 
 def _shard_size(work: Workload) -> float:
@@ -116,8 +116,7 @@ def _resting(work: Workload, stage: int, offloads: bool) -> dict[str, float]:
         elements = shape.parameters / ranks if stage == 3 else shape.held(work.degrees).parameters
         return elements * work.itemsize
 
-    adapter = work.weights.added_parameters(work.model) * work.itemsize
-    weights = held(work.model) + adapter / (ranks if stage == 3 else 1)
+    weights = held(work.model) + _adapter_bytes(work) / (ranks if stage == 3 else 1)
     # All that an offloaded optimizer keeps on the GPU is a buffer through which gradients leave.
     buffer = work.weights.largest_tensor(work.held) * work.itemsize
     optimizer = buffer if offloads else 12 * work.trained / ranks
@@ -179,6 +178,7 @@ def _has_lean_experts(work: Workload) -> bool:
 
 
 def _busy(work: Workload, layer: LayerShape) -> float:
+    """How many times the mean number of rows the busiest rank gets in this layer."""
     return work.expert_load if layer.experts_per_token else 1.0
 
 

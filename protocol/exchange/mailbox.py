@@ -36,6 +36,7 @@ class Assignment:
     memory_limit: int | None = None
     """The bytes of host memory that the job has requested for each GPU, if it has."""
     node: str = ""
+    """The name of the node on which this process runs."""
 
     @classmethod
     def from_fields(cls, memory: Any, **fields: Any) -> "Assignment":

@@ -30,11 +30,10 @@ class Meeting:
 
 
 class WorkerNode(NamedTuple):
-    """A node's place among the `nodes` of its worker, and where they meet."""
+    """A node's place among those of its worker, and where they meet."""
 
     meeting: Meeting
     node: int
-    nodes: int
 
 
 class Meetings:

@@ -3,8 +3,8 @@
 import math
 from collections import defaultdict
 from statistics import fmean
-from typing import Any
 
+from ..feed import is_finite
 from ..log import Record
 
 MOST_POINTS = 2000
@@ -12,15 +12,11 @@ Curve = list[tuple[int, float]]
 """Pairs of a step and a value, in the order of the steps."""
 
 
-def is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and math.isfinite(value)
-
-
 def curves_of(rows: list[Record]) -> dict[str, Curve]:
     curves = defaultdict[str, Curve](list)
     for row in rows:
         for name, value in row.items():
-            if name not in ("step", "attempt", "time") and is_number(value):
+            if name not in ("step", "attempt", "time") and is_finite(value):
                 curves[name].append((row["step"], value))
     return dict(curves)
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from ...protocol.files import Damaged
 from ...protocol.run.attempt import Attempt, AttemptRecord, Failure
 from ...protocol.run.directory import Run
+from ..feed import is_finite
 from ..log import Record, Tail
-from .curves import is_number
 
 _PHASES = {
     "wait_seconds": "Waiting for the batch",
@@ -49,7 +49,7 @@ def timeline(run: Run, rows: list[Record]) -> Record:
         if work.steps:
             reached, last_time = work.steps[-1]["step"], work.steps[-1]["time"]
     seconds = [
-        (label, sum(row[name] for row in rows if is_number(row.get(name))))
+        (label, sum(row[name] for row in rows if is_finite(row.get(name))))
         for name, label in _PHASES.items()
     ]
     return {"seconds": [*seconds, ("Rolled back", lost_seconds)], "restarts": restarts}
@@ -62,7 +62,7 @@ def _work_of(attempt: Attempt) -> _Work | None:
             fields = ("step", "time", "step_seconds")
             rows = Tail(attempt.metrics).records("step")
             timings = ({name: row.get(name) for name in fields} for row in rows)
-            steps = [each for each in timings if all(map(is_number, each.values()))]
+            steps = [each for each in timings if all(map(is_finite, each.values()))]
             first_step = (attempt.start() or record).step
             return _Work(attempt.number, record, attempt.failure(), first_step, steps)
     return None

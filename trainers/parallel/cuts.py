@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .groups import ProcessGroup, every
+from .groups import ProcessGroup, strided_group
 
 
 @dataclass(frozen=True)
@@ -24,14 +24,14 @@ class Cut:
     @property
     def replicas(self) -> ProcessGroup:
         """The ranks that hold the same piece. All ranks first ask for this together."""
-        return every(self.group.size, dist.get_world_size() // self.group.size)
+        return strided_group(self.group.size, dist.get_world_size() // self.group.size)
 
     def shares_group_with(self, rank: int) -> bool:
         return rank // self.group.size == dist.get_rank() // self.group.size
 
     def piece(self, whole: torch.Tensor) -> torch.Tensor:
         striped = whole.unflatten(self.dim, (self.stripes, -1))
-        return self.group.own(striped, self.dim + 1).flatten(self.dim, self.dim + 1)
+        return self.group.own_part(striped, self.dim + 1).flatten(self.dim, self.dim + 1)
 
     def whole_shape(self, of_piece: torch.Size) -> torch.Size:
         sizes = list(of_piece)
@@ -43,7 +43,8 @@ class Cut:
         if not self.shares_group_with(owner):
             return None
         if dist.get_rank() != owner:
-            return dist.gather(piece.contiguous(), None, owner, self.group.handle)
+            dist.gather(piece.contiguous(), None, owner, self.group.handle)
+            return None
         pieces = piece.new_empty(self.group.size, *piece.shape)
         dist.gather(piece.contiguous(), list(pieces), owner, self.group.handle)
         striped = pieces.unflatten(self.dim + 1, (self.stripes, -1)).movedim(0, self.dim + 1)

@@ -31,7 +31,7 @@ class ProcessGroup:
     size: int = 1
     index: int = 0
 
-    def own(self, tensor: Tensor, dim: int) -> Tensor:
+    def own_part(self, tensor: Tensor, dim: int) -> Tensor:
         """This rank's equal part of a tensor that all have."""
         length = tensor.shape[dim] // self.size
         return tensor if self.size == 1 else tensor.narrow(dim, self.index * length, length)
@@ -83,14 +83,14 @@ def make_groups(degrees: Degrees) -> Groups:
     """Each group is made of the nearest ranks, so it stays within a node if one is large enough."""
 
     def group(size: int, stride: int = 1) -> ProcessGroup:
-        return every(stride, size) if size > 1 else ProcessGroup()
+        return strided_group(stride, size) if size > 1 else ProcessGroup()
 
     sequence = group(degrees.sequence, stride=degrees.tensor)
     return Groups(group(degrees.row), group(degrees.tensor), sequence, group(degrees.experts))
 
 
 @cache
-def every(stride: int, size: int) -> ProcessGroup:
+def strided_group(stride: int, size: int) -> ProcessGroup:
     """Divide all ranks into groups of `size` that are `stride` apart, and return this rank's."""
     world, handle = dist.get_world_size(), dist.group.WORLD
     if size < world:

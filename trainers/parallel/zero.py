@@ -19,7 +19,7 @@ from deepspeed.utils import groups
 from ...config.buffers import BUCKET_ELEMENTS, LIVE_ELEMENTS, SUB_GROUP_ELEMENTS
 from ...config.schema import Config, Degrees
 from .cuts import Cut, cut_of
-from .groups import every, make_groups
+from .groups import make_groups, strided_group
 
 # Even with clipping off, a gradient's square must fit Adam's float32. DeepSpeed mostly skips a step
 # whose square does not, but under ZeRO-3 on CPUs it takes the norm in float64.
@@ -166,7 +166,7 @@ def start_deepspeed() -> None:
 
 def _group_node(ranks: int) -> None:
     """DeepSpeed's own function has that timeout too, and fails for a second model."""
-    groups._ZERO_PARAM_INTRA_PARALLEL_GROUP = every(1, ranks).handle
+    groups._ZERO_PARAM_INTRA_PARALLEL_GROUP = strided_group(1, ranks).handle
 
 
 def link_optimizer_state(optimizer: Any) -> None:

@@ -58,9 +58,9 @@ class Drafter:
     def compare(self, batch: MicroBatch, seen: dict[str, Any]) -> dict[str, torch.Tensor]:
         """Return for each token `draft_kl`, `draft_overlap`, and `is_drafted`. That is 0 for a
         completion's first token, for which the other two mean nothing."""
-        # A sequence's last place gets a foreign token. It predicts nothing, and nothing follows it.
         following, places = self._policy.places.following, self._policy.places
         head, hidden_BLD = getattr(self._decoder, HEAD), seen["hidden"]
+        # A sequence's last place gets a foreign token. It predicts nothing, and nothing follows it.
         states_BLD = head(hidden_BLD, following(seen["embeddings"]), **seen["options"])
         # The head predicts a token one place before the policy does.
         places = replace(places, everywhere_T=(places.everywhere_T - 1).clip(min=0))

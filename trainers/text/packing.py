@@ -120,7 +120,9 @@ def pack(
     segments = Segments(
         by_flash, key_places_K, queries, _runs_of(keys, device), ancestry, blocks, groups
     )
-    own = [groups.row.own(upload(part, np.int64, device), 0) for part in (token_ids, positions)]
+    own = [
+        groups.row.own_part(upload(part, np.int64, device), 0) for part in (token_ids, positions)
+    ]
     return PackedRow(own[0], own[1], np.concatenate(predictors), segments)
 
 

@@ -306,7 +306,7 @@ def _span_settings(span: WorkerNode | None) -> dict[str, Any]:
     if span is None:
         return {}
     address = {"master_addr": span.meeting.host, "master_port": span.meeting.port}
-    nodes = {"nnodes": span.nodes, "node_rank": span.node}
+    nodes = {"nnodes": span.meeting.plan.nodes, "node_rank": span.node}
     return address | nodes | {"distributed_executor_backend": "mp"}
 
 

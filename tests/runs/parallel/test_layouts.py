@@ -94,10 +94,8 @@ def test_a_rank_holds_only_its_pieces_of_the_policy_and_the_reference(out, train
     _, tensor, experts = cases.degrees_of(trainer)
 
     def held(name, weight):
-        is_projection = "self_attn" in name and "_proj" in name
-        return weight.numel() // (
-            experts if ".experts." in name else tensor if is_projection else 1
-        )
+        is_divided = "embed_tokens" in name or ("self_attn" in name and "_proj" in name)
+        return weight.numel() // (experts if ".experts." in name else tensor if is_divided else 1)
 
     expected = sum(held(*each) for each in tensors(out / "qwen3_moe-gspo.weights").items())
     for rank in results(out, f"qwen3_moe-gspo-{name_of(trainer)}", 4):

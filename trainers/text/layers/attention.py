@@ -90,7 +90,7 @@ def _for_own_heads(
     if (copies := group.size // math.gcd(key_NHD.shape[1], group.size)) > 1:
         key_NHD, value_NHD = (t.repeat_interleave(copies, 1) for t in (key_NHD, value_NHD))
     traded = (group.exchange(t, cut=1, joined=0) for t in (query_NHD, key_NHD, value_NHD))
-    return *traded, None if sinks_H is None else group.own(sinks_H, 0)
+    return *traded, None if sinks_H is None else group.own_part(sinks_H, 0)
 
 
 def _flash(

@@ -42,8 +42,8 @@ def convolve(
         return _convolve(inputs_NC, weight_CW, bias_C, segments).T[None]
     channels, missing = len(weight_CW), -len(weight_CW) % group.size
     inputs_NC = group.exchange(pad(inputs_NC, (0, missing)), cut=1, joined=0)
-    weight_CW = group.own(pad(weight_CW, (0, 0, 0, missing)), 0)
-    bias_C = None if bias_C is None else group.own(pad(bias_C, (0, missing)), 0)
+    weight_CW = group.own_part(pad(weight_CW, (0, 0, 0, missing)), 0)
+    bias_C = None if bias_C is None else group.own_part(pad(bias_C, (0, missing)), 0)
     outputs_NC = group.exchange(_convolve(inputs_NC, weight_CW, bias_C, segments), cut=0, joined=1)
     return outputs_NC[:, :channels].T[None]
 

@@ -34,7 +34,8 @@ def splits_of(groups: Groups, model: Any) -> dict[str, Split]:
     """The language model's parameters that these groups divide, by their names in `model`."""
     in_decoder = set(family_of(model.config).decoder(model).parameters())
     names = (name for name, parameter in model.named_parameters() if parameter in in_decoder)
-    return {n: s for n, s in find_splits(names).items() if getattr(groups, s.over).size > 1}
+    splits = find_splits(names, is_tied=bool(model.all_tied_weights_keys))
+    return {name: each for name, each in splits.items() if getattr(groups, each.over).size > 1}
 
 
 def cut_weights(groups: Groups, model: Any) -> Any:
@@ -65,10 +66,13 @@ class SplitLayers:
         self._has_whole_rows = False
         modules = {split.module: split.over for split in splits_of(groups, model).values()}
         for path, over in modules.items():
-            if over == "tensor":
-                self._split_block(model.get_submodule(path), groups.tensor)
+            module = model.get_submodule(path)
+            if over == "experts":
+                _split_experts(module, groups.experts)
+            elif isinstance(module, torch.nn.Embedding):
+                self._split_embeddings(module, groups.tensor)
             else:
-                _split_experts(model.get_submodule(path), groups.experts)
+                self._split_block(module, groups.tensor)
 
     @contextmanager
     def on_whole_rows(self) -> Iterator[None]:
@@ -76,6 +80,16 @@ class SplitLayers:
         self._has_whole_rows = True
         yield
         self._has_whole_rows = False
+
+    def _split_embeddings(self, table: Any, group: ProcessGroup) -> None:
+        plain = table.forward
+
+        def forward(ids_BL: Tensor) -> Tensor:
+            if self._has_whole_rows:
+                return group.join(plain(ids_BL), 2)
+            return group.exchange(plain(group.join(ids_BL, 1)), cut=1, joined=2)
+
+        table.forward = forward
 
     def _split_block(self, block: Any, group: ProcessGroup) -> None:
         plain, last = block.forward, getattr(block, "o_proj", None) or block.down_proj
