@@ -153,4 +153,6 @@ if __name__ == "__main__":
     for job in pickle.loads(jobs_file.read_bytes()):
         print("==", job["name"], flush=True)
         perform(jobs_file.parent, queues, **job)
+    # A rank's last collective under NCCL may end while its neighbours still need its sockets.
+    dist.barrier(dist.new_group(backend="gloo"))
     os._exit(0)
