@@ -6,8 +6,10 @@ from typing import Any
 from ..cluster.backends import backend_for
 from ..cluster.plan.report import memory_report
 from ..config.errors import BadInput
+from ..config.references import all_reward_names
 from ..config.schema import Config
-from ..protocol.run.directory import Run
+from ..models.checks import longest_sequence
+from ..protocol.run.directory import Facts, Run
 from ..rewards.row_check import RewardCheck
 from .login_node import checks, site, trials
 from .login_node.draft import draft_run
@@ -50,6 +52,7 @@ def check(config: Config, play: bool = True) -> dict[str, Any]:
         "steps": config.trainer.steps,
         "lr": config.trainer.lr,
         "max_new_tokens": None if config.algorithm.is_offline else config.rollout.max_new_tokens,
+        "evaluation": _evaluation(config, facts),
         "first_prompt": draft.prepared.first_prompt,
         "first_answers": answers,
         "longest_prompt": facts.longest_prompt,
@@ -63,9 +66,21 @@ def check(config: Config, play: bool = True) -> dict[str, Any]:
     }
 
 
+def _evaluation(config: Config, facts: Facts) -> dict[str, Any] | None:
+    if config.algorithm.is_offline or not config.data.evaluates:
+        return None
+    own = config.evaluation
+    return {
+        "samples": own.samples_per_prompt,
+        "temperature": own.rollout.temperature,
+        "longest_sequence": longest_sequence(own, facts.of_split(config, "eval")),
+        "rewards": all_reward_names(own),
+    }
+
+
 def _settings_of_set(config: Config, key: str) -> dict[str, Any]:
     """What a data set has apart from the top level, whether by itself or from a training set."""
-    view, settings = config.for_set(key), dict[str, Any]()
+    view, settings = config.uses_of(key)[0].for_set(key), dict[str, Any]()
     if view.rollout.max_new_tokens != config.rollout.max_new_tokens:
         settings["max_new_tokens"] = view.rollout.max_new_tokens
     if (environment := config.environment_key(key)) != "environment":

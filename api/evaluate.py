@@ -79,7 +79,7 @@ def evaluate(
     with side_jobs.new_folder(run, "evals") as side:
         keep_private(side.folder, code.sources())
         facts = _prepare_rows(config.evaluation, side, trial) if needs_new_rows else run.facts
-        facts = _of_split(facts, config, split)
+        facts = facts.of_split(config, split)
         # Submission has checked the rows, unless they meet other rewards now.
         has_new_rewards = any(key.startswith(("rewards", "eval.rewards")) for key in given)
         if (has_new_rewards and not needs_new_rows) or (split == "train" and config.eval.rewards):
@@ -231,14 +231,6 @@ def _prepare_rows(config: Config, side: SideFolder, trial: Trial = Trial.NONE) -
             files.copy_contents(prepared.rows, side.data)
     warn(Summary.read(side.data).warnings)
     return prepared.facts
-
-
-def _of_split(facts: Facts, config: Config, split: str) -> Facts:
-    """Keep only the data sets that give the split rows, so that no other's lengths count."""
-    has_held_out = split == "eval" and config.data.eval_fraction
-    prefixes = "data." if has_held_out else f"data.{split}."
-    by_set = {key: n for key, n in facts.prompts_by_set(config).items() if key.startswith(prefixes)}
-    return replace(facts, longest_prompt=max(by_set.values()), longest_prompts=by_set)
 
 
 def _order(

@@ -60,6 +60,7 @@ def _lines(report: dict[str, Any]) -> dict[str, str | None]:
         "episodes": "\n".join(map(_episode, report["episodes"])),
         "steps": "{steps:,}, at a learning rate of {lr:g}".format(**report),
         "completions": _completions(report),
+        "evaluation": report["evaluation"] and _evaluation(**report["evaluation"]),
         "plan": "{backend}, {plan}".format(**report),
         **(_memory_lines(report["memory"], report["fits"]) if report["memory"] else {}),
         "disk": f"up to {_disk_size(report['peak_disk_bytes'])}",
@@ -106,6 +107,11 @@ def _data_set(report: dict[str, Any]) -> str:
 def _completions(report: dict[str, Any]) -> str | None:
     is_used = not all("max_new_tokens" in each for each in report["data_sets"])
     return f"up to {most:,} tokens" if (most := report["max_new_tokens"]) and is_used else None
+
+
+def _evaluation(samples: int, temperature: float, longest_sequence: int, rewards: list[str]) -> str:
+    drawn = f"{samples} a prompt at temperature {temperature:g}" if temperature else "greedy"
+    return f"{drawn}; up to {longest_sequence:,} tokens with the prompt; by {', '.join(rewards)}"
 
 
 def _episode(report: dict[str, Any]) -> str:

@@ -55,6 +55,12 @@ class Facts:
         """The longest prompt of each prepared data set, or a bound on it."""
         return self.longest_prompts or dict.fromkeys(config.for_sets(), self.longest_prompt)
 
+    def of_split(self, config: Config, split: str) -> "Facts":
+        """With only the prompts of the data sets that have rows in the split."""
+        prefix = "data." if split == "eval" and config.data.eval_fraction else f"data.{split}."
+        by_set = {k: n for k, n in self.prompts_by_set(config).items() if k.startswith(prefix)}
+        return replace(self, longest_prompt=max(by_set.values()), longest_prompts=by_set)
+
 
 class Run:
     """The paths and records of one run directory. Constructing it reads and creates nothing."""

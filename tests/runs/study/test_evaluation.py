@@ -68,6 +68,13 @@ def test_a_preempted_task_goes_on_after_its_last_whole_prompt(studied, tmp_path)
     assert (path.read_text(), rates.read_text()) == ("".join(whole), expected)
 
 
+def test_check_counts_the_evaluations_length(studied):
+    report = json.loads(studied.call("check", "config.yaml", EVAL, "--json").stdout)
+    of_eval = report["data_sets"][1]
+    assert (report["max_new_tokens"], of_eval["max_new_tokens"]) == (8, 20)
+    assert report["evaluation"]["longest_sequence"] == of_eval["prompt_tokens"]["max"] + 20
+
+
 def test_a_bare_models_folder_is_whole_and_cannot_train(studied):
     assert studied.bare["run_dir"] == str(studied.folder / "run-eval")
     studied.call("verify", "run-eval")
