@@ -49,6 +49,8 @@ def evaluate(
     the prompts that the run trains on.
     """
     check_request(samples, ks, threshold, split)
+    if steps in ("all", "last") and not run.facts.trains:
+        steps = "0"
     overrides = [*overrides, f"eval.samples={samples}"] if samples else overrides
     config, given = side_jobs.configure(run, LaterJob.EVAL, overrides)
     config = _with_samples_for(ks, config, given)

@@ -12,6 +12,7 @@ from pathlib import Path
 from ...config.errors import BadInput
 from ...config.load import load_config
 from ...config.schema import Checkpoint, Config, Tracking, Trainer
+from ...data.preparation.own_rows import sets_by_key
 from ...protocol.run.directory import Run
 from ...protocol.run.side import SideFolder
 from ...protocol.run.stages import ParentWeights
@@ -74,7 +75,9 @@ def _beside(run: Run) -> Run:
 def _without_training(config: Config, given: set[str], split: str) -> Config:
     """Drop all that only training needs, so that a model need not be trainable here."""
     if config.algorithm.is_offline:  # its training rows need not have prompts
-        config = config.with_values({"data.train": []})
+        sets = sets_by_key(config, accepts_images=False).values()  # with what they inherit
+        own = [each.source for each in sets if each.split == "eval"]
+        config = config.with_values({"data.train": [], "data.eval": own})
     # Every row is evaluated, and the file may be the one that this evaluation is to write.
     train = [
         replace(source, pass_rates=None, min_pass_rate=None, max_pass_rate=None)

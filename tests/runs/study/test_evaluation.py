@@ -82,9 +82,9 @@ def test_a_bare_models_folder_is_whole_and_cannot_train(studied):
 
 
 def test_the_command_and_the_run_evaluate_alike_and_score_agrees(studied):
-    arguments = ["eval", "run", "run-eval", "--steps", "last", "--json"]
+    arguments = ["eval", "run", "run-eval", "--steps", "4", "--json"]
     done = studied.call(*arguments, expect=2)
-    assert "run-eval: the run has no checkpoint" in done.stderr
+    assert "run-eval: --steps: there is no checkpoint '4'" in done.stderr
     (report,) = json.loads(done.stdout)
     assert (report["samples"], report["temperature"], report["ks"]) == (4, 0.7, [1, 4])
     (result,), during = report["checkpoints"], history.metrics(studied.run)[-1]
