@@ -53,6 +53,7 @@ def score(config: Config, path: Path, hide_torch: bool = False) -> Iterator[dict
     first = list(islice(rows := _read(config, path), 1))
     if first and _is_evaluated(first[0][1]):
         config = config.evaluation
+        log.info(f"These are an evaluation's samples, so {config.rewards_key} grade them.")
     else:
         config = config.with_values({"eval.rewards": []})
     if not config.rewards:

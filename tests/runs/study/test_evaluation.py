@@ -15,6 +15,7 @@ from harness import Project
 from slurmrl.api import results
 from slurmrl.tracking import history
 from slurmrl.tracking.comparison.evaluations import EvaluationLog
+from slurmrl.tracking.report.page import _comparable_evaluations
 
 OWN_REWARD = """
 def parity(completions, answer, **columns):
@@ -159,3 +160,4 @@ def test_a_resume_changes_the_settings_and_keeps_the_best_of_each(studied):
     assert last["eval_reward"] == pytest.approx(0.01 * last["eval_reward/parity"])
     kept = {int(path.name[-6:]) for path in studied.run.checkpoints.glob("*-step-*")}
     assert {best([2, 4]), best([6, 8])} == {2, 6} <= kept  # neither is a submission's last step
+    assert [step for step, _ in _comparable_evaluations(studied.run)["eval_reward"]] == [6, 8]

@@ -97,6 +97,9 @@ def test_samples_follow_the_weights_and_can_be_filtered(own):
         in own.call("samples", "run", *filters).stdout
     )
     assert "Did you mean 'vowels'" in own.call("samples", "run", "--reward=vowel", expect=2).stderr
+    for column, name in (("data_set", "trl"), ("data_source", "lab/odd")):
+        wanted = [sample for sample in samples if sample[column] == name]
+        assert wanted and own.lines("samples", "--json", f"--data-set={name}") == wanted
 
 
 def test_score_gives_the_samples_the_rewards_that_they_were_trained_with(own):
