@@ -115,8 +115,9 @@ def test_check_counts_each_data_set(own):
     overrides = ["data.max_prompt_tokens=23", "data.overlong=drop", "data.eval=null"]
     overrides += ["data.train=trl.json", "rewards=[length]", "trainer.steps=5"]
     report = json.loads(own.call("check", "config.yaml", *overrides, "--json").stdout)
-    counts = {"rows": 9, "held_out": 1, "filtered": 0, "dropped": 10, "cut": 0}
+    counts = {"rows": 9, "held_out": 1, "filtered": 0, "dropped": 10, "cut": 0, "out_of_bounds": 0}
     tokens = {"median": 23, "p95": 23, "max": 23}
+    del report["data_sets"][0]["id"]
     assert report["data_sets"] == [
         {"name": "trl", "split": "train", **counts, "prompt_tokens": tokens}
     ]

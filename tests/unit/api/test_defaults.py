@@ -32,7 +32,9 @@ def settled(tmp_path, model):
         (tmp_path / "rows.jsonl").write_text(f"{json.dumps(row)}\n" * 100)
         config = load_config(tmp_path / path, overrides)
         (data := tmp_path / "data").mkdir(exist_ok=True)
-        _, config, _, facts, *_ = preparation._prepare(config, data, None, preparation.Trial.NONE)
+        _, config, _, facts, *_ = preparation._prepare(
+            config, data, None, preparation.Trial.NONE, None
+        )
         config = jobs.count_steps(config, facts)
         (tmp_path / "saved.yaml").write_text(dump_config(config))
         return config
