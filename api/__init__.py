@@ -1,18 +1,39 @@
 """What a user can do, as functions. The commands in `cli` only parse, call these and print.
 
-    submit     submit, dry_run             check      check
-    resume     resume                      score      score
-    control    RunningJob, stop, scale     evaluate   evaluate, report
-    status     status, list_runs           export     export, report
-    results    metrics, samples, verify,   doctor     propose, try_nodes
-               report
-    logs       logs                        dashboard  push
-    compare    compare
-
-They take a `Config` from `config.load.load_config`, or a `Run` from `Run.open`. They return data
-and raise the errors of `config.errors`. They never print, exit, fork or handle signals, so they
-are safe in a notebook. Warnings and progress go to the logger `slurmrl.api`.
-
-Import each function from its module. This file imports none of them, so that `status` need not
-load what `submit` uses.
+The names in `__all__` are the public interface, which docs/python.md describes. They are a thin
+layer over this folder's modules, whose functions take a `Config` or a `Run`, return data, and raise
+the errors of `config.errors`. None of them prints, exits, forks or handles signals, so all are safe
+in a notebook. Warnings and progress go to the logger `slurmrl.api`.
 """
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .public import (
+        BadInput,
+        Damaged,
+        Fatal,
+        RunFailed,
+        TrainingRun,
+        compare,
+        open_run,
+        report,
+        submit,
+    )
+
+__all__ = [
+    "BadInput", "Damaged", "Fatal", "RunFailed", "TrainingRun", "compare", "open_run", "report",
+    "submit",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, so that the command `status` need not load what `submit` uses."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(".public", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

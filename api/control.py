@@ -21,11 +21,12 @@ _SQUEUE_SECONDS = 10.0
 
 
 class RunningJob:
-    """Tells when a submission has ended. A local one starts, and restarts, only when polled."""
+    """Tells when a submission has ended. A local one starts, and restarts, only when polled,
+    unless this object `only_watches` what another runs."""
 
-    def __init__(self, run: Run, submission: Submission) -> None:
+    def __init__(self, run: Run, submission: Submission, only_watches: bool = False) -> None:
         self._submission, self._next_query = submission, 0.0
-        self._local = None if submission.job_ids() else local_job(run, submission)
+        self._local = None if only_watches or submission.job_ids() else local_job(run, submission)
 
     def poll(self) -> JobStatus | None:
         """Return how the job ended, or None while it lives. It is cheap enough to call often."""

@@ -19,7 +19,7 @@ from .reading.interpolation import escape
 from .reading.layers import Layers
 from .reading.paths import absolute_paths
 from .reading.scalars import restore_scalar, validate_scalar
-from .reading.yaml_text import dump_yaml, read_yaml
+from .reading.yaml_text import dump_yaml, parse_yaml, read_yaml
 from .schema import ROOT, Config, Source
 
 _STARTED = datetime.now()  # once, so that a sweep's runs share a folder
@@ -35,7 +35,22 @@ def load_config(
 
     A command that never `trains` needs no `data.train`.
     """
-    content = _read_config(path)
+    return _load_new(_read_config(path), path, overrides, profiles, trains)
+
+
+def load_text(text: str, overrides: Sequence[str] = (), profiles: Sequence[Path] = ()) -> Config:
+    """Load a config that is in no file, as if it were run.yaml in the working directory."""
+    content = parse_yaml(text, "the config")
+    return _load_new(content, Path.cwd() / "run.yaml", overrides, profiles, trains=True)
+
+
+def _load_new(
+    content: dict[str, Any],
+    path: Path,
+    overrides: Sequence[str],
+    profiles: Sequence[Path],
+    trains: bool,
+) -> Config:
     drop_derived(content)
     if isinstance(lora := content.get("lora"), dict):
         lora.pop("format", None)  # the file may be an old run's

@@ -32,6 +32,11 @@ Convert = Callable[[Key, Any], Any]
 _LISTS_OF_PATHS = (list[Source], list[Teacher])
 
 
+class YamlOverride(str):
+    """A `key=value` that a program has written. Its value is YAML even for a scalar, so that it
+    can spell any text exactly."""
+
+
 class Layers:
     """A config as plain dicts and lists. Values go in one by one, so an error can name its key."""
 
@@ -61,7 +66,9 @@ class Layers:
         if not equals:
             raise BadInput(f"{override!r} is not an override: write key=value")
         node, name, key = self._find(dotted)
-        if key.kind in (Any, *_LISTS_OF_PATHS):
+        if isinstance(override, YamlOverride):
+            is_yaml = True
+        elif key.kind in (Any, *_LISTS_OF_PATHS):
             is_yaml = text.startswith(("[", "{"))
         else:
             is_yaml = not key.is_scalar

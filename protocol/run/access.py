@@ -6,6 +6,7 @@ its umask from that mode, so that a file stays private when it is moved out.
 
 import os
 import stat
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,6 +15,7 @@ from ...config.errors import BadInput
 
 _GROUP, _OTHERS = stat.S_IRWXG, stat.S_IRWXO
 _ACL = "system.posix_acl_access"
+_umask_lock = threading.RLock()
 
 
 def find_barriers(folder: Path, sources: Iterable[Path]) -> dict[int, Path]:
@@ -63,12 +65,13 @@ def as_private_as(*folders: Path) -> Iterator[None]:
     """
     modes = [folder.stat().st_mode for folder in folders]
     closed = sum(bits for bits in (_GROUP, _OTHERS) if not all(m & bits & 0o111 for m in modes))
-    usual = os.umask(_GROUP | _OTHERS)
-    os.umask(usual | closed)
-    try:
-        yield
-    finally:
-        os.umask(usual)
+    with _umask_lock:  # all threads share the umask, so they take turns
+        usual = os.umask(_GROUP | _OTHERS)
+        os.umask(usual | closed)
+        try:
+            yield
+        finally:
+            os.umask(usual)
 
 
 def _shut_out(path: Path, group: int | None) -> list[int]:

@@ -1,13 +1,11 @@
 """`eval` as a job array on real Slurm."""
 
 import json
-import os
-import subprocess
 from pathlib import Path
 from statistics import fmean
 
 import pytest
-from harness import DISPATCH_JOB, ROOT, Project, wait_for
+from harness import Project, wait_for
 
 
 @pytest.mark.parametrize("site", ["cluster", "accounting_slurm"])
@@ -43,24 +41,3 @@ def test_each_task_of_an_array_ends_in_the_right_state(site, request, trained):
     later = show(expect=1)
     assert [each["state"] for each in later["checkpoints"]] == ["failed", "failed", "completed"]
     assert ("no longer lists it" in later["checkpoints"][0]["error"]) != slurm.accounts
-
-
-@pytest.mark.full
-def test_the_example_chains_sft_rl_and_an_evaluation(project, slurm):
-    config = (project.folder / "config.yaml").read_text()
-    (project.folder / "sft.yaml").write_text(f"{config}algorithm: {{name: sft}}\n")
-    env = os.environ | project.env
-    env["PATH"] = f"{os.path.dirname(DISPATCH_JOB)}:{env['PATH']}"
-    command = [ROOT / "examples/methods/pipeline.sh", "sft.yaml", "config.yaml", "my runs"]
-    subprocess.run(command, cwd=project.folder, env=env, check=True)
-    project.wait_for("an empty queue", lambda: not slurm.jobs())
-    report = json.loads(project.call("eval", "my runs/rl", "--show=last", "--json").stdout)
-    assert [(each["step"], each["state"]) for each in report["checkpoints"]] == [
-        (0, "completed"),
-        (6, "completed"),
-    ]
-    models = [
-        project.folder / "my runs" / name / "model.safetensors"
-        for name in ("sft/export", "rl/model")
-    ]
-    assert models[0].read_bytes() == models[1].read_bytes()

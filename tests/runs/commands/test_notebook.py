@@ -8,15 +8,10 @@ from pathlib import Path
 import pytest
 from harness import wait_for
 
+from slurmrl.api import BadInput, RunFailed, open_run, submit
 from slurmrl.api.check import check
-from slurmrl.api.control import RunningJob, stop
 from slurmrl.api.export import export
-from slurmrl.api.new_run import submit
-from slurmrl.api.results import metrics, samples, verify
-from slurmrl.api.resume import resume
 from slurmrl.api.score import score
-from slurmrl.api.status import status
-from slurmrl.config.errors import BadInput
 from slurmrl.config.load import load_config
 
 
@@ -31,22 +26,46 @@ def load(project, monkeypatch, capfd):
     assert capfd.readouterr() == ("", "")
 
 
-def test_a_run_from_its_check_to_its_resume(load, project, caplog):
-    config = load("trainer.steps=2", "cluster.setup=true")
-    report = check(config)
+def test_a_run_from_its_check_to_its_export(load, project):
+    overrides = ["trainer.steps=2", "cluster.setup=true"]
+    report = check(load(*overrides))
     assert (report["rows"], report["steps"], report["warnings"]) == (50, 2, [])
     assert not project.run.root.exists()
 
-    run, submission = submit(config)
-    assert "a local job uses neither cluster.container nor cluster.setup" in caplog.messages
+    run = submit("config.yaml", overrides)
+    assert "a local job uses neither cluster.container nor cluster.setup" in run.warnings
     with pytest.raises(BadInput, match="is still running"):
-        resume(run)
-    assert wait_for("the run's end", RunningJob(run, submission).poll).state == "completed"
-    assert (status(run)["state"], status(run)["step"]) == ("completed", 2)
-    assert [row["step"] for row in metrics(run) if "loss" in row] == [1, 2]
-    assert {sample["step"] for sample in samples(run, steps=(2, 2))} == {2}
-    assert verify(run) == [] and stop(run) == "completed"
-    assert resume(run, ["trainer.steps=3"]).number == 2
+        run.resume()
+    with pytest.raises(TimeoutError):
+        run.wait(timeout=0)
+    wait_for("steps, though nobody waits", run.metrics)
+    assert (run.wait()["state"], open_run("run").status()["step"]) == ("completed", 2)
+    assert run.resume({"trainer.steps": 3}).wait()["step"] == 3
+    assert run.metrics() == project.lines("metrics")
+    assert run.samples((2, 3), flat=False) == project.lines(
+        "samples", "--json", "--step=2:3", "--no-flat"
+    )
+    assert {sample["step"] for sample in run.samples(2)} == {2}
+    scores = run.evaluate(steps=["last"], k=[2])
+    assert [each["step"] for each in scores["checkpoints"] if "pass@2" in each] == [3]
+    assert run.evaluation() == scores
+    assert (run.export("out", step=2) / "model.safetensors").exists()
+
+
+def test_local_runs_take_turns_and_a_failure_is_raised(load, project):
+    first = submit("config.yaml", project.add_gate(2)[1:])
+    stopped = submit("config.yaml", ["run_dir=stopped"])
+    Path("bad.py").write_text("def loss(*arguments, **options):\n    raise KeyError('my slip')")
+    failing = submit("config.yaml", ["run_dir=failing", "algorithm.advantage=bad.py:loss"])
+    stopped.stop()
+    assert stopped.wait()["state"] == "stopped"
+    project.allow(1)
+    assert [run.status()["attempt"] for run in (first, stopped, failing)] == [1, 0, 0]
+    first.stop(now=True)
+    assert first.wait()["state"] == "stopped"
+    project.allow(2, wait=False)
+    with pytest.raises(RunFailed, match="my slip"):
+        failing.wait()
 
 
 def test_bad_input_is_raised_from_the_child_that_prepares_the_data(load, capfd):
@@ -57,7 +76,7 @@ def test_bad_input_is_raised_from_the_child_that_prepares_the_data(load, capfd):
         check(load("data.transform=t.py:fails"))
     assert capfd.readouterr() == ("", "noise\n")
     with pytest.raises(BadInput, match="a transform ended it"):
-        submit(load("data.transform=t.py:dies"))
+        submit("config.yaml", ["data.transform=t.py:dies"])
 
 
 def test_scoring_leaves_torch_to_the_caller(load, monkeypatch):
