@@ -36,7 +36,7 @@ def as_overrides(overrides: Overrides) -> list[str]:
 
 def as_yaml(value: Any) -> str:
     options: Any = {"default_flow_style": True, "sort_keys": False, "width": sys.maxsize}
-    return yaml.safe_dump(_plain(value), **options).strip()
+    return yaml.safe_dump(_plain(value), **options).removesuffix("\n...\n").strip()
 
 
 def _plain(value: Any) -> Any:
