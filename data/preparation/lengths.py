@@ -65,6 +65,6 @@ def _sharing(config: Config) -> dict[str, Config]:
 
 
 def _teachers_contexts(config: Config) -> list[int]:
-    folders = (locate_model(teacher.path) for teacher in config.distill.teachers)
+    folders = (locate_model(each.path, weights=False) for each in config.distill.teachers)
     settings = (load_tokenizer_and_config(folder)[1] for folder in folders)
     return [size for c in settings if (size := getattr(c, "max_position_embeddings", None))]
