@@ -150,7 +150,7 @@ def _card(stages: list[Fields], is_adapter: bool) -> str:
         metadata |= {"base_model": _plain(parent), "base_model_relation": relation}
     lines = [
         f"---\n{yaml.safe_dump({name: value for name, value in metadata.items() if value})}---\n",
-        f"# {_plain(base or 'A model')}, trained with {' and then '.join(methods)}\n",
+        f"# {_plain(base) if base else 'A model'}, trained with {' and then '.join(methods)}\n",
         f"This {'LoRA adapter' if is_adapter else 'model'} was post-trained with slurmrl. "
         f"`{STAGES}` has the facts below, and more of the settings.",
     ]

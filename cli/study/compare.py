@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from ...protocol.run.directory import Run
+from ...tracking.comparison.settings import EARLIER
 from ...tracking.log import Record
 from ..options import Json, to_json
 
@@ -62,14 +63,22 @@ def _print_group(runs: list[Record]) -> None:
         mean, count = fmean(run["eval_reward"] for run in counted), len(counted)
         title += f": eval_reward {_number(mean)} over {count} {'seeds' if count > 1 else 'seed'}"
     print(title)
-    for key, value in runs[0]["settings"].items():
-        print(f"  {_one_line(key)} = {json.dumps(value, ensure_ascii=False)}")
+    settings = runs[0]["settings"]
+    for key, value in settings.items():
+        if value is not None or not _goes_without_saying(key, settings):
+            print(f"  {_one_line(key)} = {json.dumps(value, ensure_ascii=False)}")
     for difference in counted[0]["differences"] if counted else ():
         print(f"  {_in_words(difference)}")
     for note in dict.fromkeys(note for run in runs for note in run["notes"]):
         about = [_folder(run) for run in runs if note in run["notes"]]
         label = "note" if len(about) == len(runs) else f"note on {', '.join(about)}"
         print(f"  {label}: {_one_line(note)}")
+
+
+def _goes_without_saying(key: str, settings: Record) -> bool:
+    """For a key without a value: it never changed, or is of a reward that the run lacks."""
+    function = f"{key.rpartition('.')[0]}.fn"
+    return key.endswith(EARLIER) or (key != function and settings.get(function, "") is None)
 
 
 def _in_words(difference: Record) -> str:

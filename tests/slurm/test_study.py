@@ -1,6 +1,10 @@
 """The example's whole study, in a real Jupyter kernel, on real Slurm and through a requeue."""
 
+import base64
+import gzip
+import json
 import os
+import re
 import runpy
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -53,4 +57,10 @@ def test_the_example_study_runs_in_a_notebook(project, slurm, model):
     parents = [run.status()["parent"]["run_dir"] for run in runs]
     assert parents == [str(sft.root)] * 4 + [str(runs[0])]
     assert all(str(run) in printed for run in runs)
-    assert all(name in (folder / "report.html").read_text() for name in NAMES)
+    packed = re.search(r'id="summary">([^<]*)', (folder / "report.html").read_text())[1]
+    summary = json.loads(gzip.decompress(base64.b64decode(packed)))
+    assert [each["name"] for each in summary["runs"]] == [*NAMES, "fork"]
+    assert (
+        "# A model, trained with sft and then grpo"
+        in (folder / "fork/export/README.md").read_text()
+    )
