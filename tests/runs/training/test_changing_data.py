@@ -89,3 +89,43 @@ def test_a_refused_change_leaves_the_run_as_it_was(
         resume(run, ["trainer.steps=20", *overrides])
     assert files_in(run) == before
     assert [path.name for path in run.root.glob("data*")] == ["data"]
+
+
+def test_a_curriculum_by_pass_rate_resumes_bit_for_bit_while_flat_groups_are_replaced(project):
+    """Prompts that begin with `new` always score 0."""
+    write(project.folder / "new.jsonl", [f"new {n}" for n in range(8)])
+    write(project.folder / "train.jsonl", [f"say {n}" for n in range(5)])
+    (project.folder / "rewards.py").write_text(
+        "def vowels(completions, prompts):\n"
+        "    scale = 1 / 800 if 'say' in str(prompts[0]) else 0\n"
+        "    return [scale * sum(map(ord, text)) for text in completions]\n"
+    )
+    options = ["data.train=[train.jsonl, new.jsonl]", "data.eval=null", "data.order=pass_rate"]
+    options += ["algorithm.replace_flat=true", "rollout.max_staleness=0", "trainer.lr=1e-4"]
+    project.call("config.yaml", "trainer.steps=10", "checkpoint.keep=9", *options)
+
+    def outcome():
+        names = ("tickets", "replaced_prompts", "useful_rows_on/train", "epochs_on/new")
+        metrics = [[row[name] for name in names] for row in project.steps()]
+        weights = (project.run.export / "model.safetensors").read_bytes()
+        return metrics, trained_on(project, 1, 10), weights
+
+    whole, last = outcome(), project.steps()[-1]
+    assert (last["seen_rows_on/new"], last["useful_rows_on/new"]) == (8, 0)
+    replaced = [row["replaced_prompts"] for row in project.steps()]
+    assert sum(replaced[:2]) >= 6 and sum(replaced[2:]) < 16  # shuffling would give about 48
+    project.call("resume", "run", "--from-step", "4", "rollout.workers_per_gpu=2")
+    assert project.steps()[-1]["attempt"] == 3
+    assert outcome() == whole
+    project.call("verify", "run")
+
+
+def test_sft_follows_the_files_order_and_weights_that_change(project):
+    write(project.folder / "new.jsonl", [f"new {'x' * n}y" for n in range(12)])
+    sets = "[{path: train.jsonl, weight: 1, weight_at: {3: 0}}, "
+    sets += "{path: new.jsonl, weight_at: {1: 0, 3: 1}}]"
+    options = ["algorithm.name=sft", "rewards=[]", "data.eval=null", "data.order=file"]
+    project.call("config.yaml", "trainer.steps=4", f"data.train={sets}", *options)
+    assert [row["prompt_share_on/new"] for row in project.steps()] == [0, 0.5, 1, 1]
+    last = project.steps()[-1]  # the rows 6 to 9 of `new`, of which row n has 23 + 2n tokens
+    assert round(last["tokens_per_second"] * last["step_seconds"]) == 152
