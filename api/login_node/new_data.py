@@ -48,6 +48,10 @@ def change_data(
     sets = sets_by_key(config, accepts_images=False)
     if present == [(key, each.name, earlier.kept.get(key)) for key, each in sets.items()]:
         return run, config
+    unread = {key for key, each in sets.items() if each.split == "train"} - earlier.kept.keys()
+    if unread and config.data.eval_fraction:  # or rows that were held out might be trained on
+        for submission in run.data_submissions().values():
+            data_of(run.as_of(submission)).require()
 
     require_weights(run)
     runnable = run.with_copies(config, copies)
@@ -80,15 +84,11 @@ def prepare_again(run: Run, submission: Submission, refresh: bool) -> Iterator[P
 
 
 def _sets_so_far(run: Run, before: float = float("inf")) -> list[FrozenSet]:
-    """Those of all submissions below the number `before`, the newest first."""
+    """Those of all submissions below the number `before`, the newest first, if they are whole."""
     found: list[FrozenSet] = []
     for submission in reversed(run.data_submissions().values()):
-        if submission.number >= before:
-            continue
         data = data_of(run.as_of(submission))
-        if submission.config.data.eval_fraction:  # or its held-out rows might be trained on
-            data.require()
-        if not data.find_damage():
+        if submission.number < before and not data.find_damage():
             found += frozen_sets(submission.config, data.folder)
     return found
 

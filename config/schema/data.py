@@ -92,8 +92,9 @@ class PassRate:
     least_chance: Annotated[float, Bounds(ge=0.01, le=1)] = 0.1
     """The chance, in each epoch, of drawing a prompt whose samples have all scored alike. It lets a
     hopeless prompt be found again once it is learnable."""
-    returns: Annotated[int, Bounds(ge=0, le=16)] = 3
-    """The most times that a useful prompt returns within one epoch."""
+    returns: Annotated[int, Bounds(ge=0, le=16)] = 0
+    """The most times that a useful prompt returns within one epoch. It is for data that is
+    [too large for a second epoch](curricula.md#large-data-sets)."""
 
 
 @dataclass(frozen=True)

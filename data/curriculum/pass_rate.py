@@ -9,7 +9,7 @@ from ..order import derive_seed, row_of
 from .orders import Place, RowOrder
 
 _UNSEEN, _WORTHLESS, _FULL = 0, 1, 255
-_FLAT_BELOW = 0.1
+_FULL_FROM, _FADING, _FLAT_BELOW = 0.5, 0.75, 0.1
 _GAP_STEPS = 8
 _SCALE_DECAY = 0.99
 _MOST_OVER_SCALE = 4
@@ -67,9 +67,9 @@ class ByPassRate(RowOrder):
                 spread = min(spread, _MOST_OVER_SCALE * self._sum_of_squares / self._sum)
             self._sum = _SCALE_DECAY * self._sum + spread
             self._sum_of_squares = _SCALE_DECAY * self._sum_of_squares + spread * spread
-            worth = min(1.0, spread * self._sum / self._sum_of_squares)
+            worth = min(1.0, spread / (_FULL_FROM * self._sum_of_squares / self._sum))
         if (before := self._worth(row)) is not None:
-            worth = (before + worth) / 2
+            worth = max(worth, _FADING * before)
         self._levels[row] = _level(worth)
         self._observed, self._new = self._observed + 1, self._new + (before is None)
 
@@ -91,5 +91,5 @@ class ByPassRate(RowOrder):
 
 
 def _level(worth: float) -> int:
-    """It rounds down, so that a worth which keeps halving reaches 0."""
+    """It rounds down, so that a worth which keeps fading reaches 0."""
     return _WORTHLESS + int(worth * (_FULL - _WORTHLESS))

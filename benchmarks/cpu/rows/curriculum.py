@@ -1,9 +1,9 @@
 """How many samples each order needs to reach a held-out reward, where most prompts teach nothing.
 
-python benchmarks/cpu/rows/curriculum.py [--orders ORDER...] [--seeds N...] [key=value ...]
+python benchmarks/cpu/rows/curriculum.py [key=value ...] [--orders ORDER...] [--seeds N...]
 
-A prompt is a kind's digit and a word. A tiny model is first taught the form of each kind's answer,
-and the answers of the trivial kind.
+A prompt is a word and a digit for its kind. A tiny model is first taught the form of each kind's
+answer, and the answers of the trivial kind.
 """
 
 import argparse
@@ -13,6 +13,9 @@ import signal
 import subprocess
 import sys
 import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -25,16 +28,16 @@ from harness import Project
 
 from slurmrl.tracking import history
 
-LETTERS, SECRET = "abcdefgh", "nkpimjol"
-KINDS = ["trivial"] * 2 + ["hopeless"] * 2 + ["learnable"]
-ROWS, HELD_OUT = 2000, 250
-TARGET = 0.58
-"""The best possible reward is 0.6, and the model begins at about 0.425."""
+LETTERS, SECRET = "abcdefgh", "nkmlknlm"
+ENDINGS = ["".join(letters) for letters in product(LETTERS, repeat=2)]
+TRAINING = {"trivial": 380, "hopeless": 380, "learnable": 40}
+HELD_OUT = {"trivial": 100, "learnable": 100}
+TARGET = 0.95
 CONFIG = """
 model: {path: model}
 data: {train: train.jsonl, eval: eval.jsonl, chat_template: false}
 rewards: ["reward.py:is_right"]
-trainer: {steps: 400, prompts_per_step: 16, dtype: float32, max_flat_steps: null}
+trainer: {steps: 300, lr: 1e-3, prompts_per_step: 32, dtype: float32, max_flat_steps: null}
 rollout: {group_size: 8, max_new_tokens: 4, max_staleness: 0}
 eval: {every_steps: 5}
 cluster: {backend: local, gpus_per_node: 0, env: {OMP_NUM_THREADS: 1}}
@@ -43,11 +46,7 @@ REWARD = """
 def is_right(completions, answer):
     return [text == right for text, right in zip(completions, answer)]
 """
-ORDERS = {
-    "shuffled": ["trainer.lr=1e-3"],
-    "replace_flat": ["trainer.lr=1e-3", "algorithm.replace_flat=true"],
-    "pass_rate": ["trainer.lr=1e-3", "data.order=pass_rate"],
-}
+ORDERS = ["shuffled", "pass_rate"]
 
 
 def make_row(kind: str, word: str, generator: random.Random) -> dict[str, str]:
@@ -59,11 +58,17 @@ def make_row(kind: str, word: str, generator: random.Random) -> dict[str, str]:
     return {"prompt": f"{word}{digit}", "answer": answer, "data_source": kind}
 
 
-def make_rows(count: int, generator: random.Random) -> list[dict[str, str]]:
-    """No two have the same word."""
-    numbers = generator.sample(range(8**5), count)
-    words = ("".join(LETTERS[int(digit)] for digit in f"{number:05o}") for number in numbers)
-    return [make_row(KINDS[i % len(KINDS)], word, generator) for i, word in enumerate(words)]
+def make_words(generator: random.Random) -> Iterator[str]:
+    """The first letters take turns, so that every answer is as common as the others."""
+    for endings in zip(*(generator.sample(ENDINGS, len(ENDINGS)) for _ in LETTERS), strict=True):
+        yield from (first + ending for first, ending in zip(LETTERS, endings, strict=True))
+
+
+def make_rows(generator: random.Random, *parts: dict[str, int]) -> list[list[dict[str, str]]]:
+    """Each part has so many rows of each kind. No two rows have the same prompt."""
+    words = {kind: make_words(generator) for kind in TRAINING}
+    kinds = (Counter(part).elements() for part in parts)
+    return [[make_row(kind, next(words[kind]), generator) for kind in each] for each in kinds]
 
 
 def warm_start(folder: Path) -> None:
@@ -73,7 +78,7 @@ def warm_start(folder: Path) -> None:
     optimizer, generator = torch.optim.AdamW(model.parameters(), 1e-3), random.Random(1)
     for _ in range(300):
         ids, labels = [], []
-        for row in make_rows(60, generator):
+        for row in make_rows(generator, dict.fromkeys(TRAINING, 20))[0]:
             is_secret = row["data_source"] == "learnable"
             answer = generator.choice(SECRET) if is_secret else row["answer"]
             prompt = tokenizer(row["prompt"])["input_ids"]
@@ -114,22 +119,22 @@ def measure(project: Project, overrides: list[str]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("overrides", nargs="*")
-    parser.add_argument("--orders", nargs="+", default=[*ORDERS], choices=ORDERS)
+    parser.add_argument("--orders", nargs="+", default=ORDERS)
     parser.add_argument("--seeds", nargs="+", default=[0, 1, 2], type=int)
     options = parser.parse_args()
     warm.enable()
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as temporary:
-        folder, rows = Path(temporary), make_rows(HELD_OUT + ROWS, random.Random(0))
+        folder, parts = Path(temporary), make_rows(random.Random(0), TRAINING, HELD_OUT)
         warm_start(folder / "model")
-        for name, part in (("eval", rows[:HELD_OUT]), ("train", rows[HELD_OUT:])):
+        for name, part in zip(("train", "eval"), parts, strict=True):
             (folder / f"{name}.jsonl").write_text("\n".join(map(json.dumps, part)))
         (folder / "config.yaml").write_text(CONFIG)
         (folder / "reward.py").write_text(REWARD)
         print("| Order | Seed | Reward at first | Steps | Flat groups | Samples |")
         for order in options.orders:
             for seed in options.seeds:
-                overrides = [*ORDERS[order], f"seed={seed}", *options.overrides]
+                overrides = [f"data.order={order}", f"seed={seed}", *options.overrides]
                 result = measure(Project(folder, f"{order}-{seed}"), overrides)
                 print(f"| `{order}` | {seed} | {result} |", flush=True)
 

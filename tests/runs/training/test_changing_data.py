@@ -14,6 +14,10 @@ from slurmrl.tracking import history
 from slurmrl.tracking.verify import find_problems
 
 BOTH = "data.train=[{path: train.jsonl, weight: 1}, {path: new.jsonl, weight: 1}]"
+HANDOVER = (
+    "data.train=[{path: train.jsonl, weight: 1, weight_at: {3: 0}}, "
+    "{path: new.jsonl, weight_at: {1: 0, 3: 1}}]"
+)
 
 
 def write(path, prompts, **columns):
@@ -120,12 +124,19 @@ def test_a_curriculum_by_pass_rate_resumes_bit_for_bit_while_flat_groups_are_rep
     project.call("verify", "run")
 
 
+def test_a_prompt_that_is_sampled_ahead_has_the_weights_of_its_own_step(project):
+    write(project.folder / "new.jsonl", ["new 1"])
+    project.call(
+        "config.yaml", "trainer.steps=4", "rollout.max_staleness=2", "data.eval=null", HANDOVER
+    )
+    shares = [[p[:3] for p in trained_on(project, n, n)].count("new") / 4 for n in (1, 2, 3, 4)]
+    assert shares == [row["prompt_share_on/new"] for row in project.steps()] == [0, 0.5, 1, 1]
+
+
 def test_sft_follows_the_files_order_and_weights_that_change(project):
     write(project.folder / "new.jsonl", [f"new {'x' * n}y" for n in range(12)])
-    sets = "[{path: train.jsonl, weight: 1, weight_at: {3: 0}}, "
-    sets += "{path: new.jsonl, weight_at: {1: 0, 3: 1}}]"
     options = ["algorithm.name=sft", "rewards=[]", "data.eval=null", "data.order=file"]
-    project.call("config.yaml", "trainer.steps=4", f"data.train={sets}", *options)
+    project.call("config.yaml", "trainer.steps=4", HANDOVER, *options)
     assert [row["prompt_share_on/new"] for row in project.steps()] == [0, 0.5, 1, 1]
     last = project.steps()[-1]  # the rows 6 to 9 of `new`, of which row n has 23 + 2n tokens
     assert round(last["tokens_per_second"] * last["step_seconds"]) == 152

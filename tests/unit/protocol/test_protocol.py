@@ -10,6 +10,7 @@ from slurmrl.protocol import files
 from slurmrl.protocol.exchange import outcomes
 from slurmrl.protocol.exchange.board import MAX_TRIES, Board
 from slurmrl.protocol.exchange.heartbeats import Heartbeat, beat
+from slurmrl.protocol.exchange.tickets import Outcome
 from slurmrl.protocol.run.directory import FORMAT, Run
 from slurmrl.protocol.weights import manifest
 from slurmrl.tracking import history
@@ -127,6 +128,21 @@ def test_each_worker_has_first_call_on_its_own_block_for_a_moment(world):
     board.open_evaluation(0, "weights", tickets=4, share=1)
     board.collect()
     assert [block.first for block in claim(attempt, "a", has_room=False)] == [0, 2]
+
+
+def test_a_block_names_its_rows_also_when_retried_and_a_replacement_joins_the_last_step(world):
+    attempt = world.run.attempt(1)
+    board = Board(attempt, 100, lambda ahead: 10 * ahead, timeout=10, poll_seconds=0)
+    board.serve(0, "weights", tickets=4, share=2)
+    first, second = attempt.pointer().blocks
+    assert [*map(second.row_of, second.tickets)] == [20, 30]
+    outcomes.publish(attempt, first, [Outcome(100, dropped="flat"), Outcome(101)])
+    outcomes.publish_failure(attempt, second.name, "its worker died")
+    board.collect()
+    assert [(b.first, b.tries, b.rows) for b in attempt.pointer().blocks] == [
+        (102, 1, [20, 30]),
+        (104, 0, [30]),
+    ]
 
 
 def test_full_copies_bound_the_chain_and_the_disk(tmp_path):
