@@ -9,22 +9,24 @@ from ..order import derive_seed, row_of
 from .orders import Place, RowOrder
 
 _UNSEEN, _WORTHLESS, _FULL = 0, 1, 255
-_FULL_FROM, _FADING, _FLAT_BELOW = 0.5, 0.75, 0.1
+_FULL_FROM = 0.5  # of the typical deviation
+_FADING = 0.75  # what a flat group leaves of the worth, since a useful row has some by chance
+_USEFUL_FROM = 0.1
 _GAP_STEPS = 8
 _SCALE_DECAY = 0.99
 _MOST_OVER_SCALE = 4
 
 
 class ByPassRate(RowOrder):
-    """Goes through the shuffled epochs, skips rows that teach nothing, and repeats those that do.
+    """Goes through the shuffled epochs, and skips most of the rows that teach nothing.
 
-    A row's *worth*, from 0 to 1, is the recent standard deviation of its groups' rewards, over that
-    of the set's typical group. With rewards of 0 and 1 and a pass rate p, that deviation is
-    sqrt(p (1 - p)). Unlike a pass rate, it also means something for any other rewards.
+    A row takes its turn with its *worth* as the chance. That goes by the standard deviation of its
+    groups' rewards, which for rewards of 0 and 1 and a pass rate p is sqrt(p (1 - p)), and which
+    unlike a pass rate also means something for other rewards. All rows with a clear gradient have
+    the full worth, since favouring p = 1/2 would starve the hardest rows that can be learnt.
 
-    A row takes its turn with its worth as the chance. It then has some chances to return within the
-    epoch, or a set too large for a second epoch would gain nothing. A draw costs the same for any
-    number of rows, and a row costs one byte.
+    A row may also get chances to return within its epoch, for sets too large for a second one. A
+    draw costs the same for any number of rows, and a row costs one byte.
     """
 
     def __init__(self, config: Config, rows: int, seed: int, memory: Any) -> None:
@@ -37,7 +39,7 @@ class ByPassRate(RowOrder):
         if memory:
             self._levels = bytearray(zlib.decompress(base64.b64decode(memory["levels"])))
             self._sum, self._sum_of_squares = memory["sums"]
-        self._observed = self._new = 0
+        self._repeated = 0
 
     def next(self, place: Place) -> tuple[int | None, Place]:
         passed, returns = place
@@ -70,16 +72,14 @@ class ByPassRate(RowOrder):
             worth = min(1.0, spread / (_FULL_FROM * self._sum_of_squares / self._sum))
         if (before := self._worth(row)) is not None:
             worth = max(worth, _FADING * before)
+            self._repeated += 1
         self._levels[row] = _level(worth)
-        self._observed, self._new = self._observed + 1, self._new + (before is None)
 
     def take_metrics(self) -> dict[str, float]:
         seen = self.rows - self._levels.count(_UNSEEN)
-        useful = len(self._levels.translate(None, bytes(range(_level(_FLAT_BELOW)))))
-        metrics = {"seen_rows": seen, "useful_rows": useful}
-        repeated = {"repeated_prompts": self._observed - self._new}
-        self._observed = self._new = 0
-        return {**metrics, **repeated}
+        useful = len(self._levels.translate(None, bytes(range(_level(_USEFUL_FROM)))))
+        repeated, self._repeated = self._repeated, 0
+        return {"seen_rows": seen, "useful_rows": useful, "repeated_prompts": repeated}
 
     def memory(self) -> Any:
         levels = base64.b64encode(zlib.compress(self._levels, 1)).decode()

@@ -28,7 +28,7 @@ from harness import Project
 
 from slurmrl.tracking import history
 
-LETTERS, SECRET = "abcdefgh", "nkmlknlm"
+LETTERS, SECRET = "abcdefgh", "nkknknnk"
 ENDINGS = ["".join(letters) for letters in product(LETTERS, repeat=2)]
 TRAINING = {"trivial": 380, "hopeless": 380, "learnable": 40}
 HELD_OUT = {"trivial": 100, "learnable": 100}
@@ -37,7 +37,7 @@ CONFIG = """
 model: {path: model}
 data: {train: train.jsonl, eval: eval.jsonl, chat_template: false}
 rewards: ["reward.py:is_right"]
-trainer: {steps: 300, lr: 1e-3, prompts_per_step: 32, dtype: float32, max_flat_steps: null}
+trainer: {steps: 200, lr: 1e-3, prompts_per_step: 32, dtype: float32, max_flat_steps: null}
 rollout: {group_size: 8, max_new_tokens: 4, max_staleness: 0}
 eval: {every_steps: 5}
 cluster: {backend: local, gpus_per_node: 0, env: {OMP_NUM_THREADS: 1}}

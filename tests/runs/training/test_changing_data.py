@@ -10,7 +10,9 @@ from harness import Project
 from slurmrl.api.resume import resume
 from slurmrl.config.errors import BadInput
 from slurmrl.data.store import Rows
+from slurmrl.protocol.weights.manifest import read_manifest
 from slurmrl.tracking import history
+from slurmrl.tracking.comparison.evaluations import EvaluationLog
 from slurmrl.tracking.verify import find_problems
 
 BOTH = "data.train=[{path: train.jsonl, weight: 1}, {path: new.jsonl, weight: 1}]"
@@ -42,6 +44,7 @@ def test_a_resume_changes_the_data_and_the_evaluation_and_can_go_back(project):
     before = trained_on(project, 1, 4)
     held = {row.prompt for row in Rows(run.data, "eval") if row.data_set == "train"}
     weights = (run.export / "model.safetensors").read_bytes()
+    scores = EvaluationLog(run).rewards(4)
 
     (folder / "train.jsonl").unlink()
     write(folder / "new.jsonl", [*sorted(held), *(f"new {n}" for n in range(20))], level=2)
@@ -56,6 +59,9 @@ def test_a_resume_changes_the_data_and_the_evaluation_and_can_go_back(project):
     assert not (held | {"new 0"}) & {row.prompt for row in Rows(run.data, "train")}
     last = history.metrics(run)[-1]
     assert last["prompt_share_on/new"] == 0.5 and last["eval_reward_on/other"] is not None
+    assert len(scores) == 18 and EvaluationLog(run).rewards(4) == scores
+    protected = read_manifest(run.checkpoints / "2-step-000008").state["protected"]
+    assert dict(protected)[4] is None  # so no score on the new rows can displace it
     assert not any(path.stat().st_mode & 0o077 for path in (run.root, *run.data.iterdir()))
     assert run.submission(2).config.tracking.send_samples is False
 

@@ -123,6 +123,9 @@ def test_a_set_keeps_its_place_when_it_moves_pauses_or_leaves_for_a_while():
 
 
 BY_PASS_RATE = {"data.order": "pass_rate"}
+RETURNING = {"data.pass_rate.returns": 3}
+# An epoch has the 40 useful rows, and a tenth of the 360 others.
+USEFUL = pytest.approx(40 / (40 + 36), abs=0.05)
 
 
 def policy(pass_rate, reward=float, seed=0):
@@ -143,7 +146,7 @@ def useful_share(curriculum, spread, steps, is_useful=lambda row: row % 10 == 0)
 @pytest.mark.parametrize("order", ["shuffled", "file", "pass_rate"])
 def test_a_restart_forgets_the_open_tickets_and_draws_the_same_rows(order):
     sets = {"a": (300, Source(weight=1, weight_at={"40": 0.3})), "b": (90, Source(weight=0.7))}
-    whole, values = make(sets, values={"data.order": order}), {"data.order": order}
+    whole = make(sets, values=(values := {"data.order": order} | RETURNING))
     restarted, spreads = make(sets, values=values), (policy(a_tenth), policy(a_tenth))
     for step in range(1, 60):
         restarted.draw(step)
@@ -165,17 +168,17 @@ REWARDS = {
 @pytest.mark.parametrize("reward", REWARDS)
 def test_hopeless_and_trivial_prompts_give_way_whatever_the_rewards_scale(reward):
     curriculum, spread = make({"a": 400}, values=BY_PASS_RATE), policy(a_tenth, REWARDS[reward])
-    useful_share(curriculum, spread, 100)  # the first groups are judged before the scale is known
-    assert useful_share(curriculum, spread, 40) > 0.65
+    useful_share(curriculum, spread, 300)  # the first groups are judged before the scale is known
+    assert useful_share(curriculum, spread, 40) == USEFUL
     assert curriculum.metrics["seen_rows"] == 400
-    assert 40 <= curriculum.metrics["useful_rows"] <= 50
+    assert curriculum.metrics["useful_rows"] == 40
 
 
 def test_one_huge_reward_does_not_make_the_other_prompts_look_flat():
     curriculum, spread = make({"a": 400}, values=BY_PASS_RATE), policy(a_tenth)
     useful_share(curriculum, spread, 40)
     train(curriculum, 1, spread=lambda row: 1e9)
-    assert useful_share(curriculum, spread, 40) > 0.65
+    assert useful_share(curriculum, spread, 40) == USEFUL
 
 
 def test_hopeless_prompts_are_found_again_once_they_can_be_learnt():
@@ -183,11 +186,11 @@ def test_hopeless_prompts_are_found_again_once_they_can_be_learnt():
     useful_share(curriculum, policy(a_tenth), 80)
     later = policy(lambda row: 0.5 if row % 10 == 2 else row % 2)
     useful_share(curriculum, later, 80)
-    assert useful_share(curriculum, later, 20, lambda row: row % 10 == 2) > 0.65
+    assert useful_share(curriculum, later, 20, lambda row: row % 10 == 2) == USEFUL
 
 
 def test_a_million_rows_gain_within_their_first_epoch_and_their_state_stays_small():
-    curriculum, spread = make({"a": 10**6}, values=BY_PASS_RATE), policy(a_tenth)
+    curriculum, spread = make({"a": 10**6}, values=BY_PASS_RATE | RETURNING), policy(a_tenth)
     useful_share(curriculum, spread, 50)
     assert useful_share(curriculum, spread, 100) > 0.25
     assert len(json.dumps(curriculum.state())) < 30_000
@@ -199,5 +202,5 @@ def test_a_hopeless_set_keeps_its_share_only_if_it_has_a_weight():
         curriculum = make(sets, values=BY_PASS_RATE)
         useful_share(curriculum, spread, 40)
         shares.append(useful_share(curriculum, spread, 20, lambda row: row >= 100))
-    assert shares[0] < 0.1
+    assert shares[0] == pytest.approx(10 / 110, abs=0.05)
     assert shares[1] == 0.5
