@@ -73,7 +73,7 @@ def make_project(folder):
     disable_progress_bar()
     set_verbosity_error()
     tiny.make_model(folder / "model", **sizes)
-    for name, numbers in (("train", range(ROWS)), ("eval", [9])):
+    for name, numbers in (("train", range(ROWS)), ("more", range(10, 20)), ("eval", [9])):
         rows = [{"prompt": tiny.turns(("user", f"say {n}")), "completion": f"{n}"} for n in numbers]
         (folder / f"{name}.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
     (folder / "config.yaml").write_text(CONFIG)
@@ -177,7 +177,9 @@ class User:
             "state": self.state,
             "export": digests(run.export),
             "hooked or kept for it": {name[-1] for name in (*hooked, *awaiting)},
-            "manifests": [list(part(run).read()) for part in (model_of, data_of, export_of)],
+            "manifests": [
+                [p.name for p in part(run).read()] for part in (model_of, data_of, export_of)
+            ],
             "metrics": [{name: row[name] for name in fields if name in row} for row in rows],
             "samples": [
                 (s["step"], s["row"], s["completion"]) for s in history.surviving(run, "samples")
@@ -263,10 +265,37 @@ def evaluate(user):
     def is_evaluated():
         if succeeded := user.finish(command := user.start("eval", "run", "--steps=2", "--json")):
             line = next(text for text in command.output if text.startswith("{"))
-            user.found["eval"] = json.loads(line)["checkpoints"]
+            (result,) = json.loads(line)["checkpoints"]
+            # A second try has another number, in the files' paths and in each sample.
+            for key in ("samples_file", "pass_rates_file"):
+                records = map(json.loads, Path(result[key]).read_text().splitlines())
+                result[key] = [each | {"evaluation": None} for each in records]
+            user.found["eval"] = result
         return succeeded
 
     user.until_done(is_evaluated)
+
+
+def fork(user):
+    branch = Run(user.out)
+
+    def is_completed():
+        if branch.exists():
+            user.finish(user.start("resume", "out"))
+        else:
+            user.clear_up(user.out)
+            user.finish(user.start("fork", "run", "out", "--step", "2"))
+        return branch.exists() and job_state(branch.submissions()[-1]).state == "completed"
+
+    user.until_done(is_completed)
+    user.found["fork"] = digests(branch.export), results.verify(branch)
+
+
+def change_data(user):
+    """The new set has no weight, so the run must end as one that never had it."""
+    sets = "data.train=[{path: train.jsonl, weight: 1}, {path: more.jsonl, weight: 0}]"
+    user.until_done(lambda: user.state == "completed" or user.train(sets))
+    user.found["data"] = user.run.facts.rows
 
 
 class Story(NamedTuple):
@@ -284,6 +313,8 @@ STORIES = {
     "export": Story("grpo", User.complete, export),
     "eval": Story("grpo", User.complete, evaluate),
     "rewind": Story("grpo", User.complete, rewind),
+    "fork": Story("grpo", User.complete, fork),
+    "data": Story("grpo", stop, change_data),
     "stop": Story("grpo", submit, stop_and_resume),
     "kills": Story("grpo", submit, kill_each_process),
     "reward": Story("grpo", submit, mend_reward),
