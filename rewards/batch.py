@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from ..config.errors import BadInput
 from ..data.store import Row
@@ -11,16 +11,25 @@ from ..models.chat.thoughts import final_reply
 from ..runtime.user_code import as_reward, explain
 from .outage import looks_like_outage
 
+if TYPE_CHECKING:
+    import numpy as np
+    from PIL.Image import Image
+
+Medium = Literal["text", "images", "videos"]
+"""What a policy generates."""
+MADE_UP_COMPLETION = "1"
+"""What a reward is tried on before any real completion has been scored."""
+_MADE_UP_SHAPES = {"images": (64, 64, 3), "videos": (5, 64, 64, 3)}
 _MOST_FIELDS, _LONGEST_FIELD_NAME = 256, 200
 
 
 @dataclass(frozen=True)
 class Batch:
-    """The completions of one row, which a reward scores in one call."""
+    """The samples of one row, which a reward scores in one call: `texts`, or else `pixels`."""
 
     row: Row
-    texts: list[str]
-    token_ids: list[list[int]]
+    texts: list[str] = field(default_factory=list)
+    token_ids: list[list[int]] = field(default_factory=list)
     step: int = 0
     conversations: list[list[dict[str, Any]]] | None = None
     """For episodes, all the messages of each. `texts` then holds their last replies."""
@@ -30,6 +39,51 @@ class Batch:
     """Whether a limit cut each text off. It may be empty if none was."""
     calls: list[list[dict[str, Any]]] = field(default_factory=list)
     """Each completion's `tool_calls`, if it is a single turn. It may be empty if none has any."""
+    pixels: "np.ndarray | None" = None
+    """RGB as uint8: images [sample, height, width, 3], or videos [sample, frame, height, width, 3].
+    It is not copied, so it must stay as it is until the batch is scored."""
+
+    def __post_init__(self) -> None:
+        if (pixels := self.pixels) is None:
+            return
+        if pixels.dtype != "uint8" or pixels.ndim not in (4, 5) or pixels.shape[-1] != 3:
+            raise ValueError(f"pixels must be uint8 RGB, not {pixels.dtype} {pixels.shape}")
+
+    @classmethod
+    def made_up(cls, row: Row, size: int, medium: Medium = "text") -> "Batch":
+        """Return `size` samples that no policy made, to try a reward on. Pixels are noise."""
+        if medium == "text":
+            return cls(row, [MADE_UP_COMPLETION] * size, [row.token_ids[-1:]] * size)
+        import numpy as np
+
+        shape = (size, *_MADE_UP_SHAPES[medium])
+        return cls(row, pixels=np.random.default_rng(0).integers(0, 256, shape, np.uint8))
+
+    @property
+    def size(self) -> int:
+        return len(self.texts if self.pixels is None else self.pixels)
+
+    @property
+    def medium(self) -> Medium:
+        if self.pixels is None:
+            return "text"
+        return "images" if self.pixels.ndim == 4 else "videos"
+
+    def harmless(self) -> "Batch":
+        """Return a batch like this one, but without the samples, which may be what fails."""
+        if self.pixels is None:
+            return replace(self, texts=[MADE_UP_COMPLETION] * self.size)
+        return self.made_up(self.row, self.size, self.medium)
+
+    def frames(self, place: int, most: int | None = None) -> "list[Image]":
+        """Return a sample as PIL images: a video's frames, or the one image. With `most`, a longer
+        video gives that many, each from the middle of an equal part."""
+        from PIL.Image import fromarray
+
+        assert self.pixels is not None
+        frames = self.pixels[place].reshape(-1, *self.pixels.shape[-3:])
+        count = min(most or len(frames), len(frames))
+        return [fromarray(frames[(2 * i + 1) * len(frames) // (2 * count)]) for i in range(count)]
 
 
 @dataclass
@@ -95,10 +149,17 @@ class Builtin:
     `score`, or `__call__` to take the whole batch, and is listed in `builtin.BUILTINS`.
     """
 
+    media: ClassVar[tuple[Medium, ...]] = ("text",)
+    """What it can score."""
     needs_answer = False
     """Whether submission refuses a row without an answer."""
     dedicated_processes: ClassVar[int | None] = None
     """How many processes it gets to itself by default. With None, it shares the pool's."""
+
+    def check_medium(self, medium: Medium) -> None:
+        """Raise BadInput if it cannot score what the policy generates."""
+        if medium not in self.media:
+            raise BadInput(f"it scores {' or '.join(self.media)}, but the policy makes {medium}")
 
     def check(self, row: Row) -> str | None:
         """On the login node, raise BadInput if the row cannot be scored, or return a warning."""

@@ -7,7 +7,7 @@ from typing import Any, get_args, get_origin, get_type_hints
 from ..config.errors import BadInput, suggest
 from ..config.schema import Config, Reward
 from . import text
-from .batch import Builtin
+from .batch import Builtin, Medium
 from .code import Code
 from .model import RewardModel
 from .served import Judge, Remote
@@ -55,6 +55,17 @@ def builtins_of(config: Config) -> list[Builtin | None]:
         except BadInput as error:
             raise BadInput(f"{config.rewards_key}.{index}.args: {error}") from None
     return made
+
+
+def check_medium(config: Config, medium: Medium) -> None:
+    """Refuse the built-in rewards, of training or evaluation, that cannot score this medium."""
+    for key, each in config.reward_lists.items():
+        for index, builtin in enumerate(builtins_of(each)):
+            try:
+                if builtin:
+                    builtin.check_medium(medium)
+            except BadInput as error:
+                raise BadInput(f"{key}.{index}.fn={each.rewards[index].fn}: {error}") from None
 
 
 def _has_type(value: Any, hint: Any) -> bool:

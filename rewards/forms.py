@@ -18,7 +18,7 @@ from ..models.chat.messages import joined, with_parsed_arguments
 from ..models.chat.thoughts import CLOSE, OPEN, final_reply
 from ..models.images import Message
 from ..runtime.user_code import load_function
-from .batch import Batch, Result, check_fields
+from .batch import Batch, Medium, Result, check_fields
 
 _LARGEST_DETAIL, _LONGEST_DETAIL = 1e30, 1000
 _VERL_BATCH = {
@@ -33,8 +33,9 @@ _ONLY_IF_NAMED = {"thought", "reply", "thoughts", "replies"}
 """verl has no such arguments, and its functions often hand their `**kwargs` on."""
 _OF_BATCH = {"completions", "completion_ids", "solution_strs", "thoughts", "replies"}
 _OF_ONE = {"solution_str", "thought", "reply"}
+_OF_PIXELS = {"images", "videos"}
 _LISTS_OF_MESSAGES = re.compile(r"(typing\.)?list\[(typing\.)?list\[[^|]*\]\]", re.IGNORECASE)
-_NO_FORM = "it must take `completions`, as in TRL, or `solution_str`, as in verl"
+_NO_FORM = "it must take `completions`, as in TRL, `solution_str`, as in verl, `images` or `videos`"
 _WANTS_MESSAGES = (
     "The row's prompt is a text, so each completion is one too. To get messages, annotate the "
     "parameter as `completions: list[list[dict]]`."
@@ -55,8 +56,9 @@ class _Parameters:
             raise BadInput(f"it has no argument {name!r}. {suggest(name, self.named)}")
 
     def takes_completions(self, arguments: dict[str, Any]) -> bool:
-        """Whether a parameter that the config's `args` leave open can receive the model's text."""
-        return self.takes_all or bool((self.named.keys() - arguments) & (_OF_BATCH | _OF_ONE))
+        """Whether a parameter that the config's `args` leave open can receive the samples."""
+        names = self.named.keys() - arguments
+        return self.takes_all or bool(names & (_OF_BATCH | _OF_ONE | _OF_PIXELS))
 
     @property
     def wants_messages(self) -> bool:
@@ -85,7 +87,7 @@ class UserReward:
         parameters.check(arguments)
         if not parameters.takes_completions(arguments):
             raise BadInput(f"{_NO_FORM}. It takes: {parameters}.")
-        names = parameters.named.keys() - arguments
+        self._names = names = parameters.named.keys() - arguments
         is_nameless = reward.fn.endswith(":compute_score") and not parameters.named
         takes_one = not (parameters.takes_all or names & _OF_BATCH)
         self._is_verl = "solution_str" in names or is_nameless or takes_one
@@ -93,11 +95,14 @@ class UserReward:
         self._loop = asyncio.Runner()
 
     def __call__(self, batch: Batch) -> Result:
-        count, log = len(batch.texts), _Log()
-        if self._is_verl:
+        self._check_medium(batch.medium)
+        count, log = batch.size, _Log()
+        if batch.pixels is not None:
+            (outcome,) = self._call_all([self._for_pixels(batch, log)], set())
+        elif self._is_verl:
             outcomes = self._call_all(self._for_verl(batch), _ONLY_IF_NAMED)
             return Result.per_completion(count, lambda index: _unwrap(outcomes[index]))
-        if "solution_strs" in self._parameters.named:
+        elif "solution_strs" in self._parameters.named:
             singles = self._for_verl(batch)
             given = {many: [call[one] for call in singles] for many, one in _VERL_BATCH.items()}
             (outcome,) = self._call_all([given], _ONLY_IF_NAMED)
@@ -109,10 +114,38 @@ class UserReward:
         result.details |= log.details(count)
         return result
 
+    def _check_medium(self, medium: Medium) -> None:
+        """Refuse a function that names only other samples. Beside a text, `images` is a column."""
+        of_text, of_pixels = self._names & (_OF_BATCH | _OF_ONE), self._names & _OF_PIXELS
+        if medium == "text":
+            wrong = set() if of_text or self._parameters.takes_all else of_pixels
+        else:
+            wrong = set() if medium in of_pixels else of_text | of_pixels
+        if wrong:
+            advice = "`completions`" if medium == "text" else f"`{medium}`"
+            raise BadInput(f"it takes `{min(wrong)}`, but the policy makes {medium}: take {advice}")
+
+    def _for_any(self, batch: Batch, prompt: Prompt, log: "_Log") -> dict[str, Any]:
+        """Return the keyword arguments of TRL's form that do not depend on the samples."""
+        row, count = batch.row, batch.size
+        columns = {fold(name): value for name, value in row.columns.items()} | row.columns
+        return {
+            **{name: [value] * count for name, value in columns.items()},
+            "prompts": [copy.deepcopy(prompt) for _ in range(count)],
+            "trainer_state": SimpleNamespace(global_step=batch.step, max_steps=self._steps),
+            "log_extra": log.extra,
+            "log_metric": log.metric,
+        }
+
+    def _for_pixels(self, batch: Batch, log: "_Log") -> dict[str, Any]:
+        """Return `images`, or `videos` as lists of frames, in place of TRL's completions."""
+        videos = [batch.frames(place) for place in range(batch.size)]
+        samples = videos if batch.medium == "videos" else [image for (image,) in videos]
+        return self._for_any(batch, batch.row.prompt, log) | {batch.medium: samples}
+
     def _for_trl(self, batch: Batch, log: "_Log") -> dict[str, Any]:
         """Return TRL's keyword arguments, and `thoughts`, `replies` and `conversation`."""
-        row, count = batch.row, len(batch.texts)
-        columns = {fold(name): value for name, value in row.columns.items()} | row.columns
+        row, count = batch.row, batch.size
         prompt = _as_messages(row.prompt) if self._parameters.wants_messages else row.prompt
         parts = [_thought_and_reply(text, row.is_thinking) for text in batch.texts]
         return {
@@ -121,14 +154,10 @@ class UserReward:
             "conversation": [
                 [*_as_messages(row.prompt), _single_turn(batch, index)] for index in range(count)
             ],
-            **{name: [value] * count for name, value in columns.items()},
+            **self._for_any(batch, prompt, log),
             **({"conversation": batch.conversations} if batch.conversations else {}),
-            "prompts": [copy.deepcopy(prompt) for _ in range(count)],
             "completions": list(batch.texts) if isinstance(prompt, str) else _trl_messages(batch),
             "completion_ids": batch.token_ids,
-            "trainer_state": SimpleNamespace(global_step=batch.step, max_steps=self._steps),
-            "log_extra": log.extra,
-            "log_metric": log.metric,
         }
 
     def _for_verl(self, batch: Batch) -> list[dict[str, Any]]:

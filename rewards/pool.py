@@ -4,7 +4,7 @@ import math
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..config.references import reward_names
@@ -16,8 +16,6 @@ from .process import RewardFailed, RewardProcess
 from .row_check import applies
 
 _MOST_SHARED_PROCESSES = 8
-MADE_UP_COMPLETION = "1"
-"""What a reward is tried on before any real completion has been scored."""
 _TRIES_WHILE_UP = 3
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 30.0
 
@@ -70,7 +68,7 @@ class Scoring:
         holds where every reward gave None.
         """
         scores, rewards = Scores(), self._config.rewards
-        names, places = reward_names(self._config), range(len(self._batch.texts))
+        names, places = reward_names(self._config), range(self._batch.size)
         scores.parts = {name: [None] * len(places) for name in names}
         unscored: set[int] = set()
         for index, call in self._calls.items():
@@ -101,8 +99,9 @@ class Scoring:
         return scores
 
     def _add_failure(self, scores: Scores, name: str, place: int, what: str, why: str = "") -> None:
-        row, completion = self._batch.row, _brief(self._batch.texts[place])
-        text = f"{what} on row {row.number}, prompt {_brief(row.prompt)}, completion {completion}"
+        row, texts = self._batch.row, self._batch.texts
+        sample = f"completion {_brief(texts[place])}" if texts else f"sample {place}"
+        text = f"{what} on row {row.number}, prompt {_brief(row.prompt)}, {sample}"
         scores.failures.counts[name] = scores.failures.counts.get(name, 0) + 1
         scores.failures.errors.setdefault(name, text + why)
         scores.errors[place] = "\n".join(filter(None, [scores.errors.get(place), text + why]))
@@ -147,7 +146,7 @@ class RewardPool:
         calls = {
             index: self._threads[index].submit(self._score, index, batch)
             for index, reward in enumerate(self._config.rewards)
-            if batch.texts and applies(reward, batch.row)
+            if batch.size and applies(reward, batch.row)
         }
         return Scoring(self._config, batch, calls)
 
@@ -184,11 +183,10 @@ class RewardPool:
 
     def _await_service(self, index: int, failed: Batch) -> bool:
         """Probe the service until it answers, and return False if the pool was closed first."""
-        size, pause = len(failed.texts), _FIRST_PAUSE_SECONDS
-        probe = self._last_scored.get(index) or replace(failed, texts=[MADE_UP_COMPLETION] * size)
+        probe, pause = self._last_scored.get(index) or failed.harmless(), _FIRST_PAUSE_SECONDS
         while not self._is_closed.is_set():
             result = self._call(index, probe)
-            if not result.is_outage or len(result.errors) < len(probe.texts):
+            if not result.is_outage or len(result.errors) < probe.size:
                 self._outages.pop(index, None)
                 return True
             cause = result.errors[0].splitlines()[-1]
@@ -198,7 +196,7 @@ class RewardPool:
         return False
 
     def _call(self, index: int, batch: Batch, is_second_try: bool = False) -> Result:
-        builtin, count = self._builtins[index], len(batch.texts)
+        builtin, count = self._builtins[index], batch.size
         timeout = self._config.rewards[index].timeout_seconds
         timeout += builtin.extra_seconds(count) if builtin else 0
         try:

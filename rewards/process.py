@@ -13,6 +13,7 @@ from ..protocol.clock import awake_time, wait_until
 from ..runtime.children import python_command, user_environment
 from ..runtime.reaper import END
 from .batch import Batch, Result
+from .server import encode
 
 _IMPORT_SECONDS = 600.0
 _CALLS_BETWEEN_COUNTS, _MOST_DESCENDANTS = 16, 128
@@ -55,7 +56,7 @@ class RewardProcess:
         if self._process and not self._calls % _CALLS_BETWEEN_COUNTS and self._has_leaked():
             self.kill()
         self.load(index)
-        request = {"index": index, "batch": vars(batch) | {"row": vars(batch.row)}}
+        request = {"index": index, "batch": batch}
         reply = self._ask(request, timeout, f"{self._config.rewards_key}.{index}.timeout_seconds")
         errors = {int(place): text for place, text in reply["errors"].items()}
         return Result(reply["values"], errors, reply["details"], reply["is_outage"])
@@ -95,12 +96,12 @@ class RewardProcess:
     def _ask(
         self, request: dict[str, Any], timeout: float, limit: str = "the limit for loading"
     ) -> dict[str, Any]:
-        reply = self._reply(json.dumps(request).encode() + b"\n", timeout, limit)
+        reply = self._reply(encode(request), timeout, limit)
         if "error" in reply:
             raise RewardFailed(reply["error"], reply["is_outage"], "batch" not in request)
         return reply
 
-    def _reply(self, request: bytes, timeout: float, limit: str) -> dict[str, Any]:
+    def _reply(self, request: list[memoryview], timeout: float, limit: str) -> dict[str, Any]:
         if self._process is None:
             self._start()
         try:
@@ -115,14 +116,15 @@ class RewardProcess:
                 f"its process died with status {self.kill()}", may_be_chance=True
             ) from None
 
-    def _exchange(self, line: bytes, timeout: float) -> bytes:
-        """Send a line and read one, piece by piece: `sendall` cannot go on after a suspension."""
-        unsent, reply = bytearray(line), bytearray()
+    def _exchange(self, request: list[memoryview], timeout: float) -> bytes:
+        """Send and read a line, piece by piece: `sendall` cannot go on after a suspension."""
+        unsent, reply = list(request), bytearray()
 
         def go_on(seconds: float) -> bool:
             self._channel.settimeout(seconds)
             if unsent:
-                del unsent[: self._channel.send(unsent)]
+                rest = unsent[0][self._channel.send(unsent[0]) :]
+                unsent[:1] = [rest] if rest else []
                 return True
             reply.extend(piece := self._channel.recv(1 << 20))
             return bool(piece) and not piece.endswith(b"\n")

@@ -1,18 +1,48 @@
-"""A process that runs rewards, one JSON line in and one out, until its input ends."""
+"""A process that runs rewards, until its input ends.
+
+A request is a line of JSON, followed by the raw bytes of any pixels. The reply is a line of JSON.
+"""
 
 import json
+import math
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import IO, Any
 
 from ..config.schema import Reward
 from ..data.store import Row
 from ..runtime.reaper import become_server
 from ..runtime.user_code import explain, load_function
-from .batch import Batch, Result
+from .batch import Batch, Builtin, Result
 from .builtin import BUILTINS, make_builtin
 from .forms import UserReward, plain_detail
 from .outage import looks_like_outage
+
+
+def encode(request: dict[str, Any]) -> list[memoryview]:
+    """Return a request in pieces, among which a batch's pixels are not copied."""
+    pieces = []
+    if batch := request.get("batch"):
+        fields = vars(batch) | {"row": vars(batch.row)}
+        if batch.pixels is not None:
+            fields["pixels"] = batch.pixels.shape
+            pieces.append(batch.pixels.ravel().data)
+        request = request | {"batch": fields}
+    return [memoryview(json.dumps(request).encode() + b"\n"), *pieces]
+
+
+def read_request(stream: IO[bytes]) -> dict[str, Any] | None:
+    """Read what `encode` made, or return None at the end of the stream."""
+    if not (line := stream.readline()):
+        return None
+    request = json.loads(line)
+    if fields := request.get("batch"):
+        if shape := fields["pixels"]:
+            import numpy as np
+
+            fields["pixels"] = np.frombuffer(stream.read(math.prod(shape)), np.uint8).reshape(shape)
+        request["batch"] = Batch(**fields | {"row": Row(**fields["row"])})
+    return request
 
 
 def load(reward: Reward, max_new_tokens: int, steps: int) -> Callable[[Batch], Result]:
@@ -30,13 +60,17 @@ class LoadedRewards:
     def __init__(self) -> None:
         self._loaded: dict[int, Callable[[Batch], Result]] = {}
 
-    def answer(self, line: bytes, lets_through: tuple[type[BaseException], ...] = ()) -> bytes:
+    def answer(
+        self, request: dict[str, Any], lets_through: tuple[type[BaseException], ...] = ()
+    ) -> bytes:
         """Any error of the user's code is the answer, but for those that it `lets_through`."""
-        request, loaded = json.loads(line), self._loaded
+        loaded = self._loaded
         reply: dict[str, Any] = {}
         try:
             if batch := request.get("batch"):
-                result = loaded[request["index"]](Batch(**batch | {"row": Row(**batch["row"])}))
+                if isinstance(reward := loaded[request["index"]], Builtin):
+                    reward.check_medium(batch.medium)
+                result = reward(batch)
                 details = {k: [*map(plain_detail, column)] for k, column in result.details.items()}
                 reply = vars(result) | {"details": details}
             elif "function" in request:
@@ -52,8 +86,9 @@ class LoadedRewards:
 
 def main() -> None:
     channel, pid, rewards = become_server(), os.getpid(), LoadedRewards()
-    for line in channel.makefile("rb"):
-        reply = rewards.answer(line)
+    stream = channel.makefile("rb")
+    while request := read_request(stream):
+        reply = rewards.answer(request)
         if os.getpid() != pid:  # a fork of the function's has come back
             os._exit(0)
         channel.sendall(reply)

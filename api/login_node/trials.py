@@ -14,10 +14,10 @@ from ...config.references import episode_functions, node_functions
 from ...config.schema import BUILTIN_REWARDS, Config, Reward
 from ...data.store import Row, Rows, Summary
 from ...episodes.host import close_hosts, start_hosts
-from ...rewards.batch import Batch, Builtin
-from ...rewards.builtin import builtins_of
+from ...rewards.batch import MADE_UP_COMPLETION, Batch, Builtin, Medium
+from ...rewards.builtin import builtins_of, check_medium
 from ...rewards.model import RewardModel
-from ...rewards.pool import MADE_UP_COMPLETION, RewardPool
+from ...rewards.pool import RewardPool
 from ...rewards.process import RewardFailed, RewardProcess
 from ...runtime.sandbox.launch import NO_ISOLATION
 from .site import refuse_unless_in_image
@@ -27,7 +27,7 @@ _SERVED = ("judge", "remote")
 # No other completion, and no other machine, would mend these errors.
 _CERTAIN = re.compile(
     r"^(TypeError: .* missing \d+ required|NameError: |the row has no |it must return a list"
-    r"|it reports (more fields|a field whose name))",
+    r"|it reports (more fields|a field whose name)|it takes .*, but the policy makes )",
     re.MULTILINE,
 )
 _MISSING_KEY = re.compile(rf"^KeyError: (?!'?{MADE_UP_COMPLETION}'?$)", re.MULTILINE)
@@ -78,18 +78,19 @@ def _refuse_unless_nodes_differ(config: Config, key: str, problem: str) -> str:
     return refuse_unless_in_image(config, missing and missing[1], key, problem)
 
 
-def try_rewards(config: Config, prepared: Path) -> list[str]:
+def try_rewards(config: Config, prepared: Path, medium: Medium = "text") -> list[str]:
     """Call each of the user's rewards and servers once for each data set. Returns warnings."""
     if config.algorithm.is_offline:
         return []
+    check_medium(config, medium)
     rows = defaultdict[str, list[Row]](list)
     for row in first_rows(prepared, 1):
         for key in dict.fromkeys(use.rewards_key for use in config.uses_of(row.set_key)):
             rows[key].append(row)
-    return [text for key in rows for text in _try_on(config.reward_lists[key], rows[key])]
+    return [text for key in rows for text in _try_on(config.reward_lists[key], rows[key], medium)]
 
 
-def _try_on(config: Config, rows: list[Row]) -> list[str]:
+def _try_on(config: Config, rows: list[Row], medium: Medium) -> list[str]:
     rewards = [  # a server may only be up once the job runs
         replace(reward, timeout_seconds=min(reward.timeout_seconds, _TRIAL_SECONDS))
         for reward in config.rewards
@@ -97,13 +98,13 @@ def _try_on(config: Config, rows: list[Row]) -> list[str]:
     ]
     quick = replace(config, rewards=rewards)
     pool, size, warnings = RewardPool(quick, 1), config.rollout.group_size, []
+    sample = "completion" if medium == "text" else medium.removesuffix("s")
     try:
         for row in rows:
-            batch = Batch(row, [MADE_UP_COMPLETION] * size, [row.token_ids[-1:]] * size)
-            scores = pool.submit(batch).result()
+            scores = pool.submit(Batch.made_up(row, size, medium)).result()
             for reward, name in zip(quick.rewards, scores.parts, strict=True):
                 if error := scores.failures.errors.get(name):
-                    problem = f"with a made-up completion for data set {row.data_set}, "
+                    problem = f"with a made-up {sample} for data set {row.data_set}, "
                     warnings.append(_refuse_if_certain(problem + error, reward, row))
     finally:
         pool.close()

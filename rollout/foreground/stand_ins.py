@@ -4,6 +4,7 @@ They run the same code on the same JSON. No time limit ends anything, since the 
 debugger, but they tell when a run's would have.
 """
 
+import io
 import json
 import socket
 from collections.abc import Callable
@@ -17,7 +18,7 @@ from ...episodes.fork_server import Player
 from ...episodes.host import EpisodeHost, EpisodeProcess, split_variables
 from ...protocol.clock import awake_time
 from ...rewards.process import RewardProcess
-from ...rewards.server import LoadedRewards
+from ...rewards.server import LoadedRewards, read_request
 from ...runtime.children import user_environment
 from .main_thread import MainThread, OwnVariables
 
@@ -33,11 +34,13 @@ class ForegroundRewards(RewardProcess):
         self._main, self._overdue, self._rewards = main, overdue, LoadedRewards()
         self._variables = OwnVariables(user_environment(config))
 
-    def _reply(self, request: bytes, timeout: float, limit: str) -> dict[str, Any]:
+    def _reply(self, request: list[memoryview], timeout: float, limit: str) -> dict[str, Any]:
+        copied = read_request(io.BytesIO(b"".join(request))) or {}
+
         def answer() -> bytes:
             started = awake_time()
             with self._variables:
-                reply = self._rewards.answer(request, lets_through=(KeyboardInterrupt,))
+                reply = self._rewards.answer(copied, lets_through=(KeyboardInterrupt,))
             if awake_time() - started > timeout:
                 self._overdue(f"a reward took more than {timeout:g} s ({limit})")
             return reply
