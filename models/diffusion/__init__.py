@@ -1,0 +1,34 @@
+"""The table of diffusion families, and `read_pipeline`, which recognises a diffusers folder.
+
+To add a family, subclass `DiffusionFamily` in a file of its own, and list its pipeline here.
+Only `flow` and `sampler` import torch before a method needs it, so the login node can ask a family
+about shapes, and a text run imports nothing of diffusers.
+"""
+
+from pathlib import Path
+
+from ...config.errors import BadInput
+from .base import Canvas, Conditioning, DiffusionFamily
+from .folder import INDEX, PipelineFolder
+from .sd3 import StableDiffusion3
+
+__all__ = ["Canvas", "Conditioning", "DiffusionFamily", "is_pipeline", "read_pipeline"]
+
+PIPELINES: dict[str, type[DiffusionFamily]] = {
+    "StableDiffusion3Pipeline": StableDiffusion3,
+}
+
+
+def is_pipeline(folder: Path) -> bool:
+    return (folder / INDEX).is_file()
+
+
+def read_pipeline(folder: Path) -> DiffusionFamily:
+    """The family of the pipeline in a folder. Raises BadInput for one that cannot be trained."""
+    parts = PipelineFolder(folder)
+    if parts.pipeline not in PIPELINES:
+        raise BadInput(
+            f"{folder} holds a {parts.pipeline}, which slurmrl cannot train. "
+            f"It trains these pipelines: {', '.join(PIPELINES)}."
+        )
+    return PIPELINES[parts.pipeline](parts)

@@ -1,0 +1,64 @@
+"""A diffusers folder: its index, its parts' configs, and loading one part without the others."""
+
+import importlib
+import importlib.util
+import json
+from pathlib import Path
+from typing import Any
+
+from ...config.errors import BadInput
+
+INDEX = "model_index.json"
+_LIBRARIES = ("diffusers", "transformers")
+
+
+class PipelineFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.index = _read(path / INDEX)
+        self.pipeline = str(self.index.get("_class_name", "pipeline without a _class_name"))
+
+    def has(self, part: str) -> bool:
+        """The index lists a part that a pipeline does without as `[null, null]`."""
+        entry = self.index.get(part)
+        return isinstance(entry, list) and len(entry) == 2 and all(entry)
+
+    def require(self, *parts: str) -> None:
+        """Raises BadInput unless each of these parts is there, and could be loaded."""
+        if not importlib.util.find_spec("diffusers"):
+            raise BadInput(
+                f"{self.path} needs diffusers, which slurmrl's extra `diffusion` installs"
+            )
+        for part in parts:
+            if not self.has(part) or not (self.path / part).is_dir():
+                raise BadInput(f"{self.path} has no {part}, which a {self.pipeline} needs")
+            if (library := self.index[part][0]) not in _LIBRARIES:
+                raise BadInput(
+                    f"{self.path}: {part} comes from {library!r}, and slurmrl loads only the "
+                    "classes of diffusers and transformers"
+                )
+
+    def config(self, part: str) -> dict[str, Any]:
+        """What the part's file says, which lacks the keys that are newer than the file."""
+        name = "scheduler_config.json" if part == "scheduler" else "config.json"
+        return _read(self.path / part / name)
+
+    def load(self, part: str, **options: Any) -> Any:
+        library, name = self.index[part]
+        loader = getattr(importlib.import_module(library), name)
+        return loader.from_pretrained(self.path / part, local_files_only=True, **options)
+
+    def load_network(self, part: str, dtype: Any, device: Any) -> Any:
+        """Without dropout. The layers that its class keeps in float32 stay so."""
+        key = "dtype" if self.index[part][0] == "transformers" else "torch_dtype"
+        return self.load(part, **{key: dtype}).to(device).eval()
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        keys = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise BadInput(f"{path} cannot be read: {error}") from None
+    if not isinstance(keys, dict):
+        raise BadInput(f"{path} holds no JSON object")
+    return keys
