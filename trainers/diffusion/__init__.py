@@ -1,0 +1,1 @@
+"""The diffusion kind of policy: generators of images and video."""
