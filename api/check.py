@@ -4,13 +4,11 @@ from pathlib import Path
 from typing import Any
 
 from ..cluster.backends import backend_for
-from ..cluster.plan.report import memory_report
 from ..config.errors import BadInput
-from ..config.references import all_reward_names
 from ..config.schema import Config
-from ..models.checks import longest_sequence
-from ..protocol.run.directory import Facts, Run
+from ..protocol.run.directory import Run
 from ..rewards.row_check import RewardCheck
+from .kinds import login_kind
 from .login_node import checks, site, trials
 from .login_node.draft import draft_run
 from .login_node.preparation import Trial
@@ -51,30 +49,17 @@ def check(config: Config, play: bool = True) -> dict[str, Any]:
         "episodes": list(draft.prepared.episodes),
         "steps": config.trainer.steps,
         "lr": config.trainer.lr,
-        "max_new_tokens": None if config.algorithm.is_offline else config.rollout.max_new_tokens,
-        "evaluation": _evaluation(config, facts),
+        **login_kind(config).sampling_report(config, facts),
         "first_prompt": draft.prepared.first_prompt,
         "first_answers": answers,
         "longest_prompt": facts.longest_prompt,
         "parameters": facts.parameters,
         "backend": config.cluster.backend,
         "plan": plan.with_tensor_parallel(draft.verdict.plan.tensor_parallel).describe(),
-        **memory_report(draft.workload, draft.hardware, draft.verdict),
+        **draft.needs.report(draft.hardware, draft.verdict),
         "peak_disk_bytes": draft.peak_disk_bytes,
         "queue": queue,
         "warnings": warnings,
-    }
-
-
-def _evaluation(config: Config, facts: Facts) -> dict[str, Any] | None:
-    if config.algorithm.is_offline or not config.data.evaluates:
-        return None
-    own = config.evaluation
-    return {
-        "samples": own.samples_per_prompt,
-        "temperature": own.rollout.temperature,
-        "longest_sequence": longest_sequence(own, facts.of_split(config, "eval")),
-        "rewards": all_reward_names(own),
     }
 
 

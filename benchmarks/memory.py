@@ -85,9 +85,9 @@ def measure(name: str, root: Path) -> dict[str, int]:
     import torch
 
     from slurmrl.trainers.parallel import storage
-    from slurmrl.trainers.parallel.learner import Learner
     from slurmrl.trainers.state.writer import StateWriter
     from slurmrl.trainers.text.batching import Tree, TreeCompletion
+    from slurmrl.trainers.text.learner import TextLearner
 
     (plan, config), device = plan_of(name, root), torch.device("cuda:0")
     torch.cuda.set_device(device)
@@ -96,7 +96,7 @@ def measure(name: str, root: Path) -> dict[str, int]:
     torch.cuda.set_per_process_memory_fraction(min(1, allowed / torch.cuda.mem_get_info()[1]))
     meeting, rank = f"file://{root}/meet-{name}-{os.getppid()}", int(os.environ["RANK"])
     torch.distributed.init_process_group("nccl", meeting, None, ranks_of(name), rank)
-    learner = Learner(config, root / CASES[name][0], "bfloat16", device)
+    learner = TextLearner(config, root / CASES[name][0], "bfloat16", device)
     writer, random = StateWriter(device, 0, plan.offload_optimizer), np.random.default_rng(0)
 
     def tree(tokens: int) -> Tree:

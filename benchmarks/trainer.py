@@ -27,8 +27,8 @@ from slurmrl.cluster.plan.memory import Hardware, plans
 from slurmrl.config.schema import Config, Rollout, Trainer
 from slurmrl.runtime.device import gpu_bytes
 from slurmrl.trainers.metrics.flops import peak_flops
-from slurmrl.trainers.parallel.learner import Learner
 from slurmrl.trainers.text.batching import Tree, TreeCompletion, make_micro_batches
+from slurmrl.trainers.text.learner import TextLearner
 
 RANDOM = np.random.default_rng(0)
 LONG = (2, 8, 4096)
@@ -54,7 +54,7 @@ def make_trees(vocabulary: int, prompts: int, group: int, new_tokens: int) -> li
     ]
 
 
-def update(learner: Learner, trees: list[Tree]) -> dict[str, float]:
+def update(learner: TextLearner, trees: list[Tree]) -> dict[str, float]:
     started = time.monotonic()
     (batches,) = make_micro_batches(trees, 1, learner.token_budget, learner.packs)
     tokens = sum(len(each.token_ids) for tree in trees for each in tree.completions)
@@ -63,7 +63,7 @@ def update(learner: Learner, trees: list[Tree]) -> dict[str, float]:
     return vars(result) | {"seconds": time.monotonic() - started, "micro_batches": len(batches)}
 
 
-def measure(name: str, learner: Learner, trees: list[Tree], repeats: int = 3) -> None:
+def measure(name: str, learner: TextLearner, trees: list[Tree], repeats: int = 3) -> None:
     runs = [update(learner, trees) for _ in range(1 + repeats)][1:]
     times, last = sorted(run["seconds"] for run in runs), runs[-1]
     seconds, peak = median(times), peak_flops(learner.device) or float("nan")
@@ -78,7 +78,7 @@ def measure(name: str, learner: Learner, trees: list[Tree], repeats: int = 3) ->
     )
 
 
-def profile(learner: Learner, trees: list[Tree]) -> None:
+def profile(learner: TextLearner, trees: list[Tree]) -> None:
     with torch.profiler.profile(activities=torch.profiler.supported_activities()) as profiler:
         update(learner, trees)
     kernels = [e for e in profiler.key_averages() if e.device_type.name == "CUDA"]
@@ -86,7 +86,7 @@ def profile(learner: Learner, trees: list[Tree]) -> None:
         print(f"{kernel.device_time_total / 1e3:7.1f} ms {kernel.count:5} {kernel.key[:130]}")
 
 
-def start(name: str, model: Path) -> tuple[Learner, list[Tree]]:
+def start(name: str, model: Path) -> tuple[TextLearner, list[Tree]]:
     """The case's trainer, under the fastest memory plan for its lengths, and its batch."""
     _, (prompts, group, tokens), settings = CASES[name]
     started, on_gpu = time.monotonic(), torch.cuda.is_available()
@@ -97,7 +97,7 @@ def start(name: str, model: Path) -> tuple[Learner, list[Tree]]:
     config = Config(trainer=Trainer(**settings), rollout=Rollout(max_new_tokens=tokens))
     work = synthetic.workload(model, config, gpus=int(on_gpu))
     plan = plans(work, Hardware(gpu_bytes(device)))[0].trainer
-    learner = Learner(plan.applied_to(config), model, "bfloat16", device)
+    learner = TextLearner(plan.applied_to(config), model, "bfloat16", device)
     estimate = (plan.gpu_bytes - plan.parts.get("runtime", 0)) / 2**30
     print(f"{name} started in {time.monotonic() - started:.0f} s, with {plan.describe()}")
     print(f"Its tensors are planned to take {estimate:.1f} GiB, publishing included")

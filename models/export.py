@@ -51,11 +51,7 @@ def write_model(
 ) -> None:
     """Exports what a checkpoint has trained. With `merge` that is always a whole model, and with
     `quantized` it is one in the format of its source."""
-    if checkpoint and not merge and not quantized:
-        trained_weights(run.first_config()).export(run, checkpoint, folder)
-    else:
-        write_whole_model(run, checkpoint, folder, quantized)
-    add_training_settings(run, folder)
+    trained_weights(run.first_config()).export(run, checkpoint, folder, merge, quantized)
     write_card(run, checkpoint, folder)
 
 

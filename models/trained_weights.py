@@ -82,8 +82,13 @@ class TrainedWeights(Protocol):
     def initial(self, load: Callable[[], Any]) -> Iterator[_Tensors]:
         """Like `merged`, for the weights in which step 0 differs from the run's model."""
 
-    def export(self, run: Run, checkpoint: Path, folder: Path) -> None:
-        """Writes what a checkpoint has trained, in the format in which such weights are shared."""
+    def export(
+        self, run: Run, checkpoint: Path | None, folder: Path, merge: bool, quantized: bool
+    ) -> None:
+        """Writes what a checkpoint has trained, in the format in which such weights are shared.
+
+        `export.write_model` explains the arguments.
+        """
 
 
 def trained_weights(config: Config) -> TrainedWeights:
@@ -158,10 +163,14 @@ class AllWeights:
     def initial(self, load: Callable[[], Any]) -> Iterator[_Tensors]:
         return iter(())
 
-    def export(self, run: Run, checkpoint: Path, folder: Path) -> None:
+    def export(
+        self, run: Run, checkpoint: Path | None, folder: Path, merge: bool, quantized: bool
+    ) -> None:
         from .export import write_whole_model
+        from .export_settings import add_training_settings
 
-        write_whole_model(run, checkpoint, folder)
+        write_whole_model(run, checkpoint, folder, quantized)
+        add_training_settings(run, folder)
 
 
 class LoraAdapter:
@@ -245,7 +254,14 @@ class LoraAdapter:
 
         return merged(self.prepare(load())) if self._lora.path else iter(())
 
-    def export(self, run: Run, checkpoint: Path, folder: Path) -> None:
-        from .export import write_peft_adapter
+    def export(
+        self, run: Run, checkpoint: Path | None, folder: Path, merge: bool, quantized: bool
+    ) -> None:
+        from .export import write_peft_adapter, write_whole_model
+        from .export_settings import add_training_settings
 
-        write_peft_adapter(run, checkpoint, folder)
+        if checkpoint and not merge and not quantized:
+            write_peft_adapter(run, checkpoint, folder)
+        else:
+            write_whole_model(run, checkpoint, folder, quantized)
+        add_training_settings(run, folder)

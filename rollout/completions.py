@@ -8,7 +8,8 @@ from ..data.group import Group, Sample
 from ..rewards.batch import Batch
 from ..rewards.pool import Scores
 from .engines.base import Completion
-from .text import Answered, Problem, TextProducer
+from .scoring import Answered
+from .text import Problem, TextProducer
 
 
 class CompletionProducer(TextProducer[Any]):
@@ -20,10 +21,12 @@ class CompletionProducer(TextProducer[Any]):
         request = problem.request(problem, ids, seeds=seeds, pictures=pictures, max_tokens=most)
         self._engine.add(request)
 
-    def _generate(self) -> list[Answered[Completion]]:
+    def _generate(self) -> list[Answered[Problem, Completion]]:
         return [self._answered(*finished) for finished in self._engine.step()]
 
-    def _answered(self, problem: Problem, completions: list[Completion]) -> Answered[Completion]:
+    def _answered(
+        self, problem: Problem, completions: list[Completion]
+    ) -> Answered[Problem, Completion]:
         token_ids = [completion.token_ids for completion in completions]
         truncated = [ids[-1] not in self._stops for ids in token_ids]
         said = [ids[:-1] if ids[-1] in self._stops else ids for ids in token_ids]
@@ -34,7 +37,7 @@ class CompletionProducer(TextProducer[Any]):
         )
         return Answered(problem, completions, batch)
 
-    def _group(self, answered: Answered[Completion], scores: Scores) -> Group:
+    def _group(self, answered: Answered[Problem, Completion], scores: Scores) -> Group:
         samples = [
             Sample(
                 np.array(completion.token_ids),

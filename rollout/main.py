@@ -6,17 +6,17 @@ The slow imports are made inside functions, because the node's agent waits for t
 import gc
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ..config.schema import Config
 from ..protocol.run.directory import Run
 from ..runtime.process import Process, serve
 from . import spanning
 from .engines.table import assist_engine, import_engine, start_engine
+from .kinds import worker_kind
 
 if TYPE_CHECKING:
-    from .engines.base import TokenGenerator
-    from .text import TextProducer
+    from .engines.base import Engine
 
 
 def main(process: Process) -> None:
@@ -52,15 +52,11 @@ def main(process: Process) -> None:
 
 
 def make_producer(
-    config: Config, run: Run, data: Path, engine: "TokenGenerator", evaluated: str = "eval"
-) -> "TextProducer":
-    """Picks the `Producer` that the config asks for. `data` is the folder of prepared rows, and
+    config: Config, run: Run, data: Path, engine: "Engine", evaluated: str = "eval"
+) -> Any:
+    """Makes the `Producer` that the config asks for. `data` is the folder of prepared rows, and
     `evaluated` the split of them that an evaluation's tickets stand for."""
-    from .completions import CompletionProducer
-    from .episodes.producer import EpisodeProducer
-
-    kind = EpisodeProducer if config.environments else CompletionProducer
-    return kind(config, run, data, engine, evaluated)
+    return worker_kind(config).producer(config)(config, run, data, engine, evaluated)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """The worker's side of a kind of policy: turning blocks of tickets into outcomes.
 
 The worker's loop knows nothing of prompts, tokens or rewards. To add a kind, implement `Producer`
-and choose it in `main.make_producer`.
+and list it in `kinds.py`.
 """
 
 from typing import Protocol

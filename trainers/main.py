@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import psutil
 
@@ -19,7 +19,25 @@ from ..runtime.device import gpu_bytes, select_device
 from ..runtime.process import Process, serve
 from .state.checking import check_ahead, wait_while_moving
 
+if TYPE_CHECKING:
+    from .kind import PolicyKind
+    from .parallel.learner import Learner
+
+    _Kind = tuple[type[Learner], type[PolicyKind], type[PolicyKind]]
+
 log = logging.getLogger("slurmrl")
+
+
+def _text() -> "_Kind":
+    from .text.learner import TextLearner
+    from .text.rollouts import TextRollouts
+    from .text.rows import TextRows
+
+    return TextLearner, TextRows, TextRollouts
+
+
+_KINDS = {"text": _text}
+"""By `model.kind`, what imports its learner, and its `PolicyKind`s for rows and for rollouts."""
 
 
 def main(process: Process) -> None:
@@ -34,22 +52,21 @@ def main(process: Process) -> None:
         from transformers.utils.logging import disable_progress_bar
 
         from .loop import Training
-        from .parallel.learner import Learner
         from .parallel.ranks import RankGroup, connect, make_write_queue
         from .sources.rollouts import RolloutSource
         from .sources.rows import RowSource
         from .state.writer import StateWriter
-        from .text.rollouts import TextRollouts
-        from .text.rows import TextRows
+
+        make_learner, of_rows, of_rollouts = _KINDS[process.config.model.kind]()
 
     gc.set_threshold(700)  # Python's default again, since a cycle here may hold tensors
     disable_progress_bar()
     plan = process.assignment.memory
     assert plan.trainer is not None
     config = plan.trainer.applied_to(process.config)
-    seams: tuple[Any, Any] = RolloutSource, TextRollouts
+    seams: tuple[Any, Any] = RolloutSource, of_rollouts
     if config.algorithm.is_offline:
-        seams = RowSource, TextRows
+        seams = RowSource, of_rows
         # Rows were not sampled, so their log-probs are the model's plain ones.
         config = config.with_values({"rollout.temperature": 1.0})
     process.config = config
@@ -65,7 +82,7 @@ def main(process: Process) -> None:
         for part in inputs:  # a job may wait for days, and cleaners do not
             part.require()
     dtype, tick = run.facts.stored_dtype, process.report
-    learner = Learner(config, run.model, dtype, device, tick, resumes=resumes, warms_up=False)
+    learner = make_learner(config, run.model, dtype, device, tick, resumes=resumes, warms_up=False)
     process.log_stage("building the model")
     offloads, patience = plan.trainer.offload_optimizer, config.cluster.start_timeout_seconds
     queues = make_write_queue(), make_write_queue()
@@ -78,8 +95,7 @@ def main(process: Process) -> None:
         training = Training(process, ranks, *seams)
         training.start()
         process.log_stage("publishing")
-        layout = "packed" if learner.packs else "padded"
-        log.info("micro-batches are %s, of up to %d tokens", layout, learner.token_budget)
+        log.info("micro-batches are %s", learner.describe())
         process.report(result=training.run())
         ranks.dismiss()
     else:

@@ -4,16 +4,12 @@ import os
 
 from ...cluster.backends import backend_for
 from ...cluster.containers.runtimes import check_container
-from ...cluster.stages import check_can_wait
 from ...config import references
 from ...config.errors import BadInput
 from ...config.schema import Config
-from ...data.preparation.prepare import check_first_rows
 from ...models.files import check_model_path
 from ...protocol.run.directory import Run
-from ...protocol.run.stages import ParentWeights
-from ...rewards.row_check import RewardCheck
-from .initial_adapter import check_local_adapter, with_base_model
+from ..kinds import login_kind
 
 
 def check_run_dir(run: Run) -> None:
@@ -39,24 +35,9 @@ def check_files(config: Config) -> None:
     """Check that all of a new run's files are there, and read the first rows of its data."""
     if container := backend_for(config).container(config):
         check_container(container)
-    config = with_base_model(config, asks_hub=False)
-    check_model_path(config.model.path)
-    if parent := ParentWeights.named_by(config.model.path):
-        _check_parent(config, parent)
-        config = config.with_values({"model.path": str(parent.run.model)})
-    check_local_adapter(config)
+    config = (kind := login_kind(config)).check_model(config)
     check_function_files(config)
-    check_first_rows(config, RewardCheck)
-
-
-def _check_parent(config: Config, parent: ParentWeights) -> None:
-    if parent.run.first_config().algorithm.name == "reward_model":
-        raise BadInput(
-            f"model.path: {parent.run.root} trains a reward model, which cannot write text. "
-            "To train it further, use `dispatch_job fork`."
-        )
-    if not parent.are_saved():
-        check_can_wait(config, parent)
+    kind.check_first_rows(config)
 
 
 def check_function_files(config: Config, with_transforms: bool = True) -> None:

@@ -7,10 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from ...cluster.hardware import expected_hardware
-from ...cluster.plan.disk import least_disk_bytes, peak_disk_bytes
+from ...cluster.needs import job_needs
 from ...cluster.plan.placement import Plan
-from ...cluster.plan.verdict import judge
-from ...cluster.plan.workload import Workload
 from ...config.errors import BadInput
 from ...config.schema import Config
 from ...data.store import Summary
@@ -29,11 +27,11 @@ class Draft:
         """For a stage, the weights that it begins with."""
         self.prepared, self.summary = prepared, Summary.read(prepared.rows)
         self.config = count_steps(prepared.config, prepared.facts)
-        self.workload = Workload.read(self.config, prepared.facts, plan, prepared.model)
+        self.needs = job_needs(self.config, prepared.facts, plan, prepared.model)
         self.hardware = expected_hardware(self.config, plan)
-        self.verdict = judge(self.workload, self.hardware)
-        self._data_bytes = sum(path.stat().st_size for path in prepared.rows.iterdir())
-        self.peak_disk_bytes = peak_disk_bytes(self.workload, self._data_bytes)
+        self.verdict = self.needs.judge(self.hardware)
+        data_bytes = sum(path.stat().st_size for path in prepared.rows.iterdir())
+        self._least_disk_bytes, self.peak_disk_bytes = self.needs.disk_bytes(data_bytes)
 
     def check_disk(self, run_dir: Path) -> list[str]:
         """Refuse a run that is sure to fill the disk. Returns a warning for one that may."""
@@ -42,7 +40,7 @@ class Draft:
         if not total:  # some FUSE filesystems report no size
             return []
         room, peak = f"and {folder} has {free / 1e9:,.1f} GB free", self.peak_disk_bytes
-        if (least := least_disk_bytes(self.workload, self._data_bytes)) > free:
+        if (least := self._least_disk_bytes) > free:
             raise BadInput(
                 f"the run needs at least {least / 1e9:,.1f} GB, {room}. Choose another run_dir, or "
                 "keep fewer checkpoints (checkpoint.keep, checkpoint.keep_every_steps)."

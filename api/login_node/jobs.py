@@ -8,9 +8,8 @@ from fractions import Fraction
 
 from ...cluster.backends import backend_for
 from ...cluster.hardware import expected_hardware
+from ...cluster.needs import job_needs
 from ...cluster.plan.placement import Plan
-from ...cluster.plan.verdict import judge
-from ...cluster.plan.workload import Workload
 from ...cluster.stages import check_can_wait
 from ...cluster.state import dequeue
 from ...config.errors import BadInput
@@ -86,9 +85,9 @@ def plan_memory(run: Run, job: Submission, plan: Plan) -> None:
     """Record the memory plan of a later job that is frozen, or refuse it if none fits."""
     if ParentWeights.awaited_by(run):
         return  # its nodes plan once they have the weights
-    work = Workload.read(run.with_frozen_code(job), run.facts, plan, run.model)
+    needs = job_needs(run.with_frozen_code(job), run.facts, plan, run.model)
     hardware = expected_hardware(job.config, plan)
-    if memory := judge(work, hardware, job.shortages(), is_new_run=False).enforce():
+    if memory := needs.judge(hardware, job.shortages(), is_new_run=False).enforce():
         job.record_memory_plan(memory)
 
 

@@ -101,7 +101,7 @@ class _SetRehearsal:
     def _play(self, calls_tools: bool) -> tuple[EpisodeResult, Packet]:
         """Plays one episode, and notes how it failed. Raises TimeoutError if it is too slow."""
         row, self._last, plain_turns = self._row, "before the first reply", 0
-        problem = Problem(Block(0, "train", 0, 1, 0), 0, 0, row, [], [], [0], 1.0, 0)
+        problem = Problem(Block(0, "train", 0, 1, 0), 0, 0, row, [], [0], [], 1.0, 0)
         episode = Episode(self._prompter, problem, 0, dict(row.pictures))
         process = self._host.start(
             {"row": row_for_user(row, row.pictures, 0), "seed": 0, "is_trial": True}

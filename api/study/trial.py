@@ -27,9 +27,9 @@ from ...rollout.foreground.main_thread import MainThread
 from ...rollout.foreground.producer import ForegroundProducer, TurnWatcher, WatchedEngine
 from ...rollout.foreground.served import ModelClient, ModelUrl, ServedEngine
 from ...runtime.device import compute_dtype, select_device
+from ..kinds.text import row_as_text
 from ..login_node import checks, log, warn
 from ..login_node.initial_adapter import with_base_model
-from ..login_node.preparation import row_as_text
 
 __all__ = ["ModelUrl", "TrialWatcher", "try_config"]
 Record = dict[str, Any]

@@ -107,11 +107,11 @@ def train_head(folder: Path, config: Config, engine: Engine, steps: int) -> None
     from slurmrl.rollout.usage import Usage
     from slurmrl.rollout.weights.delta_follower import DeltaFollower
     from slurmrl.trainers.parallel import storage
-    from slurmrl.trainers.parallel.learner import Learner
     from slurmrl.trainers.state.writer import StateWriter
     from slurmrl.trainers.text.batching import Tree, TreeCompletion, make_micro_batches
+    from slurmrl.trainers.text.learner import TextLearner
 
-    learner = Learner(config, folder / "model", "bfloat16", DEVICE)
+    learner = TextLearner(config, folder / "model", "bfloat16", DEVICE)
     publisher = Publisher(folder / "weights")
     publisher.writer = StateWriter(DEVICE, 0, spares_gpu=True)
     process = SimpleNamespace(

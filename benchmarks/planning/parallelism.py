@@ -49,15 +49,15 @@ def measure(model: Path, tokens: int, degrees: Degrees, is_long: bool, meeting: 
     import numpy as np
     import torch
 
-    from slurmrl.trainers.parallel.learner import Learner
     from slurmrl.trainers.text.batching import Tree, TreeCompletion
+    from slurmrl.trainers.text.learner import TextLearner
 
     on_gpu, rank = torch.cuda.is_available(), int(os.environ["RANK"])
     backend, device = ("nccl", "cuda:0") if on_gpu else ("gloo", "cpu")
     torch.distributed.init_process_group(backend, meeting, None, ranks_of(degrees), rank)
     config = plan_of(model, tokens, degrees, is_long)[1]
     config = config.with_values({"trainer.dtype": "bfloat16"})
-    learner = Learner(config, model, "bfloat16", torch.device(device))
+    learner = TextLearner(config, model, "bfloat16", torch.device(device))
 
     random = np.random.default_rng(rank // degrees.row)
     ids = random.integers(learner.model.config.vocab_size, size=tokens + 1)

@@ -18,6 +18,8 @@ class Model:
     """A folder in Hugging Face format, or a name on the hub. The weights must be safetensors.
     It may be [a LoRA adapter](lora.md#beginning-from-an-adapter), or
     [another run](stages.md#stages) as `RUN` or `RUN@STEP`, even one that is unfinished."""
+    kind: Literal["text"] = "text"
+    """The kind of policy. Default: from the files of `model.path`."""
     images: bool | None = None
     """Whether the run may show images. If not, [no GPU holds the vision
     tower](training.md#towers-and-other-parts-that-do-not-train). Default: if the data has images,

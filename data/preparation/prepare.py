@@ -1,15 +1,11 @@
 """Checking, tokenizing and storing every row, once, on the login node."""
 
-import os
-from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, field, replace
-from itertools import chain, islice
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from ...config.errors import BadInput
-from ...config.limits import COLUMNS
 from ...config.schema import Config
 from ...models import files as model_files
 from ...models.checks import (
@@ -29,34 +25,18 @@ from .. import sequences
 from ..conversations import Conversations
 from ..prompts import Encoder
 from ..sets import DataSet
-from ..store import Row, Rows, Summary, Writer
-from .earlier import EarlierData, FrozenSet
-from .left_out import check_selections
+from ..store import Row
+from .earlier import EarlierData
 from .lengths import Lengths
 from .own_rows import EnvironmentHooks, sets_by_key
-from .pass_rates import filter_by_pass_rate, read_pass_rates
 from .prompt_check import PromptCheck
-from .splits import HELD_OUT, StoredSet, divide, identity
+from .splits import StoredSet, identity
+from .storing import Preparation, RowCheck, check_first_of
 
 if TYPE_CHECKING:  # numpy would slow every --dry-run
     from ...models.vision import Vision
 
 _BATCH_ROWS, _BATCH_CHARACTERS = 512, 1 << 20
-_FIRST_ROWS = 200
-_MOST_CURVES = 64
-
-
-class RowCheck(Protocol):
-    """What the caller requires of the rows, such as that its rewards can score them."""
-
-    def check(self, row: Row, where: str, why_no_answer: Callable[[Row], str]) -> None:
-        """Raise BadInput if the row, which `where` locates, cannot be used."""
-
-    def check_all_used(self) -> None:
-        """After the last row, raise BadInput if the config names a source that no row has."""
-
-    def warnings(self) -> list[str]:
-        """Return what is doubtful about the rows so far."""
 
 
 def check_first_rows(config: Config, make_check: Callable[[Config], RowCheck]) -> None:
@@ -65,16 +45,9 @@ def check_first_rows(config: Config, make_check: Callable[[Config], RowCheck]) -
     # Without the hub, we cannot tell whether the model takes images, so they are not checked.
     takes_images = may_show_images(config, model) if model.is_absolute() else None
     sets = sets_by_key(config, bool(takes_images))
-    check_selections([*sets.values()])
-    for key, data_set in sets.items():
-        if data_set.source.pass_rates:
-            next(read_pass_rates(data_set), None)
-        if not os.path.isabs(data_set.source.path):
-            continue
+    for data_set in sets.values():
         data_set.skips_images = takes_images is None
-        first_rows = islice(_checked(key, data_set, row_check), _FIRST_ROWS)
-        if not data_set.transform and not sum(1 for _ in first_rows):
-            raise BadInput(f"{data_set.key}: {data_set.source.path} has no rows")
+    check_first_of(sets, row_check)
 
 
 def prepare(
@@ -152,32 +125,10 @@ def prepare_rows(
     if is_offline:
         cuts, budget = config.data.overlong == "cut", next(iter(budgets.values()))
         conversations = Conversations(encoder, tokenizer, stops, method, budget[0], cuts)
-    writer = Writer(target)
-    preparation = _Preparation(config, encoder, vision, conversations, writer, row_check, hooks)
-    kept = earlier.kept if earlier else {}
-    read = [each for key, each in sets.items() if key not in kept]
-    warnings = check_selections([each for each in read if each.split == "eval" or not of_run])
-    for key, frozen in kept.items():  # their rows keep their numbers, and new rows get others
-        split = sets[key].split
-        preparation.rows_read[split] = max(preparation.rows_read[split], frozen.next_number())
-    with writer.file:
-        parts = [
-            preparation.copy(key, data_set, kept[key])
-            if key in kept
-            else preparation.add(key, data_set, budgets[key], most_rows)
-            for key, data_set in sets.items()
-        ]
-    if not most_rows:  # or the other rows may have what these lack
-        preparation.check_media_keys()
-        if not of_run:
-            row_check.check_all_used()
-    divide(config, parts, Rows(of_run, "eval") if of_run else None, earlier)
-    if earlier and config.data.eval_fraction and not any(part.held_out for part in parts):
-        warnings.append("no row is held out any more, since the run may have trained on them all")
-    for part in () if of_run else parts:  # after `divide`, so that the same rows are held out
-        if part.data_set.source.pass_rates and not part.kept_id:
-            filter_by_pass_rate(part)
-    rows = _write_splits(parts, preparation, target, warnings)
+    preparation = _Tokenizing(
+        config, target, row_check, hooks, encoder, vision, conversations, budgets
+    )
+    parts, rows = preparation.store_all(sets, of_run, earlier, most_rows)
     longest = {part.set_key: max(part.lengths) for part in parts}
     if lengths:
         config = lengths.settle(max(longest.values()), longest)
@@ -219,40 +170,26 @@ def _token_limit(config: Config, key: str, context: int | None) -> tuple[int | N
 
 
 @dataclass
-class _Preparation:
-    """Tokenizes and stores the rows of one data set after another, and tallies what it saw."""
+class _Tokenizing(Preparation):
+    """Renders and tokenizes each row, and fits it to the model's context."""
 
-    config: Config
     encoder: Encoder
     vision: "Vision | None"
     conversations: Conversations | None
     """For an offline method, what tokenizes replies with their prompts. Otherwise it is None."""
-    writer: Writer
-    row_check: RowCheck
-    hooks: EnvironmentHooks | None
+    budgets: dict[str, tuple[int | None, str]]
+    """What `_token_limit` gave for each data set."""
     limit: int | None = None
     why: str = ""
-    """With `limit`, what `_token_limit` gave for the data set that is being added."""
-    has_images: bool = False
-    columns: dict[str, None] = field(default_factory=dict)
-    rows_read: Counter[str] = field(default_factory=Counter)
-    sources: set[str] = field(default_factory=set)
-    warnings: list[str] = field(default_factory=list)
+    """With `limit`, the budget of the data set that is being added."""
 
-    def add(
-        self, key: str, data_set: DataSet, budget: tuple[int | None, str], most_rows: int | None
-    ) -> StoredSet:
-        """Read, check and store one data set. Rows are tokenized in batches, which is faster."""
+    def add(self, key: str, data_set: DataSet, most_rows: int | None) -> StoredSet:
+        """Rows are tokenized in batches, which is faster."""
         part, batch, size = StoredSet(data_set, key, len(self.writer)), [], 0
-        view, (self.limit, self.why) = self.config.for_set(key), budget
+        view, (self.limit, self.why) = self.config.for_set(key), self.budgets[key]
         data_set.sample_video = self.vision.sample if self.vision else None
         prompt_check = PromptCheck(view, data_set, self.encoder)
-        for where, row in _checked(key, data_set, self.row_check, self.hooks):
-            self.rows_read[data_set.split] += 1
-            if row is None:
-                part.counts["filtered"] += 1
-                continue
-            row.number = self.rows_read[data_set.split] - 1
+        for where, row in self.read(part):
             if view.environment.is_on:  # it offers the tools itself, and has the column
                 row.template_args.pop("tools", None)
             prompt_check.add(where, row)
@@ -275,34 +212,9 @@ class _Preparation:
             if len(part.prompts) == most_rows:
                 break
         self.store(part, batch)
-        if not part.lengths:
-            lost = "".join(f"; {n:,} were {what}" for what, n in part.counts.items() if n)
-            raise BadInput(f"{data_set.key}: {part.origin} has no rows{lost}")
+        part.require_rows()
         self.warnings += prompt_check.conclude()
         return part
-
-    def copy(self, key: str, data_set: DataSet, frozen: FrozenSet) -> StoredSet:
-        """Store a data set that the run has prepared before."""
-        part = StoredSet(data_set, key, len(self.writer), kept_id=frozen.report["id"])
-        for row, is_held_out in frozen.rows(with_pictures=True):
-            row.data_set, row.set_key = data_set.name, key
-            where = f"row {row.number} of {data_set.name}"
-            self.row_check.check(row, where, lambda _: "it has no answer")
-            if is_held_out:
-                part.held_out.add(len(self.writer))
-            part.add(
-                identity(row), max(map(sequences.length, row.sequences), default=len(row.token_ids))
-            )
-            self.write(where, row)
-        part.counts.update({what: frozen.report[what] for what in ("filtered", "dropped", "cut")})
-        return part
-
-    def check_media_keys(self) -> None:
-        data = self.config.data
-        if data.image_key and not self.has_images:
-            raise BadInput(f"data.image_key: no row has an image in {data.image_key!r}")
-        if data.video_key and not self.has_images:
-            raise BadInput(f"data.video_key: no row has a video in {data.video_key!r}")
 
     def encoder_of(self, row: Row) -> Encoder:
         return self.encoder.with_defaults(row.system, row.template_args)
@@ -359,15 +271,6 @@ class _Preparation:
         row.answer, row.columns, row.template_args = None, {}, {}  # the tokens have it all
         self.write(where, row)
 
-    def write(self, where: str, row: Row) -> None:
-        self.columns |= dict.fromkeys(row.columns)
-        if len(self.columns) > COLUMNS:
-            raise BadInput(f"{where}: the rows have more than {COLUMNS:,} different columns")
-        if row.columns.get("data_source") and len(self.sources) <= _MOST_CURVES:
-            self.sources.add(row.data_source)
-        self.has_images |= bool(row.pictures)
-        self.writer.add(row)
-
     def cut(self, where: str, row: Row, ids: list[int] | None, limit: int) -> tuple[Any, list[int]]:
         """Return the shortened prompt and its tokens, or raise BadInput if it may or can not be
         cut."""
@@ -380,55 +283,3 @@ class _Preparation:
             advice = "A prompt with images cannot be cut." if row.pictures else advice
         count = f"{len(ids)} " if ids else ""
         raise BadInput(f"{where}: the prompt's {count}tokens {self.why}. {advice}")
-
-
-def _checked(
-    key: str, data_set: DataSet, row_check: RowCheck, hooks: EnvironmentHooks | None = None
-) -> Iterator[tuple[str, Row | None]]:
-    for where, row in data_set.rows():
-        if row is not None:
-            row.set_key = key
-            row_check.check(row, where, data_set.why_no_answer)
-            try:
-                if hooks:
-                    hooks.check(row)
-            except BadInput as error:
-                raise BadInput(f"{where}: {error}") from None
-        yield where, row
-
-
-def _write_splits(
-    parts: list[StoredSet], preparation: _Preparation, target: Path, warnings: list[str]
-) -> dict[str, int]:
-    """Write the splits' indexes and the summary, and return the number of rows in each split."""
-    train = [part for part in parts if part.data_set.split == "train"]
-    evals = parts[len(train) :]
-    sets = [(part.data_set.name, part.rows) for part in evals]
-    if held_out := sum(len(part.held_out) for part in train):
-        sets.append((HELD_OUT, held_out))
-    preparation.writer.write_split("train", chain(*(part.places() for part in train)))
-    held = [*(part.places() for part in evals), *(sorted(part.held_out) for part in train)]
-    preparation.writer.write_split("eval", chain(*held))
-    rows = {"train": sum(part.rows for part in train), "eval": sum(count for _, count in sets)}
-    notes = {
-        "dropped": "are dropped as too long",
-        "cut": "are cut as too long",
-        "unlike": "are not in the plain chat template, which the reward_model reward will use",
-        "leaked": "are also evaluated on, and so are left out of training",
-        "unrated": "are not in its file of pass rates, and so are left out of training",
-        "shared": "are both trained and evaluated on",
-    }
-    counted = [
-        f"{part.counts[what]:,} prompts of {part.origin} {note}"
-        for part in parts
-        for what, note in notes.items()
-        if part.counts[what]
-    ]
-    Summary(
-        list(preparation.columns),
-        sets,
-        sorted(preparation.sources) if 1 < len(preparation.sources) <= _MOST_CURVES else [],
-        [part.report() for part in parts],
-        warnings + counted + preparation.warnings + preparation.row_check.warnings(),
-    ).write(target)
-    return {split: count for split, count in rows.items() if count}

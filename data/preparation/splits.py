@@ -78,6 +78,11 @@ class StoredSet:
         self.wholes.append(hashes[1])
         self.lengths[length] += 1
 
+    def require_rows(self) -> None:
+        if not self.lengths:
+            lost = "".join(f"; {n:,} were {what}" for what, n in self.counts.items() if n)
+            raise BadInput(f"{self.data_set.key}: {self.origin} has no rows{lost}")
+
     def hold_out(self, fraction: float, among: Sequence[int] = ()) -> None:
         """Hold out the rows with the lowest prompt hashes, so that copies of a prompt stay together
         and no seed changes the choice.

@@ -120,7 +120,7 @@ def export(run: Run, attempt: Attempt, fill: Callable[[Path], Shards | None]) ->
         files.remove(staging)
     files.sync_folder(run.root)
     needed = (path for path in listing if path.name not in (CARD, STAGES))
-    inventory.record({run.export / path.name: listing[path] for path in needed})
+    inventory.record({run.export / path.relative_to(staging): listing[path] for path in needed})
     inventory.require()
     for leftover in run.root.glob(".export-*"):
         files.remove(leftover)

@@ -96,7 +96,23 @@ Finished = list[tuple[Any, list[Completion]]]
 """The key of each finished request, with its completions."""
 
 
-class TokenGenerator(Protocol):
+class RequestQueue(Protocol):
+    """What the generating half of an engine has for every kind of policy."""
+
+    def has_room(self) -> bool:
+        """Whether another request would start soon."""
+
+    def is_busy(self) -> bool:
+        """Whether there is anything to generate."""
+
+    def take_usage(self) -> dict[str, float]:
+        """What it has counted since the last call, such as drafted and accepted tokens."""
+
+    def abort(self) -> None:
+        """Forgets every request."""
+
+
+class TokenGenerator(RequestQueue, Protocol):
     """The half of an engine that turns prompts into completions."""
 
     def add(self, request: Request) -> None: ...
@@ -104,20 +120,8 @@ class TokenGenerator(Protocol):
     def step(self) -> Finished:
         """Generates about one token of each running sequence. Call it only while `is_busy`."""
 
-    def has_room(self) -> bool:
-        """Whether another request would start soon."""
-
-    def is_busy(self) -> bool:
-        """Whether there is a token to generate."""
-
-    def take_usage(self) -> dict[str, float]:
-        """What it has counted since the last call, such as drafted and accepted tokens."""
-
     def cancel(self, key: Any) -> None:
         """Forgets one request."""
-
-    def abort(self) -> None:
-        """Forgets every request."""
 
 
 class WeightHolder(Protocol):
@@ -140,5 +144,5 @@ class WeightHolder(Protocol):
     def wake(self) -> None: ...
 
 
-class Engine(TokenGenerator, WeightHolder, Protocol):
-    """Both halves."""
+class Engine(RequestQueue, WeightHolder, Protocol):
+    """Both halves, as the worker's loop sees them. Only the kind's producer makes requests."""

@@ -19,6 +19,7 @@ import psutil
 from ...config.errors import Fatal
 from ...config.schema import Config
 from ...runtime.device import compute_dtype, gpu_bytes, require_gpus, select_device
+from ..kinds import worker_kind
 
 if TYPE_CHECKING:
     from ...protocol.exchange.meetings import WorkerNode
@@ -63,7 +64,8 @@ class EngineSpec:
 def engine_spec(config: Config, on_gpu: bool) -> EngineSpec:
     """The engine that the config's workers use."""
     if config.rollout.engine == "auto":
-        return ENGINES["vllm" if on_gpu else "transformers"]
+        kind = worker_kind(config)
+        return ENGINES[kind.engine_on_gpu if on_gpu else kind.engine_on_cpu]
     return ENGINES[config.rollout.engine]
 
 

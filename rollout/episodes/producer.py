@@ -14,7 +14,8 @@ from ...protocol.run.directory import Run
 from ...rewards.pool import Scores
 from ..completions import CompletionProducer
 from ..engines.base import TokenGenerator
-from ..text import Answered, Problem
+from ..scoring import Answered
+from ..text import Problem
 from .episode import Episode, EpisodeResult
 from .samples import make_group, reward_batch
 from .transcript import Prompter
@@ -78,8 +79,8 @@ class EpisodeProducer(CompletionProducer):
             episode = Episode(self._prompters[kind], problem, index, pictures)
             self._queues[self._hosts[key]].waiting.append((episode, row))
 
-    def _generate(self) -> list[Answered[Any]]:
-        finished: list[Answered[Any]] = []
+    def _generate(self) -> list[Answered[Problem, Any]]:
+        finished: list[Answered[Problem, Any]] = []
         for queue in self._queues.values():
             self._start_episodes(queue)
         active = [queue for queue in self._queues.values() if queue.running]
@@ -100,7 +101,7 @@ class EpisodeProducer(CompletionProducer):
                 process.answer(self._running[process].answer(call, completions[0]))
         return finished
 
-    def _group(self, answered: Answered[Any], scores: Scores) -> Group:
+    def _group(self, answered: Answered[Problem, Any], scores: Scores) -> Group:
         if (key := answered.problem.row.set_key) not in self._hosts:
             return super()._group(answered, scores)
         config = self._config_for(answered.problem.block)
@@ -122,7 +123,9 @@ class EpisodeProducer(CompletionProducer):
         else:
             self._engine.add(request)
 
-    def _end(self, process: EpisodeProcess, end: dict[str, Any]) -> Answered[EpisodeResult] | None:
+    def _end(
+        self, process: EpisodeProcess, end: dict[str, Any]
+    ) -> Answered[Problem, EpisodeResult] | None:
         """Records an episode's result. Returns all of its problem's, if it was the last."""
         episode = self._running.pop(process)
         for call in episode.unanswered_calls:

@@ -12,9 +12,9 @@ from slurmrl.config.schema import Config, Rollout, Trainer
 from slurmrl.models.loading import load_model
 from slurmrl.trainers.algorithms.objective import make_objective
 from slurmrl.trainers.algorithms.updates import Update
-from slurmrl.trainers.parallel.learner import Learner
 from slurmrl.trainers.text.batching import Tree, TreeCompletion, make_micro_batches
 from slurmrl.trainers.text.layers import attention
+from slurmrl.trainers.text.learner import TextLearner
 from slurmrl.trainers.text.networks import Frozen, Trained
 from slurmrl.trainers.text.packing import pack
 from slurmrl.trainers.text.policy import Policy
@@ -44,7 +44,7 @@ class Solo:
             torch.manual_seed(0)
             self.networks = Trained(config, model, "float32", {}, device)
             reference = Frozen(config, model, "float32", device)
-        self.learner = learner = Learner.__new__(Learner)
+        self.learner = learner = TextLearner.__new__(TextLearner)
         learner.config, learner.device, learner.tick = config, device, lambda: None
         learner.engine = learner.networks = self.networks
         learner.objective, learner._reference = make_objective(config), reference

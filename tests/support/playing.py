@@ -165,7 +165,7 @@ def play_at_once(config, model, tokenizer, reply="ok"):
     Returns its problem and its result."""
     facts = SimpleNamespace(stop_token_ids=[2], context_length=None)
     prompter = Prompter(config, SimpleNamespace(model=model, facts=facts), tokenizer)
-    problem = Problem(Block(0, "train", 0, 1, 0), 0, 0, Row("go"), [], [], [0], 1.0, 0)
+    problem = Problem(Block(0, "train", 0, 1, 0), 0, 0, Row("go"), [], [0], [], 1.0, 0)
     episode, (ours, theirs) = Episode(prompter, problem, 0, {}), socket.socketpair()
     ids = [*tokenizer.encode(reply, add_special_tokens=False), 2]
 

@@ -1,29 +1,21 @@
 """One rank's model and optimizer under DeepSpeed. All ranks call each method together."""
 
 import traceback
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
-from ...config.buffers import USUAL_TOKENS
 from ...config.schema import Config
 from ...models.families.mtp import is_of_head
-from ...models.lora.layers import as_reference
 from ...models.tensors.float32 import float32_copies
-from ...models.trained_weights import CRITIC, trained_weights
+from ...models.trained_weights import CRITIC
 from ...runtime.device import compute_dtype
-from ..algorithms.objective import make_objective
-from ..algorithms.tokens import Tokens
-from ..metrics.flops import Flops
 from ..metrics.sums import LossSums, UpdateResult
-from ..text.agreement import confirm
-from ..text.batching import MicroBatch, filler, split_rows, without_replay
-from ..text.networks import Frozen, Teachers, Trained
 from . import zero
 from .clipping import leave_out_of_norm
 from .cuts import has_replicas
@@ -31,6 +23,8 @@ from .groups import ALONE
 from .mesh import Mesh
 from .optimizer import make_adamw
 
+MicroBatch = list[Any]
+"""What a rank runs in one pass."""
 _ALIGNED = 8  # elements of bfloat16, which make 16 bytes
 
 
@@ -54,8 +48,27 @@ class _Progress:
         return share
 
 
-class Learner:
-    """The networks, the loss and the optimizer. `tick` shows the agent that the rank is moving."""
+class Networks(torch.nn.Module, ABC):
+    """All that a learner trains, as one module whose forward pass is the kind's own."""
+
+    @abstractmethod
+    def named(self) -> dict[str, torch.Tensor]:
+        """Return the parameters that train, under the names that a checkpoint gives them."""
+
+    @abstractmethod
+    def in_backward_order(self) -> list[torch.Tensor]:
+        """List the same, about as the backward pass reaches them."""
+
+    def lr_scale(self, name: str) -> float:
+        return 1.0
+
+
+class Learner(ABC):
+    """The optimizer and its updates. A kind of policy adds the networks and the loss, and only it
+    looks into a micro-batch. `tick` shows the agent that the rank is moving."""
+
+    model: Any
+    """The network whose weights are published."""
 
     def __init__(
         self,
@@ -77,18 +90,7 @@ class Learner:
         zero.start_deepspeed()
         self.mesh: Mesh = zero.ZeroMesh(config.trainer.degrees)
         groups = self.mesh.groups
-        self.networks = Trained(config, model, dtype, settings, device, resumes, groups)
-        self.model, self.packs = self.networks.main.model, self.networks.main.packs
-        self.tree_costs = self.networks.main.tree_costs
-        self.objective, self.flops = make_objective(config), Flops(self.model)
-        needs_copy = trained_weights(config).needs_reference_copy
-        self._reference = Frozen(config, model, dtype, device, groups) if needs_copy else None
-        if self._reference and (embedder := self.networks.main.embedder):
-            embedder.share_with(self._reference.policy.embedder)
-        vocabulary = self.model.config.get_text_config().vocab_size
-        is_taught = config.distill.teachers and not config.distill.nodes
-        self._teachers = Teachers(config, dtype, device, vocabulary, groups) if is_taught else None
-        self.token_budget = (config.trainer.micro_batch_tokens or USUAL_TOKENS) * groups.row.size
+        self.networks = self._build(model, dtype, settings, resumes)
         adamw = partial(make_adamw, config.trainer.weight_decay, device, zero.offloads(settings))
         self.optimizer = (make_optimizer or adamw)(self._parameter_groups())
         self.engine = zero.make_engine(self.networks.train(), self.optimizer, settings)
@@ -107,19 +109,42 @@ class Learner:
         if warms_up:
             self.warm_up()
 
+    @abstractmethod
+    def _build(self, folder: Path, dtype: str, settings: dict[str, Any], resumes: bool) -> Networks:
+        """Load the networks, and set `model`. `settings` is DeepSpeed's config."""
+
+    @abstractmethod
+    def _loss(self, batch: MicroBatch, divisor: int) -> tuple[torch.Tensor, LossSums]:
+        """Run a micro-batch through `engine`. An empty one has a loss of 0, but must make the same
+        calls, since the other ranks need this one in every collective."""
+
+    @abstractmethod
+    def describe(self) -> str:
+        """Say for the log what its micro-batches are like."""
+
+    def _check_networks(self) -> None:  # noqa: B027
+        """Run what must come before the first step, in which ZeRO-3 records the modules' order."""
+
+    def _begin_part(self, batches: list[MicroBatch]) -> float:
+        """Get ready for some of an update's micro-batches. Returns their FLOPs, if known."""
+        return 0.0
+
+    def _end_update(self) -> dict[str, float]:
+        """Return the metrics that are the same on every rank."""
+        return {}
+
+    def parameter_name(self, saved: str) -> str:
+        """Today's name of a parameter in a checkpoint, which an older library may have named."""
+        return saved
+
+    def unread(self) -> list[tuple[str, torch.Tensor]]:
+        """The parameters that were left for a checkpoint to fill, with their names."""
+        return []
+
     def warm_up(self) -> None:
         """Compile and check the networks, and create the optimizer's state. Call this once, before
         any other pass. The weights can be published before it."""
-        # Before the first step, in which ZeRO-3 begins to record the order of the modules.
-        for network in self.networks.all():
-            self.tick()
-            with zero.as_in_engine(network):
-                if zero.on_any_rank(network.compiles):  # under ZeRO-3, a pass needs all ranks
-                    network(self._probe())
-                confirm(network, zero.on_any_rank)
-        # A padded network would take far more memory for batches that were planned as packed.
-        others = filter(None, [self._reference and self._reference.policy, self._teachers])
-        self.packs = all(network.packs for network in (*self.networks.all(), *others))
+        self._check_networks()
         self.idle_step()
         self.set_optimizer_steps(0)
         if self.engine.zero_optimization_stage() < 3:
@@ -160,7 +185,7 @@ class Learner:
             exact.copy_(self.mesh.whole_master(parameter))
         return UpdateResult(
             done.sums.with_losses_times(1 / (done.scale or 1)).to_floats(),
-            replicated=self.networks.main.routing.end_update(self.mesh),
+            replicated=self._end_update(),
             flops=done.flops,
             peak_bytes=self._take_peak_bytes(),
             grad_norm=float(self.engine.get_global_grad_norm() or 0),
@@ -177,35 +202,14 @@ class Learner:
             total += self._loss(batch, 1)[1]
         return total.to_floats()
 
-    @torch.no_grad()
-    def annotate(self, batch: MicroBatch, names: list[str]) -> list[dict[str, np.ndarray]]:
-        """Run the named networks, and return their outputs for each completion of the batch."""
-        inputs, found = batch or filler(), dict[str, torch.Tensor]()
-        if "values" in names:
-            found |= self.engine(inputs, {}, only="values")
-        if "proximal" in names:
-            found["proximal"] = self.engine(inputs, {}, only="logprobs")["logprobs"]
-        if "reference" in names and self._reference:
-            found["reference"] = self._reference(inputs)
-        elif "reference" in names:
-            with as_reference(self.networks.main.model):
-                outputs = self.engine(without_replay(inputs), {}, only="logprobs")
-                found["reference"] = outputs["logprobs"]
-        if "teacher" in names and self._teachers:
-            found |= self._teachers(inputs)
-        return split_rows(batch, found, self.tick)
-
     def idle_step(self) -> None:
         """Step without changing a weight. This creates the optimizer's state and copies the master
         weights to the model, for neither of which DeepSpeed has a call."""
-        self._filler = self._probe()
         self.update([[]], divisor=1, lr=0.0)
-        self._filler = filler()
 
     def published_dtype(self, name: str, tensor: torch.Tensor) -> torch.dtype:
         """The dtype in which the model's files have one of its tensors."""
-        usual = self.stored_dtype if tensor.is_floating_point() else tensor.dtype
-        return self.model.layout.other_dtypes.get(name, usual)
+        return self.stored_dtype if tensor.is_floating_point() else tensor.dtype
 
     def optimizer_steps(self) -> int:
         return max(int(state["step"]) for state in self.optimizer.state.values())
@@ -221,8 +225,7 @@ class Learner:
         """Add a part's gradient to the update's. The optimizer's step is left to the caller."""
         progress = self._progress
         share = progress.add_part(weight)
-        progress.flops += sum(self.flops.of(tree) for batch in batches for tree in batch)
-        self.networks.main.routing.begin_update(batches, self.mesh)
+        progress.flops += self._begin_part(batches)
         for index, batch in enumerate(batches):
             self.tick()
             is_last = is_last_part and index == len(batches) - 1
@@ -243,37 +246,16 @@ class Learner:
         Where a forward pass involves no other rank, one that runs out of memory in it can still
         join the others' backward pass, with a gradient that makes all skip the update.
         """
-        routing = self.networks.main.routing
         try:
-            routing.begin_batch(is_real=bool(batch))
-            result = self._loss(batch, divisor)
-            routing.end_batch()
-            return result
+            return self._training_loss(batch, divisor)
         except torch.OutOfMemoryError:
             if not (batch and self._can_give_up_forward):
                 raise
             traceback.print_exc()
         return self._forward([], divisor)[0] * torch.nan, None
 
-    def _loss(self, batch: MicroBatch, divisor: int) -> tuple[torch.Tensor, LossSums]:
-        if not batch:  # the other ranks need this one in every collective
-            outputs = self.engine(self._filler, {}, self._reads_logits)
-            return torch.stack([0 * output.sum() for output in outputs.values()]).sum(), LossSums()
-        tokens = Tokens(batch, self.device)
-        wanted = self.objective.wanted_ids(tokens)
-        tokens.outputs = self.engine(batch, wanted, self.objective.needs_entropy)
-        terms, totals, count = self.objective(tokens)
-        loss = torch.stack([*terms.values()]).sum() / divisor
-        losses = {"loss": loss.detach()}
-        if len(terms) > 1:
-            losses |= {f"loss/{name}": term.detach() / divisor for name, term in terms.items()}
-        return loss, LossSums(losses, {name: t.detach() for name, t in totals.items()}, count)
-
-    @property
-    def _reads_logits(self) -> bool:
-        """A filler does as a real micro-batch would, so that it measures the same memory."""
-        distill, centres = self.config.distill, self.config.algorithm.score_centering
-        return bool(self.objective.needs_entropy or centres or distill.loss == "jsd")
+    def _training_loss(self, batch: MicroBatch, divisor: int) -> tuple[torch.Tensor, LossSums]:
+        return self._loss(batch, divisor)
 
     def _parameter_groups(self) -> list[dict[str, Any]]:
         """ZeRO lays each group's parameters end to end, and grouped products need theirs aligned.
@@ -297,14 +279,6 @@ class Learner:
             | zero.group_settings(members[0])
             for (scale, of_critic, _), members in groups.items()
         ]
-
-    def _probe(self) -> MicroBatch:
-        """The first batch. On a GPU it is not tiny, since the compiler tunes for it."""
-        if self.device.type != "cuda" or not self.packs:
-            return filler()
-        size = 121 + 10 * self.tree_costs["state_tokens"]
-        trees = max(1, min(17, self.token_budget // size))
-        return filler(trees, branches=8, length=15, ids=self.networks.main.ordinary_ids)
 
     def _take_peak_bytes(self) -> int:
         if self.device.type != "cuda":

@@ -6,7 +6,7 @@ the first rank waits for rollouts.
 
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -17,6 +17,7 @@ from ..state.writer import StateWriter, WriteQueue
 from .groups import FOR_EVER
 from .learner import Learner
 
+KindsLearner = TypeVar("KindsLearner", bound=Learner)
 _Call = tuple[Callable[..., Any] | None, tuple[Any, ...]]
 """A function and its arguments. No function means that the rank may exit."""
 
@@ -38,13 +39,13 @@ def make_write_queue() -> WriteQueue:
     return WriteQueue(lambda value: _gather(value, group))
 
 
-class RankGroup:
+class RankGroup(Generic[KindsLearner]):
     """One rank's learner and writer, and its link to the other ranks.
 
     A function that is called on the ranks must be picklable, and takes that rank's group first.
     """
 
-    def __init__(self, learner: Learner, writer: StateWriter) -> None:
+    def __init__(self, learner: KindsLearner, writer: StateWriter) -> None:
         self.learner, self.writer, self.mesh = learner, writer, learner.mesh
         self._group = dist.new_group(backend="gloo", timeout=FOR_EVER)
         self._last_call = awake_time()

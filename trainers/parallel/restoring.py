@@ -45,14 +45,13 @@ def require_initial_weights(learner: Learner) -> None:
 
 
 def _read(learner: Learner, folder: Path, parts: Sequence[str]) -> None:
-    family = learner.networks.main.family
     with ExitStack() as stack:
         places: dict[tuple[str, str], tuple[Any, str]] = {}
         for name, shard in read_manifest(folder).shards.items():
             file = stack.enter_context(safe_open(folder / name, "pt"))
             for key in shard["tensors"]:
                 part, _, saved = key.partition("/")
-                places[part, family.parameter_name(saved)] = file, key
+                places[part, learner.parameter_name(saved)] = file, key
         for part in parts:
             for name, parameter in learner.networks.named().items():
                 learner.tick()
@@ -62,13 +61,7 @@ def _read(learner: Learner, folder: Path, parts: Sequence[str]) -> None:
 
 def _unread(learner: Learner, restored: set[torch.Tensor]) -> list[str]:
     """The parameters that were left for a checkpoint to fill, but for those that it does."""
-    models = [network.model for network in learner.networks.all()]
-    return [
-        name
-        for model in models
-        for name, parameter in model.named_parameters()
-        if name in model.unread and parameter not in restored
-    ]
+    return [name for name, parameter in learner.unread() if parameter not in restored]
 
 
 def _refuse(unread: list[str], reason: str) -> None:

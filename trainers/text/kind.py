@@ -17,12 +17,13 @@ from .batching import (
     by_branch,
     make_micro_batches,
 )
+from .learner import TextLearner
 
 
 class TextKind:
     """The base of `TextRollouts` and `TextRows`. Their micro-batches are lists of `Tree`."""
 
-    def __init__(self, config: Config, ranks: RankGroup, recorder: Recorder) -> None:
+    def __init__(self, config: Config, ranks: RankGroup[TextLearner], recorder: Recorder) -> None:
         self.config, self.ranks, self.recorder = config, ranks, recorder
 
     def shard(self, update: Update) -> ShardedUpdate:
@@ -47,6 +48,6 @@ class TextKind:
 
 
 def _annotate(
-    ranks: RankGroup, batches: list[MicroBatch], names: list[str]
+    ranks: RankGroup[TextLearner], batches: list[MicroBatch], names: list[str]
 ) -> list[dict[str, np.ndarray]]:
     return [extras for batch in batches for extras in ranks.learner.annotate(batch, names)]

@@ -15,6 +15,7 @@ from ...models.loading import load_model
 from ...models.trained_weights import CRITIC, trained_weights
 from ..parallel import zero
 from ..parallel.groups import ALONE, Groups
+from ..parallel.learner import Networks
 from .agreement import confirm
 from .batching import MicroBatch
 from .layers.splitting import cut_weights, splits_of
@@ -24,7 +25,7 @@ from .policy import Network, Policy, Scorer
 Outputs = dict[str, torch.Tensor]
 
 
-class Trained(torch.nn.Module):
+class Trained(Networks):
     """The policy or reward model as `main`, with any MTP head, and the critic if there is one."""
 
     def __init__(
@@ -57,7 +58,6 @@ class Trained(torch.nn.Module):
         self._freeze()
 
     def named(self) -> Outputs:
-        """Return the parameters that train, under the names that a checkpoint gives them."""
         named = dict(self.main.model.named_parameters())
         critic = self.critic.model.named_parameters() if self.critic else ()
         named |= {CRITIC + name: parameter for name, parameter in critic}

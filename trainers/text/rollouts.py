@@ -1,7 +1,7 @@
 """The text kind for online methods: outcomes hold groups of scored completions."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import product
 from statistics import fmean
 from typing import NamedTuple
@@ -9,20 +9,17 @@ from typing import NamedTuple
 import numpy as np
 
 from ...config.schema import Config
-from ...data.group import FLAT, Failures, Group, GroupScores, Sample, SampleStatus
+from ...data.group import FLAT, Group, Sample, SampleStatus
 from ...models.images import image_names
 from ...protocol.exchange.tickets import Outcome
 from ...tracking.log import Record
-from ...tracking.passing import deciding_rewards, passes
-from ...tracking.scores import pass_at_k
 from ..algorithms.updates import Planner
 from ..kind import ShardedUpdate
 from ..metrics.health import CUT_BY
 from ..metrics.recorder import Recorder
+from ..metrics.rewards import RewardMetrics
 from ..parallel.ranks import RankGroup
 from .kind import TextKind
-
-_MOST_CURVES = 256
 
 
 class _Examples(NamedTuple):
@@ -44,8 +41,7 @@ class TextRollouts(TextKind):
     def __init__(self, config: Config, ranks: RankGroup, recorder: Recorder) -> None:
         super().__init__(config, ranks, recorder)
         self._planner = Planner(config, self.annotate)
-        self._curves = defaultdict[str, set[str]](set)
-        """By reward, the fields that have a curve."""
+        self._rewards = RewardMetrics(config, recorder)
         self._advantages: dict[int, list[float]] = {}
         """By ticket, until its step is recorded. A step may be planned in several parts."""
 
@@ -69,9 +65,7 @@ class TextRollouts(TextKind):
         # A reward curve without the replaced groups would lean towards the middle.
         replaced = _groups(outcomes, dropped=FLAT)
         row = {
-            **self._mean_rewards("reward", [*groups, *replaced]),
-            **_pass_rates("pass_at", [*groups, *replaced], self.config),
-            **_failure_counts(outcomes),
+            **self._rewards.of_step([*groups, *replaced], outcomes),
             **_episode_metrics(samples),
             **_metrics_by_set(groups),
             "logprob_gap": None,  # where no sample was run
@@ -95,50 +89,15 @@ class TextRollouts(TextKind):
         self.recorder.health.check_step({"step": step, **row})
 
     def evaluate(self, step: int, items: Iterable[Outcome]) -> Record | None:
-        outcomes = list(items)
-        if not self.recorder.health.check_evaluation(step, outcomes):
+        if not (scored := self._rewards.of_evaluation(step, list(items))):
             return None
-        if dropped := [outcome.dropped for outcome in outcomes if outcome.dropped is not None]:
-            warning = f"evaluation leaves out {len(dropped)} prompts: {dropped[0]}"
-            self.recorder.warn(warning, "evaluation")
-        groups = [GroupScores.from_outcome(each) for each in outcomes if each.dropped is None]
-        by_row = {group.row: fmean(sample.reward for sample in group.scored) for group in groups}
-        self.recorder.prompt_rewards(step, by_row)
-        metrics = self._mean_rewards("eval_reward", groups) | {"eval_dropped_prompts": len(dropped)}
+        metrics, groups = scored
         if not (samples := [sample for group in groups for sample in group.scored]):
             return metrics
         return metrics | {
-            "eval_reward": fmean(by_row.values()),  # a prompt that lost a sample counts in full
-            **_pass_rates("eval_pass_at", groups, self.config.evaluation),
             "eval_completion_length": fmean(sample.tokens for sample in samples),
             "eval_truncated_share": fmean(sample.truncated for sample in samples),
         }
-
-    def _mean_rewards(self, prefix: str, groups: Sequence[Group | GroupScores]) -> Record:
-        """Average the total reward, each of its parts, and the total on each part of the data."""
-        columns: dict[str, list[float]] = {prefix: []}
-        for group in groups:
-            for sample in group.scored:
-                details = sample.details.items()
-                numbers = {n: v for n, v in details if isinstance(v, float) and self._has_curve(n)}
-                values = {f"{prefix}/{name}": v for name, v in (sample.rewards | numbers).items()}
-                totals = [prefix, *(f"{prefix}_on/{curve}" for curve in group.curves)]
-                for name, value in (values | dict.fromkeys(totals, sample.reward)).items():
-                    columns.setdefault(name, []).extend([] if value is None else [value])
-        return {name: fmean(column) if column else None for name, column in columns.items()}
-
-    def _has_curve(self, field: str) -> bool:
-        """A reward may make up new names without end, so only its first ones get curves."""
-        reward = field.partition("/")[0]
-        if len(known := self._curves[reward]) < _MOST_CURVES:
-            known.add(field)
-        elif field not in known:
-            self.recorder.warn(
-                f"the reward {reward} reports numbers under more names than the limit of "
-                f"{_MOST_CURVES} curves. The others, such as {field!r}, are only in the samples.",
-                f"curves {reward}",
-            )
-        return field in known
 
     def _logged_samples(
         self, step: int, groups: list[Group], advantages: list[list[float]]
@@ -166,21 +125,6 @@ def _images_of(sample: Sample, group: Group) -> list[str]:
         return [picture.name for picture in group.pictures]
     conversations = [sample.episode.conversation, *sample.episode.side_conversations]
     return list(dict.fromkeys(name for messages in conversations for name in image_names(messages)))
-
-
-def _pass_rates(prefix: str, groups: Sequence[Group | GroupScores], config: Config) -> Record:
-    """Estimate pass@k for each power of two up to the groups' size."""
-    deciding, size = deciding_rewards(config), config.samples_per_prompt
-    counts = [sum(passes(deciding, s.rewards, s.details) for s in g.scored) for g in groups]
-    ks = [1 << power for power in range(size.bit_length())]
-    return {f"{prefix}_{k}": fmean(pass_at_k(size, count, k) for count in counts) for k in ks}
-
-
-def _failure_counts(outcomes: list[Outcome]) -> dict[str, int]:
-    counts = Counter[str]()
-    for outcome in outcomes:
-        counts.update(Failures.of(outcome).counts)
-    return {f"failures/{name}": count for name, count in counts.items()}
 
 
 def _metrics_by_set(groups: list[Group]) -> dict[str, float]:

@@ -8,14 +8,14 @@ TRAINER = """
 import os, sys
 if "RANK" in os.environ and int(os.environ["RANK"]) + 1 == int(os.environ["WORLD_SIZE"]):
     import torch
-    from slurmrl.trainers.parallel.learner import Learner
+    from slurmrl.trainers.text.learner import TextLearner
 
-    def loss(self, batch, divisor, loss=Learner._loss):
+    def loss(self, batch, divisor, loss=TextLearner._loss):
         if batch and self.token_budget > int(open("room").read()):
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
         return loss(self, batch, divisor)
 
-    Learner._loss = loss
+    TextLearner._loss = loss
 """
 # As under tensor parallelism, only the log says why.
 WORKER = """

@@ -27,8 +27,8 @@ from slurmrl.rollout.weights.delta_follower import DeltaFollower
 from slurmrl.rollout.weights.replica import Replica
 from slurmrl.runtime.device import gpu_bytes
 from slurmrl.trainers.parallel import storage
-from slurmrl.trainers.parallel.learner import Learner
 from slurmrl.trainers.text.batching import Tree, TreeCompletion, make_micro_batches
+from slurmrl.trainers.text.learner import TextLearner
 from slurmrl.trainers.text.networks import Frozen
 
 ON_GPU = torch.cuda.is_available()
@@ -47,7 +47,7 @@ class Pair:
     """A trainer and a sampler of one model, with the real versions between them."""
 
     def __init__(self, folder, model, config, gpus, longest):
-        self.learner = Learner(config, model, "bfloat16", DEVICE)
+        self.learner = TextLearner(config, model, "bfloat16", DEVICE)
         self.exact = Frozen(config, model, "float32", DEVICE)
         self.publisher, self.loads = Publisher(folder / "weights", DEVICE), 0
         facts = Facts("", 0, "bfloat16", [], None, longest, {})

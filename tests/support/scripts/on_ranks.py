@@ -15,10 +15,10 @@ from slurmrl.config import buffers
 from slurmrl.config.schema import Algorithm, Config, Distill, Lora, Teacher, Trainer
 from slurmrl.trainers.parallel import restoring, storage
 from slurmrl.trainers.parallel.cuts import has_replicas
-from slurmrl.trainers.parallel.learner import Learner
 from slurmrl.trainers.parallel.ranks import make_write_queue
 from slurmrl.trainers.state.writer import StateWriter
 from slurmrl.trainers.text.batching import add_extras, completions_of
+from slurmrl.trainers.text.learner import TextLearner
 
 ON_GPU = os.environ.get("DS_ACCELERATOR") != "cpu"
 DEVICE = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if ON_GPU else torch.device("cpu")
@@ -108,7 +108,7 @@ def perform(
     torch.manual_seed(0)
     optimizer = (lambda parameters: torch.optim.SGD(parameters)) if sgd else None
     resumes = bool(actions) and actions[0][0] == "load"
-    learner = Learner(
+    learner = TextLearner(
         config, Path(model), stored_dtype, DEVICE, lambda: None, optimizer, resumes, not resumes
     )
     results = []

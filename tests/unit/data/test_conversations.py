@@ -11,7 +11,7 @@ import tiny
 import tiny_chat
 from tokenizers import AddedToken, pre_tokenizers
 
-from slurmrl.api.login_node.preparation import _row_as_text
+from slurmrl.api.kinds.text import row_as_text
 from slurmrl.config.errors import BadInput
 from slurmrl.config.schema import Data
 from slurmrl.data import conversations
@@ -180,7 +180,7 @@ def test_the_trainer_gets_whole_sequences_and_check_shows_what_each_adds():
     for tree, expected in zip(trees, one_by_one(tokenizer, turns), strict=True):
         assert [*tree.prompt_ids, *tree.completions[0].token_ids] == expected["token_ids"]
         assert expected["spans"] == [[len(tree.prompt_ids), len(expected["token_ids"])]]
-    shown = _row_as_text(tokenizer, row)
+    shown = row_as_text(tokenizer, row)
     assert shown.count("begin") == 1 and shown.count(" tokens as above]") == 2
     assert shown.endswith("assistant\n«<think>\n\n</think>\n\nab 2<|im_end|>»")
 

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 import real_templates
 
-from slurmrl.api.login_node.preparation import _row_as_text
+from slurmrl.api.kinds.text import row_as_text
 from slurmrl.api.score import score
 from slurmrl.config.errors import BadInput
 from slurmrl.config.load import load_config
@@ -61,7 +61,7 @@ def shown(tmp_path, configured):
     def show(template, *rows, overrides=(), **options):
         config = configured(template, [*rows], *overrides, **options)
         tokenizer, show.facts, *_ = prepare(config, tmp_path / template, tmp_path, RewardCheck)
-        return _row_as_text(tokenizer, Rows(tmp_path, "train")[0])
+        return row_as_text(tokenizer, Rows(tmp_path, "train")[0])
 
     return show
 

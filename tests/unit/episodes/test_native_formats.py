@@ -58,7 +58,7 @@ def play(name, model, one_call):
     config = Config(environment=Environment(agent="a.py:f", max_tokens=9999))
     prompter = Prompter(config, SimpleNamespace(model=model, facts=facts), tokenizer)
     problem = Problem(
-        Block(1, "train", 0, 1, 0), 0, 0, Row("go"), [], [], [0], temperature=1, top=0
+        Block(1, "train", 0, 1, 0), 0, 0, Row("go"), [], [0], [], temperature=1, top=0
     )
     episode, (ours, theirs) = Episode(prompter, problem, 0, {}), socket.socketpair()
     process, script, chat = EpisodeProcess(0, ours, []), [CALLS, CALLS, ANSWER], prompter.chat

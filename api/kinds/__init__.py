@@ -1,0 +1,11 @@
+"""What the commands do differently for each kind of policy."""
+
+from ...config.schema import Config
+from .base import LoginKind
+from .text import TextLogin
+
+_KINDS: dict[str, LoginKind] = {"text": TextLogin()}
+
+
+def login_kind(config: Config) -> LoginKind:
+    return _KINDS[config.model.kind]

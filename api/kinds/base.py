@@ -1,0 +1,56 @@
+"""The login node's side of the Kind seam: checking a model, and preparing the rows for it."""
+
+from enum import IntEnum
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from ...config.schema import Config
+from ...data.preparation.earlier import EarlierData
+from ...protocol.run.directory import Facts, Run
+
+
+class Prepared(NamedTuple):
+    """The model and the data of a job, ready to be frozen."""
+
+    rows: Path
+    """A temporary folder with the tokenized rows."""
+    config: Config
+    """It has the lengths that follow from the model."""
+    model: Path
+    facts: Facts
+    first_prompt: str = ""
+    adapter: Path | None = None
+    """The one that a new run begins with."""
+    episodes: tuple[dict[str, Any], ...] = ()
+    """How the rehearsal went on each data set."""
+    warnings: tuple[str, ...] = ()
+    """The rehearsal's."""
+
+
+class Trial(IntEnum):
+    """How far the environments are tried. Each level includes those before it."""
+
+    NONE = 0
+    ROWS = 1
+    """Each row is shown to its environment's `check_row`."""
+    EPISODES = 2
+    """Episodes are rehearsed."""
+
+
+class LoginKind(Protocol):
+    """`cluster/needs` has the rest of this side, since a job's nodes plan too."""
+
+    def check_model(self, config: Config) -> Config:
+        """Refuse a model whose files are not there, and fetch nothing. Returns the config with
+        the folder that stands for the model in `check_first_rows`."""
+
+    def check_first_rows(self, config: Config) -> None:
+        """Check the first rows of each local data set, without the user's code."""
+
+    def prepare(
+        self, config: Config, rows: Path, run: Run | None, trial: int, earlier: EarlierData | None
+    ) -> Prepared:
+        """Fill the folder `rows`. It runs in the child of `prepare_in_child`, as that describes."""
+
+    def sampling_report(self, config: Config, facts: Facts) -> dict[str, Any]:
+        """The fields of `check --json` that say how the workers will sample."""

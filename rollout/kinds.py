@@ -1,0 +1,32 @@
+"""The worker's side of the Kind seam: the engines of each kind of policy, and its producer.
+
+Login nodes import this module, so it imports a producer only to make one.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ..config.schema import Config
+
+
+class WorkerKind(NamedTuple):
+    """What `rollout.engine=auto` stands for, and what makes the engine's requests."""
+
+    engine_on_cpu: str
+    engine_on_gpu: str
+    producer: Callable[[Config], Any]
+    """Imports and returns the class of the `Producer`."""
+
+
+def worker_kind(config: Config) -> WorkerKind:
+    return _KINDS[config.model.kind]
+
+
+def _text_producer(config: Config) -> Any:
+    from .completions import CompletionProducer
+    from .episodes.producer import EpisodeProducer
+
+    return EpisodeProducer if config.environments else CompletionProducer
+
+
+_KINDS = {"text": WorkerKind("transformers", "vllm", _text_producer)}
