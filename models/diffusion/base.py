@@ -10,12 +10,13 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from ...config.errors import BadInput
 from .folder import PipelineFolder
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
     from torch import Tensor
 
     from .flow import Field
@@ -24,7 +25,7 @@ Conditioning = dict[str, "Tensor"]
 """All that the transformer is told of one prompt. It has no batch dimension, and its first
 dimension may differ from prompt to prompt, so that padding need not be stored."""
 Encoders = dict[str, Any]
-"""Tokenizers and text encoders, by their folders' names. To free them, drop this."""
+"""The encoders of prompts and their tokenizers, by their folders' names. Drop this to free them."""
 
 
 @dataclass(frozen=True)
@@ -36,13 +37,23 @@ class Canvas:
     frames: int = 1
 
 
+ATTENTION = ("to_q", "to_k", "to_v", "to_out.0")
+JOINT_ATTENTION = tuple(
+    f"attn.{name}" for name in (*ATTENTION, "add_q_proj", "add_k_proj", "add_v_proj", "to_add_out")
+)
+"""Where text and image attend together, each through projections of its own."""
+
+
 class DiffusionFamily(ABC):
-    text_parts: tuple[str, ...] = ("tokenizer", "text_encoder")
-    lora_targets: ClassVar[tuple[str, ...]]
+    encoder_parts: tuple[str, ...] = ("tokenizer", "text_encoder")
+    lora_targets: ClassVar[tuple[str, ...]] = ATTENTION
     """The ends of the names of the linear modules that get an adapter by default."""
+    makes_video: ClassVar[bool] = False
+    first_frame: Literal["never", "optional", "required"] = "never"
+    """Whether a prompt comes with the image from which its video begins."""
 
     def __init__(self, folder: PipelineFolder) -> None:
-        folder.require("transformer", "vae", "scheduler", *self.text_parts)
+        folder.require("transformer", "vae", "scheduler", *self.encoder_parts)
         self.folder = folder
         self.config = folder.config("transformer")
         self.vae_config = folder.config("vae")
@@ -94,7 +105,7 @@ class DiffusionFamily(ABC):
             part: self.folder.load_network(part, dtype, device).requires_grad_(False)
             if "encoder" in part
             else self.folder.load(part)
-            for part in self.text_parts
+            for part in self.encoder_parts
         }
 
     def load_vae(self, dtype: Any, device: Any = "cpu") -> Any:
@@ -110,6 +121,12 @@ class DiffusionFamily(ABC):
         """What guidance steers away from: this prompt, or else the family's own."""
         return self.encode_prompts(encoders, [prompt or ""])[0]
 
+    def encode_first_frame(
+        self, encoders: Encoders, vae: Any, image: Image, canvas: Canvas
+    ) -> Conditioning:
+        """What to add to a prompt's conditioning, so that its video begins with this image."""
+        raise BadInput(f"this {self.folder.pipeline} cannot begin from a first frame")
+
     # The flow.
 
     def schedule(self, steps: int, canvas: Canvas) -> list[float]:
@@ -117,14 +134,20 @@ class DiffusionFamily(ABC):
         from diffusers import FlowMatchEulerDiscreteScheduler
 
         config = self.folder.config("scheduler")
+        if "flow_shift" in config:  # a multistep solver's, whose steps have no log-prob
+            config = {"shift": config["flow_shift"]}
         euler = FlowMatchEulerDiscreteScheduler.from_config(config)
         # Where the shift is dynamic, its logarithm is linear in the number of tokens.
         keys = euler.config
         span = keys.max_image_seq_len - keys.base_image_seq_len
         share = (self.tokens(canvas) - keys.base_image_seq_len) / span
         log_shift = keys.base_shift + share * (keys.max_shift - keys.base_shift)
-        euler.set_timesteps(steps, mu=log_shift)
+        euler.set_timesteps(steps, sigmas=self._unshifted_times(steps), mu=log_shift)
         return euler.sigmas.tolist()
+
+    def _unshifted_times(self, steps: int) -> list[float] | None:
+        """Those that the pipeline gives its scheduler, if it gives any."""
+        return None
 
     def needs_negative(self, guidance: float) -> bool:
         """Whether this guidance takes a second pass, on the negative prompt."""
@@ -194,7 +217,7 @@ class DiffusionFamily(ABC):
         raw = (latents.to(vae.device) / scale + shift).to(vae.dtype)
         signals = (self._decode(vae, each).float() for each in raw.split(1))
         pixels = [((signal + 1) * 127.5).round().clamp(0, 255).byte() for signal in signals]
-        return torch.cat(pixels).permute(0, 2, 3, 4, 1).contiguous().cpu()
+        return torch.cat(pixels).cpu().permute(0, 2, 3, 4, 1).contiguous()
 
     def _statistics(self, vae: Any) -> tuple[Any, Any]:
         """What is subtracted from the VAE's latents, and what they are then multiplied by."""
@@ -208,20 +231,30 @@ class DiffusionFamily(ABC):
         return vae.decode(raw).sample.unsqueeze(2)
 
 
-def tokenize(tokenizer: Any, texts: Sequence[str], length: int, device: Any) -> Any:
+def tokenize(tokenizer: Any, texts: Sequence[str], length: int, device: Any, **options: Any) -> Any:
     """Cut or padded to `length`."""
-    options = {"padding": "max_length", "truncation": True, "return_tensors": "pt"}
+    options |= {"padding": "max_length", "truncation": True, "return_tensors": "pt"}
     return tokenizer(list(texts), max_length=length, **options).to(device)
 
 
+def unpadded(states: Tensor, masks: Tensor) -> list[Conditioning]:
+    """Each prompt's own tokens, with a mask of ones that a batch pads with zeros."""
+    return [
+        {"text": text[mask], "mask": mask[mask]}
+        for text, mask in zip(states, masks.bool(), strict=True)
+    ]
+
+
 def _stack(prompts: Sequence[Conditioning], like: Tensor) -> Conditioning:
-    """A batch, padded with zeros, on the device of `like` and with its dtype for real numbers."""
+    """A batch, on the device of `like` and with its dtype for real numbers. Zeros stand for what
+    a prompt lacks, be that tokens or a whole key."""
     from torch.nn.utils.rnn import pad_sequence
 
     def moved(tensor: Tensor) -> Tensor:
         return tensor.to(like if tensor.is_floating_point() else like.device)
 
+    empty = {key: tensor[:0] for prompt in prompts for key, tensor in prompt.items()}
     return {
-        key: pad_sequence([moved(prompt[key]) for prompt in prompts], batch_first=True)
-        for key in prompts[0]
+        key: pad_sequence([moved(each.get(key, empty[key])) for each in prompts], batch_first=True)
+        for key in empty
     }

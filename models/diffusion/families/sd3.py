@@ -5,27 +5,23 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from ...config.errors import BadInput
-from .base import Canvas, Conditioning, DiffusionFamily, Encoders, tokenize
-from .folder import PipelineFolder
+from ....config.errors import BadInput
+from ..base import JOINT_ATTENTION, Canvas, Conditioning, DiffusionFamily, Encoders, tokenize
+from ..folder import PipelineFolder
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 _T5_TOKENS = 256
-JOINT_ATTENTION = (
-    "attn.to_q", "attn.to_k", "attn.to_v", "attn.to_out.0",
-    "attn.add_q_proj", "attn.add_k_proj", "attn.add_v_proj", "attn.to_add_out",
-)  # fmt: skip
 
 
 class StableDiffusion3(DiffusionFamily):
     lora_targets = JOINT_ATTENTION
 
     def __init__(self, folder: PipelineFolder) -> None:
-        self.text_parts = ("tokenizer", "text_encoder", "tokenizer_2", "text_encoder_2")
+        self.encoder_parts = ("tokenizer", "text_encoder", "tokenizer_2", "text_encoder_2")
         if folder.has("text_encoder_3"):  # the model was also trained with zeros in T5's place
-            self.text_parts += ("tokenizer_3", "text_encoder_3")
+            self.encoder_parts += ("tokenizer_3", "text_encoder_3")
         super().__init__(folder)
 
     def latent_shape(self, canvas: Canvas) -> tuple[int, ...]:
