@@ -81,7 +81,8 @@ def sde_step(
 ) -> Transition:
     """Flow-GRPO's step, of the stochastic equation that has the flow's marginals."""
     # The diffusion coefficient is infinite at t = 1, where the schedule's second time stands in.
-    squared = level**2 * times / (1 - torch.where(times < 1, times, next_times))
+    # Some shifts round that first time to just below 1.
+    squared = level**2 * times / (1 - torch.where(times < 1 - 1e-6, times, next_times))
     pull = spread(squared / (2 * times), points) * estimate_noise(points, velocity, times)
     variance = squared * (times - next_times)
     return Transition(

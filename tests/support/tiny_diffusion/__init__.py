@@ -26,7 +26,7 @@ def make_pipeline(folder: Path, family: str = "sd3", **transformer) -> Path:
     return folder
 
 
-def _tokenizer(length=16):
+def padding_tokenizer(length=16):
     tokenizer = make_tokenizer()
     tokenizer.pad_token, tokenizer.model_max_length = "<unk>", length
     return tokenizer
@@ -72,7 +72,7 @@ def _sd3(**changes):
         text_encoder=_clip(transformers.CLIPTextModelWithProjection, 4),
         text_encoder_2=_clip(transformers.CLIPTextModelWithProjection, 8),
         text_encoder_3=_t5(),
-        **{f"tokenizer{suffix}": _tokenizer() for suffix in ("", "_2", "_3")},
+        **{f"tokenizer{suffix}": padding_tokenizer() for suffix in ("", "_2", "_3")},
     )
 
 
@@ -88,8 +88,8 @@ def _flux(**changes):
         vae=_image_vae(),
         text_encoder=_clip(transformers.CLIPTextModel, 8),
         text_encoder_2=_t5(),
-        tokenizer=_tokenizer(),
-        tokenizer_2=_tokenizer(),
+        tokenizer=padding_tokenizer(),
+        tokenizer_2=padding_tokenizer(),
     )
 
 
@@ -110,7 +110,7 @@ def _sana(**changes):
         scheduler=diffusers.DPMSolverMultistepScheduler(**_SOLVER, flow_shift=3.0),
         vae=diffusers.AutoencoderDC(**vae, latent_channels=4, scaling_factor=0.41407),
         text_encoder=transformers.Gemma2Model(gemma),
-        tokenizer=_tokenizer(),
+        tokenizer=padding_tokenizer(),
     )
 
 
@@ -142,7 +142,7 @@ def _qwen_image(**changes):
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True, **shifts),
         vae=_causal_vae(diffusers.AutoencoderKLQwenImage),
         text_encoder=_qwen_vl(),
-        tokenizer=_tokenizer(),
+        tokenizer=padding_tokenizer(),
     )
 
 
@@ -156,7 +156,7 @@ def _wan_parts(**changes):
         "scheduler": diffusers.UniPCMultistepScheduler(**_SOLVER, flow_shift=3.0),
         "vae": _causal_vae(),
         "text_encoder": _t5(transformers.UMT5EncoderModel),
-        "tokenizer": _tokenizer(),
+        "tokenizer": padding_tokenizer(),
     }
 
 
@@ -199,7 +199,7 @@ def _cosmos(**changes):
         "concat_padding_mask": bool(find_spec("torchvision")),
     }  # fmt: skip
     karras = {"use_karras_sigmas": True, "sigma_min": 0.01, "sigma_max": 200.0}
-    tokenizer = _tokenizer()
+    tokenizer = padding_tokenizer()
     tokenizer.chat_template = (
         "{% for m in messages %}{{ m.role }}:{{ m.content[0].text }}</s>{% endfor %}"
     )

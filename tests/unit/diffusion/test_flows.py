@@ -53,6 +53,11 @@ def test_the_sde_step_is_flow_grpos():
         assert_close(step.kl(reference)[row], h * kl_divergence(new, old).mean())
 
 
+def test_a_first_time_that_is_rounded_below_one_counts_as_one():
+    exact, rounded = (sde_step(*normals(2), now, THEN, 0.7) for now in (NOW, NOW - 1e-7))
+    assert_close(rounded.std, exact.std)
+
+
 def test_the_cps_step_is_the_published_one():
     x, v, reached = normals(3)
     step = cps_step(x, v, NOW, THEN, 0.8)

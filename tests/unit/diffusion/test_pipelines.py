@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from functools import cache
+from unittest.mock import Mock
 
 import diffusers
 import numpy as np
@@ -58,8 +59,14 @@ class Loaded:
         return torch.stack([each.result for each in samples])
 
 
-def plain_pixels(name, folder, frame, canvas, guidance):
-    """What diffusers makes of each prompt alone, under Euler's method."""
+def decoded_by(vae):
+    """The latents that a VAE is given from now on, which tell more than rounded pixels."""
+    vae.decode = spy = Mock(wraps=vae.decode)
+    return lambda: torch.cat([call.args[0] for call in spy.call_args_list])
+
+
+def plain(name, folder, frame, canvas, guidance):
+    """The latents and pixels that diffusers makes of each prompt alone, under Euler's method."""
     loader, parts = diffusers.DiffusionPipeline, {}
     call = {"height": canvas.height, "width": canvas.width, "guidance_scale": guidance}
     if canvas.frames > 1:
@@ -79,12 +86,14 @@ def plain_pixels(name, folder, frame, canvas, guidance):
     if name == "qwen_image":
         call |= {"true_cfg_scale": call.pop("guidance_scale"), "negative_prompt": " "}
     pipeline = loader.from_pretrained(folder, **parts)
+    latents = decoded_by(pipeline.vae)
     call |= {"num_inference_steps": STEPS, "output_type": "np"}
     made = [
         pipeline(prompt=prompt, generator=torch.Generator().manual_seed(seed), **call)[0]
         for prompt, seed in zip(PROMPTS, SEEDS, strict=True)
     ]
-    return 255 * torch.tensor(np.array(made)).view(2, canvas.frames, canvas.height, canvas.width, 3)
+    shape = len(PROMPTS), canvas.frames, canvas.height, canvas.width, 3
+    return latents(), 255 * torch.tensor(np.array(made)).view(shape)
 
 
 @every_case
@@ -98,8 +107,9 @@ def test_without_noise_a_batch_equals_the_pipeline(folder_of, name, frame, guida
     if name == "cosmos" and frame:  # its pipeline leaves the held frame the noise above t = 0.995
         noise = [torch.randn(ours.shape, generator=torch.Generator().manual_seed(s)) for s in SEEDS]
         results[:, :, 0].lerp_(torch.stack(noise)[:, :, 0], 1 - ours.sampler.times[0])
-    pixels = ours.family.decode(ours.vae, results)
-    expected = plain_pixels(name, folder_of(name), frame, ours.canvas, guidance)
+    latents, pixels = decoded_by(ours.vae), ours.family.decode(ours.vae, results)
+    expected_latents, expected = plain(name, folder_of(name), frame, ours.canvas, guidance)
+    assert_close(latents(), expected_latents, atol=1e-4, rtol=0)
     assert pixels.dtype == torch.uint8 and expected.std() > 10
     assert_close(pixels.float(), expected, atol=0.51, rtol=0)  # ours are rounded
 
