@@ -15,7 +15,7 @@ from ..protocol.files import list_names
 from ..protocol.run.directory import Run
 from ..tracking.log import Tail
 
-LogRole = StrEnum("LogRole", "trainer rollout teacher job")
+LogRole = StrEnum("LogRole", "trainer rollout teacher reward job")
 
 
 @dataclass(frozen=True)
@@ -94,6 +94,5 @@ def _planned_log_files(run: Run) -> Iterator[_LogFile]:
     submission = last_submission(run)
     yield _LogFile(None, "job")
     for index, plan in enumerate(make_plan(submission.config).nodes):
-        roles = {"trainer": plan.ranks, "rollout": plan.workers, "teacher": plan.teaches}
-        yield from (_LogFile(None, role, node_name(index)) for role in roles if roles[role])
+        yield from (_LogFile(None, role, node_name(index)) for role in plan.roles)
     yield from (_LogFile(None, "rollout", node_name(i, True)) for i in submission.extras())

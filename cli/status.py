@@ -73,8 +73,8 @@ def _node_lines(nodes: list[dict[str, Any]]) -> Iterator[str]:
     """In a large job, neighbours that are alike share a line, so that the odd one stands out."""
 
     def condition(node: dict[str, Any]) -> str:
-        counts = {"trainer": node["ranks"], "rollout": node["workers"], "teacher": 1}
-        roles = ", ".join(f"{role} x{counts[role]}" for role in node["roles"])
+        counts = {"trainer": node["ranks"], "rollout": node["workers"]}
+        roles = ", ".join(f"{role} x{counts.get(role, 1)}" for role in node["roles"])
         reason = f": {gist(node['reason'])}" if node["reason"] else ""
         return f"{roles}  {node['state']}{reason}"
 

@@ -102,10 +102,8 @@ def _node(
         state = "ready"
     else:
         state = "starting"
-    present = {"trainer": plan.ranks, "rollout": plan.workers, "teacher": plan.teaches}
-    roles = [role for role, is_present in present.items() if is_present]
     workers = max(0 if plan.assists else len(plan.workers), beat.workers if beat else 0)
     reason = job.reason if state == "pending" else error
     return NodeReport(
-        name, beat.host if beat else None, roles, plan.ranks, workers, state, job.job_id, reason
+        name, beat.host if beat else None, plan.roles, plan.ranks, workers, state, job.job_id, reason
     )

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
+from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from ..config.errors import BadInput
@@ -100,6 +101,11 @@ class Result:
     """Whether an error looks like that of a service that is down."""
 
     @classmethod
+    def from_fields(cls, errors: dict[str, str], **fields: Any) -> "Result":
+        """Rebuild it from JSON, whose keys are texts."""
+        return cls(errors={int(place): why for place, why in errors.items()}, **fields)
+
+    @classmethod
     def per_completion(cls, count: int, score: Callable[[int], Any]) -> "Result":
         """Call `score` with each index below `count`. An error costs only that completion."""
         result = cls([math.nan] * count)
@@ -120,6 +126,16 @@ class Result:
                 self.details.setdefault(name, [None] * len(self.values))[index] = item
             value = value["score"]
         self.values[index] = as_reward(value)
+
+    def split(self, batches: list[Batch]) -> list["Result"]:
+        """Divide a result for these batches' samples, end to end, into one for each batch."""
+        results = []
+        for start, end in pairwise(accumulate((batch.size for batch in batches), initial=0)):
+            errors = {at - start: why for at, why in self.errors.items() if start <= at < end}
+            details = {name: column[start:end] for name, column in self.details.items()}
+            is_outage = self.is_outage and bool(errors)
+            results.append(Result(self.values[start:end], errors, details, is_outage))
+        return results
 
     def check_weighted(self, weight: float) -> None:
         """Count a value as failed if it is too large once it is weighted."""
@@ -175,6 +191,10 @@ class Builtin:
     def extra_seconds(self, count: int) -> float:
         """Return the time that `count` completions may use up beyond the call's deadline."""
         return 0.0
+
+    def together(self, batches: list[Batch]) -> list[Result]:
+        """Score several rows' batches. A model overrides this, to take them in one pass."""
+        return [self(batch) for batch in batches]
 
     def __call__(self, batch: Batch) -> Result:
         def score(place: int) -> float | None:

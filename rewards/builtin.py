@@ -7,7 +7,7 @@ from typing import Any, get_args, get_origin, get_type_hints
 from ..config.errors import BadInput, suggest
 from ..config.schema import Config, Reward
 from . import text
-from .batch import Builtin, Medium
+from .batch import Batch, Builtin, Medium
 from .code import Code
 from .model import RewardModel
 from .served import Judge, Remote
@@ -55,6 +55,11 @@ def builtins_of(config: Config) -> list[Builtin | None]:
         except BadInput as error:
             raise BadInput(f"{config.rewards_key}.{index}.args: {error}") from None
     return made
+
+
+def time_limit(reward: Reward, builtin: Builtin | None, batch: Batch) -> float:
+    """Return the seconds after which a call for this batch is killed."""
+    return reward.timeout_seconds + (builtin.extra_seconds(batch.size) if builtin else 0)
 
 
 def check_medium(config: Config, medium: Medium) -> None:

@@ -95,24 +95,31 @@ class UserReward:
         self._loop = asyncio.Runner()
 
     def __call__(self, batch: Batch) -> Result:
-        self._check_medium(batch.medium)
-        count, log = batch.size, _Log()
-        if batch.pixels is not None:
-            (outcome,) = self._call_all([self._for_pixels(batch, log)], set())
-        elif self._is_verl:
-            outcomes = self._call_all(self._for_verl(batch), _ONLY_IF_NAMED)
-            return Result.per_completion(count, lambda index: _unwrap(outcomes[index]))
-        elif "solution_strs" in self._parameters.named:
-            singles = self._for_verl(batch)
+        return self.together([batch])[0]
+
+    def together(self, batches: list[Batch]) -> list[Result]:
+        """Score batches of one data set and one step as if they were a single batch."""
+        first, count, log = batches[0], sum(batch.size for batch in batches), _Log()
+        self._check_medium(first.medium)
+        if first.texts and (self._is_verl or "solution_strs" in self._parameters.named):
+            singles = [call for batch in batches for call in self._for_verl(batch)]
+            if self._is_verl:
+                outcomes = self._call_all(singles, _ONLY_IF_NAMED)
+                return Result.per_completion(count, lambda i: _unwrap(outcomes[i])).split(batches)
             given = {many: [call[one] for call in singles] for many, one in _VERL_BATCH.items()}
             (outcome,) = self._call_all([given], _ONLY_IF_NAMED)
         else:
-            (outcome,) = self._call_all([self._for_trl(batch, log)], set())
-            if isinstance(outcome, TypeError) and self._took_texts_for_messages(batch, outcome):
+            given = _end_to_end([self._lists(batch) for batch in batches]) | {
+                "trainer_state": SimpleNamespace(global_step=first.step, max_steps=self._steps),
+                "log_extra": log.extra,
+                "log_metric": log.metric,
+            }
+            (outcome,) = self._call_all([given], set())
+            if isinstance(outcome, TypeError) and self._took_texts_for_messages(first, outcome):
                 outcome.add_note(_WANTS_MESSAGES)
         result = Result.per_completion(count, _as_list(_unwrap(outcome), count).__getitem__)
         result.details |= log.details(count)
-        return result
+        return result.split(batches)
 
     def _check_medium(self, medium: Medium) -> None:
         """Refuse a function that names only other samples. Beside a text, `images` is a column."""
@@ -125,28 +132,18 @@ class UserReward:
             advice = "`completions`" if medium == "text" else f"`{medium}`"
             raise BadInput(f"it takes `{min(wrong)}`, but the policy makes {medium}: take {advice}")
 
-    def _for_any(self, batch: Batch, prompt: Prompt, log: "_Log") -> dict[str, Any]:
-        """Return the keyword arguments of TRL's form that do not depend on the samples."""
+    def _lists(self, batch: Batch) -> dict[str, list[Any]]:
+        """Return those keyword arguments of TRL's form that have an entry for each sample. They
+        include `thoughts`, `replies` and `conversation`, or else `images` or `videos`."""
         row, count = batch.row, batch.size
         columns = {fold(name): value for name, value in row.columns.items()} | row.columns
-        return {
-            **{name: [value] * count for name, value in columns.items()},
-            "prompts": [copy.deepcopy(prompt) for _ in range(count)],
-            "trainer_state": SimpleNamespace(global_step=batch.step, max_steps=self._steps),
-            "log_extra": log.extra,
-            "log_metric": log.metric,
-        }
-
-    def _for_pixels(self, batch: Batch, log: "_Log") -> dict[str, Any]:
-        """Return `images`, or `videos` as lists of frames, in place of TRL's completions."""
-        videos = [batch.frames(place) for place in range(batch.size)]
-        samples = videos if batch.medium == "videos" else [image for (image,) in videos]
-        return self._for_any(batch, batch.row.prompt, log) | {batch.medium: samples}
-
-    def _for_trl(self, batch: Batch, log: "_Log") -> dict[str, Any]:
-        """Return TRL's keyword arguments, and `thoughts`, `replies` and `conversation`."""
-        row, count = batch.row, batch.size
         prompt = _as_messages(row.prompt) if self._parameters.wants_messages else row.prompt
+        of_row = {name: [value] * count for name, value in columns.items()}
+        of_row["prompts"] = [copy.deepcopy(prompt) for _ in range(count)]
+        if batch.pixels is not None:
+            videos = [batch.frames(place) for place in range(count)]
+            samples = videos if batch.medium == "videos" else [image for (image,) in videos]
+            return of_row | {batch.medium: samples}
         parts = [_thought_and_reply(text, row.is_thinking) for text in batch.texts]
         return {
             "thoughts": [thought for thought, _ in parts],
@@ -154,7 +151,7 @@ class UserReward:
             "conversation": [
                 [*_as_messages(row.prompt), _single_turn(batch, index)] for index in range(count)
             ],
-            **self._for_any(batch, prompt, log),
+            **of_row,
             **({"conversation": batch.conversations} if batch.conversations else {}),
             "completions": list(batch.texts) if isinstance(prompt, str) else _trl_messages(batch),
             "completion_ids": batch.token_ids,
@@ -185,7 +182,7 @@ class UserReward:
 
     def _took_texts_for_messages(self, batch: Batch, error: TypeError) -> bool:
         got_texts = isinstance(batch.row.prompt, str) and not self._parameters.wants_messages
-        return got_texts and str(error).startswith("string indices")
+        return got_texts and bool(batch.texts) and str(error).startswith("string indices")
 
     def _call_all(self, calls: list[dict[str, Any]], only_if_named: set[str]) -> list[Any]:
         """Make the calls, and return the value or the error of each. Async ones run together."""
@@ -257,6 +254,15 @@ def _from_factory(factory: Callable[..., Any], arguments: dict[str, Any]) -> Cal
     if inspect.iscoroutinefunction(factory) or not callable(made := factory(**arguments)):
         raise BadInput(refusal)
     return made
+
+
+def _end_to_end(parts: list[dict[str, list[Any]]]) -> dict[str, Any]:
+    """Join several rows' lists by name, with None for the samples of a row that lacks a column."""
+    names = dict.fromkeys(name for part in parts for name in part)
+    return {
+        name: [value for part in parts for value in part.get(name, [None] * len(part["prompts"]))]
+        for name in names
+    }
 
 
 def _as_list(values: Any, count: int) -> list[Any]:

@@ -67,9 +67,12 @@ class RewardModel(Builtin):
         self._longest = min(positions, self._tokenizer.model_max_length)
 
     def __call__(self, batch: Batch) -> Result:
+        return self.together([batch])[0]
+
+    def together(self, batches: list[Batch]) -> list[Result]:
         import torch
 
-        encoded = [self._encode(text, batch.row) for text in batch.texts]
+        encoded = [self._encode(text, batch.row) for batch in batches for text in batch.texts]
         # A decoder finds its last token by the pad id, so without the right one it goes singly.
         pad = self._tokenizer.pad_token_id
         can_pad = pad is not None and pad == self._model.config.pad_token_id
@@ -83,7 +86,7 @@ class RewardModel(Builtin):
                 logits = self._model(**inputs.to(self._model.device)).logits.float()
             scores = logits.softmax(-1) if logits.shape[-1] > 1 else logits
             values += scores[:, self._output].tolist()
-        return Result.per_completion(len(values), values.__getitem__)
+        return Result.per_completion(len(values), values.__getitem__).split(batches)
 
     def _encode(self, text: str, row: Row) -> Any:
         """Tokenize the exchange in the reward model's chat template, or else as a pair of texts."""

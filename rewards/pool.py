@@ -11,11 +11,14 @@ from ..config.references import reward_names
 from ..config.schema import Config
 from ..data.group import DECLINED, Failures
 from .batch import Batch, Result
-from .builtin import builtins_of
+from .builtin import builtins_of, time_limit
 from .process import RewardFailed, RewardProcess
 from .row_check import applies
+from .service.client import ServiceClient
 
 _MOST_SHARED_PROCESSES = 8
+_REQUESTS_AT_ONCE = 8
+"""How many prompts of one worker may be with the reward service, for each reward."""
 _TRIES_WHILE_UP = 3
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 30.0
 
@@ -123,7 +126,7 @@ class RewardPool:
         the scores then sees `outage`, and must have a deadline.
         """
         self._config, self._builtins = config, builtins_of(config)
-        self._make_process = make_process
+        self._service: ServiceClient | None = None
         self._outlasts_outages, self._is_closed = outlasts_outages, threading.Event()
         self._outages: dict[int, str] = {}
         self._last_scored: dict[int, Batch] = {}
@@ -131,15 +134,27 @@ class RewardPool:
         # A process belongs to one thread, because it dies with the thread that started it.
         self._thread_local = threading.local()
         self._processes: list[RewardProcess] = []
-        shared, self._threads = self._executor(min(size, _MOST_SHARED_PROCESSES)), []
+        shared = self._executor(min(size, _MOST_SHARED_PROCESSES), make_process)
+        self._threads = []
         for reward, builtin in zip(config.rewards, self._builtins, strict=True):
             count = reward.processes or (builtin.dedicated_processes if builtin else None)
-            self._threads.append(self._executor(count) if count else shared)
+            if reward.service or (reward.python and not count):
+                count = 1  # of a heavy scorer, also where a command has no reward service
+            make = RewardProcess if reward.python else make_process
+            self._threads.append(self._executor(count, make) if count else shared)
+
+    def use_service(self, service: ServiceClient) -> None:
+        """Send the rewards that have `service` to the reward nodes. Call it before `submit`."""
+        self._service = service
+        for index, reward in enumerate(self._config.rewards):
+            if reward.service:
+                self._threads[index] = ThreadPoolExecutor(_REQUESTS_AT_ONCE)
 
     @property
     def outage(self) -> str | None:
         """A message about a service that a reward is waiting for, if there is one."""
-        return next(iter(self._outages.copy().values()), None)
+        of_service = self._service.outage if self._service else None
+        return next(iter(self._outages.copy().values()), of_service)
 
     def submit(self, batch: Batch) -> Scoring:
         """Start all the rewards that apply to the batch's row, and return at once."""
@@ -153,6 +168,8 @@ class RewardPool:
     def close(self) -> None:
         """Cancel what waits, and kill the processes with all that they started."""
         self._is_closed.set()
+        if self._service:
+            self._service.close()
         for threads in self._threads:
             threads.shutdown(wait=False, cancel_futures=True)
         for process in self._processes:
@@ -162,12 +179,12 @@ class RewardPool:
         for process in self._processes:
             process.kill()
 
-    def _executor(self, size: int) -> ThreadPoolExecutor:
-        return ThreadPoolExecutor(size, initializer=self._add_process)
+    def _executor(self, size: int, make: Callable[[Config], RewardProcess]) -> ThreadPoolExecutor:
+        def add_process() -> None:
+            self._thread_local.process = make(self._config)
+            self._processes.append(self._thread_local.process)
 
-    def _add_process(self) -> None:
-        self._thread_local.process = self._make_process(self._config)
-        self._processes.append(self._thread_local.process)
+        return ThreadPoolExecutor(size, initializer=add_process)
 
     def _score(self, index: int, batch: Batch) -> Result:
         """Call one reward, and again after an outage. A completion can make a sound service fail
@@ -196,14 +213,17 @@ class RewardPool:
         return False
 
     def _call(self, index: int, batch: Batch, is_second_try: bool = False) -> Result:
-        builtin, count = self._builtins[index], batch.size
-        timeout = self._config.rewards[index].timeout_seconds
-        timeout += builtin.extra_seconds(count) if builtin else 0
+        reward, count = self._config.rewards[index], batch.size
+        service = self._service if reward.service else None
         try:
-            return self._thread_local.process.call(index, batch, timeout)
+            if service:
+                return service.call(f"{self._config.rewards_key}.{index}", batch)
+            timeout = time_limit(reward, self._builtins[index], batch)
+            return self._thread_local.process.call(index, [batch], timeout)[0]
         except RewardFailed as failure:
             if self._outlasts_outages and failure.may_be_chance and not is_second_try:
-                self._thread_local.process.kill()  # Python remembers an import that failed
+                if not service:
+                    self._thread_local.process.kill()  # Python remembers an import that failed
                 return self._call(index, batch, is_second_try=True)
             errors = dict.fromkeys(range(count), str(failure))
             return Result([math.nan] * count, errors, is_outage=failure.is_outage)

@@ -1,9 +1,12 @@
 """One process that runs rewards, as its parent sees it."""
 
 import json
+import shutil
 import socket
 import subprocess
+from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -15,6 +18,8 @@ from ..runtime.reaper import END
 from .batch import Batch, Result
 from .server import encode
 
+NO_PYTHON = "its `python` names no program:"
+_GUEST = str(Path(__file__).parent / "service" / "guest.py")
 _IMPORT_SECONDS = 600.0
 _CALLS_BETWEEN_COUNTS, _MOST_DESCENDANTS = 16, 128
 
@@ -36,30 +41,35 @@ class RewardProcess:
         self._process: subprocess.Popen[bytes] | None = None
         self._loaded: set[int] = set()
         self._calls = 0
+        self._python: list[str] = []
+
+    def has_loaded(self, index: int) -> bool:
+        return index in self._loaded
 
     def load(self, index: int) -> None:
         """Have the process load the config's reward at `index`, unless it already has."""
         if index not in self._loaded:
             config = self._config
+            self._use(config.rewards[index].python)
             sizes = config.rollout.max_new_tokens, config.trainer.steps
             request = {"index": index, "reward": vars(config.rewards[index]), "sizes": sizes}
             self._ask(request, _IMPORT_SECONDS)
             self._loaded.add(index)
 
-    def import_function(self, reference: str) -> None:
-        """Check that a user's `file.py:function` can be imported."""
+    def import_function(self, reference: str, python: Sequence[str] = ()) -> None:
+        """Check that a user's `file.py:function` can be imported, perhaps by another Python."""
+        self._use(python)
         self._ask({"function": reference}, _IMPORT_SECONDS)
 
-    def call(self, index: int, batch: Batch, timeout: float) -> Result:
-        """Score a batch with the reward at `index`. Past `timeout` seconds, kill the process."""
+    def call(self, index: int, batches: list[Batch], timeout: float) -> list[Result]:
+        """Score batches with the reward at `index`. Past `timeout` seconds, kill the process."""
         self._calls += 1
         if self._process and not self._calls % _CALLS_BETWEEN_COUNTS and self._has_leaked():
             self.kill()
         self.load(index)
-        request = {"index": index, "batch": batch}
+        request = {"index": index, "batches": batches}
         reply = self._ask(request, timeout, f"{self._config.rewards_key}.{index}.timeout_seconds")
-        errors = {int(place): text for place, text in reply["errors"].items()}
-        return Result(reply["values"], errors, reply["details"], reply["is_outage"])
+        return [Result.from_fields(**fields) for fields in reply["results"]]
 
     def interrupt(self) -> None:
         """Make the process end, without waiting for it. Any thread may call this."""
@@ -85,12 +95,21 @@ class RewardProcess:
             return len(psutil.Process(self._process.pid).children(True)) > _MOST_DESCENDANTS
         return False
 
+    def _use(self, python: Sequence[str]) -> None:
+        """Have the next request go to a process of this Python, or if it is empty, of our own."""
+        if list(python) != self._python:
+            self.kill()
+            self._python = list(python)
+
     def _start(self) -> None:
+        env = user_environment(self._config)
+        command = [*self._python, _GUEST] if self._python else python_command("rewards.server")
+        if not shutil.which(command[0], path=env.get("PATH")):
+            raise RewardFailed(f"{NO_PYTHON} {command[0]}")
         self._channel, theirs = socket.socketpair()
         with theirs:
-            command = python_command("rewards.server")
             self._process = subprocess.Popen(
-                command, stdin=theirs.fileno(), env=user_environment(self._config), process_group=0
+                command, stdin=theirs.fileno(), env=env, process_group=0
             )
 
     def _ask(
@@ -98,7 +117,7 @@ class RewardProcess:
     ) -> dict[str, Any]:
         reply = self._reply(encode(request), timeout, limit)
         if "error" in reply:
-            raise RewardFailed(reply["error"], reply["is_outage"], "batch" not in request)
+            raise RewardFailed(reply["error"], reply["is_outage"], "batches" not in request)
         return reply
 
     def _reply(self, request: list[memoryview], timeout: float, limit: str) -> dict[str, Any]:

@@ -6,7 +6,6 @@ A request is a line of JSON, followed by the raw bytes of any pixels. The reply 
 import json
 import math
 import os
-from collections.abc import Callable
 from typing import IO, Any
 
 from ..config.schema import Reward
@@ -20,32 +19,33 @@ from .outage import looks_like_outage
 
 
 def encode(request: dict[str, Any]) -> list[memoryview]:
-    """Return a request in pieces, among which a batch's pixels are not copied."""
-    pieces = []
-    if batch := request.get("batch"):
-        fields = vars(batch) | {"row": vars(batch.row)}
+    """Return a request in pieces, among which the pixels of its `batches` are not copied."""
+    batches, pieces = [], []
+    for batch in request.get("batches", ()):
+        batches.append(fields := vars(batch) | {"row": vars(batch.row)})
         if batch.pixels is not None:
             fields["pixels"] = batch.pixels.shape
             pieces.append(batch.pixels.ravel().data)
-        request = request | {"batch": fields}
-    return [memoryview(json.dumps(request).encode() + b"\n"), *pieces]
+    return [memoryview(json.dumps(request | {"batches": batches}).encode() + b"\n"), *pieces]
 
 
-def read_request(stream: IO[bytes]) -> dict[str, Any] | None:
-    """Read what `encode` made, or return None at the end of the stream."""
+def read_request(stream: IO[bytes]) -> dict[str, Any]:
+    """Read what `encode` made. At the end of the stream, the request is empty."""
     if not (line := stream.readline()):
-        return None
+        return {}
     request = json.loads(line)
-    if fields := request.get("batch"):
-        if shape := fields["pixels"]:
-            import numpy as np
-
-            fields["pixels"] = np.frombuffer(stream.read(math.prod(shape)), np.uint8).reshape(shape)
-        request["batch"] = Batch(**fields | {"row": Row(**fields["row"])})
-    return request
+    return request | {"batches": [_read_batch(fields, stream) for fields in request["batches"]]}
 
 
-def load(reward: Reward, max_new_tokens: int, steps: int) -> Callable[[Batch], Result]:
+def _read_batch(fields: dict[str, Any], stream: IO[bytes]) -> Batch:
+    if shape := fields["pixels"]:
+        import numpy as np
+
+        fields["pixels"] = np.frombuffer(stream.read(math.prod(shape)), np.uint8).reshape(shape)
+    return Batch(**fields | {"row": Row(**fields["row"])})
+
+
+def load(reward: Reward, max_new_tokens: int, steps: int) -> Builtin | UserReward:
     """Return the built-in reward or the user's function, ready to score batches."""
     if reward.fn not in BUILTINS:
         return UserReward(reward, steps)
@@ -55,10 +55,10 @@ def load(reward: Reward, max_new_tokens: int, steps: int) -> Callable[[Batch], R
 
 
 class LoadedRewards:
-    """Answers a `RewardProcess`, which asks to load a reward, score a batch or try an import."""
+    """Answers a `RewardProcess`, which asks to load a reward, score batches or try an import."""
 
     def __init__(self) -> None:
-        self._loaded: dict[int, Callable[[Batch], Result]] = {}
+        self._loaded: dict[int, Builtin | UserReward] = {}
 
     def answer(
         self, request: dict[str, Any], lets_through: tuple[type[BaseException], ...] = ()
@@ -67,12 +67,10 @@ class LoadedRewards:
         loaded = self._loaded
         reply: dict[str, Any] = {}
         try:
-            if batch := request.get("batch"):
+            if batches := request["batches"]:
                 if isinstance(reward := loaded[request["index"]], Builtin):
-                    reward.check_medium(batch.medium)
-                result = reward(batch)
-                details = {k: [*map(plain_detail, column)] for k, column in result.details.items()}
-                reply = vars(result) | {"details": details}
+                    reward.check_medium(batches[0].medium)
+                reply = {"results": [*map(_plain, reward.together(batches))]}
             elif "function" in request:
                 load_function(request["function"])
             else:
@@ -82,6 +80,11 @@ class LoadedRewards:
         except BaseException as error:
             reply = {"error": explain(error), "is_outage": looks_like_outage(error)}
         return json.dumps(reply).encode() + b"\n"
+
+
+def _plain(result: Result) -> dict[str, Any]:
+    details = {name: [*map(plain_detail, column)] for name, column in result.details.items()}
+    return vars(result) | {"details": details}
 
 
 def main() -> None:

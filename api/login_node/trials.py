@@ -18,7 +18,7 @@ from ...rewards.batch import MADE_UP_COMPLETION, Batch, Builtin, Medium
 from ...rewards.builtin import builtins_of, check_medium
 from ...rewards.model import RewardModel
 from ...rewards.pool import RewardPool
-from ...rewards.process import RewardFailed, RewardProcess
+from ...rewards.process import NO_PYTHON, RewardFailed, RewardProcess
 from ...runtime.sandbox.launch import NO_ISOLATION
 from .site import refuse_unless_in_image
 
@@ -42,8 +42,12 @@ def load_functions(config: Config) -> list[str]:
     loads: dict[str, Callable[[], object]] = {}
     for name, each in config.reward_lists.items():
         for index, builtin in enumerate(builtins_of(each)):
+            reward = each.rewards[index]
             if isinstance(builtin, RewardModel):
                 builtin.locate(f"{name}.{index}.args.path")  # it may be too large to load here
+            elif builtin is None and reward.service:  # so may what its class or factory loads
+                only_import = partial(processes[name].import_function, reward.fn, reward.python)
+                loads[f"{name}.{index}.fn"] = only_import
             elif builtin is None or type(builtin).start is not Builtin.start:  # it has work to do
                 loads[f"{name}.{index}.fn"] = partial(processes[name].load, index)
     process, warnings = processes[config.rewards_key], []
@@ -69,7 +73,7 @@ def load_functions(config: Config) -> list[str]:
 
 
 def _refuse_unless_nodes_differ(config: Config, key: str, problem: str) -> str:
-    may_differ = f"\n{NO_ISOLATION}" in problem or (
+    may_differ = any(f"\n{cause}" in problem for cause in (NO_ISOLATION, NO_PYTHON)) or (
         key.endswith(".command") and "no program" in problem
     )
     if may_differ and not backend_for(config).runs_here:
@@ -94,7 +98,7 @@ def _try_on(config: Config, rows: list[Row], medium: Medium) -> list[str]:
     rewards = [  # a server may only be up once the job runs
         replace(reward, timeout_seconds=min(reward.timeout_seconds, _TRIAL_SECONDS))
         for reward in config.rewards
-        if reward.fn in _SERVED or reward.fn not in BUILTIN_REWARDS
+        if not reward.service and (reward.fn in _SERVED or reward.fn not in BUILTIN_REWARDS)
     ]
     quick = replace(config, rewards=rewards)
     pool, size, warnings = RewardPool(quick, 1), config.rollout.group_size, []

@@ -74,6 +74,8 @@ class NodeAgent:
         self.workers = Workers("worker", [], scratch, self.cluster, self.run, meetings)
         teachers = [f"teacher-{self.name}-0"] if self.node.teaches else []
         self.teachers = Workers("teacher", teachers, scratch, self.cluster, self.run)
+        scorers = [f"reward-{self.name}-{i}" for i in range(len(self.node.scorers))]
+        self.scorers = Workers("reward", scorers, scratch, self.cluster, self.run)
         self.lead: Lead | None = None
         if self.name == _FIRST_NODE:
             self.lead = Lead(self.run, self.submission, self.launch, self.plan, self.memory)
@@ -112,7 +114,7 @@ class NodeAgent:
             message = str(error) if isinstance(error, files.Damaged) else failure.message
             ending = Ending("failed", message)
             self.ranks.failure = self.workers.failure = Failure(message, "fatal")
-        stop_all([*self.ranks.children, *self.teachers.children])
+        stop_all([*self.ranks.children, *self.teachers.children, *self.scorers.children])
         with suppress(OSError):
             self.workers.stop()
             self._send_heartbeat()
@@ -123,7 +125,7 @@ class NodeAgent:
             self.lead.finish(ending)
         elif self.is_extra and ending:
             self.job.end(ending)
-        for role in (self.ranks, self.workers, self.teachers):
+        for role in (self.ranks, self.workers, self.teachers, self.scorers):
             role.cache.close()
 
     def tick(self) -> None:
@@ -140,7 +142,7 @@ class NodeAgent:
             self._mirror_pointer(self.following.attempt)
             self.ranks.check()
             self._supervise_workers()
-            self._supervise_teachers()
+            self._supervise_teachers_and_scorers()
             self._send_heartbeat()
 
     def _open_caches(self) -> None:
@@ -150,6 +152,7 @@ class NodeAgent:
             (self.ranks.cache, [bool(node.ranks) for node in nodes]),
             (self.workers.cache, [bool(node.workers) for node in nodes]),
             (self.teachers.cache, [node.teaches for node in nodes]),
+            (self.scorers.cache, [bool(node.scorers) for node in nodes]),
         ):
             if has_role[self.options.node]:
                 saves = has_role.index(True) == self.options.node
@@ -251,11 +254,15 @@ class NodeAgent:
         else:
             self._plan_workers()
 
-    def _supervise_teachers(self) -> None:
-        if out_of_memory := self.teachers.check():
-            self.teachers.give_up(*out_of_memory)  # a teacher has no leaner plan
+    def _supervise_teachers_and_scorers(self) -> None:
+        for role in (self.teachers, self.scorers):
+            if out_of_memory := role.check():
+                role.give_up(*out_of_memory)  # it has no leaner plan
         for _, teacher in self.teachers.to_start():
             self._start(teacher, self.environment.for_teacher(), self._attempt_plan)
+        for index, scorer in self.scorers.to_start():
+            reward = self.node.scorers[index].reward
+            self._start(scorer, self.environment.for_scorer(index), self._attempt_plan, reward)
 
     def _mirror_pointer(self, attempt: Attempt) -> None:
         """Copy the trainer's pointer to the node's disk, where the workers read it."""
@@ -279,7 +286,7 @@ class NodeAgent:
             self.workers.holding,
             weights if self.workers.are_asleep(weights) else None,
             self.ranks.failure,
-            self.workers.failure or self.teachers.failure,
+            self.workers.failure or self.teachers.failure or self.scorers.failure,
             ready=self.workers.ready,
             is_training=self.ranks.is_training,
             silent=self.lead.silent_nodes() if self.lead else [],
@@ -292,7 +299,7 @@ class NodeAgent:
             heartbeats.beat(attempt, self.name, replace(heartbeat, beat=time.monotonic_ns()))
             self._last_heartbeat, self._last_heartbeat_time = heartbeat, awake_time()
 
-    def _start(self, child: Child, environment: dict[str, str], memory: MemoryPlan) -> None:
+    def _start(self, child: Child, environment: dict[str, str], memory: MemoryPlan, reward: str = "") -> None:
         assert self.following
         (attempt, record), earlier = self.following, child.mailbox.assignment()
         plan = self.main_plan
@@ -315,6 +322,8 @@ class NodeAgent:
             memory_limit=self.backend.memory_limit(self.job.config),
             teacher_nodes=[node_name(i) for i, node in enumerate(plan.nodes) if node.teaches],
             node=self.name,
+            reward_nodes=[node_name(i) for i, node in enumerate(plan.nodes) if node.scorers],
+            reward=reward,
         )
         child.start(assignment, environment, attempt.logs)
 

@@ -1,4 +1,4 @@
-"""Starts, checks and stops one of an agent's processes: a rank, a worker or a teacher."""
+"""Starts, checks and stops one of an agent's processes: a rank, worker, teacher or scorer."""
 
 import os
 import re

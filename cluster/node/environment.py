@@ -1,4 +1,4 @@
-"""Builds the environment variables of each rank, worker and teacher on a node."""
+"""Builds the environment variables of each rank, worker, teacher and scorer on a node."""
 
 import os
 import re
@@ -58,7 +58,7 @@ class NodeEnvironment:
         self.on_gpu = computes_on_gpu(plan, inherited)
         cpus = len(os.sched_getaffinity(0))
         # On CPUs the roles mostly wait for each other, so each may use all cores.
-        per_role = (self._node.ranks, len(self._node.workers))
+        per_role = (self._node.ranks, len(self._node.workers), len(self._node.scorers))
         threads = max(1, cpus // max(1, sum(per_role) if self.on_gpu else max(per_role)))
         self._common = {
             **_DEFAULTS,
@@ -101,6 +101,9 @@ class NodeEnvironment:
 
     def for_teacher(self) -> dict[str, str]:
         return self._for("teacher", range(self._plan.gpus_per_node), loopback=True)
+
+    def for_scorer(self, index: int) -> dict[str, str]:
+        return self._for("reward", self._node.scorers[index].gpus, loopback=True)
 
     def _for(self, role: str, positions: Sequence[int], loopback: bool) -> dict[str, str]:
         variables = {

@@ -5,6 +5,7 @@ import socket
 import subprocess
 from contextlib import suppress
 
+from ...protocol import files
 from ...protocol.clock import awake_time, wait_until
 from ...protocol.exchange.heartbeats import HeartbeatMonitor, node_name
 from ...protocol.run.attempt import Attempt, AttemptRecord, Failure
@@ -93,6 +94,8 @@ class Lead:
             if ending:
                 self.submission.end(ending)
         self.submission.mark("over", self.launch)
+        if self.attempt:
+            files.remove(self.attempt.scoring)  # a stopped run must not hold on to videos
         if not ending:
             return  # the next launch's trackers catch up
         deadline = awake_time() + _LAST_SYNC_SECONDS

@@ -17,7 +17,7 @@ from .compiler_cache import CompilerCache
 from .restarts import likeliest_cause, reason_to_give_up
 
 log = logging.getLogger("slurmrl")
-_MODULES = {"worker": "rollout.main", "teacher": "trainers.teacher_node"}
+_MODULES = {"worker": "rollout.main", "teacher": "trainers.teacher_node", "reward": "rewards.service.scorer"}
 
 
 class Ranks:
@@ -64,7 +64,7 @@ class Ranks:
 
 
 class Workers:
-    """The rollout workers or the teacher of one node. Each is restarted until it is given up."""
+    """A node's rollout workers, teacher or scorers. Each is restarted until it is given up."""
 
     def __init__(
         self,

@@ -6,7 +6,17 @@ from functools import cached_property
 
 from ...config.errors import BadInput
 from ...config.schema import Config
+from ...config.schema.keys import PER_NODE
 from ...rollout.engines.table import engine_spec
+
+
+@dataclass(frozen=True)
+class ScorerPlan:
+    """One process of the reward service."""
+
+    reward: str
+    """The reward's key in the config."""
+    gpus: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -21,6 +31,14 @@ class NodePlan:
     teaches: bool = False
     assists: bool = False
     """Its GPUs belong to a worker that an earlier node runs."""
+    scorers: tuple[ScorerPlan, ...] = ()
+
+    @property
+    def roles(self) -> list[str]:
+        """Its roles, as `status` and `logs` call them."""
+        present: dict[str, object] = {"trainer": self.ranks, "rollout": self.workers}
+        present |= {"teacher": self.teaches, "reward": self.scorers}
+        return [role for role in present if present[role]]
 
 
 @dataclass(frozen=True)
@@ -60,6 +78,10 @@ class Plan:
     def teacher_nodes(self) -> int:
         return sum(node.teaches for node in self.nodes)
 
+    @property
+    def reward_nodes(self) -> int:
+        return sum(bool(node.scorers) for node in self.nodes)
+
     def with_tensor_parallel(self, size: int) -> "Plan":
         """The same GPUs generate, as workers of `size` each. The memory plan chooses it."""
         nodes = []
@@ -79,6 +101,7 @@ class Plan:
             "trainer rank": self.ranks,
             "rollout worker": self.workers,
             "teacher node": self.teacher_nodes,
+            "reward node": self.reward_nodes,
         }
         roles = ", ".join(_count(number, noun) for noun, number in counts.items() if number)
         return f"{self.placement}: {roles}; {_count(len(self.nodes), 'node')} {gpus}"
@@ -91,7 +114,12 @@ def placement_of(config: Config) -> str:
 
 
 def node_count(config: Config) -> int:
-    return _main_nodes(config) + config.distill.nodes
+    return _main_nodes(config) + config.distill.nodes + _reward_nodes(config)
+
+
+def _reward_nodes(config: Config) -> int:
+    is_used = config.served_rewards and not config.algorithm.is_offline
+    return config.reward_service.nodes if is_used else 0
 
 
 def _main_nodes(config: Config) -> int:
@@ -110,9 +138,26 @@ def _main_nodes(config: Config) -> int:
 
 def make_plan(config: Config) -> Plan:
     """Places a run's roles. Raises BadInput if they do not fit its nodes and GPUs."""
-    plan = _without_teachers(config)
+    plan = _trainer_and_workers(config)
     _check_ranks(config, plan.ranks)
-    return replace(plan, nodes=plan.nodes + (NodePlan(teaches=True),) * config.distill.nodes)
+    teachers = (NodePlan(teaches=True),) * config.distill.nodes
+    scoring = (NodePlan(scorers=_scorers(config, plan.gpus_per_node)),) * _reward_nodes(config)
+    return replace(plan, nodes=plan.nodes + teachers + scoring)
+
+
+def _scorers(config: Config, gpus: int) -> tuple[ScorerPlan, ...]:
+    """Deals out a reward node's GPUs. Scorers share them if there are too few, and each gets
+    several if there are enough."""
+    served = config.served_rewards
+    counts = {key: each.processes or max(1, gpus // len(served)) for key, each in served.items()}
+    if sum(counts.values()) > (most := PER_NODE.le or 0):
+        raise BadInput(f"the rewards of a reward node may have at most {most:g} processes in all")
+    keys = [key for key, count in counts.items() for _ in range(count)]
+    each = max(1, gpus // max(1, len(keys))) if gpus else 0
+    return tuple(
+        ScorerPlan(key, tuple((index * each + offset) % gpus for offset in range(each)))
+        for index, key in enumerate(keys)
+    )
 
 
 def _check_ranks(config: Config, ranks: int) -> None:
@@ -125,7 +170,7 @@ def _check_ranks(config: Config, ranks: int) -> None:
             )
 
 
-def _without_teachers(config: Config) -> Plan:
+def _trainer_and_workers(config: Config) -> Plan:
     placement, count, split = placement_of(config), _main_nodes(config), config.cluster.rollout_gpus
     if placement == "train":
         gpus = 1 if config.cluster.gpus_per_node is None else config.cluster.gpus_per_node

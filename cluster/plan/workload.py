@@ -45,6 +45,8 @@ class Workload:
         teachers = [read_shape(locate_model(teacher.path)) for teacher in config.distill.teachers]
         reward_models: list[Shape] = []
         for reward in config.all_rewards.values():
+            if reward.service and placement.reward_nodes:
+                continue
             if reward.fn == "reward_model" and reward.args.get("device") != "cpu":
                 shape = read_shape(locate_model(reward.args["path"]))
                 reward_models += [shape] * (reward.processes or 1)

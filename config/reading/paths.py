@@ -39,6 +39,9 @@ def absolute_paths(config: Config, folders: dict[str, Path]) -> Iterator[tuple[s
         exists = os.path.exists if ".args." in key else os.path.isfile
         if key in folders and re.search(r"[./]", word) and exists(absolute(key, word)):
             yield key, absolute(key, word)
+    for key, reward in config.all_rewards.items():
+        if reward.python and "/" in reward.python[0]:  # or it is found through PATH
+            yield f"{key}.python.0", absolute(f"{key}.python.0", reward.python[0])
     for set_key, source in config.data.sources.items():
         key = f"{set_key}.path"
         if source.path and not is_hub_name(source.path, folders[key]):

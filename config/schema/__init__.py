@@ -16,7 +16,7 @@ from .environment import BUILTIN_ENVIRONMENTS, NO_ENVIRONMENT, Environment, McpS
 from .keys import EVAL, EXPORT, FIXED, FORK, REQUIRED, RESUME, SCALE, Bounds, Key, LaterJob
 from .method import POLICY_LOSSES, Aggregation, Algorithm, Critic, Distill, ExtraLoss, Teacher
 from .mtp import Mtp
-from .rewards import BUILTIN_REWARDS, Reward
+from .rewards import BUILTIN_REWARDS, Reward, RewardService
 from .rollout import Eval, Rollout
 from .site import Cluster, Container, Tracking
 from .trainer import Checkpoint, Degrees, Lora, Trainer
@@ -25,8 +25,8 @@ __all__ = [
     "BUILTIN_ENVIRONMENTS", "BUILTIN_REWARDS", "NO_ENVIRONMENT", "POLICY_LOSSES", "REQUIRED",
     "ROOT", "Aggregation", "Algorithm", "Bounds", "Checkpoint", "Cluster", "Config", "Container",
     "Critic", "Data", "Degrees", "Distill", "Environment", "Eval", "ExtraLoss", "Key", "LaterJob",
-    "Lora", "McpServer", "Model", "Mtp", "Reward", "Rollout", "Source", "Teacher", "Tracking",
-    "Trainer", "all_keys", "changeable_keys", "may_change",
+    "Lora", "McpServer", "Model", "Mtp", "Reward", "RewardService", "Rollout", "Source", "Teacher",
+    "Tracking", "Trainer", "all_keys", "changeable_keys", "may_change",
 ]  # fmt: skip
 _ENVIRONMENT_KEY = re.compile(
     rf"(?<![\w./])environment(?=\.({'|'.join(Environment.__annotations__)})\b)"
@@ -47,6 +47,7 @@ class Config:
     model: Annotated[Model, FIXED] = field(default_factory=Model)
     data: Annotated[Data, FIXED] = field(default_factory=Data)
     rewards: Annotated[list[Reward], RESUME | EVAL] = field(default_factory=list)
+    reward_service: Annotated[RewardService, RESUME] = field(default_factory=RewardService)
     environment: Annotated[Environment, RESUME] = field(default_factory=Environment)
     algorithm: Annotated[Algorithm, RESUME] = field(default_factory=Algorithm)
     critic: Annotated[Critic, RESUME] = field(default_factory=Critic)
@@ -125,6 +126,11 @@ class Config:
         """The rewards of training and of evaluation, by keys such as `eval.rewards.0`."""
         lists = self.reward_lists.items()
         return {f"{key}.{i}": each for key, c in lists for i, each in enumerate(c.rewards)}
+
+    @property
+    def served_rewards(self) -> dict[str, Reward]:
+        """Those of `all_rewards` that run in the reward service."""
+        return {key: reward for key, reward in self.all_rewards.items() if reward.service}
 
     def for_set(self, key: str) -> "Config":
         """The config as the data set at `key` sees it, which is a row's `set_key`.

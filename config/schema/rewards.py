@@ -1,9 +1,9 @@
-"""The `rewards` section: what scores a sample."""
+"""The sections `rewards` and `reward_service`: what scores a sample, and where."""
 
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
-from .keys import REQUIRED, Bounds
+from .keys import NODES, REQUIRED, Bounds
 
 BUILTIN_REWARDS = (
     "math", "exact", "regex", "multiple_choice", "format", "length", "code", "reward_model",
@@ -33,3 +33,19 @@ class Reward:
     processes: Annotated[int | None, Bounds(gt=0, lt=10**9)] = None
     """Give it this many processes of its own in each worker. Default: 1 for `reward_model`, and 8
     for `judge` and `remote`. The others share one for each of the worker's CPUs, up to 8."""
+    service: bool = False
+    """Run it in [the reward service](reward-service.md), and not beside each worker. `processes`
+    then counts those on each reward node, where by default the rewards share out the GPUs."""
+    python: list[str] = field(default_factory=list)
+    """The command of [another Python](reward-service.md#another-python-or-a-container) to run it
+    in, such as `[/envs/ocr/bin/python]`. Default: slurmrl's own."""
+
+
+@dataclass(frozen=True)
+class RewardService:
+    """The nodes that run the rewards which have `service: true`."""
+
+    nodes: Annotated[int, NODES] = 1
+    """How many there are. Each runs all of those rewards."""
+    batch_size: Annotated[int, Bounds(ge=1, lt=10**9)] = 32
+    """The most samples in one call of a reward. One prompt's samples are never divided."""

@@ -37,6 +37,9 @@ class Assignment:
     """The bytes of host memory that the job has requested for each GPU, if it has."""
     node: str = ""
     """The name of the node on which this process runs."""
+    reward_nodes: list[str] = field(default_factory=list)
+    reward: str = ""
+    """For a scorer of the reward service, its reward's key in the config."""
 
     @classmethod
     def from_fields(cls, memory: Any, **fields: Any) -> "Assignment":

@@ -65,6 +65,7 @@ class Attempt:
         self.rollouts = folder / "rollouts"
         self.heartbeats = folder / "heartbeats"
         self.teaching = folder / "teaching"
+        self.scoring = folder / "scoring"
         self.logs = folder / "logs"
         self.traces = folder / "traces"
         self.metrics = folder / "metrics.jsonl"
@@ -105,5 +106,5 @@ class Attempt:
 
     def remove_transients(self) -> None:
         """Remove what only a running attempt needs. Its logs and metrics stay."""
-        for folder in (self.claims, self.rollouts, self.heartbeats, self.teaching):
+        for folder in (self.claims, self.rollouts, self.heartbeats, self.teaching, self.scoring):
             files.remove(folder)

@@ -66,7 +66,8 @@ class ForegroundProducer(EpisodeProducer):
         rewards = ForegroundRewards(config, self._main, self._overdue)
         for index, reward in enumerate(config.rewards):
             try:
-                rewards.load(index)
+                if not reward.python:  # or it needs a process after all
+                    rewards.load(index)
             except RewardFailed as failure:
                 raise BadInput(f"rewards.{index}.fn: cannot load {reward.fn}:\n{failure}") from None
         pool = RewardPool(config, 1, make_process=lambda _: rewards)

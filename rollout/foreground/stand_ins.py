@@ -35,7 +35,7 @@ class ForegroundRewards(RewardProcess):
         self._variables = OwnVariables(user_environment(config))
 
     def _reply(self, request: list[memoryview], timeout: float, limit: str) -> dict[str, Any]:
-        copied = read_request(io.BytesIO(b"".join(request))) or {}
+        copied = read_request(io.BytesIO(b"".join(request)))
 
         def answer() -> bytes:
             started = awake_time()

@@ -136,6 +136,11 @@ class RolloutSource(BatchSource):
                 raise Fatal(f"the teacher on {node} failed. {failures[node].message}")
             if heartbeats.is_lost(node, startup):
                 raise Interrupted("left", f"the teacher's {node} is lost")
+        if scoring := self._assignment.reward_nodes:
+            for node in failures.keys() & scoring:
+                raise Fatal(f"the reward service on {node} failed. {failures[node].message}")
+            if all(heartbeats.is_lost(node, startup) for node in scoring):
+                raise Interrupted("left", "all reward nodes are lost")
         for node, failure in failures.items():
             if self._assignment.memory.shares_gpus and node in nodes and failure.kind == "memory":
                 raise WorkersNeedRoom(failure.message)

@@ -1,0 +1,1 @@
+"""The reward service: rewards on nodes of their own, and in another Python than slurmrl's."""
