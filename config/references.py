@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from .schema import BUILTIN_REWARDS, Config
+from .schema.rewards import MODEL_ARGS
 
 FORMATS = {
     ".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": "csv", ".tsv": "tsv",
@@ -119,9 +120,10 @@ def all_reward_names(config: Config) -> list[str]:
 def other_models(config: Config) -> dict[str, str]:
     """The paths of reward models and teachers, by key."""
     return {
-        f"{key}.args.path": reward.args["path"]
+        f"{key}.args.{name}": reward.args[name]
         for key, reward in config.all_rewards.items()
-        if reward.fn == "reward_model" and isinstance(reward.args.get("path"), str)
+        for name in MODEL_ARGS.get(reward.fn, ())
+        if isinstance(reward.args.get(name), str)
     } | {f"distill.teachers.{i}.path": t.path for i, t in enumerate(config.distill.teachers)}
 
 

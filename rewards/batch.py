@@ -177,6 +177,11 @@ class Builtin:
         if medium not in self.media:
             raise BadInput(f"it scores {' or '.join(self.media)}, but the policy makes {medium}")
 
+    def check_models(self, key: str) -> bool:
+        """On the login node, find the models that the `args` at `key` name, without loading them.
+        Returns whether it has any, and raises BadInput if one will not do."""
+        return False
+
     def check(self, row: Row) -> str | None:
         """On the login node, raise BadInput if the row cannot be scored, or return a warning."""
         return None

@@ -11,6 +11,11 @@ from .batch import Batch, Builtin, Medium
 from .code import Code
 from .model import RewardModel
 from .served import Judge, Remote
+from .visual.clip import Clip
+from .visual.cosmos import CosmosRemote
+from .visual.geneval import GenEval
+from .visual.judge import VisionJudge
+from .visual.ocr import Ocr
 
 BUILTINS: dict[str, Any] = {
     "math": text.Math,
@@ -23,12 +28,18 @@ BUILTINS: dict[str, Any] = {
     "reward_model": RewardModel,
     "judge": Judge,
     "remote": Remote,
+    "clip": Clip,
+    "geneval": GenEval,
+    "ocr": Ocr,
+    "vision_judge": VisionJudge,
 }
 
 
 def make_builtin(reward: Reward, max_new_tokens: int) -> Builtin:
     """Make the built-in that `reward.fn` names, after checking its `args`."""
-    kind, hints = BUILTINS[reward.fn], get_type_hints(BUILTINS[reward.fn])
+    is_cosmos = reward.fn == "remote" and "cosmos" in reward.args
+    kind: Any = CosmosRemote if is_cosmos else BUILTINS[reward.fn]
+    hints = get_type_hints(kind)
     arguments = ({"limit": max_new_tokens} if kind is text.Length else {}) | reward.args
     known = {field.name: field for field in fields(kind)}
     for name, value in arguments.items():

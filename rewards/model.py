@@ -43,6 +43,9 @@ class RewardModel(Builtin):
                 return folder, int(index)
         raise BadInput(f"{self.path}: set args.label to one of {', '.join(labels.values())}")
 
+    def check_models(self, key: str) -> bool:
+        return bool(self.locate(f"{key}.path"))
+
     def start(self, deadline_seconds: float) -> None:
         import torch
         from transformers import AutoModelForSequenceClassification, AutoTokenizer

@@ -1,5 +1,7 @@
 """The rewards that ask a server: `remote`, and `judge`."""
 
+import base64
+import io
 import itertools
 import json
 import os
@@ -7,7 +9,7 @@ import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import urlsplit
 
 from ..config.errors import BadInput
@@ -18,6 +20,9 @@ from ..models.chat.thoughts import split_thought
 from ..protocol.clock import awake_time
 from .batch import Batch, Builtin, Result, after_thinking
 from .outage import BUSY_STATUSES, ServiceDown
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 T = TypeVar("T")
 _LONGEST_REPLY = 16 << 20
@@ -33,13 +38,21 @@ class _Unreadable(BadInput):
     """The server is up, but its reply holds no score. Another try may give one."""
 
 
-class _Rejected(BadInput):
+class Rejected(BadInput):
     """The server refuses the request as it is."""
+
+    status = 0
+
+
+def data_url(image: "Image") -> str:
+    """Spell an image as PNG, since JPEG's flaws would be scored as the policy's."""
+    image.save(file := io.BytesIO(), "PNG", compress_level=1)
+    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
 @dataclass(kw_only=True)
-class _Served(Builtin):
-    """The HTTP client that both rewards share, with its key, deadline and retries."""
+class ServerReward(Builtin):
+    """The HTTP client that these rewards share, with its key, deadline and retries."""
 
     url: str
     api_key_env: str | None = None
@@ -67,7 +80,13 @@ class _Served(Builtin):
         self._seconds = 0.9 * deadline_seconds  # so that our own message comes before the kill
 
     def ask(self, url: str, body: dict[str, Any], read: Callable[[Any], T]) -> T:
-        """Post `body` and return what `read` makes of the reply.
+        """Post `body` as JSON, and return what `read` makes of the reply."""
+        # A data set's NaN is not JSON, so it is sent as null.
+        body = json.loads(json.dumps(body), parse_constant=lambda _: None)
+        return self.send(url, {"json": body}, read, awake_time() + self._seconds)
+
+    def send(self, url: str, body: dict[str, Any], read: Callable[[Any], T], deadline: float) -> T:
+        """Like `ask`, with the `body` as httpx's keyword argument for its encoding.
 
         A server that is down is tried until the deadline. Replies that cannot be read may cost
         money, so there are only a few of those."""
@@ -79,10 +98,7 @@ class _Served(Builtin):
             return isinstance(error, ServiceDown)
 
         unreadable = itertools.count(1)
-        # A data set's NaN is not JSON, so it is sent as null.
-        body = json.loads(json.dumps(body), parse_constant=lambda _: None)
         backoff = tenacity.wait_random_exponential(0.1, min(_LONGEST_PAUSE, self._seconds / 8))
-        deadline = awake_time() + self._seconds
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception(is_worth_retrying),
             wait=backoff + tenacity.wait_exception(lambda error: getattr(error, "retry_after", 0)),
@@ -106,7 +122,7 @@ class _Served(Builtin):
             "the reward's timeout_seconds)"
         )
         try:
-            with self._client.stream("POST", url, json=body, timeout=seconds) as reply:
+            with self._client.stream("POST", url, timeout=seconds, **body) as reply:
                 for chunk in reply.iter_bytes():
                     content += chunk
                     if len(content) > _LONGEST_REPLY:
@@ -127,7 +143,9 @@ class _Served(Builtin):
             busy.retry_after = float(after) if re.fullmatch(r"\d+(\.\d+)?", after) else 0.0
             raise busy
         if not reply.is_success:
-            raise _Rejected(f"{url} answered with status {reply.status_code}: {shown}")
+            refusal = Rejected(f"{url} answered with status {reply.status_code}: {shown}")
+            refusal.status = reply.status_code
+            raise refusal
         try:
             return read(json.loads(text))
         except _Unreadable as error:
@@ -137,10 +155,11 @@ class _Served(Builtin):
 
 
 @dataclass(kw_only=True)
-class Remote(_Served):
-    """Posts completions to a server, `batch_size` at a time, and takes the rewards it returns."""
+class Remote(ServerReward):
+    """Posts samples to a server, `batch_size` at a time, and takes the rewards it returns."""
 
     batch_size: int = 64
+    media = ("text", "images", "videos")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -148,26 +167,33 @@ class Remote(_Served):
             raise BadInput("batch_size must be at least 1")
 
     def __call__(self, batch: Batch) -> Result:
-        size, count, row = self.batch_size, len(batch.texts), batch.row
-        starts = range(0, count, size)
-        with ThreadPoolExecutor(len(starts)) as threads:
-            calls = [threads.submit(self._post, batch.texts[i : i + size], row) for i in starts]
+        size, count = self.batch_size, batch.size
+        parts = [range(count)[start : start + size] for start in range(0, count, size)]
+        with ThreadPoolExecutor(len(parts)) as threads:
+            calls = [threads.submit(self._post, batch, places) for places in parts]
         return Result.per_completion(count, lambda i: calls[i // size].result()[i % size])
 
-    def _post(self, texts: list[str], row: Row) -> list[float | None]:
+    def _post(self, batch: Batch, places: range) -> list[float | None]:
         def read(reply: Any) -> list[float | None]:
             values = reply["rewards"]
-            if not isinstance(values, list) or len(values) != len(texts):
-                raise _Unreadable(f"`rewards` must be a list of {len(texts)} numbers")
+            if not isinstance(values, list) or len(values) != len(places):
+                raise _Unreadable(f"`rewards` must be a list of {len(places)} numbers")
             return values
 
+        def sample(place: int) -> dict[str, Any]:
+            if batch.medium == "text":
+                return {"completion": batch.texts[place]}
+            urls = [data_url(frame) for frame in batch.frames(place)]
+            return {"frames": urls} if batch.medium == "videos" else {"image": urls[0]}
+
+        row = batch.row
         known = {"prompt": row.prompt, "answer": row.answer, "data_source": row.data_source}
-        samples = [known | {"completion": text, "columns": row.columns} for text in texts]
+        samples = [known | sample(place) | {"columns": row.columns} for place in places]
         return self.ask(self.url, {"samples": samples}, read)
 
 
 @dataclass(kw_only=True)
-class Judge(_Served):
+class Judge(ServerReward):
     """Has a model behind an OpenAI-compatible server rate each completion out of `max_score`."""
 
     model: str
@@ -177,8 +203,8 @@ class Judge(_Served):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.template is not None and "completion" not in fields(self.template):
-            raise BadInput("the template must show the judge the {completion}")
+        if self.template is not None:
+            self._check_template(self.template)
         if self.max_score <= 0:
             raise BadInput("max_score must be more than 0")
         url = urlsplit(self.url)  # Azure's has a query
@@ -191,18 +217,27 @@ class Judge(_Served):
         self._question("", row)
 
     def __call__(self, batch: Batch) -> Result:
-        with ThreadPoolExecutor(min(len(batch.texts), 64)) as threads:
-            calls = [threads.submit(self.score, text, batch.row) for text in batch.texts]
+        with ThreadPoolExecutor(min(batch.size, 64)) as threads:
+            calls = [threads.submit(self._judge, batch, place) for place in range(batch.size)]
         return Result.per_completion(len(calls), lambda index: calls[index].result())
 
-    def score(self, text: str, row: Row, has_ended: bool = True) -> float:
-        messages = [{"role": "user", "content": self._question(after_thinking(text, row), row)}]
-        settings = self._settings
+    def _check_template(self, template: str) -> None:
+        if "completion" not in fields(template):
+            raise BadInput("the template must show the judge the {completion}")
+
+    def _usual_template(self, row: Row) -> str:
+        return _TASK + ("" if row.answer is None else _REFERENCE) + _RESPONSE
+
+    def _judge(self, batch: Batch, place: int) -> float:
+        return self._rate(self._question(after_thinking(batch.texts[place], batch.row), batch.row))
+
+    def _rate(self, content: str | list[Any]) -> float:
+        messages, settings = [{"role": "user", "content": content}], self._settings
         while True:
             body = {"model": self.model, "messages": messages} | settings
             try:
                 score = self.ask(self._endpoint, body, self._read)
-            except _Rejected as refusal:
+            except Rejected as refusal:
                 if (suited := self._suited(settings, str(refusal))) == settings:
                     raise
                 settings = suited
@@ -221,7 +256,7 @@ class Judge(_Served):
         return suited
 
     def _question(self, text: str, row: Row) -> str:
-        template = self.template or _TASK + ("" if row.answer is None else _REFERENCE) + _RESPONSE
+        template = self.template or self._usual_template(row)
         ours = {"prompt": prompt_text(row.prompt), "completion": text, "answer": row.answer}
         question = fill(template, row.columns | ours, "the judge's template")
         return f'{question}\n\nEnd with "Score: N", where N is from 0 to {self.max_score:g}.'

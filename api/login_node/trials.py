@@ -16,14 +16,13 @@ from ...data.store import Row, Rows, Summary
 from ...episodes.host import close_hosts, start_hosts
 from ...rewards.batch import MADE_UP_COMPLETION, Batch, Builtin, Medium
 from ...rewards.builtin import builtins_of, check_medium
-from ...rewards.model import RewardModel
 from ...rewards.pool import RewardPool
 from ...rewards.process import NO_PYTHON, RewardFailed, RewardProcess
 from ...runtime.sandbox.launch import NO_ISOLATION
 from .site import refuse_unless_in_image
 
 _TRIAL_SECONDS = 10.0
-_SERVED = ("judge", "remote")
+_SERVED = ("judge", "vision_judge", "remote")
 # No other completion, and no other machine, would mend these errors.
 _CERTAIN = re.compile(
     r"^(TypeError: .* missing \d+ required|NameError: |the row has no |it must return a list"
@@ -43,9 +42,9 @@ def load_functions(config: Config) -> list[str]:
     for name, each in config.reward_lists.items():
         for index, builtin in enumerate(builtins_of(each)):
             reward = each.rewards[index]
-            if isinstance(builtin, RewardModel):
-                builtin.locate(f"{name}.{index}.args.path")  # it may be too large to load here
-            elif builtin is None and reward.service:  # so may what its class or factory loads
+            if builtin and builtin.check_models(f"{name}.{index}.args"):
+                continue  # they may be too large to load here
+            if builtin is None and reward.service:  # so may what its class or factory loads
                 only_import = partial(processes[name].import_function, reward.fn, reward.python)
                 loads[f"{name}.{index}.fn"] = only_import
             elif builtin is None or type(builtin).start is not Builtin.start:  # it has work to do

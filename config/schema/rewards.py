@@ -7,8 +7,10 @@ from .keys import NODES, REQUIRED, Bounds
 
 BUILTIN_REWARDS = (
     "math", "exact", "regex", "multiple_choice", "format", "length", "code", "reward_model",
-    "judge", "remote",
+    "judge", "remote", "clip", "geneval", "ocr", "vision_judge",
 )  # fmt: skip
+MODEL_ARGS = {"reward_model": ("path",), "clip": ("path",), "geneval": ("path", "color_path")}
+"""The `args` of built-in rewards that name a model, which submission freezes into the run."""
 
 
 @dataclass(frozen=True)
@@ -31,8 +33,9 @@ class Reward:
     """The value where it fails, or where it and all others give `None`. Without one,
     [more than a rare few](rewards.md#when-a-reward-fails) such samples stop the run."""
     processes: Annotated[int | None, Bounds(gt=0, lt=10**9)] = None
-    """Give it this many processes of its own in each worker. Default: 1 for `reward_model`, and 8
-    for `judge` and `remote`. The others share one for each of the worker's CPUs, up to 8."""
+    """Give it this many processes of its own in each worker. Default: 1 for a built-in that runs
+    a model, and 8 for one that asks a server. The others share one for each of the worker's CPUs,
+    up to 8."""
     service: bool = False
     """Run it in [the reward service](reward-service.md), and not beside each worker. `processes`
     then counts those on each reward node, where by default the rewards share out the GPUs."""

@@ -1,0 +1,1 @@
+"""The built-in rewards of generated images and videos."""
