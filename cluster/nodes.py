@@ -105,5 +105,12 @@ def _node(
     workers = max(0 if plan.assists else len(plan.workers), beat.workers if beat else 0)
     reason = job.reason if state == "pending" else error
     return NodeReport(
-        name, beat.host if beat else None, plan.roles, plan.ranks, workers, state, job.job_id, reason
+        name,
+        beat.host if beat else None,
+        plan.roles,
+        plan.ranks,
+        workers,
+        state,
+        job.job_id,
+        reason,
     )

@@ -106,6 +106,7 @@ class UserReward:
             if self._is_verl:
                 outcomes = self._call_all(singles, _ONLY_IF_NAMED)
                 return Result.per_completion(count, lambda i: _unwrap(outcomes[i])).split(batches)
+            given: dict[str, Any]
             given = {many: [call[one] for call in singles] for many, one in _VERL_BATCH.items()}
             (outcome,) = self._call_all([given], _ONLY_IF_NAMED)
         else:

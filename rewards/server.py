@@ -42,7 +42,7 @@ def _read_batch(fields: dict[str, Any], stream: IO[bytes]) -> Batch:
         import numpy as np
 
         fields["pixels"] = np.frombuffer(stream.read(math.prod(shape)), np.uint8).reshape(shape)
-    return Batch(**fields | {"row": Row(**fields["row"])})
+    return Batch(Row(**fields.pop("row")), **fields)
 
 
 def load(reward: Reward, max_new_tokens: int, steps: int) -> Builtin | UserReward:

@@ -28,6 +28,7 @@ def main(process: Process) -> None:
         from transformers.utils.logging import disable_progress_bar
 
         from ..data.order import derive_seed
+        from ..rewards.service.client import ServiceClient
         from .worker import Worker
 
         import_engine(config, assignment.on_gpu)
@@ -45,6 +46,7 @@ def main(process: Process) -> None:
     engine = start_engine(run.model, config, run.facts, seed, assignment.on_gpu, plan, span)
     process.log_stage("starting the engine")
     producer = make_producer(config, run, run.data, engine)
+    producer.use_service(ServiceClient(process))
     process.log_stage("loading the tokenizer and the rewards")
     worker = Worker(process, engine, producer, plan.sleeps)
     gc.freeze()  # so that collections during decoding skip the objects of all the imports

@@ -16,6 +16,7 @@ from ..protocol.clock import awake_time
 from ..protocol.exchange.tickets import Block
 from ..rewards.batch import Batch
 from ..rewards.pool import RewardPool, Scores, Scoring
+from ..rewards.service.client import ServiceClient
 from .engines.base import RequestQueue
 
 log = logging.getLogger("slurmrl")
@@ -68,6 +69,11 @@ class ScoringProducer(ABC, Generic[Asked, Answer]):
         self._rows = cache(partial(Rows, data))
         self._rewards = {key: self._start_rewards(c) for key, c in config.reward_lists.items()}
         self._progress: dict[Block, _BlockProgress] = {}
+
+    def use_service(self, service: ServiceClient) -> None:
+        """Sends rewards to the run's reward nodes. Otherwise, as in `eval`, they all run here."""
+        for pool in self._rewards.values():
+            pool.use_service(service)
 
     def _start_rewards(self, config: Config) -> RewardPool:
         return RewardPool(config, int(os.environ["OMP_NUM_THREADS"]), outlasts_outages=True)

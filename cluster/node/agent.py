@@ -299,7 +299,9 @@ class NodeAgent:
             heartbeats.beat(attempt, self.name, replace(heartbeat, beat=time.monotonic_ns()))
             self._last_heartbeat, self._last_heartbeat_time = heartbeat, awake_time()
 
-    def _start(self, child: Child, environment: dict[str, str], memory: MemoryPlan, reward: str = "") -> None:
+    def _start(
+        self, child: Child, environment: dict[str, str], memory: MemoryPlan, reward: str = ""
+    ) -> None:
         assert self.following
         (attempt, record), earlier = self.following, child.mailbox.assignment()
         plan = self.main_plan

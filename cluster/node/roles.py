@@ -17,7 +17,11 @@ from .compiler_cache import CompilerCache
 from .restarts import likeliest_cause, reason_to_give_up
 
 log = logging.getLogger("slurmrl")
-_MODULES = {"worker": "rollout.main", "teacher": "trainers.teacher_node", "reward": "rewards.service.scorer"}
+_MODULES = {
+    "worker": "rollout.main",
+    "teacher": "trainers.teacher_node",
+    "reward": "rewards.service.scorer",
+}
 
 
 class Ranks:

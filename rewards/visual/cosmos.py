@@ -23,7 +23,7 @@ class CosmosRemote(ServerReward):
     """Enqueues a prompt's samples for the server's reward `cosmos`, and polls for their scores."""
 
     cosmos: str
-    score: str | None = None
+    score_key: str | None = None
     """Which of the reward's lists of scores counts, if it has several."""
     clamp: list[float] | None = None
     fps: float = 16
@@ -89,10 +89,12 @@ class CosmosRemote(ServerReward):
             for name, values in reply["scores"].items()
             if isinstance(values, list) and len(values) == count
         }
-        name = self.score or (next(iter(scores)) if len(scores) == 1 else self.cosmos)
+        name = self.score_key or (next(iter(scores)) if len(scores) == 1 else self.cosmos)
         if name not in scores:
             lists = ", ".join(scores) or "none"
-            raise BadInput(f"args.score must name one of the lists of {count} scores: {lists:.500}")
+            raise BadInput(
+                f"args.score_key must name one of the lists of {count} scores: {lists:.500}"
+            )
         values = scores.pop(name)
         result = Result.per_completion(count, values.__getitem__)
         check_fields(scores)
