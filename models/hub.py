@@ -116,7 +116,8 @@ def weight_names(folder: Path) -> list[str]:
 def _missing(folder: Path, weights: bool) -> str | None:
     """The first thing that a run needs and the folder lacks, in words."""
     # Given no vocabulary, transformers may make an empty tokenizer. One of bytes needs none.
-    if not any((folder / file).exists() for file in _VOCABULARIES):
+    reads_text = b"ForObjectDetection" not in (folder / "config.json").read_bytes()
+    if reads_text and not any((folder / file).exists() for file in _VOCABULARIES):
         settings = folder / "tokenizer_config.json"
         if not (settings.exists() and b"ByT5Tokenizer" in settings.read_bytes()):
             return "a tokenizer"

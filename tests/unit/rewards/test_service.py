@@ -30,7 +30,8 @@ def crowd(completions, prompts, **columns):
     if "die" in completions:
         os._exit(3)
     columns["log_extra"]("hint", columns.get("hint", [None] * len(prompts)))
-    return [None if c == "skip" else 10 * len(prompts) + int(p) for c, p in zip(completions, prompts)]
+    pairs = zip(completions, map(int, prompts))
+    return [None if text == "skip" else 10 * len(prompts) + row for text, row in pairs]
 
 def which(images):
     return [{"score": image.width, "python": sys.prefix} for image in images]

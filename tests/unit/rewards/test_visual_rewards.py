@@ -66,8 +66,9 @@ def test_clip_is_the_models_cosine_whatever_shares_the_call(tmp_path, kind):
     processor = transformers.AutoProcessor.from_pretrained(tmp_path)
 
     def cosine(prompt, pixels):
-        ids = processor.tokenizer([prompt], padding="max_length", max_length=12).input_ids
-        text = model.get_text_features(torch.tensor(ids)[:, :12]).pooler_output
+        tokens = processor.tokenizer([prompt], padding="max_length", max_length=12)
+        cut = {name: torch.tensor(values)[:, :12] for name, values in tokens.items()}
+        text = model.get_text_features(**cut).pooler_output
         image = model.get_image_features(**processor(images=pixels, return_tensors="pt"))
         return torch.cosine_similarity(text, image.pooler_output).item()
 
