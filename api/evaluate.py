@@ -25,6 +25,7 @@ from ..protocol.run.directory import Facts, Run
 from ..protocol.run.side import Order, SideFolder
 from ..rewards.row_check import RewardCheck
 from ..tracking.passing import deciding_rewards
+from .kinds import require_text
 from .login_node import checks, repair, side_jobs, site, trials, warn
 from .login_node.preparation import Trial, prepare_in_child
 from .login_node.sources import UserCode, data_sources, keep_private
@@ -49,6 +50,7 @@ def evaluate(
     the prompts that the run trains on.
     """
     check_request(samples, ks, threshold, split)
+    require_text(run.first_config(), "eval")
     if steps in ("all", "last") and not run.facts.trains:
         steps = "0"
     overrides = [*overrides, f"eval.samples={samples}"] if samples else overrides

@@ -16,6 +16,7 @@ from ..protocol.run.access import as_private_as
 from ..protocol.run.directory import Run
 from ..protocol.run.parts import model_of
 from ..protocol.run.side import SideFolder
+from .kinds import require_text
 from .login_node import side_jobs
 from .login_node.sources import keep_private
 
@@ -40,6 +41,8 @@ def export(
     config, _ = side_jobs.configure(run, LaterJob.EXPORT, overrides)
     if len(chosen := side_jobs.choose_checkpoints(run, step, "--step")) > 1:
         raise BadInput(f"--step takes one step, not {step!r}")
+    if quantized:
+        require_text(config, "export --quantized")
     if 0 in chosen or quantized or needs_model_to_export(run, merge):
         model_of(run).require()
     if quantized and not read_quantization(run.model):

@@ -26,6 +26,7 @@ from ..rewards.batch import Batch
 from ..rewards.pool import RewardPool, Scoring
 from ..rewards.row_check import RewardCheck
 from ..tracking.history import columns_of, is_joined
+from .kinds import require_text
 from .login_node import checks, log, trials
 from .login_node.initial_adapter import with_base_model
 
@@ -50,6 +51,7 @@ def score(config: Config, path: Path, hide_torch: bool = False) -> Iterator[dict
     get its rewards. `hide_torch` loads the tokenizer sooner, but the calling process can never
     import torch afterwards.
     """
+    require_text(config, "score")
     first = list(islice(rows := _read(config, path), 1))
     if first and _is_evaluated(first[0][1]):
         config = config.evaluation

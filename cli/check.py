@@ -60,6 +60,7 @@ def _lines(report: dict[str, Any]) -> dict[str, str | None]:
         "episodes": "\n".join(map(_episode, report["episodes"])),
         "steps": "{steps:,}, at a learning rate of {lr:g}".format(**report),
         "completions": _completions(report),
+        "samples": (own := report.get("diffusion")) and _denoising(own),
         "evaluation": report["evaluation"] and _evaluation(**report["evaluation"]),
         "plan": "{backend}, {plan}".format(**report),
         **(_memory_lines(report["memory"], report["fits"]) if report["memory"] else {}),
@@ -107,6 +108,14 @@ def _data_set(report: dict[str, Any]) -> str:
 def _completions(report: dict[str, Any]) -> str | None:
     is_used = not all("max_new_tokens" in each for each in report["data_sets"])
     return f"up to {most:,} tokens" if (most := report["max_new_tokens"]) and is_used else None
+
+
+def _denoising(own: dict[str, Any]) -> str:
+    frames = f"{own['frames']} frames of " if own["frames"] > 1 else ""
+    text = "{width} x {height}, in {steps} steps ({eval_steps} to evaluate), guidance {guidance:g}"
+    return (
+        f"{frames}{text.format(**own)}; {own['window'] or 'all'} steps add noise by {own['noise']}"
+    )
 
 
 def _evaluation(samples: int, temperature: float, longest_sequence: int, rewards: list[str]) -> str:

@@ -66,9 +66,10 @@ class Progress:
         left = format_duration(median(self._step_seconds) * (steps - row["step"]))
         has_reward = self._submission.config.has_rewards and row.get("reward") is not None
         figure = _reward_figures(row, "reward") if has_reward else f"loss {row['loss'] or 0:.3f}"
+        unit = "tokens" if "tokens_per_second" in row else "samples"
         return (
             f"step {row['step']:>{len(str(steps))}}/{steps}  {figure}  "
-            f"{row['tokens_per_second']:,.0f} tokens/s  {left} left"
+            f"{row[f'{unit}_per_second']:,.0f} {unit}/s  {left} left"
         )
 
 

@@ -14,6 +14,7 @@ from typing import Any
 
 from .checks.values import validate
 from .errors import BadInput
+from .kinds import kind_of
 from .presets import drop_derived, with_defaults
 from .reading.interpolation import escape
 from .reading.layers import Layers
@@ -54,6 +55,8 @@ def _load_new(
     drop_derived(content)
     if isinstance(lora := content.get("lora"), dict):
         lora.pop("format", None)  # the file may be an old run's
+    if isinstance(model := content.get("model"), dict):
+        model.pop("kind", None)  # likewise, and an override may name another model
     return validate(_load(Layers(validate_scalar, profiles), path, content, overrides), trains)
 
 
@@ -69,6 +72,8 @@ def load_saved(path: Path, overrides: Sequence[str] | None = None, trains: bool 
         environment.setdefault("secrets", ["*"])  # in format 1, episodes got every variable
     if (lora := content.get("lora") or {}).get("rank"):
         lora.setdefault("format", 1)
+    if isinstance(model := content.get("model"), dict):
+        model.setdefault("kind", "text")  # whatever has become of the folder that it came from
     if overrides is None:
         try:
             return _load(Layers(restore_scalar), path, content, ())
@@ -129,8 +134,11 @@ def _load(layers: Layers, path: Path, content: dict[str, Any], overrides: Sequen
 def _finish(layers: Layers, overrides: Sequence[str]) -> Config:
     for override in overrides:
         layers.add_override(override)
-    config = with_defaults(layers.build(), given=set(layers.folders))
-    return _with_environments_rows(config.with_values(dict(absolute_paths(config, layers.folders))))
+    config, given = layers.build(), set(layers.folders)
+    config = config.with_values(dict(absolute_paths(config, layers.folders)))
+    if "model.kind" not in given:
+        config = config.with_values({"model.kind": kind_of(config)})
+    return _with_environments_rows(with_defaults(config, given))
 
 
 def _with_environments_rows(config: Config) -> Config:

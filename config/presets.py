@@ -30,9 +30,11 @@ PRESETS: dict[str, dict[str, Any]] = {
     "sft": {},
     "dpo": {},
     "reward_model": {},
+    "flow_grpo": {"scale": "batch", "minibatches": 2},
 }  # fmt: skip
 _PRESET_KEYS = sorted({name for preset in PRESETS.values() for name in preset})
-_RATES = {"sft": 1e-5, "dpo": 5e-7, "reward_model": 5e-6, "distill": 5e-6}
+_RATES = {"sft": 1e-5, "dpo": 5e-7, "reward_model": 5e-6, "distill": 5e-6, "flow_grpo": 1e-5}
+_ADAPTER_RATES = {"flow_grpo": 3e-4}
 _EPOCHS = {"sft": 2.0, "dpo": 1.0, "reward_model": 1.0}
 _ADAPTER_RATE_FACTOR = 10
 _LEAST_NEW_TOKENS = 256
@@ -45,6 +47,7 @@ def with_defaults(config: Config, given: set[str]) -> Config:
     """
     name, trainer = config.algorithm.name, config.trainer
     defaults = _preset_values(name, trainer.prompts_per_step)
+    defaults |= _flow_grpo_values(config) if name == "flow_grpo" else {}
     defaults["trainer.lr"] = default_rate(config)
     if trainer.epochs is None and "trainer.steps" not in given:
         defaults["trainer.steps"] = trainer.steps
@@ -57,6 +60,8 @@ def with_defaults(config: Config, given: set[str]) -> Config:
 def default_rate(config: Config) -> float:
     """The default of `trainer.lr`."""
     rate = _RATES.get(config.algorithm.name, Trainer.lr)
+    if config.lora.is_on and config.algorithm.name in _ADAPTER_RATES:
+        return _ADAPTER_RATES[config.algorithm.name]
     return float(f"{rate * (_ADAPTER_RATE_FACTOR if config.lora.is_on else 1):g}")
 
 
@@ -84,6 +89,18 @@ def drop_derived(content: dict[str, Any]) -> None:
                 values = values[int(part) if isinstance(values, list) else part]
             if typed(values[name]) == value:
                 del values[name]
+
+
+def _flow_grpo_values(config: Config) -> dict[str, Any]:
+    """Its published settings outside `PRESETS`. It has no correction for stale samples."""
+    return {
+        "algorithm.kl": 0.04,
+        "trainer.prompts_per_step": 48,
+        "rollout.group_size": 24,
+        "rollout.max_staleness": 0,
+        "diffusion.noise_level": 0.8 if config.diffusion.noise == "cps" else 0.7,
+        "diffusion.clip": 1e-5 if config.diffusion.window else 1e-4,
+    }
 
 
 def _least_new_tokens(config: Config) -> int:

@@ -124,6 +124,10 @@ class Failures:
     errors: dict[str, str] = field(default_factory=dict)
     """For each reward that failed, one such sample and the cause."""
 
+    @property
+    def error(self) -> str | None:
+        return "\n".join(self.errors.values()) or None
+
     @classmethod
     def of(cls, outcome: Outcome) -> "Failures":
         return cls(**outcome.info.get("failures", {}))
@@ -172,7 +176,7 @@ class Group:
 
     @property
     def error(self) -> str | None:
-        return "\n".join(self.failures.errors.values()) or None
+        return self.failures.error
 
     @property
     def scored(self) -> list[Sample]:
@@ -270,13 +274,16 @@ class GroupScores(NamedTuple):
 
     @staticmethod
     def outcome_of(group: Group, ticket: int) -> Outcome:
-        """A group without any reward is dropped."""
         scored = [
-            [s.reward, s.rewards, s.details, s.truncated, len(s.token_ids)] for s in group.scored
+            SampleScores(s.reward or 0.0, s.rewards, s.details, s.truncated, len(s.token_ids))
+            for s in group.scored
         ]
-        info = {"row": group.row, "curves": group.curves, "scored": scored}
-        dropped = None if scored else group.error
-        return Outcome(ticket, info=info | {"failures": vars(group.failures)}, dropped=dropped)
+        return GroupScores(group.row, group.curves, scored).to_outcome(ticket, group.failures)
+
+    def to_outcome(self, ticket: int, failures: Failures) -> Outcome:
+        """A group without any reward is dropped."""
+        info = self._asdict() | {"failures": vars(failures)}
+        return Outcome(ticket, info=info, dropped=None if self.scored else failures.error)
 
     @classmethod
     def from_outcome(cls, outcome: Outcome) -> "GroupScores":

@@ -16,20 +16,28 @@ from typing import Any, Literal, get_origin
 import yaml
 
 from ..config.errors import BadInput
+from ..config.kinds import foreign_keys
 from ..config.load import flatten
-from ..config.schema import ROOT, Config
+from ..config.schema import PIPELINE_INDEX, ROOT, Config
 from ..protocol import files, provenance
 from ..protocol.provenance import CARD, STAGES, Fields
 from ..protocol.run.directory import Run
 from ..protocol.run.submission import Submission
 from ..protocol.weights.manifest import read_manifest
+from .diffusion.stored import ADAPTER
 from .lora.initial import SETTINGS
 
 _LIBRARIES = ("torch", "transformers", "deepspeed", "vllm", "peft", "trl", "datasets", "tokenizers")
-_SECTIONS = ("seed", "algorithm.", "trainer.", "rollout.", "lora.")
+_SECTIONS = ("seed", "algorithm.", "trainer.", "rollout.", "lora.", "diffusion.")
 _CHOICES = {key.name for key in ROOT.walk() if get_origin(key.kind) is Literal}
 _HEADLINE = ("seed", "algorithm.name", "trainer.lr", "trainer.prompts_per_step", "lora.rank")
 _OF_ROLLOUTS = ("rollout.group_size", "rollout.max_new_tokens", "rollout.temperature")
+_FORMS = {
+    SETTINGS: ("peft", True),
+    PIPELINE_INDEX: ("diffusers", False),
+    ADAPTER: ("diffusers", True),
+}
+"""By a file that only such an export has: the library that loads it, and if it is an adapter."""
 _HUB_NAME = re.compile(r"[\w-][\w.-]*/[\w.-]+")
 _HASHES = ("rows_hash", "sha256", "transform_sha256")
 
@@ -37,7 +45,8 @@ _HASHES = ("rows_hash", "sha256", "transform_sha256")
 def write_card(run: Run, checkpoint: Path | None, folder: Path) -> None:
     """Describe the export in `folder`, which holds the weights of the checkpoint."""
     stages = write_stages(run, checkpoint, folder)
-    files.write_atomic(folder / CARD, _card(stages, files.exists(folder / SETTINGS)).encode())
+    found = (form for name, form in _FORMS.items() if files.exists(folder / name))
+    files.write_atomic(folder / CARD, _card(stages, *next(found, ())).encode())
 
 
 def write_stages(run: Run, checkpoint: Path | None, folder: Path) -> list[Fields]:
@@ -50,7 +59,7 @@ def _earlier_stages(run: Run) -> list[Fields]:
     """The model may be a stranger's, so a record that cannot be shown is left out."""
     with suppress(files.Damaged, AttributeError, LookupError, TypeError, ValueError):
         stages = files.read_required(run.model / STAGES, lambda stages: stages)
-        _card(stages, is_adapter=False)
+        _card(stages)
         return stages
     return []
 
@@ -126,21 +135,22 @@ def _commit(record: Fields) -> Fields | None:
 
 def _settings(config: Config) -> Fields:
     """Only numbers, switches and choices from a list, since free text may say anything."""
+    foreign = tuple(f"{key}." for key in foreign_keys(config))
     return {
         key: value
         for key, value in flatten(config).items()
         if key.startswith(_SECTIONS) and (key in _CHOICES or isinstance(value, int | float))
         if not (key.startswith("rollout.") and config.algorithm.is_offline)
-        if ".args." not in key and key != "trainer.steps"
+        if ".args." not in key and key != "trainer.steps" and not f"{key}.".startswith(foreign)
     }
 
 
-def _card(stages: list[Fields], is_adapter: bool) -> str:
+def _card(stages: list[Fields], library: str = "transformers", is_adapter: bool = False) -> str:
     base, methods = stages[0]["model"]["name"], [_plain(stage["method"]) for stage in stages]
     phases = [phase for stage in stages for phase in stage["phases"]]
     on_hub = (each["hub"] for phase in phases for each in phase.get("data", ()) if each["hub"])
     metadata: Fields = {
-        "library_name": "peft" if is_adapter else "transformers",
+        "library_name": library,
         "tags": ["slurmrl", *dict.fromkeys(methods)],
         "datasets": [*dict.fromkeys(map(_plain, on_hub))],
     }

@@ -26,7 +26,7 @@ from .loading import as_stored, load_hollow, load_outline
 from .tensors.quantized import Quantized, Stored, open_weights
 from .trained_weights import CRITIC, needs_model_to_export, trained_weights
 
-_MASTER_WEIGHT = "weight/"
+MASTER_WEIGHT = "weight/"
 _Named = Iterator[tuple[str, Any]]
 """Published names, each with a tensor or with a `Quantized` weight that has not trained."""
 
@@ -170,14 +170,14 @@ def _saved(run: Run, checkpoint: Path, dtypes: dict[str, torch.dtype]) -> Iterat
     """
     usual, family = getattr(torch, run.facts.stored_dtype), read_family(run.model)
     for file, shard in read_manifest(checkpoint).shards.items():
-        masters = read_file(checkpoint / file, shard, _MASTER_WEIGHT)
-        named = ((family.parameter_name(n.removeprefix(_MASTER_WEIGHT)), t) for n, t in masters)
+        masters = read_file(checkpoint / file, shard, MASTER_WEIGHT)
+        named = ((family.parameter_name(n.removeprefix(MASTER_WEIGHT)), t) for n, t in masters)
         yield {n: t.to(dtypes.get(n, usual)) for n, t in named if not n.startswith(CRITIC)}
 
 
 def _write_shards(run: Run, folder: Path, tensors: _Named, linked: list[dict[str, Any]]) -> Shards:
     """Completes a folder that has the `linked` shards under their numbers, counted from 0."""
-    parts = enumerate(_in_shards(tensors), len(linked))
+    parts = enumerate(in_shards(tensors), len(linked))
     written = linked + [write_shard(folder / str(number), part) for number, part in parts]
     # A shard's name holds the number of shards, which is known only once all are written.
     shards = {}
@@ -189,7 +189,7 @@ def _write_shards(run: Run, folder: Path, tensors: _Named, linked: list[dict[str
     return shards
 
 
-def _in_shards(tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[Tensors]:
+def in_shards(tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[Tensors]:
     shard: Tensors = {}
     size = 0
     for name, tensor in tensors:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..config.errors import BadInput
+from ..config.schema import PIPELINE_INDEX
 from ..protocol import files
 from ..protocol.run.copies import link_again, link_file
 from ..protocol.run.file_facts import FileFacts, Listing, for_each
@@ -49,14 +50,25 @@ def locate_model(path: str, key: str = "model.path", weights: bool = True) -> Pa
     return Path(path) if os.path.isabs(path) else fetch_model(path, key, weights)
 
 
+def parts_of(folder: Path) -> list[Path]:
+    """The subfolders that a pipeline's index lists. Any other model has none."""
+    if not (folder / PIPELINE_INDEX).is_file():
+        return []
+    index = json.loads((folder / PIPELINE_INDEX).read_bytes())
+    names = (name for name in files.list_all(folder) if isinstance(index.get(name), list))
+    return [folder / name for name in names if all(index[name]) and (folder / name).is_dir()]
+
+
 def small_files(folder: Path) -> list[Path]:
     """The model's files other than weights: its config, tokenizer and templates."""
-    names = files.list_all(folder)
-    return [folder / name for name in names if any(fnmatch(name, each) for each in SMALL_FILES)]
+    paths = (part / name for part in (folder, *parts_of(folder)) for name in files.list_all(part))
+    return [path for path in paths if any(fnmatch(path.name, each) for each in SMALL_FILES)]
 
 
 def weight_files(folder: Path, key: str = "model.path") -> list[Path]:
     """The model's safetensors files. If one is missing, the error names the config's `key`."""
+    if networks := [part for part in parts_of(folder) if (part / "config.json").exists()]:
+        return [path for part in networks for path in weight_files(part, key)]
     if not (names := weight_names(folder)):
         raise BadInput(
             f"{key}: {folder} has no weights in safetensors. "
@@ -75,8 +87,10 @@ def freeze_model(source: Path, target: Path, earlier: Listing | None = None) -> 
     Those that the run has frozen before, and that `earlier` lists, are not copied a second time.
     """
     target.mkdir(parents=True, exist_ok=True)
+    for part in parts_of(source):
+        (target / part.name).mkdir(exist_ok=True)
     for path in small_files(source):
-        files.copy(path, target / path.name)
+        files.copy(path, target / path.relative_to(source))
     if additional := sorted((source / TEMPLATES).glob("*.jinja")):
         _inline_templates(additional, target)
     return freeze_weights(source, target, earlier)
@@ -86,8 +100,8 @@ def freeze_weights(source: Path, target: Path, earlier: Listing | None = None) -
     """The part of `freeze_model` that concerns the safetensors files."""
 
     def freeze(path: Path) -> FileFacts:
-        again = link_again(path, target / path.name, earlier or {})
-        return again or link_file(path, target / path.name, needs_copy=not _stays_as_it_is(path))
+        again = link_again(path, copy := target / path.relative_to(source), earlier or {})
+        return again or link_file(path, copy, needs_copy=not _stays_as_it_is(path))
 
     try:
         frozen = for_each(freeze, {path: path.stat().st_size for path in weight_files(source)})
@@ -95,7 +109,7 @@ def freeze_weights(source: Path, target: Path, earlier: Listing | None = None) -
         if not files.is_disk_full(error):
             raise
         raise BadInput(f"there is no room to copy {source} to {target}") from None
-    return {target / path.name: facts for path, facts in frozen.items()}
+    return {target / path.relative_to(source): facts for path, facts in frozen.items()}
 
 
 def _stays_as_it_is(weights: Path) -> bool:

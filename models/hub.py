@@ -18,6 +18,7 @@ from ..config.errors import BadInput
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.codes"]
 TEMPLATES = "additional_chat_templates"
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+DIFFUSERS_WEIGHTS = "diffusion_pytorch_model.safetensors"
 _SETTINGS = {
     "generation_config.json",
     "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
@@ -105,11 +106,15 @@ def fetch_adapter(name: str, key: str, settings: str, weights: str) -> Path:
 
 def weight_names(folder: Path) -> list[str]:
     """The files that should hold the weights. There are none if the index is absent or damaged."""
-    if (folder / _WEIGHTS).exists():
-        return [_WEIGHTS]
     unusable = FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError
-    with suppress(*unusable, ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        return sorted(set(json.loads((folder / _INDEX).read_bytes())["weight_map"].values()))
+    for name in (_WEIGHTS, DIFFUSERS_WEIGHTS):
+        if (folder / name).exists():
+            return [name]
+        with suppress(
+            *unusable, ValueError, LookupError, TypeError, AttributeError, RecursionError
+        ):
+            index = json.loads((folder / f"{name}.index.json").read_bytes())
+            return sorted(set(index["weight_map"].values()))
     return []
 
 

@@ -93,7 +93,8 @@ class TrainedWeights(Protocol):
 
 def trained_weights(config: Config) -> TrainedWeights:
     """Picks the implementation that the config asks for."""
-    return LoraAdapter(config) if config.lora.is_on else AllWeights(config)
+    whole, adapter = _KINDS[config.model.kind]
+    return adapter(config) if config.lora.is_on else whole(config)
 
 
 def needs_model_to_export(run: Run, merge: bool = False) -> bool:
@@ -265,3 +266,45 @@ class LoraAdapter:
         else:
             write_whole_model(run, checkpoint, folder, quantized)
         add_training_settings(run, folder)
+
+
+class PipelineWeights(AllWeights):
+    """All weights of a diffusers pipeline's transformer train. The other networks never do."""
+
+    def exports_last_version(self, stored_dtype: str) -> bool:
+        return False
+
+    def with_file_names(self, model: Any, tensors: _Tensors) -> _Tensors:
+        return tensors
+
+    def export(
+        self, run: Run, checkpoint: Path | None, folder: Path, merge: bool, quantized: bool
+    ) -> None:
+        from .diffusion.export import write_pipeline
+
+        write_pipeline(run, checkpoint, folder)
+
+
+class PipelineAdapter(LoraAdapter):
+    """A LoRA adapter trains on a diffusers pipeline's transformer."""
+
+    def prepare(self, model: Any) -> Any:
+        from .diffusion.loaded import add_linear_adapter
+
+        return add_linear_adapter(model, self._lora)
+
+    def export(
+        self, run: Run, checkpoint: Path | None, folder: Path, merge: bool, quantized: bool
+    ) -> None:
+        from .diffusion.export import write_pipeline, write_pipeline_adapter
+
+        if checkpoint and not merge:
+            write_pipeline_adapter(run, checkpoint, folder)
+        else:
+            write_pipeline(run, checkpoint, folder)
+
+
+_KINDS: dict[str, tuple[type[AllWeights], type[LoraAdapter]]] = {
+    "text": (AllWeights, LoraAdapter),
+    "diffusion": (PipelineWeights, PipelineAdapter),
+}

@@ -71,8 +71,9 @@ def hub_revisions(listed: Iterable[FileFacts]) -> dict[str, str]:
 
 def first_model(run: Run) -> Fields:
     """Describe the model that the run began with. Its first job hashes the weights."""
-    listing = {path: f for path, f in model_of(run).listing.items() if path.parent == run.model}
-    weights = {p.name: f.hash or f.tensors for p, f in listing.items() if is_weights(p)}
+    listing = {path: f for path, f in model_of(run).listing.items() if path.parent != run.adapter}
+    named = ((str(p.relative_to(run.model)), f) for p, f in listing.items() if is_weights(p))
+    weights = {name: facts.hash or facts.tensors for name, facts in named}
     config = listing.get(run.model / "config.json", FileFacts())
     name, revision = next(iter(hub_revisions([config]).items()), (None, None))
     digest = _digest(weights) if weights and all(weights.values()) else None

@@ -9,7 +9,7 @@ from ..config.schema import Config, Reward
 from ..data.columns import is_empty
 from ..data.store import Row, Rows
 from .batch import Builtin
-from .builtin import builtins_of
+from .builtin import builtins_of, check_medium
 
 _MOST_SOURCES = 1000
 
@@ -31,6 +31,8 @@ class RewardCheck:
         self._builtins = dict(zip(self._rewards, builtins, strict=True))
         if config.algorithm.is_offline:
             self._rewards = {}
+        else:
+            check_medium(config, config.medium)
         self._unseen_sources = {name for each in self._rewards.values() for name in each.sources}
         self._seen_sources: dict[str, None] = {}
         self._warnings: dict[str, str] = {}

@@ -29,4 +29,13 @@ def _text_producer(config: Config) -> Any:
     return EpisodeProducer if config.environments else CompletionProducer
 
 
-_KINDS = {"text": WorkerKind("transformers", "vllm", _text_producer)}
+def _diffusion_producer(config: Config) -> Any:
+    from .diffusion.producer import DiffusionProducer
+
+    return DiffusionProducer
+
+
+_KINDS = {
+    "text": WorkerKind("transformers", "vllm", _text_producer),
+    "diffusion": WorkerKind("diffusers", "diffusers", _diffusion_producer),
+}

@@ -1,7 +1,7 @@
 """The trainer's side of the Kind seam: all that depends on what a policy reads and writes.
 
 The loop passes a batch's items, examples and micro-batches along without looking into them.
-`trainers/text` has the implementations for language models, and `trainers/main.py` picks one.
+Each kind has a folder with its implementations and its `Learner`, and `trainers/main.py` picks.
 """
 
 from collections.abc import Iterable

@@ -36,7 +36,14 @@ def _text() -> "_Kind":
     return TextLearner, TextRows, TextRollouts
 
 
-_KINDS = {"text": _text}
+def _diffusion() -> "_Kind":
+    from .diffusion.kind import DiffusionRollouts, DiffusionRows
+    from .diffusion.learner import DiffusionLearner
+
+    return DiffusionLearner, DiffusionRows, DiffusionRollouts
+
+
+_KINDS = {"text": _text, "diffusion": _diffusion}
 """By `model.kind`, what imports its learner, and its `PolicyKind`s for rows and for rollouts."""
 
 

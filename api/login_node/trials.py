@@ -14,8 +14,8 @@ from ...config.references import episode_functions, node_functions
 from ...config.schema import BUILTIN_REWARDS, Config, Reward
 from ...data.store import Row, Rows, Summary
 from ...episodes.host import close_hosts, start_hosts
-from ...rewards.batch import MADE_UP_COMPLETION, Batch, Builtin, Medium
-from ...rewards.builtin import builtins_of, check_medium
+from ...rewards.batch import MADE_UP_COMPLETION, Batch, Builtin
+from ...rewards.builtin import builtins_of
 from ...rewards.pool import RewardPool
 from ...rewards.process import NO_PYTHON, RewardFailed, RewardProcess
 from ...runtime.sandbox.launch import NO_ISOLATION
@@ -81,19 +81,18 @@ def _refuse_unless_nodes_differ(config: Config, key: str, problem: str) -> str:
     return refuse_unless_in_image(config, missing and missing[1], key, problem)
 
 
-def try_rewards(config: Config, prepared: Path, medium: Medium = "text") -> list[str]:
+def try_rewards(config: Config, prepared: Path) -> list[str]:
     """Call each of the user's rewards and servers once for each data set. Returns warnings."""
     if config.algorithm.is_offline:
         return []
-    check_medium(config, medium)
     rows = defaultdict[str, list[Row]](list)
     for row in first_rows(prepared, 1):
         for key in dict.fromkeys(use.rewards_key for use in config.uses_of(row.set_key)):
             rows[key].append(row)
-    return [text for key in rows for text in _try_on(config.reward_lists[key], rows[key], medium)]
+    return [text for key in rows for text in _try_on(config.reward_lists[key], rows[key])]
 
 
-def _try_on(config: Config, rows: list[Row], medium: Medium) -> list[str]:
+def _try_on(config: Config, rows: list[Row]) -> list[str]:
     rewards = [  # a server may only be up once the job runs
         replace(reward, timeout_seconds=min(reward.timeout_seconds, _TRIAL_SECONDS))
         for reward in config.rewards
@@ -101,6 +100,7 @@ def _try_on(config: Config, rows: list[Row], medium: Medium) -> list[str]:
     ]
     quick = replace(config, rewards=rewards)
     pool, size, warnings = RewardPool(quick, 1), config.rollout.group_size, []
+    medium = config.medium
     sample = "completion" if medium == "text" else medium.removesuffix("s")
     try:
         for row in rows:

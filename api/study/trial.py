@@ -27,6 +27,7 @@ from ...rollout.foreground.main_thread import MainThread
 from ...rollout.foreground.producer import ForegroundProducer, TurnWatcher, WatchedEngine
 from ...rollout.foreground.served import ModelClient, ModelUrl, ServedEngine
 from ...runtime.device import compute_dtype, select_device
+from ..kinds import require_text
 from ..kinds.text import row_as_text
 from ..login_node import checks, log, warn
 from ..login_node.initial_adapter import with_base_model
@@ -57,6 +58,7 @@ def try_config(
     and `warnings`. The user's code runs on the calling thread, which should be the main one and
     have no running event loop.
     """
+    require_text(config, "try")
     config = _for_trial(config, prompts, samples, is_served=bool(url))
     checks.check_function_files(config)
     if not (url and Path(config.model.path, "config.json").exists()):  # a server has the weights

@@ -6,9 +6,10 @@ from ...config.schema import Config
 from ...protocol.run.directory import Facts
 from ..plan.placement import Plan
 from .base import JobNeeds
+from .diffusion import DiffusionNeeds
 from .text import TextNeeds
 
-_KINDS: dict[str, type[JobNeeds]] = {"text": TextNeeds}
+_KINDS: dict[str, type[JobNeeds]] = {"text": TextNeeds, "diffusion": DiffusionNeeds}
 
 
 def job_needs(config: Config, facts: Facts, placement: Plan, model: Path) -> JobNeeds:

@@ -162,7 +162,8 @@ def _key(model: Path, on_gpu: bool) -> str:
     facts = [sys.version, platform.machine(), *platform.libc_ver(), _processor(on_gpu)]
     facts += [each.version for name in _LIBRARIES for each in metadata.distributions(name=name)]
     digest = xxhash.xxh3_128("\n".join(facts).encode())
-    digest.update((model / "config.json").read_bytes())
+    for config in sorted(model.rglob("config.json")):  # a pipeline has one for each network
+        digest.update(config.read_bytes())
     for package in _COMPILED_PACKAGES:
         folder = Path(import_module(f"...{package}", __package__).__path__[0])
         for path in sorted(folder.rglob("*.py")):

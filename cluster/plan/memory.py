@@ -14,6 +14,7 @@ from operator import itemgetter
 from ...protocol.run.memory import MemoryPlan, Role, Shortage, TrainerPlan, WorkerPlan
 from . import worker_needs
 from .degrees import unless_given
+from .placement import Plan
 from .shardings import shardings
 from .trainer_needs import teacher_node_bytes
 from .workload import Workload
@@ -93,7 +94,7 @@ def leanest(work: Workload, hardware: Hardware) -> MemoryPlan:
 
     def excess(plan: MemoryPlan) -> tuple[float, int]:
         peak = max(map(plan.peak, roles_of(plan)))
-        on_host = host_bytes_per_gpu(work, plan) / (hardware.host_bytes or math.inf)
+        on_host = host_bytes_per_gpu(work.placement, plan) / (hardware.host_bytes or math.inf)
         return max(peak / (USABLE * hardware.size), on_host), peak
 
     return min(_with_leanest_workers(work, hardware, None), key=excess)
@@ -103,15 +104,15 @@ def roles_of(plan: MemoryPlan) -> list[Role]:
     return [role for role, part in zip(_ROLES, (plan.trainer, plan.worker), strict=True) if part]
 
 
-def host_bytes_per_gpu(work: Workload, plan: MemoryPlan) -> int:
+def host_bytes_per_gpu(placement: Plan, plan: MemoryPlan) -> int:
     """The host memory that a plan needs for each GPU, on the node that needs most."""
     of_rank = plan.trainer.host_bytes if plan.trainer else 0
     of_worker = plan.worker.host_bytes if plan.worker else 0
     most = max(
         node.ranks * of_rank + sum(map(len, node.workers)) * of_worker
-        for node in work.placement.distinct_nodes
+        for node in placement.distinct_nodes
     )
-    return math.ceil(most / max(1, work.placement.gpus_per_node))
+    return math.ceil(most / max(1, placement.gpus_per_node))
 
 
 def _least(lean: list[MemoryPlan], role: Role) -> int:
@@ -146,7 +147,7 @@ def _obeys(plan: MemoryPlan, limits: dict[Role, _Limit]) -> bool:
 
 
 def _fits_host(work: Workload, hardware: Hardware, plan: MemoryPlan) -> bool:
-    return host_bytes_per_gpu(work, plan) <= (hardware.host_bytes or math.inf)
+    return host_bytes_per_gpu(work.placement, plan) <= (hardware.host_bytes or math.inf)
 
 
 def _within(

@@ -13,12 +13,20 @@ def memory_report(work: Workload, hardware: Hardware | None, verdict: Verdict) -
     report = {"fits": verdict.fits, "refusal": verdict.refusal, "memory": None, "gpu_bytes": None}
     if not work.on_gpu:
         return report
-    plan = verdict.plan
-    memory = {
+    plan, least = verdict.plan, leanest(work, Hardware(None))
+    memory = plan_report(plan, least, hardware, host_bytes_per_gpu(work.placement, plan))
+    return report | {"memory": memory, "gpu_bytes": _fixed_bytes(work, plan)}
+
+
+def plan_report(
+    plan: MemoryPlan, least: MemoryPlan, hardware: Hardware | None, host_bytes: int
+) -> dict[str, Any]:
+    """The field `memory`. `least` is the leanest of all plans."""
+    return {
         "gpu_bytes": hardware and hardware.gpu_bytes,
-        "peak_bytes": _peak(plan),
-        "least_bytes": _peak(leanest(work, Hardware(None))),
-        "host_bytes": host_bytes_per_gpu(work, plan),
+        "peak_bytes": peak_of(plan),
+        "least_bytes": peak_of(least),
+        "host_bytes": host_bytes,
         "settings": _settings(plan),
         "trainer": None,
         "rollout": None,
@@ -26,10 +34,9 @@ def memory_report(work: Workload, hardware: Hardware | None, verdict: Verdict) -
         role: {"description": plan.of(role).describe(), "parts": plan.of(role).parts}
         for role in roles_of(plan)
     }
-    return report | {"memory": memory, "gpu_bytes": _fixed_bytes(work, plan)}
 
 
-def _peak(plan: MemoryPlan) -> int:
+def peak_of(plan: MemoryPlan) -> int:
     return max(map(plan.peak, roles_of(plan)))
 
 

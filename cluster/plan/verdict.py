@@ -102,8 +102,9 @@ def _excess(work: Workload, hardware: Hardware, plan: MemoryPlan) -> str:
     who, most = max(needs.items(), key=lambda item: item[1])
     if most > usable:
         return f"at its leanest, {who} needs {gibibytes(most)} of a usable {gibibytes(usable)}"
+    on_host = host_bytes_per_gpu(work.placement, plan)
     return (
-        f"what its GPUs cannot hold takes {gibibytes(host_bytes_per_gpu(work, plan))} of host "
+        f"what its GPUs cannot hold takes {gibibytes(on_host)} of host "
         f"memory a GPU, and there are {gibibytes(hardware.host_bytes or 0)}"
     )
 

@@ -5,11 +5,12 @@ import sys
 from pathlib import Path
 
 from ...config.errors import Fatal
+from ...config.schema import PIPELINE_INDEX
 from ...protocol import files
 from ...protocol.run.side import SideFolder
 from .task import serve_side
 
-_CONFIGS = ("config.json", "adapter_config.json")
+_CONFIGS = ("config.json", "adapter_config.json", PIPELINE_INDEX)
 
 
 def main(side: SideFolder, index: int, staging: str, merge: str, quantized: str) -> None:

@@ -1,9 +1,10 @@
 """Settings of a method that cannot work together, or that would do nothing."""
 
 import math
-from dataclasses import replace
+from dataclasses import is_dataclass, replace
 
 from ..errors import BadInput, suggest
+from ..kinds import KINDS, foreign_keys
 from ..references import EPISODE_REWARDS, is_function
 from ..schema import POLICY_LOSSES, Config
 from ..schema.rollout import LEAST_TEMPERATURE
@@ -18,6 +19,7 @@ _OFFLINE_KEYS = {
 def check_method(config: Config) -> None:
     """Refuse the first such setting, with a message that names its keys."""
     algorithm = config.algorithm
+    _check_kind(config)
     if not algorithm.has_critic:
         _refuse_unused("critic", config.critic, "algorithm.baseline=critic")
     if not config.distill.teachers:
@@ -57,6 +59,7 @@ def check_method(config: Config) -> None:
         _check_offline(config)
     else:
         _check_online(config)
+    _check_diffusion(config)
 
 
 def need_for_whole_batch(config: Config) -> str | None:
@@ -64,6 +67,7 @@ def need_for_whole_batch(config: Config) -> str | None:
     algorithm = config.algorithm
     needs = {
         f"algorithm.name={algorithm.name}": algorithm.is_offline,
+        KINDS[config.model.kind].title: config.model.kind != "text",
         f"algorithm.baseline={algorithm.baseline}": algorithm.baseline in ("batch", "critic"),
         "algorithm.scale=batch": algorithm.scale == "batch",
         "algorithm.advantage": algorithm.advantage,
@@ -75,6 +79,42 @@ def need_for_whole_batch(config: Config) -> str | None:
         "trainer.zero_stage=1": config.trainer.zero_stage == 1,  # its optimizer has no loss scale
     }
     return next((setting for setting, applies in needs.items() if applies), None)
+
+
+def _check_kind(config: Config) -> None:
+    kind, name, usual = KINDS[config.model.kind], config.algorithm.name, Config()
+    what = f"model.path is {kind.title}"
+    if name not in kind.methods:
+        raise BadInput(f"{what}, so algorithm.name must be one of {', '.join(kind.methods)}")
+    for key in foreign_keys(config):
+        if (value := config.value(key)) not in (usual.value(key), config.derived.get(key, ...)):
+            key += f".{_changed(value)[0]}" if is_dataclass(value) else ""
+            raise BadInput(f"{key} does nothing here, since {what}")
+
+
+def _check_diffusion(config: Config) -> None:
+    if config.model.kind != "diffusion":
+        return
+    own, is_offline = config.diffusion, config.algorithm.is_offline
+    for key in set(_changed(own) if is_offline else ()) - {"height", "width", "micro_batch"}:
+        raise BadInput(f"diffusion.{key} does nothing in sft, which learns from images")
+    sources = config.data.sources.values()
+    refusals = {
+        "a diffusion model's data sets have no environment, system_prompt or max_new_tokens": any(
+            each.environment.is_on or each.system_prompt or each.max_new_tokens for each in sources
+        ),
+        "diffusion.window must not exceed diffusion.steps": (own.window or 0) > own.steps,
+        "diffusion.noise=cps needs a diffusion.noise_level of at most 1": (
+            own.noise == "cps" and own.noise_level > 1
+        ),
+        "diffusion.negative_prompt does nothing with diffusion.guidance=1": (
+            own.negative_prompt and own.guidance == 1
+        ),
+        "a diffusion model needs algorithm.scale=batch or group": config.algorithm.scale == "none",
+    }
+    for message, applies in refusals.items():
+        if applies:
+            raise BadInput(message)
 
 
 def _check_data_set(config: Config, key: str) -> None:

@@ -9,9 +9,10 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from .data import Data, Model, Source
+from .diffusion import PIPELINE_INDEX, Diffusion
 from .environment import BUILTIN_ENVIRONMENTS, NO_ENVIRONMENT, Environment, McpServer
 from .keys import EVAL, EXPORT, FIXED, FORK, REQUIRED, RESUME, SCALE, Bounds, Key, LaterJob
 from .method import POLICY_LOSSES, Aggregation, Algorithm, Critic, Distill, ExtraLoss, Teacher
@@ -22,11 +23,12 @@ from .site import Cluster, Container, Tracking
 from .trainer import Checkpoint, Degrees, Lora, Trainer
 
 __all__ = [
-    "BUILTIN_ENVIRONMENTS", "BUILTIN_REWARDS", "NO_ENVIRONMENT", "POLICY_LOSSES", "REQUIRED",
-    "ROOT", "Aggregation", "Algorithm", "Bounds", "Checkpoint", "Cluster", "Config", "Container",
-    "Critic", "Data", "Degrees", "Distill", "Environment", "Eval", "ExtraLoss", "Key", "LaterJob",
-    "Lora", "McpServer", "Model", "Mtp", "Reward", "RewardService", "Rollout", "Source", "Teacher",
-    "Tracking", "Trainer", "all_keys", "changeable_keys", "may_change",
+    "BUILTIN_ENVIRONMENTS", "BUILTIN_REWARDS", "NO_ENVIRONMENT", "PIPELINE_INDEX", "POLICY_LOSSES",
+    "REQUIRED", "ROOT", "Aggregation", "Algorithm", "Bounds", "Checkpoint", "Cluster", "Config",
+    "Container", "Critic", "Data", "Degrees", "Diffusion", "Distill", "Environment", "Eval",
+    "ExtraLoss", "Key", "LaterJob", "Lora", "McpServer", "Model", "Mtp", "Reward", "RewardService",
+    "Rollout", "Source", "Teacher", "Tracking", "Trainer", "all_keys", "changeable_keys",
+    "may_change",
 ]  # fmt: skip
 _ENVIRONMENT_KEY = re.compile(
     rf"(?<![\w./])environment(?=\.({'|'.join(Environment.__annotations__)})\b)"
@@ -52,6 +54,7 @@ class Config:
     algorithm: Annotated[Algorithm, RESUME] = field(default_factory=Algorithm)
     critic: Annotated[Critic, RESUME] = field(default_factory=Critic)
     distill: Annotated[Distill, RESUME] = field(default_factory=Distill)
+    diffusion: Annotated[Diffusion, RESUME] = field(default_factory=Diffusion)
     lora: Annotated[Lora, FIXED] = field(default_factory=Lora)
     mtp: Annotated[Mtp, RESUME] = field(default_factory=Mtp)
     trainer: Annotated[Trainer, RESUME] = field(default_factory=Trainer)
@@ -63,6 +66,13 @@ class Config:
     derived: dict[str, Any] = field(default_factory=dict)
     """Written into a run's config: the values that came from the method, the model or the machine.
     The run keeps them. A new run from that file works them out again, unless you edited them."""
+
+    @property
+    def medium(self) -> Literal["text", "images", "videos"]:
+        """What the policy makes, and so what its rewards are given."""
+        if self.model.kind == "text":
+            return "text"
+        return "videos" if self.diffusion.frames > 1 else "images"
 
     @property
     def has_rewards(self) -> bool:

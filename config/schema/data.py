@@ -17,9 +17,10 @@ class Model:
     path: str = REQUIRED
     """A folder in Hugging Face format, or a name on the hub. The weights must be safetensors.
     It may be [a LoRA adapter](lora.md#beginning-from-an-adapter), or
-    [another run](stages.md#stages) as `RUN` or `RUN@STEP`, even one that is unfinished."""
-    kind: Literal["text"] = "text"
-    """The kind of policy. Default: from the files of `model.path`."""
+    [another run](stages.md#stages) as `RUN` or `RUN@STEP`, even one that is unfinished.
+    Or it is a folder with [a diffusers pipeline](diffusion.md)."""
+    kind: Literal["text", "diffusion"] = "text"
+    """Written into a run's config: the kind of policy, which follows from `model.path`."""
     images: bool | None = None
     """Whether the run may show images. If not, [no GPU holds the vision
     tower](training.md#towers-and-other-parts-that-do-not-train). Default: if the data has images,

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from ...config.errors import BadInput
+from ...config.schema import Diffusion
 from .folder import PipelineFolder
 
 if TYPE_CHECKING:
@@ -35,6 +36,10 @@ class Canvas:
     height: int
     width: int
     frames: int = 1
+
+    @classmethod
+    def of(cls, section: Diffusion) -> Canvas:
+        return cls(section.height, section.width, section.frames)
 
 
 ATTENTION = ("to_q", "to_k", "to_v", "to_out.0")

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from ...config.errors import BadInput
+from ...config.schema import PIPELINE_INDEX as INDEX
 
-INDEX = "model_index.json"
 _LIBRARIES = ("diffusers", "transformers")
 
 

@@ -91,6 +91,25 @@ class Weights:
     file_bytes: int
 
 
+def checked_header(path: Path) -> dict[str, Any]:
+    """Each tensor's entry in one of the model's files. Refuses a file that is cut short."""
+    try:
+        with path.open("rb") as file:
+            end = [*(header := read_header(file)).values()][-1]["data_offsets"][1]
+            if file.tell() + end != path.stat().st_size:
+                raise ValueError("it is cut short")
+    except (OSError, ValueError, LookupError) as error:
+        raise BadInput(f"model.path: cannot read {path}: {error}") from None
+    return header
+
+
+def usual_dtype(counts: Counter[str]) -> str:
+    """torch's name for the dtype that has most elements. Refuses one that cannot be trained."""
+    if (dtype := counts.most_common(1)[0][0]) not in _FLOATS:
+        raise BadInput(f"model.path: the weights are quantized ({dtype}), and cannot be trained")
+    return _FLOATS[dtype]
+
+
 def describe_weights(folder: Path, images: bool) -> Weights:
     """Counts the parameters. Refuses files that are cut short, or that cannot be unpacked."""
     if (method := _method(folder)) not in (None, "fp8", "mxfp4"):
@@ -100,21 +119,12 @@ def describe_weights(folder: Path, images: bool) -> Weights:
         )
     paths = weight_files(folder)
     for path in paths:
-        try:
-            with path.open("rb") as file:
-                end = [*read_header(file).values()][-1]["data_offsets"][1]
-                if file.tell() + end != path.stat().st_size:
-                    raise ValueError("it is cut short")
-        except (OSError, ValueError, LookupError) as error:
-            raise BadInput(f"model.path: cannot read {path}: {error}") from None
+        checked_header(path)
     family, counts, unloaded = read_family(folder), Counter[str](), 0
     for name, entry in read_entries(folder).items():
         if family.leaves_out(name, images):
             unloaded += math.prod(entry.shape)
         else:
             counts[entry.dtype] += math.prod(entry.shape)
-    dtype = counts.most_common(1)[0][0]
-    if dtype not in _FLOATS:
-        raise BadInput(f"model.path: the weights are quantized ({dtype}), and cannot be trained")
     size = sum(path.stat().st_size for path in paths)
-    return Weights(counts.total(), unloaded, _FLOATS[dtype], size)
+    return Weights(counts.total(), unloaded, usual_dtype(counts), size)

@@ -50,15 +50,12 @@ class EngineSpec:
     batches_continuously: bool = False
     """Whether a scheduler moves single sequences through a KV cache whose size the memory plan
     sets. Otherwise the engine decodes one whole group at a time, and needs the cache of that."""
+    advice: str = ""
+    """How to install it."""
 
     def advice_if_missing(self) -> str | None:
         """What to tell the user if the engine is not installed."""
-        if find_spec(self.package):
-            return None
-        return (
-            f"{self.title} is not installed. Run `pip install '.[{self.package}]'` in slurmrl's "
-            "folder, or set rollout.engine=transformers, which is much slower."
-        )
+        return None if find_spec(self.package) else f"{self.title} is not installed. {self.advice}"
 
 
 def engine_spec(config: Config, on_gpu: bool) -> EngineSpec:
@@ -116,6 +113,20 @@ def _start_transformers(
     return TransformersEngine(model, config, dtype, device, facts.stop_token_ids)
 
 
+def _start_diffusers(
+    model: Path,
+    config: Config,
+    facts: "Facts",
+    seed: int,
+    on_gpu: bool,
+    plan: "WorkerPlan",
+    span: "WorkerNode | None",
+) -> "Engine":
+    from ..diffusion.engine import DiffusersEngine
+
+    return DiffusersEngine(model, config, compute_dtype(config, on_gpu), select_device(on_gpu))
+
+
 def _start_vllm(
     model: Path,
     config: Config,
@@ -171,6 +182,13 @@ ENGINES = {
     "transformers": EngineSpec(
         "transformers", "transformers", ".transformers_engine", _start_transformers
     ),
+    "diffusers": EngineSpec(
+        "diffusers",
+        "diffusers",
+        "..diffusion.engine",
+        _start_diffusers,
+        advice="Run `pip install '.[diffusion]'` in slurmrl's folder.",
+    ),
     "vllm": EngineSpec(
         "vLLM",
         "vllm",
@@ -179,5 +197,7 @@ ENGINES = {
         _vllm_environment,
         is_tensor_parallel=True,
         batches_continuously=True,
+        advice="Run `pip install '.[vllm]'` in slurmrl's folder, or set "
+        "rollout.engine=transformers, which is much slower.",
     ),
 }

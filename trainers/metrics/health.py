@@ -78,7 +78,7 @@ class Health:
             f"Raise {_limits_hit(row, self._config)}.",
         }
         for metric, text in warnings.items():
-            is_bad = row[metric] > 0.5 and (self._compares or metric != "no_variance_share")
+            is_bad = row.get(metric, 0) > 0.5 and (self._compares or metric != "no_variance_share")
             if self._streak(metric, is_bad) == self._steps_to_warn:
                 self._warn(f"for {self._steps_to_warn} steps, {text}", metric)
         if count := row.get("extreme_advantages"):
@@ -154,13 +154,13 @@ class Health:
         is_stuck = (is_flat or row["grad_norm"] == 0) and not self._is_solved(row)
         if limit is None or self._streak("gradient", is_stuck) < limit:
             return
-        if row["truncated_share"] > 0.9:
+        if row.get("truncated_share", 0) > 0.9:
             cause = f"Nearly all completions were cut off: raise {_limits_hit(row, self._config)}."
         elif row.get("extreme_advantages"):
             cause = f"What algorithm.advantage gives must be {REWARD_RANGE}."
         elif row["no_variance_share"] < 1:
             cause = "The rewards differ, so the loss, its correction or a mask drops every token."
-        elif row["entropy"] < 0.01:
+        elif row.get("entropy", math.inf) < 0.01:
             cause = "A prompt's completions are all alike: go back with `resume --from-step`."
         else:
             cause = "The reward may be wrong (try `dispatch_job score`), or the task too hard."

@@ -9,6 +9,7 @@ import pytest
 import tiny
 from harness import SUPPORT
 
+from slurmrl.api.kinds import login_kind
 from slurmrl.api.login_node import jobs, preparation, site
 from slurmrl.config.errors import BadInput
 from slurmrl.config.load import dump_config, load_config, load_saved
@@ -32,7 +33,7 @@ def settled(tmp_path, model):
         (tmp_path / "rows.jsonl").write_text(f"{json.dumps(row)}\n" * 100)
         config = load_config(tmp_path / path, overrides)
         (data := tmp_path / "data").mkdir(exist_ok=True)
-        _, config, _, facts, *_ = preparation._prepare(
+        _, config, _, facts, *_ = login_kind(config).prepare(
             config, data, None, preparation.Trial.NONE, None
         )
         config = jobs.count_steps(config, facts)

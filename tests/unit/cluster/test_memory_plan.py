@@ -176,7 +176,7 @@ def test_each_plan_fits_keeps_what_was_set_and_is_leaner_than_all_that_failed(wo
             return
         plan = found[0]
         assert all(plan.peak(each) <= USABLE * hardware.gpu_bytes for each in roles_of(plan))
-        assert host_bytes_per_gpu(work, plan) <= hardware.host_bytes
+        assert host_bytes_per_gpu(work.placement, plan) <= hardware.host_bytes
         assert all(plan.trainer.settings()[key.split(".")[1]] == given[key] for key in given)
         assert all(plan.peak(each.role) < each.peak_bytes for each in shortages)
         if plan.worker:  # a node that plans its own workers agrees with the first

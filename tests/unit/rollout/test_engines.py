@@ -110,7 +110,7 @@ def test_only_one_folder_imports_vllm():
 
 
 def test_the_config_allows_the_engines_of_the_table():
-    assert set(get_args(get_type_hints(Rollout)["engine"])) == {"auto", *ENGINES}
+    assert set(get_args(get_type_hints(Rollout)["engine"])) == {"auto", *ENGINES} - {"diffusers"}
 
 
 def test_the_table_imports_nothing_heavy():

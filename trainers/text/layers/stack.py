@@ -5,15 +5,14 @@ and again around its backward pass, so neither compiled code nor a recomputation
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from functools import partial, wraps
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.utils.checkpoint import checkpoint
 
 from ....config.schema import Trainer
 from ...parallel import zero
+from ...parallel.layers import take_over
 from .experts import prepare_for_compiler
 
 # Without this, that fusion would compile again for each range of token counts.
@@ -45,32 +44,11 @@ class Stack:
         if self.compiles:
             prepare_for_compiler(layer)
             compiled = _compile(plain)
-        is_sharded = any(map(zero.is_sharded, layer.parameters()))
-        if is_sharded:
-            zero.gather_as_one(layer)
 
-        @wraps(plain)
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            run = partial(compiled if self.compiles else plain, *args, **kwargs)
-            if not torch.is_grad_enabled():
-                return run()
-            if recomputes:
-                return checkpoint(run, use_reentrant=False, preserve_rng_state=False)
-            with zero.saving_no_weights(layer) if is_sharded else nullcontext():
-                return run()
+        def compute(*args: Any, **kwargs: Any) -> Any:
+            return (compiled if self.compiles else plain)(*args, **kwargs)
 
-        layer.forward = forward
-        layer.register_forward_pre_hook(_with_gradient_of_input, with_kwargs=True)
-
-
-def _with_gradient_of_input(layer: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
-    """Behind frozen embeddings, the first layer that trains would be compiled apart from the rest.
-    And ZeRO-3 learns from the input's gradient that a layer's backward pass is over."""
-    hidden, *others = args or [kwargs.pop("hidden_states")]
-    needs_none = hidden.requires_grad or not torch.is_grad_enabled()
-    if not needs_none and any(parameter.requires_grad for parameter in layer.parameters()):
-        hidden = hidden.detach().requires_grad_()
-    return (hidden, *others), kwargs
+        take_over(layer, compute, recomputes, any(map(zero.is_sharded, layer.parameters())))
 
 
 def _compile(forward: Any) -> Any:

@@ -1,0 +1,97 @@
+"""The `LoginKind` of a diffusers pipeline, whose rows are prompts, and for SFT their images."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from ...config.errors import BadInput
+from ...config.schema import Config
+from ...data.preparation.captions import Captioning, captioned_sets
+from ...data.preparation.earlier import EarlierData
+from ...data.preparation.storing import check_first_of
+from ...data.store import Rows
+from ...models.diffusion import Canvas, DiffusionFamily, read_pipeline
+from ...models.diffusion.stored import adapted_modules, describe_pipeline, linear_modules
+from ...models.files import weight_files
+from ...protocol.run.directory import Facts, Run
+from ...protocol.run.stages import ParentWeights
+from ...rewards.row_check import RewardCheck
+from .base import Prepared
+
+
+class DiffusionLogin:
+    def check_model(self, config: Config) -> Config:
+        path = config.model.path
+        if parent := ParentWeights.named_by(path):
+            raise BadInput(
+                f"model.path: {path} is a diffusion run. Give a folder with its whole pipeline: "
+                f"{parent.run.export}, or one from `dispatch_job export --merge`."
+            )
+        if not (os.path.isabs(path) and os.path.isdir(path)):
+            raise BadInput(
+                f"model.path: there is no folder {path}. A diffusion model is not fetched from "
+                "the hub: download it with `hf download NAME --local-dir FOLDER`."
+            )
+        try:
+            family = read_pipeline(Path(path))
+        except BadInput as error:
+            raise BadInput(f"model.path: {error}") from None
+        if family.first_frame == "required":
+            raise BadInput(f"model.path: {path} needs a first frame, which a run cannot give it")
+        _check_canvas(config, family)
+        weight_files(Path(path))
+        return config
+
+    def check_first_rows(self, config: Config) -> None:
+        check_first_of(captioned_sets(config), RewardCheck(config))
+
+    def prepare(
+        self, config: Config, rows: Path, run: Run | None, trial: int, earlier: EarlierData | None
+    ) -> Prepared:
+        model = run.model if run else Path(config.model.path)
+        family, weights = read_pipeline(model), describe_pipeline(model)
+        config = _with_targets(config, family) if config.lora.is_on else config
+        storing = Captioning(config, rows, RewardCheck(config), None, _tokenizer(model))
+        parts, counts = storing.store_all(captioned_sets(config), earlier=earlier)
+        facts = Facts(
+            config.model.path,
+            weights.parameters,
+            weights.dtype,
+            stop_token_ids=[],
+            context_length=None,
+            longest_prompt=max(max(part.lengths) for part in parts),
+            rows=counts,
+            unloaded_parameters=weights.unloaded_parameters,
+            model_bytes=weights.file_bytes,
+        )
+        return Prepared(rows, config, model, facts, str(Rows(rows, "train")[0].prompt))
+
+    def sampling_report(self, config: Config, facts: Facts) -> dict[str, Any]:
+        own = None if config.algorithm.is_offline else vars(config.diffusion)
+        return {"max_new_tokens": None, "evaluation": None, "diffusion": own}
+
+
+def _check_canvas(config: Config, family: DiffusionFamily) -> None:
+    try:
+        family.latent_shape(Canvas.of(config.diffusion))
+    except BadInput as error:
+        raise BadInput(f"diffusion.height, width and frames: {error}") from None
+
+
+def _with_targets(config: Config, family: DiffusionFamily) -> Config:
+    """Settle `lora.targets`. A model may lack some of its family's, but none of the user's."""
+    if config.lora.targets:
+        adapted_modules(family.folder.path, config.lora.targets)
+        return config
+    names = [f".{name}" for name in linear_modules(family.folder.path)]
+    found = [end for end in family.lora_targets if any(n.endswith(f".{end}") for n in names)]
+    return config.with_derived({"lora.targets": found})
+
+
+def _tokenizer(model: Path) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(model / "tokenizer", trust_remote_code=False)
+    except Exception as error:
+        raise BadInput(f"model.path: cannot read {model / 'tokenizer'}: {error}") from None

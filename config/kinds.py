@@ -1,0 +1,63 @@
+"""The config's side of the Kind seam: which kind of policy a model is, and which keys it reads."""
+
+import os
+from typing import NamedTuple, get_args
+
+from .references import split_step
+from .schema import PIPELINE_INDEX, Config, Diffusion
+from .schema.method import MethodName
+
+
+class KindKeys(NamedTuple):
+    title: str
+    """What messages call such a model."""
+    methods: tuple[str, ...]
+    own: tuple[str, ...]
+    """The keys and sections that no other kind reads."""
+
+
+def _under(section: str, names: str) -> tuple[str, ...]:
+    return tuple(f"{section}.{name}" for name in names.split())
+
+
+_OF_TEXT = (
+    "model.images", "environment", "critic", "distill", "mtp", "lora.expert_rank", "lora.path",
+    *_under("data", "system_prompt chat_template chat_template_args max_prompt_tokens overlong"),
+    *_under("data", "image_args video_key video_args"),
+    *_under("algorithm", "baseline advantage loss clip_low clip_high dual_clip sapo_temperatures"),
+    *_under("algorithm", "aggregation correction max_importance_weight min_importance_weight"),
+    *_under("algorithm", "max_sequence_gap max_second_moment score_centering kl_estimator entropy"),
+    *_under("algorithm", "extra_losses replace_flat overlong_buffer mask_truncated"),
+    *_under("algorithm", "beta preference_loss"),
+    *_under("trainer", "micro_batch_tokens lr_scales freeze router_balance shard_within_node"),
+    *_under("trainer", "sequence_parallel tensor_parallel expert_parallel fp32_head compile"),
+    *_under("rollout", "engine tensor_parallel expert_parallel max_new_tokens temperature top_p"),
+    *_under("rollout", "top_k router_replay fp8_weights fp8_cache sleep gpu_memory"),
+    *_under("eval", "temperature top_p top_k max_new_tokens max_tokens"),
+)  # fmt: skip
+_FLOW_METHODS = ("flow_grpo",)
+KINDS = {
+    "text": KindKeys(
+        "a language model",
+        tuple(name for name in get_args(MethodName) if name not in _FLOW_METHODS),
+        _OF_TEXT,
+    ),
+    "diffusion": KindKeys("a diffusion model", ("sft", *_FLOW_METHODS), ("diffusion",)),
+}
+
+
+def kind_of(config: Config) -> str:
+    """The kind of `model.path`, which may be a run. Where no folder tells, the other keys do,
+    so that the error is about the folder."""
+    folder, _ = split_step(config.model.path)
+    if os.path.isabs(folder) and os.path.isdir(folder):
+        indexes = (os.path.join(folder, part, PIPELINE_INDEX) for part in ("", "model"))
+        is_diffusion = any(map(os.path.isfile, indexes))
+    else:
+        is_diffusion = config.diffusion != Diffusion() or config.algorithm.name in _FLOW_METHODS
+    return "diffusion" if is_diffusion else "text"
+
+
+def foreign_keys(config: Config) -> list[str]:
+    """The keys and sections that the config's kind does not read."""
+    return [key for name, kind in KINDS.items() if name != config.model.kind for key in kind.own]

@@ -1,0 +1,60 @@
+"""A run's pipeline as the trainer and the workers load it, so that both compute alike."""
+
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from ...config.schema import Config, Diffusion, Lora
+from ..lora.layers import replace_forward_passes
+from .base import Canvas, Conditioning, DiffusionFamily
+from .flow import NOISY_STEPS
+from .sampler import FlowSampler
+
+_CACHED_PROMPTS = 1024  # 2.6 GiB of host memory for SD3.5
+
+
+def load_policy(family: DiffusionFamily, dtype: torch.dtype, device: torch.device) -> Any:
+    """The transformer, with all its parameters in one dtype, as ZeRO needs them."""
+    model = family.load_transformer(dtype, device)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype)
+    return model
+
+
+def add_linear_adapter(model: Any, lora: Lora) -> Any:
+    """Adds a new adapter in place, and freezes the model. Submission has settled the targets."""
+    from peft import LoraConfig, inject_adapter_in_model
+
+    settings = {"r": lora.rank, "lora_alpha": lora.full_alpha, "target_modules": lora.targets}
+    inject_adapter_in_model(LoraConfig(**settings, init_lora_weights="gaussian"), model)
+    replace_forward_passes(model)
+    return model
+
+
+def training_sampler(family: DiffusionFamily, own: Diffusion) -> FlowSampler:
+    times = family.schedule(own.steps, Canvas.of(own))
+    return FlowSampler(times, own.noise_level, NOISY_STEPS[own.noise])
+
+
+class PromptEncoder:
+    """The text encoders, with the newest prompts' conditioning kept in host memory.
+
+    Each prompt is encoded alone, so that its bits never depend on what else was asked for."""
+
+    def __init__(self, family: DiffusionFamily, dtype: torch.dtype, device: torch.device) -> None:
+        self._family, self._encoders = family, family.load_encoders(dtype, device)
+        self.encode = lru_cache(_CACHED_PROMPTS)(self._encode)
+
+    @torch.no_grad()
+    def negative(self, config: Config) -> Conditioning:
+        prompt = config.diffusion.negative_prompt
+        return _on_host(self._family.encode_negative(self._encoders, prompt))
+
+    @torch.no_grad()
+    def _encode(self, prompt: str) -> Conditioning:
+        return _on_host(self._family.encode_prompts(self._encoders, [prompt])[0])
+
+
+def _on_host(conditioning: Conditioning) -> Conditioning:
+    return {name: tensor.cpu() for name, tensor in conditioning.items()}

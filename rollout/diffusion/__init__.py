@@ -1,0 +1,1 @@
+"""The worker's side of a diffusion model: its engine, and its producer."""

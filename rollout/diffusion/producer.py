@@ -1,0 +1,109 @@
+"""The producer for which a sample is an image or a video of the row's prompt."""
+
+import io
+import logging
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+from ...config.limits import PREVIEW_FRAMES
+from ...config.schema import Config
+from ...data.drawings import Drawing, Drawings
+from ...data.group import GroupScores, SampleScores
+from ...data.order import derive_seed
+from ...models.diffusion import Canvas
+from ...models.diffusion.loaded import training_sampler
+from ...models.diffusion.sampler import FlowSampler
+from ...models.images import Picture
+from ...protocol.exchange.tickets import Block, Outcome
+from ...protocol.run.directory import Run
+from ...rewards.batch import Batch
+from ...rewards.pool import Scores
+from ..scoring import Answered, Prompted, ScoringProducer
+from .engine import DenoisingRequest, DiffusersEngine
+
+log = logging.getLogger("slurmrl")
+_Answered = Answered[Prompted, DenoisingRequest]
+
+
+class DiffusionProducer(ScoringProducer[Prompted, DenoisingRequest]):
+    """An evaluation's ticket is its row, so a row has the same noise in every evaluation."""
+
+    _engine: DiffusersEngine
+
+    def __init__(
+        self, config: Config, run: Run, data: Path, engine: DiffusersEngine, evaluated: str
+    ) -> None:
+        super().__init__(config, data, engine, evaluated)
+        own, family = config.diffusion, engine.family
+        self._samplers = {
+            "train": training_sampler(family, own),
+            "evaluate": FlowSampler(family.schedule(own.eval_steps, Canvas.of(own))),
+        }
+
+    def take_outcomes(self, block: Block) -> list[Outcome]:
+        outcomes = []
+        for answered, scores in self._take_scored(block):
+            if error := scores.failures.error:
+                log.warning("%s", error)
+            group = (_drawings if block.kind == "train" else _only_scores)(answered, scores)
+            outcomes.append(group.to_outcome(answered.problem.ticket, scores.failures))
+        return outcomes
+
+    def _problem(self, block: Block, ticket: int) -> Prompted:
+        return self._prompted(block, ticket)
+
+    def _add(self, problem: Prompted) -> None:
+        block, sampler, window = problem.block, self._samplers[problem.block.kind], range(0)
+        if block.kind == "train":
+            seed = derive_seed(self._config.seed, problem.ticket, "window")
+            window = sampler.window(self._config.diffusion.window, seed)
+        prompt = str(problem.row.prompt)
+        self._engine.add(
+            DenoisingRequest(problem, prompt, problem.seeds, sampler, window, block.name)
+        )
+
+    def _generate(self) -> list[_Answered]:
+        return [self._answered(request) for request in self._engine.step()]
+
+    def _answered(self, request: DenoisingRequest) -> _Answered:
+        problem, pixels = request.key, np.stack([sample.pixels for sample in request.samples])
+        pixels = pixels[:, 0] if self._config.medium == "images" else pixels
+        batch = Batch(problem.row, step=problem.block.version, pixels=pixels)
+        return Answered(problem, [request], batch)
+
+
+def _drawings(answered: _Answered, scores: Scores) -> Drawings:
+    problem, (request,) = answered.problem, answered.answers
+    samples = [
+        Drawing(
+            sample.trajectory.latents.numpy(),
+            sample.trajectory.log_probs.numpy(),
+            _preview(answered.batch, place),
+            sample.version,
+            **scores.of(place),
+        )
+        for place, sample in enumerate(request.samples)
+        if scores.totals[place] is not None
+    ]
+    prompt = {name: _as_array(tensor) for name, tensor in request.conditioning.items()}
+    return Drawings(problem.row_index, problem.curves, prompt, request.window.start, samples)
+
+
+def _only_scores(answered: _Answered, scores: Scores) -> GroupScores:
+    places = (place for place, total in enumerate(scores.totals) if total is not None)
+    scored = [SampleScores(**scores.of(place), truncated=False, tokens=0) for place in places]
+    return GroupScores(answered.problem.row_index, answered.problem.curves, scored)
+
+
+def _as_array(tensor: torch.Tensor) -> np.ndarray:
+    """NumPy has no bfloat16, and float32 holds it exactly."""
+    return (tensor.float() if tensor.is_floating_point() else tensor).contiguous().numpy()
+
+
+def _preview(batch: Batch, place: int) -> Picture:
+    strip = np.hstack([np.asarray(frame) for frame in batch.frames(place, PREVIEW_FRAMES)])
+    Image.fromarray(strip).save(content := io.BytesIO(), "JPEG", quality=90)
+    return Picture(content.getvalue())
