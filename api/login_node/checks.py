@@ -6,7 +6,7 @@ from ...cluster.backends import backend_for
 from ...cluster.containers.runtimes import check_container
 from ...config import references
 from ...config.errors import BadInput
-from ...config.schema import Config
+from ...config.schema import Config, RewardService
 from ...models.files import check_model_path
 from ...protocol.run.directory import Run
 from ..kinds import login_kind
@@ -37,6 +37,9 @@ def check_files(config: Config) -> None:
         check_container(container)
     config = (kind := login_kind(config)).check_model(config)
     check_function_files(config)
+    # Only a new run is refused for this, since `eval` and `resume` may bring other rewards.
+    if config.reward_service != RewardService() and not config.served_rewards:
+        raise BadInput("reward_service does nothing without a reward that has `service: true`")
     kind.check_first_rows(config)
 
 

@@ -24,8 +24,6 @@ def check_method(config: Config) -> None:
         _refuse_unused("critic", config.critic, "algorithm.baseline=critic")
     if not config.distill.teachers:
         _refuse_unused("distill", config.distill, "distill.teachers")
-    if not config.served_rewards:
-        _refuse_unused("reward_service", config.reward_service, "a reward with `service: true`")
     if not config.lora.is_on:
         _refuse_unused("lora", config.lora, "lora.rank")
     if config.data.order != "pass_rate":

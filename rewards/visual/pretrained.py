@@ -1,7 +1,6 @@
 """Finding and loading the Hugging Face models that score images."""
 
 import json
-from pathlib import Path
 from typing import Any
 
 from ...config.errors import BadInput
@@ -25,13 +24,13 @@ def settings_of(path: str, key: str, architectures: tuple[str, ...], what: str) 
 
 def load_pretrained(auto_class: Any, path: str, device: str | None) -> tuple[Any, Any]:
     """Return a model and its processor. The model is in float32, since the scores of a prompt's
-    samples differ by less than 16 bits resolve."""
+    samples may be so close that rounding would reorder them."""
     import torch
     from transformers import AutoProcessor
     from transformers.utils.logging import disable_progress_bar
 
     disable_progress_bar()
-    folder: Path = locate_model(path, "args.path")
+    folder = locate_model(path, "args.path")
     model, loaded = auto_class.from_pretrained(
         folder, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
     )

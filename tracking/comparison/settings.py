@@ -17,7 +17,7 @@ from ..history import surviving_attempts
 
 Settings = dict[str, Any]
 # These say what a run is called, where it runs and what it keeps.
-_IGNORED_SECTIONS = ("cluster.", "tracking.", "checkpoint.", "eval.pass_by")
+_IGNORED_SECTIONS = ("cluster.", "tracking.", "checkpoint.", "reward_service.", "eval.pass_by")
 _IGNORED_KEYS = {
     "seed", "name", "run_dir", "trainer.nodes", "trainer.cpu_ranks", "rollout.nodes",
     "rollout.cpu_workers", "distill.nodes", "eval.every_steps",

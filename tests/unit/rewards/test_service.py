@@ -12,7 +12,10 @@ import numpy as np
 import pytest
 from harness import wait_for
 
+from slurmrl.api.login_node.checks import check_files
 from slurmrl.cluster.plan.placement import make_plan, node_count
+from slurmrl.config.errors import BadInput
+from slurmrl.config.load import load_config
 from slurmrl.config.schema import Cluster, Config, Reward, RewardService
 from slurmrl.data.store import Row
 from slurmrl.protocol.exchange.scoring import REPLY, ScoringClaims, ScoringRequests
@@ -174,3 +177,10 @@ def test_a_reward_runs_in_a_python_that_lacks_slurmrl(tmp_path, monkeypatch):
             (packages / path.name).symlink_to(path)
     scores = score("env", tmp_path / "env/bin/python")  # as a container's command would come first
     assert scores.totals == [64] and scores.details["which/python"] == [str(tmp_path / "env")]
+
+
+def test_only_a_new_run_is_refused_for_a_service_without_rewards(project):
+    config = load_config(project.folder / "config.yaml", ["reward_service.nodes=2"])
+    with pytest.raises(BadInput, match="reward_service does nothing"):
+        check_files(config)
+    assert node_count(config) == 1
