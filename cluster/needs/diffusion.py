@@ -26,7 +26,6 @@ from ..plan.trainer_needs import CONTEXT_BYTES, PROCESS_BYTES
 from ..plan.verdict import Verdict
 
 _KEPT_PER_LAYER = 20  # elements for each token and each unit of the width
-_TEXT_TOKENS, _TEXT_WIDTH = 512, 4096  # of a prompt's conditioning, at most
 _VAE_ELEMENTS = 1024  # for each pixel of the one frame in hand
 _JPEG_BYTES = 0.5  # for each pixel
 _ADVICE = (
@@ -41,6 +40,7 @@ class DiffusionNeeds:
         family, canvas = read_pipeline(model), Canvas.of(config.diffusion)
         keys, self._tokens = family.config, family.tokens(canvas)
         self._latent = math.prod(family.latent_shape(canvas))
+        self._text_tokens, self._text_width = family.text_tokens, family.text_width
         self._pixels = canvas.height * canvas.width
         self._width = keys["num_attention_heads"] * keys["attention_head_dim"]
         self._layers = keys["num_layers"] + keys.get("num_single_layers", 0)
@@ -115,7 +115,7 @@ class DiffusionNeeds:
             return 0
         preview = _JPEG_BYTES * self._pixels * min(own.frames, PREVIEW_FRAMES)
         sample = 4 * self._latent * ((own.window or own.steps) + 1) + preview
-        group = config.rollout.group_size * sample + 4 * _TEXT_TOKENS * _TEXT_WIDTH
+        group = config.rollout.group_size * sample + 4 * self._text_tokens * self._text_width
         return round(config.trainer.prompts_per_step * group)
 
     def _all_plans(self, hardware: Hardware, running: MemoryPlan | None = None) -> list[MemoryPlan]:
@@ -186,5 +186,5 @@ class DiffusionNeeds:
         return (self._facts.unloaded_parameters + _VAE_ELEMENTS * self._pixels) * self._itemsize
 
     def _layer_bytes(self, batch: int) -> int:
-        tokens = batch * self._passes * (self._tokens + _TEXT_TOKENS)
+        tokens = batch * self._passes * (self._tokens + self._text_tokens)
         return tokens * self._width * _KEPT_PER_LAYER * self._itemsize

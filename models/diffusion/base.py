@@ -53,6 +53,10 @@ class DiffusionFamily(ABC):
     encoder_parts: tuple[str, ...] = ("tokenizer", "text_encoder")
     lora_targets: ClassVar[tuple[str, ...]] = ATTENTION
     """The ends of the names of the linear modules that get an adapter by default."""
+    text_tokens: ClassVar[int] = 512
+    """The most that the transformer is given of a prompt. A longer prompt is cut."""
+    text_width_key: ClassVar[str] = "joint_attention_dim"
+    """Under which the transformer's config has the size of each."""
     makes_video: ClassVar[bool] = False
     first_frame: Literal["never", "optional", "required"] = "never"
     """Whether a prompt comes with the image from which its video begins."""
@@ -78,6 +82,10 @@ class DiffusionFamily(ABC):
     def patch(self) -> int:
         """The latent's elements along one side of a token."""
         return self.config["patch_size"]
+
+    @property
+    def text_width(self) -> int:
+        return self.config[self.text_width_key]
 
     def latent_shape(self, canvas: Canvas) -> tuple[int, ...]:
         """Of one sample. Raises BadInput for a size that the model cannot generate."""

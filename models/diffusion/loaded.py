@@ -11,7 +11,7 @@ from .base import Canvas, Conditioning, DiffusionFamily
 from .flow import NOISY_STEPS
 from .sampler import FlowSampler
 
-_CACHED_PROMPTS = 1024  # 2.6 GiB of host memory for SD3.5
+_CACHED_ELEMENTS = 2**30  # 2 GiB in bfloat16: 787 prompts of SD3.5, or 20 of Cosmos
 
 
 def load_policy(family: DiffusionFamily, dtype: torch.dtype, device: torch.device) -> Any:
@@ -44,7 +44,8 @@ class PromptEncoder:
 
     def __init__(self, family: DiffusionFamily, dtype: torch.dtype, device: torch.device) -> None:
         self._family, self._encoders = family, family.load_encoders(dtype, device)
-        self.encode = lru_cache(_CACHED_PROMPTS)(self._encode)
+        prompts = _CACHED_ELEMENTS // (family.text_tokens * family.text_width)
+        self.encode = lru_cache(prompts)(self._encode)
 
     @torch.no_grad()
     def negative(self, config: Config) -> Conditioning:

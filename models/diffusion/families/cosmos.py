@@ -18,12 +18,12 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _SYSTEM = "You are a helpful assistant who will provide prompts to an image generator."
-_TOKENS = 512
 _TIME_OF_HELD = 1e-4
 
 
 class CosmosPredict(VideoFamily):
     first_frame = "optional"
+    text_width_key = "crossattn_proj_in_channels"
 
     def __init__(self, folder: PipelineFolder) -> None:
         super().__init__(folder)
@@ -34,7 +34,11 @@ class CosmosPredict(VideoFamily):
         """Every layer's states, standardised, padding included: 98 MiB a prompt in bfloat16."""
         import torch
 
-        tokenizer, reader = encoders["tokenizer"], encoders["text_encoder"]
+        tokenizer, reader, length = (
+            encoders["tokenizer"],
+            encoders["text_encoder"],
+            self.text_tokens,
+        )
 
         def encode(prompt: str) -> Tensor:
             chat = [
@@ -42,7 +46,7 @@ class CosmosPredict(VideoFamily):
                 for role, text in (("system", _SYSTEM), ("user", prompt))
             ]
             text = tokenizer.apply_chat_template(chat, tokenize=False, add_vision_id=False)
-            ids = tokenize(tokenizer, [text], _TOKENS, reader.device, add_special_tokens=False)
+            ids = tokenize(tokenizer, [text], length, reader.device, add_special_tokens=False)
             layers = reader.model(ids.input_ids, output_hidden_states=True).hidden_states[1:]
             states = torch.stack(layers, 2)[0]
             centred = states - states.mean(-1, keepdim=True)

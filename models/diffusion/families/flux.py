@@ -11,8 +11,6 @@ from .patches import PackedPatches, pack, unpack
 if TYPE_CHECKING:
     from torch import Tensor
 
-_T5_TOKENS = 512
-
 
 class Flux(PackedPatches):
     encoder_parts = ("tokenizer", "text_encoder", "tokenizer_2", "text_encoder_2")
@@ -21,7 +19,7 @@ class Flux(PackedPatches):
         tokenizer, clip, t5_tokenizer, t5 = (encoders[part] for part in self.encoder_parts)
         ids = tokenize(tokenizer, prompts, tokenizer.model_max_length, clip.device).input_ids
         pooled = clip(ids).pooler_output
-        text = t5(tokenize(t5_tokenizer, prompts, _T5_TOKENS, t5.device).input_ids)[0]
+        text = t5(tokenize(t5_tokenizer, prompts, self.text_tokens, t5.device).input_ids)[0]
         return [{"text": t.clone(), "pooled": p.clone()} for t, p in zip(text, pooled, strict=True)]
 
     def needs_negative(self, guidance: float) -> bool:

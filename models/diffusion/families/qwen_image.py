@@ -17,7 +17,7 @@ _TEMPLATE = (
     "quantity, text, spatial relationships of the objects and background:<|im_end|>\n"
     "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
 )
-_TOKENS_BEFORE, _TOKENS = 34, 512
+_TOKENS_BEFORE = 34  # of the template, before the prompt
 
 
 class QwenImage(CausalVae, PackedPatches):
@@ -25,7 +25,7 @@ class QwenImage(CausalVae, PackedPatches):
         reader = encoders["text_encoder"]
         tokens = encoders["tokenizer"](
             [_TEMPLATE.format(prompt) for prompt in prompts],
-            max_length=_TOKENS_BEFORE + _TOKENS,
+            max_length=_TOKENS_BEFORE + self.text_tokens,
             truncation=True,
             padding=True,
             padding_side="right",

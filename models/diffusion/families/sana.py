@@ -15,6 +15,8 @@ _TOKENS = 300
 
 
 class Sana(DiffusionFamily):
+    text_tokens, text_width_key = _TOKENS, "caption_channels"
+
     @property
     def compression(self) -> int:
         return 2 ** (len(self.vae_config["encoder_block_out_channels"]) - 1)

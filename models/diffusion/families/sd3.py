@@ -12,11 +12,12 @@ from ..folder import PipelineFolder
 if TYPE_CHECKING:
     from torch import Tensor
 
-_T5_TOKENS = 256
+_CLIP_TOKENS, _T5_TOKENS = 77, 256
 
 
 class StableDiffusion3(DiffusionFamily):
     lora_targets = JOINT_ATTENTION
+    text_tokens = _CLIP_TOKENS + _T5_TOKENS
 
     def __init__(self, folder: PipelineFolder) -> None:
         self.encoder_parts = ("tokenizer", "text_encoder", "tokenizer_2", "text_encoder_2")
@@ -43,7 +44,7 @@ class StableDiffusion3(DiffusionFamily):
         clips = [encode(suffix, length, output_hidden_states=True) for suffix in ("", "_2")]
         pooled = torch.cat([clip.text_embeds for clip in clips], -1)
         states = torch.cat([clip.hidden_states[-2] for clip in clips], -1)
-        shape = len(prompts), length + _T5_TOKENS, self.config["joint_attention_dim"]
+        shape = len(prompts), length + _T5_TOKENS, self.text_width
         text = states.new_zeros(shape)
         text[:, :length, : states.shape[-1]] = states
         if "text_encoder_3" in encoders:

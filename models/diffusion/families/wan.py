@@ -18,10 +18,10 @@ if TYPE_CHECKING:
     from PIL.Image import Image
     from torch import Tensor
 
-_TOKENS = 512
-
 
 class Wan(VideoFamily):
+    text_width_key = "text_dim"
+
     def __init__(self, folder: PipelineFolder) -> None:
         if folder.has("transformer_2"):
             raise BadInput(
@@ -42,7 +42,7 @@ class Wan(VideoFamily):
         from diffusers.pipelines.wan.pipeline_wan import prompt_clean
 
         t5, texts = encoders["text_encoder"], [prompt_clean(prompt) for prompt in prompts]
-        tokens = tokenize(encoders["tokenizer"], texts, _TOKENS, t5.device)
+        tokens = tokenize(encoders["tokenizer"], texts, self.text_tokens, t5.device)
         return unpadded(t5(tokens.input_ids, tokens.attention_mask)[0], tokens.attention_mask)
 
     def encode_first_frame(
@@ -79,11 +79,11 @@ class Wan(VideoFamily):
             tokens_in_frame = latents.shape[3] * latents.shape[4] // self.patch**2
             times = (times[:, None] * ~held.flatten(1)).repeat_interleave(tokens_in_frame, 1)
         # There is no mask: the model was trained to attend to this many zeros.
-        text = torch.nn.functional.pad(batch["text"], (0, 0, 0, _TOKENS - batch["text"].shape[1]))
+        missing = self.text_tokens - batch["text"].shape[1]
         return transformer(
             hidden_states=latents,
             timestep=1000 * times,
-            encoder_hidden_states=text,
+            encoder_hidden_states=torch.nn.functional.pad(batch["text"], (0, 0, 0, missing)),
             encoder_hidden_states_image=batch.get("image"),
             return_dict=False,
         )[0]

@@ -76,6 +76,12 @@ def _sd3(**changes):
     )
 
 
+def _sd3_without_t5(**changes):
+    pipeline = _sd3(**changes)
+    pipeline.register_modules(text_encoder_3=None, tokenizer_3=None)
+    return pipeline
+
+
 def _flux(**changes):
     config = {
         "in_channels": 16, "num_layers": 1, "num_single_layers": 1, "attention_head_dim": 8,
@@ -217,6 +223,7 @@ def _cosmos(**changes):
 
 FAMILIES = {
     "sd3": _sd3,
+    "sd3_without_t5": _sd3_without_t5,
     "flux": _flux,
     "sana": _sana,
     "qwen_image": _qwen_image,

@@ -81,6 +81,8 @@ def plain(name, folder, frame, canvas, guidance):
         parts["scheduler"] = diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0)
         if frame:
             loader, call["image"] = diffusers.WanImageToVideoPipeline, frame
+    if name == "sd3_without_t5":
+        parts = {"text_encoder_3": None, "tokenizer_3": None}
     if name == "sana":
         call["use_resolution_binning"] = False
     if name == "qwen_image":
@@ -139,6 +141,8 @@ def test_bfloat16_networks_give_float32_latents_near_the_exact_ones(folder_of, n
     exact, rounded = (Loaded(folder_of(name), frame, t) for t in (torch.float32, torch.bfloat16))
     wanted, found = exact.results(1.0), rounded.results(1.0)
     assert found.dtype == torch.float32 and 0 < (found - wanted).norm() < 0.1 * wanted.norm()
+    tokens, width = rounded.prompts[1]["text"].shape
+    assert tokens <= rounded.family.text_tokens and width == rounded.family.text_width
     pixels = rounded.family.decode(rounded.vae, found)
     assert rounded.family.encode_pixels(rounded.vae, pixels).shape == found.shape
 
@@ -177,7 +181,7 @@ def test_the_login_node_learns_shapes_without_torch(folder_of):
         "assert not {'torch', 'diffusers', 'transformers'} & set(sys.modules)"
     )
     printed = subprocess.check_output([sys.executable, "-c", program, *map(folder_of, FAMILIES)])
-    assert [int(each) for each in printed.split()] == [128, 128, 512, 8, 8, 8, 2, 8]
+    assert [int(each) for each in printed.split()] == [128, 128, 128, 512, 8, 8, 8, 2, 8]
 
 
 @pytest.mark.parametrize(
