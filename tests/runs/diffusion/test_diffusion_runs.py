@@ -126,3 +126,14 @@ def test_a_video_model_is_scored_on_its_frames_in_bfloat16(painter):
     painter.call("config.yaml", *FLOW_GRPO, *video, *options)
     assert all(row["reward"] > 0 and row["grad_norm"] > 0 for row in painter.steps())
     assert Image.open(*painter.lines("samples", "--json")[0]["images"]).size == (5 * 16, 16)
+
+
+@pytest.mark.full
+def test_a_pretrained_scorer_on_a_reward_node_agrees_with_one_beside_the_worker(painter):
+    clip = {"fn": "clip", "args": {"path": "google/siglip-base-patch16-224"}}
+    rewards = [clip | {"name": "served", "service": True}, clip | {"name": "local"}]
+    painter.call("config.yaml", *FLOW_GRPO, f"rewards={json.dumps(rewards)}")
+    scores = [sample["rewards"] for sample in painter.lines("samples", "--json")]
+    served, local = ([each[name] for each in scores] for name in ("served", "local"))
+    assert served == pytest.approx(local, abs=1e-5) and np.std(served) > 1e-3
+    assert all(row["grad_norm"] > 0 for row in painter.steps())
