@@ -82,13 +82,19 @@ class TrainedWeights(Protocol):
     def initial(self, load: Callable[[], Any]) -> Iterator[_Tensors]:
         """Like `merged`, for the weights in which step 0 differs from the run's model."""
 
-    def export(self, run: Run, checkpoint: Path, folder: Path) -> None:
-        """Writes what a checkpoint has trained, in the format in which such weights are shared."""
+    def export(
+        self, run: Run, checkpoint: Path | None, folder: Path, merge: bool, quantized: bool
+    ) -> None:
+        """Writes what a checkpoint has trained, in the format in which such weights are shared.
+
+        `export.write_model` explains the arguments.
+        """
 
 
 def trained_weights(config: Config) -> TrainedWeights:
     """Picks the implementation that the config asks for."""
-    return LoraAdapter(config) if config.lora.is_on else AllWeights(config)
+    whole, adapter = _KINDS[config.model.kind]
+    return adapter(config) if config.lora.is_on else whole(config)
 
 
 def needs_model_to_export(run: Run, merge: bool = False) -> bool:
@@ -158,10 +164,14 @@ class AllWeights:
     def initial(self, load: Callable[[], Any]) -> Iterator[_Tensors]:
         return iter(())
 
-    def export(self, run: Run, checkpoint: Path, folder: Path) -> None:
+    def export(
+        self, run: Run, checkpoint: Path | None, folder: Path, merge: bool, quantized: bool
+    ) -> None:
         from .export import write_whole_model
+        from .export_settings import add_training_settings
 
-        write_whole_model(run, checkpoint, folder)
+        write_whole_model(run, checkpoint, folder, quantized)
+        add_training_settings(run, folder)
 
 
 class LoraAdapter:
@@ -245,7 +255,56 @@ class LoraAdapter:
 
         return merged(self.prepare(load())) if self._lora.path else iter(())
 
-    def export(self, run: Run, checkpoint: Path, folder: Path) -> None:
-        from .export import write_peft_adapter
+    def export(
+        self, run: Run, checkpoint: Path | None, folder: Path, merge: bool, quantized: bool
+    ) -> None:
+        from .export import write_peft_adapter, write_whole_model
+        from .export_settings import add_training_settings
 
-        write_peft_adapter(run, checkpoint, folder)
+        if checkpoint and not merge and not quantized:
+            write_peft_adapter(run, checkpoint, folder)
+        else:
+            write_whole_model(run, checkpoint, folder, quantized)
+        add_training_settings(run, folder)
+
+
+class PipelineWeights(AllWeights):
+    """All weights of a diffusers pipeline's transformer train. The other networks never do."""
+
+    def exports_last_version(self, stored_dtype: str) -> bool:
+        return False
+
+    def with_file_names(self, model: Any, tensors: _Tensors) -> _Tensors:
+        return tensors
+
+    def export(
+        self, run: Run, checkpoint: Path | None, folder: Path, merge: bool, quantized: bool
+    ) -> None:
+        from .diffusion.export import write_pipeline
+
+        write_pipeline(run, checkpoint, folder)
+
+
+class PipelineAdapter(LoraAdapter):
+    """A LoRA adapter trains on a diffusers pipeline's transformer."""
+
+    def prepare(self, model: Any) -> Any:
+        from .diffusion.loaded import add_linear_adapter
+
+        return add_linear_adapter(model, self._lora)
+
+    def export(
+        self, run: Run, checkpoint: Path | None, folder: Path, merge: bool, quantized: bool
+    ) -> None:
+        from .diffusion.export import write_pipeline, write_pipeline_adapter
+
+        if checkpoint and not merge:
+            write_pipeline_adapter(run, checkpoint, folder)
+        else:
+            write_pipeline(run, checkpoint, folder)
+
+
+_KINDS: dict[str, tuple[type[AllWeights], type[LoraAdapter]]] = {
+    "text": (AllWeights, LoraAdapter),
+    "diffusion": (PipelineWeights, PipelineAdapter),
+}

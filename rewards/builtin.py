@@ -7,10 +7,15 @@ from typing import Any, get_args, get_origin, get_type_hints
 from ..config.errors import BadInput, suggest
 from ..config.schema import Config, Reward
 from . import text
-from .batch import Builtin
+from .batch import Batch, Builtin, Medium
 from .code import Code
 from .model import RewardModel
 from .served import Judge, Remote
+from .visual.clip import Clip
+from .visual.cosmos import CosmosRemote
+from .visual.geneval import GenEval
+from .visual.judge import VisionJudge
+from .visual.ocr import Ocr
 
 BUILTINS: dict[str, Any] = {
     "math": text.Math,
@@ -23,12 +28,18 @@ BUILTINS: dict[str, Any] = {
     "reward_model": RewardModel,
     "judge": Judge,
     "remote": Remote,
+    "clip": Clip,
+    "geneval": GenEval,
+    "ocr": Ocr,
+    "vision_judge": VisionJudge,
 }
 
 
 def make_builtin(reward: Reward, max_new_tokens: int) -> Builtin:
     """Make the built-in that `reward.fn` names, after checking its `args`."""
-    kind, hints = BUILTINS[reward.fn], get_type_hints(BUILTINS[reward.fn])
+    is_cosmos = reward.fn == "remote" and "cosmos" in reward.args
+    kind: Any = CosmosRemote if is_cosmos else BUILTINS[reward.fn]
+    hints = get_type_hints(kind)
     arguments = ({"limit": max_new_tokens} if kind is text.Length else {}) | reward.args
     known = {field.name: field for field in fields(kind)}
     for name, value in arguments.items():
@@ -55,6 +66,22 @@ def builtins_of(config: Config) -> list[Builtin | None]:
         except BadInput as error:
             raise BadInput(f"{config.rewards_key}.{index}.args: {error}") from None
     return made
+
+
+def time_limit(reward: Reward, builtin: Builtin | None, batch: Batch) -> float:
+    """Return the seconds after which a call for this batch is killed."""
+    return reward.timeout_seconds + (builtin.extra_seconds(batch.size) if builtin else 0)
+
+
+def check_medium(config: Config, medium: Medium) -> None:
+    """Refuse the built-in rewards, of training or evaluation, that cannot score this medium."""
+    for key, each in config.reward_lists.items():
+        for index, builtin in enumerate(builtins_of(each)):
+            try:
+                if builtin:
+                    builtin.check_medium(medium)
+            except BadInput as error:
+                raise BadInput(f"{key}.{index}.fn={each.rewards[index].fn}: {error}") from None
 
 
 def _has_type(value: Any, hint: Any) -> bool:

@@ -1,9 +1,12 @@
 """One process that runs rewards, as its parent sees it."""
 
 import json
+import shutil
 import socket
 import subprocess
+from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -13,7 +16,10 @@ from ..protocol.clock import awake_time, wait_until
 from ..runtime.children import python_command, user_environment
 from ..runtime.reaper import END
 from .batch import Batch, Result
+from .server import encode
 
+NO_PYTHON = "its `python` names no program:"
+_GUEST = str(Path(__file__).parent / "service" / "guest.py")
 _IMPORT_SECONDS = 600.0
 _CALLS_BETWEEN_COUNTS, _MOST_DESCENDANTS = 16, 128
 
@@ -35,30 +41,35 @@ class RewardProcess:
         self._process: subprocess.Popen[bytes] | None = None
         self._loaded: set[int] = set()
         self._calls = 0
+        self._python: list[str] = []
+
+    def has_loaded(self, index: int) -> bool:
+        return index in self._loaded
 
     def load(self, index: int) -> None:
         """Have the process load the config's reward at `index`, unless it already has."""
         if index not in self._loaded:
             config = self._config
+            self._use(config.rewards[index].python)
             sizes = config.rollout.max_new_tokens, config.trainer.steps
             request = {"index": index, "reward": vars(config.rewards[index]), "sizes": sizes}
             self._ask(request, _IMPORT_SECONDS)
             self._loaded.add(index)
 
-    def import_function(self, reference: str) -> None:
-        """Check that a user's `file.py:function` can be imported."""
+    def import_function(self, reference: str, python: Sequence[str] = ()) -> None:
+        """Check that a user's `file.py:function` can be imported, perhaps by another Python."""
+        self._use(python)
         self._ask({"function": reference}, _IMPORT_SECONDS)
 
-    def call(self, index: int, batch: Batch, timeout: float) -> Result:
-        """Score a batch with the reward at `index`. Past `timeout` seconds, kill the process."""
+    def call(self, index: int, batches: list[Batch], timeout: float) -> list[Result]:
+        """Score batches with the reward at `index`. Past `timeout` seconds, kill the process."""
         self._calls += 1
         if self._process and not self._calls % _CALLS_BETWEEN_COUNTS and self._has_leaked():
             self.kill()
         self.load(index)
-        request = {"index": index, "batch": vars(batch) | {"row": vars(batch.row)}}
+        request = {"index": index, "batches": batches}
         reply = self._ask(request, timeout, f"{self._config.rewards_key}.{index}.timeout_seconds")
-        errors = {int(place): text for place, text in reply["errors"].items()}
-        return Result(reply["values"], errors, reply["details"], reply["is_outage"])
+        return [Result.from_fields(**fields) for fields in reply["results"]]
 
     def interrupt(self) -> None:
         """Make the process end, without waiting for it. Any thread may call this."""
@@ -84,23 +95,32 @@ class RewardProcess:
             return len(psutil.Process(self._process.pid).children(True)) > _MOST_DESCENDANTS
         return False
 
+    def _use(self, python: Sequence[str]) -> None:
+        """Have the next request go to a process of this Python, or if it is empty, of our own."""
+        if list(python) != self._python:
+            self.kill()
+            self._python = list(python)
+
     def _start(self) -> None:
+        env = user_environment(self._config)
+        command = [*self._python, _GUEST] if self._python else python_command("rewards.server")
+        if not shutil.which(command[0], path=env.get("PATH")):
+            raise RewardFailed(f"{NO_PYTHON} {command[0]}")
         self._channel, theirs = socket.socketpair()
         with theirs:
-            command = python_command("rewards.server")
             self._process = subprocess.Popen(
-                command, stdin=theirs.fileno(), env=user_environment(self._config), process_group=0
+                command, stdin=theirs.fileno(), env=env, process_group=0
             )
 
     def _ask(
         self, request: dict[str, Any], timeout: float, limit: str = "the limit for loading"
     ) -> dict[str, Any]:
-        reply = self._reply(json.dumps(request).encode() + b"\n", timeout, limit)
+        reply = self._reply(encode(request), timeout, limit)
         if "error" in reply:
-            raise RewardFailed(reply["error"], reply["is_outage"], "batch" not in request)
+            raise RewardFailed(reply["error"], reply["is_outage"], "batches" not in request)
         return reply
 
-    def _reply(self, request: bytes, timeout: float, limit: str) -> dict[str, Any]:
+    def _reply(self, request: list[memoryview], timeout: float, limit: str) -> dict[str, Any]:
         if self._process is None:
             self._start()
         try:
@@ -115,14 +135,15 @@ class RewardProcess:
                 f"its process died with status {self.kill()}", may_be_chance=True
             ) from None
 
-    def _exchange(self, line: bytes, timeout: float) -> bytes:
-        """Send a line and read one, piece by piece: `sendall` cannot go on after a suspension."""
-        unsent, reply = bytearray(line), bytearray()
+    def _exchange(self, request: list[memoryview], timeout: float) -> bytes:
+        """Send and read a line, piece by piece: `sendall` cannot go on after a suspension."""
+        unsent, reply = list(request), bytearray()
 
         def go_on(seconds: float) -> bool:
             self._channel.settimeout(seconds)
             if unsent:
-                del unsent[: self._channel.send(unsent)]
+                rest = unsent[0][self._channel.send(unsent[0]) :]
+                unsent[:1] = [rest] if rest else []
                 return True
             reply.extend(piece := self._channel.recv(1 << 20))
             return bool(piece) and not piece.endswith(b"\n")

@@ -6,17 +6,17 @@ The slow imports are made inside functions, because the node's agent waits for t
 import gc
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ..config.schema import Config
 from ..protocol.run.directory import Run
 from ..runtime.process import Process, serve
 from . import spanning
 from .engines.table import assist_engine, import_engine, start_engine
+from .kinds import worker_kind
 
 if TYPE_CHECKING:
-    from .engines.base import TokenGenerator
-    from .text import TextProducer
+    from .engines.base import Engine
 
 
 def main(process: Process) -> None:
@@ -28,6 +28,7 @@ def main(process: Process) -> None:
         from transformers.utils.logging import disable_progress_bar
 
         from ..data.order import derive_seed
+        from ..rewards.service.client import ServiceClient
         from .worker import Worker
 
         import_engine(config, assignment.on_gpu)
@@ -45,6 +46,7 @@ def main(process: Process) -> None:
     engine = start_engine(run.model, config, run.facts, seed, assignment.on_gpu, plan, span)
     process.log_stage("starting the engine")
     producer = make_producer(config, run, run.data, engine)
+    producer.use_service(ServiceClient(process))
     process.log_stage("loading the tokenizer and the rewards")
     worker = Worker(process, engine, producer, plan.sleeps)
     gc.freeze()  # so that collections during decoding skip the objects of all the imports
@@ -52,15 +54,11 @@ def main(process: Process) -> None:
 
 
 def make_producer(
-    config: Config, run: Run, data: Path, engine: "TokenGenerator", evaluated: str = "eval"
-) -> "TextProducer":
-    """Picks the `Producer` that the config asks for. `data` is the folder of prepared rows, and
+    config: Config, run: Run, data: Path, engine: "Engine", evaluated: str = "eval"
+) -> Any:
+    """Makes the `Producer` that the config asks for. `data` is the folder of prepared rows, and
     `evaluated` the split of them that an evaluation's tickets stand for."""
-    from .completions import CompletionProducer
-    from .episodes.producer import EpisodeProducer
-
-    kind = EpisodeProducer if config.environments else CompletionProducer
-    return kind(config, run, data, engine, evaluated)
+    return worker_kind(config).producer(config)(config, run, data, engine, evaluated)
 
 
 if __name__ == "__main__":

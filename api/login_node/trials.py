@@ -14,20 +14,19 @@ from ...config.references import episode_functions, node_functions
 from ...config.schema import BUILTIN_REWARDS, Config, Reward
 from ...data.store import Row, Rows, Summary
 from ...episodes.host import close_hosts, start_hosts
-from ...rewards.batch import Batch, Builtin
+from ...rewards.batch import MADE_UP_COMPLETION, Batch, Builtin
 from ...rewards.builtin import builtins_of
-from ...rewards.model import RewardModel
-from ...rewards.pool import MADE_UP_COMPLETION, RewardPool
-from ...rewards.process import RewardFailed, RewardProcess
+from ...rewards.pool import RewardPool
+from ...rewards.process import NO_PYTHON, RewardFailed, RewardProcess
 from ...runtime.sandbox.launch import NO_ISOLATION
 from .site import refuse_unless_in_image
 
 _TRIAL_SECONDS = 10.0
-_SERVED = ("judge", "remote")
+_SERVED = ("judge", "vision_judge", "remote")
 # No other completion, and no other machine, would mend these errors.
 _CERTAIN = re.compile(
     r"^(TypeError: .* missing \d+ required|NameError: |the row has no |it must return a list"
-    r"|it reports (more fields|a field whose name))",
+    r"|it reports (more fields|a field whose name)|it takes .*, but the policy makes )",
     re.MULTILINE,
 )
 _MISSING_KEY = re.compile(rf"^KeyError: (?!'?{MADE_UP_COMPLETION}'?$)", re.MULTILINE)
@@ -42,8 +41,12 @@ def load_functions(config: Config) -> list[str]:
     loads: dict[str, Callable[[], object]] = {}
     for name, each in config.reward_lists.items():
         for index, builtin in enumerate(builtins_of(each)):
-            if isinstance(builtin, RewardModel):
-                builtin.locate(f"{name}.{index}.args.path")  # it may be too large to load here
+            reward = each.rewards[index]
+            if builtin and builtin.check_models(f"{name}.{index}.args"):
+                continue  # they may be too large to load here
+            if builtin is None and reward.service:  # so may what its class or factory loads
+                only_import = partial(processes[name].import_function, reward.fn, reward.python)
+                loads[f"{name}.{index}.fn"] = only_import
             elif builtin is None or type(builtin).start is not Builtin.start:  # it has work to do
                 loads[f"{name}.{index}.fn"] = partial(processes[name].load, index)
     process, warnings = processes[config.rewards_key], []
@@ -69,7 +72,7 @@ def load_functions(config: Config) -> list[str]:
 
 
 def _refuse_unless_nodes_differ(config: Config, key: str, problem: str) -> str:
-    may_differ = f"\n{NO_ISOLATION}" in problem or (
+    may_differ = any(f"\n{cause}" in problem for cause in (NO_ISOLATION, NO_PYTHON)) or (
         key.endswith(".command") and "no program" in problem
     )
     if may_differ and not backend_for(config).runs_here:
@@ -93,17 +96,18 @@ def _try_on(config: Config, rows: list[Row]) -> list[str]:
     rewards = [  # a server may only be up once the job runs
         replace(reward, timeout_seconds=min(reward.timeout_seconds, _TRIAL_SECONDS))
         for reward in config.rewards
-        if reward.fn in _SERVED or reward.fn not in BUILTIN_REWARDS
+        if not reward.service and (reward.fn in _SERVED or reward.fn not in BUILTIN_REWARDS)
     ]
     quick = replace(config, rewards=rewards)
     pool, size, warnings = RewardPool(quick, 1), config.rollout.group_size, []
+    medium = config.medium
+    sample = "completion" if medium == "text" else medium.removesuffix("s")
     try:
         for row in rows:
-            batch = Batch(row, [MADE_UP_COMPLETION] * size, [row.token_ids[-1:]] * size)
-            scores = pool.submit(batch).result()
+            scores = pool.submit(Batch.made_up(row, size, medium)).result()
             for reward, name in zip(quick.rewards, scores.parts, strict=True):
                 if error := scores.failures.errors.get(name):
-                    problem = f"with a made-up completion for data set {row.data_set}, "
+                    problem = f"with a made-up {sample} for data set {row.data_set}, "
                     warnings.append(_refuse_if_certain(problem + error, reward, row))
     finally:
         pool.close()

@@ -9,24 +9,26 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from .data import Data, Model, Source
+from .diffusion import PIPELINE_INDEX, Diffusion
 from .environment import BUILTIN_ENVIRONMENTS, NO_ENVIRONMENT, Environment, McpServer
 from .keys import EVAL, EXPORT, FIXED, FORK, REQUIRED, RESUME, SCALE, Bounds, Key, LaterJob
 from .method import POLICY_LOSSES, Aggregation, Algorithm, Critic, Distill, ExtraLoss, Teacher
 from .mtp import Mtp
-from .rewards import BUILTIN_REWARDS, Reward
+from .rewards import BUILTIN_REWARDS, Reward, RewardService
 from .rollout import Eval, Rollout
 from .site import Cluster, Container, Tracking
 from .trainer import Checkpoint, Degrees, Lora, Trainer
 
 __all__ = [
-    "BUILTIN_ENVIRONMENTS", "BUILTIN_REWARDS", "NO_ENVIRONMENT", "POLICY_LOSSES", "REQUIRED",
-    "ROOT", "Aggregation", "Algorithm", "Bounds", "Checkpoint", "Cluster", "Config", "Container",
-    "Critic", "Data", "Degrees", "Distill", "Environment", "Eval", "ExtraLoss", "Key", "LaterJob",
-    "Lora", "McpServer", "Model", "Mtp", "Reward", "Rollout", "Source", "Teacher", "Tracking",
-    "Trainer", "all_keys", "changeable_keys", "may_change",
+    "BUILTIN_ENVIRONMENTS", "BUILTIN_REWARDS", "NO_ENVIRONMENT", "PIPELINE_INDEX", "POLICY_LOSSES",
+    "REQUIRED", "ROOT", "Aggregation", "Algorithm", "Bounds", "Checkpoint", "Cluster", "Config",
+    "Container", "Critic", "Data", "Degrees", "Diffusion", "Distill", "Environment", "Eval",
+    "ExtraLoss", "Key", "LaterJob", "Lora", "McpServer", "Model", "Mtp", "Reward", "RewardService",
+    "Rollout", "Source", "Teacher", "Tracking", "Trainer", "all_keys", "changeable_keys",
+    "may_change",
 ]  # fmt: skip
 _ENVIRONMENT_KEY = re.compile(
     rf"(?<![\w./])environment(?=\.({'|'.join(Environment.__annotations__)})\b)"
@@ -47,10 +49,12 @@ class Config:
     model: Annotated[Model, FIXED] = field(default_factory=Model)
     data: Annotated[Data, FIXED] = field(default_factory=Data)
     rewards: Annotated[list[Reward], RESUME | EVAL] = field(default_factory=list)
+    reward_service: Annotated[RewardService, RESUME] = field(default_factory=RewardService)
     environment: Annotated[Environment, RESUME] = field(default_factory=Environment)
     algorithm: Annotated[Algorithm, RESUME] = field(default_factory=Algorithm)
     critic: Annotated[Critic, RESUME] = field(default_factory=Critic)
     distill: Annotated[Distill, RESUME] = field(default_factory=Distill)
+    diffusion: Annotated[Diffusion, RESUME] = field(default_factory=Diffusion)
     lora: Annotated[Lora, FIXED] = field(default_factory=Lora)
     mtp: Annotated[Mtp, RESUME] = field(default_factory=Mtp)
     trainer: Annotated[Trainer, RESUME] = field(default_factory=Trainer)
@@ -62,6 +66,13 @@ class Config:
     derived: dict[str, Any] = field(default_factory=dict)
     """Written into a run's config: the values that came from the method, the model or the machine.
     The run keeps them. A new run from that file works them out again, unless you edited them."""
+
+    @property
+    def medium(self) -> Literal["text", "images", "videos"]:
+        """What the policy makes, and so what its rewards are given."""
+        if self.model.kind == "text":
+            return "text"
+        return "videos" if self.diffusion.frames > 1 else "images"
 
     @property
     def has_rewards(self) -> bool:
@@ -125,6 +136,11 @@ class Config:
         """The rewards of training and of evaluation, by keys such as `eval.rewards.0`."""
         lists = self.reward_lists.items()
         return {f"{key}.{i}": each for key, c in lists for i, each in enumerate(c.rewards)}
+
+    @property
+    def served_rewards(self) -> dict[str, Reward]:
+        """Those of `all_rewards` that run in the reward service."""
+        return {key: reward for key, reward in self.all_rewards.items() if reward.service}
 
     def for_set(self, key: str) -> "Config":
         """The config as the data set at `key` sees it, which is a row's `set_key`.
