@@ -79,6 +79,8 @@ def plans(
             for plan in _with_leanest_workers(work, hardware, running)
             if _obeys(plan, untried) and _fits_host(work, hardware, plan)
         ]
+        if not last_resorts and running and work.shares_gpus and _obeys(running, untried):
+            last_resorts = [running]  # the workers that need least of a GPU may overflow the host
         if last_resorts:
             troubled = {shortage.role for shortage in shortages} & set(roles_of(last_resorts[0]))
             last = min(last_resorts, key=lambda plan: sum(map(plan.peak, troubled)))

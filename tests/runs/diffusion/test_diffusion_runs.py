@@ -137,3 +137,16 @@ def test_a_pretrained_scorer_on_a_reward_node_agrees_with_one_beside_the_worker(
     served, local = ([each[name] for each in scores] for name in ("served", "local"))
     assert served == pytest.approx(local, abs=1e-5) and np.std(served) > 1e-3
     assert all(row["grad_norm"] > 0 for row in painter.steps())
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("family", ["flux", "wan"])
+def test_worker_and_sharded_ranks_agree_on_an_adapter(painter, family):
+    """Three moves an update leave one of the two ranks an empty micro-batch."""
+    model = [f"model.path={make_pipeline(painter.folder / 'other', family)}", "lora.rank=2"]
+    sizes = ["diffusion.height=16", "diffusion.width=16", "diffusion.window=1"]
+    sizes += ["diffusion.micro_batch=1", "rollout.group_size=3", "trainer.prompts_per_step=2"]
+    ranks = ["trainer.cpu_ranks=2", "trainer.zero_stage=3"]
+    painter.call("config.yaml", *FLOW_GRPO, *model, *sizes, *ranks)
+    last = painter.steps()[-1]
+    assert last["logprob_gap"] < 1e-5 and last["kl"] > 0
