@@ -74,7 +74,7 @@ class TextLogin:
 
     def sampling_report(self, config: Config, facts: Facts) -> dict[str, Any]:
         most = None if config.algorithm.is_offline else config.rollout.max_new_tokens
-        return {"max_new_tokens": most, "evaluation": _evaluation(config, facts)}
+        return {"max_new_tokens": most, "evaluation": _evaluation(config, facts), "diffusion": None}
 
 
 def row_as_text(tokenizer: Any, row: Row) -> str:

@@ -121,7 +121,7 @@ def test_progress_shows_the_reward_where_only_the_agent_gives_one(runs):
 
 
 def test_a_later_evaluation_plays_the_runs_own_copy_of_the_environment(runs):
-    (path,) = runs("tools").run.root.glob("evals/1/**/*.jsonl")
+    (path,) = runs("tools").run.root.glob("evals/1/samples-*.jsonl")
     assert json.loads(path.read_text())["conversation"][2]["content"] == "hat"
 
 

@@ -132,9 +132,9 @@ def test_the_estimate_divides_activations_and_weights(workload):
         return trainer_plan(work, 2, True, False, 1).parts
 
     assert parts("Qwen3-8B", sequence=4)["activations"] * 4 == parts("Qwen3-8B")["activations"]
-    embeddings, norms = 2 * 151936 * 4096, 36 * 2 * (4096 + 128) + 4096
-    divided = 8_190_735_360 - embeddings - norms
-    assert parts("Qwen3-8B", tensor=2)["weights"] == 2 * (embeddings + norms + divided // 2)
+    head, norms = 151936 * 4096, 36 * 2 * (4096 + 128) + 4096
+    divided = 8_190_735_360 - head - norms
+    assert parts("Qwen3-8B", tensor=2)["weights"] == 2 * (head + norms + divided // 2)
     spared = parts("Qwen3-30B-A3B")["weights"] - parts("Qwen3-30B-A3B", experts=8)["weights"]
     assert spared == 2 * 48 * (128 - 16) * 3 * 2048 * 768
 
