@@ -185,8 +185,8 @@ class DiffusionFamily(ABC):
             if negative is None:
                 raise ValueError("guidance needs the negative prompt's conditioning")
             prompts = [*prompts, *({**prompt, **negative} for prompt in prompts)]
-        # The layers that stay in float32 are few and small, so the largest tells the dtype.
-        weight = max(transformer.parameters(), key=lambda p: getattr(p, "ds_numel", p.numel()))
+        # A few layers stay in float32, so the narrowest weight tells the dtype of the inputs.
+        weight = min(transformer.parameters(), key=lambda each: each.element_size())
         batch = _stack(prompts, weight)
 
         def velocity(latents: Tensor, times: Tensor) -> Tensor:
