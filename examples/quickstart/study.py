@@ -40,5 +40,5 @@ fork = runs[0].fork("runs/study/fork", {"rewards": [accuracy]}, step=4)
 fork.wait()
 
 for result in compare([*runs, fork]):
-    print(result["run_dir"], result["settings"], f"held-out reward {result['eval_reward']:.2f}")
+    print(result["run_dir"], f"held-out reward {result['eval_reward']:.2f}")
 print("Open", report([*runs, fork], "runs/study/report.html"))
