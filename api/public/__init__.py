@@ -13,8 +13,9 @@ from ...protocol.run.directory import Run
 from .. import new_run
 from ..study import compare as comparing
 from ..study import report as reporting
-from .run import RunFailed, TrainingRun, collecting_warnings, started
-from .values import Overrides, Place, as_overrides, as_path, as_yaml
+from .local_runs import run_if_local
+from .run import RunFailed, TrainingRun, collecting_warnings
+from .values import Overrides, StrPath, as_overrides, as_path, as_yaml
 
 __all__ = [
     "BadInput", "Damaged", "Fatal", "RunFailed", "TrainingRun", "compare", "open_run", "report",
@@ -23,7 +24,7 @@ __all__ = [
 
 
 def submit(
-    config: Place | Mapping[str, Any], overrides: Overrides = (), *, profile: str | None = None
+    config: StrPath | Mapping[str, Any], overrides: Overrides = (), *, profile: str | None = None
 ) -> TrainingRun:
     """Check a config, freeze it into a new run directory, and start the run. It does not wait.
 
@@ -37,25 +38,27 @@ def submit(
         file = as_path(config)
         loaded = load_config(file, given, profiles)
     with collecting_warnings([]) as warnings:
-        return started(*new_run.submit(loaded, file), warnings)
+        run, submission = new_run.submit(loaded, file)
+    run_if_local(run, submission)
+    return TrainingRun(run, warnings)
 
 
-def open_run(path: Place) -> TrainingRun:
+def open_run(path: StrPath) -> TrainingRun:
     """Return the run in an existing run directory, whoever started it."""
     return TrainingRun(Run.open(as_path(path)))
 
 
-def compare(runs: Iterable[Place], step: int | None = None) -> list[dict[str, Any]]:
+def compare(runs: Iterable[StrPath], step: int | None = None) -> list[dict[str, Any]]:
     """Return the settings that differ and the results, as `dispatch_job compare --json` does."""
     return comparing.compare(_opened(runs), step)
 
 
-def report(runs: Iterable[Place], output: Place = "report.html") -> Path:
+def report(runs: Iterable[StrPath], output: StrPath = "report.html") -> Path:
     """Write one HTML file about the runs, as `dispatch_job report` does, and return its path."""
     return reporting.report(_opened(runs), as_path(output)).path
 
 
-def _opened(runs: Iterable[Place]) -> list[Run]:
+def _opened(runs: Iterable[StrPath]) -> list[Run]:
     listed = [runs] if isinstance(runs, str | os.PathLike) else runs
     if not (opened := [Run.open(as_path(each)) for each in listed]):
         raise BadInput("name at least one run")

@@ -16,8 +16,11 @@ _queue: list[tuple[Submission, RunningJob]] = []
 _changed = threading.Condition()
 
 
-def run_in_background(run: Run, submission: Submission) -> None:
-    """Give a local submission the next turn. When this process ends, the run saves and stops."""
+def run_if_local(run: Run, submission: Submission) -> None:
+    """Queue a submission that no scheduler has taken. When this process ends, a run that is
+    training saves and stops."""
+    if submission.job_ids():
+        return
     with _changed:
         _queue.append((submission, RunningJob(run, submission)))
         if not _thread.is_alive():

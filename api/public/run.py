@@ -13,12 +13,11 @@ from ...cluster.state import last_submission
 from ...config.errors import Fatal
 from ...protocol.run.directory import Run
 from ...protocol.run.side import SideFolder
-from ...protocol.run.submission import Submission
 from .. import control, evaluate, export, results, resume, status
 from ..login_node import log
 from ..study.fork import fork
-from .local_runs import run_in_background
-from .values import Overrides, Place, as_overrides, as_path
+from .local_runs import run_if_local
+from .values import Overrides, StrPath, as_overrides, as_path
 
 _POLL_SECONDS = 0.3
 
@@ -85,7 +84,9 @@ class TrainingRun:
     ) -> list[dict[str, Any]]:
         """Return the training samples that `tracking.samples` kept, of one step, of a range with
         both its ends, or of all. The other arguments filter as the command's flags do."""
-        steps = step if isinstance(step, tuple) else (0, math.inf) if step is None else (step, step)
+        steps: tuple[float, float] = (0, math.inf)
+        if step is not None:
+            steps = step if isinstance(step, tuple) else (step, step)
         filters = min_reward, max_reward, reward, data_set, flat, truncated
         return list(results.samples(self._run, steps, *filters))
 
@@ -105,12 +106,12 @@ class TrainingRun:
         given = as_overrides(overrides)
         with collecting_warnings(self.warnings):
             submission = resume.resume(self._run, given, from_step, refresh_code, refresh_data)
-        started(self._run, submission)
+        run_if_local(self._run, submission)
         return self
 
     def fork(
         self,
-        path: Place,
+        path: StrPath,
         overrides: Overrides = (),
         *,
         step: int | None = None,
@@ -120,7 +121,9 @@ class TrainingRun:
         """Start a new run in `path` from the checkpoint of `step`, by default the newest."""
         arguments = as_path(path), as_overrides(overrides), step, refresh_code, refresh_data
         with collecting_warnings([]) as warnings:
-            return started(*fork(self._run, *arguments), warnings)
+            run, submission = fork(self._run, *arguments)
+        run_if_local(run, submission)
+        return TrainingRun(run, warnings)
 
     def evaluate(
         self,
@@ -145,7 +148,7 @@ class TrainingRun:
 
     def export(
         self,
-        path: Place,
+        path: StrPath,
         overrides: Overrides = (),
         *,
         step: int | str = "last",
@@ -160,13 +163,6 @@ class TrainingRun:
         if (task := export.report(side, wait)).state == "failed":
             raise RunFailed(f"the export of {self} failed: {task.error}")
         return out
-
-
-def started(run: Run, submission: Submission, warnings: Sequence[str] = ()) -> TrainingRun:
-    """Return the run of a new submission, and see that it runs if no scheduler does."""
-    if not submission.job_ids():
-        run_in_background(run, submission)
-    return TrainingRun(run, warnings)
 
 
 def _evaluated(side: SideFolder, wait: bool) -> dict[str, Any]:

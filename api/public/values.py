@@ -16,14 +16,14 @@ from ...config.errors import BadInput
 from ...config.reading.interpolation import escape
 from ...config.reading.layers import YamlOverride
 
-Place = str | os.PathLike[str]
+StrPath = str | os.PathLike[str]
 Overrides = Sequence[str] | Mapping[str, Any]
 """Texts such as `trainer.lr=1e-5`, or values by their dotted keys."""
 
 
-def as_path(place: Place) -> Path:
+def as_path(path: StrPath) -> Path:
     """An absolute path, since a notebook may change its directory while it holds a run."""
-    return Path(os.path.abspath(os.path.expanduser(place)))
+    return Path(os.path.abspath(os.path.expanduser(path)))
 
 
 def as_overrides(overrides: Overrides) -> list[str]:

@@ -26,9 +26,8 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Show how runs differ, and whether it is more than noise."""
-    from ...api.study.compare import (
-        compare as compare_runs,  # here, so that --help imports no scipy
-    )
+    # It is imported here, so that --help imports no scipy.
+    from ...api.study.compare import compare as compare_runs
 
     runs = compare_runs([Run.open(folder) for folder in run_dirs], step)
     if as_json:
@@ -65,7 +64,7 @@ def _print_group(runs: list[Record]) -> None:
     print(title)
     settings = runs[0]["settings"]
     for key, value in settings.items():
-        if value is not None or not _goes_without_saying(key, settings):
+        if value is not None or not _is_needless_null(key, settings):
             print(f"  {_one_line(key)} = {json.dumps(value, ensure_ascii=False)}")
     for difference in counted[0]["differences"] if counted else ():
         print(f"  {_in_words(difference)}")
@@ -75,8 +74,9 @@ def _print_group(runs: list[Record]) -> None:
         print(f"  {label}: {_one_line(note)}")
 
 
-def _goes_without_saying(key: str, settings: Record) -> bool:
-    """For a key without a value: it never changed, or is of a reward that the run lacks."""
+def _is_needless_null(key: str, settings: Record) -> bool:
+    """Whether a null says nothing new: that a setting had no earlier value, or that a reward
+    whose `fn` is null has no other settings either."""
     function = f"{key.rpartition('.')[0]}.fn"
     return key.endswith(EARLIER) or (key != function and settings.get(function, "") is None)
 

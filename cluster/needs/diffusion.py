@@ -19,7 +19,7 @@ from ...protocol.run.memory import MemoryPlan, Shortage, TrainerPlan, WorkerPlan
 from ...runtime.device import compute_dtype
 from ..plan.degrees import unless_given
 from ..plan.disk import CHECKPOINT_BYTES, FULL_VERSIONS, kept_checkpoints
-from ..plan.memory import USABLE, Hardware, host_bytes_per_gpu, roles_of
+from ..plan.memory import USABLE, Hardware, fits_host, host_bytes_per_gpu, roles_of
 from ..plan.placement import Plan
 from ..plan.report import peak_of, plan_report
 from ..plan.trainer_needs import CONTEXT_BYTES, PROCESS_BYTES
@@ -64,7 +64,7 @@ class DiffusionNeeds:
         def fits(plan: MemoryPlan) -> bool:
             failed = (each for each in shortages if each.role in roles_of(plan))
             is_untried = all(plan.peak(each.role) < each.peak_bytes for each in failed)
-            on_host = host_bytes_per_gpu(self._placement, plan) <= (hardware.host_bytes or math.inf)
+            on_host = fits_host(self._placement, hardware, plan)
             return is_untried and on_host and peak_of(plan) <= USABLE * hardware.size
 
         return list(filter(fits, self._all_plans(hardware, running)))

@@ -77,7 +77,7 @@ def plans(
         last_resorts = [
             plan
             for plan in _with_leanest_workers(work, hardware, running)
-            if _obeys(plan, untried) and _fits_host(work, hardware, plan)
+            if _obeys(plan, untried) and fits_host(work.placement, hardware, plan)
         ]
         if not last_resorts and running and work.shares_gpus and _obeys(running, untried):
             last_resorts = [running]  # the workers that need least of a GPU may overflow the host
@@ -148,8 +148,8 @@ def _obeys(plan: MemoryPlan, limits: dict[Role, _Limit]) -> bool:
     )
 
 
-def _fits_host(work: Workload, hardware: Hardware, plan: MemoryPlan) -> bool:
-    return host_bytes_per_gpu(work.placement, plan) <= (hardware.host_bytes or math.inf)
+def fits_host(placement: Plan, hardware: Hardware, plan: MemoryPlan) -> bool:
+    return host_bytes_per_gpu(placement, plan) <= (hardware.host_bytes or math.inf)
 
 
 def _within(
@@ -168,7 +168,7 @@ def _within(
                 workers = workers_in(_room_for_workers(work, limits, trainer, sleeps), sleeps)
             for worker in workers:
                 plan = MemoryPlan(hardware.gpu_bytes, trainer, worker, work.shares_gpus)
-                if _obeys(plan, limits) and _fits_host(work, hardware, plan):
+                if _obeys(plan, limits) and fits_host(work.placement, hardware, plan):
                     yield plan
 
     if running or not work.placement.ranks:
