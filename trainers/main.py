@@ -37,8 +37,9 @@ def _text() -> "_Kind":
 
 
 def _diffusion() -> "_Kind":
-    from .diffusion.kind import DiffusionRollouts, DiffusionRows
     from .diffusion.learner import DiffusionLearner
+    from .diffusion.rollouts import DiffusionRollouts
+    from .diffusion.rows import DiffusionRows
 
     return DiffusionLearner, DiffusionRows, DiffusionRollouts
 
