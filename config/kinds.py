@@ -23,7 +23,7 @@ def _under(section: str, names: str) -> tuple[str, ...]:
 _OF_TEXT = (
     "model.images", "environment", "critic", "distill", "mtp", "lora.expert_rank", "lora.path",
     *_under("data", "system_prompt chat_template chat_template_args max_prompt_tokens overlong"),
-    *_under("data", "image_args video_key video_args"),
+    *_under("data", "image_args"),
     *_under("algorithm", "baseline advantage loss clip_low clip_high dual_clip sapo_temperatures"),
     *_under("algorithm", "aggregation correction max_importance_weight min_importance_weight"),
     *_under("algorithm", "max_sequence_gap max_second_moment score_centering kl_estimator entropy"),

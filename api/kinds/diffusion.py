@@ -36,9 +36,7 @@ class DiffusionLogin:
             family = read_pipeline(Path(path))
         except BadInput as error:
             raise BadInput(f"model.path: {error}") from None
-        if family.first_frame == "required":
-            raise BadInput(f"model.path: {path} needs a first frame, which a run cannot give it")
-        _check_canvas(config, family)
+        _check_settings(config, family)
         weight_files(Path(path))
         return config
 
@@ -51,7 +49,7 @@ class DiffusionLogin:
         model = run.model if run else Path(config.model.path)
         family, weights = read_pipeline(model), describe_pipeline(model)
         config = _with_targets(config, family) if config.lora.is_on else config
-        storing = Captioning(config, rows, RewardCheck(config), None, _tokenizer(model))
+        storing = Captioning(config, rows, RewardCheck(config), None, family, _tokenizer(model))
         parts, counts = storing.store_all(captioned_sets(config), earlier=earlier)
         facts = Facts(
             config.model.path,
@@ -71,11 +69,32 @@ class DiffusionLogin:
         return {"max_new_tokens": None, "evaluation": None, "diffusion": own}
 
 
-def _check_canvas(config: Config, family: DiffusionFamily) -> None:
+def _check_settings(config: Config, family: DiffusionFamily) -> None:
     try:
         family.latent_shape(Canvas.of(config.diffusion))
     except BadInput as error:
         raise BadInput(f"diffusion.height, width and frames: {error}") from None
+    own, data = config.diffusion, config.data
+    begins = own.first_frame or family.first_frame == "required"
+    refusals = {
+        "diffusion.first_frame: this model cannot begin from a frame": (
+            own.first_frame and family.first_frame == "never"
+        ),
+        "diffusion.first_frame=false, but this model needs one": begins
+        and own.first_frame is False,
+        "a video from a first frame needs diffusion.frames above 1": begins and own.frames == 1,
+        "data.video_key and data.video_args need diffusion.frames above 1": (
+            own.frames == 1 and (data.video_key or data.video_args)
+        ),
+        "diffusion.skip_guardrail does nothing, since this model has no guardrail": (
+            own.skip_guardrail and not family.guardrail
+        ),
+        f"{family.guardrail} Then set diffusion.skip_guardrail=true.": (
+            family.guardrail and not own.skip_guardrail
+        ),
+    }
+    for refusal in (text for text, applies in refusals.items() if applies):
+        raise BadInput(refusal)
 
 
 def _with_targets(config: Config, family: DiffusionFamily) -> Config:

@@ -94,8 +94,9 @@ def _check_diffusion(config: Config) -> None:
     if config.model.kind != "diffusion":
         return
     own, is_offline = config.diffusion, config.algorithm.is_offline
-    for key in set(_changed(own) if is_offline else ()) - {"height", "width", "micro_batch"}:
-        raise BadInput(f"diffusion.{key} does nothing in sft, which learns from images")
+    of_sft = {"height", "width", "frames", "first_frame", "skip_guardrail", "micro_batch"}
+    for key in set(_changed(own) if is_offline else ()) - of_sft:
+        raise BadInput(f"diffusion.{key} does nothing in sft, which samples nothing")
     sources = config.data.sources.values()
     refusals = {
         "a diffusion model's data sets have no environment, system_prompt or max_new_tokens": any(

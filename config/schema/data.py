@@ -137,7 +137,8 @@ class Data:
     video_key: str | None = None
     """The column with a row's [videos](images.md#video). Default: `video` or `videos`."""
     video_args: dict[str, Any] = field(default_factory=dict)
-    """Settings of the model's video processor, such as `{fps: 1, max_frames: 64}`."""
+    """Settings of the model's video processor, such as `{fps: 1, max_frames: 64}`. A diffusion
+    model takes only `fps`."""
     max_prompt_tokens: Annotated[int | None, Bounds(ge=1), RESUME | EVAL] = None
     """The longest prompt, after templating. Default, and at most: the model's context less
     `rollout.max_new_tokens`."""

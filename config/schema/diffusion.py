@@ -21,6 +21,13 @@ class Diffusion:
     """Likewise."""
     frames: Annotated[int, _COUNT, FIXED] = 1
     """Of a video."""
+    first_frame: Annotated[bool | None, FIXED] = None
+    """Whether each video [begins from a frame](video.md#first-frames): the row's image, or else the
+    first of the row's video. Default: where the model needs one, or takes one and the row has an
+    image."""
+    skip_guardrail: Annotated[bool, FIXED] = False
+    """Train Cosmos although a run never calls its guardrail, which [its licence
+    restricts](video.md#cosmos). Without this, Cosmos is refused."""
     steps: Annotated[int, _STEPS] = 10
     """Denoising steps for the samples that are trained on."""
     eval_steps: Annotated[int, _STEPS] = 40

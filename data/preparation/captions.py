@@ -1,10 +1,14 @@
-"""The rows of a diffusion model: a plain prompt, and for SFT the image that it describes."""
+"""The rows of a diffusion model: a plain prompt, any first frame, and for SFT what it describes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ...config.errors import BadInput
 from ...config.schema import Config
+from ...models.diffusion import Canvas, DiffusionFamily
+from ...models.diffusion.media import Opening
+from ...models.images import Picture
+from ...models.vision.video import Video
 from ..sets import DataSet
 from ..store import Row
 from .own_rows import sets_by_key
@@ -13,7 +17,7 @@ from .storing import Preparation
 
 
 def captioned_sets(config: Config) -> dict[str, DataSet]:
-    """The config's data sets. Only SFT reads their images, and no row has a reply."""
+    """The config's data sets, in which no row has a reply. Only SFT learns their pictures."""
     sets = sets_by_key(config.with_values({"algorithm.name": "flow_grpo"}), accepts_images=True)
     for data_set in sets.values():
         data_set.skips_images = not config.algorithm.is_offline
@@ -24,16 +28,21 @@ def captioned_sets(config: Config) -> dict[str, DataSet]:
 class Captioning(Preparation):
     """Encoding is left to the job: it takes a GPU, and megabytes for each prompt."""
 
+    family: DiffusionFamily
     tokenizer: Any
     """It only counts a prompt's tokens, for `check`."""
 
     def add(self, key: str, data_set: DataSet, most_rows: int | None) -> StoredSet:
-        part = StoredSet(data_set, key, len(self.writer))
+        part, canvas = StoredSet(data_set, key, len(self.writer)), Canvas.of(self.config.diffusion)
+        teaches = not data_set.skips_images
+        if canvas.frames > 1:
+            kept = canvas if teaches else replace(canvas, frames=1)
+            data_set.sample_video = Opening(kept, self.config.data.video_args).sample
+            data_set.skips_images &= not self._may_begin_from_frame()
         for where, row in self.read(part):
             try:
                 row.prompt = _caption(row)
-                if self.config.algorithm.is_offline:
-                    _check_image(row)
+                self._settle_pictures(row, teaches)
             except BadInput as error:
                 raise BadInput(f"{where}: {error}") from None
             row.token_ids = self.tokenizer(row.prompt, verbose=False).input_ids
@@ -41,6 +50,42 @@ class Captioning(Preparation):
             self.write(where, row)
         part.require_rows()
         return part
+
+    def _may_begin_from_frame(self) -> bool:
+        own = self.config.diffusion
+        return (
+            own.frames > 1 and own.first_frame is not False and self.family.first_frame != "never"
+        )
+
+    def _settle_pictures(self, row: Row, teaches: bool) -> None:
+        """Leave the row with the pictures that `models.diffusion.media` expects."""
+        images = [each for each in row.pictures.values() if not each.is_video]
+        videos = [each for each in row.pictures.values() if each.is_video]
+        kept = []
+        if teaches:
+            is_video = self.config.diffusion.frames > 1
+            kept.append(_only(videos, "video") if is_video else _only(images, "image"))
+        if self._may_begin_from_frame() and (frame := self._first_frame(images, videos)):
+            kept.append(frame)
+            # Rows with one prompt ask for different things, if they begin from different frames.
+            row.hashes = [*identity(replace(row, prompt=f"{row.prompt} {frame.name}"))]
+        for picture in (each for each in kept if not each.is_video):
+            picture.open()  # or a damaged one would stop the job
+        row.pictures = {picture.name: picture for picture in kept}
+
+    def _first_frame(self, images: list[Picture], videos: list[Picture]) -> Picture | None:
+        if len(images) > 1:
+            raise BadInput(f"a video begins from one image, and this row has {len(images)}")
+        if images or not (
+            self.config.diffusion.first_frame or self.family.first_frame == "required"
+        ):
+            return next(iter(images), None)
+        if len(videos) != 1:
+            raise BadInput(
+                "each row needs the first frame of its video. Put an image in the column `image`, "
+                "or one video in `video`, or set data.image_key or data.video_key."
+            )
+        return replace(Video.of(videos[0]).frames[0], files=videos[0].files)
 
 
 def _caption(row: Row) -> str:
@@ -56,10 +101,11 @@ def _caption(row: Row) -> str:
     return text
 
 
-def _check_image(row: Row) -> None:
-    if len(row.pictures) != 1:
+def _only(pictures: list[Picture], kind: str) -> Picture:
+    if len(pictures) != 1:
+        other = ", or diffusion.frames for videos" if kind == "image" else ""
         raise BadInput(
-            f"sft of a diffusion model needs one image in each row, and this has "
-            f"{len(row.pictures)}. Put it in the column `image`, or set data.image_key."
+            f"sft of a diffusion model needs one {kind} in each row, and this has "
+            f"{len(pictures)}. Put it in the column `{kind}`, or set data.{kind}_key{other}."
         )
-    next(iter(row.pictures.values())).open()  # or a damaged one would stop the job
+    return pictures[0]

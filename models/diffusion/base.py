@@ -60,6 +60,8 @@ class DiffusionFamily(ABC):
     makes_video: ClassVar[bool] = False
     first_frame: Literal["never", "optional", "required"] = "never"
     """Whether a prompt comes with the image from which its video begins."""
+    guardrail: ClassVar[str] = ""
+    """What a user must know, if the model's licence asks for a filter that a run does not apply."""
 
     def __init__(self, folder: PipelineFolder) -> None:
         folder.require("transformer", "vae", "scheduler", *self.encoder_parts)

@@ -3,15 +3,19 @@
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 
 from ...config.schema import Config, Diffusion, Lora
+from ..images import Picture
 from ..lora.layers import replace_forward_passes
 from .base import Canvas, Conditioning, DiffusionFamily
 from .flow import NOISY_STEPS
+from .media import Caption, fitted
 from .sampler import FlowSampler
 
-_CACHED_ELEMENTS = 2**30  # 2 GiB in bfloat16: 787 prompts of SD3.5, or 20 of Cosmos
+_CACHED_ELEMENTS = 2**30  # 2 GiB in bfloat16: 787 prompts of SD3.5
+_CACHED_PICTURES = 64  # each is held as its own key, and a video's frames take tens of megabytes
 
 
 def load_policy(family: DiffusionFamily, dtype: torch.dtype, device: torch.device) -> Any:
@@ -38,14 +42,28 @@ def training_sampler(family: DiffusionFamily, own: Diffusion) -> FlowSampler:
 
 
 class PromptEncoder:
-    """The text encoders, with the newest prompts' conditioning kept in host memory.
+    """The networks that do not train, with their newest results kept in host memory.
 
-    Each prompt is encoded alone, so that its bits never depend on what else was asked for."""
+    Each prompt or picture is encoded alone, so that its bits never depend on what else was asked.
+    """
 
-    def __init__(self, family: DiffusionFamily, dtype: torch.dtype, device: torch.device) -> None:
-        self._family, self._encoders = family, family.load_encoders(dtype, device)
+    def __init__(
+        self, family: DiffusionFamily, canvas: Canvas, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        self._family, self._canvas = family, canvas
+        self._encoders, self.vae = (
+            family.load_encoders(dtype, device),
+            family.load_vae(dtype, device),
+        )
         prompts = _CACHED_ELEMENTS // (family.text_tokens * family.text_width)
-        self.encode = lru_cache(prompts)(self._encode)
+        self._text = lru_cache(prompts)(self._encode_text)
+        self._frame = lru_cache(_CACHED_PICTURES)(self._encode_frame)
+        self.latent = lru_cache(_CACHED_PICTURES)(self._encode_picture)
+        """Of an image or a video to learn."""
+
+    def encode(self, caption: Caption) -> Conditioning:
+        frame = self._frame(caption.first_frame) if caption.first_frame else {}
+        return self._text(caption.text) | frame
 
     @torch.no_grad()
     def negative(self, config: Config) -> Conditioning:
@@ -53,8 +71,18 @@ class PromptEncoder:
         return _on_host(self._family.encode_negative(self._encoders, prompt))
 
     @torch.no_grad()
-    def _encode(self, prompt: str) -> Conditioning:
+    def _encode_text(self, prompt: str) -> Conditioning:
         return _on_host(self._family.encode_prompts(self._encoders, [prompt])[0])
+
+    @torch.no_grad()
+    def _encode_frame(self, frame: Picture) -> Conditioning:
+        family, (image,) = self._family, fitted(frame, self._canvas)
+        return _on_host(family.encode_first_frame(self._encoders, self.vae, image, self._canvas))
+
+    @torch.no_grad()
+    def _encode_picture(self, picture: Picture) -> torch.Tensor:
+        pixels = torch.from_numpy(np.array(fitted(picture, self._canvas)))
+        return self._family.encode_pixels(self.vae, pixels[None])[0].cpu()
 
 
 def _on_host(conditioning: Conditioning) -> Conditioning:

@@ -75,6 +75,11 @@ class VideoPreprocessor(Preprocessor):
     video_defaults: ClassVar[Settings]
     """Those of its video processor, for each setting that is followed here."""
 
+    @property
+    def resample(self) -> int:
+        """Pillow's filter for resizing a frame."""
+        return self.images.resample
+
     @abstractmethod
     def choose_frames(self, total: int, rate: float, settings: Settings) -> np.ndarray:
         """The indices of the frames to show, of `total` that come at `rate` a second."""

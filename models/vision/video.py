@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Protocol
 
 import xxhash
 
@@ -25,7 +25,7 @@ from ...config.limits import (
     VIDEO_PIXELS,
 )
 from ..images import Picture, as_picture, local_path
-from .preprocessor import Settings, Size, VideoPreprocessor
+from .preprocessor import Settings, Size
 
 _INDEX = "video.json"
 # No playlist is among them, which could name other files or URLs.
@@ -33,6 +33,17 @@ _CONTAINERS = "mov,matroska,avi,gif,mpeg,mpegts,flv,ogg"
 _ROW_SETTINGS = ("fps", "num_frames", "min_frames", "max_frames", "min_pixels", "max_pixels")
 _SOURCES = ("video", "bytes", "path", "url")
 _LIST_RATE = 2
+
+
+class FrameChoice(Protocol):
+    """Which frames of a video a model takes, and how large. `VideoPreprocessor` explains it."""
+
+    @property
+    def resample(self) -> int: ...
+
+    def choose_frames(self, total: int, rate: float, settings: Settings) -> Any: ...
+
+    def frame_size(self, size: Size, count: int, settings: Settings) -> Size: ...
 
 
 @dataclass(frozen=True)
@@ -86,17 +97,17 @@ class VideoSource:
             return xxhash.xxh3_128_digest(self.content), self.settings
         return self.content, self.settings
 
-    def sample(self, preprocessor: VideoPreprocessor, settings: Settings) -> Picture:
+    def sample(self, choice: FrameChoice, settings: Settings) -> Picture:
         """Chooses the frames, as the model's processor would with these settings."""
         settings = overridden(settings, dict(self.settings))
         if isinstance(self.content, tuple):
             files = tuple(file for frame in self.content for file in frame.files)
-            return _of_frames(self.content, preprocessor, settings).to_picture(files)
+            return _of_frames(self.content, choice, settings).to_picture(files)
         if isinstance(self.content, bytes):
-            return _of_file(io.BytesIO(self.content), preprocessor, settings).to_picture(())
+            return _of_file(io.BytesIO(self.content), choice, settings).to_picture(())
         try:
             with self.content.open("rb") as file:
-                return _of_file(file, preprocessor, settings).to_picture((self.content,))
+                return _of_file(file, choice, settings).to_picture((self.content,))
         except (OSError, BadInput) as error:
             raise BadInput(f"{self.content}: {getattr(error, 'strerror', None) or error}") from None
 
@@ -158,21 +169,19 @@ def _frames(values: Any, folder: Path) -> Iterator[Picture]:
             raise BadInput(f"a video's frames are larger than {ROW_IMAGE_BYTES >> 20} MiB")
 
 
-def _of_frames(
-    frames: tuple[Picture, ...], preprocessor: VideoPreprocessor, settings: Settings
-) -> Video:
+def _of_frames(frames: tuple[Picture, ...], choice: FrameChoice, settings: Settings) -> Video:
     """Someone has chosen these already, so all are shown, unless they are too many."""
     rate, indices = settings["fps"] or _LIST_RATE, list(range(len(frames)))
     if len(frames) > (settings["num_frames"] or settings.get("max_frames") or math.inf):
-        indices = preprocessor.choose_frames(len(frames), rate, settings).tolist()
-    size = _shown_size(frames[0].open().size, len(indices), preprocessor, settings)
+        indices = choice.choose_frames(len(frames), rate, settings).tolist()
+    size = _shown_size(frames[0].open().size, len(indices), choice, settings)
     for index in indices[1:]:
         frames[index].open()  # so that a damaged one is found now
     times = [index / rate for index in indices]
     return Video([frames[i] for i in indices], times, len(indices) / len(frames) * rate, size)
 
 
-def _of_file(file: BinaryIO, preprocessor: VideoPreprocessor, settings: Settings) -> Video:
+def _of_file(file: BinaryIO, choice: FrameChoice, settings: Settings) -> Video:
     """The frames are resized and kept as JPEG, which takes a sixth of the room of a PNG."""
     try:
         import av
@@ -183,10 +192,10 @@ def _of_file(file: BinaryIO, preprocessor: VideoPreprocessor, settings: Settings
     frames, size = list[Picture](), None
     try:
         total, rate = _measure(file)
-        indices = preprocessor.choose_frames(total, rate, settings).tolist()
+        indices = choice.choose_frames(total, rate, settings).tolist()
         for image in _decode(file, indices, total):
-            size = size or _shown_size(image.size, len(indices), preprocessor, settings)
-            shown = image.resize(size, int(preprocessor.images.resample))
+            size = size or _shown_size(image.size, len(indices), choice, settings)
+            shown = image.resize(size, int(choice.resample))
             shown.save(encoded := io.BytesIO(), "JPEG", quality=95, subsampling=0)
             frames.append(Picture(encoded.getvalue()))
     except av.FFmpegError as error:
@@ -250,11 +259,9 @@ def _upright(frame: Any) -> Any:
     return frame.to_image().rotate(frame.rotation, expand=True)
 
 
-def _shown_size(
-    size: Size, count: int, preprocessor: VideoPreprocessor, settings: Settings
-) -> Size:
+def _shown_size(size: Size, count: int, choice: FrameChoice, settings: Settings) -> Size:
     try:
-        shown = preprocessor.frame_size(size, count, settings)
+        shown = choice.frame_size(size, count, settings)
     except ValueError as error:
         raise BadInput(f"cannot process a video of {size}: {error}") from None
     if count > VIDEO_FRAMES or count * math.prod(shown) > VIDEO_PIXELS:

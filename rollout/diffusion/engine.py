@@ -15,6 +15,7 @@ from ...config.schema import Config
 from ...models import adapters
 from ...models.diffusion import Canvas, Conditioning, read_pipeline
 from ...models.diffusion.loaded import PromptEncoder, load_policy
+from ...models.diffusion.media import Caption
 from ...models.diffusion.sampler import FlowSampler, Trajectory
 from ...models.trained_weights import trained_weights
 from ..engines.base import T
@@ -35,7 +36,7 @@ class DenoisingRequest:
     """One prompt, and how to make its samples. The engine fills in the last two fields."""
 
     key: Any
-    prompt: str
+    prompt: Caption
     seeds: list[int]
     sampler: FlowSampler
     window: range
@@ -53,9 +54,9 @@ class DiffusersEngine:
         self.family, self._own, self._device = read_pipeline(model), config.diffusion, device
         in_torch = getattr(torch, dtype)
         self._shape = self.family.latent_shape(Canvas.of(self._own))
-        self._prompts = PromptEncoder(self.family, in_torch, device)
+        self._prompts = PromptEncoder(self.family, Canvas.of(self._own), in_torch, device)
         self._negative = self._prompts.negative(config)
-        self._vae = self.family.load_vae(in_torch, device)
+        self._vae = self._prompts.vae
         self._model = trained_weights(config).prepare(load_policy(self.family, in_torch, device))
         self._replica, self._version = Replica(self._load, device), 0
         self._queue: deque[tuple[DenoisingRequest, int]] = deque()

@@ -15,6 +15,7 @@ from ...data.group import GroupScores, SampleScores
 from ...data.order import derive_seed
 from ...models.diffusion import Canvas
 from ...models.diffusion.loaded import training_sampler
+from ...models.diffusion.media import Caption
 from ...models.diffusion.sampler import FlowSampler
 from ...models.images import Picture
 from ...protocol.exchange.tickets import Block, Outcome
@@ -60,7 +61,8 @@ class DiffusionProducer(ScoringProducer[Prompted, DenoisingRequest]):
         if block.kind == "train":
             seed = derive_seed(self._config.seed, problem.ticket, "window")
             window = sampler.window(self._config.diffusion.window, seed)
-        prompt = str(problem.row.prompt)
+        pictures = self._rows_for(block).pictures(problem.row)
+        prompt = Caption.of(problem.row.prompt, pictures, self._config.diffusion.frames)
         self._engine.add(
             DenoisingRequest(problem, prompt, problem.seeds, sampler, window, block.name)
         )

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from PIL import Image, ImageOps
 
 from ...models.diffusion import Canvas, Conditioning, read_pipeline
 from ...models.diffusion.flow import Field, Transition, add_noise
 from ...models.diffusion.loaded import PromptEncoder, load_policy, training_sampler
+from ...models.diffusion.media import Caption
 from ...models.images import Picture
 from ...models.lora.layers import as_reference
 from ...models.trained_weights import trained_weights
@@ -27,7 +27,7 @@ from .networks import Denoiser
 class Captioned:
     """What SFT learns from. The seed fixes its time and its noise."""
 
-    prompt: str
+    prompt: Caption
     picture: Picture
     seed: int
 
@@ -55,8 +55,8 @@ class DiffusionLearner(Learner):
         self._canvas, weights = Canvas.of(config.diffusion), trained_weights(config)
         self._sampler = training_sampler(family, config.diffusion)
         if config.algorithm.is_offline:
-            self._prompts = PromptEncoder(family, in_torch, device)
-            self._vae, self._guidance = family.load_vae(in_torch, device), 1.0
+            self._prompts = PromptEncoder(family, self._canvas, in_torch, device)
+            self._guidance = 1.0
             self._negative = self._prompts.negative(config)
         else:
             self._negative, self._guidance = (
@@ -93,9 +93,7 @@ class DiffusionLearner(Learner):
     def _flow_matching(
         self, batch: list[Captioned]
     ) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
-        with torch.no_grad():
-            pixels = torch.from_numpy(np.stack([self._fitted(each.picture) for each in batch]))
-            data = self._family.encode_pixels(self._vae, pixels[:, None])
+        data = torch.stack([self._prompts.latent(each.picture) for each in batch]).to(self.device)
         generators = [torch.Generator().manual_seed(each.seed) for each in batch]
         normal = torch.stack([torch.randn((), generator=each) for each in generators])
         noise = torch.stack([torch.randn(data.shape[1:], generator=each) for each in generators])
@@ -148,15 +146,13 @@ class DiffusionLearner(Learner):
         values = np.array([getattr(move, name) for move in batch], np.float32)
         return torch.from_numpy(values).to(self.device)
 
-    def _fitted(self, picture: Picture) -> np.ndarray:
-        size = self._canvas.width, self._canvas.height
-        return np.asarray(ImageOps.fit(picture.open(), size, Image.Resampling.LANCZOS))
-
     def _share_negative(self, dtype: torch.dtype) -> Conditioning:
         """Only the first rank loads the text encoders, and lets go of them again."""
         found: list[Any] = [None]
         if self.mesh.rank == 0:
-            found[0] = PromptEncoder(self._family, dtype, self.device).negative(self.config)
+            encoder = PromptEncoder(self._family, self._canvas, dtype, self.device)
+            found[0] = encoder.negative(self.config)
+            del encoder
             gc.collect()  # its cache refers back to it
         dist.broadcast_object_list(found)
         return found[0]

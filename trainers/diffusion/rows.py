@@ -5,6 +5,7 @@ from itertools import islice
 
 from ...data.order import derive_seed
 from ...data.store import Row
+from ...models.diffusion.media import Caption, to_learn
 from ...tracking.log import Record
 from ..kind import ShardedUpdate
 from ..metrics.sums import LossSums, loss_metrics
@@ -40,8 +41,9 @@ class DiffusionRows(DiffusionKind):
         return {f"eval_{name}": value for name, value in loss_metrics(sums, count).items()}
 
     def _captioned(self, row: Row, *place: object) -> Captioned:
-        (picture,) = row.pictures.values()
-        return Captioned(str(row.prompt), picture, derive_seed(self.config.seed, *place))
+        pictures, seed = row.pictures.values(), derive_seed(self.config.seed, *place)
+        caption = Caption.of(row.prompt, pictures, self.config.diffusion.frames)
+        return Captioned(caption, to_learn(pictures), seed)
 
 
 def _measure(ranks: RankGroup[DiffusionLearner], batches: list[MicroBatch]) -> LossSums:

@@ -23,6 +23,12 @@ _TIME_OF_HELD = 1e-4
 
 class CosmosPredict(VideoFamily):
     first_frame = "optional"
+    guardrail = (
+        "Cosmos's pipeline checks each prompt and video with NVIDIA's guardrail, and a run does "
+        "not. Under the NVIDIA Open Model License, your rights end if you bypass a guardrail "
+        '"without a substantially similar Guardrail appropriate for your use case". So read the '
+        "licence, and go on only if you have such a guardrail, or other terms."
+    )
     text_width_key = "crossattn_proj_in_channels"
 
     def __init__(self, folder: PipelineFolder) -> None:

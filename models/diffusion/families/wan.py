@@ -72,8 +72,13 @@ class Wan(VideoFamily):
     ) -> Tensor:
         import torch
 
+        image = None
         if self.first_frame == "required":
-            latents = torch.cat([latents, batch["channels"]], 1)
+            # A rank without work has no frame, and must call the same modules as the others.
+            size = len(latents), STRIDE + self.channels, *latents.shape[2:]
+            latents = torch.cat([latents, batch.get("channels", latents.new_zeros(size))], 1)
+            if width := self.config.get("image_dim"):
+                image = batch.get("image", latents.new_zeros(len(latents), 1, width))
         elif "holds" in batch:
             latents, held = with_held_frames(latents, batch)
             tokens_in_frame = latents.shape[3] * latents.shape[4] // self.patch**2
@@ -84,6 +89,6 @@ class Wan(VideoFamily):
             hidden_states=latents,
             timestep=1000 * times,
             encoder_hidden_states=torch.nn.functional.pad(batch["text"], (0, 0, 0, missing)),
-            encoder_hidden_states_image=batch.get("image"),
+            encoder_hidden_states_image=image,
             return_dict=False,
         )[0]

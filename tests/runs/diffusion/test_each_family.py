@@ -29,7 +29,8 @@ def test_a_family_trains_an_adapter_that_diffusers_loads(tmp_path, name):
     (tmp_path / "config.yaml").write_text(CONFIG)
     (tmp_path / "rewards.py").write_text(REWARDS.format("videos" if is_video else "images"))
     project = Project(tmp_path)
-    project.call("config.yaml", f"diffusion.frames={5 if is_video else 1}")
+    frames = f"diffusion.frames={5 if is_video else 1}"
+    project.call("config.yaml", frames, f"diffusion.skip_guardrail={name == 'cosmos'}")
     first, second = project.steps()
     assert max(first["logprob_gap"], second["logprob_gap"]) < 1e-5 and second["kl"] > 0
 
