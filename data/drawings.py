@@ -1,8 +1,10 @@
 """One prompt's scored images or videos, as they travel from a worker to the trainer.
 
 `Drawings.to_outcome` and `Drawings.from_outcome` define the form that docs/protocol.md describes.
+A worker gives latents and conditioning as arrays, and the trainer gets a `StoredArray` for each.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +21,7 @@ _PROMPT = "prompt/"
 class Drawing:
     """One sample that has a reward."""
 
-    latents: np.ndarray
+    latents: Sequence[Any]
     """Before each noisy step, and after the last, in float32."""
     logprobs: np.ndarray
     """The sampler's, of each noisy step."""
@@ -37,7 +39,7 @@ class Drawings:
 
     row: int
     curves: list[str]
-    prompt: dict[str, np.ndarray]
+    prompt: dict[str, Any]
     """Its conditioning, so that the trainer needs no text encoder."""
     first_step: int
     """The first of the noisy steps."""
@@ -57,23 +59,25 @@ class Drawings:
         info: dict[str, Any] = {"failures": vars(failures)}
         if not self.samples:
             return Outcome(ticket, info=info, dropped=failures.error)
-        arrays = {_PROMPT + name: array for name, array in self.prompt.items()}
+        arrays, bulk = {}, {_PROMPT + name: array for name, array in self.prompt.items()}
         for number, sample in enumerate(self.samples):
-            arrays[f"latents/{number}"] = sample.latents
+            bulk |= {f"latents/{number}/{i}": latent for i, latent in enumerate(sample.latents)}
             arrays[f"logprobs/{number}"] = sample.logprobs
             arrays[f"image/{number}"] = np.frombuffer(sample.preview.content, np.uint8)
         names = "version", "reward", "rewards", "details"
         info["samples"] = [{name: getattr(each, name) for name in names} for each in self.samples]
         info |= {"row": self.row, "curves": self.curves, "first_step": self.first_step}
-        return Outcome(ticket, arrays, info, min(sample.version for sample in self.samples))
+        return Outcome(
+            ticket, arrays, info, min(sample.version for sample in self.samples), bulk=bulk
+        )
 
     @classmethod
     def from_outcome(cls, outcome: Outcome) -> "Drawings":
-        arrays, info = outcome.arrays, outcome.info
-        prompt = {n.removeprefix(_PROMPT): a for n, a in arrays.items() if n.startswith(_PROMPT)}
+        arrays, info, bulk = outcome.arrays, outcome.info, outcome.bulk
+        prompt = {n.removeprefix(_PROMPT): a for n, a in bulk.items() if n.startswith(_PROMPT)}
         samples = [
             Drawing(
-                arrays[f"latents/{number}"],
+                [stored for n, stored in bulk.items() if n.startswith(f"latents/{number}/")],
                 arrays[f"logprobs/{number}"],
                 Picture(arrays[f"image/{number}"].tobytes()),
                 **fields,

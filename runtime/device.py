@@ -9,6 +9,8 @@ from ..config.errors import Fatal
 from ..config.schema import Config
 
 log = logging.getLogger("slurmrl")
+# Without this, that fusion would compile again for each range of token counts.
+_COMPILER_OPTIONS = {"triton.mix_order_reduction_non_strict_mode": True}
 
 
 def select_device(on_gpu: bool, index: int = 0) -> Any:
@@ -49,6 +51,12 @@ def compute_dtype(config: Config, on_gpu: bool) -> str:
     return "bfloat16" if is_native else "float32"
 
 
+def send(tensor: Any, device: Any) -> Any:
+    """Moves a tensor from the host. Unlike `to`, this does not wait for a GPU's queued work."""
+    is_pinned = str(device).startswith("cuda") and tensor.is_cpu
+    return (tensor.pin_memory() if is_pinned else tensor).to(device, non_blocking=is_pinned)
+
+
 def product_in_fp32(left: Any, right: Any) -> Any:
     """The product of two matrices, not rounded to their dtype. It has no gradient."""
     import torch
@@ -56,6 +64,12 @@ def product_in_fp32(left: Any, right: Any) -> Any:
     if left.is_cuda and not torch.version.hip and left.dtype != torch.float32:
         return torch.mm(left, right, out_dtype=torch.float32)
     return left.float() @ right.float()
+
+
+def compiles(config: Config, device: Any) -> bool:
+    """Whether layers are to be compiled, with `trainer.compile=null` resolved, and can be."""
+    wanted = config.trainer.compile
+    return (device.type == "cuda" if wanted is None else wanted) and compiler_works(device)
 
 
 @cache
@@ -69,6 +83,18 @@ def compiler_works(device: Any) -> bool:
         log.warning("training without torch.compile, which fails here: %s", error)
         return False
     return True
+
+
+def compile_layer(forward: Any, dynamic: bool | None) -> Any:
+    """All layers of a kind share the same compiled code. `dynamic` is `torch.compile`'s."""
+    import torch
+
+    torch._dynamo.config.suppress_errors = True  # a layer that cannot be traced warns, and runs
+    torch._dynamo.config.recompile_limit = 32  # Gemma 4 has six kinds of layer
+    torch._dynamo.config.specialize_float = True  # or it finds that out, and traces all again
+    known = torch._inductor.list_options()
+    options: dict[str, Any] = {name: v for name, v in _COMPILER_OPTIONS.items() if name in known}
+    return torch.compile(forward, dynamic=dynamic, options=options)
 
 
 def has_flash(device: Any, dtype: Any) -> bool:

@@ -134,7 +134,8 @@ class Trainer:
     fp32_head: Annotated[bool, RESUME | EVAL] = False
     """Keep logits in float32, in trainer and workers alike. It narrows `logprob_gap`."""
     compile: bool | None = None
-    """Run a packed model's layers through `torch.compile`. Default: on GPUs."""
+    """Run a packed model's layers through `torch.compile`, or a diffusion model's blocks, in its
+    workers too. Default: on GPUs."""
     full_weights_every: Annotated[int, Bounds(ge=1)] = 32
     """Versions between full copies of the weights. The others are deltas; with 1 there are none."""
 

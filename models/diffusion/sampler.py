@@ -1,13 +1,16 @@
 """Sampling a batch from a flow, and keeping what training needs of the way there."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import compress
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .flow import Field, NoisyStep, Transition, euler_step, sde_step
+from ...runtime.device import send
+from .flow import Field, NoisyStep, Transition, euler_step, sde_step, spread
 
 
 @dataclass(frozen=True)
@@ -44,48 +47,54 @@ class FlowSampler:
 
     def transition(self, field: Field, points: Tensor, steps: Tensor) -> Transition:
         """The noisy step from each point, whose number is in `steps`. The trainer asks this."""
-        times = torch.tensor(self.times, device=points.device)
+        times = send(torch.tensor(self.times), points.device)
         now, then = times[steps], times[steps + 1]
         return self.noisy_step(points, field(points, now), now, then, self.level)
 
+    def sample(self, *arguments: Any) -> list[Trajectory]:
+        """The result of `stepwise`."""
+        return next(filter(None, self.stepwise(*arguments)))
+
     @torch.no_grad()
-    def sample(
+    def stepwise(
         self,
         field: Field,
         shape: Sequence[int],
         seeds: Sequence[int],
         windows: Sequence[range] | None = None,
         device: torch.device | str = "cpu",
-    ) -> list[Trajectory]:
-        """One sample for each seed, whose noise depends on neither its batch nor the device."""
+    ) -> Iterator[list[Trajectory]]:
+        """Yields an empty list after each step, and then one sample for each seed, whose noise
+        depends on neither its batch nor the device. Only the last of these waits for a GPU."""
         windows = windows or [range(0)] * len(seeds)
         if any(windows) and self.level <= 0:
             raise ValueError("a window of noisy steps needs a level of noise above 0")
         generators = [torch.Generator().manual_seed(seed) for seed in seeds]
 
-        def noise(rows: Sequence[int]) -> Tensor:
-            drawn = [torch.randn(*shape, generator=generators[row]) for row in rows]
-            return torch.stack(drawn).to(device)
+        def noise(wanted: Sequence[bool]) -> Tensor:
+            drawn = torch.zeros(len(seeds), *shape)
+            for row, generator in compress(zip(drawn, generators, strict=True), wanted):
+                row.normal_(generator=generator)
+            return send(drawn, device)
 
-        points = noise(range(len(seeds)))
-        times = torch.tensor(self.times, device=device)[:, None].repeat(1, len(seeds))
-        latents = [points.new_empty(len(window) + 1, *shape) for window in windows]
-        log_probs = [points.new_empty(len(window)) for window in windows]
+        points = noise([True] * len(seeds))
+        times = send(torch.tensor(self.times)[:, None].repeat(1, len(seeds)), device)
+        path, log_probs = {}, torch.zeros_like(times)
         for step in range(self.steps):
             inputs = points, field(points, times[step]), times[step], times[step + 1]
             before, points = points, euler_step(*inputs)
-            if rows := [row for row, window in enumerate(windows) if step in window]:
-                x, velocity, now, then = (each[rows] for each in inputs)
-                transition = self.noisy_step(x, velocity, now, then, self.level)
-                points[rows] = drawn = transition.draw(noise(rows))
-                for row, log_prob in zip(rows, transition.log_prob(drawn), strict=True):
-                    place = windows[row].index(step)
-                    latents[row][place], latents[row][place + 1] = before[row], points[row]
-                    log_probs[row][place] = log_prob
-        results = [point.to("cpu", copy=True) for point in points]
-        return [
-            Trajectory(result, window, kept.cpu() if window else result[None], scores.cpu())
-            for result, window, kept, scores in zip(
-                results, windows, latents, log_probs, strict=True
-            )
-        ]
+            if any(is_noisy := [step in window for window in windows]):
+                transition = self.noisy_step(*inputs, self.level)
+                drawn, chosen = transition.draw(noise(is_noisy)), torch.tensor(is_noisy)
+                points = torch.where(spread(send(chosen, device), drawn), drawn, points)
+                path[step], path[step + 1] = before, points
+                log_probs[step] = transition.log_prob(drawn)
+            yield []
+
+        def trajectory(row: int, window: range) -> Trajectory:
+            ends = [path[step] for step in (*window, window.stop)] if window else [points]
+            latents = torch.stack([each[row] for each in ends]).cpu()
+            scores = log_probs[window.start : window.stop, row].contiguous().cpu()
+            return Trajectory(points[row].to("cpu", copy=True), window, latents, scores)
+
+        yield [trajectory(row, window) for row, window in enumerate(windows)]

@@ -63,8 +63,10 @@ class Board:
         self._recently_open: set[str] = set()
         self._done: dict[BlockKind, dict[int, Outcome]] = {"train": {}, "evaluate": {}}
 
-    def serve(self, version: int, weights: str, tickets: int, share: int) -> None:
-        """Offer new weights, and widen the window by `tickets`. Each worker gets `share`."""
+    def serve(self, version: int, weights: str, tickets: int, share: int, trained: int = 0) -> None:
+        """Offer new weights, and widen the window by `tickets`. Each worker gets `share`.
+
+        No rank will read the bulk of a ticket before `trained` again."""
         self._pointer = replace(
             self._pointer, version=version, weights=weights, share=share, turn="rollout"
         )
@@ -72,7 +74,7 @@ class Board:
         self.last_delivery = self._clock()
         self._top_up()
         self._announce()
-        self._sweep()
+        self._sweep(trained)
 
     def open_evaluation(self, version: int, weights: str, tickets: int, share: int) -> None:
         """Offer an evaluation's tickets. Workers see them with the next change of the pointer."""
@@ -198,13 +200,11 @@ class Board:
             self._announced_at = self._clock()
             self.attempt.announce(self._pointer)
 
-    def _sweep(self) -> None:
+    def _sweep(self, trained: int) -> None:
         """Delete finished blocks' files. A claim stays for one more step, or a worker with an old
         pointer would redo the work."""
         keep, self._recently_open = self._recently_open | set(self._open), set(self._open)
         for name in files.list_names(self.attempt.claims):
             if name not in keep:
                 files.remove(self.attempt.claims / name)
-        for name, file_name in outcomes.delivered(self.attempt).items():
-            if name not in self._open and name != outcomes.REJECTION:
-                files.remove(self.attempt.rollouts / file_name)
+        outcomes.sweep(self.attempt, self._open, trained)

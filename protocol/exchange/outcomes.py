@@ -2,6 +2,7 @@
 
 import json
 import random
+from collections.abc import Container
 from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby
@@ -12,12 +13,13 @@ import xxhash
 from .. import files
 from ..clock import awake_time
 from ..run.attempt import Attempt
-from .tickets import Block, Outcome, Pointer
+from .bulk import BulkFile, StoredArray
+from .tickets import Block, Outcome, Pointer, end_of
 
 if TYPE_CHECKING:
     import numpy as np
 
-_SCORED, _FAILED = "safetensors", "failed"
+_SCORED, _FAILED, _BULK = "safetensors", "failed", "bulk"
 REJECTION = "weights"
 """Takes the place of a block's name where a worker reports damaged weights."""
 
@@ -68,7 +70,11 @@ class Claimer:
 
 
 def publish(attempt: Attempt, block: Block, outcomes: list[Outcome]) -> None:
-    _deliver(attempt, f"{block.name}.{_SCORED}", encode(outcomes))
+    bulk = BulkFile()
+    placed = [replace(o, bulk={n: bulk.add(a) for n, a in o.bulk.items()}) for o in outcomes]
+    if bulk.content:
+        _deliver(attempt, f"{block.name}.{_BULK}", bulk.content)
+    _deliver(attempt, f"{block.name}.{_SCORED}", encode(placed))
 
 
 def encode(outcomes: list[Outcome]) -> bytes:
@@ -94,7 +100,16 @@ def reject_weights(attempt: Attempt, reason: str) -> None:
 def delivered(attempt: Attempt) -> dict[str, str]:
     """List the delivered files by block name. Where a block has both, a result beats a failure."""
     names = sorted(files.list_names(attempt.rollouts), key=lambda name: name.endswith(_SCORED))
-    return {name.rpartition(".")[0]: name for name in names}
+    return {name.rpartition(".")[0]: name for name in names if not name.endswith(_BULK)}
+
+
+def sweep(attempt: Attempt, open_blocks: Container[str], trained: int) -> None:
+    """Delete what has been taken in, and the bulk of all tickets before `trained`."""
+    for name in files.list_names(attempt.rollouts):
+        block, _, ending = name.rpartition(".")
+        is_needed = block in open_blocks or block == REJECTION
+        if not (is_needed or (ending == _BULK and end_of(block) > trained)):
+            files.remove(attempt.rollouts / name)
 
 
 def read(attempt: Attempt, file_name: str) -> list[Outcome] | None:
@@ -105,7 +120,13 @@ def read(attempt: Attempt, file_name: str) -> list[Outcome] | None:
     if not file_name.endswith(_SCORED):
         error = WeightsRejected if file_name.startswith(REJECTION) else BlockFailed
         raise error(content.decode(errors="replace"))
-    return decode(content, file_name)
+    outcomes, path = decode(content, file_name), attempt.rollouts / file_name
+    for outcome in outcomes:
+        outcome.bulk = {
+            name: StoredArray(path.with_suffix(f".{_BULK}"), offset, dtype, tuple(shape), digest)
+            for name, (offset, dtype, shape, digest) in outcome.bulk.items()
+        }
+    return outcomes
 
 
 def decode(content: bytes, file_name: str) -> list[Outcome]:
@@ -134,6 +155,6 @@ def _digest(arrays: "dict[str, np.ndarray]") -> bytes:
     return digest.digest()
 
 
-def _deliver(attempt: Attempt, name: str, content: bytes) -> None:
+def _deliver(attempt: Attempt, name: str, content: bytes | bytearray) -> None:
     with suppress(FileNotFoundError):  # a later attempt has swept this one away
         files.write_atomic(attempt.rollouts / name, content, durable=False)

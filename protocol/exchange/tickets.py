@@ -74,6 +74,13 @@ class Outcome:
     """Why there is nothing to train on."""
     usage: dict[str, float] | None = None
     """One outcome of each block says how the worker has spent its time since the block before."""
+    bulk: dict[str, Any] = field(default_factory=dict)
+    """More arrays, which stay on disk. The trainer gets a `StoredArray` for each."""
+
+
+def end_of(block_name: str) -> int:
+    """The ticket after the block's last."""
+    return sum(map(int, block_name.split("-")[3].split("+")))
 
 
 def attempt_of(block_name: str) -> int:

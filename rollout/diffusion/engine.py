@@ -1,9 +1,10 @@
 """The `Engine` of a diffusers pipeline. It denoises one batch to its end before the next."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from itertools import islice, takewhile
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,19 +13,21 @@ import torch
 from safetensors.torch import load_file
 
 from ...config.schema import Config
-from ...models import adapters
 from ...models.diffusion import Canvas, Conditioning, read_pipeline
+from ...models.diffusion.compiled import compile_blocks, compile_decoder
 from ...models.diffusion.loaded import PromptEncoder, load_policy
 from ...models.diffusion.media import Caption
 from ...models.diffusion.sampler import FlowSampler, Trajectory
-from ...models.trained_weights import trained_weights
+from ...models.lora.initial import WEIGHTS
+from ...runtime.device import compiles, send
 from ..engines.base import T
 from ..weights.placement import Placement, pieces_of
 from ..weights.replica import Replica
+from .merging import MergedAdapter
 
 
 class Denoised(NamedTuple):
-    """One sample, with the version of the weights that made all of it."""
+    """One sample, with the oldest version of the weights that had a part in it."""
 
     trajectory: Trajectory
     pixels: np.ndarray
@@ -57,49 +60,48 @@ class DiffusersEngine:
         self._prompts = PromptEncoder(self.family, Canvas.of(self._own), in_torch, device)
         self._negative = self._prompts.negative(config)
         self._vae = self._prompts.vae
-        self._model = trained_weights(config).prepare(load_policy(self.family, in_torch, device))
+        self._model = load_policy(self.family, in_torch, device).requires_grad_(False)
+        self._adapter = MergedAdapter(self._model, config.lora)
+        if compiles(config, device):
+            compile_blocks(self._model)
+            compile_decoder(self._vae)
         self._replica, self._version = Replica(self._load, device), 0
         self._queue: deque[tuple[DenoisingRequest, int]] = deque()
         """Each sample that is yet to be made, with its seed."""
+        self._denoising: Iterator[list[DenoisingRequest] | None] | None = None
 
     def add(self, request: DenoisingRequest) -> None:
         self._queue.extend((request, seed) for seed in request.seeds)
 
     @torch.no_grad()
     def step(self) -> list[DenoisingRequest]:
-        """Makes one batch of samples, and returns the requests that this has finished."""
-        first = self._queue[0][0]
-        alike = takewhile(lambda entry: entry[0].scope == first.scope, self._queue)
-        batch = list(islice(alike, self._own.sampling_batch))
-        requests, seeds = [request for request, _ in batch], [seed for _, seed in batch]
-        for request in requests:
-            self._queue.popleft()
-            request.conditioning = self._prompts.encode(request.prompt)
-        prompts, windows = [r.conditioning for r in requests], [r.window for r in requests]
-        velocity = self.family.field(self._model, prompts, self._own.guidance, self._negative)
-        trajectories = first.sampler.sample(velocity, self._shape, seeds, windows, self._device)
-        pixels = self.family.decode(self._vae, torch.stack([t.result for t in trajectories]))
-        for request, trajectory, frames in zip(requests, trajectories, pixels.numpy(), strict=True):
-            request.samples.append(Denoised(trajectory, frames, self._version))
-        return [each for each in dict.fromkeys(requests) if len(each.samples) == len(each.seeds)]
+        """Takes one denoising step of a batch, and returns the requests that this has finished.
+
+        A GPU goes on with that step while the worker delivers, claims and shows that it is alive.
+        """
+        self._denoising = self._denoising or self._denoise(self._next_batch())
+        if (finished := next(self._denoising)) is not None:
+            self._denoising = None
+        return finished or []
 
     def has_room(self) -> bool:
         return len(self._queue) < self._own.sampling_batch
 
     def is_busy(self) -> bool:
-        return bool(self._queue)
+        return bool(self._queue or self._denoising)
 
     def take_usage(self) -> dict[str, float]:
         return {}
 
     def abort(self) -> None:
         self._queue.clear()
+        self._denoising = None
 
     def on_replicas(self, method: Callable[..., T], *arguments: Any) -> list[T]:
         return [method(self._replica, *arguments)]
 
     def use_adapter(self, folder: Path) -> None:
-        adapters.set_adapter(self._model, load_file(folder / adapters.WEIGHTS))
+        self._adapter.use(load_file(folder / WEIGHTS))
 
     def set_version(self, name: str, version: int) -> None:
         self._version = version
@@ -109,6 +111,37 @@ class DiffusersEngine:
 
     def wake(self) -> None:
         pass
+
+    def _next_batch(self) -> list[tuple[DenoisingRequest, int]]:
+        """A scope's batches differ in size by one at most."""
+        scope = self._queue[0][0].scope
+        count = sum(1 for _ in takewhile(lambda entry: entry[0].scope == scope, self._queue))
+        batches = math.ceil(count / self._own.sampling_batch)
+        return [self._queue.popleft() for _ in range(math.ceil(count / batches))]
+
+    def _denoise(
+        self, batch: list[tuple[DenoisingRequest, int]]
+    ) -> Iterator[list[DenoisingRequest] | None]:
+        """Yields None after each step, and at last the requests that have all their samples."""
+        requests, seeds = [request for request, _ in batch], [seed for _, seed in batch]
+        distinct, version = list(dict.fromkeys(requests)), self._version
+        for request in distinct:
+            request.conditioning = self._prompts.encode(request.prompt)
+        sent = {request: self._sent(request.conditioning) for request in distinct}
+        prompts, negative = [sent[request] for request in requests], self._sent(self._negative)
+        velocity = self.family.field(self._model, prompts, self._own.guidance, negative)
+        sampler, windows = requests[0].sampler, [request.window for request in requests]
+        steps = sampler.stepwise(velocity, self._shape, seeds, windows, self._device)
+        while not (trajectories := next(steps)):
+            version = min(version, self._version)
+            yield None
+        pixels = self.family.decode(self._vae, torch.stack([t.result for t in trajectories]))
+        for request, trajectory, frames in zip(requests, trajectories, pixels.numpy(), strict=True):
+            request.samples.append(Denoised(trajectory, frames, version))
+        yield [request for request in distinct if len(request.samples) == len(request.seeds)]
+
+    def _sent(self, conditioning: Conditioning) -> Conditioning:
+        return {name: send(tensor, self._device) for name, tensor in conditioning.items()}
 
     def _load(self, tensors: Iterator[tuple[str, torch.Tensor]]) -> Placement:
         """The replica's `Loader`."""

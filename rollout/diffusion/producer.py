@@ -81,7 +81,7 @@ def _drawings(answered: _Answered, scores: Scores) -> Drawings:
     problem, (request,) = answered.problem, answered.answers
     samples = [
         Drawing(
-            sample.trajectory.latents.numpy(),
+            list(sample.trajectory.latents.numpy()),
             sample.trajectory.log_probs.numpy(),
             _preview(answered.batch, place),
             sample.version,

@@ -6,20 +6,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
 from ...models.diffusion import Canvas, Conditioning, read_pipeline
+from ...models.diffusion.compiled import compile_blocks
 from ...models.diffusion.flow import Field, Transition, add_noise
 from ...models.diffusion.loaded import PromptEncoder, load_policy, training_sampler
 from ...models.diffusion.media import Caption
 from ...models.images import Picture
 from ...models.lora.layers import as_reference
 from ...models.trained_weights import trained_weights
+from ...protocol.exchange.bulk import StoredArray
+from ...runtime.device import compiles
 from ..metrics.sums import LossSums
 from ..parallel.learner import Learner, MicroBatch
 from . import objectives
+from .inputs import DeviceInputs
 from .networks import Denoiser
 
 
@@ -36,10 +39,10 @@ class Captioned:
 class Move:
     """One noisy step of one sample, which is what Flow-GRPO learns from."""
 
-    prompt: dict[str, np.ndarray]
+    prompt: dict[str, StoredArray]
     step: int
-    before: np.ndarray
-    after: np.ndarray
+    before: StoredArray
+    after: StoredArray
     advantage: float
     sampler_logprob: float
     old_logprob: float | None = None
@@ -67,7 +70,11 @@ class DiffusionLearner(Learner):
         self.model = weights.prepare(load_policy(family, in_torch, device))
         needs_copy = weights.needs_reference_copy
         self._reference = load_policy(family, in_torch, device) if needs_copy else None
-        return Denoiser(self.model, config.trainer)
+        if (is_compiled := compiles(config, device)) and self._reference:
+            compile_blocks(self._reference)
+        self._inputs = DeviceInputs(device)
+        self._negative = {name: tensor.to(device) for name, tensor in self._negative.items()}
+        return Denoiser(self.model, config.trainer, is_compiled)
 
     def describe(self) -> str:
         return f"of up to {self.config.diffusion.micro_batch} latents"
@@ -125,8 +132,8 @@ class DiffusionLearner(Learner):
             return self._transition(self._reference or self.engine, batch)
 
     def _transition(self, network: Any, batch: list[Move]) -> Transition:
-        prompts = [{name: torch.tensor(a) for name, a in move.prompt.items()} for move in batch]
-        steps = torch.tensor([move.step for move in batch], device=self.device)
+        prompts = [self._inputs.conditioning(move.prompt) for move in batch]
+        steps = self._stack(batch, "step").long()
         points = self._stack(batch, "before")
         return self._sampler.transition(self._field(network, prompts), points, steps)
 
@@ -135,7 +142,7 @@ class DiffusionLearner(Learner):
         points = torch.zeros(1, *self._family.latent_shape(self._canvas), device=self.device)
         field, times = self._field(self.engine, [self._negative]), points.new_ones(1)
         if with_reference and self.config.algorithm.kl and not self._reference:
-            with torch.no_grad():
+            with torch.no_grad(), as_reference(self.model):
                 field(points, times)
         return 0 * field(points, times).sum()
 
@@ -143,8 +150,7 @@ class DiffusionLearner(Learner):
         return self._family.field(network, prompts, self._guidance, self._negative)
 
     def _stack(self, batch: list[Move], name: str) -> torch.Tensor:
-        values = np.array([getattr(move, name) for move in batch], np.float32)
-        return torch.from_numpy(values).to(self.device)
+        return self._inputs.stack([getattr(move, name) for move in batch])
 
     def _share_negative(self, dtype: torch.dtype) -> Conditioning:
         """Only the first rank loads the text encoders, and lets go of them again."""

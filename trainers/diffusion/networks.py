@@ -5,21 +5,22 @@ from typing import Any
 import torch
 
 from ...config.schema import Trainer
+from ...models.diffusion.compiled import blocks_of
 from ..parallel.layers import take_over
 from ..parallel.learner import Networks
+from .blocks import training_forward
 
 
 class Denoiser(Networks):
     """Called like the transformer that it holds, which stays without dropout."""
 
-    def __init__(self, model: Any, trainer: Trainer) -> None:
+    def __init__(self, model: Any, trainer: Trainer, compiles: bool) -> None:
         super().__init__()
-        self.model = model
-        lists = (child for child in model.children() if isinstance(child, torch.nn.ModuleList))
-        blocks = [block for each in lists for block in each]
+        self.model, blocks = model, blocks_of(model)
         for index, block in enumerate(blocks):
+            compute = training_forward(block) if compiles else block.forward
             recomputes = index < trainer.recomputed_layers(len(blocks))
-            take_over(block, block.forward, recomputes, is_sharded=trainer.zero_stage == 3)
+            take_over(block, compute, recomputes, is_sharded=trainer.zero_stage == 3)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.model(*args, **kwargs)

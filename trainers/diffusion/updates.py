@@ -55,7 +55,6 @@ def _add_old_logprobs(ranks: RankGroup[DiffusionLearner], update: ShardedUpdate)
 
 def _moves(group: Drawings, advantages: list[float]) -> Iterator[Move]:
     for sample, advantage in zip(group.samples, advantages, strict=True):
-        # Neighbours share a latent as one object, which a pickle then holds once.
         ends = zip(pairwise(sample.latents), sample.logprobs.tolist(), strict=True)
         for place, ((before, after), logprob) in enumerate(ends):
             yield Move(group.prompt, group.first_step + place, before, after, advantage, logprob)

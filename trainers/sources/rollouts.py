@@ -47,7 +47,8 @@ class RolloutSource(BatchSource):
         attempt = process.run.attempt(self._assignment.attempt)
         timeout = self._config.cluster.node_timeout_seconds
         is_early = _begins_early(self._config, self._assignment)
-        block = _prompts_in_block(self._config) if is_early else self._prompts
+        block = _LARGEST_BLOCKS[self._config.model.kind](self._config, self._assignment)
+        block = max(block, math.ceil(self._prompts / _MOST_BLOCKS))
         poll_seconds = self._assignment.poll_seconds
         self.board = Board(attempt, ticket, self._draw, timeout, poll_seconds, largest_block=block)
         self._smallest_part = (
@@ -56,6 +57,8 @@ class RolloutSource(BatchSource):
             else math.inf
         )
         self._handed_out: set[int] = set()
+        self._ends: dict[int, int] = {}
+        """The ticket after each step's last, until that step's weights are served."""
         self._teachers = TeacherRequests(attempt, self._assignment.teacher_nodes)
         self._served: Version | None = None
         self._is_evaluating = False
@@ -85,7 +88,7 @@ class RolloutSource(BatchSource):
 
     def take(self, step: int) -> StepBatch:
         tickets, outcomes = self.board.take(self._prompts)
-        self._next_step = step + 1
+        self._next_step, self._ends[step] = step + 1, tickets.stop
         usable = [outcome for outcome in outcomes if outcome.dropped is None]
         staleness = max(step - 1 - (outcome.oldest_version or 0) for outcome in usable)
         if staleness > self._config.rollout.max_staleness:
@@ -107,8 +110,8 @@ class RolloutSource(BatchSource):
         if self._evaluations.is_due(version.step):
             self._evaluations.pending.append(PendingEvaluation(version.step, version.name))
         self._open_evaluation()
-        share = self._per_worker(self._prompts)
-        self.board.serve(version.step, version.name, new_steps * self._prompts, share)
+        share, trained = self._per_worker(self._prompts), self._ends.pop(version.step, 0)
+        self.board.serve(version.step, version.name, new_steps * self._prompts, share, trained)
 
     def poll(self) -> None:
         if self._served is None:
@@ -210,12 +213,22 @@ def _begins_early(config: Config, assignment: Assignment) -> bool:
     return is_possible and (assignment.on_gpu if wanted is None else wanted)
 
 
-def _prompts_in_block(config: Config) -> int:
+def _text_block(config: Config, assignment: Assignment) -> int:
+    if not _begins_early(config, assignment):
+        return config.trainer.prompts_per_step
     longest = max(
         view.environment.max_tokens or _EPISODE_TOKENS
         if view.environment.is_on
         else view.rollout.max_new_tokens
         for view in config.for_sets().values()
     )
-    by_tokens = _BLOCK_TOKENS // (config.rollout.group_size * longest)
-    return max(by_tokens, math.ceil(config.trainer.prompts_per_step / _MOST_BLOCKS))
+    return _BLOCK_TOKENS // (config.rollout.group_size * longest)
+
+
+def _diffusion_block(config: Config, assignment: Assignment) -> int:
+    """The groups of one batch, so that a worker writes each while it denoises the next."""
+    return config.diffusion.sampling_batch // config.rollout.group_size
+
+
+_LARGEST_BLOCKS = {"text": _text_block, "diffusion": _diffusion_block}
+"""By `model.kind`, how many prompts a worker should deliver together, at most."""

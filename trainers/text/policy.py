@@ -17,7 +17,7 @@ from ...models.loading import (
 )
 from ...models.vision import vision_of_run
 from ...models.vision.embedding import Embedder, Shown
-from ...runtime.device import compiler_works
+from ...runtime.device import compiles
 from ..parallel.groups import ALONE, Groups
 from . import packing
 from .batching import MicroBatch, completions_of, without_replay
@@ -47,9 +47,8 @@ class Network(torch.nn.Module):
         self.routing = Routing(model, config, device)
         if self.packs:
             self.family.text.pack_recurrences(self.family.decoder(model), recurrence.PACKED)
-        is_wanted = device.type == "cuda" if trainer.compile is None else trainer.compile
         layers = decoder_layers(self.family.decoder(model))
-        self.stack = Stack(layers, trainer, self.packs and is_wanted and compiler_works(device))
+        self.stack = Stack(layers, trainer, self.packs and compiles(config, device))
         Stack([layer for layer in decoder_layers(model) if layer not in layers], trainer)  # a tower
         self._split_layers = SplitLayers(groups, model)
 

@@ -8,15 +8,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
-
 from ....config.schema import Trainer
+from ....runtime.device import compile_layer
 from ...parallel import zero
 from ...parallel.layers import take_over
 from .experts import prepare_for_compiler
-
-# Without this, that fusion would compile again for each range of token counts.
-_COMPILER_OPTIONS = {"triton.mix_order_reduction_non_strict_mode": True}
 
 
 class Stack:
@@ -43,19 +39,9 @@ class Stack:
         plain = compiled = layer.forward
         if self.compiles:
             prepare_for_compiler(layer)
-            compiled = _compile(plain)
+            compiled = compile_layer(plain, dynamic=True)
 
         def compute(*args: Any, **kwargs: Any) -> Any:
             return (compiled if self.compiles else plain)(*args, **kwargs)
 
         take_over(layer, compute, recomputes, any(map(zero.is_sharded, layer.parameters())))
-
-
-def _compile(forward: Any) -> Any:
-    """All layers of a kind share the same compiled code, for any number of tokens."""
-    torch._dynamo.config.suppress_errors = True  # a layer that cannot be traced warns, and runs
-    torch._dynamo.config.recompile_limit = 32  # Gemma 4 has six kinds of layer
-    torch._dynamo.config.specialize_float = True  # or it finds that out, and traces all again
-    known = torch._inductor.list_options()
-    options: dict[str, Any] = {name: v for name, v in _COMPILER_OPTIONS.items() if name in known}
-    return torch.compile(forward, dynamic=True, options=options)

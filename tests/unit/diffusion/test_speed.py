@@ -1,0 +1,66 @@
+"""What makes a diffusion run fast or small leaves its results as they were."""
+
+import numpy as np
+import pytest
+import torch
+
+from slurmrl.config.schema import Lora
+from slurmrl.models.lora.initial import PREFIX
+from slurmrl.protocol.exchange import outcomes
+from slurmrl.protocol.exchange.board import Board
+from slurmrl.protocol.exchange.tickets import Outcome
+from slurmrl.protocol.files import Damaged
+from slurmrl.protocol.run.attempt import Attempt, AttemptRecord
+from slurmrl.rollout.diffusion.merging import MergedAdapter
+
+
+def test_a_merged_adapter_keeps_a_change_that_bfloat16_would_round_away():
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(512, 512)).bfloat16()
+    weight = model[0].weight.requires_grad_(False)
+    first = weight.copy_(1 + torch.rand(512, 512) / 2).clone()  # where the steps are 2 ** -7
+    merged = MergedAdapter(model, Lora(rank=1, alpha=2))
+
+    def changed_by(size):
+        factors = {"A": torch.ones(1, 512), "B": torch.full((512, 1), size / 2)}
+        merged.use({f"{PREFIX}0.lora_{name}.weight": each for name, each in factors.items()})
+        return weight.float() - first.float()
+
+    change = changed_by(2**-10)
+    assert change.mean() == pytest.approx(2**-10, rel=0.02) and change.max() == 2**-7
+    assert not changed_by(0).any()
+    assert torch.equal(changed_by(2**-10), change)
+
+
+@pytest.fixture
+def board(tmp_path):
+    """Two blocks of two tickets are delivered, and each ticket's bulk is its number."""
+    (attempt := Attempt(tmp_path, 1)).begin(AttemptRecord(1, "launch", 0))
+    board = Board(attempt, 0, lambda ahead: 0, timeout=60, poll_seconds=0)
+    board.serve(0, "weights", tickets=4, share=2)
+    for block in attempt.pointer().blocks:
+        bulk = {t: {"x": np.full((99, 99), t, np.float32)} for t in block.tickets}
+        outcomes.publish(attempt, block, [Outcome(t, bulk=bulk[t]) for t in block.tickets])
+    board.collect()
+    return board
+
+
+def test_bulk_stays_out_of_outcomes_and_on_disk_until_it_is_trained_on(board):
+    folder = board.attempt.rollouts
+    assert all(path.stat().st_size < 1000 for path in folder.glob("*.safetensors"))
+    _, taken = board.take(4)
+    for version, (trained, left) in enumerate([(0, 2), (1, 2), (3, 1)], 1):
+        board.serve(version, "weights", 0, 2, trained)
+        assert len(list(folder.iterdir())) == left
+        for outcome in taken[trained:]:
+            assert np.array_equal(outcome.bulk["x"], np.full((99, 99), outcome.ticket))
+    board.serve(4, "weights", 0, 2, trained=4)
+    assert not list(folder.iterdir())
+
+
+@pytest.mark.parametrize("damage", [lambda content: content[:-1], lambda content: content[::-1]])
+def test_damaged_bulk_is_never_trained_on(board, damage):
+    stored = board.take(4)[1][-1].bulk["x"]
+    stored.path.write_bytes(damage(stored.path.read_bytes()))
+    with pytest.raises(Damaged):
+        np.asarray(stored)
