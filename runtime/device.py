@@ -42,6 +42,17 @@ def gpu_bytes(device: Any) -> int | None:
     return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
 
 
+def take_peak_bytes(device: Any) -> int:
+    """The most that tensors have taken of a GPU since the last call, or 0 for a CPU."""
+    import torch
+
+    if device.type != "cuda":
+        return 0
+    peak = torch.cuda.max_memory_allocated(device)
+    torch.cuda.reset_peak_memory_stats(device)
+    return peak
+
+
 def compute_dtype(config: Config, on_gpu: bool) -> str:
     """The dtype of the forward pass, with `trainer.dtype=auto` resolved."""
     if config.trainer.dtype != "auto":

@@ -19,7 +19,7 @@ from ...models.diffusion.loaded import PromptEncoder, load_policy
 from ...models.diffusion.media import Caption
 from ...models.diffusion.sampler import FlowSampler, Trajectory
 from ...models.lora.initial import WEIGHTS
-from ...runtime.device import compiles, send
+from ...runtime.device import compiles, send, take_peak_bytes
 from ..engines.base import T
 from ..weights.placement import Placement, pieces_of
 from ..weights.replica import Replica
@@ -91,7 +91,8 @@ class DiffusersEngine:
         return bool(self._queue or self._denoising)
 
     def take_usage(self) -> dict[str, float]:
-        return {}
+        peak = take_peak_bytes(self._device)
+        return {"peak_bytes": peak} if peak else {}
 
     def abort(self) -> None:
         self._queue.clear()

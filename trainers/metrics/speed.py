@@ -64,10 +64,12 @@ def worker_metrics(outcomes: list[Outcome]) -> Record:
         sum(usage.get(name, 0) for usage in usages)
         for name in ("drafted_tokens", "accepted_tokens")
     )
+    peak = max((usage.get("peak_bytes", 0) for usage in usages), default=0)
     return {
         "rollout_idle_share": sum(u["idle_seconds"] for u in usages) / watched if watched else None,
         "sync_load_seconds": max((usage["load_seconds"] for usage in usages), default=None),
         "sync_pause_seconds": max((usage["pause_seconds"] for usage in usages), default=None),
         **({"mtp_acceptance": accepted / drafted} if drafted else {}),
+        **({"rollout_peak_memory_bytes": peak} if peak else {}),
         **gpu_metrics("rollout", usages),
     }

@@ -14,7 +14,7 @@ from ...config.schema import Config
 from ...models.families.mtp import is_of_head
 from ...models.tensors.float32 import float32_copies
 from ...models.trained_weights import CRITIC
-from ...runtime.device import compute_dtype
+from ...runtime.device import compute_dtype, take_peak_bytes
 from ..metrics.sums import LossSums, UpdateResult
 from . import zero
 from .clipping import leave_out_of_norm
@@ -281,10 +281,8 @@ class Learner(ABC):
         ]
 
     def _take_peak_bytes(self) -> int:
-        if self.device.type != "cuda":
+        if not (peak := take_peak_bytes(self.device)):
             return 0
-        peak = torch.cuda.max_memory_allocated()
-        torch.cuda.reset_peak_memory_stats()
         # Only the first rank of a row reports, and another may have had the busier experts.
         return int(self.mesh.groups.row.join(torch.tensor([peak], device=self.device), 0).max())
 
