@@ -5,6 +5,7 @@ from typing import NamedTuple, get_args
 
 from .references import split_step
 from .schema import PIPELINE_INDEX, Config, Diffusion
+from .schema.diffusion import FLOW_METHODS
 from .schema.method import MethodName
 
 
@@ -35,14 +36,14 @@ _OF_TEXT = (
     *_under("rollout", "top_k router_replay fp8_weights fp8_cache sleep gpu_memory"),
     *_under("eval", "temperature top_p top_k max_new_tokens max_tokens"),
 )  # fmt: skip
-_FLOW_METHODS = ("flow_grpo",)
+_ONLY_OF_FLOWS = FLOW_METHODS.keys() - {"sft"}
 KINDS = {
     "text": KindKeys(
         "a language model",
-        tuple(name for name in get_args(MethodName) if name not in _FLOW_METHODS),
+        tuple(name for name in get_args(MethodName) if name not in _ONLY_OF_FLOWS),
         _OF_TEXT,
     ),
-    "diffusion": KindKeys("a diffusion model", ("sft", *_FLOW_METHODS), ("diffusion",)),
+    "diffusion": KindKeys("a diffusion model", tuple(FLOW_METHODS), ("diffusion",)),
 }
 
 
@@ -54,7 +55,7 @@ def kind_of(config: Config) -> str:
         indexes = (os.path.join(folder, part, PIPELINE_INDEX) for part in ("", "model"))
         is_diffusion = any(map(os.path.isfile, indexes))
     else:
-        is_diffusion = config.diffusion != Diffusion() or config.algorithm.name in _FLOW_METHODS
+        is_diffusion = config.diffusion != Diffusion() or config.algorithm.name in _ONLY_OF_FLOWS
     return "diffusion" if is_diffusion else "text"
 
 

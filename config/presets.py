@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from .reading.yaml_text import typed
-from .schema import Algorithm, Config, Trainer
+from .schema import Algorithm, Config, Diffusion, Trainer
 
 _SEVERAL = {"minibatches": 4}  # with one update per batch, no clip ever binds
 PRESETS: dict[str, dict[str, Any]] = {
@@ -31,10 +31,28 @@ PRESETS: dict[str, dict[str, Any]] = {
     "dpo": {},
     "reward_model": {},
     "flow_grpo": {"scale": "batch", "minibatches": 2},
+    "nft": {"scale": "batch", "minibatches": 2},
+    "ddrl": {"minibatches": 2},
 }  # fmt: skip
+_FLOW_GRPO = {
+    "algorithm.kl": 0.04, "trainer.prompts_per_step": 48, "rollout.group_size": 24,
+    "rollout.max_staleness": 0,  # none of these methods has a correction for stale samples
+    "diffusion.steps": 10, "diffusion.guidance": 4.5, "diffusion.train_every": 1,
+    "diffusion.rewards_apart": False,
+}  # fmt: skip
+_FLOW_PRESETS: dict[str, dict[str, Any]] = {
+    "flow_grpo": _FLOW_GRPO,
+    "nft": _FLOW_GRPO | {"algorithm.kl": 1e-4, "diffusion.guidance": 1.0},
+    "ddrl": _FLOW_GRPO | {
+        "algorithm.kl": 0.0, "rollout.group_size": 8, "diffusion.steps": 20,
+        "diffusion.guidance": 1.0, "diffusion.train_every": 2, "diffusion.rewards_apart": True,
+    },
+}  # fmt: skip
+"""The published settings of the diffusion methods, outside `PRESETS`."""
 _PRESET_KEYS = sorted({name for preset in PRESETS.values() for name in preset})
-_RATES = {"sft": 1e-5, "dpo": 5e-7, "reward_model": 5e-6, "distill": 5e-6, "flow_grpo": 1e-5}
-_ADAPTER_RATES = {"flow_grpo": 3e-4}
+_RATES = {"sft": 1e-5, "dpo": 5e-7, "reward_model": 5e-6, "distill": 5e-6}
+_RATES |= dict.fromkeys(_FLOW_PRESETS, 1e-5)
+_ADAPTER_RATES = {"flow_grpo": 3e-4, "nft": 3e-4}
 _EPOCHS = {"sft": 2.0, "dpo": 1.0, "reward_model": 1.0}
 _ADAPTER_RATE_FACTOR = 10
 _LEAST_NEW_TOKENS = 256
@@ -47,7 +65,7 @@ def with_defaults(config: Config, given: set[str]) -> Config:
     """
     name, trainer = config.algorithm.name, config.trainer
     defaults = _preset_values(name, trainer.prompts_per_step)
-    defaults |= _flow_grpo_values(config) if name == "flow_grpo" else {}
+    defaults |= _flow_values(name, config.diffusion)
     defaults["trainer.lr"] = default_rate(config)
     if trainer.epochs is None and "trainer.steps" not in given:
         defaults["trainer.steps"] = trainer.steps
@@ -71,6 +89,7 @@ def other_preset(saved: Config, overrides: Sequence[str]) -> list[str]:
     if not named or named[-1] not in PRESETS:
         return []
     defaults = _preset_values(named[-1], saved.trainer.prompts_per_step)
+    defaults |= _FLOW_PRESETS.get(named[-1], {})
     return [
         f"{key}={str(value).lower()}"
         for key, value in defaults.items()
@@ -91,15 +110,12 @@ def drop_derived(content: dict[str, Any]) -> None:
                 del values[name]
 
 
-def _flow_grpo_values(config: Config) -> dict[str, Any]:
-    """Its published settings outside `PRESETS`. It has no correction for stale samples."""
-    return {
-        "algorithm.kl": 0.04,
-        "trainer.prompts_per_step": 48,
-        "rollout.group_size": 24,
-        "rollout.max_staleness": 0,
-        "diffusion.noise_level": 0.8 if config.diffusion.noise == "cps" else 0.7,
-        "diffusion.clip": 1e-5 if config.diffusion.window else 1e-4,
+def _flow_values(method: str, own: Diffusion) -> dict[str, Any]:
+    if method not in _FLOW_PRESETS:
+        return {}
+    return _FLOW_PRESETS[method] | {
+        "diffusion.noise_level": 0.8 if own.noise == "cps" else 0.7,
+        "diffusion.clip": 1e-5 if own.window else 1e-4,
     }
 
 

@@ -22,7 +22,7 @@ class Drawing:
     """One sample that has a reward."""
 
     latents: Sequence[Any]
-    """Before each noisy step, and after the last, in float32."""
+    """Before each noisy step, and after the last, in float32. Without any, only the result."""
     logprobs: np.ndarray
     """The sampler's, of each noisy step."""
     preview: Picture
@@ -44,6 +44,8 @@ class Drawings:
     first_step: int
     """The first of the noisy steps."""
     samples: list[Drawing]
+    example: Any = None
+    """The latent of the row's own picture, for a method that learns from that too."""
 
     @property
     def scores(self) -> GroupScores:
@@ -60,6 +62,7 @@ class Drawings:
         if not self.samples:
             return Outcome(ticket, info=info, dropped=failures.error)
         arrays, bulk = {}, {_PROMPT + name: array for name, array in self.prompt.items()}
+        bulk |= {} if self.example is None else {"example": self.example}
         for number, sample in enumerate(self.samples):
             bulk |= {f"latents/{number}/{i}": latent for i, latent in enumerate(sample.latents)}
             arrays[f"logprobs/{number}"] = sample.logprobs
@@ -84,4 +87,6 @@ class Drawings:
             )
             for number, fields in enumerate(info["samples"])
         ]
-        return cls(info["row"], info["curves"], prompt, info["first_step"], samples)
+        return cls(
+            info["row"], info["curves"], prompt, info["first_step"], samples, bulk.get("example")
+        )

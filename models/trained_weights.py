@@ -17,6 +17,9 @@ from .shape import Shape
 
 CRITIC = "critic."
 """In a checkpoint, the names of the critic's parameters begin with this."""
+EMA, LAGGING = "ema", "lagging"
+"""The averages of the weights that a run may keep, as a checkpoint names them. The first is what
+is evaluated and exported, and the second what samples."""
 _SLOT_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
 _Tensors = dict[str, Any]

@@ -13,7 +13,7 @@ from ..protocol.clock import awake_time
 from ..protocol.exchange import outcomes
 from ..protocol.exchange.tickets import Block, Pointer
 from ..protocol.files import Damaged
-from ..protocol.weights.versions import parse_name
+from ..protocol.weights.versions import is_only_evaluated, parse_name
 from ..runtime.process import Process
 from ..tracking.trace import traced
 from .engines.base import Engine
@@ -133,9 +133,9 @@ class Worker:
         generating = self.producer.generating
         for block in (*generating, *self.waiting):
             if block.pinned:
-                # Training tickets must first run out, if those weights are too old for them.
-                too_old = any(other.version > block.version for other in generating)
-                return (self.weights.held or pointer.weights) if too_old else block.pinned
+                # Training tickets must first run out, if those weights may not serve them.
+                must_wait = any(not _may_serve(block.pinned, other) for other in generating)
+                return (self.weights.held or pointer.weights) if must_wait else block.pinned
         return pointer.weights
 
     def give_back_stale_evaluations(self, pointer: Pointer) -> None:
@@ -159,13 +159,17 @@ class Worker:
     def can_start(self, block: Block) -> bool:
         if (held := self.weights.held) is None:
             return False
-        if block.pinned:
-            return block.pinned == held
         holds_up_evaluation = any(other.pinned not in (None, held) for other in self.waiting)
-        return parse_name(held)[1] >= block.version and not holds_up_evaluation
+        return _may_serve(held, block) and bool(block.pinned or not holds_up_evaluation)
 
     def report(self) -> None:
         """Tells the node's agent which blocks to give back if this worker dies."""
         holding = [block.name for block in (*self.waiting, *self.producer.blocks)]
         outage = self.producer.outage
         self.process.report(holding=holding, is_loading=False, is_ready=True, outage=outage)
+
+
+def _may_serve(weights: str, block: Block) -> bool:
+    if block.pinned:
+        return weights == block.pinned
+    return parse_name(weights)[1] >= block.version and not is_only_evaluated(weights)

@@ -138,6 +138,8 @@ class Training:
             with self.handling_events_meanwhile(), self.keeping_last_step():
                 updates = self.kind.plan(step, remaining)
                 results = [self.update(update, lr) for update in updates]
+                if self.ranks.learner.averages:
+                    self.ranks.call_all(_move_averages, step)
                 applied = sum(not shards[0].skipped for shards in results)
                 self.ledger = self.ledger.after(batch.tickets, applied)
             self.step, self.next_ticket = step, batch.tickets.stop
@@ -214,7 +216,7 @@ class Training:
         """Begin to write this step's weights, once those of the step before are whole."""
         update_ended = awake_time()
         self.finish("the weights", self.publisher.is_idle)
-        self.publisher.start(self.step, update_ended)
+        self.publisher.start(self.step, update_ended, self.evaluations.is_due(self.step))
 
     def evaluate(self) -> None:
         self.source.evaluate(self.step)
@@ -326,6 +328,11 @@ def _curriculum(process: Process, state: dict[str, Any]) -> Curriculum:
 
 def _update(ranks: RankGroup, *arguments: Any) -> UpdateResult:
     return ranks.learner.update(*arguments)
+
+
+def _move_averages(ranks: RankGroup, step: int) -> None:
+    for average in ranks.learner.averages.values():
+        average.follow(step)
 
 
 def _accumulate(ranks: RankGroup, *arguments: Any) -> bool:

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from .kind import PolicyKind
     from .parallel.learner import Learner
 
-    _Kind = tuple[type[Learner], type[PolicyKind], type[PolicyKind]]
+    _Kind = tuple[Callable[..., Learner], type[PolicyKind], type[PolicyKind]]
 
 log = logging.getLogger("slurmrl")
 
@@ -37,11 +37,11 @@ def _text() -> "_Kind":
 
 
 def _diffusion() -> "_Kind":
-    from .diffusion.learner import DiffusionLearner
+    from .diffusion.methods import make_learner
     from .diffusion.rollouts import DiffusionRollouts
     from .diffusion.rows import DiffusionRows
 
-    return DiffusionLearner, DiffusionRows, DiffusionRollouts
+    return make_learner, DiffusionRows, DiffusionRollouts
 
 
 _KINDS = {"text": _text, "diffusion": _diffusion}

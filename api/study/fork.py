@@ -81,7 +81,8 @@ def _names(run: Run, saved: Config) -> list[str]:
 
 def _check(point: ForkPoint, config: Config) -> None:
     old, new = point.submission.config.algorithm, config.algorithm
-    if old.name != new.name and (old.is_offline or new.is_offline):
+    # DDRL's rows are stored with their examples, and those of other methods with rollouts without.
+    if old.name != new.name and (old.is_offline or new.is_offline or new.name == "ddrl"):
         raise BadInput(
             f"a fork cannot go from {old.name} to {new.name}. Start a new run with "
             f"model.path={point.run.root}."

@@ -27,6 +27,7 @@ from ..plan.verdict import Verdict
 
 _KEPT_PER_LAYER = 20  # elements for each token and each unit of the width
 _VAE_ELEMENTS = 1024  # for each pixel of the one frame in hand
+_AVERAGE_BYTES = 4  # for each parameter that trains
 _JPEG_BYTES = 0.5  # for each pixel
 _ADVICE = (
     "Lower diffusion.micro_batch or diffusion.sampling_batch, set lora.rank in a new run, or give "
@@ -54,6 +55,8 @@ class DiffusionNeeds:
         sides = sum(map(sum, adapted_modules(model, config.lora.targets).values()))
         self._adapter = sides * (config.lora.rank or 0)
         self._trained = self._adapter or facts.parameters
+        averages = config.flow_method.has_lagging_copy + bool(config.diffusion.ema)
+        self._average_bytes = averages * _AVERAGE_BYTES * self._trained
 
     def plans(
         self,
@@ -100,7 +103,8 @@ class DiffusionNeeds:
 
     def disk_bytes(self, data_bytes: int) -> tuple[int, int]:
         config, version = self._config, self._trained * self._stored_itemsize
-        surely, at_most = (n * self._trained * CHECKPOINT_BYTES for n in kept_checkpoints(config))
+        checkpoint = self._trained * CHECKPOINT_BYTES + self._average_bytes
+        surely, at_most = (count * checkpoint for count in kept_checkpoints(config))
         # The export links the networks that did not train, and a link may have to be a copy.
         models = (self._facts.model_bytes or 0) * (1 if self._adapter else 2)
         versions = 2 if config.algorithm.is_offline else FULL_VERSIONS + 2
@@ -114,9 +118,17 @@ class DiffusionNeeds:
         if config.algorithm.is_offline:
             return 0
         preview = _JPEG_BYTES * self._pixels * min(own.frames, PREVIEW_FRAMES)
-        sample = 4 * self._latent * ((own.window or own.steps) + 1) + preview
+        sample = 4 * self._latent * (config.noisy_steps + 1) + preview
         group = config.rollout.group_size * sample + 4 * self._text_tokens * self._text_width
+        group += 4 * self._latent if config.flow_method.reads_examples else 0
         return round(config.trainer.prompts_per_step * group)
+
+    def _lagging_velocity_bytes(self) -> int:
+        """What all ranks hold of them in host memory, during one update."""
+        config, own = self._config, self._config.diffusion
+        prompts = math.ceil(config.trainer.prompts_per_step / config.algorithm.minibatches)
+        count = prompts * config.rollout.group_size * math.ceil(own.steps / own.train_every)
+        return 4 * self._latent * count if config.flow_method.has_lagging_copy else 0
 
     def _all_plans(self, hardware: Hardware, running: MemoryPlan | None = None) -> list[MemoryPlan]:
         """Fastest first."""
@@ -145,6 +157,7 @@ class DiffusionNeeds:
         resting = {
             "weights": weights // (ranks if stage == 3 else 1),
             "optimizer": 0 if offloads else state,
+            "averages": 0 if offloads else self._average_bytes // ranks,
             "reference": weights if needs_copy else 0,
             "encoders": self._encoder_bytes() if config.algorithm.is_offline else 0,
             "snapshot": 2 * self._trained * self._stored_itemsize // ranks,
@@ -156,7 +169,10 @@ class DiffusionNeeds:
             "gradients": gradients,
             "activations": round(kept * self._layer_bytes(batch)),
         }
-        host = PROCESS_BYTES + 2 * self._step_bytes() + (state + gradients if offloads else 0)
+        host = PROCESS_BYTES + 2 * self._step_bytes() + self._lagging_velocity_bytes() // ranks
+        host += state + self._average_bytes // ranks + gradients if offloads else 0
+        if self._average_bytes:  # an evaluation's weights, on their way to disk
+            host += self._trained * self._stored_itemsize // ranks
         parts = {name: part for name, part in parts.items() if part}
         tokens = batch * self._tokens
         return TrainerPlan(stage, recomputes, offloads, tokens, parts, sum(resting.values()), host)

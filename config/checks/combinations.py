@@ -7,6 +7,7 @@ from ..errors import BadInput, suggest
 from ..kinds import KINDS, foreign_keys
 from ..references import EPISODE_REWARDS, is_function
 from ..schema import POLICY_LOSSES, Config
+from ..schema.diffusion import FLOW_METHODS
 from ..schema.rollout import LEAST_TEMPERATURE
 
 _OFFLINE_KEYS = {
@@ -93,10 +94,14 @@ def _check_kind(config: Config) -> None:
 def _check_diffusion(config: Config) -> None:
     if config.model.kind != "diffusion":
         return
-    own, is_offline = config.diffusion, config.algorithm.is_offline
-    of_sft = {"height", "width", "frames", "first_frame", "skip_guardrail", "micro_batch"}
-    for key in set(_changed(own) if is_offline else ()) - of_sft:
-        raise BadInput(f"diffusion.{key} does nothing in sft, which samples nothing")
+    own, name = config.diffusion, config.algorithm.name
+    for key in _changed(own):
+        readers = [each for each, method in FLOW_METHODS.items() if key in method.keys]
+        is_given = config.derived.get(f"diffusion.{key}") != getattr(own, key)
+        if is_given and readers and name not in readers:
+            raise BadInput(
+                f"diffusion.{key} does nothing in {name}. It is for {', '.join(readers)}."
+            )
     sources = config.data.sources.values()
     refusals = {
         "a diffusion model's data sets have no environment, system_prompt or max_new_tokens": any(
@@ -110,6 +115,9 @@ def _check_diffusion(config: Config) -> None:
             own.negative_prompt and own.guidance == 1
         ),
         "a diffusion model needs algorithm.scale=batch or group": config.algorithm.scale == "none",
+        "ddrl has no reference model for algorithm.kl. Its regulariser is diffusion.sft_weight.": (
+            name == "ddrl" and config.algorithm.kl
+        ),
     }
     for message, applies in refusals.items():
         if applies:

@@ -12,7 +12,7 @@ from functools import cached_property, reduce
 from typing import Annotated, Any, Literal, Self
 
 from .data import Data, Model, Source
-from .diffusion import PIPELINE_INDEX, Diffusion
+from .diffusion import FLOW_METHODS, PIPELINE_INDEX, Diffusion, FlowMethod
 from .environment import BUILTIN_ENVIRONMENTS, NO_ENVIRONMENT, Environment, McpServer
 from .keys import EVAL, EXPORT, FIXED, FORK, REQUIRED, RESUME, SCALE, Bounds, Key, LaterJob
 from .method import POLICY_LOSSES, Aggregation, Algorithm, Critic, Distill, ExtraLoss, Teacher
@@ -73,6 +73,17 @@ class Config:
         if self.model.kind == "text":
             return "text"
         return "videos" if self.diffusion.frames > 1 else "images"
+
+    @property
+    def flow_method(self) -> FlowMethod:
+        """Only a diffusion model has one."""
+        return FLOW_METHODS[self.algorithm.name]
+
+    @property
+    def noisy_steps(self) -> int:
+        """How many of a diffusion model's steps add noise in training, and so are stored."""
+        own = self.diffusion
+        return (own.window or own.steps) if self.flow_method.has_noisy_steps else 0
 
     @property
     def has_rewards(self) -> bool:

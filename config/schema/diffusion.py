@@ -1,7 +1,7 @@
 """The `diffusion` section: how a generator of images or video samples and is trained."""
 
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 from .keys import FIXED, RESUME, SCALE, Bounds
 
@@ -9,6 +9,35 @@ PIPELINE_INDEX = "model_index.json"
 """The file by which a folder is known to hold a diffusers pipeline."""
 _SIDE, _COUNT = Bounds(ge=1, le=16384), Bounds(ge=1, le=4096)
 _STEPS = Bounds(ge=2, le=1000)
+
+
+class FlowMethod(NamedTuple):
+    """What a diffusion method asks of the data, the workers and the plan."""
+
+    keys: tuple[str, ...]
+    """Those that it reads, of the section's keys that not all methods read."""
+    has_noisy_steps: bool = False
+    """It learns from the steps that led to a sample, and not just from the result."""
+    has_lagging_copy: bool = False
+    reads_examples: bool = False
+    """Each row that it trains on has an example of what should be drawn."""
+
+
+_OF_ROLLOUTS = (
+    "steps", "eval_steps", "guidance", "negative_prompt", "sampling_batch",
+    "train_every", "rewards_apart",
+)  # fmt: skip
+_OF_NOISY_STEPS = (*_OF_ROLLOUTS, "noise", "noise_level", "window", "clip")
+FLOW_METHODS = {
+    "sft": FlowMethod((), reads_examples=True),
+    "flow_grpo": FlowMethod(_OF_NOISY_STEPS, has_noisy_steps=True),
+    "nft": FlowMethod((*_OF_ROLLOUTS, "nft_beta", "lag", "lag_steps"), has_lagging_copy=True),
+    "ddrl": FlowMethod(
+        (*_OF_NOISY_STEPS, "sft_weight", "exponential_advantages"),
+        has_noisy_steps=True,
+        reads_examples=True,
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -29,11 +58,12 @@ class Diffusion:
     """Train Cosmos although a run never calls its guardrail, which [its licence
     restricts](video.md#cosmos). Without this, Cosmos is refused."""
     steps: Annotated[int, _STEPS] = 10
-    """Denoising steps for the samples that are trained on."""
+    """Denoising steps for the samples that are trained on. In `ddrl`, the default is 20."""
     eval_steps: Annotated[int, _STEPS] = 40
     """Denoising steps in an evaluation, none of which adds noise."""
     guidance: Annotated[float, Bounds(ge=1)] = 4.5
-    """The scale of classifier-free guidance, in workers and trainer alike. 1 turns it off."""
+    """The scale of classifier-free guidance, in workers and trainer alike. 1 turns it off, which
+    is the default in `nft` and `ddrl`."""
     negative_prompt: str | None = None
     """What guidance steers away from. Default: the family's own, which is mostly empty."""
     noise: Literal["sde", "cps"] = "sde"
@@ -45,6 +75,25 @@ class Diffusion:
     trained on. Default: all."""
     clip: Annotated[float, Bounds(gt=0, le=1)] = 1e-4
     """How far a step's probability ratio may move from 1. With a window, the default is 1e-5."""
+    train_every: Annotated[int, _COUNT] = 1
+    """Of the steps that a method could train on, take the first and then every so many. In `ddrl`,
+    the default is 2."""
+    rewards_apart: bool = False
+    """Standardise each reward by itself and take their weighted mean, so that no reward's units
+    count. Otherwise their weighted sum is standardised. In `ddrl`, the default is true."""
+    nft_beta: Annotated[float, Bounds(gt=0)] = 1.0
+    """`nft` moves from its lagging copy by about 1 over this. 0.1 is faster and less stable."""
+    lag: Annotated[float, Bounds(ge=0, lt=1)] = 0.5
+    """The share of itself that `nft`'s lagging copy keeps after a step."""
+    lag_steps: Annotated[int, Bounds(ge=1)] = 500
+    """Steps over which that share rises from 0."""
+    sft_weight: Annotated[float, Bounds(gt=0)] = 0.01
+    """The weight of `ddrl`'s SFT term."""
+    exponential_advantages: bool = False
+    """In `ddrl`, replace an advantage A by -exp(-A), which weighs bad samples most."""
+    ema: Annotated[float | None, Bounds(gt=0, lt=1)] = None
+    """Evaluate and export a moving average of the weights, which keeps this share of itself after
+    each step, such as 0.9."""
     micro_batch: Annotated[int, _COUNT] = 8
     """Latents in one forward pass of one rank. Guidance doubles them."""
     sampling_batch: Annotated[int, _COUNT, RESUME | SCALE] = 16

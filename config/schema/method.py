@@ -7,7 +7,7 @@ from .keys import FIXED, FORK, NODES, REQUIRED, Bounds
 
 MethodName = Literal[
     "grpo", "dapo", "dr_grpo", "rloo", "reinforce++", "gspo", "cispo", "sapo", "ppo", "distill",
-    "sft", "dpo", "reward_model", "flow_grpo",
+    "sft", "dpo", "reward_model", "flow_grpo", "nft", "ddrl",
 ]  # fmt: skip
 Aggregation = Literal["token", "sequence", "prompt", "constant"]
 POLICY_LOSSES = ("ppo", "gspo", "cispo", "sapo")

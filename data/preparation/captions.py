@@ -17,10 +17,11 @@ from .storing import Preparation
 
 
 def captioned_sets(config: Config) -> dict[str, DataSet]:
-    """The config's data sets, in which no row has a reply. Only SFT learns their pictures."""
+    """The config's data sets, in which no row has a reply. Some methods learn their pictures."""
     sets = sets_by_key(config.with_values({"algorithm.name": "flow_grpo"}), accepts_images=True)
     for data_set in sets.values():
-        data_set.skips_images = not config.algorithm.is_offline
+        has_loss = data_set.split == "train" or config.algorithm.is_offline
+        data_set.skips_images = not (has_loss and config.flow_method.reads_examples)
     return sets
 
 
@@ -63,8 +64,10 @@ class Captioning(Preparation):
         videos = [each for each in row.pictures.values() if each.is_video]
         kept = []
         if teaches:
-            is_video = self.config.diffusion.frames > 1
-            kept.append(_only(videos, "video") if is_video else _only(images, "image"))
+            found, kind = (
+                (videos, "video") if self.config.diffusion.frames > 1 else (images, "image")
+            )
+            kept.append(_only(found, kind, self.config.algorithm.name))
         if self._may_begin_from_frame() and (frame := self._first_frame(images, videos)):
             kept.append(frame)
             # Rows with one prompt ask for different things, if they begin from different frames.
@@ -101,11 +104,11 @@ def _caption(row: Row) -> str:
     return text
 
 
-def _only(pictures: list[Picture], kind: str) -> Picture:
+def _only(pictures: list[Picture], kind: str, method: str) -> Picture:
     if len(pictures) != 1:
         other = ", or diffusion.frames for videos" if kind == "image" else ""
         raise BadInput(
-            f"sft of a diffusion model needs one {kind} in each row, and this has "
+            f"{method} of a diffusion model needs one {kind} in each row, and this has "
             f"{len(pictures)}. Put it in the column `{kind}`, or set data.{kind}_key{other}."
         )
     return pictures[0]

@@ -14,6 +14,7 @@ from ...protocol.weights.tensors import Tensors, read_file, write_shard
 from ..export import MASTER_WEIGHT, in_shards
 from ..files import weight_files
 from ..hub import DIFFUSERS_WEIGHTS
+from ..trained_weights import EMA
 from .stored import ADAPTER, TRAINED
 
 _Named = Iterator[tuple[str, torch.Tensor]]
@@ -65,9 +66,12 @@ def _adapter(run: Run, checkpoint: Path) -> Tensors:
 
 
 def _masters(checkpoint: Path) -> _Named:
+    """The weights that trained, or their EMA if the checkpoint has one."""
     for file, shard in read_manifest(checkpoint).shards.items():
-        for name, tensor in read_file(checkpoint / file, shard, MASTER_WEIGHT):
-            yield name.removeprefix(MASTER_WEIGHT), tensor
+        has_ema = any(name.startswith(f"{EMA}/") for name in shard["tensors"])
+        prefix = f"{EMA}/" if has_ema else MASTER_WEIGHT
+        for name, tensor in read_file(checkpoint / file, shard, prefix):
+            yield name.removeprefix(prefix), tensor
 
 
 def _write_transformer(folder: Path, tensors: _Named) -> None:

@@ -14,7 +14,8 @@ from ..run.file_facts import FileFacts, survey
 from ..run.parts import export_of, is_weights, model_of
 from .manifest import SCALE, find_damage, is_sealed, read_manifest, remove_sealed
 
-_NAME = re.compile(r"\d+-v\d+(\.full)?")
+_NAME = re.compile(r"\d+-v\d+(\.full|\.eval)?")
+_EVALUATED = ".eval"
 Shards = dict[str, dict[str, Any]]
 """The manifest's entries for some files, by file name."""
 
@@ -25,13 +26,22 @@ def version_name(attempt: int, version: int) -> str:
 
 def parse_name(name: str) -> tuple[int, int]:
     """The attempt and the version of a name such as `2-v000040`."""
-    attempt, _, version = name.partition("-v")
+    attempt, _, version = name.removesuffix(_EVALUATED).partition("-v")
     return int(attempt), int(version)
 
 
 def copy_name(name: str) -> str:
     """The folder with a full copy of a version that was published as a delta."""
     return f"{name}.full"
+
+
+def evaluated_name(name: str) -> str:
+    """The full weights on which a version's step is evaluated, if others sample for training."""
+    return name + _EVALUATED
+
+
+def is_only_evaluated(name: str) -> bool:
+    return name.endswith(_EVALUATED)
 
 
 class Catalog:

@@ -18,6 +18,7 @@ from ...models.diffusion.compiled import compile_blocks, compile_decoder
 from ...models.diffusion.loaded import PromptEncoder, load_policy
 from ...models.diffusion.media import Caption
 from ...models.diffusion.sampler import FlowSampler, Trajectory
+from ...models.images import Picture
 from ...models.lora.initial import WEIGHTS
 from ...runtime.device import compiles, send, take_peak_bytes
 from ..engines.base import T
@@ -83,6 +84,9 @@ class DiffusersEngine:
         if (finished := next(self._denoising)) is not None:
             self._denoising = None
         return finished or []
+
+    def latent_of(self, picture: Picture) -> torch.Tensor:
+        return self._prompts.latent(picture)
 
     def has_room(self) -> bool:
         return len(self._queue) < self._own.sampling_batch

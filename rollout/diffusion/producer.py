@@ -15,7 +15,7 @@ from ...data.group import GroupScores, SampleScores
 from ...data.order import derive_seed
 from ...models.diffusion import Canvas
 from ...models.diffusion.loaded import training_sampler
-from ...models.diffusion.media import Caption
+from ...models.diffusion.media import Caption, to_learn
 from ...models.diffusion.sampler import FlowSampler
 from ...models.images import Picture
 from ...protocol.exchange.tickets import Block, Outcome
@@ -49,9 +49,20 @@ class DiffusionProducer(ScoringProducer[Prompted, DenoisingRequest]):
         for answered, scores in self._take_scored(block):
             if error := scores.failures.error:
                 log.warning("%s", error)
-            group = (_drawings if block.kind == "train" else _only_scores)(answered, scores)
+            group: Drawings | GroupScores = (
+                _drawings(answered, scores, self._example(answered.problem))
+                if block.kind == "train"
+                else _only_scores(answered, scores)
+            )
             outcomes.append(group.to_outcome(answered.problem.ticket, scores.failures))
         return outcomes
+
+    def _example(self, problem: Prompted) -> np.ndarray | None:
+        """It is encoded here, so that the trainer needs no VAE."""
+        if not self._config.flow_method.reads_examples:
+            return None
+        picture = to_learn(self._rows_for(problem.block).pictures(problem.row))
+        return _as_array(self._engine.latent_of(picture))
 
     def _problem(self, block: Block, ticket: int) -> Prompted:
         return self._prompted(block, ticket)
@@ -60,7 +71,7 @@ class DiffusionProducer(ScoringProducer[Prompted, DenoisingRequest]):
         block, sampler, window = problem.block, self._samplers[problem.block.kind], range(0)
         if block.kind == "train":
             seed = derive_seed(self._config.seed, problem.ticket, "window")
-            window = sampler.window(self._config.diffusion.window, seed)
+            window = sampler.window(self._config.noisy_steps, seed)
         pictures = self._rows_for(block).pictures(problem.row)
         prompt = Caption.of(problem.row.prompt, pictures, self._config.diffusion.frames)
         self._engine.add(
@@ -77,7 +88,7 @@ class DiffusionProducer(ScoringProducer[Prompted, DenoisingRequest]):
         return Answered(problem, [request], batch)
 
 
-def _drawings(answered: _Answered, scores: Scores) -> Drawings:
+def _drawings(answered: _Answered, scores: Scores, example: np.ndarray | None) -> Drawings:
     problem, (request,) = answered.problem, answered.answers
     samples = [
         Drawing(
@@ -91,7 +102,9 @@ def _drawings(answered: _Answered, scores: Scores) -> Drawings:
         if scores.totals[place] is not None
     ]
     prompt = {name: _as_array(tensor) for name, tensor in request.conditioning.items()}
-    return Drawings(problem.row_index, problem.curves, prompt, request.window.start, samples)
+    return Drawings(
+        problem.row_index, problem.curves, prompt, request.window.start, samples, example
+    )
 
 
 def _only_scores(answered: _Answered, scores: Scores) -> GroupScores:

@@ -9,7 +9,7 @@ from ...protocol.files import Damaged
 from ...protocol.weights.deltas import expected_checksums
 from ...protocol.weights.manifest import read_manifest
 from ...protocol.weights.pieces import checksums
-from ...protocol.weights.versions import Catalog, parse_name, version_name
+from ...protocol.weights.versions import Catalog, is_only_evaluated, parse_name, version_name
 from .follower import Follower
 from .replica import PartialSums, Replica
 
@@ -46,6 +46,8 @@ class DeltaFollower(Follower):
     def _next_delta(self, wanted: str) -> str | None:
         """The version after the one held, if deltas can lead from there to `wanted`."""
         if self.held is None or not self._can_patch:
+            return None
+        if is_only_evaluated(self.held) or is_only_evaluated(wanted):
             return None
         (attempt, version), goal = parse_name(self.held), parse_name(wanted)
         is_ahead = attempt == goal[0] and version < goal[1]

@@ -10,7 +10,7 @@ import math
 import os
 from collections import deque
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -172,7 +172,10 @@ class FakeLearner:
 
     def __init__(self, compute):
         self.trained, self.compute, self.tree_costs = [], compute, {}
-        self.gradient = []
+        self.gradient, self.averages = [], {}
+
+    def computing_with(self, average):
+        return nullcontext()
 
     def accumulate(self, batches, *_):
         self.compute()

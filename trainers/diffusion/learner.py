@@ -1,8 +1,8 @@
-"""The `Learner` of a diffusion model: its transformer, and the loss of a micro-batch of latents."""
+"""What the learners of all diffusion methods share: the transformer, and the passes through it."""
 
 import gc
-from contextlib import nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -11,149 +11,43 @@ import torch.distributed as dist
 
 from ...models.diffusion import Canvas, Conditioning, read_pipeline
 from ...models.diffusion.compiled import compile_blocks
-from ...models.diffusion.flow import Field, Transition, add_noise
-from ...models.diffusion.loaded import PromptEncoder, load_policy, training_sampler
-from ...models.diffusion.media import Caption
-from ...models.images import Picture
+from ...models.diffusion.flow import Field
+from ...models.diffusion.loaded import PromptEncoder, load_policy
 from ...models.lora.layers import as_reference
-from ...models.trained_weights import trained_weights
-from ...protocol.exchange.bulk import StoredArray
+from ...models.trained_weights import EMA, trained_weights
 from ...runtime.device import compiles
 from ..metrics.sums import LossSums
 from ..parallel.learner import Learner, MicroBatch
 from . import objectives
-from .inputs import DeviceInputs
 from .networks import Denoiser
 
 
-@dataclass(frozen=True)
-class Captioned:
-    """What SFT learns from. The seed fixes its time and its noise."""
-
-    prompt: Caption
-    picture: Picture
-    seed: int
-
-
-@dataclass
-class Move:
-    """One noisy step of one sample, which is what Flow-GRPO learns from."""
-
-    prompt: dict[str, StoredArray]
-    step: int
-    before: StoredArray
-    after: StoredArray
-    advantage: float
-    sampler_logprob: float
-    old_logprob: float | None = None
-    """The trainer's, before the batch's first update. In that update it need not be known."""
-
-
 class DiffusionLearner(Learner):
-    """Only for SFT does a rank hold the text encoders and the VAE. Workers send what RL needs."""
+    """A method adds `_method_loss`. Unless it says otherwise, a rank holds neither text encoders
+    nor the VAE, since workers send what it needs of them."""
+
+    _negative: Conditioning
 
     def _build(self, folder: Path, dtype: str, settings: dict[str, Any], resumes: bool) -> Denoiser:
         config, device, in_torch = self.config, self.device, getattr(torch, dtype)
         self._family = family = read_pipeline(folder)
         self._canvas, weights = Canvas.of(config.diffusion), trained_weights(config)
-        self._sampler = training_sampler(family, config.diffusion)
-        if config.algorithm.is_offline:
-            self._prompts = PromptEncoder(family, self._canvas, in_torch, device)
-            self._guidance = 1.0
-            self._negative = self._prompts.negative(config)
-        else:
-            self._negative, self._guidance = (
-                self._share_negative(in_torch),
-                config.diffusion.guidance,
-            )
+        self._guidance = config.diffusion.guidance
+        self._load_encoders(in_torch)
         self.tick()
         self.model = weights.prepare(load_policy(family, in_torch, device))
         needs_copy = weights.needs_reference_copy
         self._reference = load_policy(family, in_torch, device) if needs_copy else None
         if (is_compiled := compiles(config, device)) and self._reference:
             compile_blocks(self._reference)
-        self._inputs = DeviceInputs(device)
         self._negative = {name: tensor.to(device) for name, tensor in self._negative.items()}
         return Denoiser(self.model, config.trainer, is_compiled)
 
     def describe(self) -> str:
         return f"of up to {self.config.diffusion.micro_batch} latents"
 
-    @torch.no_grad()
-    def logprobs(self, batch: list[Move]) -> list[float]:
-        """Of each move, under the weights as they are."""
-        self.tick()
-        if not batch:
-            self._idle_loss()
-            return []
-        return self._transition(self.engine, batch).log_prob(self._stack(batch, "after")).tolist()
-
-    def _loss(self, batch: MicroBatch, divisor: int) -> tuple[torch.Tensor, LossSums]:
-        if not batch:
-            return self._idle_loss(with_reference=True), LossSums()
-        is_offline = self.config.algorithm.is_offline
-        losses, totals = self._flow_matching(batch) if is_offline else self._flow_grpo(batch)
-        loss = losses.sum() / divisor
-        sums = {name: values.detach().float().sum() for name, values in totals.items()}
-        return loss, LossSums({"loss": loss.detach()}, sums, len(batch))
-
-    def _flow_matching(
-        self, batch: list[Captioned]
-    ) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
-        data = torch.stack([self._prompts.latent(each.picture) for each in batch]).to(self.device)
-        generators = [torch.Generator().manual_seed(each.seed) for each in batch]
-        normal = torch.stack([torch.randn((), generator=each) for each in generators])
-        noise = torch.stack([torch.randn(data.shape[1:], generator=each) for each in generators])
-        times, noise = objectives.training_times(normal).to(data), noise.to(data)
-        field = self._field(self.engine, [self._prompts.encode(each.prompt) for each in batch])
-        return objectives.flow_matching(
-            field(add_noise(data, noise, times), times), data, noise
-        ), {}
-
-    def _flow_grpo(self, batch: list[Move]) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
-        kl_weight = self.config.algorithm.kl
-        reference = self._at_start(batch) if kl_weight else None  # before activations are held
-        transition = self._transition(self.engine, batch)
-        new = transition.log_prob(self._stack(batch, "after"))
-        old = new.detach() if batch[0].old_logprob is None else self._stack(batch, "old_logprob")
-        advantages, clip = self._stack(batch, "advantage"), self.config.diffusion.clip
-        losses, is_clipped = objectives.clipped(new - old, advantages, clip)
-        gap = (old - self._stack(batch, "sampler_logprob")).abs()
-        totals = {"clipped_share": is_clipped, "logprob_gap": gap}
-        if reference:
-            totals["kl"] = transition.kl(reference)
-            losses = losses + kl_weight * totals["kl"]
-        return losses, totals
-
-    @torch.no_grad()
-    def _at_start(self, batch: list[Move]) -> Transition:
-        """The steps as the model that the run began with would take them."""
-        with nullcontext() if self._reference else as_reference(self.model):
-            return self._transition(self._reference or self.engine, batch)
-
-    def _transition(self, network: Any, batch: list[Move]) -> Transition:
-        prompts = [self._inputs.conditioning(move.prompt) for move in batch]
-        steps = self._stack(batch, "step").long()
-        points = self._stack(batch, "before")
-        return self._sampler.transition(self._field(network, prompts), points, steps)
-
-    def _idle_loss(self, with_reference: bool = False) -> torch.Tensor:
-        """Make the passes that a real micro-batch would, on one latent."""
-        points = torch.zeros(1, *self._family.latent_shape(self._canvas), device=self.device)
-        field, times = self._field(self.engine, [self._negative]), points.new_ones(1)
-        if with_reference and self.config.algorithm.kl and not self._reference:
-            with torch.no_grad(), as_reference(self.model):
-                field(points, times)
-        return 0 * field(points, times).sum()
-
-    def _field(self, network: Any, prompts: list[Conditioning]) -> Field:
-        return self._family.field(network, prompts, self._guidance, self._negative)
-
-    def _stack(self, batch: list[Move], name: str) -> torch.Tensor:
-        return self._inputs.stack([getattr(move, name) for move in batch])
-
-    def _share_negative(self, dtype: torch.dtype) -> Conditioning:
-        """Only the first rank loads the text encoders, and lets go of them again."""
+    def _load_encoders(self, dtype: torch.dtype) -> None:
+        """Set `_negative`. Only the first rank loads the encoders, and lets go of them again."""
         found: list[Any] = [None]
         if self.mesh.rank == 0:
             encoder = PromptEncoder(self._family, self._canvas, dtype, self.device)
@@ -161,4 +55,44 @@ class DiffusionLearner(Learner):
             del encoder
             gc.collect()  # its cache refers back to it
         dist.broadcast_object_list(found)
-        return found[0]
+        self._negative = found[0]
+
+    def _decays(self) -> dict[str, Callable[[int], float]]:
+        most = self.config.diffusion.ema
+        return {EMA: lambda step: objectives.ema_decay(step, most)} if most else {}
+
+    def _loss(self, batch: MicroBatch, divisor: int) -> tuple[torch.Tensor, LossSums]:
+        if batch:
+            return self._method_loss(batch, divisor)
+        if self.config.algorithm.kl and not self._reference:
+            with self._at_start():
+                self._idle_pass()
+        return self._idle_pass(), LossSums()
+
+    def _method_loss(self, batch: MicroBatch, divisor: int) -> tuple[torch.Tensor, LossSums]:
+        """`_loss` of a micro-batch that is not empty. It makes one pass through `engine`, after one
+        under `_at_start` if there is a KL term."""
+        raise NotImplementedError
+
+    @contextmanager
+    def _at_start(self) -> Iterator[Any]:
+        """Give the network that the run began with. Use it before any activations are held."""
+        with torch.no_grad(), nullcontext() if self._reference else as_reference(self.model):
+            yield self._reference or self.engine
+
+    def _idle_pass(self) -> torch.Tensor:
+        """A pass on one latent, for a rank that must keep in step with the others. Returns 0."""
+        points = torch.zeros(1, *self._family.latent_shape(self._canvas), device=self.device)
+        return 0 * self._field(self.engine, [self._negative])(points, points.new_ones(1)).sum()
+
+    def _field(self, network: Any, prompts: list[Conditioning]) -> Field:
+        return self._family.field(network, prompts, self._guidance, self._negative)
+
+
+def summed(
+    losses: torch.Tensor, divisor: int, **totals: torch.Tensor
+) -> tuple[torch.Tensor, LossSums]:
+    """What `_method_loss` returns, from a loss and some metrics for each item."""
+    loss = losses.sum() / divisor
+    sums = {name: values.detach().float().sum() for name, values in totals.items()}
+    return loss, LossSums({"loss": loss.detach()}, sums, len(losses))

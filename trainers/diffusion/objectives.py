@@ -1,21 +1,12 @@
-"""The formulas of the diffusion methods, each from tensors to one loss for each sample.
+"""The formulas of the diffusion methods, each from tensors to one loss for each sample."""
 
-With `step` the `Transition` that the network gives now, and `reached` the stored next latents:
-
-- SFT is `flow_matching`, at `training_times`.
-- Flow-GRPO, with either noisy step, is `clipped` of `step.log_prob(reached)` less its old value,
-  plus a multiple of `step.kl(reference_step)`.
-- DDRL is `clipped` of the old `step.distance(reached)` less the new, which leaves out the variance,
-  plus a multiple of `flow_matching` on examples.
-- DiffusionNFT is `negative_aware`, plus a multiple of `velocity_gap` to the reference.
-"""
-
+from collections.abc import Sequence
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from ...models.diffusion.flow import estimate_data, sample_means
+from ...models.diffusion.flow import Field, add_noise, estimate_data, sample_means
 from ..algorithms.losses import LARGEST_LOG
 
 LARGEST_ADVANTAGE = 5.0
@@ -47,7 +38,8 @@ def advantages(
 
     To standardise their sum instead, pass it as the only reward.
     """
-    mean = standardised(rewards, groups, scale) @ (weights / weights.abs().sum()).float()
+    shares = torch.nn.functional.normalize(weights.double(), p=1, dim=0)
+    mean = standardised(rewards, groups, scale) @ shares.float()
     return mean.clamp(-LARGEST_ADVANTAGE, LARGEST_ADVANTAGE)
 
 
@@ -69,6 +61,19 @@ def velocity_gap(velocity: Tensor, other: Tensor) -> Tensor:
 def flow_matching(velocity: Tensor, data: Tensor, noise: Tensor) -> Tensor:
     """`velocity` is the network's at `add_noise(data, noise, times)`."""
     return velocity_gap(velocity, noise - data)
+
+
+def noise_like(data: Tensor, generators: Sequence[torch.Generator]) -> Tensor:
+    """A sample's noise depends on neither its batch nor the device."""
+    return torch.stack([torch.randn(data.shape[1:], generator=g) for g in generators]).to(data)
+
+
+def denoising(field: Field, data: Tensor, seeds: Sequence[int]) -> Tensor:
+    """SFT's loss: `flow_matching`, at the time and with the noise that each seed draws."""
+    generators = [torch.Generator().manual_seed(seed) for seed in seeds]
+    normal = torch.stack([torch.randn((), generator=each) for each in generators])
+    times, noise = training_times(normal).to(data), noise_like(data, generators)
+    return flow_matching(field(add_noise(data, noise, times), times), data, noise)
 
 
 def clipped(log_ratios: Tensor, advantages: Tensor, clip: float) -> tuple[Tensor, Tensor]:
@@ -104,6 +109,11 @@ def negative_aware(
     return LARGEST_ADVANTAGE * mixed / beta
 
 
-def lag(step: int) -> float:
+def lag(step: int, most: float = 0.5, steps: int = 500) -> float:
     """The share of itself that DiffusionNFT's lagging copy keeps after this step."""
-    return min(0.001 * step, 0.5)
+    return most * min(step / steps, 1)
+
+
+def ema_decay(step: int, most: float) -> float:
+    """The same for the EMA. It is less at first, or the start would weigh on it for long."""
+    return min((1 + step) / (10 + step), most)

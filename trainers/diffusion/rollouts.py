@@ -25,7 +25,7 @@ class _Drawn(NamedTuple):
 
 
 class DiffusionRollouts(DiffusionKind):
-    """Each noisy step of a sample learns from that sample's advantage."""
+    """Reads and logs a batch. How it is learned from is up to the method."""
 
     def __init__(
         self, config: Config, ranks: RankGroup[DiffusionLearner], recorder: Recorder

@@ -12,7 +12,8 @@ from ..metrics.sums import LossSums, loss_metrics
 from ..parallel.learner import MicroBatch
 from ..parallel.ranks import RankGroup
 from .kind import DiffusionKind
-from .learner import Captioned, DiffusionLearner
+from .learner import DiffusionLearner
+from .methods.sft import Captioned
 
 _EVAL_ROWS = 256  # how many are held in memory at once
 

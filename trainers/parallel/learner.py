@@ -2,7 +2,8 @@
 
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -13,10 +14,11 @@ import torch
 from ...config.schema import Config
 from ...models.families.mtp import is_of_head
 from ...models.tensors.float32 import float32_copies
-from ...models.trained_weights import CRITIC
+from ...models.trained_weights import CRITIC, EMA
 from ...runtime.device import compute_dtype, take_peak_bytes
 from ..metrics.sums import LossSums, UpdateResult
 from . import zero
+from .averages import Average
 from .clipping import leave_out_of_norm
 from .cuts import has_replicas
 from .groups import ALONE
@@ -102,6 +104,8 @@ class Learner(ABC):
         self._exact = {parameter: exact for parameter, exact in copies if parameter.requires_grad}
         for parameter, exact in self._exact.items():
             self.mesh.restore_state(parameter, "weight", exact)
+        trained, decays = self.networks.named().values(), self._decays().items()
+        self.averages = {name: Average(self.mesh, trained, decay) for name, decay in decays}
         self._can_give_up_forward = ranks > 1 and stage < 3 and groups == ALONE
         self._progress = _Progress()
         self.has_changed = False
@@ -121,6 +125,10 @@ class Learner(ABC):
     @abstractmethod
     def describe(self) -> str:
         """Say for the log what its micro-batches are like."""
+
+    def _decays(self) -> dict[str, Callable[[int], float]]:
+        """Name the `averages` to keep, each with the share of itself that it keeps after a step."""
+        return {}
 
     def _check_networks(self) -> None:  # noqa: B027
         """Run what must come before the first step, in which ZeRO-3 records the modules' order."""
@@ -195,12 +203,35 @@ class Learner(ABC):
 
     @torch.no_grad()
     def measure(self, batches: list[MicroBatch]) -> LossSums:
-        """Sum the loss and its metrics without training."""
+        """Sum the loss and its metrics without training, and under the EMA if there is one."""
         total = LossSums()
-        for batch in batches:
-            self.tick()
-            total += self._loss(batch, 1)[1]
+        with self.computing_with(EMA):
+            for batch in batches:
+                self.tick()
+                total += self._loss(batch, 1)[1]
         return total.to_floats()
+
+    @contextmanager
+    def computing_with(self, average: str) -> Iterator[None]:
+        """Put one of the `averages` into the model for a while. Without it, nothing changes."""
+        if average not in self.averages:
+            yield
+            return
+        try:
+            with self.averages[average].as_master(*self.networks.named().values()):
+                self._take_masters()
+                yield
+        finally:
+            self._take_masters()
+
+    @contextmanager
+    def reaching(self, parameter: torch.Tensor, part: str) -> Iterator[str]:
+        """For a part of a checkpoint, give the one of `STATE_PARTS` that meanwhile holds it."""
+        if part in self.averages:
+            with self.averages[part].as_master(parameter):
+                yield "weight"
+        else:
+            yield part
 
     def idle_step(self) -> None:
         """Step without changing a weight. This creates the optimizer's state and copies the master
@@ -285,6 +316,14 @@ class Learner(ABC):
             return 0
         # Only the first rank of a row reports, and another may have had the busier experts.
         return int(self.mesh.groups.row.join(torch.tensor([peak], device=self.device), 0).max())
+
+    def _take_masters(self) -> None:
+        self.tick()
+        zero.release_gathered(self.engine)
+        for parameter in self.networks.named().values():
+            self.mesh.take_master(parameter)
+        if self._rounds_weights:
+            self._round_weights()
 
     def _round_weights(self) -> None:
         """Compute with the very values that workers get. The master weights keep all their bits."""

@@ -39,6 +39,9 @@ class Mesh(Protocol):
     def whole_master(self, parameter: torch.Tensor) -> torch.Tensor:
         """Return a small parameter's master weight, whole, on every rank."""
 
+    def master_share(self, parameter: torch.Tensor) -> torch.Tensor:
+        """Return this rank's live share of a master weight. It is flat, and may be empty."""
+
     def restore_state(self, parameter: torch.Tensor, part: str, whole: torch.Tensor) -> None:
         """Set this rank's share of one of a parameter's `STATE_PARTS`."""
 

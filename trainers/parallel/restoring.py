@@ -22,8 +22,18 @@ _WEIGHT, *_MOMENTS = STATE_PARTS
 
 @torch.no_grad()
 def restore_weights(learner: Learner, folder: Path) -> None:
-    """Restore the master weights, and the model's from them. Call this before `warm_up`."""
+    """Restore the master weights, their averages and the model's. Call this before `warm_up`.
+
+    An average that the run did not keep until now begins at these weights.
+    """
     _read(learner, folder, [_WEIGHT])
+    shards = read_manifest(folder).shards.values()
+    saved = {key.partition("/")[0] for shard in shards for key in shard["tensors"]}
+    for name, average in learner.averages.items():
+        if name in saved:
+            _read(learner, folder, [name])
+        else:
+            average.restart()
     exact, trained = float32_copies(learner.networks), learner.networks.named().values()
     _refuse(_unread(learner, restored=set(trained)), f"{folder} lacks it")
     for parameter in trained:
@@ -56,7 +66,8 @@ def _read(learner: Learner, folder: Path, parts: Sequence[str]) -> None:
             for name, parameter in learner.networks.named().items():
                 learner.tick()
                 file, key = places[part, name]
-                learner.mesh.restore_state(parameter, part, file.get_tensor(key))
+                with learner.reaching(parameter, part) as state:
+                    learner.mesh.restore_state(parameter, state, file.get_tensor(key))
 
 
 def _unread(learner: Learner, restored: set[torch.Tensor]) -> list[str]:

@@ -51,14 +51,18 @@ def weight_files(learner: Learner) -> Files:
 
 def state_files(learner: Learner) -> Files:
     """The files of a checkpoint, as copies on the host."""
-    parameters = learner.networks.named()
+    parameters, parts = learner.networks.named(), (*STATE_PARTS, *learner.averages)
+
+    def collect(parameter: torch.Tensor, part: str, owner: int) -> torch.Tensor | None:
+        with learner.reaching(parameter, part) as state:
+            return learner.mesh.collect_state(parameter, state, owner)
 
     def fetch_next(keys: tuple[Any, ...]) -> Tensors:
         """A tensor for each rank. All then copy theirs at once, and a GPU holds no more of them."""
         learner.tick()
         wanted = {owner: key for owner, key in enumerate(keys) if key}
         found = {
-            f"{part}/{name}": learner.mesh.collect_state(parameters[name], part, owner)
+            f"{part}/{name}": collect(parameters[name], part, owner)
             for owner, (name, part) in wanted.items()
         }
         return {
@@ -67,13 +71,11 @@ def state_files(learner: Learner) -> Files:
 
     def fetch(files: list[list[str]]) -> Tensors:
         shard: Tensors = {}
-        for keys in zip_longest(*(product(names, STATE_PARTS) for names in files)):
+        for keys in zip_longest(*(product(names, parts) for names in files)):
             shard |= fetch_next(keys)
         return shard
 
-    return _in_turns(
-        learner, plan_shards(parameters, len(STATE_PARTS) * torch.float32.itemsize), fetch
-    )
+    return _in_turns(learner, plan_shards(parameters, len(parts) * torch.float32.itemsize), fetch)
 
 
 def plan_shards(tensors: Tensors, bytes_per_element: int) -> list[list[str]]:

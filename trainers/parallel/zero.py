@@ -58,6 +58,12 @@ class ZeroMesh:
         held, cut = _held_state(parameter, "weight"), cut_of(parameter)
         return cut.group.join(held, cut.dim) if cut else held
 
+    def master_share(self, parameter: Any) -> torch.Tensor:
+        if is_sharded(parameter):  # the public getter copies one that is offloaded
+            return parameter._z3_optimizer._get_fp32_opt_state_partition(parameter, True)[0].data
+        mapping = parameter._hp_mapping
+        return mapping.get_hp_fragment().data if mapping else torch.empty(0)
+
     def restore_state(self, parameter: Any, part: str, whole: torch.Tensor) -> None:
         held = cut.piece(whole) if (cut := cut_of(parameter)) else whole
         if not is_sharded(parameter):
@@ -104,6 +110,12 @@ def shard_to_change(parameter: Any) -> torch.Tensor:
     """The part of a parameter that this rank stores under ZeRO-3."""
     parameter.ds_secondary_tensor = None  # the node's copy, which the next gathering makes again
     return parameter.ds_tensor.data
+
+
+def release_gathered(engine: Any) -> None:
+    """ZeRO-3 keeps some weights gathered between passes, which would hide a change to shards."""
+    if engine.zero_optimization_stage() == 3:
+        engine.optimizer.empty_partition_cache()
 
 
 def held_shape(tensor: torch.Tensor) -> torch.Size:

@@ -108,7 +108,7 @@ class RolloutSource(BatchSource):
         new_steps = max(0, (1 if self._served else window) - beyond_the_end)
         self._served = version
         if self._evaluations.is_due(version.step):
-            self._evaluations.pending.append(PendingEvaluation(version.step, version.name))
+            self._evaluations.pending.append(PendingEvaluation(version.step, version.evaluated))
         self._open_evaluation()
         share, trained = self._per_worker(self._prompts), self._ends.pop(version.step, 0)
         self.board.serve(version.step, version.name, new_steps * self._prompts, share, trained)

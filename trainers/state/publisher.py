@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from ...models.trained_weights import trained_weights
+from ...models.trained_weights import EMA, LAGGING, trained_weights
 from ...protocol import files
 from ...protocol.clock import awake_time
 from ...protocol.weights import versions
@@ -24,6 +24,8 @@ class Version(NamedTuple):
     size: int
     seconds: float
     """The time from the end of the update until they were whole."""
+    evaluated: str
+    """The weights that an evaluation of this step takes. As a rule they are the same."""
 
 
 class _Unsealed(NamedTuple):
@@ -33,6 +35,7 @@ class _Unsealed(NamedTuple):
     """The version that it is a delta from, if it is one."""
     has_copy: bool
     update_ended: float
+    evaluated: str
 
 
 class Publisher:
@@ -52,13 +55,18 @@ class Publisher:
         """The sizes of the deltas that follow the newest full version or copy."""
         self._writing: _Unsealed | None = None
         self._copy: Path | None = None
+        self._evaluated: Path | None = None
 
     def is_idle(self) -> bool:
         return self._writing is None
 
-    def start(self, step: int, update_ended: float) -> None:
+    def start(self, step: int, update_ended: float, is_evaluated: bool) -> None:
         """Copy the weights, and begin to write them. Call this when idle."""
-        name = versions.version_name(self.attempt.number, step)
+        name = evaluated = versions.version_name(self.attempt.number, step)
+        if is_evaluated and step and self.ranks.learner.averages:  # at step 0, all are alike
+            self._evaluated = self.run.weights / (evaluated := versions.evaluated_name(name))
+            files.create_folder(self._evaluated)
+            self.ranks.call_all(_write_evaluated, self._evaluated)
         every = self.trainer.full_weights_every
         # The last version is full, because the export is usually made of its files.
         wants_delta = bool(self.served) and every > 1 and step < self.trainer.steps
@@ -73,7 +81,7 @@ class Publisher:
         files.create_folder(self.run.weights / name)
         self.ranks.call_all(_write, self.run.weights / name, as_delta, copy)
         base = self.served[-1] if as_delta else None
-        self._writing = _Unsealed(step, name, base, copy is not None, update_ended)
+        self._writing = _Unsealed(step, name, base, copy is not None, update_ended, evaluated)
         if self._takes_turns:  # the workers wake up on these GPUs
             self.ranks.call_all(_empty_cache)
 
@@ -82,13 +90,15 @@ class Publisher:
         writer = self.ranks.writer
         if self._copy and writer.seal_if_written(self._copy, "full", None, {}):
             self._copy = None
-        if self._writing is None:
+        if self._evaluated and writer.seal_if_written(self._evaluated, "full", None, {}):
+            self._evaluated = None
+        if self._writing is None or self._evaluated:
             return None
-        step, name, base, has_copy, update_ended = self._writing
+        step, name, base, has_copy, update_ended, evaluated = self._writing
         kind = "delta" if base else "full"
         if not (sealed := writer.seal_if_written(self.run.weights / name, kind, base, {})):
             return None
-        version = Version(step, name, sealed.size, awake_time() - update_ended)
+        version = Version(step, name, sealed.size, awake_time() - update_ended, evaluated)
         self._delta_sizes = [*self._delta_sizes, version.size] if base and not has_copy else []
         self.last_full = self.last_full if base else version
         self.served, self._writing = [*self.served[-1:], name], None
@@ -106,7 +116,13 @@ def _compare(ranks: RankGroup, wants_delta: bool, in_fp8: bool) -> bool:
     if in_fp8:
         text = ranks.learner.model.config.get_text_config()
         weights = ((end, quantized(own, writer.last_copy(end), text)) for end, own in weights)
-    return writer.compare(weights, wants_delta)
+    with ranks.learner.computing_with(LAGGING):
+        return writer.compare(weights, wants_delta)
+
+
+def _write_evaluated(ranks: RankGroup, folder: Path) -> None:
+    with ranks.learner.computing_with(EMA):
+        ranks.writer.write_evaluated(folder, storage.weight_files(ranks.learner))
 
 
 def _write(ranks: RankGroup, folder: Path, as_delta: bool, copy: Path | None) -> None:

@@ -21,7 +21,7 @@ from .hook import Hook
 from .publisher import Publisher
 
 log = logging.getLogger("slurmrl")
-_CHECKPOINT_BYTES = 12  # for each parameter
+_CHECKPOINT_BYTES, _AVERAGE_BYTES = 12, 4  # for each parameter
 
 
 class Saver:
@@ -94,7 +94,8 @@ class Saver:
     def expected_seconds(self) -> float:
         """How long a save would take from now, which must wait for one that is under way."""
         full = self._publisher.last_full
-        versions_worth = _CHECKPOINT_BYTES / (1 if self.process.config.rollout.fp8_weights else 2)
+        size = _CHECKPOINT_BYTES + _AVERAGE_BYTES * len(self.ranks.learner.averages)
+        versions_worth = size / (1 if self.process.config.rollout.fp8_weights else 2)
         seconds = self._save_seconds or (versions_worth * full.seconds if full else 0.0)
         return seconds if self.is_idle() else 2 * seconds
 

@@ -68,7 +68,7 @@ class _FolderWrite(NamedTuple):
 
 class StateWriter:
     """Writes versions in one queue, and checkpoints and full copies in another, so that the workers
-    never wait behind those. One folder of each of the three may be under way at a time."""
+    never wait behind those. One folder of each sort may be under way at a time."""
 
     def __init__(
         self,
@@ -91,9 +91,7 @@ class StateWriter:
         """Copy the weights, and find what changed since the last call. Returns whether a delta is
         wanted and worthwhile."""
         for suffix, tensors in files:
-            snapshot, before = Snapshot(tensors), self._snapshots.get(suffix)
-            if not snapshot.is_finite() and (name := _first_broken(tensors)):
-                raise FloatingPointError(f"{name} is no longer finite, and was not published")
+            snapshot, before = _finite_snapshot(tensors), self._snapshots.get(suffix)
             self._snapshots[suffix], self._changes[suffix], changed = snapshot, [], 0
             for span in snapshot.changes_since(before) if before and wants_delta else ():
                 self._changes[suffix].append(span)
@@ -114,11 +112,20 @@ class StateWriter:
     def write_version(self, folder: Path, as_delta: bool) -> None:
         """Begin to write the weights that `compare` last copied."""
         changes, self._changes = self._changes, {}
-        self._write_weights("version", self._urgent, folder, changes if as_delta else None)
+        wanted = changes if as_delta else None
+        self._write_weights("version", self._urgent, folder, self._snapshots, wanted)
 
     def write_copy(self, folder: Path) -> None:
         """Begin to write the same weights in full, beside their delta."""
-        self._write_weights("copy", self._bulk, folder, None)
+        self._write_weights("copy", self._bulk, folder, self._snapshots)
+
+    def write_evaluated(self, folder: Path, files: Iterable[tuple[str, Tensors]]) -> None:
+        """Copy other weights to the host, and begin to write them in full."""
+        snapshots = {}
+        for suffix, tensors in files:
+            snapshots[suffix] = _finite_snapshot(tensors)
+            snapshots[suffix].move_to_host()
+        self._write_weights("evaluated", self._urgent, folder, snapshots)
 
     def write_checkpoint(self, folder: Path, files: Iterable[tuple[str, Tensors]]) -> None:
         """Returns once what is left to write fits in the buffer."""
@@ -159,7 +166,12 @@ class StateWriter:
         return sealed
 
     def _write_weights(
-        self, slot: str, queue: WriteQueue, folder: Path, changes: dict[str, list[Span]] | None
+        self,
+        slot: str,
+        queue: WriteQueue,
+        folder: Path,
+        snapshots: dict[str, Snapshot],
+        changes: dict[str, list[Span]] | None = None,
     ) -> None:
         def write(suffix: str, snapshot: Snapshot) -> Shards:
             create_folder(folder)
@@ -170,7 +182,7 @@ class StateWriter:
                     entry = write_shard(folder / (name := f"model{suffix}"), snapshot.tensors())
             return {name: entry | {"checksums": snapshot.checksums}}
 
-        parts = [queue.submit(retried, write, *item) for item in self._snapshots.items()]
+        parts = [queue.submit(retried, write, *item) for item in snapshots.items()]
         self._join(slot, queue, folder, parts)
 
     def _join(
@@ -178,6 +190,13 @@ class StateWriter:
     ) -> None:
         self._writes[slot] = _FolderWrite(folder, queue.join(parts), queue, awake_time())
         self._writes[slot].shards.add_done_callback(lambda _: self.has_finished.set())
+
+
+def _finite_snapshot(tensors: Tensors) -> Snapshot:
+    snapshot = Snapshot(tensors)
+    if not snapshot.is_finite() and (name := _first_broken(tensors)):
+        raise FloatingPointError(f"{name} is no longer finite, and was not published")
+    return snapshot
 
 
 def _first_broken(tensors: Tensors) -> str | None:

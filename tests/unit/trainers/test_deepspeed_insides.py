@@ -23,6 +23,7 @@ INSIDES = {
         r"def _create_zero_param_parallel_group\(group_size\)",
         r"return _ZERO_PARAM_INTRA_PARALLEL_GROUP",
     ],
+    "utils/tensor_fragment.py": [r"\._hp_mapping\.get_hp_fragment\(", r"\._z3_optimizer\."],
     "moe/utils.py": [r"not param\.allreduce"],
     "runtime/engine.py": [
         r"optimizer\.overlapping_partition_gradients_reduce_epilogue\(\)",
@@ -52,6 +53,8 @@ INSIDES = {
     "runtime/zero/stage3.py": [
         r"\.to\(get_norm_dtype\(\)\)",
         r"self\.unscale_and_clip_grads\(sub_group_id, scaled_global_grad_norm\)",
+        r"def _get_fp32_opt_state_partition\(self, param, release_swap_buffers",
+        r"def empty_partition_cache\(self\)",
         r'"ds_zero_placement_family"',
         r'families != \{"autoep_expert"\}',
         r'"ds_zero_partition_group_name"',
