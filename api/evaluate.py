@@ -7,12 +7,11 @@ from typing import Any
 
 from ..cluster.containers.entry import shared_folders
 from ..cluster.hardware import expected_hardware
+from ..cluster.needs import job_needs
 from ..cluster.plan.placement import make_extra_plan
-from ..cluster.plan.verdict import judge
-from ..cluster.plan.workload import Workload
 from ..cluster.side_jobs.job import SideJob
 from ..config.checks.combinations import check_evaluation
-from ..config.errors import BadInput, suggest
+from ..config.errors import BadInput
 from ..config.limits import SAMPLES_PER_PROMPT
 from ..config.references import frozen_references
 from ..config.schema import Config, Environment, LaterJob, Reward
@@ -25,12 +24,12 @@ from ..protocol.run.directory import Facts, Run
 from ..protocol.run.side import Order, SideFolder
 from ..rewards.row_check import RewardCheck
 from ..tracking.passing import deciding_rewards
-from .kinds import require_text
+from .kinds import login_kind
 from .login_node import checks, repair, side_jobs, site, trials, warn
 from .login_node.preparation import Trial, prepare_in_child
 from .login_node.sources import UserCode, data_sources, keep_private
+from .results import check_split
 
-_SPLITS = ("eval", "train")
 _SAMPLING = ("temperature", "top_p", "top_k")
 
 
@@ -50,7 +49,6 @@ def evaluate(
     the prompts that the run trains on.
     """
     check_request(samples, ks, threshold, split)
-    require_text(run.first_config(), "eval")
     if steps in ("all", "last") and not run.facts.trains:
         steps = "0"
     overrides = [*overrides, f"eval.samples={samples}"] if samples else overrides
@@ -94,8 +92,8 @@ def evaluate(
             side.record_order(replace(order, run_data=run.data.name))
             shared = shared_folders(config, run)
             config = _use_copies(config, new, code.freeze(side.code, run), run)
-            work = Workload.read(config.evaluation, facts, plan, run.model)
-            judge(work, expected_hardware(config, plan), is_new_run=False).enforce()
+            needs = job_needs(config.evaluation, facts, plan, run.model)
+            needs.judge(expected_hardware(config, plan), is_new_run=False).enforce()
             side_jobs.hold_checkpoints(side, steps, "--steps")
             side_jobs.launch(side, config, "eval", shared)
     return side
@@ -147,8 +145,7 @@ def check_request(
     counts = [*ks, 1 if samples is None else samples]
     if max(counts) > SAMPLES_PER_PROMPT or min(counts) < 1:
         raise BadInput(f"--samples and --k must be at most {SAMPLES_PER_PROMPT:,}, and at least 1")
-    if split not in _SPLITS:
-        raise BadInput(f"--split: there is no split {split!r}. {suggest(split, _SPLITS)}")
+    check_split(split)
 
 
 def _with_samples_for(ks: Sequence[int], config: Config, given: set[str]) -> Config:
@@ -226,7 +223,7 @@ def _use_copies(config: Config, new: Config, copies: dict[str, str], run: Run) -
 
 
 def _prepare_rows(config: Config, side: SideFolder, trial: Trial = Trial.NONE) -> Facts:
-    """Tokenize the evaluation's prompts into its folder."""
+    """Prepare the evaluation's prompts into its folder."""
     with prepare_in_child(config, side.run, trial) as prepared:
         if not config.data.eval_fraction:  # else the held-out rows come from the training data
             config = config.with_values({"data.train": []})
@@ -248,12 +245,10 @@ def _order(
         prompts=facts.rows[split],
         longest_prompt=facts.longest_prompt,
         samples=config.eval.samples,
-        temperature=config.rollout.temperature,
         ks=sorted(set(ks or (1, config.eval.samples))),
         threshold=1.0 if threshold is None else threshold,
         pass_by=deciding_rewards(config) if threshold is None else None,
         longest_prompts=facts.longest_prompts,
-        top_p=config.rollout.top_p,
-        top_k=config.rollout.most_kept or None,
         split=split,
+        **login_kind(config).evaluation_settings(config),
     )

@@ -9,14 +9,13 @@ from pathlib import Path
 from ..cluster.backends.base import JobStatus
 from ..config.errors import BadInput
 from ..config.schema import LaterJob
-from ..models.tensors.headers import read_quantization
+from ..models.tensors.headers import is_quantized
 from ..models.trained_weights import needs_model_to_export
 from ..protocol import files
 from ..protocol.run.access import as_private_as
 from ..protocol.run.directory import Run
 from ..protocol.run.parts import model_of
 from ..protocol.run.side import SideFolder
-from .kinds import require_text
 from .login_node import side_jobs
 from .login_node.sources import keep_private
 
@@ -41,11 +40,9 @@ def export(
     config, _ = side_jobs.configure(run, LaterJob.EXPORT, overrides)
     if len(chosen := side_jobs.choose_checkpoints(run, step, "--step")) > 1:
         raise BadInput(f"--step takes one step, not {step!r}")
-    if quantized:
-        require_text(config, "export --quantized")
     if 0 in chosen or quantized or needs_model_to_export(run, merge):
         model_of(run).require()
-    if quantized and not read_quantization(run.model):
+    if quantized and not is_quantized(run.model):
         raise BadInput("--quantized writes a model's own format, and this one is not quantized")
     data = (run.root / name for name in run.data_submissions())
     reserved = (run.model, *data, run.weights, run.checkpoints, run.requests, run.export)

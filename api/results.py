@@ -11,6 +11,8 @@ from ..tracking import history
 from ..tracking.log import Record
 from ..tracking.verify import find_problems
 
+_SPLITS = ("eval", "train")
+
 
 def metrics(run: Run) -> list[Record]:
     """Return a row for each step, without those that a restart rolled back."""
@@ -26,18 +28,27 @@ def samples(
     data_set: str | None = None,
     flat: bool | None = None,
     truncated: bool | None = None,
+    split: str = "train",
+    row: int | None = None,
 ) -> Iterator[Record]:
-    """Yield the training samples that `tracking.samples` kept, within inclusive bounds.
+    """Yield the samples that `tracking.samples` kept, within inclusive bounds.
 
     The bounds on the reward apply to the weighted sum, or to the function that `reward` names.
     `data_set` may also be a `data_source`. `flat` and `truncated` keep only such samples if True,
-    and only the others if False.
+    and only the others if False. The split `eval` has those of the run's own evaluations.
     """
+    check_split(split)
+    if split == "eval" and not next(history.evaluation_samples(run), None):
+        raise BadInput(
+            "--split eval: no evaluation of this run has kept samples. Only images and videos are "
+            "kept, and `dispatch_job eval` writes all samples of any model."
+        )
     if reward is not None and reward not in (names := _reward_names(run)):
         raise BadInput(f"--reward: the run has no reward {reward!r}. {suggest(reward, names)}")
-    if data_set is not None and data_set not in (names := _data_set_names(run)):
+    if data_set is not None and data_set not in (names := _data_set_names(run, split)):
         advice = suggest(data_set, names)
-        raise BadInput(f"--data-set: the run trains on no data set {data_set!r}. {advice}")
+        use = "trains" if split == "train" else "is evaluated"
+        raise BadInput(f"--data-set: the run {use} on no data set {data_set!r}. {advice}")
     low = -math.inf if min_reward is None else min_reward
     high = math.inf if max_reward is None else max_reward
 
@@ -49,17 +60,23 @@ def samples(
         is_cut = sample.get("truncated", False)
         return is_within and flat in (None, sample.get("flat")) and truncated in (None, is_cut)
 
-    found = history.samples(run, is_wanted, steps)
-    return (each for each in found if data_set in (None, *_sources_of(each)))
+    found = history.samples(run, is_wanted, steps, split)
+    return (s for s in found if data_set in (None, *_sources_of(s)) and row in (None, s["row"]))
+
+
+def check_split(split: str) -> None:
+    if split not in _SPLITS:
+        raise BadInput(f"--split: there is no split {split!r}. {suggest(split, _SPLITS)}")
 
 
 def _sources_of(sample: Record) -> tuple[str, str]:
     return sample["data_set"], str(sample.get("data_source") or sample["data_set"])
 
 
-def _data_set_names(run: Run) -> set[str]:
+def _data_set_names(run: Run, split: str) -> set[str]:
     summaries = [Summary.read(run.root / name) for name in run.data_submissions()]
-    names = (each["name"] for s in summaries for each in s.data_sets if each["split"] == "train")
+    sets = (each for summary in summaries for each in summary.data_sets)
+    names = (each["name"] for each in sets if each["split"] == split or each["held_out"])
     return {*names, *(source for summary in summaries for source in summary.data_sources)}
 
 

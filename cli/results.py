@@ -59,19 +59,23 @@ def samples(
     truncated: Annotated[
         bool | None, typer.Option(help="Only, or no, samples that were cut off.")
     ] = None,
+    split: Annotated[
+        str, typer.Option(metavar="train|eval", help="`eval` has evaluations' images and videos.")
+    ] = "train",
+    row: Annotated[int | None, typer.Option(metavar="N", help="Only this prompt's.")] = None,
 ) -> None:
-    """Print the training samples that were kept."""
+    """Print the samples that were kept."""
     run, steps = Run.open(run_dir), _parse_steps(step or ":")
     for sample in results.samples(
-        run, steps, min_reward, max_reward, reward, data_set, flat, truncated
+        run, steps, min_reward, max_reward, reward, data_set, flat, truncated, split, row
     ):
         if as_json:
             print(to_json(sample))
             continue
         print(_heading(sample))
         before, rest = texts(sample)
-        images = "".join(f"\nimage: {path}" for path in sample.get("images", ()))
-        print(f"{before}\n>>> {rest}{images}\n")
+        files = [f"image: {path}" for path in sample.get("images", ())]
+        print(f"{before}\n>>> " + "\n".join(filter(None, [rest, *files])) + "\n")
 
 
 def verify(

@@ -1,4 +1,4 @@
-"""The command that tries the rewards on saved completions."""
+"""The command that tries the rewards on saved samples."""
 
 import sys
 from pathlib import Path
@@ -14,10 +14,13 @@ from .options import Overrides, to_json
 
 def score(
     config: Annotated[Path, typer.Argument(help="A YAML file.")],
-    file: Annotated[Path, typer.Argument(help="Rows of the data, each with a `completion`.")],
+    file: Annotated[
+        Path,
+        typer.Argument(help="Rows of the data, each with its `completion`, `image` or `video`."),
+    ],
     overrides: Overrides = None,
 ) -> None:
-    """Run the rewards on saved completions, and print one JSON object for each."""
+    """Run the rewards on saved samples, and print one JSON object for each."""
     from ..api.score import score as score_file
 
     rewards, errors, count = [], [], 0

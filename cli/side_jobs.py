@@ -202,23 +202,21 @@ def _job_outlives_ctrl_c(job_id: str | None) -> Iterator[None]:
 
 def _table(report: dict[str, Any]) -> str:
     """A row for each checkpoint. One without scores has only its state, outside the columns."""
-    drawn = f"{report['samples']} samples each" if report["samples"] > 1 else "answered"
-    drawn += f" at temperature {report['temperature']:g}" if report["temperature"] else " greedily"
-    if report["top_k"]:
-        drawn += f", top-p {report['top_p']:g} and top-k {report['top_k']}"
     judge = f"A `{report['pass_by'][0]}` reward" if report["pass_by"] else "A summed reward"
     lines = [
         f"Evaluation {report['number']}: {report['state']}, in {report['folder']}",
         f"Step 0 is {report['model']}.",
-        f"{report['prompts']} prompts of {report['data']}, {drawn}",
+        f"{report['prompts']} prompts of {report['data']}, {_sampling(report)}",
         f"{judge} of {report['threshold']:g} or more passes. The intervals are of 95%.",
         "",
     ]
     figures = ["reward", *(f"pass@{k}" for k in report["ks"])]
-    rows = [["step", *figures, "truncated", "unscored"]]
+    may_be_cut = report["temperature"] is not None
+    rows = [["step", *figures, *(["truncated"] if may_be_cut else []), "unscored"]]
     for result in report["checkpoints"]:
         if result["state"] == "completed":
-            counts = [f"{result['truncated_share']:.0%}", str(result["unscored_samples"])]
+            counts = [f"{result['truncated_share']:.0%}"] if may_be_cut else []
+            counts.append(str(result["unscored_samples"]))
             rows.append([str(result["step"]), *(_estimate(**result[f]) for f in figures), *counts])
         else:
             why = (result["reason"] or result["error"] or "").partition("\n")[0]
@@ -229,6 +227,16 @@ def _table(report: dict[str, Any]) -> str:
     widths = [max(map(len, column)) for column in zip(*whole, strict=True)]
     widths[0] = max(len(row[0]) for row in rows)
     return "\n".join([*lines, *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)])
+
+
+def _sampling(report: dict[str, Any]) -> str:
+    text = f"{report['samples']} samples each" if report["samples"] > 1 else "answered"
+    if report["denoising_steps"]:
+        return f"{text} in {report['denoising_steps']} steps at guidance {report['guidance']:g}"
+    text += f" at temperature {report['temperature']:g}" if report["temperature"] else " greedily"
+    if report["top_k"]:
+        text += f", top-p {report['top_p']:g} and top-k {report['top_k']}"
+    return text
 
 
 def _estimate(mean: float, low: float | None, high: float | None) -> str:

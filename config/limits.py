@@ -30,5 +30,5 @@ TOO_DEEP = f"it is nested more than {DEPTH} levels deep"
 LARGEST_REWARD = 1e15
 """A critic's loss squares a reward, and adds that up over a batch's tokens in float32."""
 REWARD_RANGE = f"finite, and within the limit of ±{LARGEST_REWARD:g}"
-PREVIEW_FRAMES = 8
-"""How many of a generated video's frames the log of samples shows."""
+PREVIEW_BYTES, PREVIEW_FRAMES = 512 << 10, 32
+"""Of the copy of a generated image or video that the log of samples shows."""

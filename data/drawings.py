@@ -26,7 +26,7 @@ class Drawing:
     logprobs: np.ndarray
     """The sampler's, of each noisy step."""
     preview: Picture
-    """A JPEG for the log of samples. It has some of a video's frames side by side."""
+    """For the log of samples."""
     version: int
     reward: float
     rewards: dict[str, float | None]

@@ -179,6 +179,14 @@ class Group:
         return self.failures.error
 
     @property
+    def records(self) -> list[dict[str, Any]]:
+        return [each.record | {"completion_length": len(each.token_ids)} for each in self.samples]
+
+    @property
+    def previews(self) -> list[Picture]:
+        return []
+
+    @property
     def scored(self) -> list[Sample]:
         return [sample for sample in self.samples if sample.status is not SampleStatus.UNSCORED]
 
@@ -271,6 +279,8 @@ class GroupScores(NamedTuple):
     row: int
     curves: list[str]
     scored: list[SampleScores]
+    preview: Picture | None = None
+    """Of the first sample, where that is pixels and the log is to keep it."""
 
     @staticmethod
     def outcome_of(group: Group, ticket: int) -> Outcome:
@@ -283,12 +293,17 @@ class GroupScores(NamedTuple):
     def to_outcome(self, ticket: int, failures: Failures) -> Outcome:
         """A group without any reward is dropped."""
         info = self._asdict() | {"failures": vars(failures)}
-        return Outcome(ticket, info=info, dropped=None if self.scored else failures.error)
+        shown = self.preview
+        del info["preview"]
+        arrays = {"image/0": np.frombuffer(shown.content, np.uint8)} if shown else {}
+        return Outcome(ticket, arrays, info, dropped=None if self.scored else failures.error)
 
     @classmethod
     def from_outcome(cls, outcome: Outcome) -> "GroupScores":
-        info = outcome.info
-        return cls(info["row"], info["curves"], [SampleScores(*each) for each in info["scored"]])
+        info, shown = outcome.info, outcome.arrays.get("image/0")
+        scored = [SampleScores(*each) for each in info["scored"]]
+        preview = None if shown is None else Picture(shown.tobytes())
+        return cls(info["row"], info["curves"], scored, preview)
 
 
 def reward_spread(outcome: Outcome) -> float | None:

@@ -85,6 +85,9 @@ class TrainedWeights(Protocol):
     def initial(self, load: Callable[[], Any]) -> Iterator[_Tensors]:
         """Like `merged`, for the weights in which step 0 differs from the run's model."""
 
+    def read(self, run: Run, checkpoint: Path | None) -> Iterator[tuple[str, Any]]:
+        """What an engine without an adapter loads, to sample as a checkpoint's export would."""
+
     def export(
         self, run: Run, checkpoint: Path | None, folder: Path, merge: bool, quantized: bool
     ) -> None:
@@ -166,6 +169,11 @@ class AllWeights:
 
     def initial(self, load: Callable[[], Any]) -> Iterator[_Tensors]:
         return iter(())
+
+    def read(self, run: Run, checkpoint: Path | None) -> Iterator[tuple[str, Any]]:
+        from .export import read_weights
+
+        return read_weights(run, checkpoint)
 
     def export(
         self, run: Run, checkpoint: Path | None, folder: Path, merge: bool, quantized: bool
@@ -258,6 +266,11 @@ class LoraAdapter:
 
         return merged(self.prepare(load())) if self._lora.path else iter(())
 
+    def read(self, run: Run, checkpoint: Path | None) -> Iterator[tuple[str, Any]]:
+        from .export import read_weights
+
+        return read_weights(run, checkpoint)
+
     def export(
         self, run: Run, checkpoint: Path | None, folder: Path, merge: bool, quantized: bool
     ) -> None:
@@ -280,6 +293,11 @@ class PipelineWeights(AllWeights):
     def with_file_names(self, model: Any, tensors: _Tensors) -> _Tensors:
         return tensors
 
+    def read(self, run: Run, checkpoint: Path | None) -> Iterator[tuple[str, Any]]:
+        from .diffusion.export import transformer_at
+
+        return transformer_at(run, checkpoint)
+
     def export(
         self, run: Run, checkpoint: Path | None, folder: Path, merge: bool, quantized: bool
     ) -> None:
@@ -295,6 +313,11 @@ class PipelineAdapter(LoraAdapter):
         from .diffusion.loaded import add_linear_adapter
 
         return add_linear_adapter(model, self._lora)
+
+    def read(self, run: Run, checkpoint: Path | None) -> Iterator[tuple[str, Any]]:
+        from .diffusion.export import transformer_at
+
+        return transformer_at(run, checkpoint)
 
     def export(
         self, run: Run, checkpoint: Path | None, folder: Path, merge: bool, quantized: bool

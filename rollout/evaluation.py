@@ -7,10 +7,9 @@ from collections import deque
 from collections.abc import Iterator
 
 from ..config.errors import Fatal
-from ..data.group import Group
 from ..protocol.clock import awake_time
 from ..protocol.exchange.tickets import Block
-from .text import TextProducer
+from .producer import GroupProducer, ScoredGroup
 
 log = logging.getLogger("slurmrl")
 _LOG_SECONDS = 30
@@ -19,8 +18,12 @@ _MOST_BLOCKS_UNSCORED = 256
 
 
 def evaluate(
-    producer: TextProducer, rows: int, samples: int, patience: float = math.inf, first: int = 0
-) -> Iterator[Group]:
+    producer: GroupProducer[ScoredGroup],
+    rows: int,
+    samples: int,
+    patience: float = math.inf,
+    first: int = 0,
+) -> Iterator[ScoredGroup]:
     """Yields a group for each row from `first` on, in order.
 
     The producer's engine must hold the weights. A reward's service may be down for `patience`

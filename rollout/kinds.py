@@ -4,9 +4,17 @@ Login nodes import this module, so it imports a producer only to make one.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..config.schema import Config
+from ..protocol.run.directory import Run
+
+if TYPE_CHECKING:
+    from .producer import GroupProducer, ScoredGroup
+
+ProducerClass = Callable[[Config, Run, Path, Any, str], "GroupProducer[ScoredGroup]"]
+"""It takes the arguments of `make_producer`, with one of its own kind's engines."""
 
 
 class WorkerKind(NamedTuple):
@@ -14,7 +22,7 @@ class WorkerKind(NamedTuple):
 
     engine_on_cpu: str
     engine_on_gpu: str
-    producer: Callable[[Config], Any]
+    producer: Callable[[Config], ProducerClass]
     """Imports and returns the class of the `Producer`."""
 
 
@@ -22,14 +30,14 @@ def worker_kind(config: Config) -> WorkerKind:
     return _KINDS[config.model.kind]
 
 
-def _text_producer(config: Config) -> Any:
+def _text_producer(config: Config) -> ProducerClass:
     from .completions import CompletionProducer
     from .episodes.producer import EpisodeProducer
 
     return EpisodeProducer if config.environments else CompletionProducer
 
 
-def _diffusion_producer(config: Config) -> Any:
+def _diffusion_producer(config: Config) -> ProducerClass:
     from .diffusion.producer import DiffusionProducer
 
     return DiffusionProducer

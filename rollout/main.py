@@ -6,7 +6,7 @@ The slow imports are made inside functions, because the node's agent waits for t
 import gc
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ..config.schema import Config
 from ..protocol.run.directory import Run
@@ -17,6 +17,7 @@ from .kinds import worker_kind
 
 if TYPE_CHECKING:
     from .engines.base import Engine
+    from .producer import GroupProducer, ScoredGroup
 
 
 def main(process: Process) -> None:
@@ -55,7 +56,7 @@ def main(process: Process) -> None:
 
 def make_producer(
     config: Config, run: Run, data: Path, engine: "Engine", evaluated: str = "eval"
-) -> Any:
+) -> "GroupProducer[ScoredGroup]":
     """Makes the `Producer` that the config asks for. `data` is the folder of prepared rows, and
     `evaluated` the split of them that an evaluation's tickets stand for."""
     return worker_kind(config).producer(config)(config, run, data, engine, evaluated)

@@ -1,12 +1,16 @@
 """The worker's side of a kind of policy: turning blocks of tickets into outcomes.
 
-The worker's loop knows nothing of prompts, tokens or rewards. To add a kind, implement `Producer`
-and list it in `kinds.py`.
+The worker's loop knows nothing of prompts, tokens or rewards. To add a kind, implement
+`GroupProducer` and list it in `kinds.py`.
 """
 
-from typing import Protocol
+from collections.abc import Sequence
+from typing import Any, Protocol, TypeVar
 
+from ..data.group import Failures
+from ..models.images import Picture
 from ..protocol.exchange.tickets import Block, Outcome
+from ..rewards.service.client import ServiceClient
 
 
 class Producer(Protocol):
@@ -39,3 +43,33 @@ class Producer(Protocol):
 
     def abort(self) -> None:
         """Forgets every block."""
+
+
+class ScoredGroup(Protocol):
+    """One prompt's samples, as `eval` and `try` show them to people."""
+
+    @property
+    def row(self) -> int: ...
+
+    @property
+    def records(self) -> list[dict[str, Any]]:
+        """Each sample's fields in a file of samples. `images` has the names of its `previews`."""
+
+    @property
+    def previews(self) -> Sequence[Picture]: ...
+
+    @property
+    def failures(self) -> Failures: ...
+
+
+_Group = TypeVar("_Group", bound=ScoredGroup, covariant=True)
+
+
+class GroupProducer(Producer, Protocol[_Group]):
+    """All that a kind's producer does: for the worker, and for the commands without a trainer."""
+
+    def use_service(self, service: ServiceClient) -> None:
+        """Sends rewards to the run's reward nodes. Otherwise, as in `eval`, they all run here."""
+
+    def take_groups(self, block: Block) -> Sequence[_Group]:
+        """Removes a scored block, and returns its groups in the order of its tickets."""

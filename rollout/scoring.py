@@ -71,7 +71,6 @@ class ScoringProducer(ABC, Generic[Asked, Answer]):
         self._progress: dict[Block, _BlockProgress] = {}
 
     def use_service(self, service: ServiceClient) -> None:
-        """Sends rewards to the run's reward nodes. Otherwise, as in `eval`, they all run here."""
         for pool in self._rewards.values():
             pool.use_service(service)
 

@@ -72,7 +72,6 @@ class TextProducer(ScoringProducer[Problem, Answer]):
         """Joins the answers with their scores."""
 
     def take_groups(self, block: Block) -> list[Group]:
-        """Removes a scored block, and returns its groups in the order of its tickets."""
         groups = []
         for answered, scores in self._take_scored(block):
             group = self._group(answered, scores)

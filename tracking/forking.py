@@ -89,7 +89,8 @@ class ForkPoint:
         self._copy_records(attempt.folder, fork, "attempt.json", "failure.json")
         if start := checkpoints.find_start(self.run, attempt):
             copy.record_start(Start(start.step, [], start.history))
-        for log in (attempt.metrics, attempt.samples, attempt.evaluations):
+        logs = attempt.metrics, attempt.samples, attempt.evaluations, attempt.evaluation_samples
+        for log in logs:
             if files.exists(log):
                 self._copy_log(log, fork)
 

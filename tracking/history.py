@@ -4,7 +4,8 @@ import math
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
-from itertools import islice
+from itertools import groupby, islice
+from pathlib import Path
 from typing import Literal
 
 from ..data.store import Row, Rows, prompt_text
@@ -94,15 +95,44 @@ def row_reader(run: Run, attempts: list[tuple[Attempt, float]]) -> Callable[[int
     return read
 
 
+def evaluation_samples(run: Run) -> Iterator[tuple[Record, Row]]:
+    """Yield the samples that the surviving evaluations kept, by step, each with its row."""
+    by_step: dict[int, tuple[Attempt, list[Record]]] = {}
+    for attempt, last_step in surviving_attempts(run):
+        records = Tail(attempt.evaluation_samples).records("step", "images", *_SAMPLE_FIELDS)
+        for step, group in groupby(records, lambda record: record["step"]):
+            if step <= last_step:  # an evaluation that a crash cut short is done again
+                by_step[step] = attempt, list(group)
+    rows_of = cache(lambda attempt: Rows(run.data_in(attempt), "eval"))
+    for attempt, kept in map(by_step.__getitem__, sorted(by_step)):
+        rows = rows_of(attempt)
+        yield from ((each, rows[each["row"]]) for each in kept if each["row"] in range(len(rows)))
+
+
 def samples(
-    run: Run, wanted: Callable[[Record], bool] = bool, steps: tuple[float, float] = (0, math.inf)
+    run: Run,
+    wanted: Callable[[Record], bool] = bool,
+    steps: tuple[float, float] = (0, math.inf),
+    split: str = "train",
 ) -> Iterator[Record]:
-    """Yield the logged training samples, each joined with its row's prompt and columns."""
-    read_row = row_reader(run, attempts := surviving_attempts(run))
-    for record in filter(wanted, logged_samples(attempts, *steps)):
-        if "images" in record:
-            record["images"] = [str(run.images / name) for name in record["images"]]
-        yield with_row(record, read_row(record["step"], record["row"]))
+    """Yield the logged samples, each joined with its row's prompt and columns."""
+    if split == "eval":
+        in_steps = (
+            pair for pair in evaluation_samples(run) if steps[0] <= pair[0]["step"] <= steps[1]
+        )
+        found = (pair for pair in in_steps if wanted(pair[0]))
+    else:
+        read_row = row_reader(run, attempts := surviving_attempts(run))
+        records = filter(wanted, logged_samples(attempts, *steps))
+        found = ((record, read_row(record["step"], record["row"])) for record in records)
+    for record, row in found:
+        yield with_row(with_paths(record, run.images), row)
+
+
+def with_paths(record: Record, folder: Path) -> Record:
+    """Give a sample the paths of its images in `folder`, in place of their names."""
+    paths = [str(folder / name) for name in record.get("images", ())]
+    return record | {"images": paths} if "images" in record else record
 
 
 def with_row(record: Record, row: Row) -> Record:

@@ -1,12 +1,18 @@
 """The login node's side of the Kind seam: checking a model, and preparing the rows for it."""
 
+from collections.abc import Iterator
 from enum import IntEnum
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from ...config.schema import Config
 from ...data.preparation.earlier import EarlierData
 from ...protocol.run.directory import Facts, Run
+from ...rewards.batch import Batch
+
+if TYPE_CHECKING:  # they are slow to import, and most commands need neither
+    from .saved import SavedFile
+    from .trying import KindTrial, TrialRequest
 
 
 class Prepared(NamedTuple):
@@ -54,3 +60,17 @@ class LoginKind(Protocol):
 
     def sampling_report(self, config: Config, facts: Facts) -> dict[str, Any]:
         """The fields of `check --json` that say how the workers will sample."""
+
+    def without_method(self, config: Config) -> Config:
+        """The config for a job that only evaluates, under the kind's plainest online method."""
+
+    def evaluation_settings(self, config: Config) -> dict[str, Any]:
+        """The fields of an evaluation's `Order` that say how it samples."""
+
+    def trial(self, config: Config, request: "TrialRequest", rows: Path) -> "KindTrial":
+        """Prepare `try`, with its rows in the folder `rows`."""
+
+    def saved_samples(
+        self, config: Config, file: "SavedFile", hide_torch: bool
+    ) -> tuple[Config, Iterator[Batch]]:
+        """Read a file for `score`. The config that comes back has what follows from the model."""

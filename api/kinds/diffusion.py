@@ -1,11 +1,13 @@
 """The `LoginKind` of a diffusers pipeline, whose rows are prompts, and for SFT their images."""
 
 import os
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...config.errors import BadInput
-from ...config.schema import Config
+from ...config.schema import Algorithm, Config, Diffusion
 from ...data.preparation.captions import Captioning, captioned_sets
 from ...data.preparation.earlier import EarlierData
 from ...data.preparation.storing import check_first_of
@@ -15,8 +17,18 @@ from ...models.diffusion.stored import adapted_modules, describe_pipeline, linea
 from ...models.files import weight_files
 from ...protocol.run.directory import Facts, Run
 from ...protocol.run.stages import ParentWeights
+from ...rewards.batch import Batch
 from ...rewards.row_check import RewardCheck
 from .base import Prepared
+
+if TYPE_CHECKING:  # they are slow to import, and most commands need neither
+    from .saved import SavedFile
+    from .trying import KindTrial, TrialRequest
+
+_OF_EVALUATION = (
+    "height", "width", "frames", "first_frame", "skip_guardrail", "eval_steps", "guidance",
+    "negative_prompt", "sampling_batch",
+)  # fmt: skip
 
 
 class DiffusionLogin:
@@ -44,13 +56,20 @@ class DiffusionLogin:
         check_first_of(captioned_sets(config), RewardCheck(config))
 
     def prepare(
-        self, config: Config, rows: Path, run: Run | None, trial: int, earlier: EarlierData | None
+        self,
+        config: Config,
+        rows: Path,
+        run: Run | None,
+        trial: int,
+        earlier: EarlierData | None,
+        most_rows: int | None = None,
     ) -> Prepared:
         model = run.model if run else Path(config.model.path)
         family, weights = read_pipeline(model), describe_pipeline(model)
         config = _with_targets(config, family) if config.lora.is_on else config
         storing = Captioning(config, rows, RewardCheck(config), None, family, _tokenizer(model))
-        parts, counts = storing.store_all(captioned_sets(config), earlier=earlier)
+        of_run = run.data if run and not earlier else None
+        parts, counts = storing.store_all(captioned_sets(config), of_run, earlier, most_rows)
         facts = Facts(
             config.model.path,
             weights.parameters,
@@ -62,11 +81,32 @@ class DiffusionLogin:
             unloaded_parameters=weights.unloaded_parameters,
             model_bytes=weights.file_bytes,
         )
-        return Prepared(rows, config, model, facts, str(Rows(rows, "train")[0].prompt))
+        first = Rows(rows, "train" if config.data.train else "eval")[0]
+        return Prepared(rows, config, model, facts, str(first.prompt))
 
     def sampling_report(self, config: Config, facts: Facts) -> dict[str, Any]:
         own = None if config.algorithm.is_offline else vars(config.diffusion)
         return {"max_new_tokens": None, "evaluation": None, "diffusion": own}
+
+    def without_method(self, config: Config) -> Config:
+        kept = {name: getattr(config.diffusion, name) for name in _OF_EVALUATION}
+        return replace(config, algorithm=Algorithm("flow_grpo"), diffusion=Diffusion(**kept))
+
+    def evaluation_settings(self, config: Config) -> dict[str, Any]:
+        own = config.diffusion
+        return {"denoising_steps": own.eval_steps, "guidance": own.guidance}
+
+    def trial(self, config: Config, request: "TrialRequest", rows: Path) -> "KindTrial":
+        from .diffusion_try import DiffusionTrial
+
+        return DiffusionTrial(config, request, rows)
+
+    def saved_samples(
+        self, config: Config, file: "SavedFile", hide_torch: bool
+    ) -> tuple[Config, Iterator[Batch]]:
+        from .diffusion_score import saved_pixels
+
+        return config, saved_pixels(config, file)
 
 
 def _check_settings(config: Config, family: DiffusionFamily) -> None:

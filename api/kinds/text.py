@@ -1,13 +1,15 @@
 """The `LoginKind` of a language model: its rows are tokenized, and its episodes rehearsed."""
 
+from collections.abc import Iterator
+from dataclasses import replace
 from itertools import groupby, pairwise
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...cluster.stages import check_can_wait
 from ...config.errors import BadInput
 from ...config.references import all_reward_names
-from ...config.schema import Config
+from ...config.schema import Algorithm, Config, Critic, Distill
 from ...data.preparation.earlier import EarlierData
 from ...data.preparation.prepare import check_first_rows, prepare
 from ...data.store import Row, Rows
@@ -16,6 +18,7 @@ from ...models.checks import longest_sequence
 from ...models.files import check_model_path, locate_model
 from ...protocol.run.directory import Facts, Run
 from ...protocol.run.stages import ParentWeights
+from ...rewards.batch import Batch
 from ...rewards.row_check import RewardCheck
 from ..login_node.initial_adapter import (
     check_local_adapter,
@@ -24,6 +27,10 @@ from ..login_node.initial_adapter import (
     with_base_model,
 )
 from .base import Prepared, Trial
+
+if TYPE_CHECKING:  # they are slow to import, and most commands need neither
+    from .saved import SavedFile
+    from .trying import KindTrial, TrialRequest
 
 
 class TextLogin:
@@ -75,6 +82,26 @@ class TextLogin:
     def sampling_report(self, config: Config, facts: Facts) -> dict[str, Any]:
         most = None if config.algorithm.is_offline else config.rollout.max_new_tokens
         return {"max_new_tokens": most, "evaluation": _evaluation(config, facts), "diffusion": None}
+
+    def without_method(self, config: Config) -> Config:
+        config = replace(config, algorithm=Algorithm(), critic=Critic(), distill=Distill())
+        return config.with_values({"rollout.fp8_weights": False, "rollout.fp8_cache": False})
+
+    def evaluation_settings(self, config: Config) -> dict[str, Any]:
+        own = config.rollout
+        return {"temperature": own.temperature, "top_p": own.top_p, "top_k": own.most_kept or None}
+
+    def trial(self, config: Config, request: "TrialRequest", rows: Path) -> "KindTrial":
+        from .text_try import TextTrial
+
+        return TextTrial(config, request, rows)
+
+    def saved_samples(
+        self, config: Config, file: "SavedFile", hide_torch: bool
+    ) -> tuple[Config, Iterator[Batch]]:
+        from .text_score import saved_completions
+
+        return saved_completions(config, file, hide_torch)
 
 
 def row_as_text(tokenizer: Any, row: Row) -> str:

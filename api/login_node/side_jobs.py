@@ -9,9 +9,9 @@ from pathlib import Path
 from ...cluster.backends import backend_for
 from ...cluster.backends.base import JobStatus, TaskSet
 from ...cluster.hardware import expected_hardware
-from ...cluster.plan.memory import Hardware, plans
+from ...cluster.needs import job_needs
+from ...cluster.plan.memory import Hardware
 from ...cluster.plan.placement import make_extra_plan, make_plan
-from ...cluster.plan.workload import Workload
 from ...cluster.side_jobs.job import SideJob, for_side_job
 from ...cluster.state import last_submission
 from ...config import schema
@@ -27,6 +27,7 @@ from ...protocol.run.side import Kind, SideFolder
 from ...protocol.run.stages import require_weights
 from ...protocol.weights import checkpoints
 from ...protocol.weights.manifest import find_loss
+from ..kinds import login_kind
 from . import jobs, log, repair, site, warn
 
 # One engine has the GPU to itself, and no checkpoint is saved.
@@ -73,9 +74,7 @@ def configure(run: Run, job: LaterJob, overrides: Sequence[str]) -> tuple[Config
 
 def for_generating(config: Config) -> Config:
     """Drop all that concerns training. Any adapter is merged as the weights are read."""
-    config = replace(config, algorithm=schema.Algorithm(), critic=schema.Critic())
-    config = config.with_values({"rollout.fp8_weights": False, "rollout.fp8_cache": False})
-    return replace(config, distill=schema.Distill(), lora=schema.Lora())
+    return replace(login_kind(config).without_method(config), lora=schema.Lora())
 
 
 def _gpus_of_a_worker(run: Run, config: Config) -> int:
@@ -89,7 +88,7 @@ def _gpus_of_a_worker(run: Run, config: Config) -> int:
         trial = trial.with_values({"rewards": [], "eval.rewards": []}).evaluation
         placement = make_extra_plan(trial)
         hardware = expected_hardware(trial, placement) or like_the_runs
-        if plans(Workload.read(trial, run.facts, placement, run.model), hardware):
+        if job_needs(trial, run.facts, placement, run.model).plans(hardware):
             return gpus
     return 1  # the verdict will say what is wrong
 

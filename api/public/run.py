@@ -81,13 +81,15 @@ class TrainingRun:
         data_set: str | None = None,
         flat: bool | None = None,
         truncated: bool | None = None,
+        split: str = "train",
+        row: int | None = None,
     ) -> list[dict[str, Any]]:
-        """Return the training samples that `tracking.samples` kept, of one step, of a range with
+        """Return the samples that `tracking.samples` kept, of one step, of a range with
         both its ends, or of all. The other arguments filter as the command's flags do."""
         steps: tuple[float, float] = (0, math.inf)
         if step is not None:
             steps = step if isinstance(step, tuple) else (step, step)
-        filters = min_reward, max_reward, reward, data_set, flat, truncated
+        filters = min_reward, max_reward, reward, data_set, flat, truncated, split, row
         return list(results.samples(self._run, steps, *filters))
 
     def stop(self, *, now: bool = False) -> None:

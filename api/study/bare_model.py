@@ -18,7 +18,6 @@ from ...protocol.run.side import SideFolder
 from ...protocol.run.stages import ParentWeights
 from ...protocol.run.submission import Ending
 from ..evaluate import check_request, evaluate, for_evaluating, refuse_replaced
-from ..kinds import require_text
 from ..login_node import checks, site, warn
 from ..login_node.draft import draft_run
 from ..new_run import freezing
@@ -48,7 +47,6 @@ def evaluate_model(
     overrides = [*overrides, f"eval.samples={samples}"] if samples else overrides
     given = {override.partition("=")[0] for override in overrides}
     config = load_config(config_file, overrides, profiles, trains=False)
-    require_text(config, "eval")
     refuse_replaced(config, given)
     if (parent := ParentWeights.named_by(config.model.path)) and not parent.export():
         raise BadInput(

@@ -22,7 +22,7 @@ def try_config(
     config: Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file.")],
     overrides: Overrides = None,
     prompts: Annotated[int, typer.Option(min=1, help="The first rows of each training set.")] = 3,
-    samples: Annotated[int, typer.Option(min=1, help="Completions or episodes for each.")] = 2,
+    samples: Annotated[int, typer.Option(min=1, help="Samples of each.")] = 2,
     url: Annotated[
         str | None, typer.Option(help="An OpenAI-compatible server, in place of the model.")
     ] = None,
@@ -31,6 +31,10 @@ def try_config(
     ] = None,
     api_key_env: Annotated[
         str | None, typer.Option(metavar="VARIABLE", help="The variable that holds its key.")
+    ] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option(metavar="FOLDER", help="For images and videos. Default: try-samples."),
     ] = None,
     profile: Profile = None,
 ) -> None:
@@ -46,7 +50,7 @@ def try_config(
     signal.signal(signal.SIGINT, lambda *details: signal.default_int_handler(*details))
     logging.getLogger("slurmrl").addHandler(logging.NullHandler())  # failures are printed in place
     where = trial.ModelUrl(url, url_model, api_key_env) if url else None
-    results = trial.try_config(loaded, _Printer(), prompts, samples, where)
+    results = trial.try_config(loaded, _Printer(), prompts, samples, where, output)
     rewards = [sample["reward"] for result in results for sample in result["samples"]]
     if scored := [reward for reward in rewards if reward is not None]:
         low, mean, high = min(scored), fmean(scored), max(scored)
@@ -97,9 +101,9 @@ def _verdict(sample: dict[str, Any]) -> str:
         text += f", by turn {' '.join(map(_figure, turns))}"
     if sample.get("mistakes"):
         text += f", mistakes {sample['mistakes']}"
-    if sample["truncated"]:
+    if sample.get("truncated"):
         text += f", cut off by {sample.get('cut_by') or 'max_new_tokens'}"
-    return text
+    return ", ".join([text, *(f"in {path}" for path in sample.get("images", ()))])
 
 
 def _figure(value: Any) -> str:

@@ -10,13 +10,14 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from ...config.limits import PREVIEW_FRAMES
+from ...config.limits import PREVIEW_BYTES
 from ...config.schema import Config
 from ...models.diffusion import Canvas, read_pipeline
 from ...models.diffusion.stored import adapted_modules
 from ...protocol.run.directory import Facts
 from ...protocol.run.memory import MemoryPlan, Shortage, TrainerPlan, WorkerPlan, gibibytes
 from ...runtime.device import compute_dtype
+from ...tracking.previews import most_previews
 from ..plan.degrees import unless_given
 from ..plan.disk import CHECKPOINT_BYTES, FULL_VERSIONS, kept_checkpoints
 from ..plan.memory import USABLE, Hardware, fits_host, host_bytes_per_gpu, roles_of
@@ -43,6 +44,7 @@ class DiffusionNeeds:
         self._latent = math.prod(family.latent_shape(canvas))
         self._text_tokens, self._text_width = family.text_tokens, family.text_width
         self._pixels = canvas.height * canvas.width
+        self._preview = min(round(_JPEG_BYTES * self._pixels * canvas.frames), PREVIEW_BYTES)
         self._width = keys["num_attention_heads"] * keys["attention_head_dim"]
         self._layers = keys["num_layers"] + keys.get("num_single_layers", 0)
         is_guided = not config.algorithm.is_offline and family.needs_negative(
@@ -109,16 +111,15 @@ class DiffusionNeeds:
         models = (self._facts.model_bytes or 0) * (1 if self._adapter else 2)
         versions = 2 if config.algorithm.is_offline else FULL_VERSIONS + 2
         rollouts = (config.rollout.max_staleness + 1) * self._step_bytes()
+        rollouts += self._preview * most_previews(config, self._facts.rows.get("eval", 0))
         least = data_bytes + surely + version
         return least, data_bytes + at_most + models + versions * version + rollouts
 
     def _step_bytes(self) -> int:
         """The outcomes of one step."""
-        config, own = self._config, self._config.diffusion
-        if config.algorithm.is_offline:
+        if (config := self._config).algorithm.is_offline:
             return 0
-        preview = _JPEG_BYTES * self._pixels * min(own.frames, PREVIEW_FRAMES)
-        sample = 4 * self._latent * (config.noisy_steps + 1) + preview
+        sample = 4 * self._latent * (config.noisy_steps + 1) + self._preview
         group = config.rollout.group_size * sample + 4 * self._text_tokens * self._text_width
         group += 4 * self._latent if config.flow_method.reads_examples else 0
         return round(config.trainer.prompts_per_step * group)

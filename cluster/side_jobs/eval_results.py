@@ -12,16 +12,19 @@ from statistics import fmean
 from typing import Any
 
 from ...config.errors import Fatal
-from ...data.group import Group
 from ...data.preparation.splits import row_id
 from ...data.store import Rows
 from ...protocol import files
 from ...protocol.run.side import SideFolder
+from ...rollout.producer import ScoredGroup
 from ...tracking.failures import RECENT_PROMPTS, FailureWatch
-from ...tracking.history import with_row
+from ...tracking.history import with_paths, with_row
 from ...tracking.log import Record
 from ...tracking.passing import passes, reaches
 from ...tracking.scores import summarize
+
+_OF_TOKENS = ("completion_length", "truncated_share")
+"""The figures that only samples with a length have."""
 
 
 class EvaluationResults:
@@ -40,9 +43,10 @@ class EvaluationResults:
             file.truncate(max(ends, default=0))
         return len(ends)
 
-    def add(self, groups: Iterable[Group]) -> None:
+    def add(self, groups: Iterable[ScoredGroup]) -> None:
         """Write the remaining prompts' samples, and fail once too many lack a reward."""
         watch = FailureWatch(self._side.config.evaluation, self._order.samples)
+        images = self._side.images
         with self._path.open("a") as file:
             for count, group in enumerate(groups, 1):
                 row = self._rows[group.row]
@@ -51,12 +55,14 @@ class EvaluationResults:
                     "step": self._step,
                     "set_key": row.set_key,
                 }
-                for sample in group.samples:
-                    record = sample.record | {"completion_length": len(sample.token_ids)}
-                    print(json.dumps(with_row(place | record, row)), file=file)
+                for picture in group.previews:
+                    files.create_folder(images)
+                    files.write_atomic(images / picture.name, picture.content, durable=False)
+                for record in group.records:
+                    print(json.dumps(with_row(place | with_paths(record, images), row)), file=file)
                 file.flush()
                 watch.add(group.failures)
-                self._error = self._error or group.error
+                self._error = self._error or group.failures.error
                 if not count % RECENT_PROMPTS and watch.verdict():
                     break
         if verdict := watch.verdict():
@@ -92,18 +98,25 @@ class EvaluationResults:
             **summarize(rewards, [each["passes"] for each in prompts], self._order.ks),
             "rewards": {name: fmean(values) for name, values in by_reward.items()},
             "reward_on": {name: fmean(values) for name, values in by_set.items()},
-            "completion_length": fmean(each["completion_length"] for each in prompts),
-            "truncated_share": fmean(each["truncated_share"] for each in prompts),
+            **{
+                name: fmean(each[name] for each in prompts)
+                for name in _OF_TOKENS
+                if name in prompts[0]
+            },
         }
         self._side.record_scores(self._step, scores)
 
     def _figures(self, samples: list[Record], scored: list[Record]) -> dict[str, Any]:
         count = sum(map(self._passes, scored))
-        return {
+        figures = {
             "pass_rate": count / len(samples),
             "passes": count,
             "samples": len(samples),
             "reward": fmean(sample["reward"] for sample in scored) if scored else None,
+        }
+        if "completion_length" not in samples[0]:
+            return figures
+        return figures | {
             "completion_length": fmean(sample["completion_length"] for sample in samples),
             "truncated_share": fmean("truncated" in sample for sample in samples),
         }

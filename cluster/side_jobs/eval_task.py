@@ -11,10 +11,9 @@ from ...protocol.run.parts import model_of
 from ...protocol.run.side import SideFolder
 from ...rollout.engines.table import start_engine
 from ..hardware import found_hardware
+from ..needs import job_needs
 from ..node.environment import NodeEnvironment
 from ..plan.placement import Plan, make_extra_plan
-from ..plan.verdict import judge
-from ..plan.workload import Workload
 from .task import serve_side
 
 log = logging.getLogger("slurmrl")
@@ -30,8 +29,8 @@ def main(side: SideFolder, index: int) -> None:
     facts = replace(
         run.facts, longest_prompt=order.longest_prompt, longest_prompts=order.longest_prompts
     )
-    work = Workload.read(config, facts, placement, run.model)
-    plan = judge(work, found_hardware(config, placement), is_new_run=False).enforce()
+    needs = job_needs(config, facts, placement, run.model)
+    plan = needs.judge(found_hardware(config, placement), is_new_run=False).enforce()
     assert plan and plan.worker
     on_gpu = _become_worker(config, placement, plan.tensor_parallel)
 

@@ -6,7 +6,7 @@ from dataclasses import is_dataclass, replace
 from ..errors import BadInput, suggest
 from ..kinds import KINDS, foreign_keys
 from ..references import EPISODE_REWARDS, is_function
-from ..schema import POLICY_LOSSES, Config
+from ..schema import POLICY_LOSSES, Config, LaterJob, may_change
 from ..schema.diffusion import FLOW_METHODS
 from ..schema.rollout import LEAST_TEMPERATURE
 
@@ -17,7 +17,7 @@ _OFFLINE_KEYS = {
 }
 
 
-def check_method(config: Config) -> None:
+def check_method(config: Config, trains: bool = True) -> None:
     """Refuse the first such setting, with a message that names its keys."""
     algorithm = config.algorithm
     _check_kind(config)
@@ -58,7 +58,7 @@ def check_method(config: Config) -> None:
         _check_offline(config)
     else:
         _check_online(config)
-    _check_diffusion(config)
+    _check_diffusion(config, trains)
 
 
 def need_for_whole_batch(config: Config) -> str | None:
@@ -91,14 +91,15 @@ def _check_kind(config: Config) -> None:
             raise BadInput(f"{key} does nothing here, since {what}")
 
 
-def _check_diffusion(config: Config) -> None:
+def _check_diffusion(config: Config, trains: bool) -> None:
     if config.model.kind != "diffusion":
         return
     own, name = config.diffusion, config.algorithm.name
     for key in _changed(own):
         readers = [each for each, method in FLOW_METHODS.items() if key in method.keys]
         is_given = config.derived.get(f"diffusion.{key}") != getattr(own, key)
-        if is_given and readers and name not in readers:
+        is_for_eval = not trains and may_change(LaterJob.EVAL, f"diffusion.{key}")
+        if is_given and readers and name not in readers and not is_for_eval:
             raise BadInput(
                 f"diffusion.{key} does nothing in {name}. It is for {', '.join(readers)}."
             )

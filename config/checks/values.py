@@ -26,7 +26,7 @@ def validate(config: Config, trains: bool = True) -> Config:
         raise BadInput(f"data.train {'' if trains else 'or data.eval '}is required")
     _validate_data(config)
     _validate_rewards(config)
-    check_method(config)
+    check_method(config, trains)
     for key, reference in user_functions(config).items():
         if not is_function(reference):
             raise BadInput(f"{key} must have the form file.py:function")

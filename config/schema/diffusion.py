@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal, NamedTuple
 
-from .keys import FIXED, RESUME, SCALE, Bounds
+from .keys import EVAL, FIXED, RESUME, SCALE, Bounds
 
 PIPELINE_INDEX = "model_index.json"
 """The file by which a folder is known to hold a diffusers pipeline."""
@@ -59,12 +59,12 @@ class Diffusion:
     restricts](video.md#cosmos). Without this, Cosmos is refused."""
     steps: Annotated[int, _STEPS] = 10
     """Denoising steps for the samples that are trained on. In `ddrl`, the default is 20."""
-    eval_steps: Annotated[int, _STEPS] = 40
+    eval_steps: Annotated[int, _STEPS, RESUME | EVAL] = 40
     """Denoising steps in an evaluation, none of which adds noise."""
-    guidance: Annotated[float, Bounds(ge=1)] = 4.5
+    guidance: Annotated[float, Bounds(ge=1), RESUME | EVAL] = 4.5
     """The scale of classifier-free guidance, in workers and trainer alike. 1 turns it off, which
     is the default in `nft` and `ddrl`."""
-    negative_prompt: str | None = None
+    negative_prompt: Annotated[str | None, RESUME | EVAL] = None
     """What guidance steers away from. Default: the family's own, which is mostly empty."""
     noise: Literal["sde", "cps"] = "sde"
     """The noisy step: Flow-GRPO's, or that of coefficients-preserving sampling."""
@@ -96,5 +96,5 @@ class Diffusion:
     each step, such as 0.9."""
     micro_batch: Annotated[int, _COUNT] = 8
     """Latents in one forward pass of one rank. Guidance doubles them."""
-    sampling_batch: Annotated[int, _COUNT, RESUME | SCALE] = 16
+    sampling_batch: Annotated[int, _COUNT, RESUME | SCALE | EVAL] = 16
     """Samples that a worker denoises at once, across prompts. Guidance doubles them."""

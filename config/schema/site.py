@@ -113,6 +113,7 @@ class Tracking:
     tensorboard: bool = False
     """Whether the job writes the curves for [TensorBoard](tracking.md#tensorboard)."""
     samples: str = "8"
-    """How many training samples to keep per step, or `all`."""
+    """How many training samples to keep per step, or `all`. Images and videos
+    [thin out](previews.md#how-much-is-kept) in a long run."""
     profile_steps: Annotated[list[int], Bounds(ge=1)] = field(default_factory=list)
     """Steps of which the first rank and worker write a profiler's trace, such as `[3, 50]`."""

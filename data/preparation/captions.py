@@ -49,6 +49,8 @@ class Captioning(Preparation):
             row.token_ids = self.tokenizer(row.prompt, verbose=False).input_ids
             part.add(identity(row), len(row.token_ids))
             self.write(where, row)
+            if len(part.prompts) == most_rows:
+                break
         part.require_rows()
         return part
 

@@ -29,7 +29,7 @@ def write_pipeline(run: Run, checkpoint: Path | None, folder: Path) -> None:
             files.copy(path, copy)
         elif path.parent.name != TRAINED:
             files.link_or_copy(path, copy)
-    _write_transformer(folder / TRAINED, _transformer_at(run, checkpoint))
+    _write_transformer(folder / TRAINED, transformer_at(run, checkpoint))
 
 
 def write_pipeline_adapter(run: Run, checkpoint: Path, folder: Path) -> None:
@@ -38,7 +38,7 @@ def write_pipeline_adapter(run: Run, checkpoint: Path, folder: Path) -> None:
     write_shard(folder / ADAPTER, {f"{TRAINED}.{name}": t.to(dtype) for name, t in adapter.items()})
 
 
-def _transformer_at(run: Run, checkpoint: Path | None) -> _Named:
+def transformer_at(run: Run, checkpoint: Path | None) -> _Named:
     """Each tensor in the dtype that it came in. An adapter's sum is rounded once."""
     paths = weight_files(run.model / TRAINED)
     opened = [safe_open(path, "pt") for path in paths]

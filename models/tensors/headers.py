@@ -34,6 +34,11 @@ def read_quantization(folder: Path) -> dict[str, Any]:
     return next(filter(None, (section.get("quantization_config") for section in sections)), {})
 
 
+def is_quantized(folder: Path) -> bool:
+    """A diffusers pipeline has no config.json, and a run takes none that is quantized."""
+    return (folder / "config.json").exists() and bool(read_quantization(folder))
+
+
 def _method(folder: Path) -> str | None:
     if not (settings := read_quantization(folder)):
         return None

@@ -71,6 +71,7 @@ class Attempt:
         self.metrics = folder / "metrics.jsonl"
         self.samples = folder / "samples.jsonl"
         self.evaluations = folder / "evaluations.jsonl"
+        self.evaluation_samples = folder / "evaluation-samples.jsonl"
         self.warnings = folder / "warnings.jsonl"
         self.start_path = folder / "start.json"
         self.checkpoint_pointer = folder / "LATEST_CHECKPOINT"

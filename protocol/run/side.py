@@ -102,15 +102,18 @@ class Order:
     prompts: int
     longest_prompt: int
     samples: int
-    temperature: float
     ks: list[int]
     threshold: float
     pass_by: list[str] | None = None
     """The rewards that decide a pass. With None, the sum is compared with the threshold."""
     longest_prompts: dict[str, int] = field(default_factory=dict)
     """As in `Facts`, for the data sets that are evaluated."""
+    temperature: float | None = None
     top_p: float = 1.0
     top_k: int | None = None
+    denoising_steps: int | None = None
+    guidance: float | None = None
+    """Of these five, it has those that its kind of policy samples with."""
     split: str = "eval"
     """Whose prepared rows are answered: those of `eval`, or those of `train`."""
     run_data: str = FIRST_DATA
@@ -122,7 +125,7 @@ class SideFolder:
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.number, self.job = folder, int(folder.name), JobFolder(folder)
-        self.code, self.data = folder / "code", folder / "data"
+        self.code, self.data, self.images = folder / "code", folder / "data", folder / "images"
 
     @cached_property
     def run(self) -> Run:

@@ -1,14 +1,11 @@
 """The producer for which a sample is an image or a video of the row's prompt."""
 
-import io
 import logging
 from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image
 
-from ...config.limits import PREVIEW_FRAMES
 from ...config.schema import Config
 from ...data.drawings import Drawing, Drawings
 from ...data.group import GroupScores, SampleScores
@@ -17,11 +14,12 @@ from ...models.diffusion import Canvas
 from ...models.diffusion.loaded import training_sampler
 from ...models.diffusion.media import Caption, to_learn
 from ...models.diffusion.sampler import FlowSampler
-from ...models.images import Picture
 from ...protocol.exchange.tickets import Block, Outcome
 from ...protocol.run.directory import Run
 from ...rewards.batch import Batch
 from ...rewards.pool import Scores
+from ...tracking.previews import evaluated_rows
+from ..previews import PreviewedGroup, preview
 from ..scoring import Answered, Prompted, ScoringProducer
 from .engine import DenoisingRequest, DiffusersEngine
 
@@ -52,7 +50,7 @@ class DiffusionProducer(ScoringProducer[Prompted, DenoisingRequest]):
             group: Drawings | GroupScores = (
                 _drawings(answered, scores, self._example(answered.problem))
                 if block.kind == "train"
-                else _only_scores(answered, scores)
+                else self._only_scores(answered, scores)
             )
             outcomes.append(group.to_outcome(answered.problem.ticket, scores.failures))
         return outcomes
@@ -63,6 +61,18 @@ class DiffusionProducer(ScoringProducer[Prompted, DenoisingRequest]):
             return None
         picture = to_learn(self._rows_for(problem.block).pictures(problem.row))
         return _as_array(self._engine.latent_of(picture))
+
+    def take_groups(self, block: Block) -> list[PreviewedGroup]:
+        scored = self._take_scored(block)
+        return [PreviewedGroup.of(a.problem.row_index, a.batch, scores) for a, scores in scored]
+
+    def _only_scores(self, answered: _Answered, scores: Scores) -> GroupScores:
+        problem, block = answered.problem, answered.problem.block
+        places = [place for place, total in enumerate(scores.totals) if total is not None]
+        scored = [SampleScores(**scores.of(place), truncated=False, tokens=0) for place in places]
+        kept = evaluated_rows(self._config, block.version, len(self._rows_for(block)))
+        shown = preview(answered.batch, 0) if 0 in places and problem.row_index in kept else None
+        return GroupScores(problem.row_index, problem.curves, scored, shown)
 
     def _problem(self, block: Block, ticket: int) -> Prompted:
         return self._prompted(block, ticket)
@@ -94,7 +104,7 @@ def _drawings(answered: _Answered, scores: Scores, example: np.ndarray | None) -
         Drawing(
             list(sample.trajectory.latents.numpy()),
             sample.trajectory.log_probs.numpy(),
-            _preview(answered.batch, place),
+            preview(answered.batch, place),
             sample.version,
             **scores.of(place),
         )
@@ -107,18 +117,6 @@ def _drawings(answered: _Answered, scores: Scores, example: np.ndarray | None) -
     )
 
 
-def _only_scores(answered: _Answered, scores: Scores) -> GroupScores:
-    places = (place for place, total in enumerate(scores.totals) if total is not None)
-    scored = [SampleScores(**scores.of(place), truncated=False, tokens=0) for place in places]
-    return GroupScores(answered.problem.row_index, answered.problem.curves, scored)
-
-
 def _as_array(tensor: torch.Tensor) -> np.ndarray:
     """NumPy has no bfloat16, and float32 holds it exactly."""
     return (tensor.float() if tensor.is_floating_point() else tensor).contiguous().numpy()
-
-
-def _preview(batch: Batch, place: int) -> Picture:
-    strip = np.hstack([np.asarray(frame) for frame in batch.frames(place, PREVIEW_FRAMES)])
-    Image.fromarray(strip).save(content := io.BytesIO(), "JPEG", quality=90)
-    return Picture(content.getvalue())

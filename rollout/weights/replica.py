@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from ...models.export import read_weights
+from ...models.trained_weights import trained_weights
 from ...protocol.run.directory import Run
 from ...protocol.weights import deltas, node_cache
 from ...protocol.weights.manifest import Skips, read_manifest, skips_none
@@ -48,7 +48,8 @@ class Replica:
     def load_checkpoint(self, run_dir: Path, folder: Path | None) -> None:
         """Loads a checkpoint's weights. None stands for the model that the run began with."""
         self.forget()
-        self._loader(read_weights(Run(run_dir), folder))
+        run = Run(run_dir)
+        self._loader(trained_weights(run.first_config()).read(run, folder))
 
     def forget(self) -> None:
         """Lets go of the model's tensors, so that their memory can be freed."""

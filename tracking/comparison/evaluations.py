@@ -89,6 +89,7 @@ def _settings(config: Config) -> object:
     views = [own.for_set(key) for key in config.data.sources if own in config.uses_of(key)]
     return (
         (own.rollout.temperature, own.rollout.top_p, own.rollout.most_kept),
+        (own.diffusion.eval_steps, own.diffusion.guidance, own.diffusion.negative_prompt),
         {(view.rollout.max_new_tokens, view.environment.max_tokens) for view in views},
         [(each.fn, each.weight, each.args, each.sources) for each in own.rewards],
     )

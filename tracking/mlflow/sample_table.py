@@ -1,4 +1,4 @@
-"""A table of samples from all along a run, of bounded size however many the run keeps."""
+"""Tables of samples from all along a run, of bounded size however many the run keeps."""
 
 import json
 from itertools import islice
@@ -8,10 +8,12 @@ from ...models.images import VIDEO_FORMAT
 from ...protocol.run.directory import Run
 from .. import history
 from ..log import Record
+from ..previews import spacing
+from ..report.gallery import Gallery
 from .names import legal_text
 
 IMAGE_FOLDER = "images"
-_STEPS, _PER_STEP, _IMAGES = 50, 8, 8
+_PER_STEP, _IMAGES = 8, 8
 _MOST_CELL_CHARACTERS = 1 << 18
 _COLUMNS = ("step", "row", "prompt", "completion", "reward")
 
@@ -28,9 +30,8 @@ class SampleTable:
         """Read the samples of the steps that are new to the table, and say whether it changed."""
         attempts = history.surviving_attempts(self._run)
         newest = max((row["step"] for row in history.newest(self._run, "loss", 1)), default=0)
-        stride = 1 << (max(0, newest - 1) // _STEPS).bit_length()
         before, self._kept = self._kept, {}
-        for step in [*range(1, newest, stride), newest] if attempts else ():
+        for step in [*range(1, newest, spacing(newest)), newest] if attempts else ():
             key = next(attempt.number for attempt, last in attempts if last >= step), step
             samples = islice(history.logged_samples(attempts, step, step), _PER_STEP)
             self._kept[key] = before.get(key) or list(samples)
@@ -52,14 +53,42 @@ class SampleTable:
             cells = [*map(_image_cell, _images(sample)), *[None] * width][:width]
             data.append([sample["step"], row.number, *texts, sample["reward"], *cells])
         columns = [*_COLUMNS, *(f"image {number + 1}" for number in range(width))]
+        place = columns.index("completion")
+        if width and not any(each[place] for each in data):
+            # The images are what the policy has made.
+            columns.remove("completion")
+            data = [each[:place] + each[place + 1 :] for each in data]
         return json.dumps({"columns": columns, "data": data})
 
     def _samples(self) -> list[Record]:
         return [sample for samples in self._kept.values() for sample in samples]
 
 
+class GalleryTable:
+    """The `Gallery`, in which a user follows each evaluation prompt through training."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, self._gallery = run, Gallery([], [])
+
+    def update(self) -> bool:
+        before, self._gallery = self._gallery, Gallery.read(self._run).thinned()
+        return self._gallery != before
+
+    def images(self) -> set[str]:
+        return set(self._gallery.images())
+
+    def to_json(self, secrets: list[str]) -> str:
+        data = [
+            [each["row"], legal_text(hide(each["prompt"], secrets), _MOST_CELL_CHARACTERS)]
+            + [sample and _image_cell(sample["images"][0]) for sample in each["samples"]]
+            for each in self._gallery.prompts
+        ]
+        columns = ["row", "prompt", *(f"step {step}" for step in self._gallery.steps)]
+        return json.dumps({"columns": columns, "data": data})
+
+
 def _images(sample: Record) -> list[str]:
-    """A cell cannot show a video."""
+    """A cell cannot show a prompt's video, which is an archive of frames."""
     return [name for name in sample.get("images", ()) if not name.endswith(VIDEO_FORMAT)]
 
 

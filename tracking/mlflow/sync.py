@@ -23,10 +23,10 @@ from ..feed import Attempts, parameters
 from .curves import Curves
 from .names import legal_name, legal_text
 from .remote import RemoteRun, connect
-from .sample_table import IMAGE_FOLDER, SampleTable
+from .sample_table import IMAGE_FOLDER, GalleryTable, SampleTable
 
 _ENDINGS = {"completed": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
-_TABLE, _TABLE_SECONDS = "samples.json", 60.0
+_SAMPLES, _GALLERY, _TABLE_SECONDS = "samples.json", "evaluations.json", 60.0
 _MOST_VALUE_CHARACTERS = 6000
 _ANSWER_SECONDS = 5.0
 
@@ -118,7 +118,11 @@ class Mirror:
         self.has_rewards = config.has_rewards and not config.algorithm.is_offline
         self._sent_state: tuple[int, str] | None = None
         self._sent_submissions, self._sent_images = set[int](), set[str]()
-        self._table, self._table_is_stale, self._table_due = SampleTable(self._run), True, 0.0
+        self._tables: dict[str, SampleTable | GalleryTable] = {
+            _SAMPLES: SampleTable(self._run),
+            _GALLERY: GalleryTable(self._run),
+        }
+        self._stale_tables, self._sent_tables, self._tables_due = {_SAMPLES}, set[str](), 0.0
         return Curves(self._remote, self.secrets)
 
     def _send_submission(self, state: str) -> None:
@@ -162,19 +166,24 @@ class Mirror:
             self._sent_submissions.add(submission.number)
 
     def _send_samples(self, state: str) -> None:
-        if state not in _ENDINGS and awake_time() < self._table_due:
+        if state not in _ENDINGS and awake_time() < self._tables_due:
             return
-        client, remote_id = self._client, self._remote.id
-        self._table_is_stale |= self._table.update()
-        if self._table_is_stale:
-            for name in self._table.images() - self._sent_images:
-                if (path := self._run.images / name).exists():  # or a crash has lost it
-                    client.log_artifact(remote_id, str(path), IMAGE_FOLDER)
-                    self._sent_images.add(name)
-            client.log_text(remote_id, self._table.to_json(self.secrets), _TABLE)
-            listed = json.dumps([{"path": _TABLE, "type": "table"}])
-            client.set_tag(remote_id, "mlflow.loggedArtifacts", listed)  # shown as a table
-            self._table_is_stale, self._table_due = False, awake_time() + _TABLE_SECONDS
+        self._stale_tables |= {name for name, table in self._tables.items() if table.update()}
+        for name in sorted(self._stale_tables):
+            self._send_table(name)
+            self._stale_tables.remove(name)
+            self._tables_due = awake_time() + _TABLE_SECONDS
+
+    def _send_table(self, name: str) -> None:
+        client, remote_id, table = self._client, self._remote.id, self._tables[name]
+        for image in table.images() - self._sent_images:
+            if (path := self._run.images / image).exists():  # or a crash has lost it
+                client.log_artifact(remote_id, str(path), IMAGE_FOLDER)
+                self._sent_images.add(image)
+        client.log_text(remote_id, table.to_json(self.secrets), name)
+        self._sent_tables.add(name)
+        listed = [{"path": each, "type": "table"} for each in sorted(self._sent_tables)]
+        client.set_tag(remote_id, "mlflow.loggedArtifacts", json.dumps(listed))  # shown as tables
 
 
 def chart_link(page: str, mirrors: list[Mirror]) -> str | None:

@@ -1,6 +1,6 @@
 // One group: its prompt, and under it the completions side by side.
 
-const MOST_MARKS = 200;
+const MOST_MARKS = 200, TINY_PIXELS = 100;
 const asText = (value) => (typeof value === "string" ? value : JSON.stringify(value));
 
 // `pattern` is what was searched for, or null. It has one capturing group, so `split` keeps the hits.
@@ -14,9 +14,15 @@ function picture(kind, name) {
   const place = element("span.faint", `[${kind}]`);
   block(`image-${name}`).then((encoded) => {
     if (encoded === null) place.textContent = `[${kind} ${name} is not in this report]`;
-    else place.replaceWith(Object.assign(element("img"), { src: `data:image/jpeg;base64,${encoded}`, alt: name }));
+    else place.replaceWith(imageOf(encoded, name));
   });
   return place;
+}
+
+function imageOf(encoded, name) {
+  const image = element("img"), format = atob(encoded.slice(0, 8)).startsWith("RIFF") ? "webp" : "jpeg";
+  image.onload = () => image.classList.toggle("tiny", image.naturalWidth < TINY_PIXELS);
+  return Object.assign(image, { src: `data:image/${format};base64,${encoded}`, alt: name });
 }
 
 function messageView(message, pattern) {
@@ -47,7 +53,7 @@ function opening(group) {
   return end < 0 ? first : first.slice(0, end);
 }
 
-function completionView(sample, mean, shared, pattern) {
+function completionView(sample, prompt, mean, shared, pattern) {
   const views = (messages) => messages.map((message) => messageView(message, pattern));
   const side = Math.abs(sample.reward - mean) < 1e-9 ? "b" : sample.reward > mean ? "b.above" : "b.below";
   const scores = Object.entries({ ...sample.rewards, ...sample.details });
@@ -62,7 +68,10 @@ function completionView(sample, mean, shared, pattern) {
   const others = (sample.side_conversations ?? []).map(
     (messages) => element("details", element("summary.faint", "Another conversation"), views(messages)),
   );
-  return element("div.completion", about, body, others);
+  // The images that no message shows are what the policy has made.
+  const messages = sample.images ? asText([prompt, sample.conversation, sample.side_conversations]) : "";
+  const made = (sample.images ?? []).filter((name) => !messages.includes(name)).map((name) => picture("image", name));
+  return element("div.completion", about, body, made, others);
 }
 
 // `matches` are the samples that passed the filters. They come first, and the others are dimmed.
@@ -71,7 +80,7 @@ function groupView({ group, matches }, pattern) {
   const messages = opening(group);
   const about = [`row ${group.row}`, group.data_set, `${group.samples.length} shown`, `mean reward ${number(mean)}`];
   const completions = [...new Set([...matches, ...group.samples])].map((sample) => {
-    const view = completionView(sample, mean, messages.length, pattern);
+    const view = completionView(sample, group.prompt, mean, messages.length, pattern);
     view.classList.toggle("unmatched", !matches.includes(sample));
     return view;
   });

@@ -12,7 +12,7 @@ async function main() {
   byId("written").textContent = `Written ${new Date(1000 * written).toLocaleString()}`;
   byId("smoothing").value = runs.some((run) => run.step > 200) ? 0.9 : 0.6;
   for (const id of ["smoothing", "metric", "all-metrics"]) byId(id).oninput = () => drawCurves(runs);
-  for (const show of [showRuns, showFindings, drawCurves, showTime, showRestarts]) show(runs);
+  for (const show of [showRuns, showFindings, drawCurves, showGallery, showTime, showRestarts]) show(runs);
   startBrowser(runs, mostBytes);
 }
 

@@ -12,21 +12,31 @@ from string import Template
 
 from ...config.schema import Config
 from ...config.secrets import hide, known_secrets
+from ...protocol.files import Damaged
 from ...protocol.run.directory import Run
 from .. import history
 from ..comparison.evaluations import evaluates_as_now
 from ..log import Record
 from .curves import Curve, curves_of, drawable
 from .findings import Finding, find_trouble
+from .gallery import Gallery
 from .groups import LoggedGroups, shares
 from .output import private_file
 from .packing import packed, to_json
-from .thumbnails import thumbnails
+from .thumbnails import fitting, thumbnails
 from .timeline import timeline
 
 MOST_SAMPLE_BYTES = 256 << 20
 """Of all runs' samples together, as JSON before compression."""
-_SCRIPTS = ("basics.js", "curves.js", "overview.js", "groups.js", "search.js", "main.js")
+_SCRIPTS = (
+    "basics.js",
+    "curves.js",
+    "overview.js",
+    "groups.js",
+    "gallery.js",
+    "search.js",
+    "main.js",
+)
 _MOST_WARNINGS = 10
 
 
@@ -60,17 +70,20 @@ def write_report(reported: Sequence[ReportedRun], path: Path) -> WrittenReport:
         summaries = [_summary(each, os.path.relpath(each.run.root, common)) for each in reported]
         logs = [LoggedGroups(r, s["step"], secrets) for r, s in zip(runs, summaries, strict=True)]
         room = shares([sum(log.sizes) for log in logs], MOST_SAMPLE_BYTES)
+        images = []
         for number, log in enumerate(logs):
             log.pack(f"samples-{number}", room[number], spool)
             summaries[number]["samples"] = _about_samples(log)
+            gallery = fitting(_gallery(run := runs[number]), run.images, len(runs))
+            summaries[number]["gallery"] = gallery._asdict()
+            images.append([run.images / n for n in (*gallery.images(), *reversed(log.images))])
         whole = {"runs": summaries, "written": time.time(), "most_bytes": MOST_SAMPLE_BYTES}
         file.write(_frame() + packed("summary", to_json(whole, secrets)))
         # The newest come first, so that the page can show them while the rest is still loading.
         for start, size in (chunk["place"] for log in logs for chunk in reversed(log.chunks)):
             spool.seek(start)
             file.write(spool.read(size))
-        pairs = zip(runs, logs, strict=True)
-        file.writelines(thumbnails([r.images / n for n in reversed(g.images)] for r, g in pairs))
+        file.writelines(thumbnails(images))
         size = file.tell()
     findings = {hide(each["name"], secrets): each["findings"] for each in summaries}
     logged, shown = sum(log.logged for log in logs), sum(log.shown for log in logs)
@@ -103,6 +116,14 @@ def _comparable_evaluations(run: Run) -> dict[str, Curve]:
     evaluations = [each for each in records if each.keys() & {"eval_reward", "eval_loss"}]
     curves = curves_of([each for each in evaluations if is_comparable(each.get("attempt", 0))])
     return {name: sorted(curves.get(name, [])) for name in ("eval_reward", "eval_loss")}
+
+
+def _gallery(run: Run) -> Gallery:
+    """The curves of a run that has lost its data are still worth a report."""
+    try:
+        return Gallery.read(run)
+    except (Damaged, FileNotFoundError):
+        return Gallery([], [])
 
 
 def _about_samples(log: LoggedGroups) -> Record:

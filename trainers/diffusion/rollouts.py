@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ...config.schema import Config
 from ...data.drawings import Drawings
+from ...models.images import Picture
 from ...protocol.exchange.tickets import Outcome
 from ...tracking.log import Record
 from ..kind import ShardedUpdate
@@ -57,7 +58,7 @@ class DiffusionRollouts(DiffusionKind):
             "masked_samples": len(groups) * self.config.rollout.group_size - len(ages),
             "dropped_prompts": len(outcomes) - len(groups),
         }
-        self.recorder.samples(self._logged_samples(step, examples))
+        self.recorder.previews(step, self._logged_samples(step, examples))
         self.recorder.step(step, row)
         self.recorder.health.check_step({"step": step, **row})
 
@@ -65,13 +66,10 @@ class DiffusionRollouts(DiffusionKind):
         scored = self._rewards.of_evaluation(step, list(items))
         return scored[0] if scored else None
 
-    def _logged_samples(self, step: int, examples: _Drawn) -> Iterator[Record]:
-        """This is lazy, so that images are kept only for the samples that the log takes."""
+    def _logged_samples(self, step: int, examples: _Drawn) -> Iterator[tuple[Record, Picture]]:
         for group, advantages in zip(examples.groups, examples.advantages, strict=True):
             for sample, advantage in zip(group.samples, advantages, strict=True):
-                self.recorder.image(sample.preview.name, sample.preview.content)
                 scores = {"reward": sample.reward, "rewards": sample.rewards}
                 scores |= {"details": sample.details} if sample.details else {}
                 marks = {"advantage": advantage, "flat": group.is_flat}
-                shown = {"completion": "", "images": [sample.preview.name]}
-                yield {"step": step, "row": group.row, **shown, **scores, **marks}
+                yield {"step": step, "row": group.row, **scores, **marks}, sample.preview

@@ -2,17 +2,19 @@
 
 import logging
 import time
-from collections.abc import Iterable
-from itertools import islice
+from collections.abc import Iterable, Sequence
+from itertools import islice, starmap
 
 from ...config.errors import Fatal
 from ...config.schema import Config
+from ...models.images import Picture
 from ...protocol import files
 from ...protocol.run.attempt import Attempt
 from ...protocol.run.directory import Run
 from ...tracking import history
 from ...tracking.gpu import GpuMeter, gpu_metrics
 from ...tracking.log import Record, append
+from ...tracking.previews import keeps_step
 from .health import Health
 
 log = logging.getLogger("slurmrl")
@@ -22,7 +24,7 @@ class Recorder:
     """Only the first rank has one. Its `health` judges the steps as they are logged."""
 
     def __init__(self, run: Run, attempt: Attempt, config: Config) -> None:
-        self._attempt, self._images = attempt, run.images
+        self._attempt, self._images, self._config = attempt, run.images, config
         kept = config.tracking.samples
         self._samples_per_step = None if kept == "all" else int(kept)
         self._warned: set[str] = set()
@@ -51,6 +53,15 @@ class Recorder:
         """Log as many of a step's samples as `tracking.samples` asks for."""
         append(self._attempt.samples, islice(samples, self._samples_per_step))
 
+    def previews(self, step: int, samples: Iterable[tuple[Record, Picture]]) -> None:
+        """Like `samples`, for those that are pixels. A long run keeps only some steps'."""
+        if keeps_step(self._config, step):
+            self.samples(starmap(self._with_preview, samples))
+
+    def evaluation_previews(self, samples: Sequence[tuple[Record, Picture]]) -> None:
+        if samples:
+            append(self._attempt.evaluation_samples, starmap(self._with_preview, samples))
+
     def image(self, name: str, content: bytes) -> None:
         """Keep an image that a logged sample refers to."""
         if not (self._images / name).exists():
@@ -73,6 +84,10 @@ class Recorder:
         for path in (self._attempt.metrics, self._attempt.samples):
             append(path, [])
             files.sync(path)
+
+    def _with_preview(self, record: Record, picture: Picture) -> Record:
+        self.image(picture.name, picture.content)
+        return record | {"completion": "", "images": [picture.name]}
 
     def _log_metrics(self, step: int, metrics: Record) -> Record:
         row = {"step": step, "attempt": self._attempt.number, "time": round(time.time(), 3)}

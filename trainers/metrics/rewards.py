@@ -39,6 +39,8 @@ class RewardMetrics:
         groups = [GroupScores.from_outcome(each) for each in outcomes if each.dropped is None]
         by_row = {group.row: fmean(sample.reward for sample in group.scored) for group in groups}
         self.recorder.prompt_rewards(step, by_row)
+        shown = [(_first_sample(step, each), each.preview) for each in groups if each.preview]
+        self.recorder.evaluation_previews(shown)
         metrics = self._mean_rewards("eval_reward", groups) | {"eval_dropped_prompts": len(dropped)}
         if groups:
             metrics["eval_reward"] = fmean(by_row.values())  # one that lost a sample counts in full
@@ -70,6 +72,12 @@ class RewardMetrics:
                 f"curves {reward}",
             )
         return field in known
+
+
+def _first_sample(step: int, group: GroupScores) -> Record:
+    reward, rewards, details, *_ = group.scored[0]
+    record = {"step": step, "row": group.row, "reward": reward, "rewards": rewards}
+    return record | {"details": details} if details else record
 
 
 def _pass_rates(prefix: str, groups: Sequence[Group | GroupScores], config: Config) -> Record:

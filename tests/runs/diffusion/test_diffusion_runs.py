@@ -1,6 +1,7 @@
 """Whole runs of a tiny diffusers pipeline, as a user starts them."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -102,12 +103,12 @@ def test_flow_grpo_trains_an_adapter_that_diffusers_loads(painter, model):
     assert np.abs(paint(load(painter.folder / "merged")) - after).max() < 1e-4
     assert np.abs(before - after).max() > 1e-3
 
-    for command in (
-        ("eval", "run"),
-        ("try", "config.yaml"),
-        ("score", "config.yaml", "eval.jsonl"),
-    ):
-        assert "serves only language models" in painter.call(*command, expect=2).stderr
+    (evaluated,) = json.loads(painter.call("eval", "run", "--json").stdout)["checkpoints"]
+    start, end = painter.lines("samples", "--json", "--split", "eval", "--row", "1")
+    after_the_run = json.loads(Path(evaluated["samples_file"]).read_text().splitlines()[1])
+    assert after_the_run["reward"] == pytest.approx(end["reward"], abs=3e-4)
+    assert end["reward"] != pytest.approx(start["reward"], abs=1e-3)
+    assert Image.open(*after_the_run["images"]).size == Image.open(*end["images"]).size == (8, 8)
 
 
 @pytest.mark.full
@@ -125,7 +126,8 @@ def test_a_video_model_is_scored_on_its_frames_in_bfloat16(painter):
     options = ["rewards=[{fn: 'rewards.py:motion'}]", "trainer.dtype=bfloat16", "algorithm.kl=0"]
     painter.call("config.yaml", *FLOW_GRPO, *video, *options)
     assert all(row["reward"] > 0 and row["grad_norm"] > 0 for row in painter.steps())
-    assert Image.open(*painter.lines("samples", "--json")[0]["images"]).size == (5 * 16, 16)
+    video = Image.open(*painter.lines("samples", "--json")[0]["images"])
+    assert (video.size, video.n_frames) == ((16, 16), 5)
 
 
 @pytest.mark.full

@@ -9,8 +9,9 @@ import subprocess
 import sys
 import tomllib
 
+import numpy as np
 import pytest
-from harness import ROOT, Project
+from harness import ROOT, Project, wait_for
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 from reports import SHOWN, add_attempt, blank_run, old_run, sample
@@ -21,6 +22,8 @@ from slurmrl.data.store import Row
 from slurmrl.models.images import Picture
 from slurmrl.protocol.run.attempt import Failure
 from slurmrl.protocol.run.submission import Ending
+from slurmrl.rewards.batch import Batch
+from slurmrl.rollout.previews import preview
 from slurmrl.tracking import history
 from slurmrl.tracking.log import append
 from slurmrl.tracking.report import groups, page, thumbnails
@@ -198,6 +201,27 @@ def test_conversations_and_images_are_shown(show, tmp_path, monkeypatch):
     expect(tab.locator(".completion").first).to_contain_text("0abc.png is not in this report")
     monkeypatch.setattr(thumbnails, "MOST_IMAGE_BYTES", 100)
     expect(show(run).locator(".prompt").first).to_contain_text(f"{name} is not in this report")
+
+
+def test_generated_videos_move_and_the_gallery_keeps_its_ends_within_the_limit(
+    show, tmp_path, monkeypatch
+):
+    run, kept = blank_run(tmp_path / "run", [Row(f"p{MARKUP}")]), []
+    run.images.mkdir()
+    for step in range(40):
+        pixels = np.random.default_rng(step).integers(0, 256, (1, 5, 16, 16, 3), np.uint8)
+        picture = preview(Batch(Row(""), pixels=pixels), 0)
+        (run.images / picture.name).write_bytes(picture.content)
+        kept.append(sample(step, "", step, images=[picture.name]))
+    append(add_attempt(run, [{}] * 39, kept[1:]).evaluation_samples, kept)
+    tab = show(run)
+    expect(tab.locator("#gallery img")).to_have_count(12)
+    assert texts(tab, "#gallery .text") == [f"p{MARKUP}"]
+    for image in (tab.locator("#gallery img").first, tab.locator(".completion img").first):
+        wait_for("another frame", lambda image=image: image.screenshot() != image.screenshot(), 30)
+    monkeypatch.setattr(thumbnails, "MOST_IMAGE_BYTES", 4.5 * len(picture.content))
+    assert texts(show(run), "#gallery th") == ["Prompt", "Step 0", "Step 19", "Step 39"]
+    expect(tab.locator("#gallery img")).to_have_count(3)
 
 
 def test_restarts_time_and_findings_of_a_run_that_was_rolled_back_and_failed(show, tmp_path):

@@ -21,7 +21,7 @@ def old_run(folder, archive="format-1"):
 
 
 def blank_run(folder, rows=None):
-    """A real run's directory, with these training rows and no attempt."""
+    """A real run's directory, with these rows in both splits and no attempt."""
     run, rows = old_run(folder), rows or [Row("a prompt", data_set="train")]
     for name in ("attempts", "checkpoints", "weights"):
         shutil.rmtree(run.root / name)
@@ -29,7 +29,8 @@ def blank_run(folder, rows=None):
     with writer.file:
         for row in rows:
             writer.add(row)
-    writer.write_split("train", range(len(rows)))
+    for split in ("train", "eval"):
+        writer.write_split(split, range(len(rows)))
     return run
 
 

@@ -1,0 +1,63 @@
+"""`try` for a diffusion model, whose samples are saved in a folder to be looked at."""
+
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, cast
+
+from ...config.errors import BadInput
+from ...config.schema import Config, Lora
+from ...data.store import Row
+from ...protocol.run.directory import Run
+from ...rewards.pool import RewardPool
+from ...rollout.diffusion.engine import DiffusersEngine
+from ...rollout.diffusion.producer import DiffusionProducer
+from ...rollout.foreground.producer import Foreground
+from ..login_node import checks
+from .diffusion import DiffusionLogin
+from .trying import TrialRequest, Tried, device_for
+
+_USUAL_OUTPUT = Path("try-samples")
+
+
+class _ForegroundDiffusion(DiffusionProducer):
+    def __init__(
+        self, config: Config, run: Run, rows: Path, engine: DiffusersEngine, rewards: RewardPool
+    ) -> None:
+        self._loaded_rewards = rewards
+        super().__init__(config, run, rows, engine, "eval")
+
+    def _start_rewards(self, config: Config) -> RewardPool:
+        return self._loaded_rewards
+
+
+class DiffusionTrial:
+    def __init__(self, config: Config, request: TrialRequest, rows: Path) -> None:
+        if request.url:
+            raise BadInput("--url is for a language model. A diffusion model runs in this process.")
+        self._watcher, self._output = request.watcher, request.output or _USUAL_OUTPUT
+        # A new adapter changes nothing, and compiling would take longer than these few samples.
+        config = config.with_values({"lora": Lora(), "trainer.compile": False})
+        checks.check_function_files(config := (kind := DiffusionLogin()).check_model(config))
+        self._prepared = kind.prepare(config, rows, None, 0, None, most_rows=request.prompts)
+
+    def start(self, foreground: Foreground) -> None:
+        rows, config, model, facts, *_ = self._prepared
+        rewards = foreground.start_rewards(config)  # first, so that a slip in them shows at once
+        device, dtype = device_for(config, facts.parameters + facts.unloaded_parameters)
+        try:
+            self._output.mkdir(0o700, parents=True, exist_ok=True)  # the data may be private
+        except OSError as error:
+            raise BadInput(f"--output: cannot create {self._output}: {error.strerror}") from None
+        engine = DiffusersEngine(model, config, dtype, device)
+        run = cast(Run, SimpleNamespace(model=model, facts=facts))  # all that is read
+        self._foreground = foreground
+        self._producer = _ForegroundDiffusion(config, run, rows, engine, rewards)
+
+    def play(self, index: int, row: Row) -> Tried:
+        self._watcher.reads(None, str(row.prompt), False)
+        group, samples = self._foreground.group_of(self._producer, index), list[dict[str, Any]]()
+        for place, (record, picture) in enumerate(zip(group.records, group.previews, strict=True)):
+            path = self._output / f"row-{row.number}-{place + 1}{Path(picture.name).suffix}"
+            path.write_bytes(picture.content)
+            samples.append(record | {"images": [str(path)]})
+        return Tried(samples, group.failures)
