@@ -5,7 +5,7 @@ from typing import NamedTuple, get_args
 
 from .references import split_step
 from .schema import PIPELINE_INDEX, Config, Diffusion
-from .schema.diffusion import FLOW_METHODS
+from .schema.diffusion import FLOW_METHODS, PIPELINE_ADAPTER
 from .schema.method import MethodName
 
 
@@ -22,7 +22,7 @@ def _under(section: str, names: str) -> tuple[str, ...]:
 
 
 _OF_TEXT = (
-    "model.images", "environment", "critic", "distill", "mtp", "lora.expert_rank", "lora.path",
+    "model.images", "environment", "critic", "distill", "mtp", "lora.expert_rank",
     *_under("data", "system_prompt chat_template chat_template_args max_prompt_tokens overlong"),
     *_under("data", "image_args"),
     *_under("algorithm", "baseline advantage loss clip_low clip_high dual_clip sapo_temperatures"),
@@ -48,12 +48,12 @@ KINDS = {
 
 
 def kind_of(config: Config) -> str:
-    """The kind of `model.path`, which may be a run. Where no folder tells, the other keys do,
-    so that the error is about the folder."""
+    """The kind of `model.path`, which may be a run. Where no folder tells, as for a name on the
+    hub, the other keys do."""
     folder, _ = split_step(config.model.path)
     if os.path.isabs(folder) and os.path.isdir(folder):
-        indexes = (os.path.join(folder, part, PIPELINE_INDEX) for part in ("", "model"))
-        is_diffusion = any(map(os.path.isfile, indexes))
+        marks = PIPELINE_INDEX, f"model/{PIPELINE_INDEX}", PIPELINE_ADAPTER
+        is_diffusion = any(os.path.isfile(os.path.join(folder, each)) for each in marks)
     else:
         is_diffusion = config.diffusion != Diffusion() or config.algorithm.name in _ONLY_OF_FLOWS
     return "diffusion" if is_diffusion else "text"

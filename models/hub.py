@@ -6,7 +6,7 @@ transformers is not imported here, since the caller may not have hidden torch ye
 """
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from fnmatch import fnmatch
@@ -14,6 +14,7 @@ from functools import partial
 from pathlib import Path
 
 from ..config.errors import BadInput
+from ..config.schema import PIPELINE_INDEX
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.codes"]
 TEMPLATES = "additional_chat_templates"
@@ -32,6 +33,7 @@ _VOCABULARIES = {
 }  # fmt: skip
 TOKENIZER_FILES = _SETTINGS | _VOCABULARIES
 """With the template, and the settings of generation and of a processor."""
+_LIBRARIES = (["diffusers"], ["transformers"])
 _DOWNLOADS_AT_ONCE = 8
 
 
@@ -68,6 +70,37 @@ def fetch_model(name: str, key: str, weights: bool) -> Path:
     raise BadInput(f"{key}: the cache of {name!r} lacks {missing}, and {_cause(failure)}")
 
 
+def fetch_pipeline(name: str, check: Callable[[Path], object]) -> Path:
+    """Returns the folder in the cache of the diffusers pipeline that `model.path` names.
+
+    Only the parts in its index are fetched, each in its plain variant. A repository may hold them
+    twice more: in half precision, and in single files. `check` may refuse the folder once it has
+    all but the weights.
+    """
+    from huggingface_hub import try_to_load_from_cache
+    from huggingface_hub.errors import HFValidationError
+
+    try:
+        try_to_load_from_cache(name, PIPELINE_INDEX)
+    except HFValidationError:
+        raise BadInput(f"model.path: {name!r} is neither a folder nor a name on the hub") from None
+    failure = None
+    try:
+        _download_pipeline(name, check)
+    except BadInput:
+        raise
+    except Exception as error:  # The cache may be enough all the same.
+        failure = error
+    cause = _cause(failure, PIPELINE_INDEX) if failure else "so does the hub"
+    if not isinstance(index := try_to_load_from_cache(name, PIPELINE_INDEX), str):
+        raise BadInput(f"model.path: {name!r} is not a folder, nor in the cache, and {cause}")
+    for part in _listed_parts(folder := Path(index).parent):
+        if missing := _missing_of_part(folder / part):
+            raise BadInput(f"model.path: the cache of {name!r} lacks {missing}, and {cause}")
+    check(folder)
+    return folder
+
+
 def is_adapter_on_hub(name: str, settings: str) -> bool:
     """Whether a repository has the file of an adapter's `settings`. The cache is asked first."""
     from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
@@ -81,8 +114,10 @@ def is_adapter_on_hub(name: str, settings: str) -> bool:
     return False
 
 
-def fetch_adapter(name: str, key: str, settings: str, weights: str) -> Path:
-    """Returns the folder in the cache that has an adapter's two files, and any tokenizer."""
+def fetch_adapter(
+    name: str, key: str, settings: str, weights: str, others: Iterable[str] = TOKENIZER_FILES
+) -> Path:
+    """Returns the folder in the cache that has an adapter's two files, and any of the `others`."""
     from huggingface_hub import try_to_load_from_cache
     from huggingface_hub.errors import HFValidationError
 
@@ -90,7 +125,7 @@ def fetch_adapter(name: str, key: str, settings: str, weights: str) -> Path:
     try:
         try_to_load_from_cache(name, settings)
         folder = _download_first(name, settings)
-        _download_all(name, folder, TOKENIZER_FILES)
+        _download_all(name, folder, others)
         _download_all(name, folder, [weights])  # last, so that a download that broke off shows
     except HFValidationError:
         raise BadInput(f"{key}: {name!r} is neither a folder nor a name on the hub") from None
@@ -144,6 +179,53 @@ def _download(name: str, weights: bool) -> None:
         if not weight_names(folder):
             download([_INDEX])
         download(weight_names(folder))
+
+
+def _download_pipeline(name: str, check: Callable[[Path], object]) -> None:
+    folder = _download_first(name, PIPELINE_INDEX)
+    parts = _listed_parts(folder)
+
+    def download(files_of: Callable[[str], Iterable[str]]) -> None:
+        _download_all(name, folder, [f"{part}/{file}" for part in parts for file in files_of(part)])
+
+    def is_network(part: str) -> bool:
+        return (folder / part / "config.json").exists()
+
+    def lacks_weights(part: str) -> bool:
+        return is_network(part) and not weight_names(folder / part)
+
+    download(lambda part: ["config.json", "scheduler_config.json"])
+    download(lambda part: () if is_network(part) else _SETTINGS)
+    download(lambda part: _VOCABULARIES if part.startswith("tokenizer") else ())
+    check(folder)
+    whole = _WEIGHTS, DIFFUSERS_WEIGHTS
+    download(lambda part: whole if lacks_weights(part) else ())
+    download(lambda part: [f"{file}.index.json" for file in whole] if lacks_weights(part) else ())
+    download(lambda part: weight_names(folder / part))
+
+
+def _listed_parts(folder: Path) -> list[str]:
+    """Those of a pipeline's index that come from a library of Hugging Face."""
+    try:
+        listed = json.loads((folder / PIPELINE_INDEX).read_bytes()).items()
+    except (ValueError, AttributeError, RecursionError) as error:
+        raise BadInput(f"model.path: {folder / PIPELINE_INDEX} cannot be read: {error}") from None
+    return [
+        part
+        for part, entry in listed
+        if part.isidentifier() and isinstance(entry, list) and entry[:1] in _LIBRARIES
+    ]
+
+
+def _missing_of_part(part: Path) -> str | None:
+    if part.name.startswith("tokenizer"):
+        has_words = any((part / file).exists() for file in _VOCABULARIES)
+        return None if has_words else f"the vocabulary of {part.name}"
+    if not (part / "config.json").exists():
+        return None if part.is_dir() and any(part.iterdir()) else part.name
+    if not (shards := weight_names(part)):
+        return f"the weights of {part.name} in safetensors"
+    return next((f"{part.name}/{each}" for each in shards if not (part / each).exists()), None)
 
 
 def _download_first(name: str, file: str) -> Path:
@@ -208,7 +290,8 @@ def _cause(error: BaseException, first: str = "config.json") -> str:
     if isinstance(error, errors.GatedRepoError):
         return f"the model is gated. Accept its terms on the hub, then {log_in}."
     if isinstance(error, errors.RemoteEntryNotFoundError):
-        return f"{hub} has no {first} for it."
+        advice = " If it is a diffusers pipeline, set model.kind=diffusion."
+        return f"{hub} has no {first} for it.{advice if first == 'config.json' else ''}"
     if isinstance(error, errors.RepositoryNotFoundError) or _status(error) in (401, 403, 404):
         return f"{hub} has no such model. If it is private, {log_in}."
     text = " ".join(str(error).split())[:300]

@@ -311,8 +311,12 @@ class PipelineAdapter(LoraAdapter):
 
     def prepare(self, model: Any) -> Any:
         from .diffusion.loaded import add_linear_adapter
+        from .lora.layers import keep_as_reference
 
-        return add_linear_adapter(model, self._lora)
+        add_linear_adapter(model, self._lora)
+        if self._keeps_initial:
+            keep_as_reference(model)
+        return model
 
     def read(self, run: Run, checkpoint: Path | None) -> Iterator[tuple[str, Any]]:
         from .diffusion.export import transformer_at

@@ -74,8 +74,8 @@ def first_model(run: Run) -> Fields:
     listing = {path: f for path, f in model_of(run).listing.items() if path.parent != run.adapter}
     named = ((str(p.relative_to(run.model)), f) for p, f in listing.items() if is_weights(p))
     weights = {name: facts.hash or facts.tensors for name, facts in named}
-    config = listing.get(run.model / "config.json", FileFacts())
-    name, revision = next(iter(hub_revisions([config]).items()), (None, None))
+    configs = [listing[path] for path in listing if path.name == "config.json"]
+    name, revision = next(iter(hub_revisions(configs).items()), (None, None))
     digest = _digest(weights) if weights and all(weights.values()) else None
     return {"name": name, "revision": revision, "weights_hash": digest}
 

@@ -3,22 +3,26 @@
 import os
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ...cluster.stages import check_can_wait
 from ...config.errors import BadInput
 from ...config.schema import Algorithm, Config, Diffusion
 from ...data.preparation.captions import Captioning, captioned_sets
 from ...data.preparation.earlier import EarlierData
 from ...data.preparation.storing import check_first_of
 from ...data.store import Rows
-from ...models.diffusion import Canvas, DiffusionFamily, read_pipeline
-from ...models.diffusion.stored import adapted_modules, describe_pipeline, linear_modules
-from ...models.files import weight_files
+from ...models.diffusion import Canvas, DiffusionFamily, is_pipeline, read_pipeline
+from ...models.diffusion.stored import ADAPTER, adapted_modules, describe_pipeline, linear_modules
+from ...models.files import locate_model, weight_files
+from ...models.hub import fetch_pipeline
 from ...protocol.run.directory import Facts, Run
 from ...protocol.run.stages import ParentWeights
 from ...rewards.batch import Batch
 from ...rewards.row_check import RewardCheck
+from ..login_node.initial_adapter import settle_pipeline_adapter
 from .base import Prepared
 
 if TYPE_CHECKING:  # they are slow to import, and most commands need neither
@@ -35,21 +39,19 @@ class DiffusionLogin:
     def check_model(self, config: Config) -> Config:
         path = config.model.path
         if parent := ParentWeights.named_by(path):
-            raise BadInput(
-                f"model.path: {path} is a diffusion run. Give a folder with its whole pipeline: "
-                f"{parent.run.export}, or one from `dispatch_job export --merge`."
-            )
-        if not (os.path.isabs(path) and os.path.isdir(path)):
-            raise BadInput(
-                f"model.path: there is no folder {path}. A diffusion model is not fetched from "
-                "the hub: download it with `hf download NAME --local-dir FOLDER`."
-            )
-        try:
-            family = read_pipeline(Path(path))
-        except BadInput as error:
-            raise BadInput(f"model.path: {error}") from None
-        _check_settings(config, family)
-        weight_files(Path(path))
+            if not parent.are_saved():
+                check_can_wait(config, parent)
+            _check_pipeline(config, parent.run.model)
+        elif os.path.isabs(path):
+            if not os.path.isdir(path):
+                raise BadInput(f"model.path: there is no folder {path}")
+            if not is_pipeline(Path(path)) and (Path(path) / ADAPTER).exists():
+                raise BadInput(
+                    f"model.path: {path} is an adapter, which names no model. Give "
+                    f"model.path=THE_MODEL lora.path={path}, or the run that made it."
+                )
+            _check_pipeline(config, Path(path))
+            weight_files(Path(path))
         return config
 
     def check_first_rows(self, config: Config) -> None:
@@ -64,8 +66,10 @@ class DiffusionLogin:
         earlier: EarlierData | None,
         most_rows: int | None = None,
     ) -> Prepared:
-        model = run.model if run else Path(config.model.path)
+        model, adapter = run.model if run else _locate(config), None
         family, weights = read_pipeline(model), describe_pipeline(model)
+        if config.lora.path and not run:
+            config, adapter = settle_pipeline_adapter(config, model)
         config = _with_targets(config, family) if config.lora.is_on else config
         storing = Captioning(config, rows, RewardCheck(config), None, family, _tokenizer(model))
         of_run = run.data if run and not earlier else None
@@ -82,7 +86,7 @@ class DiffusionLogin:
             model_bytes=weights.file_bytes,
         )
         first = Rows(rows, "train" if config.data.train else "eval")[0]
-        return Prepared(rows, config, model, facts, str(first.prompt))
+        return Prepared(rows, config, model, facts, str(first.prompt), adapter)
 
     def sampling_report(self, config: Config, facts: Facts) -> dict[str, Any]:
         own = None if config.algorithm.is_offline else vars(config.diffusion)
@@ -109,7 +113,18 @@ class DiffusionLogin:
         return config, saved_pixels(config, file)
 
 
-def _check_settings(config: Config, family: DiffusionFamily) -> None:
+def _locate(config: Config) -> Path:
+    if os.path.isabs(config.model.path):
+        return locate_model(config.model.path)
+    return fetch_pipeline(config.model.path, partial(_check_pipeline, config))
+
+
+def _check_pipeline(config: Config, folder: Path) -> None:
+    """Refuse a pipeline that cannot train as the config asks. Its weights need not be there."""
+    try:
+        family = read_pipeline(folder)
+    except BadInput as error:
+        raise BadInput(f"model.path: {error}") from None
     try:
         family.latent_shape(Canvas.of(config.diffusion))
     except BadInput as error:

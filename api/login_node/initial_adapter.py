@@ -6,6 +6,9 @@ from pathlib import Path
 from ...config.errors import BadInput
 from ...config.presets import default_rate
 from ...config.schema import Config
+from ...models.diffusion import read_pipeline
+from ...models.diffusion.initial import PipelineLora
+from ...models.diffusion.stored import ADAPTER, ADAPTERS
 from ...models.files import check_model_path, locate_model
 from ...models.hub import TOKENIZER_FILES, fetch_adapter, is_adapter_on_hub
 from ...models.lora.initial import SETTINGS, WEIGHTS, InitialAdapter
@@ -66,13 +69,30 @@ def settle_adapter(config: Config, model: Path) -> tuple[Config, Path | None]:
         return config, None
     adapter = _open(config.lora.path)
     found = adapter.settings(matrices, config.algorithm.name == "reward_model")
+    names = "rank", "alpha", "targets", "expert_rank"
+    return _with_settings(config, {name: getattr(found, name) for name in names}), adapter.folder
+
+
+def settle_pipeline_adapter(config: Config, model: Path) -> tuple[Config, Path]:
+    """The same for a diffusers pipeline whose config has a `lora.path`."""
+    if not os.path.isabs(path := config.lora.path or ""):
+        names = (SETTINGS, WEIGHTS) if is_adapter_on_hub(path, SETTINGS) else (ADAPTER, ADAPTER)
+        folder = fetch_adapter(path, "lora.path", *names, others=ADAPTERS.values())
+    elif not (folder := Path(path)).is_dir():
+        raise BadInput(f"lora.path: there is no folder {path}")
+    adapter = PipelineLora(folder, has_two=len(read_pipeline(model).transformers) > 1)
+    return _with_settings(config, adapter.settings(model)), folder
+
+
+def _with_settings(config: Config, settings: dict[str, object]) -> Config:
+    """Give the `lora` section an adapter's own settings, which the user may only repeat."""
     derived = {}
-    for name in ("rank", "alpha", "targets", "expert_rank"):
+    for name, own in settings.items():
         if (given := getattr(config.lora, name)) in (None, []):
-            derived[f"lora.{name}"] = getattr(found, name)
-        elif _in_order(given) != (own := getattr(found, name)):
+            derived[f"lora.{name}"] = own
+        elif _in_order(given) != own:
             raise BadInput(f"lora.{name}={given}, but the adapter has {own}. Leave the key out.")
-    return config.with_derived(derived), adapter.folder
+    return config.with_derived(derived)
 
 
 def with_adapters_tokenizer(model: Path, adapter: Path, folder: Path) -> Path:
@@ -90,7 +110,8 @@ def with_adapters_tokenizer(model: Path, adapter: Path, folder: Path) -> Path:
 
 
 def adapter_files(adapter: Path) -> list[Path]:
-    return [adapter / SETTINGS, adapter / WEIGHTS, *_tokenizer_files(adapter)]
+    own = (adapter / name for name in (SETTINGS, WEIGHTS, *ADAPTERS.values()))
+    return [*filter(Path.exists, own), *_tokenizer_files(adapter)]
 
 
 def freeze_adapter(adapter: Path, run: Run) -> Listing:

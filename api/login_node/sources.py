@@ -18,6 +18,7 @@ from ...config.schema import Config
 from ...data.readers.files import find_files
 from ...data.store import image_files
 from ...models.checks import describe_as_scorer
+from ...models.diffusion import is_pipeline
 from ...models.files import freeze_model, locate_model, small_files, weight_files
 from ...protocol import files
 from ...protocol.provenance import STAGES
@@ -135,6 +136,9 @@ def preview_export(parent: ParentWeights) -> Iterator[Path]:
     while awaited := ParentWeights.awaited_by(first):  # the parent may be a stage that waits too
         first = awaited.run
     model_of(first).require()
+    if is_pipeline(first.model):  # training changes none of its settings
+        yield first.model
+        return
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         for path in (*model_settings(parent.run), first.model / "config.json"):
@@ -150,7 +154,8 @@ def _freeze_preview(preview: Path, model: Path) -> None:
 
     for path in small_files(preview):
         if not is_weights(path) and path.name != STAGES:  # both come with the first job
-            files.copy(path, model / path.name)
+            files.create_folder((copy := model / path.relative_to(preview)).parent)
+            files.copy(path, copy)
     drop_quantization(model)
 
 

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from ...config.errors import BadInput, Fatal
-from ...models.files import freeze_weights
+from ...models.files import freeze_weights, parts_of
 from ...protocol import files
 from ...protocol.clock import awake_time
 from ...protocol.provenance import STAGES
@@ -74,28 +74,35 @@ def take_weights(stage: Run) -> None:
     """The model's manifest comes last, so a process that is killed leaves the stage as it was."""
     weights, model = ParentWeights.awaited_by(stage), model_of(stage)
     assert weights is not None
-    for name in files.list_names(stage.model):
-        if is_weights(stage.model / name):
-            files.delete(stage.model / name)
+    for path in _weights_in(stage.model):
+        files.delete(stage.model / path)
     weights.record_in(stage)
     linked = Listing()
     if export := weights.export():
-        for path in (*export.glob("*.safetensors.index.json"), *export.glob(STAGES)):
-            files.copy(path, stage.model / path.name)
+        indexes = (export / path for path in _weights_in(export) if path.suffix == ".json")
+        for path in (*indexes, *export.glob(STAGES)):
+            files.copy(path, stage.model / path.relative_to(export))
         linked = freeze_weights(export, stage.model)
     else:
         _convert(weights, stage)
     known = model.listing | linked
     added = survey(stage.model, known)
-    files.sync_folder(stage.model)
+    for folder in (*parts_of(stage.model), stage.model):
+        files.sync_folder(folder)
     model.record(known | added)
     remove_sealed(stage.held)
+
+
+def _weights_in(model: Path) -> list[Path]:
+    """Relative to the model's folder. A pipeline has them in those of its parts."""
+    paths = (part / name for part in (model, *parts_of(model)) for name in files.list_names(part))
+    return [path.relative_to(model) for path in paths if is_weights(path)]
 
 
 def _convert(weights: ParentWeights, stage: Run) -> None:
     """The stage keeps its own config and tokenizer, since its rows were prepared with them."""
     from ...models.card import write_stages
-    from ...models.export import write_whole_model
+    from ...models.trained_weights import trained_weights
 
     if (checkpoint := weights.checkpoint()) is None:
         raise Fatal(f"{weights.run.root} has just pruned step {weights.known_step()}")
@@ -103,11 +110,11 @@ def _convert(weights: ParentWeights, stage: Run) -> None:
         files.remove(left_by_a_kill)
     files.create_folder(staging := files.hidden_name(stage.model))
     try:
-        write_whole_model(weights.run, checkpoint, staging)
+        trained = trained_weights(weights.run.first_config())
+        trained.export(weights.run, checkpoint, staging, merge=True, quantized=False)
         write_stages(weights.run, checkpoint, stage.model)
-        for name in files.list_all(staging):
-            if is_weights(staging / name):
-                files.rename(staging / name, stage.model / name)
+        for path in _weights_in(staging):
+            files.rename(staging / path, stage.model / path)
     finally:
         files.remove(staging)
 

@@ -18,9 +18,10 @@ class Model:
     """A folder in Hugging Face format, or a name on the hub. The weights must be safetensors.
     It may be [a LoRA adapter](lora.md#beginning-from-an-adapter), or
     [another run](stages.md#stages) as `RUN` or `RUN@STEP`, even one that is unfinished.
-    Or it is a folder with [a diffusers pipeline](diffusion.md)."""
+    Or it is [a diffusers pipeline](diffusion.md#where-a-run-begins)."""
     kind: Literal["text", "diffusion"] = "text"
-    """Written into a run's config: the kind of policy, which follows from `model.path`."""
+    """The kind of policy, which follows from `model.path`, or for a name on the hub from the other
+    keys. Give it only where those do not tell."""
     images: bool | None = None
     """Whether the run may show images. If not, [no GPU holds the vision
     tower](training.md#towers-and-other-parts-that-do-not-train). Default: if the data has images,

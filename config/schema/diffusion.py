@@ -7,6 +7,8 @@ from .keys import EVAL, FIXED, RESUME, SCALE, Bounds
 
 PIPELINE_INDEX = "model_index.json"
 """The file by which a folder is known to hold a diffusers pipeline."""
+PIPELINE_ADAPTER = "pytorch_lora_weights.safetensors"
+"""The file from which diffusers loads an adapter."""
 _SIDE, _COUNT = Bounds(ge=1, le=16384), Bounds(ge=1, le=4096)
 _STEPS = Bounds(ge=2, le=1000)
 

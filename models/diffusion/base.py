@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from ...config.errors import BadInput
 from ...config.schema import Diffusion
-from .folder import PipelineFolder
+from .folder import PipelineFolder, StoredTensor
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -51,6 +51,10 @@ JOINT_ATTENTION = tuple(
 
 class DiffusionFamily(ABC):
     encoder_parts: tuple[str, ...] = ("tokenizer", "text_encoder")
+    transformers: tuple[str, ...] = ("transformer",)
+    """The parts that train. Together they are the policy."""
+    left_out: ClassVar[tuple[str, ...]] = ()
+    """Parts of the names of those tensors in their files that the policy does without."""
     lora_targets: ClassVar[tuple[str, ...]] = ATTENTION
     """The ends of the names of the linear modules that get an adapter by default."""
     text_tokens: ClassVar[int] = 512
@@ -64,7 +68,7 @@ class DiffusionFamily(ABC):
     """What a user must know, if the model's licence asks for a filter that a run does not apply."""
 
     def __init__(self, folder: PipelineFolder) -> None:
-        folder.require("transformer", "vae", "scheduler", *self.encoder_parts)
+        folder.require(*self.transformers, "vae", "scheduler", *self.encoder_parts)
         self.folder = folder
         self.config = folder.config("transformer")
         self.vae_config = folder.config("vae")
@@ -101,6 +105,20 @@ class DiffusionFamily(ABC):
         frames = shape[1] if len(shape) == 4 else 1
         return frames * height * width // self.patch**2
 
+    @property
+    def policy_parts(self) -> dict[str, str]:
+        """Each transformer's folder, by what the policy puts before the names of its tensors."""
+        return {f"{part}." if self.transformers[1:] else "": part for part in self.transformers}
+
+    def policy_tensors(self) -> dict[str, StoredTensor]:
+        """By the policy's names for them."""
+        return {
+            prefix + tensor.name: tensor
+            for prefix, part in self.policy_parts.items()
+            for tensor in self.folder.tensors(part)
+            if not any(each in tensor.name for each in self.left_out)
+        }
+
     def _grid(self, canvas: Canvas) -> tuple[int, int]:
         unit = self.compression * self.patch
         if any(side <= 0 or side % unit for side in (canvas.height, canvas.width)):
@@ -112,8 +130,9 @@ class DiffusionFamily(ABC):
 
     # The three networks, which are loaded apart because no process needs all of them for long.
 
-    def load_transformer(self, dtype: Any, device: Any = "cpu") -> Any:
-        return self.folder.load_network("transformer", dtype, device)
+    def build_policy(self) -> Any:
+        """Without its weights, which `load_policy` reads."""
+        return self.folder.build("transformer")
 
     def load_encoders(self, dtype: Any, device: Any = "cpu") -> Encoders:
         return {

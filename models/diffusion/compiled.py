@@ -10,11 +10,13 @@ from typing import Any
 import torch
 
 from ...runtime.device import compile_layer
+from .policy import ByNoise
 
 
-def blocks_of(transformer: Any) -> list[Any]:
-    lists = (child for child in transformer.children() if isinstance(child, torch.nn.ModuleList))
-    return [block for each in lists for block in each]
+def blocks_of(policy: Any) -> list[Any]:
+    transformers = policy.values() if isinstance(policy, ByNoise) else [policy]
+    children = (child for each in transformers for child in each.children())
+    return [block for each in children if isinstance(each, torch.nn.ModuleList) for block in each]
 
 
 def compiled_forward(block: Any) -> Callable[..., Any]:

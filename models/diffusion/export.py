@@ -1,10 +1,10 @@
 """Turning a checkpoint into what diffusers loads: a whole pipeline, or an adapter for one."""
 
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
 
 from ...protocol import files
 from ...protocol.run.directory import Run
@@ -12,55 +12,70 @@ from ...protocol.run.parts import is_weights, model_of
 from ...protocol.weights.manifest import read_manifest
 from ...protocol.weights.tensors import Tensors, read_file, write_shard
 from ..export import MASTER_WEIGHT, in_shards
-from ..files import weight_files
 from ..hub import DIFFUSERS_WEIGHTS
 from ..trained_weights import EMA
-from .stored import ADAPTER, TRAINED
+from . import read_pipeline
+from .initial import PipelineLora
+from .stored import ADAPTED, ADAPTERS
 
 _Named = Iterator[tuple[str, torch.Tensor]]
 
 
 def write_pipeline(run: Run, checkpoint: Path | None, folder: Path) -> None:
-    """Writes the transformer, with any adapter merged. The other networks' weights are linked."""
+    """Writes each transformer, with any adapter merged. The other networks' weights are linked."""
     (model := model_of(run)).require()
-    for path in model.listing:
+    family = read_pipeline(run.model)
+    for path in (path for path in model.listing if path.parent != run.adapter):
         files.create_folder((copy := folder / path.relative_to(run.model)).parent)
         if not is_weights(path):
             files.copy(path, copy)
-        elif path.parent.name != TRAINED:
+        elif path.parent.name not in family.transformers:
             files.link_or_copy(path, copy)
-    _write_transformer(folder / TRAINED, transformer_at(run, checkpoint))
+    in_policy = {(each.path, each.name) for each in family.policy_tensors().values()}
+    for prefix, part in family.policy_parts.items():
+        trained = ((n.removeprefix(prefix), t) for n, t in transformer_at(run, checkpoint, prefix))
+        left_out = (each for each in family.folder.tensors(part) if each[:2] not in in_policy)
+        _write_transformer(folder / part, chain(trained, ((t.name, t.read()) for t in left_out)))
 
 
 def write_pipeline_adapter(run: Run, checkpoint: Path, folder: Path) -> None:
     """diffusers gives an adapter without settings a scale of 1, so ours goes into B."""
     dtype, adapter = getattr(torch, run.facts.stored_dtype), _adapter(run, checkpoint)
-    write_shard(folder / ADAPTER, {f"{TRAINED}.{name}": t.to(dtype) for name, t in adapter.items()})
+    for prefix, part in read_pipeline(run.model).policy_parts.items():
+        if names := [name for name in adapter if name.startswith(prefix)]:
+            own = {ADAPTED + name.removeprefix(prefix): adapter[name].to(dtype) for name in names}
+            write_shard(folder / ADAPTERS[part], own)
 
 
-def transformer_at(run: Run, checkpoint: Path | None) -> _Named:
-    """Each tensor in the dtype that it came in. An adapter's sum is rounded once."""
-    paths = weight_files(run.model / TRAINED)
-    opened = [safe_open(path, "pt") for path in paths]
-    rest = {name: file for file in opened for name in file.keys()}  # noqa: SIM118
+def transformer_at(run: Run, checkpoint: Path | None, prefix: str = "") -> _Named:
+    """The policy's tensors whose names have this prefix, each in the dtype that it came in.
+
+    An adapter's sum is rounded once."""
+    stored = read_pipeline(run.model).policy_tensors()
+    rest = {name: tensor for name, tensor in stored.items() if name.startswith(prefix)}
     adapter: Tensors = {}
-    if checkpoint and run.first_config().lora.is_on:
+    if run.first_config().lora.is_on:
         adapter = _adapter(run, checkpoint)
     elif checkpoint:
         for name, master in _masters(checkpoint):
-            yield name, master.to(rest.pop(name).get_tensor(name).dtype)
-    for name, file in rest.items():
-        tensor = file.get_tensor(name)
+            if name.startswith(prefix):
+                yield name, master.to(rest.pop(name).read().dtype)
+    for name in rest:
+        tensor = rest[name].read()
         first, second = (f"{name.removesuffix('.weight')}.lora_{part}.weight" for part in "AB")
         if first in adapter:
             tensor = (adapter[second] @ adapter[first]).add_(tensor).to(tensor.dtype)
         yield name, tensor
 
 
-def _adapter(run: Run, checkpoint: Path) -> Tensors:
-    scale = run.first_config().lora.scale
+def _adapter(run: Run, checkpoint: Path | None) -> Tensors:
+    """Its factors, with its scale in B. Without a checkpoint, those that the run began with."""
+    lora = run.first_config().lora
+    if not checkpoint:
+        has_two = len(read_pipeline(run.model).transformers) > 1
+        return PipelineLora(run.adapter, has_two).tensors() if lora.path else {}
     return {
-        name.replace(".default.", "."): tensor * scale if ".lora_B." in name else tensor
+        name.replace(".default.", "."): tensor * lora.scale if ".lora_B." in name else tensor
         for name, tensor in _masters(checkpoint)
     }
 

@@ -4,12 +4,30 @@ import importlib
 import importlib.util
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+from safetensors import safe_open
 
 from ...config.errors import BadInput
 from ...config.schema import PIPELINE_INDEX as INDEX
+from ..files import weight_files
+from ..tensors.headers import checked_header
 
 _LIBRARIES = ("diffusers", "transformers")
+
+
+class StoredTensor(NamedTuple):
+    path: Path
+    name: str
+    """In that file."""
+    shape: list[int]
+    dtype: str
+    """As safetensors calls it."""
+
+    def read(self) -> Any:
+        """On the CPU, and mapped from the file."""
+        with safe_open(self.path, "pt") as file:
+            return file.get_tensor(self.name)
 
 
 class PipelineFolder:
@@ -43,15 +61,29 @@ class PipelineFolder:
         name = "scheduler_config.json" if part == "scheduler" else "config.json"
         return _read(self.path / part / name)
 
+    def tensors(self, part: str) -> list[StoredTensor]:
+        """Raises BadInput if a file is cut short."""
+        return [
+            StoredTensor(path, name, entry["shape"], entry["dtype"])
+            for path in weight_files(self.path / part)
+            for name, entry in checked_header(path).items()
+        ]
+
+    def build(self, part: str, **changes: Any) -> Any:
+        """A network of diffusers without its weights, with `changes` to its config."""
+        return self._class(part).from_config(self.config(part) | changes)
+
     def load(self, part: str, **options: Any) -> Any:
-        library, name = self.index[part]
-        loader = getattr(importlib.import_module(library), name)
-        return loader.from_pretrained(self.path / part, local_files_only=True, **options)
+        return self._class(part).from_pretrained(self.path / part, local_files_only=True, **options)
 
     def load_network(self, part: str, dtype: Any, device: Any) -> Any:
         """Without dropout. The layers that its class keeps in float32 stay so."""
         key = "dtype" if self.index[part][0] == "transformers" else "torch_dtype"
         return self.load(part, **{key: dtype}).to(device).eval()
+
+    def _class(self, part: str) -> Any:
+        library, name = self.index[part]
+        return getattr(importlib.import_module(library), name)
 
 
 def _read(path: Path) -> dict[str, Any]:

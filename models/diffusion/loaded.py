@@ -1,6 +1,7 @@
 """A run's pipeline as the trainer and the workers load it, so that both compute alike."""
 
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,28 +12,28 @@ from ..images import Picture
 from ..lora.layers import replace_forward_passes
 from .base import Canvas, Conditioning, DiffusionFamily
 from .flow import NOISY_STEPS
+from .initial import PipelineLora
 from .media import Caption, fitted
+from .policy import ByNoise
 from .sampler import FlowSampler
 
 _CACHED_ELEMENTS = 2**30  # 2 GiB in bfloat16: 787 prompts of SD3.5
 _CACHED_PICTURES = 64  # each is held as its own key, and a video's frames take tens of megabytes
 
 
-def load_policy(family: DiffusionFamily, dtype: torch.dtype, device: torch.device) -> Any:
-    """The transformer, with all its parameters in one dtype, as ZeRO needs them."""
-    model = family.load_transformer(dtype, device)
-    for parameter in model.parameters():
-        parameter.data = parameter.data.to(dtype)
-    return model
-
-
+@torch.no_grad()
 def add_linear_adapter(model: Any, lora: Lora) -> Any:
-    """Adds a new adapter in place, and freezes the model. Submission has settled the targets."""
+    """Adds an adapter in place, and freezes the model. Submission has settled the targets."""
     from peft import LoraConfig, inject_adapter_in_model
 
     settings = {"r": lora.rank, "lora_alpha": lora.full_alpha, "target_modules": lora.targets}
     inject_adapter_in_model(LoraConfig(**settings, init_lora_weights="gaussian"), model)
     replace_forward_passes(model)
+    if lora.path:
+        initial = PipelineLora(Path(lora.path), has_two=isinstance(model, ByNoise))
+        for name, factor in initial.tensors().items():
+            parameter = model.get_parameter(name.replace(".weight", ".default.weight"))
+            parameter.copy_(factor / lora.scale if ".lora_B." in name else factor)
     return model
 
 

@@ -4,23 +4,24 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from ...config.errors import BadInput, suggest
+from ...config.schema.diffusion import PIPELINE_ADAPTER as ADAPTER
 from ..files import weight_files
 from ..tensors.headers import Weights, checked_header, usual_dtype
+from . import read_pipeline
 
-TRAINED = "transformer"
-"""The part of a pipeline that trains."""
-ADAPTER = "pytorch_lora_weights.safetensors"
-"""The file from which diffusers loads an adapter."""
+ADAPTERS = {"transformer": ADAPTER, "transformer_2": "pytorch_lora_weights_2.safetensors"}
+"""The file of each transformer's adapter."""
+ADAPTED = "transformer."
+"""In such a file, the names begin with this."""
 
 
 def describe_pipeline(folder: Path) -> Weights:
     """The encoders and the VAE count as unloaded. Refuses files that are cut short."""
     counts = Counter[str]()
-    for entry in _entries(folder / TRAINED).values():
-        counts[entry["dtype"]] += math.prod(entry["shape"])
+    for tensor in read_pipeline(folder).policy_tensors().values():
+        counts[tensor.dtype] += math.prod(tensor.shape)
     paths = weight_files(folder)
     total = sum(math.prod(e["shape"]) for path in paths for e in checked_header(path).values())
     size = sum(path.stat().st_size for path in paths)
@@ -28,11 +29,11 @@ def describe_pipeline(folder: Path) -> Weights:
 
 
 def linear_modules(folder: Path) -> dict[str, list[int]]:
-    """The shape of each of the transformer's matrices, by its module's name."""
+    """The shape of each of the policy's matrices, by its module's name."""
     return {
-        name.removesuffix(".weight"): entry["shape"]
-        for name, entry in _entries(folder / TRAINED).items()
-        if name.endswith(".weight") and len(entry["shape"]) == 2
+        name.removesuffix(".weight"): tensor.shape
+        for name, tensor in read_pipeline(folder).policy_tensors().items()
+        if name.endswith(".weight") and len(tensor.shape) == 2
     }
 
 
@@ -45,7 +46,3 @@ def adapted_modules(folder: Path, targets: Sequence[str]) -> dict[str, list[int]
             raise BadInput(f"lora.targets: {target!r} is no linear module. {advice}")
         chosen |= found
     return chosen
-
-
-def _entries(part: Path) -> dict[str, Any]:
-    return {name: e for path in weight_files(part) for name, e in checked_header(path).items()}

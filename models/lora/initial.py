@@ -51,6 +51,22 @@ class Product:
     """It is such an up-projection, which takes the last rows and ranks, and the gate the first."""
 
 
+def unusual_setting(settings: dict[str, Any]) -> str | None:
+    """The name of one of peft's settings that makes an adapter more than plain LoRA."""
+    unusual = [n for n in settings if _VARIANT.fullmatch(n) and n not in _HARMLESS]
+    refused = {name: bool(settings[name]) for name in unusual} | {
+        "peft_type": settings.get("peft_type", "LORA") != "LORA",
+        "bias": settings.get("bias", "none") != "none",
+        "trainable_token_indices": bool(settings.get("trainable_token_indices")),
+        "modules_to_save": any(
+            name not in ("score", "classifier") for name in settings.get("modules_to_save") or ()
+        ),
+        # PiSSA and its like subtract the adapter's first value from the model's weights.
+        "init_lora_weights": settings.get("init_lora_weights") not in _LEAVE_MODEL_ALONE,
+    }
+    return next(filter(refused.get, refused), None)
+
+
 class InitialAdapter:
     """An adapter's folder. Its errors begin with the config's `key`."""
 
@@ -110,21 +126,8 @@ class InitialAdapter:
         return BadInput(f"{self._key}: the adapter in {self.folder} {text}")
 
     def _check_settings(self) -> None:
-        settings = self._settings
-        unusual = [n for n in settings if _VARIANT.fullmatch(n) and n not in _HARMLESS]
-        refused = {name: bool(settings[name]) for name in unusual} | {
-            "peft_type": settings.get("peft_type", "LORA") != "LORA",
-            "bias": settings.get("bias", "none") != "none",
-            "trainable_token_indices": bool(settings.get("trainable_token_indices")),
-            "modules_to_save": any(
-                name not in ("score", "classifier")
-                for name in settings.get("modules_to_save") or ()
-            ),
-            # PiSSA and its like subtract the adapter's first value from the model's weights.
-            "init_lora_weights": settings.get("init_lora_weights") not in _LEAVE_MODEL_ALONE,
-        }
-        for name in filter(refused.get, refused):
-            value = json.dumps(settings[name])[:80]
+        if name := unusual_setting(self._settings):
+            value = json.dumps(self._settings[name])[:80]
             raise self._refusal(f"has {name}={value}, and only plain LoRA can train here. {_MERGE}")
 
     def _read_shapes(self) -> dict[str, list[int]]:

@@ -15,8 +15,9 @@ from safetensors.torch import load_file
 from ...config.schema import Config
 from ...models.diffusion import Canvas, Conditioning, read_pipeline
 from ...models.diffusion.compiled import compile_blocks, compile_decoder
-from ...models.diffusion.loaded import PromptEncoder, load_policy
+from ...models.diffusion.loaded import PromptEncoder
 from ...models.diffusion.media import Caption
+from ...models.diffusion.policy import load_policy
 from ...models.diffusion.sampler import FlowSampler, Trajectory
 from ...models.images import Picture
 from ...models.lora.initial import WEIGHTS

@@ -12,11 +12,13 @@ import torch.distributed as dist
 from ...models.diffusion import Canvas, Conditioning, read_pipeline
 from ...models.diffusion.compiled import compile_blocks
 from ...models.diffusion.flow import Field
-from ...models.diffusion.loaded import PromptEncoder, load_policy
+from ...models.diffusion.loaded import PromptEncoder
+from ...models.diffusion.policy import load_policy
 from ...models.lora.layers import as_reference
 from ...models.trained_weights import EMA, trained_weights
 from ...runtime.device import compiles
 from ..metrics.sums import LossSums
+from ..parallel import zero
 from ..parallel.learner import Learner, MicroBatch
 from . import objectives
 from .networks import Denoiser
@@ -35,7 +37,7 @@ class DiffusionLearner(Learner):
         self._guidance = config.diffusion.guidance
         self._load_encoders(in_torch)
         self.tick()
-        self.model = weights.prepare(load_policy(family, in_torch, device))
+        self.model = weights.prepare(load_policy(family, in_torch, device, zero.sharder(settings)))
         needs_copy = weights.needs_reference_copy
         self._reference = load_policy(family, in_torch, device) if needs_copy else None
         if (is_compiled := compiles(config, device)) and self._reference:

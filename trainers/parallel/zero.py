@@ -4,7 +4,7 @@ tests/unit/trainers/test_deepspeed_insides.py lists those parts, and fails when 
 """
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from unittest.mock import patch
@@ -104,6 +104,16 @@ def on_any_rank(condition: bool) -> bool:
 
 def is_sharded(tensor: torch.Tensor) -> bool:
     return hasattr(tensor, "ds_id")
+
+
+def sharder(settings: dict[str, Any]) -> Callable[[Any], None] | None:
+    """Under ZeRO-3, a function that shards a parameter before there is an engine. All ranks call it
+    together, and the first rank's values count."""
+    if settings["zero_optimization"]["stage"] < 3:
+        return None
+    holder: Any = torch.nn.Linear(1, 1, bias=False)
+    deepspeed.zero.Init(module=holder, config_dict_or_path=settings)
+    return lambda parameter: holder.weight.convert_to_zero_parameters([parameter])
 
 
 def shard_to_change(parameter: Any) -> torch.Tensor:

@@ -1,5 +1,7 @@
 """Cosmos-Predict 2.5, a world model, from text or from a first frame.
 
+Its transformer begins by projecting each of a prompt's tokens from 100,352 elements to 1,024. Here
+that projection is frozen and counts as an encoder, so what is stored of a prompt is 1 MiB, not 98.
 Its pipeline also runs NVIDIA's guardrail over prompts and videos, and this does not.
 """
 
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _SYSTEM = "You are a helpful assistant who will provide prompts to an image generator."
+_PROJECTION = "crossattn_proj.0."
 _TIME_OF_HELD = 1e-4
 
 
@@ -29,16 +32,31 @@ class CosmosPredict(VideoFamily):
         '"without a substantially similar Guardrail appropriate for your use case". So read the '
         "licence, and go on only if you have such a guardrail, or other terms."
     )
-    text_width_key = "crossattn_proj_in_channels"
+    text_width_key = "text_embed_dim"
+    left_out = (_PROJECTION,)
 
     def __init__(self, folder: PipelineFolder) -> None:
         super().__init__(folder)
         if self.config["concat_padding_mask"] and not importlib.util.find_spec("torchvision"):
             raise BadInput(f"the transformer in {folder.path} needs torchvision. Install that.")
+        if not self.config.get("use_crossattn_projection"):
+            raise BadInput(f"the transformer in {folder.path} does not project its prompts")
+
+    def build_policy(self) -> Any:
+        return self.folder.build("transformer", use_crossattn_projection=False)
+
+    def load_encoders(self, dtype: Any, device: Any = "cpu") -> Encoders:
+        projection = {
+            tensor.name.removeprefix(_PROJECTION): tensor.read().to(device, dtype)
+            for tensor in self.folder.tensors("transformer")
+            if tensor.name.startswith(_PROJECTION)
+        }
+        return super().load_encoders(dtype, device) | {"projection": projection}
 
     def encode_prompts(self, encoders: Encoders, prompts: Sequence[str]) -> list[Conditioning]:
-        """Every layer's states, standardised, padding included: 98 MiB a prompt in bfloat16."""
+        """Every layer's states, standardised and projected. The padding counts too."""
         import torch
+        from torch.nn.functional import gelu, linear
 
         tokenizer, reader, length = (
             encoders["tokenizer"],
@@ -56,7 +74,8 @@ class CosmosPredict(VideoFamily):
             layers = reader.model(ids.input_ids, output_hidden_states=True).hidden_states[1:]
             states = torch.stack(layers, 2)[0]
             centred = states - states.mean(-1, keepdim=True)
-            return (centred / (states.std(-1, keepdim=True) + 1e-8)).flatten(1)
+            standardised = centred / (states.std(-1, keepdim=True) + 1e-8)
+            return gelu(linear(standardised.flatten(1), **encoders["projection"]))
 
         return [{"text": encode(prompt)} for prompt in prompts]
 

@@ -2,6 +2,7 @@
 
 A model that needs a first frame takes it through further input channels, and 2.1's also through
 CLIP. 2.2's 5B can do with or without one: it holds the frame, and gives its tokens the time 0.
+2.2's A14B has one transformer for high noise, and another for low.
 """
 
 from __future__ import annotations
@@ -21,13 +22,13 @@ if TYPE_CHECKING:
 
 class Wan(VideoFamily):
     text_width_key = "text_dim"
+    left_out = ("norm_added_q.",)  # which the I2V models' files hold, and diffusers ignores
 
     def __init__(self, folder: PipelineFolder) -> None:
         if folder.has("transformer_2"):
-            raise BadInput(
-                f"{folder.path} switches to a second transformer part of the way, as Wan 2.2's "
-                "A14B models do, and slurmrl trains only one. Wan 2.1 and Wan 2.2's 5B have one."
-            )
+            self.transformers = (*self.transformers, "transformer_2")
+            if not isinstance(folder.index.get("boundary_ratio"), float):
+                raise BadInput(f"{folder.path} has two transformers, and no boundary_ratio")
         if folder.has("image_encoder"):
             self.encoder_parts = (*self.encoder_parts, "image_processor", "image_encoder")
         super().__init__(folder)
@@ -37,6 +38,14 @@ class Wan(VideoFamily):
             self.first_frame = "optional"
         elif self.config["in_channels"] > self.channels:
             self.first_frame = "required"
+
+    def build_policy(self) -> Any:
+        from ..policy import ByNoise
+
+        if not self.transformers[1:]:
+            return super().build_policy()
+        both = {part: self.folder.build(part) for part in self.transformers}
+        return ByNoise(both, 1000 * self.folder.index["boundary_ratio"])
 
     def encode_prompts(self, encoders: Encoders, prompts: Sequence[str]) -> list[Conditioning]:
         from diffusers.pipelines.wan.pipeline_wan import prompt_clean

@@ -12,6 +12,7 @@ from urllib.parse import unquote, urlsplit
 import numpy as np
 import pytest
 import tiny
+from harness import Project
 from safetensors.numpy import save
 from servers import Server
 
@@ -252,3 +253,33 @@ def test_each_kind_of_model_comes_from_a_mirror_or_is_named_by_its_key(hub, proj
     assert f"{key}: 'lab/other' is not a folder" in told and "has no such model" in told
     project.call("check", "config.yaml", *(each.format(NAME) for each in ROLES[key]))
     assert "model.safetensors" in hub.downloads()
+
+
+@pytest.mark.full
+def test_a_pipeline_comes_without_its_duplicates_and_no_weights_before_it_is_checked(hub, tmp_path):
+    from tiny_diffusion import make_pipeline
+
+    needed = contents(make_pipeline(tmp_path / "sd3"))
+    encoder = "text_encoder_3/"
+    needed[encoder + SHARDS[0]] = needed.pop(f"{encoder}model.safetensors")
+    needed[encoder + INDEX] = json.dumps({"weight_map": {"a": SHARDS[0]}}).encode()
+    duplicates = "sd3.safetensors", "text_encoder/model.fp16.safetensors", "text_encoders/t5.json"
+    hub.files, hub.listing_refusal = needed | dict.fromkeys(duplicates, b"-"), ABSENT
+    (tmp_path / "train.jsonl").write_text('{"prompt": "say"}')
+    (tmp_path / "rewards.py").write_text("def flat(images): return [0.0] * len(images)")
+    (tmp_path / "config.yaml").write_text(
+        f"{{model: {{path: {NAME}}}, data: {{train: train.jsonl}}, algorithm: {{name: flow_grpo}},"
+        " rewards: [{fn: 'rewards.py:flat'}], cluster: {backend: local, gpus_per_node: 0}}"
+    )
+    project, size = Project(tmp_path, env=hub.env), ["diffusion.height=8", "diffusion.width=8"]
+    assert "at most 64" in project.call("check", "config.yaml", expect=2).stderr
+    assert not any(name.endswith(".safetensors") for name in hub.downloads())
+    project.call("check", "config.yaml", *size)
+    (folder,) = tmp_path.glob("cache/hub/*/snapshots/*")
+    assert contents(folder) == needed
+
+    project.env["HF_HUB_OFFLINE"] = "1"
+    project.call("check", "config.yaml", *size)
+    (folder / encoder / SHARDS[0]).unlink()
+    refusal = project.call("check", "config.yaml", *size, expect=2).stderr
+    assert f"lacks {encoder}{SHARDS[0]}, and HF_HUB_OFFLINE forbids" in refusal

@@ -24,7 +24,7 @@ FLOW_GRPO = [
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", ["wan_from_frame", "wan_5b", "cosmos"])
+@pytest.mark.parametrize("name", ["wan_from_frame", "wan_5b", "wan_a14b_from_frame", "cosmos"])
 def test_a_family_learns_from_first_frames_by_sft_and_then_by_flow_grpo(tmp_path, name):
     make_pipeline(tmp_path / "model", name)
     rows = [{"prompt": "it flickers", "video": f"{seed}.gif"} for seed in range(3)]

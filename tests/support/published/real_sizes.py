@@ -18,7 +18,7 @@ from .processors import save_processor
 from .quantized import IN_FP8, to_block_fp8, to_mxfp4
 
 _FILE_BYTES = 5_000_000_000
-_BYTES = {"BF16": 2, "F32": 4, "F8_E4M3": 1, "U8": 1}
+_BYTES = {"BF16": 2, "F16": 2, "F32": 4, "F8_E4M3": 1, "U8": 1}
 
 
 def sizes(hidden, intermediate, layers, heads, key_heads, **more):
@@ -122,7 +122,7 @@ def make_hollow(folder, name, **changes):
         settings["text_config"] = {key: settings["text_config"][key] for key in sorted(given)}
     save_processor(folder, family)
     (folder / "config.json").write_text(json.dumps(settings, indent=2))
-    _write_headers(folder, entries)
+    write_headers(folder, entries)
     return folder
 
 
@@ -145,7 +145,7 @@ def _as_mxfp4(entries):
 _QUANTIZED = {"deepseek_v3": _as_fp8, "gpt_oss": _as_mxfp4}
 
 
-def _write_headers(folder, entries):
+def write_headers(folder, entries, stem="model"):
     headers, ends, number = defaultdict(dict), defaultdict(int), 1
     for name, (dtype, shape) in entries.items():
         number += ends[number] > _FILE_BYTES
@@ -156,7 +156,7 @@ def _write_headers(folder, entries):
     places = {}
     for number, header in headers.items():
         path, text = (
-            folder / f"model-{number:05}-of-{len(headers):05}.safetensors",
+            folder / f"{stem}-{number:05}-of-{len(headers):05}.safetensors",
             json.dumps(header),
         )
         with path.open("wb") as file:
@@ -164,4 +164,4 @@ def _write_headers(folder, entries):
                 file.write(len(text).to_bytes(8, "little") + text.encode()) + ends[number]
             )
         places |= dict.fromkeys(header, path.name)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    (folder / f"{stem}.safetensors.index.json").write_text(json.dumps({"weight_map": places}))

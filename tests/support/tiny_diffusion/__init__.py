@@ -186,6 +186,19 @@ def _wan_5b(**changes):
     return diffusers.WanPipeline(**parts, expand_timesteps=True)
 
 
+def _wan_a14b(**changes):
+    second = _wan_parts(**changes)["transformer"]
+    return diffusers.WanPipeline(
+        **_wan_parts(**changes), transformer_2=second, boundary_ratio=0.875
+    )
+
+
+def _wan_a14b_from_frame(**changes):
+    return diffusers.WanImageToVideoPipeline(
+        **_wan_a14b(in_channels=12, **changes).components, boundary_ratio=0.9
+    )
+
+
 class NoGuardrail:
     """Cosmos's pipeline insists on one. The real one is gigabytes, and these weights are random."""
 
@@ -230,5 +243,7 @@ FAMILIES = {
     "wan": _wan,
     "wan_from_frame": _wan_from_frame,
     "wan_5b": _wan_5b,
+    "wan_a14b": _wan_a14b,
+    "wan_a14b_from_frame": _wan_a14b_from_frame,
     "cosmos": _cosmos,
 }

@@ -19,12 +19,15 @@ from torch.testing import assert_close
 
 from slurmrl.config.errors import BadInput
 from slurmrl.models.diffusion import Canvas, is_pipeline, read_pipeline
+from slurmrl.models.diffusion.policy import load_policy
 from slurmrl.models.diffusion.sampler import FlowSampler
 
 PROMPTS, SEEDS, STEPS = ["A cat", "two red  dogs on a hill"], [1, 2], 3
 FRAME = Image.fromarray(np.random.default_rng(0).integers(256, size=(32, 64, 3), dtype=np.uint8))
-FROM_TEXT = [(name, None) for name in FAMILIES if name != "wan_from_frame"]
-FROM_FRAME = [(name, FRAME) for name in ("wan_from_frame", "wan_5b", "cosmos")]
+FROM_TEXT = [(name, None) for name in FAMILIES if not name.endswith("from_frame")]
+FROM_FRAME = [
+    (name, FRAME) for name in ("wan_from_frame", "wan_a14b_from_frame", "wan_5b", "cosmos")
+]
 every_case = pytest.mark.parametrize(
     ("name", "frame"),
     FROM_TEXT + FROM_FRAME,
@@ -46,7 +49,7 @@ class Loaded:
         self.shape = family.latent_shape(self.canvas)
         self.sampler = FlowSampler(family.schedule(STEPS, self.canvas), 0.7)
         encoders = family.load_encoders(dtype)
-        self.vae, self.transformer = family.load_vae(dtype), family.load_transformer(dtype)
+        self.vae, self.transformer = family.load_vae(dtype), load_policy(family, dtype)
         start = family.encode_first_frame(encoders, self.vae, frame, self.canvas) if frame else {}
         self.prompts = [each | start for each in family.encode_prompts(encoders, PROMPTS)]
         self.negative = family.encode_negative(encoders)
@@ -181,7 +184,7 @@ def test_the_login_node_learns_shapes_without_torch(folder_of):
         "assert not {'torch', 'diffusers', 'transformers'} & set(sys.modules)"
     )
     printed = subprocess.check_output([sys.executable, "-c", program, *map(folder_of, FAMILIES)])
-    assert [int(each) for each in printed.split()] == [128, 128, 128, 512, 8, 8, 8, 2, 8]
+    assert [int(each) for each in printed.split()] == [128, 128, 128, 512, 8, 8, 8, 2, 8, 8, 8]
 
 
 @pytest.mark.parametrize(
@@ -190,7 +193,10 @@ def test_the_login_node_learns_shapes_without_torch(folder_of):
         ({"_class_name": "StableDiffusionXLPipeline"}, "holds a StableDiffusionXLPipeline, which"),
         ({"vae": [None, None]}, "has no vae"),
         ({"text_encoder": ["own_code", "Encoder"]}, "text_encoder comes from 'own_code'"),
-        ({"transformer_2": ["diffusers", "WanTransformer3DModel"]}, "a second transformer"),
+        (
+            {"transformer_2": ["diffusers", "WanTransformer3DModel"]},
+            "two transformers, and no boundary",
+        ),
     ],
 )
 def test_a_pipeline_that_is_not_covered_is_refused(folder_of, tmp_path, changes, cause):

@@ -1,0 +1,61 @@
+"""Runs of a pipeline that begin from another run or from an adapter, and ranks that load shards."""
+
+import json
+
+import pytest
+import torch
+from harness import Project
+from PIL import Image
+from safetensors.torch import load_file
+from tiny_diffusion import make_pipeline
+
+CONFIG = """
+model: {path: model}
+data: {train: train.jsonl, eval: train.jsonl}
+algorithm: {name: sft}
+diffusion: {height: 16, width: 16}
+trainer: {steps: 2, prompts_per_step: 4, lr: 0.01, dtype: float32}
+checkpoint: {every_steps: 1}
+cluster: {backend: local, gpus_per_node: 0}
+"""
+
+
+def eval_losses(folder, name):
+    rows = Project(folder, name).lines("metrics")
+    return [row["eval_loss"] for row in rows if "eval_loss" in row]
+
+
+def weights(pipeline):
+    paths = sorted(pipeline.glob("*/*.safetensors"))
+    return {f"{path.parent.name}/{n}": t for path in paths for n, t in load_file(path).items()}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("family", ["sd3", "wan_a14b"])
+def test_a_stage_and_a_run_from_an_adapter_begin_where_the_first_run_ended(tmp_path, family):
+    model = make_pipeline(tmp_path / "model", family)
+    Image.effect_mandelbrot((16, 16), (-2, -1, 1, 1), 9).save(tmp_path / "set.png")
+    rows = [{"prompt": f"say {number}", "image": "set.png"} for number in range(8)]
+    (tmp_path / "train.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    (tmp_path / "config.yaml").write_text(CONFIG)
+    project = Project(tmp_path)
+    project.call("config.yaml", "run_dir=first", "lora={rank: 2, alpha: 6}")
+    start, end = eval_losses(tmp_path, "first")
+    assert start - end > 1e-3
+
+    sharded = ["trainer.cpu_ranks=2", "trainer.zero_stage=3"]
+    project.call("config.yaml", "run_dir=adapted", "lora.path=first/export", *sharded)
+    assert eval_losses(tmp_path, "adapted")[0] == pytest.approx(end, abs=1e-5)
+    project.call("config.yaml", "run_dir=stage", "model.path=first", *sharded)
+    assert eval_losses(tmp_path, "stage")[0] == pytest.approx(end, abs=1e-5)
+    project.call("verify", "stage")
+
+    project.call("export", "adapted", "unchanged", "--step", 0, "--merge")
+    merged = weights(tmp_path / "stage/model")
+    torch.testing.assert_close(weights(tmp_path / "unchanged"), merged)
+    trained = weights(tmp_path / "stage/export")
+    changed = {name.partition("/")[0] for name in merged if not trained[name].equal(merged[name])}
+    assert changed == {path.name for path in model.glob("transformer*")}
+
+    refused = project.call("config.yaml", "model.path=first/export", expect=2)
+    assert "is an adapter, which names no model" in refused.stderr
