@@ -1,17 +1,27 @@
 """What makes a diffusion run fast or small leaves its results as they were."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
+from tiny_diffusion import make_pipeline
+from torch._dynamo.config import patch
+from torch._dynamo.testing import CompileCounterWithBackend
 
-from slurmrl.config.schema import Lora
+from slurmrl.config.schema import Lora, Trainer
+from slurmrl.models.diffusion import Canvas, read_pipeline
+from slurmrl.models.diffusion.compiled import blocks_of
+from slurmrl.models.diffusion.loaded import add_linear_adapter, load_policy
 from slurmrl.models.lora.initial import PREFIX
+from slurmrl.models.lora.layers import adapter_layers, as_reference, factors
 from slurmrl.protocol.exchange import outcomes
 from slurmrl.protocol.exchange.board import Board
 from slurmrl.protocol.exchange.tickets import Outcome
 from slurmrl.protocol.files import Damaged
 from slurmrl.protocol.run.attempt import Attempt, AttemptRecord
 from slurmrl.rollout.diffusion.merging import MergedAdapter
+from slurmrl.trainers.diffusion.networks import Denoiser
 
 
 def test_a_merged_adapter_keeps_a_change_that_bfloat16_would_round_away():
@@ -64,3 +74,36 @@ def test_damaged_bulk_is_never_trained_on(board, damage):
     stored.path.write_bytes(damage(stored.path.read_bytes()))
     with pytest.raises(Damaged):
         np.asarray(stored)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["sd3", "flux", "sana", "qwen_image", "wan", "cosmos"])
+def test_blocks_compile_once_for_training_and_once_for_the_reference(tmp_path, name):
+    family, cpu = read_pipeline(make_pipeline(tmp_path, name)), torch.device("cpu")
+    lora = Lora(rank=2, targets=list(family.lora_targets))
+    model = add_linear_adapter(load_policy(family, torch.float32, cpu), lora)
+    for layer in adapter_layers(model):
+        torch.nn.init.normal_(factors(layer)[1].weight)
+    (prompt,) = family.encode_prompts(family.load_encoders(torch.float32), ["a cat"])
+    points = torch.randn(5, *family.latent_shape(Canvas(32, 32)))
+
+    def passes(size):
+        field = partial(family.field(model, [prompt] * size), points[:size], torch.ones(size) / 2)
+        with torch.no_grad(), as_reference(model):
+            reference = field()
+        trained = [each for each in model.parameters() if each.requires_grad]
+        gradients = torch.autograd.grad((new := field()).sum(), trained, materialize_grads=True)
+        return reference, new, gradients, field
+
+    plain = passes(5)[:3]
+    torch.compiler.reset()
+    Denoiser(model, Trainer(activation_checkpointing=0.5), compiles=True)
+    counter = CompileCounterWithBackend("aot_eager")
+    with torch.compiler.set_stance(force_backend=counter), patch(suppress_errors=False):
+        passes(3)
+        graphs = counter.frame_count
+        *compiled, field = passes(5)
+        with torch.no_grad():
+            assert torch.equal(field(), compiled[1])
+    assert 0 < graphs == counter.frame_count <= 2 * len(blocks_of(model))
+    torch.testing.assert_close(compiled, list(plain), rtol=1e-3, atol=1e-3)
