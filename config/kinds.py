@@ -33,7 +33,7 @@ _OF_TEXT = (
     *_under("trainer", "micro_batch_tokens lr_scales freeze router_balance shard_within_node"),
     *_under("trainer", "sequence_parallel tensor_parallel expert_parallel fp32_head"),
     *_under("rollout", "engine tensor_parallel expert_parallel max_new_tokens temperature top_p"),
-    *_under("rollout", "top_k router_replay fp8_weights fp8_cache sleep gpu_memory"),
+    *_under("rollout", "top_k router_replay fp8_weights fp8_cache gpu_memory"),
     *_under("eval", "temperature top_p top_k max_new_tokens max_tokens"),
 )  # fmt: skip
 _ONLY_OF_FLOWS = FLOW_METHODS.keys() - {"sft"}

@@ -31,7 +31,7 @@ class PlainLoop:
     def __init__(
         self, model: Path, targets: Sequence[str], reward: Callable, side: int, steps: int
     ) -> None:
-        pipeline = diffusers.DiffusionPipeline.from_pretrained(model, torch_dtype=DTYPE).to(DEVICE)
+        pipeline = diffusers.DiffusionPipeline.from_pretrained(model, dtype=DTYPE).to(DEVICE)
         self.pipeline, self.model, self.reward = pipeline, pipeline.transformer, reward
         self.model.requires_grad_(False)
         self.model.add_adapter(

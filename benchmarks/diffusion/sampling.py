@@ -40,7 +40,7 @@ def rate(sample: Callable[[], int]) -> float:
 
 
 def plain_rates(model: Path) -> list[float]:
-    pipeline = diffusers.DiffusionPipeline.from_pretrained(model, torch_dtype=DTYPE).to(DEVICE)
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(model, dtype=DTYPE).to(DEVICE)
     pipeline.set_progress_bar_config(disable=True)
 
     def sample(batch: int, images: int, steps: int = STEPS) -> int:

@@ -16,6 +16,8 @@ import transformers
 sys.path.append(str(Path(__file__).parents[2] / "tests/support"))
 from tiny_diffusion import TEXT, make_pipeline, padding_tokenizer
 
+diffusers.utils.logging.disable_progress_bar()
+transformers.utils.logging.disable_progress_bar()
 ON_GPU = torch.cuda.is_available()
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if ON_GPU else ("cpu", torch.float32)
 GUIDANCE, NOISE_LEVEL, CLIP, KL, RANK, ALPHA, LR = 4.5, 0.7, 1e-4, 0.04, 32, 64, 3e-4

@@ -6,11 +6,12 @@ same list then begins further down.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from operator import itemgetter
 
+from ...config.schema import Config
 from ...protocol.run.memory import MemoryPlan, Role, Shortage, TrainerPlan, WorkerPlan
 from . import worker_needs
 from .degrees import unless_given
@@ -48,7 +49,7 @@ class Hardware:
 
 
 @dataclass(frozen=True)
-class _Limit:
+class Limit:
     """The most bytes that a role may plan for on one GPU."""
 
     alone: float
@@ -69,37 +70,57 @@ def plans(
     """
     if work.placement.teacher_nodes and teacher_node_bytes(work) > USABLE * hardware.size:
         return []
-    lean = list(_with_leanest_workers(work, hardware, None)) if shortages else []
-    limits = {role: _limit(role, hardware, shortages, _least(lean, role)) for role in _ROLES}
-    if not (found := list(_within(work, hardware, limits, running))):
+    lean = partial(_with_leanest_workers, work, hardware)
+    within = partial(_within, work, hardware, running=running)
+    return choose(work.placement, hardware, shortages, running, lean, within)
+
+
+def choose(
+    placement: Plan,
+    hardware: Hardware,
+    shortages: Sequence[Shortage],
+    running: MemoryPlan | None,
+    lean: Callable[[MemoryPlan | None], Iterable[MemoryPlan]],
+    within: Callable[[dict[Role, Limit]], Iterable[tuple[float, MemoryPlan]]],
+) -> list[MemoryPlan]:
+    """`plans` for any kind of policy. `lean` gives at least its leanest plans beside a running one,
+    and `within` those that fit the host and some limits, each after its slowdown."""
+    least = list(lean(None)) if shortages else []
+    limits = {role: _limit(role, hardware, shortages, _least(least, role)) for role in _ROLES}
+    if not (found := list(within(limits))):
         # Nothing is as much leaner as was hoped for, but the leanest of all may be untried.
         untried = {role: _limit(role, hardware, shortages, None) for role in _ROLES}
         last_resorts = [
             plan
-            for plan in _with_leanest_workers(work, hardware, running)
-            if _obeys(plan, untried) and fits_host(work.placement, hardware, plan)
+            for plan in lean(running)
+            if obeys(plan, untried) and fits_host(placement, hardware, plan)
         ]
-        if not last_resorts and running and work.shares_gpus and _obeys(running, untried):
+        is_shared = placement.placement == "shared"
+        if not last_resorts and running and is_shared and obeys(running, untried):
             last_resorts = [running]  # the workers that need least of a GPU may overflow the host
         if last_resorts:
             troubled = {shortage.role for shortage in shortages} & set(roles_of(last_resorts[0]))
             last = min(last_resorts, key=lambda plan: sum(map(plan.peak, troubled)))
             for role in roles_of(last):
                 alone = max(limits[role].alone, last.of(role).gpu_bytes)
-                limits[role] = _Limit(alone, max(limits[role].peak, last.peak(role)))
-            found = list(_within(work, hardware, limits, running))
+                limits[role] = Limit(alone, max(limits[role].peak, last.peak(role)))
+            found = list(within(limits))
     return [plan for _, plan in sorted(found, key=itemgetter(0))]
 
 
 def leanest(work: Workload, hardware: Hardware) -> MemoryPlan:
+    return nearest(work.placement, hardware, _with_leanest_workers(work, hardware, None))
+
+
+def nearest(placement: Plan, hardware: Hardware, among: Iterable[MemoryPlan]) -> MemoryPlan:
     """The plan that comes nearest to fitting, to show where the memory goes."""
 
     def excess(plan: MemoryPlan) -> tuple[float, int]:
         peak = max(map(plan.peak, roles_of(plan)))
-        on_host = host_bytes_per_gpu(work.placement, plan) / (hardware.host_bytes or math.inf)
+        on_host = host_bytes_per_gpu(placement, plan) / (hardware.host_bytes or math.inf)
         return max(peak / (USABLE * hardware.size), on_host), peak
 
-    return min(_with_leanest_workers(work, hardware, None), key=excess)
+    return min(among, key=excess)
 
 
 def roles_of(plan: MemoryPlan) -> list[Role]:
@@ -123,7 +144,7 @@ def _least(lean: list[MemoryPlan], role: Role) -> int:
 
 def _limit(
     role: Role, hardware: Hardware, shortages: Sequence[Shortage], least: int | None
-) -> _Limit:
+) -> Limit:
     """A role's limit, lowered for each time that it has run out of memory.
 
     `least` is the role's bytes at its leanest. Without it, any leaner plan will do.
@@ -138,10 +159,10 @@ def _limit(
         else:
             cut = math.inf  # only the last resort is left
         alone, peak = min(alone, own_bytes - cut), min(peak, peak_bytes - max(1, cut))
-    return _Limit(alone, peak)
+    return Limit(alone, peak)
 
 
-def _obeys(plan: MemoryPlan, limits: dict[Role, _Limit]) -> bool:
+def obeys(plan: MemoryPlan, limits: dict[Role, Limit]) -> bool:
     return all(
         plan.of(role).gpu_bytes <= limits[role].alone and plan.peak(role) <= limits[role].peak
         for role in roles_of(plan)
@@ -153,7 +174,7 @@ def fits_host(placement: Plan, hardware: Hardware, plan: MemoryPlan) -> bool:
 
 
 def _within(
-    work: Workload, hardware: Hardware, limits: dict[Role, _Limit], running: MemoryPlan | None
+    work: Workload, hardware: Hardware, limits: dict[Role, Limit], running: MemoryPlan | None
 ) -> Iterator[tuple[float, MemoryPlan]]:
     """The plans within the limits, each with its slowdown. There are too many divided trainers to
     list, so those are left out that cannot be faster than a plan already found."""
@@ -162,13 +183,13 @@ def _within(
     def with_workers(trainer: TrainerPlan | None) -> Iterator[MemoryPlan]:
         if trainer and trainer.gpu_bytes > limits["trainer"].alone:
             return
-        for sleeps in _turns(work, running):
+        for sleeps in turns(work.config, work.placement, running):
             workers: Sequence[WorkerPlan | None] = [None]
             if work.placement.workers:
                 workers = workers_in(_room_for_workers(work, limits, trainer, sleeps), sleeps)
             for worker in workers:
                 plan = MemoryPlan(hardware.gpu_bytes, trainer, worker, work.shares_gpus)
-                if _obeys(plan, limits) and fits_host(work.placement, hardware, plan):
+                if obeys(plan, limits) and fits_host(work.placement, hardware, plan):
                     yield plan
 
     if running or not work.placement.ranks:
@@ -177,7 +198,7 @@ def _within(
         return
     best = math.inf
     for sharding in shardings(work):
-        is_too_slow = _step_slowdown(sharding.least_slowdown, generating=1.0) >= best
+        is_too_slow = step_slowdown(sharding.least_slowdown, generating=1.0) >= best
         if (is_too_slow and not sharding.is_plain) or not any(with_workers(sharding.leanest())):
             continue
         for trainer in sharding.plans():
@@ -187,7 +208,7 @@ def _within(
 
 
 def _room_for_workers(
-    work: Workload, limits: dict[Role, _Limit], trainer: TrainerPlan | None, sleeps: bool
+    work: Workload, limits: dict[Role, Limit], trainer: TrainerPlan | None, sleeps: bool
 ) -> float:
     alone, peak = limits["rollout"].alone, limits["rollout"].peak
     if trainer is None or not work.shares_gpus:
@@ -204,7 +225,7 @@ def _with_leanest_workers(
     trainers = [_running_trainer(work, running)]
     if work.placement.ranks and not running:
         trainers = [sharding.leanest() for sharding in shardings(work)]
-    for sleeps in _turns(work, running):
+    for sleeps in turns(work.config, work.placement, running):
         worker = None
         if work.placement.workers:
             worker = worker_needs.leanest_workers(work, hardware.size, sleeps)
@@ -217,13 +238,11 @@ def _running_trainer(work: Workload, running: MemoryPlan | None) -> TrainerPlan 
     return running.trainer if running and work.shares_gpus else None
 
 
-def _turns(work: Workload, running: MemoryPlan | None) -> Sequence[bool]:
+def turns(config: Config, placement: Plan, running: MemoryPlan | None) -> Sequence[bool]:
     """The choices of whether the workers sleep."""
-    if not work.shares_gpus:
+    if placement.placement != "shared":
         return (False,)
-    return unless_given(
-        running.takes_turns if running else work.config.rollout.sleep, (False, True)
-    )
+    return unless_given(running.takes_turns if running else config.rollout.sleep, (False, True))
 
 
 def _slowdown(work: Workload, plan: MemoryPlan, training: float) -> float:
@@ -234,8 +253,9 @@ def _slowdown(work: Workload, plan: MemoryPlan, training: float) -> float:
         weights, full = worker.parts["weights"], worker_needs.full_cache(work, worker)
         generating = (1 + weights / min(worker.cache_bytes, full)) / (1 + weights / full)
         generating *= _TENSOR_PARALLEL ** math.log2(worker.tensor_parallel)
-    return _step_slowdown(training, generating) * (_TAKING_TURNS if plan.takes_turns else 1)
+    return step_slowdown(training, generating, plan.takes_turns)
 
 
-def _step_slowdown(training: float, generating: float) -> float:
-    return _TRAINER_SHARE * training + (1 - _TRAINER_SHARE) * generating
+def step_slowdown(training: float, generating: float, takes_turns: bool = False) -> float:
+    slowdown = _TRAINER_SHARE * training + (1 - _TRAINER_SHARE) * generating
+    return slowdown * (_TAKING_TURNS if takes_turns else 1)

@@ -43,7 +43,11 @@ def peak_of(plan: MemoryPlan) -> int:
 def _settings(plan: MemoryPlan) -> dict[str, Any]:
     of_trainer = plan.trainer.settings() if plan.trainer else {}
     settings = {f"trainer.{name}": value for name, value in of_trainer.items()}
+    if plan.trainer and plan.trainer.batch_samples:
+        settings["diffusion.micro_batch"] = plan.trainer.batch_samples
     if worker := plan.worker:
+        if worker.batch_samples:
+            settings["diffusion.sampling_batch"] = worker.batch_samples
         settings["rollout.tensor_parallel"] = worker.tensor_parallel
         settings["rollout.sleep"] = worker.sleeps
         settings["rollout.gpu_memory"] = plan.gpu_bytes and worker.gpu_bytes / plan.gpu_bytes

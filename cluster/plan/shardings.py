@@ -14,15 +14,15 @@ from .trainer_needs import trainer_plan
 from .workload import Workload
 
 _MOST_TOKENS = 49152
-_SHARES = tuple(eighths / 8 for eighths in range(1, 8))  # of the layers, to recompute
+SHARES = tuple(eighths / 8 for eighths in range(1, 8))  # of the layers, to recompute
 # Rough ratios of time, which only have to put the plans in the right order.
-_RECOMPUTING, _OFFLOADING = 1.3, 2.0
+RECOMPUTING, OFFLOADING = 1.3, 2.0
 _OVERHEAD_TOKENS = 1024  # a micro-batch's fixed cost is that of so many more tokens
 _SEQUENCE, _TENSOR = 1.12, 1.2  # for each doubling
 _ACROSS_NODES = 1.3
 _EXPERTS_SHARE = 0.3  # of an update's time, in which all ranks wait for the busiest
 # The time that ZeRO adds if it moves as many weights, or gradients, as a token computes with.
-_GATHERING, _GATHERING_BY_NODE, _GATHERING_ACROSS_NODES, _SUMMING = 0.2, 0.24, 0.3, 0.05
+GATHERING, _GATHERING_BY_NODE, _GATHERING_ACROSS_NODES, _SUMMING = 0.2, 0.24, 0.3, 0.05
 
 
 @dataclass(frozen=True)
@@ -44,8 +44,8 @@ class Sharding:
         trainer, budgets = self.work.config.trainer, self._token_budgets()
         # Beyond these sizes, a larger micro-batch gains less than recomputing more layers costs.
         modest = {max(self.work.smallest_micro_batch, n) for n in (USUAL_TOKENS // 2, USUAL_TOKENS)}
-        for recomputes in unless_given(trainer.activation_checkpointing, (False, *_SHARES, True)):
-            is_extra = trainer.activation_checkpointing is None and recomputes in _SHARES
+        for recomputes in unless_given(trainer.activation_checkpointing, (False, *SHARES, True)):
+            is_extra = trainer.activation_checkpointing is None and recomputes in SHARES
             sizes = sorted(modest, reverse=True) if is_extra else budgets
             for tokens in unless_given(trainer.micro_batch_tokens, sizes):
                 yield self._plan(recomputes, tokens)
@@ -58,8 +58,8 @@ class Sharding:
     def slowdown(self, plan: TrainerPlan) -> float:
         """About how much longer an update takes than it would with endless memory."""
         overhead = _OVERHEAD_TOKENS / min(plan.micro_batch_tokens, self.work.largest_micro_batch)
-        recomputing = (_RECOMPUTING - 1) * plan.activation_checkpointing
-        offloading = _OFFLOADING if plan.offload_optimizer and not self.offloads else 1
+        recomputing = (RECOMPUTING - 1) * plan.activation_checkpointing
+        offloading = OFFLOADING if plan.offload_optimizer and not self.offloads else 1
         return self.least_slowdown * (1 + overhead) * (1 + recomputing) * offloading
 
     @cached_property
@@ -75,9 +75,9 @@ class Sharding:
         slowdown *= 1 + _SUMMING * max(0, work.weights.parameters(work.held) / used - 1)
         if self.stage == 3:
             far = _GATHERING_BY_NODE if self.within_node else _GATHERING_ACROSS_NODES
-            gathering = far if work.placement.trainer_nodes > 1 else _GATHERING
+            gathering = far if work.placement.trainer_nodes > 1 else GATHERING
             slowdown *= 1 + gathering * work.held.parameters / used
-        return slowdown * (_OFFLOADING if self.offloads else 1)
+        return slowdown * (OFFLOADING if self.offloads else 1)
 
     def _plan(self, recomputes: bool | float, tokens: int) -> TrainerPlan:
         settings = self.stage, recomputes, self.offloads, tokens, self.within_node

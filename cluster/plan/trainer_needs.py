@@ -5,6 +5,7 @@ them with the peaks on a GPU; run it after a change to the trainer, or to those 
 """
 
 import math
+from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain
 
@@ -19,11 +20,77 @@ CONTEXT_BYTES = 3 << 29
 """What a process holds on a GPU outside torch's allocator: CUDA's context, kernels and graphs."""
 PROCESS_BYTES = 4 << 30
 """Host memory for Python, torch and the rest, before any model is loaded."""
-_NCCL_BYTES = 1 << 30  # for each group of ranks
-_FRAGMENTATION = 0.04
+NCCL_BYTES = 1 << 30  # for each group of ranks
+FRAGMENTATION = 0.04
 _COMPARISON_BYTES = 16  # for each element of a span in which the publisher looks for changes
 _SPAN_ELEMENTS = 1 << 27
 _EMBEDDING_BYTES = 14  # an embedding for each layer is normalized in float32, and has a gradient
+
+
+@dataclass(frozen=True)
+class ZeroSizes:
+    """The bytes that ZeRO holds on one rank for what trains, whatever the kind of policy."""
+
+    stage: int
+    offloads: bool
+    ranks: int
+    itemsize: int
+    trained: float
+    """The parameters that train in each of the `networks`."""
+    largest: int
+    """The elements of the largest tensor among them."""
+    networks: int = 1
+
+    @property
+    def shard(self) -> float:
+        """The parameters whose optimizer state a rank has, the critic's among them."""
+        return self.networks * self.trained / self.ranks
+
+    @property
+    def optimizer(self) -> float:
+        """Of one network. Offloaded, it keeps only a buffer through which gradients leave."""
+        return self.largest * self.itemsize if self.offloads else 12 * self.trained / self.ranks
+
+    def gradients(self, held: float) -> float:
+        """They add up in float32, and below ZeRO-3 on the GPU, wherever the optimizer is. `held` is
+        how many of a network's trained parameters the rank computes with."""
+        if self.stage == 3 and self.offloads:
+            return 0
+        unsharded = self.networks * held if self.stage == 1 else 0
+        # In float32, DeepSpeed holds a micro-batch's gradients beside their sum.
+        copies = 2 if self.stage < 3 and self.itemsize == 4 else 1
+        return 4 * (copies * self.shard + unsharded)
+
+    def gathered(self, parameters: int, at_once: int) -> float:
+        """What ZeRO-3 holds whole of a model's `parameters`, of which a pass needs `at_once`."""
+        if self.stage < 3 or self.ranks == 1:
+            return 0
+        return min(parameters, buffers.LIVE_ELEMENTS + at_once) * self.itemsize
+
+    @property
+    def bucket(self) -> float:
+        """The gradients on their way to be summed, the copy of them that is sent, and with several
+        ranks the next bucket, which fills meanwhile."""
+        copies = 2 if self.ranks == 1 else 3
+        return min(buffers.BUCKET_ELEMENTS, self.networks * self.trained) * copies * self.itemsize
+
+    @property
+    def at_end_of_update(self) -> float:
+        """ZeRO-3 copies a sub-group's gradients, and so do the other stages in float32, all at
+        once. An offloaded optimizer has a few chunks of its state on the GPU."""
+        if self.stage == 3:
+            most = buffers.SUB_GROUP_ELEMENTS + self.largest
+            copied = 0 if self.offloads else min(self.shard, most)
+        else:
+            copied = self.shard if self.itemsize == 4 else 0
+        chunks = 16 * buffers.OFFLOAD_CHUNK_ELEMENTS * buffers.OFFLOAD_STREAMS
+        return 4 * copied + (chunks if self.offloads else 0) + self.bucket
+
+    @property
+    def on_host(self) -> float:
+        """An offloaded optimizer's. Master weights, gradients and the new weights are pinned, which
+        rounds each buffer up to a power of two. Then there are the two moments."""
+        return (8 + self.itemsize) * 2 ** math.ceil(math.log2(max(1, self.shard))) + 8 * self.shard
 
 
 def trainer_plan(
@@ -41,27 +108,29 @@ def trainer_plan(
     """
     # In float32, ZeRO-3 keeps master weights apart from the model's only if they are offloaded.
     offloads = offloads or (stage == 3 and work.itemsize > work.stored_itemsize)
-    resting = _resting(work, stage, offloads)
+    ranks, largest = work.placement.ranks, work.weights.largest_tensor(work.held)
+    zero = ZeroSizes(stage, offloads, ranks, work.itemsize, work.trained, largest, work.networks)
+    resting = _resting(work, zero)
     if within_node:
         network = work.model.parameters * work.itemsize + _adapter_bytes(work)
         resting["weights"] += work.networks * network / work.placement.node_ranks
     held = max(work.smallest_micro_batch, min(tokens, work.largest_micro_batch))
     update = {
-        "gradients": _gradients(work, stage, offloads),
+        "gradients": zero.gradients(work.weights.parameters(work.held)),
         "activations": _activations(work, recomputes, held),
         "logits": _logits(work, recomputes, held),
     }
     kept_gradients = 0 if stage == 2 else update["gradients"]  # only ZeRO-2 frees them
     peak = max(
-        update["gradients"] + update["activations"] + _in_backward(work, stage, recomputes, held),
-        update["gradients"] + _at_end_of_update(work, stage, offloads),
+        update["gradients"] + update["activations"] + _in_backward(work, zero, recomputes, held),
+        update["gradients"] + zero.at_end_of_update + _gathered(work, zero),
         kept_gradients + _while_publishing(work, stage),
         kept_gradients + _while_saving(work),
     )
-    slack = _FRAGMENTATION * (sum(resting.values()) + peak)
+    slack = FRAGMENTATION * (sum(resting.values()) + peak)
     parts = resting | update | {"buffers": peak - sum(update.values()) + slack}
     if work.on_gpu:
-        parts["runtime"] = CONTEXT_BYTES + _NCCL_BYTES * _communicators(work)
+        parts["runtime"] = CONTEXT_BYTES + NCCL_BYTES * _communicators(work)
     kept = sum(resting.values()) + kept_gradients
     return TrainerPlan(
         stage,
@@ -69,8 +138,8 @@ def trainer_plan(
         offloads,
         tokens,
         {name: math.ceil(size) for name, size in parts.items() if size},
-        math.ceil((1 + _FRAGMENTATION) * kept + parts.get("runtime", 0)),
-        math.ceil(_host_bytes(work, stage, offloads)),
+        math.ceil((1 + FRAGMENTATION) * kept + parts.get("runtime", 0)),
+        math.ceil(_host_bytes(work, zero)),
         within_node,
         *work.degrees,
     )
@@ -103,33 +172,25 @@ def _adapter_bytes(work: Workload) -> int:
     return work.weights.added_parameters(work.model) * work.itemsize
 
 
-def _shard_size(work: Workload) -> float:
-    """The parameters whose optimizer state a rank has, the critic's among them."""
-    return work.networks * work.trained / work.placement.ranks
-
-
-def _resting(work: Workload, stage: int, offloads: bool) -> dict[str, float]:
+def _resting(work: Workload, zero: ZeroSizes) -> dict[str, float]:
     """What a rank holds between updates, by part."""
-    config, ranks = work.config, work.placement.ranks
+    config, ranks, stage = work.config, zero.ranks, zero.stage
 
     def held(shape: Shape) -> float:
         elements = shape.parameters / ranks if stage == 3 else shape.held(work.degrees).parameters
         return elements * work.itemsize
 
     weights = held(work.model) + _adapter_bytes(work) / (ranks if stage == 3 else 1)
-    # All that an offloaded optimizer keeps on the GPU is a buffer through which gradients leave.
-    buffer = work.weights.largest_tensor(work.held) * work.itemsize
-    optimizer = buffer if offloads else 12 * work.trained / ranks
     first_adapter = work.networks * work.weights.reference_parameters(work.model)
     reference = held(work.model) if work.weights.needs_reference_copy else 0
     teachers = () if config.distill.nodes else work.teachers
     return {
         "weights": weights,
-        "optimizer": optimizer,
-        "critic": weights + optimizer if config.algorithm.has_critic else 0,
+        "optimizer": zero.optimizer,
+        "critic": weights + zero.optimizer if config.algorithm.has_critic else 0,
         "reference": reference + first_adapter * work.itemsize,
         "teachers": sum(map(held, teachers)),
-        "published": 0 if offloads else _published(work),
+        "published": 0 if zero.offloads else _published(work),
     }
 
 
@@ -160,16 +221,6 @@ def _fill_files(pieces: tuple[int, ...], itemsize: float) -> tuple[float, ...]:
             files.append(0.0)
         files[-1] += size
     return tuple(files)
-
-
-def _gradients(work: Workload, stage: int, offloads: bool) -> float:
-    """Gradients add up in float32, and below ZeRO-3 on the GPU, wherever the optimizer is."""
-    if stage == 3 and offloads:
-        return 0
-    unsharded = work.networks * work.weights.parameters(work.held) if stage == 1 else 0
-    # In float32, DeepSpeed holds a micro-batch's gradients beside their sum.
-    copies = 2 if stage < 3 and work.itemsize == 4 else 1
-    return 4 * (copies * _shard_size(work) + unsharded)
 
 
 def _has_lean_experts(work: Workload) -> bool:
@@ -248,45 +299,21 @@ def _logits(work: Workload, recomputes: float, tokens: int) -> float:
     return (elements * itemsize if is_kept else 0) + working * chunk
 
 
-def _gathered(work: Workload, stage: int) -> float:
-    """Whole parameters that ZeRO-3 holds beside its shards."""
-    if stage < 3 or work.placement.ranks == 1:
-        return 0
+def _gathered(work: Workload, zero: ZeroSizes) -> float:
     shape = work.held
-    live = buffers.LIVE_ELEMENTS + shape.largest_tensor + shape.layer_parameters
-    return min(shape.parameters, live) * work.itemsize
+    return zero.gathered(shape.parameters, shape.largest_tensor + shape.layer_parameters)
 
 
-def _bucket(work: Workload) -> float:
-    """The gradients on their way to be summed, the copy of them that is sent, and with several
-    ranks the next bucket, which fills meanwhile."""
-    copies = 2 if work.placement.ranks == 1 else 3
-    return min(buffers.BUCKET_ELEMENTS, work.networks * work.trained) * copies * work.itemsize
-
-
-def _in_backward(work: Workload, stage: int, recomputes: float, tokens: int) -> float:
+def _in_backward(work: Workload, zero: ZeroSizes, recomputes: float, tokens: int) -> float:
     """What comes on top of all activations: first at the head, and then in the last layer."""
-    largest = work.weights.largest_tensor(work.held)
     at_head = _logits(work, recomputes, tokens)
     kinds = work.model.kinds
     in_layer = tokens * max(_token_in_backward(work, recomputes, layer) for layer in kinds)
     # A layer's gradients are all handed over at once.
     in_layer += work.held.layer_parameters * work.itemsize * work.trained / work.model.parameters
     # The head's gradient is copied on its way to the sum.
-    later = max(in_layer, 4 * largest) + _bucket(work)
-    return max(at_head, later) + largest * work.itemsize + _gathered(work, stage)
-
-
-def _at_end_of_update(work: Workload, stage: int, offloads: bool) -> float:
-    """ZeRO-3 copies a sub-group's gradients, and so do the other stages in float32, all at once.
-    An offloaded optimizer has a few chunks of its state on the GPU."""
-    largest = work.weights.largest_tensor(work.held)
-    if stage == 3:
-        copied = 0 if offloads else min(_shard_size(work), buffers.SUB_GROUP_ELEMENTS + largest)
-    else:
-        copied = _shard_size(work) if work.itemsize == 4 else 0
-    chunks = 16 * buffers.OFFLOAD_CHUNK_ELEMENTS * buffers.OFFLOAD_STREAMS if offloads else 0
-    return 4 * copied + chunks + _bucket(work) + _gathered(work, stage)
+    later = max(in_layer, 4 * zero.largest) + zero.bucket
+    return max(at_head, later) + zero.largest * work.itemsize + _gathered(work, zero)
 
 
 def _while_publishing(work: Workload, stage: int) -> float:
@@ -302,16 +329,14 @@ def _while_saving(work: Workload) -> float:
     return 4 * (work.weights.largest_tensor(work.model) + piece)
 
 
-def _host_bytes(work: Workload, stage: int, offloads: bool) -> float:
+def _host_bytes(work: Workload, zero: ZeroSizes) -> float:
     """The rank's peak on the host, which comes either as it loads or as it saves."""
     # The weights go straight to the GPU, but DeepSpeed may flatten those that train on the host.
-    loaded = work.held.largest_tensor + (work.weights.parameters(work.held) if stage < 3 else 0)
-    checkpoint = max(*_files(work, 12), 2 * min(12 * _shard_size(work), buffers.SHARD_BYTES))
+    loaded = work.held.largest_tensor
+    loaded += work.weights.parameters(work.held) if zero.stage < 3 else 0
+    checkpoint = max(*_files(work, 12), 2 * min(12 * zero.shard, buffers.SHARD_BYTES))
     pictures = buffers.PIXEL_CACHE_BYTES + buffers.FEATURE_CACHE_BYTES
-    # Master weights, gradients and the new weights are pinned, which rounds each buffer up to a
-    # power of two. Then there are the two moments.
-    pinned = (8 + work.itemsize) * 2 ** math.ceil(math.log2(max(1, _shard_size(work))))
-    offloaded = pinned + 8 * _shard_size(work) + _published(work) if offloads else 0
+    offloaded = zero.on_host + _published(work) if zero.offloads else 0
     running = offloaded + checkpoint + (pictures if work.model.feature_tokens else 0)
     running += rank_host_bytes(work)
     return PROCESS_BYTES + max(loaded * work.itemsize, running)

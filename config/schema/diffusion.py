@@ -96,7 +96,8 @@ class Diffusion:
     ema: Annotated[float | None, Bounds(gt=0, lt=1)] = None
     """Evaluate and export a moving average of the weights, which keeps this share of itself after
     each step, such as 0.9."""
-    micro_batch: Annotated[int, _COUNT] = 8
-    """Latents in one forward pass of one rank. Guidance doubles them."""
-    sampling_batch: Annotated[int, _COUNT, RESUME | SCALE | EVAL] = 16
-    """Samples that a worker denoises at once, across prompts. Guidance doubles them."""
+    micro_batch: Annotated[int | None, _COUNT] = None
+    """Latents in one forward pass of one rank. Guidance doubles them. Default: planned."""
+    sampling_batch: Annotated[int | None, _COUNT, RESUME | SCALE | EVAL] = None
+    """Samples that a worker denoises at once, across prompts. Guidance doubles them. Default:
+    planned."""

@@ -56,7 +56,7 @@ class Rollout:
     fp8_cache: bool = False
     """Workers keep their KV cache in [FP8](fp8.md), which speeds up long answers."""
     sleep: bool | None = None
-    """Under `shared`, vLLM frees its memory for each update. Default: [planned](memory.md)."""
+    """Under `shared`, workers free their GPUs for each update. Default: [planned](memory.md)."""
     gpu_memory: Annotated[float | None, _SHARE_OF_GPU, RESUME | SCALE | EVAL] = None
     """vLLM's share of a GPU. Default: [planned](memory.md)."""
 

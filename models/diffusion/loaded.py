@@ -62,6 +62,10 @@ class PromptEncoder:
         self.latent = lru_cache(_CACHED_PICTURES)(self._encode_picture)
         """Of an image or a video to learn."""
 
+    @property
+    def networks(self) -> list[torch.nn.Module]:
+        return [each for each in (self.vae, *self._encoders.values()) if hasattr(each, "buffers")]
+
     def encode(self, caption: Caption) -> Conditioning:
         frame = self._frame(caption.first_frame) if caption.first_frame else {}
         return self._text(caption.text) | frame

@@ -30,6 +30,8 @@ class TrainerPlan:
     sequence_parallel: int = 1
     tensor_parallel: int = 1
     expert_parallel: int = 1
+    batch_samples: int | None = None
+    """The latents in a diffusion model's micro-batch."""
 
     @property
     def gpu_bytes(self) -> int:
@@ -49,7 +51,10 @@ class TrainerPlan:
         }
 
     def applied_to(self, config: Config) -> Config:
-        return replace(config, trainer=replace(config.trainer, **self.settings()))
+        diffusion = replace(config.diffusion, micro_batch=self.batch_samples)
+        return replace(
+            config, trainer=replace(config.trainer, **self.settings()), diffusion=diffusion
+        )
 
     def describe(self) -> str:
         words = [f"ZeRO-{self.zero_stage}"]
@@ -63,7 +68,8 @@ class TrainerPlan:
         words += [f"{what} over {ranks} ranks" for what, ranks in degrees.items() if ranks > 1]
         is_shared = self.sequence_parallel * self.tensor_parallel > 1
         unit = "tokens a rank" if is_shared else "tokens"
-        words.append(f"micro-batches of {self.micro_batch_tokens:,} {unit}")
+        size = _samples(self.batch_samples) or f"{self.micro_batch_tokens:,} {unit}"
+        words.append(f"micro-batches of {size}")
         if (share := self.activation_checkpointing) == 1:
             words.append("activation checkpointing")
         elif share:
@@ -97,6 +103,8 @@ class WorkerPlan:
     """The host memory that they need for each GPU."""
     nodes: int = 1
     """How many nodes one worker spans."""
+    batch_samples: int | None = None
+    """How many a diffusion model's worker denoises at a time, in place of `sequences`."""
 
     @property
     def gpu_bytes(self) -> int:
@@ -106,7 +114,8 @@ class WorkerPlan:
         words = [f"{self.tensor_parallel} GPUs each"] if self.tensor_parallel > 1 else []
         if self.nodes > 1:
             words.append(f"on {self.nodes} nodes")
-        words.append(f"up to {self.sequences:,} sequences")
+        size = _samples(self.batch_samples) or f"{self.sequences:,} sequences"
+        words.append(f"up to {size}")
         if self.cache_tokens:
             words.append(f"a KV cache of {self.cache_tokens:,} tokens")
         if self.sleeps:
@@ -177,6 +186,10 @@ class Shortage:
         who = "the trainer" if self.role == "trainer" else f"a worker on {self.node}"
         then = f"It went on with {self.next_plan}" if self.next_plan else "It had no leaner plan"
         return f"attempt {self.attempt}: {who} ran out of GPU memory with {self.plan}. {then}."
+
+
+def _samples(count: int | None) -> str | None:
+    return f"{count:,} {'sample' if count == 1 else 'samples'}" if count else None
 
 
 def gibibytes(size: float) -> str:

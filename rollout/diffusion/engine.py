@@ -26,6 +26,7 @@ from ..engines.base import T
 from ..weights.placement import Placement, pieces_of
 from ..weights.replica import Replica
 from .merging import MergedAdapter
+from .parking import Parked
 
 
 class Denoised(NamedTuple):
@@ -48,12 +49,14 @@ class DenoisingRequest:
     """The steps that add noise."""
     scope: str
     """Only requests of one scope share a batch, and they have the same sampler."""
+    example: np.ndarray | None = None
+    """For the producer, the latent of the row's own picture."""
     conditioning: Conditioning = field(default_factory=dict)
     samples: list[Denoised] = field(default_factory=list)
 
 
 class DiffusersEngine:
-    """It holds the whole pipeline, and never sleeps."""
+    """It holds the whole pipeline, and while it sleeps, it holds that in host memory."""
 
     def __init__(self, model: Path, config: Config, dtype: str, device: torch.device) -> None:
         self.family, self._own, self._device = read_pipeline(model), config.diffusion, device
@@ -67,6 +70,8 @@ class DiffusersEngine:
         if compiles(config, device):
             compile_blocks(self._model)
             compile_decoder(self._vae)
+        self._batch = self._own.sampling_batch or 1
+        self._parked: Parked | None = None
         self._replica, self._version = Replica(self._load, device), 0
         self._queue: deque[tuple[DenoisingRequest, int]] = deque()
         """Each sample that is yet to be made, with its seed."""
@@ -90,7 +95,7 @@ class DiffusersEngine:
         return self._prompts.latent(picture)
 
     def has_room(self) -> bool:
-        return len(self._queue) < self._own.sampling_batch
+        return len(self._queue) < self._batch
 
     def is_busy(self) -> bool:
         return bool(self._queue or self._denoising)
@@ -113,16 +118,19 @@ class DiffusersEngine:
         self._version = version
 
     def sleep(self) -> bool:
+        self._parked = self._parked or Parked([self._model, *self._prompts.networks])
         return True
 
     def wake(self) -> None:
-        pass
+        if parked := self._parked:
+            self._parked = None
+            parked.restore()
 
     def _next_batch(self) -> list[tuple[DenoisingRequest, int]]:
         """A scope's batches differ in size by one at most."""
         scope = self._queue[0][0].scope
         count = sum(1 for _ in takewhile(lambda entry: entry[0].scope == scope, self._queue))
-        batches = math.ceil(count / self._own.sampling_batch)
+        batches = math.ceil(count / self._batch)
         return [self._queue.popleft() for _ in range(math.ceil(count / batches))]
 
     def _denoise(

@@ -48,7 +48,7 @@ class DiffusionProducer(ScoringProducer[Prompted, DenoisingRequest]):
             if error := scores.failures.error:
                 log.warning("%s", error)
             group: Drawings | GroupScores = (
-                _drawings(answered, scores, self._example(answered.problem))
+                _drawings(answered, scores)
                 if block.kind == "train"
                 else self._only_scores(answered, scores)
             )
@@ -56,8 +56,8 @@ class DiffusionProducer(ScoringProducer[Prompted, DenoisingRequest]):
         return outcomes
 
     def _example(self, problem: Prompted) -> np.ndarray | None:
-        """It is encoded here, so that the trainer needs no VAE."""
-        if not self._config.flow_method.reads_examples:
+        """It is encoded here, so that the trainer needs no VAE, and before the engine may sleep."""
+        if problem.block.kind != "train" or not self._config.flow_method.reads_examples:
             return None
         picture = to_learn(self._rows_for(problem.block).pictures(problem.row))
         return _as_array(self._engine.latent_of(picture))
@@ -95,10 +95,11 @@ class DiffusionProducer(ScoringProducer[Prompted, DenoisingRequest]):
         problem, pixels = request.key, np.stack([sample.pixels for sample in request.samples])
         pixels = pixels[:, 0] if self._config.medium == "images" else pixels
         batch = Batch(problem.row, step=problem.block.version, pixels=pixels)
+        request.example = self._example(problem)
         return Answered(problem, [request], batch)
 
 
-def _drawings(answered: _Answered, scores: Scores, example: np.ndarray | None) -> Drawings:
+def _drawings(answered: _Answered, scores: Scores) -> Drawings:
     problem, (request,) = answered.problem, answered.answers
     samples = [
         Drawing(
@@ -113,7 +114,7 @@ def _drawings(answered: _Answered, scores: Scores, example: np.ndarray | None) -
     ]
     prompt = {name: _as_array(tensor) for name, tensor in request.conditioning.items()}
     return Drawings(
-        problem.row_index, problem.curves, prompt, request.window.start, samples, example
+        problem.row_index, problem.curves, prompt, request.window.start, samples, request.example
     )
 
 

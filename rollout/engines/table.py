@@ -124,6 +124,7 @@ def _start_diffusers(
 ) -> "Engine":
     from ..diffusion.engine import DiffusersEngine
 
+    config = config.with_values({"diffusion.sampling_batch": plan.batch_samples})
     return DiffusersEngine(model, config, compute_dtype(config, on_gpu), select_device(on_gpu))
 
 

@@ -23,7 +23,7 @@ class DiffusionKind:
 
     def shard(self, items: Sequence[Any]) -> ShardedUpdate:
         """Neighbours stay together, so that a prompt's conditioning goes to few ranks."""
-        shards, most = self.ranks.mesh.data_shards, self.config.diffusion.micro_batch
+        shards, most = self.ranks.mesh.data_shards, self.config.diffusion.micro_batch or 1
         count = math.ceil(len(items) / shards / most)
         return ShardedUpdate([divide(part, count) for part in divide(items, shards)], len(items))
 

@@ -83,9 +83,11 @@ class DiffusionLearner(Learner):
             yield self._reference or self.engine
 
     def _idle_pass(self) -> torch.Tensor:
-        """A pass on one latent, for a rank that must keep in step with the others. Returns 0."""
-        points = torch.zeros(1, *self._family.latent_shape(self._canvas), device=self.device)
-        return 0 * self._field(self.engine, [self._negative])(points, points.new_ones(1)).sum()
+        """A small pass, for a rank that must keep in step with the others. Returns 0."""
+        size = min(2, self.config.diffusion.micro_batch or 1)  # a batch of 1 is compiled apart
+        points = torch.zeros(size, *self._family.latent_shape(self._canvas), device=self.device)
+        field = self._field(self.engine, [self._negative] * size)
+        return 0 * field(points, points.new_ones(size)).sum()
 
     def _field(self, network: Any, prompts: list[Conditioning]) -> Field:
         return self._family.field(network, prompts, self._guidance, self._negative)

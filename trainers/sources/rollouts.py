@@ -227,7 +227,8 @@ def _text_block(config: Config, assignment: Assignment) -> int:
 
 def _diffusion_block(config: Config, assignment: Assignment) -> int:
     """The groups of one batch, so that a worker writes each while it denoises the next."""
-    return config.diffusion.sampling_batch // config.rollout.group_size
+    batch = assignment.memory.worker and assignment.memory.worker.batch_samples
+    return (batch or 1) // config.rollout.group_size
 
 
 _LARGEST_BLOCKS = {"text": _text_block, "diffusion": _diffusion_block}

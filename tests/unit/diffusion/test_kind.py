@@ -82,6 +82,6 @@ def test_the_plan_counts_stored_latents_and_grows_leaner_after_a_shortage(load, 
     first = needs().judge(gpu := Hardware(80 << 30)).plan
     shortage = Shortage("trainer", "node0", 1, first.trainer.gpu_bytes, first.peak("trainer"), "")
     assert not first.trainer.activation_checkpointing
-    assert needs().judge(gpu, [shortage]).plan.trainer.activation_checkpointing
+    assert needs().judge(gpu, [shortage]).plan.trainer.gpu_bytes < first.trainer.gpu_bytes
     assert "does not fit" in needs().judge(Hardware(1 << 30)).refusal
     assert needs().report(gpu, needs().judge(gpu))["memory"]["rollout"]["parts"]["encoders"] > 0

@@ -21,6 +21,7 @@ from slurmrl.protocol.exchange.tickets import Outcome
 from slurmrl.protocol.files import Damaged
 from slurmrl.protocol.run.attempt import Attempt, AttemptRecord
 from slurmrl.rollout.diffusion.merging import MergedAdapter
+from slurmrl.rollout.diffusion.parking import Parked
 from slurmrl.trainers.diffusion.networks import Denoiser
 
 
@@ -107,3 +108,14 @@ def test_blocks_compile_once_for_training_and_once_for_the_reference(tmp_path, n
             assert torch.equal(field(), compiled[1])
     assert 0 < graphs == counter.frame_count <= 2 * len(blocks_of(model))
     torch.testing.assert_close(compiled, list(plain), rtol=1e-3, atol=1e-3)
+
+
+def test_parked_weights_come_back_behind_their_old_views():
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4))
+    views = model.state_dict()
+    before = {name: tensor.clone() for name, tensor in views.items()}
+    parked = Parked([model, model[0]])
+    assert not any(view.untyped_storage().nbytes() for view in views.values())
+    parked.restore()
+    torch.testing.assert_close(dict(views), before, rtol=0, atol=0)
+    assert views["0.weight"].data_ptr() == model[0].weight.data_ptr()
