@@ -1,11 +1,12 @@
 """`try` for a diffusion model, whose samples are saved in a folder to be looked at."""
 
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, cast
 
 from ...config.errors import BadInput
-from ...config.schema import Config, Lora
+from ...config.schema import Config
 from ...data.store import Row
 from ...protocol.run.directory import Run
 from ...rewards.pool import RewardPool
@@ -35,13 +36,12 @@ class DiffusionTrial:
         if request.url:
             raise BadInput("--url is for a language model. A diffusion model runs in this process.")
         self._watcher, self._output = request.watcher, request.output or _USUAL_OUTPUT
-        # A new adapter changes nothing, and compiling would take longer than these few samples.
-        config = config.with_values({"lora": Lora(), "trainer.compile": False})
+        config = config.with_values({"trainer.compile": False})  # it would outlast a few samples
         checks.check_function_files(config := (kind := DiffusionLogin()).check_model(config))
         self._prepared = kind.prepare(config, rows, None, 0, None, most_rows=request.prompts)
 
     def start(self, foreground: Foreground) -> None:
-        rows, config, model, facts, *_ = self._prepared
+        rows, config, model, facts, _, adapter, *_ = self._prepared
         rewards = foreground.start_rewards(config)  # first, so that a slip in them shows at once
         device, dtype = device_for(config, facts.parameters + facts.unloaded_parameters)
         try:
@@ -49,6 +49,7 @@ class DiffusionTrial:
         except OSError as error:
             raise BadInput(f"--output: cannot create {self._output}: {error.strerror}") from None
         engine = DiffusersEngine(model, config, dtype, device)
+        engine.use_first_adapter(replace(config.lora, path=str(adapter) if adapter else None))
         run = cast(Run, SimpleNamespace(model=model, facts=facts))  # all that is read
         self._foreground = foreground
         self._producer = _ForegroundDiffusion(config, run, rows, engine, rewards)

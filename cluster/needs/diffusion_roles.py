@@ -39,6 +39,8 @@ class DiffusionRoles:
         keys, self._on_gpu = family.config, placement.gpus_per_node > 0
         self.latent_bytes = 4 * math.prod(family.latent_shape(canvas))
         self.prompt_bytes = 4 * family.text_tokens * family.text_width
+        if family.first_frame == "required":  # it comes as a latent with a few more channels
+            self.prompt_bytes += self.latent_bytes * 5 // 4
         self.stored_itemsize = 4 if facts.stored_dtype == "float32" else 2
         self._itemsize = 4 if compute_dtype(config, self._on_gpu) == "float32" else 2
         self._width = keys["num_attention_heads"] * keys["attention_head_dim"]
@@ -90,13 +92,14 @@ class DiffusionRoles:
         config, ranks, size = self._config, self._placement.ranks, self._itemsize
         block = self._facts.parameters // self._layers
         zero = ZeroSizes(stage, offloads, ranks, size, self.trained, 0 if self.adapter else block)
-        weights, averages = (self._facts.parameters + self.adapter) * size, self.average_bytes
+        weights = (self._facts.parameters + self.adapter) * size / (ranks if stage == 3 else 1)
+        averages = self.average_bytes
         reference = weights if config.algorithm.needs_reference and not self.adapter else 0
         # It keeps the last version, and a full copy that is being written holds on to another.
         published = 2 * self.trained * self.stored_itemsize / ranks
         is_offline = config.algorithm.is_offline
         resting = {
-            "weights": weights / (ranks if stage == 3 else 1),
+            "weights": weights,
             "optimizer": zero.optimizer,
             "averages": 0 if offloads else averages / ranks,
             "reference": reference,
@@ -112,9 +115,8 @@ class DiffusionRoles:
         working = max(working, self._vae_bytes if is_offline else 0) + zero.gathered(
             self._facts.parameters, block
         )
-        # A rank loads the whole transformer before ZeRO shards it, and before that the encoders.
-        loading = max(weights + reference + resting["encoders"], self._encoder_bytes)
-        peak = max(sum(resting.values()) + update["gradients"] + working, loading)
+        # The first rank begins by loading the encoders, for the negative prompt.
+        peak = max(sum(resting.values()) + update["gradients"] + working, self._encoder_bytes)
         parts = resting | update
         parts["buffers"] = (1 + FRAGMENTATION) * peak - sum(parts.values())
         parts["runtime"] = CONTEXT_BYTES + (NCCL_BYTES if ranks > 1 else 0)

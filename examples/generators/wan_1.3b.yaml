@@ -7,7 +7,7 @@ data: {train: train.jsonl, eval_fraction: 0.01}
 rewards: [{fn: clip, args: {path: yuvalkirstain/PickScore_v1}}]
 algorithm: {name: flow_grpo, kl: 0.01}
 lora: {rank: 32}
-diffusion: {height: 480, width: 832, frames: 33, steps: 20, window: 3, micro_batch: 1, sampling_batch: 4}
+diffusion: {height: 480, width: 832, frames: 33, steps: 20, window: 3}
 rollout: {group_size: 8}
 trainer: {steps: 500, lr: 1e-4, prompts_per_step: 16}
 cluster: {backend: slurm, placement: shared, gpus_per_node: 8, time: 24h}

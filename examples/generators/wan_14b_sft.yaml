@@ -5,6 +5,6 @@ model: {path: Wan-AI/Wan2.1-T2V-14B-Diffusers}
 data: {train: train.jsonl, eval_fraction: 0.01, video_args: {fps: 16}}
 algorithm: {name: sft}
 lora: {rank: 32}
-diffusion: {height: 480, width: 832, frames: 81, micro_batch: 1}
+diffusion: {height: 480, width: 832, frames: 81}
 trainer: {steps: 1000, lr: 1e-4, prompts_per_step: 8}
 cluster: {backend: slurm, gpus_per_node: 8, time: 24h}

@@ -30,7 +30,7 @@ class PipelineLora:
     def __init__(self, folder: Path, has_two: bool) -> None:
         self._folder = folder
         self._factors: dict[str, tuple[Path, str, float]] = {}
-        """By the policy's name for it, each factor's file, its name there, and its scale."""
+        """By the policy's name for it, each factor's file, its name there, and the file's scale."""
         self._shapes: dict[str, list[int]] = {}
         names = ADAPTERS if not (folder / WEIGHTS).exists() else {"transformer": WEIGHTS}
         for part, name in names.items():
@@ -63,13 +63,14 @@ class PipelineLora:
         is_same = sorted(adapted_modules(model, endings)) == modules
         return {"rank": rank, "targets": endings if is_same else modules}
 
-    def tensors(self) -> dict[str, Tensor]:
-        """The factors in float32, by the policy's names, and with the adapter's scale in B."""
+    def tensors(self, scale: float = 1.0) -> dict[str, Tensor]:
+        """By the policy's names, float32 factors that have the adapter's effect at this scale."""
         opened = {path: safe_open(path, "pt") for path, _, _ in self._factors.values()}
-        return {
-            name: opened[path].get_tensor(stored).float() * scale
-            for name, (path, stored, scale) in self._factors.items()
-        }
+        found = {}
+        for name, (path, stored, own) in self._factors.items():
+            factor = opened[path].get_tensor(stored).float()
+            found[name] = factor * (own / scale) if ".lora_B." in name else factor
+        return found
 
     def _read(self, path: Path, prefix: str) -> None:
         with safe_open(path, "np") as file:
@@ -83,7 +84,7 @@ class PipelineLora:
                 if not (found := _FACTOR.fullmatch(stored)):
                     raise self._refusal(f"has {stored}, which is no transformer's factor. {_FUSE}")
                 name = prefix + found[1]
-                self._factors[name] = path, stored, scale if ".lora_B." in name else 1.0
+                self._factors[name] = path, stored, scale
                 self._shapes[name] = file.get_slice(stored).get_shape()
 
     def _scale(self, settings: dict[str, Any]) -> float:

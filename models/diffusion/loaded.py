@@ -29,12 +29,16 @@ def add_linear_adapter(model: Any, lora: Lora) -> Any:
     settings = {"r": lora.rank, "lora_alpha": lora.full_alpha, "target_modules": lora.targets}
     inject_adapter_in_model(LoraConfig(**settings, init_lora_weights="gaussian"), model)
     replace_forward_passes(model)
-    if lora.path:
-        initial = PipelineLora(Path(lora.path), has_two=isinstance(model, ByNoise))
-        for name, factor in initial.tensors().items():
-            parameter = model.get_parameter(name.replace(".weight", ".default.weight"))
-            parameter.copy_(factor / lora.scale if ".lora_B." in name else factor)
+    for name, factor in first_factors(model, lora).items():
+        model.get_parameter(name.replace(".weight", ".default.weight")).copy_(factor)
     return model
+
+
+def first_factors(model: Any, lora: Lora) -> dict[str, torch.Tensor]:
+    """Those of the adapter that `lora.path` names, if any, for the scale that the config has."""
+    if not lora.path:
+        return {}
+    return PipelineLora(Path(lora.path), has_two=isinstance(model, ByNoise)).tensors(lora.scale)
 
 
 def training_sampler(family: DiffusionFamily, own: Diffusion) -> FlowSampler:

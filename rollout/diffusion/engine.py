@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
-from ...config.schema import Config
+from ...config.schema import Config, Lora
 from ...models.diffusion import Canvas, Conditioning, read_pipeline
 from ...models.diffusion.compiled import compile_blocks, compile_decoder
-from ...models.diffusion.loaded import PromptEncoder
+from ...models.diffusion.loaded import PromptEncoder, first_factors
 from ...models.diffusion.media import Caption
 from ...models.diffusion.policy import load_policy
 from ...models.diffusion.sampler import FlowSampler, Trajectory
@@ -113,6 +113,10 @@ class DiffusersEngine:
 
     def use_adapter(self, folder: Path) -> None:
         self._adapter.use(load_file(folder / WEIGHTS))
+
+    def use_first_adapter(self, lora: Lora) -> None:
+        """For a caller without a trainer, which would publish it."""
+        self._adapter.use(first_factors(self._model, lora))
 
     def set_version(self, name: str, version: int) -> None:
         self._version = version

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from ...models.diffusion import Canvas, Conditioning, read_pipeline
-from ...models.diffusion.compiled import compile_blocks
+from ...models.diffusion.compiled import blocks_of, compile_blocks
 from ...models.diffusion.flow import Field
 from ...models.diffusion.loaded import PromptEncoder
 from ...models.diffusion.policy import load_policy
@@ -38,15 +38,25 @@ class DiffusionLearner(Learner):
         self._load_encoders(in_torch)
         self.tick()
         self.model = weights.prepare(load_policy(family, in_torch, device, zero.sharder(settings)))
-        needs_copy = weights.needs_reference_copy
-        self._reference = load_policy(family, in_torch, device) if needs_copy else None
-        if (is_compiled := compiles(config, device)) and self._reference:
-            compile_blocks(self._reference)
+        self._reference = self._load_reference(dtype) if weights.needs_reference_copy else None
         self._negative = {name: tensor.to(device) for name, tensor in self._negative.items()}
-        return Denoiser(self.model, config.trainer, is_compiled)
+        return Denoiser(self.model, config.trainer, compiles(config, device))
 
     def describe(self) -> str:
         return f"of up to {self.config.diffusion.micro_batch} latents"
+
+    def _load_reference(self, dtype: str) -> Any:
+        """A frozen copy of the model, which is sharded if the model is."""
+        settings = zero.frozen_settings(dtype)
+        shard = zero.sharder(settings) if self.config.trainer.zero_stage == 3 else None
+        copy = load_policy(self._family, getattr(torch, dtype), self.device, shard)
+        if compiles(self.config, self.device):
+            compile_blocks(copy)
+        if not shard:
+            return copy
+        for block in blocks_of(copy):
+            zero.gather_as_one(block)
+        return zero.shard_frozen(copy.requires_grad_(False), settings)
 
     def _load_encoders(self, dtype: torch.dtype) -> None:
         """Set `_negative`. Only the first rank loads the encoders, and lets go of them again."""
@@ -66,9 +76,9 @@ class DiffusionLearner(Learner):
     def _loss(self, batch: MicroBatch, divisor: int) -> tuple[torch.Tensor, LossSums]:
         if batch:
             return self._method_loss(batch, divisor)
-        if self.config.algorithm.kl and not self._reference:
-            with self._at_start():
-                self._idle_pass()
+        if self.config.algorithm.kl:
+            with self._at_start() as network:
+                self._idle_pass(network)
         return self._idle_pass(), LossSums()
 
     def _method_loss(self, batch: MicroBatch, divisor: int) -> tuple[torch.Tensor, LossSums]:
@@ -82,11 +92,11 @@ class DiffusionLearner(Learner):
         with torch.no_grad(), nullcontext() if self._reference else as_reference(self.model):
             yield self._reference or self.engine
 
-    def _idle_pass(self) -> torch.Tensor:
+    def _idle_pass(self, network: Any = None) -> torch.Tensor:
         """A small pass, for a rank that must keep in step with the others. Returns 0."""
         size = min(2, self.config.diffusion.micro_batch or 1)  # a batch of 1 is compiled apart
         points = torch.zeros(size, *self._family.latent_shape(self._canvas), device=self.device)
-        field = self._field(self.engine, [self._negative] * size)
+        field = self._field(network or self.engine, [self._negative] * size)
         return 0 * field(points, points.new_ones(size)).sum()
 
     def _field(self, network: Any, prompts: list[Conditioning]) -> Field:

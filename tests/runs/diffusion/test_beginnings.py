@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
 from harness import Project
@@ -18,6 +19,15 @@ trainer: {steps: 2, prompts_per_step: 4, lr: 0.01, dtype: float32}
 checkpoint: {every_steps: 1}
 cluster: {backend: local, gpus_per_node: 0}
 """
+REWARDS = "import numpy\ndef bright(images): return [numpy.mean(each) for each in images]"
+
+
+def tried(project, beginning):
+    """The pixels that `try` draws."""
+    options = ["algorithm.name=flow_grpo", "rewards=[{fn: 'rewards.py:bright'}]"]
+    project.call("try", "config.yaml", beginning, *options, "--prompts", 1, "--samples", 1)
+    (path,) = (project.folder / "try-samples").iterdir()
+    return np.asarray(Image.open(path), float)
 
 
 def eval_losses(folder, name):
@@ -56,6 +66,11 @@ def test_a_stage_and_a_run_from_an_adapter_begin_where_the_first_run_ended(tmp_p
     trained = weights(tmp_path / "stage/export")
     changed = {name.partition("/")[0] for name in merged if not trained[name].equal(merged[name])}
     assert changed == {path.name for path in model.glob("transformer*")}
+
+    (tmp_path / "rewards.py").write_text(REWARDS)
+    beginnings = "model.path=model", "lora.path=first/export", "model.path=unchanged"
+    plain, adapted, whole = (tried(project, each) for each in beginnings)
+    assert abs(adapted - whole).mean() < abs(adapted - plain).mean() / 10
 
     refused = project.call("config.yaml", "model.path=first/export", expect=2)
     assert "is an adapter, which names no model" in refused.stderr
