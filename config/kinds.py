@@ -48,14 +48,15 @@ KINDS = {
 
 
 def kind_of(config: Config) -> str:
-    """The kind of `model.path`, which may be a run. Where no folder tells, as for a name on the
-    hub, the other keys do."""
+    """The kind of `model.path`, which may be a run. A method that only one kind has settles it.
+    Where no folder tells either, as for a name on the hub, the `diffusion` section does."""
     folder, _ = split_step(config.model.path)
     if os.path.isabs(folder) and os.path.isdir(folder):
         marks = PIPELINE_INDEX, f"model/{PIPELINE_INDEX}", PIPELINE_ADAPTER
         is_diffusion = any(os.path.isfile(os.path.join(folder, each)) for each in marks)
     else:
-        is_diffusion = config.diffusion != Diffusion() or config.algorithm.name in _ONLY_OF_FLOWS
+        is_diffusion = config.diffusion != Diffusion()
+    is_diffusion |= config.algorithm.name in _ONLY_OF_FLOWS
     return "diffusion" if is_diffusion else "text"
 
 

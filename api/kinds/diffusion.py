@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from ...cluster.stages import check_can_wait
 from ...config.errors import BadInput
-from ...config.schema import Algorithm, Config, Diffusion
+from ...config.schema import PIPELINE_INDEX, Algorithm, Config, Diffusion
 from ...data.preparation.captions import Captioning, captioned_sets
 from ...data.preparation.earlier import EarlierData
 from ...data.preparation.storing import check_first_of
@@ -18,6 +18,7 @@ from ...models.diffusion import Canvas, DiffusionFamily, is_pipeline, read_pipel
 from ...models.diffusion.stored import ADAPTER, adapted_modules, describe_pipeline, linear_modules
 from ...models.files import locate_model, weight_files
 from ...models.hub import fetch_pipeline
+from ...models.lora.initial import SETTINGS
 from ...protocol.run.directory import Facts, Run
 from ...protocol.run.stages import ParentWeights
 from ...rewards.batch import Batch
@@ -43,13 +44,7 @@ class DiffusionLogin:
                 check_can_wait(config, parent)
             _check_pipeline(config, parent.run.model)
         elif os.path.isabs(path):
-            if not os.path.isdir(path):
-                raise BadInput(f"model.path: there is no folder {path}")
-            if not is_pipeline(Path(path)) and (Path(path) / ADAPTER).exists():
-                raise BadInput(
-                    f"model.path: {path} is an adapter, which names no model. Give "
-                    f"model.path=THE_MODEL lora.path={path}, or the run that made it."
-                )
+            _require_pipeline(Path(path))
             _check_pipeline(config, Path(path))
             weight_files(Path(path))
         return config
@@ -111,6 +106,22 @@ class DiffusionLogin:
         from .diffusion_score import saved_pixels
 
         return config, saved_pixels(config, file)
+
+
+def _require_pipeline(folder: Path) -> None:
+    if is_pipeline(folder):
+        return
+    if not folder.is_dir():
+        raise BadInput(f"model.path: there is no folder {folder}")
+    if (folder / ADAPTER).exists() or (folder / SETTINGS).exists():
+        raise BadInput(
+            f"model.path: {folder} is an adapter, which names no model. Give "
+            f"model.path=THE_MODEL lora.path={folder}, or the run that made it."
+        )
+    raise BadInput(
+        f"model.path: {folder} has no {PIPELINE_INDEX}, and so is no diffusers pipeline. Many "
+        "generators are published twice, and Wan's pipelines have names that end in -Diffusers."
+    )
 
 
 def _locate(config: Config) -> Path:

@@ -15,6 +15,11 @@ from .own_rows import sets_by_key
 from .splits import StoredSet, identity
 from .storing import Preparation
 
+_UNSHOWN = (
+    "this model takes no first frame, so it is not shown the rows' images. "
+    "If that is as it should be, set diffusion.first_frame=false."
+)
+
 
 def captioned_sets(config: Config) -> dict[str, DataSet]:
     """The config's data sets, in which no row has a reply. Some methods learn their pictures."""
@@ -55,21 +60,21 @@ class Captioning(Preparation):
         return part
 
     def _may_begin_from_frame(self) -> bool:
-        own = self.config.diffusion
-        return (
-            own.frames > 1 and own.first_frame is not False and self.family.first_frame != "never"
-        )
+        own, takes_one = self.config.diffusion, self.family.first_frame != "never"
+        return takes_one and own.frames > 1 and own.first_frame is not False
 
     def _settle_pictures(self, row: Row, teaches: bool) -> None:
         """Leave the row with the pictures that `models.diffusion.media` expects."""
         images = [each for each in row.pictures.values() if not each.is_video]
         videos = [each for each in row.pictures.values() if each.is_video]
-        kept = []
-        if teaches:
-            found, kind = (
-                (videos, "video") if self.config.diffusion.frames > 1 else (images, "image")
-            )
-            kept.append(_only(found, kind, self.config.algorithm.name))
+        own, method, kept = self.config.diffusion, self.config.algorithm.name, []
+        if teaches and own.frames > 1:
+            kept.append(_only(videos, "video", method))
+        elif teaches:
+            kept.append(_only(images, "image", method))
+        is_unshown = own.frames > 1 and own.first_frame is None and not self._may_begin_from_frame()
+        if is_unshown and (images or row.columns.get("image")) and _UNSHOWN not in self.warnings:
+            self.warnings.append(_UNSHOWN)
         if self._may_begin_from_frame() and (frame := self._first_frame(images, videos)):
             kept.append(frame)
             # Rows with one prompt ask for different things, if they begin from different frames.
@@ -81,9 +86,8 @@ class Captioning(Preparation):
     def _first_frame(self, images: list[Picture], videos: list[Picture]) -> Picture | None:
         if len(images) > 1:
             raise BadInput(f"a video begins from one image, and this row has {len(images)}")
-        if images or not (
-            self.config.diffusion.first_frame or self.family.first_frame == "required"
-        ):
+        is_needed = self.config.diffusion.first_frame or self.family.first_frame == "required"
+        if images or not is_needed:
             return next(iter(images), None)
         if len(videos) != 1:
             raise BadInput(

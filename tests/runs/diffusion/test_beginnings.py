@@ -5,10 +5,14 @@ import json
 import numpy as np
 import pytest
 import torch
-from harness import Project
+from harness import Project, wait_for
 from PIL import Image
 from safetensors.torch import load_file
 from tiny_diffusion import make_pipeline
+
+from slurmrl.api import control, new_run
+from slurmrl.config.load import load_config
+from slurmrl.tracking.verify import find_problems
 
 CONFIG = """
 model: {path: model}
@@ -20,6 +24,15 @@ checkpoint: {every_steps: 1}
 cluster: {backend: local, gpus_per_node: 0}
 """
 REWARDS = "import numpy\ndef bright(images): return [numpy.mean(each) for each in images]"
+
+
+@pytest.fixture
+def project(tmp_path):
+    Image.effect_mandelbrot((16, 16), (-2, -1, 1, 1), 9).save(tmp_path / "set.png")
+    rows = [{"prompt": f"say {number}", "image": "set.png"} for number in range(8)]
+    (tmp_path / "train.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    (tmp_path / "config.yaml").write_text(CONFIG)
+    return Project(tmp_path)
 
 
 def tried(project, beginning):
@@ -42,13 +55,10 @@ def weights(pipeline):
 
 @pytest.mark.full
 @pytest.mark.parametrize("family", ["sd3", "wan_a14b"])
-def test_a_stage_and_a_run_from_an_adapter_begin_where_the_first_run_ended(tmp_path, family):
+def test_a_stage_and_a_run_from_an_adapter_begin_where_the_first_run_ended(
+    project, tmp_path, family
+):
     model = make_pipeline(tmp_path / "model", family)
-    Image.effect_mandelbrot((16, 16), (-2, -1, 1, 1), 9).save(tmp_path / "set.png")
-    rows = [{"prompt": f"say {number}", "image": "set.png"} for number in range(8)]
-    (tmp_path / "train.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    (tmp_path / "config.yaml").write_text(CONFIG)
-    project = Project(tmp_path)
     project.call("config.yaml", "run_dir=first", "lora={rank: 2, alpha: 6}")
     start, end = eval_losses(tmp_path, "first")
     assert start - end > 1e-3
@@ -74,3 +84,18 @@ def test_a_stage_and_a_run_from_an_adapter_begin_where_the_first_run_ended(tmp_p
 
     refused = project.call("config.yaml", "model.path=first/export", expect=2)
     assert "is an adapter, which names no model" in refused.stderr
+
+
+@pytest.mark.full
+def test_a_stage_waits_for_its_parents_export(project, tmp_path, monkeypatch):
+    model = make_pipeline(tmp_path / "model")
+    monkeypatch.chdir(tmp_path)
+    (parent, _), (stage, job) = (
+        new_run.submit(load_config(tmp_path / "config.yaml", overrides))
+        for overrides in (["run_dir=parent"], ["run_dir=stage", "model.path=parent"])
+    )
+    assert not weights(stage.model)
+    assert wait_for("its end", control.RunningJob(stage, job).poll).state == "completed"
+    torch.testing.assert_close(weights(stage.model), weights(parent.export), atol=0, rtol=0)
+    assert any(not tensor.equal(weights(model)[n]) for n, tensor in weights(stage.model).items())
+    assert list(find_problems(stage)) == []

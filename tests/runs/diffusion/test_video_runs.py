@@ -17,15 +17,21 @@ trainer: {steps: 2, prompts_per_step: 3, lr: 0.01, dtype: float32, cpu_ranks: 2,
 cluster: {backend: local, gpus_per_node: 0}
 """
 REWARDS = "import numpy\ndef bright(videos): return [numpy.mean(each) for each in videos]"
-FLOW_GRPO = [
-    "algorithm.name=flow_grpo", "rewards=[{fn: 'rewards.py:bright'}]", "rollout.group_size=3",
-    "trainer.prompts_per_step=2", "diffusion.steps=4", "diffusion.window=1", "lora.rank=2",
+RL = [
+    "rewards=[{fn: 'rewards.py:bright'}]", "rollout.group_size=3", "trainer.prompts_per_step=2",
+    "diffusion.steps=4", "lora.rank=2", "run_dir=run", "model.path=warm",
 ]  # fmt: skip
+METHODS = {
+    "wan_from_frame": "ddrl",
+    "wan_5b": "nft",
+    "wan_a14b_from_frame": "flow_grpo",
+    "cosmos": "flow_grpo",
+}
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", ["wan_from_frame", "wan_5b", "wan_a14b_from_frame", "cosmos"])
-def test_a_family_learns_from_first_frames_by_sft_and_then_by_flow_grpo(tmp_path, name):
+@pytest.mark.parametrize(("name", "method"), METHODS.items())
+def test_a_family_learns_from_first_frames_by_sft_and_then_by_rl(tmp_path, name, method):
     make_pipeline(tmp_path / "model", name)
     rows = [{"prompt": "it flickers", "video": f"{seed}.gif"} for seed in range(3)]
     for seed, row in enumerate(rows):
@@ -42,6 +48,7 @@ def test_a_family_learns_from_first_frames_by_sft_and_then_by_flow_grpo(tmp_path
     first, last = (row["eval_loss"] for row in rows if "eval_loss" in row)
     assert last < first
 
-    project.call("config.yaml", *own, *FLOW_GRPO, "run_dir=run", "model.path=warm/export")
-    first, second = project.steps()
-    assert max(first["logprob_gap"], second["logprob_gap"]) < 1e-5 and second["kl"] > 0
+    project.call("config.yaml", *own, *RL, f"algorithm.name={method}")
+    assert [row["grad_norm"] > 0 for row in project.steps()] == [True, True]
+    if method != "nft":  # which has no log-probs
+        assert max(row["logprob_gap"] for row in project.steps()) < 1e-5

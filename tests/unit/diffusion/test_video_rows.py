@@ -97,6 +97,13 @@ def test_a_videos_own_first_frame_is_held_as_its_first_latent(prepare, model):
     torch.testing.assert_close(told["held_frame"], latent[:, :1])
 
 
+@pytest.mark.parametrize("options", [[], RL])
+def test_an_image_that_the_model_cannot_take_is_warned_of(prepare, tmp_path, options):
+    prepare("wan", VIDEO | IMAGE, *options)
+    (warning,) = Rows(tmp_path / "rows", "train").summary.warnings
+    assert "takes no first frame" in warning
+
+
 def test_a_prompt_with_another_first_frame_is_not_taken_for_a_copy(prepare, tmp_path):
     (tmp_path / "eval.jsonl").write_text(json.dumps({"prompt": "fade"} | VIDEO))
     prepare("wan_from_frame", IMAGE, *RL, "data.eval=eval.jsonl")
@@ -115,6 +122,7 @@ def test_a_prompt_with_another_first_frame_is_not_taken_for_a_copy(prepare, tmp_
         ("wan_from_frame", {}, RL, "line 1: each row needs the first frame"),
         ("wan_from_frame", IMAGE, [*RL, "diffusion.frames=1"], "needs diffusion.frames above 1"),
         ("wan_from_frame", VIDEO, ["diffusion.first_frame=false"], "this model needs one"),
+        ("wan", VIDEO, [*RL, "model.path=."], "has no model_index.json"),
         ("cosmos", VIDEO, [], "NVIDIA Open Model License.*diffusion.skip_guardrail=true"),
         ("wan", VIDEO, ["diffusion.skip_guardrail=true"], "has no guardrail"),
     ],
