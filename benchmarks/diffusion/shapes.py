@@ -26,6 +26,7 @@ _T5 = TEXT | {
     "d_model": 4096, "d_ff": 10240, "num_heads": 64, "num_layers": 2,
     "feed_forward_proj": "gated-gelu",
 }  # fmt: skip
+_EULER = diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0)
 _REWARDS = """
 import numpy
 
@@ -61,7 +62,7 @@ def sd35_medium() -> diffusers.DiffusionPipeline:
             use_quant_conv=False,
             use_post_quant_conv=False,
         ),
-        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0),
+        scheduler=_EULER,
         text_encoder=_clip(768),
         text_encoder_2=_clip(1280),
         text_encoder_3=transformers.T5EncoderModel(transformers.T5Config(**_T5)),
@@ -70,12 +71,11 @@ def sd35_medium() -> diffusers.DiffusionPipeline:
 
 
 def wan_1_3b() -> diffusers.DiffusionPipeline:
-    solver = {"prediction_type": "flow_prediction", "use_flow_sigmas": True, "flow_shift": 3.0}
     sizes = {"num_attention_heads": 12, "ffn_dim": 8960, "num_layers": 30}
     return diffusers.WanPipeline(
         transformer=diffusers.WanTransformer3DModel(**sizes),
         vae=diffusers.AutoencoderKLWan(),
-        scheduler=diffusers.UniPCMultistepScheduler(**solver),
+        scheduler=_EULER,
         text_encoder=transformers.UMT5EncoderModel(transformers.UMT5Config(**_T5)),
         tokenizer=padding_tokenizer(),
     )

@@ -13,6 +13,7 @@ from slurmrl.protocol.run.directory import Facts
 from slurmrl.protocol.run.memory import Shortage
 
 H100, H200 = Hardware(79 << 30, 128 << 30), Hardware(139 << 30, 128 << 30)
+LARGE = "diffusion={height: 2048, width: 2048}"
 FACTS = Facts("model", 20_430_000_000, "bfloat16", [], None, 0, {}, unloaded_parameters=84 * 10**8)
 
 
@@ -36,7 +37,7 @@ def needs(tmp_path_factory):
 
 
 def test_workers_sleep_only_where_both_roles_do_not_fit(needs):
-    roomy, tight = needs(1).judge(H200).enforce(), needs(8).judge(H100).enforce()
+    roomy, tight = needs(1).judge(H200).enforce(), needs(8, LARGE).judge(H100).enforce()
     assert not roomy.takes_turns and tight.trainer.zero_stage == 3 and tight.takes_turns
     assert tight.worker.host_bytes > 2 * (FACTS.parameters + FACTS.unloaded_parameters)
     assert max(tight.peak("trainer"), tight.peak("rollout")) <= USABLE * H100.gpu_bytes
@@ -46,7 +47,7 @@ def test_workers_sleep_only_where_both_roles_do_not_fit(needs):
     ("gpus", "hardware", "overrides", "cause", "advice"),
     [
         (1, H100, [], "a GPU that both roles share", "cluster.gpus_per_node="),
-        (8, Hardware(79 << 30, 64 << 30), [], "of host memory", "cluster.memory_gb_per_gpu="),
+        (8, Hardware(79 << 30, 64 << 30), [LARGE], "of host memory", "cluster.memory_gb_per_gpu="),
         (1, H200, ["diffusion.micro_batch=512"], "GPU", "diffusion.micro_batch=null"),
     ],
 )
@@ -60,7 +61,7 @@ def test_batches_are_planned_unless_they_are_given(needs):
         plan = needs(8, "cluster.placement=colocate", *overrides).judge(H200).enforce()
         return plan.trainer.batch_samples, plan.worker.batch_samples
 
-    (small, few), (_, many) = batches("diffusion={height: 2048, width: 2048}"), batches()
+    (small, few), (_, many) = batches(LARGE), batches()
     assert small == 1 and few < many
     assert batches("diffusion={micro_batch: 3, sampling_batch: 5}") == (3, 5)
 
