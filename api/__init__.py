@@ -9,18 +9,12 @@ in a notebook. Warnings and progress go to the logger `slurmrl.api`.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from ..config.errors import BadInput, Fatal, RunFailed
+from ..protocol.files import Damaged
+
 if TYPE_CHECKING:
-    from .public import (
-        BadInput,
-        Damaged,
-        Fatal,
-        RunFailed,
-        TrainingRun,
-        compare,
-        open_run,
-        report,
-        submit,
-    )
+    from .public import compare, open_run, report, submit
+    from .public.run import TrainingRun
 
 __all__ = [
     "BadInput", "Damaged", "Fatal", "RunFailed", "TrainingRun", "compare", "open_run", "report",

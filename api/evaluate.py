@@ -12,6 +12,7 @@ from ..cluster.plan.placement import make_extra_plan
 from ..cluster.side_jobs.job import SideJob
 from ..config.checks.combinations import check_evaluation
 from ..config.errors import BadInput
+from ..config.kinds import KINDS
 from ..config.limits import SAMPLES_PER_PROMPT
 from ..config.references import frozen_references
 from ..config.schema import Config, Environment, LaterJob, Reward
@@ -49,6 +50,8 @@ def evaluate(
     the prompts that the run trains on.
     """
     check_request(samples, ks, threshold, split)
+    repair.restore_records(run)
+    run = run.as_of_now()
     if steps in ("all", "last") and not run.facts.trains:
         steps = "0"
     overrides = [*overrides, f"eval.samples={samples}"] if samples else overrides
@@ -86,6 +89,9 @@ def evaluate(
         has_new_rewards = any(key.startswith(("rewards", "eval.rewards")) for key in given)
         if (has_new_rewards and not needs_new_rows) or (split == "train" and config.eval.rewards):
             RewardCheck(config.evaluation).check_prepared([Rows(run.data, split)], all_used=False)
+        if has_new_rewards and not not_loaded:
+            first = Rows(side.data if needs_new_rows else run.data, split)[0]
+            warn(trials.try_rewards_on(new.evaluation, first))
         check_context(config.evaluation, facts)
         with as_private_as(side.folder):
             order = _order(config.evaluation, facts, ks, threshold, split)
@@ -179,7 +185,8 @@ def for_evaluating(config: Config, given: set[str], split: str) -> Config:
     if config.algorithm.name == "reward_model":
         raise BadInput("a reward model generates nothing. Its eval_accuracy is in `metrics`.")
     if not config.evaluation.has_rewards:
-        raise BadInput("there are no rewards. Name some, as in 'rewards=[math]'")
+        example = KINDS[config.model.kind].reward
+        raise BadInput(f"there are no rewards. Name some, as in 'rewards=[{example}]'")
     # Prompts that the user names replace the held-out rows. An offline run's cannot be used:
     # read as prompts, its data would hold out other rows than it did in training.
     names_prompts = config.data.eval and any(key.startswith("data.eval") for key in given)

@@ -16,7 +16,7 @@ from ..protocol.run.access import as_private_as
 from ..protocol.run.directory import Run
 from ..protocol.run.parts import model_of
 from ..protocol.run.side import SideFolder
-from .login_node import side_jobs
+from .login_node import repair, side_jobs
 from .login_node.sources import keep_private
 
 # The task writes into a hidden folder within `out`, and moves the files up once all are whole.
@@ -37,6 +37,8 @@ def export(
     came in FP8 or MXFP4 is written so again. `report` tells whether the export succeeded.
     """
     out = Path(os.path.abspath(out))
+    repair.restore_records(run)
+    run = run.as_of_now()
     config, _ = side_jobs.configure(run, LaterJob.EXPORT, overrides)
     if len(chosen := side_jobs.choose_checkpoints(run, step, "--step")) > 1:
         raise BadInput(f"--step takes one step, not {step!r}")

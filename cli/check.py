@@ -113,9 +113,8 @@ def _completions(report: dict[str, Any]) -> str | None:
 def _denoising(own: dict[str, Any]) -> str:
     frames = f"{own['frames']} frames of " if own["frames"] > 1 else ""
     text = "{width} x {height}, in {steps} steps ({eval_steps} to evaluate), guidance {guidance:g}"
-    return (
-        f"{frames}{text.format(**own)}; {own['window'] or 'all'} steps add noise by {own['noise']}"
-    )
+    text += "; {noisy_steps} steps add noise by {noise}" if own["noisy_steps"] else ""
+    return frames + text.format(**own)
 
 
 def _evaluation(samples: int, temperature: float, longest_sequence: int, rewards: list[str]) -> str:

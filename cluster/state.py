@@ -62,6 +62,8 @@ def job_state(submission: Submission, queue: Queue | None = None) -> JobStatus:
     if status.is_alive and job.place == "moved":
         return replace(status, reason=f"the run was moved, but its job looks in {job.folder}")
     if status.is_alive:
+        if submission.marked("queued") and not submission.keeper():
+            status = replace(status, state="pending", reason="waits for earlier local runs")
         return _behind_parent(submission, status, queue)
     if submission.job_ref() != job:  # the job has just submitted its successor
         return job_state(submission, queue)

@@ -12,6 +12,10 @@ class Fatal(Exception):
     """The run cannot go on, and a restart would not help. Exit status 1."""
 
 
+class RunFailed(Fatal):
+    """A run, an evaluation or an export that the Python interface waited for has failed."""
+
+
 class OutOfMemory(Exception):
     """A GPU ran out of memory. The run goes on with a leaner memory plan, if there is one."""
 

@@ -15,6 +15,10 @@ class KindKeys(NamedTuple):
     methods: tuple[str, ...]
     own: tuple[str, ...]
     """The keys and sections that no other kind reads."""
+    file: str
+    """What lies at the top of such a model's folder."""
+    reward: str
+    """A built-in one, which messages give as an example."""
 
 
 def _under(section: str, names: str) -> tuple[str, ...]:
@@ -42,8 +46,12 @@ KINDS = {
         "a language model",
         tuple(name for name in get_args(MethodName) if name not in _ONLY_OF_FLOWS),
         _OF_TEXT,
+        "config.json",
+        "math",
     ),
-    "diffusion": KindKeys("a diffusion model", tuple(FLOW_METHODS), ("diffusion",)),
+    "diffusion": KindKeys(
+        "a diffusion model", tuple(FLOW_METHODS), ("diffusion",), PIPELINE_INDEX, "ocr"
+    ),
 }
 
 

@@ -55,7 +55,7 @@ class FailureWatch:
                 advice += f" {self._rewards_key}.N.on_failure=0."
                 verdict = self._beyond(limit, name, counts, advice)
             elif name in self._keys:
-                advice = "Mend it, or say what such a completion is worth with"
+                advice = "Mend it, or say what such a sample is worth with"
                 advice += f" {self._keys[name]}.on_failure=0."
                 verdict = self._beyond(RARE_SHARE, name, counts, advice)
             elif len(counts) >= _FEWEST_PROMPTS:

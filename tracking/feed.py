@@ -10,7 +10,7 @@ from ..config.schema import Config
 from ..protocol.run.attempt import Attempt
 from .log import Record, Tail
 
-LIVE = ("reward", "eval_reward", "loss", "eval_loss", "tokens_per_second")
+LIVE = ("reward", "eval_reward", "loss", "eval_loss", "tokens_per_second", "samples_per_second")
 """The metrics that show under `live/` at once, where the others must wait for a checkpoint."""
 MARKERS = ("eval_loss", "eval_reward", "attempt")
 """The first of these that a record has tells its kind. A step has one record of each at most."""

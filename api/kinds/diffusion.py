@@ -12,7 +12,7 @@ from ...config.errors import BadInput
 from ...config.schema import PIPELINE_INDEX, Algorithm, Config, Diffusion
 from ...data.preparation.captions import Captioning, captioned_sets
 from ...data.preparation.earlier import EarlierData
-from ...data.preparation.storing import check_first_of
+from ...data.preparation.storing import check_first_of, evaluated_sets
 from ...data.store import Rows
 from ...models.diffusion import Canvas, DiffusionFamily, is_pipeline, read_pipeline
 from ...models.diffusion.stored import ADAPTER, adapted_modules, describe_pipeline, linear_modules
@@ -67,8 +67,9 @@ class DiffusionLogin:
             config, adapter = settle_pipeline_adapter(config, model)
         config = _with_targets(config, family) if config.lora.is_on else config
         storing = Captioning(config, rows, RewardCheck(config), None, family, _tokenizer(model))
-        of_run = run.data if run and not earlier else None
-        parts, counts = storing.store_all(captioned_sets(config), of_run, earlier, most_rows)
+        sets, of_run = captioned_sets(config), run.data if run and not earlier else None
+        sets = evaluated_sets(config, sets) if of_run else sets
+        parts, counts = storing.store_all(sets, of_run, earlier, most_rows)
         facts = Facts(
             config.model.path,
             weights.parameters,
@@ -80,11 +81,12 @@ class DiffusionLogin:
             unloaded_parameters=weights.unloaded_parameters,
             model_bytes=weights.file_bytes,
         )
-        first = Rows(rows, "train" if config.data.train else "eval")[0]
+        first = Rows(rows, "train" if "train" in counts else "eval")[0]
         return Prepared(rows, config, model, facts, str(first.prompt), adapter)
 
     def sampling_report(self, config: Config, facts: Facts) -> dict[str, Any]:
-        own = None if config.algorithm.is_offline else vars(config.diffusion)
+        noisy = {"noisy_steps": config.noisy_steps}
+        own = None if config.algorithm.is_offline else vars(config.diffusion) | noisy
         return {"max_new_tokens": None, "evaluation": None, "diffusion": own}
 
     def without_method(self, config: Config) -> Config:

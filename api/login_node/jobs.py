@@ -70,6 +70,8 @@ def publishing(
     try:
         if awaited:
             draft.mark("waits", "parent")
+            if awaited.step is None:
+                draft.mark("waits", "completion")
         script = backend_for(config).stage(config, plan, run, submission, extra, draft.folder)
         place = str(job.folder), draft.folder.name
         origin = Origin(*this_process(), os.getcwd(), code, *place, *run.data_record)

@@ -16,6 +16,7 @@ from ...cluster.side_jobs.job import SideJob, for_side_job
 from ...cluster.state import last_submission
 from ...config import schema
 from ...config.errors import BadInput
+from ...config.kinds import foreign_keys
 from ...config.load import load_saved
 from ...config.schema import Config, LaterJob
 from ...protocol import files
@@ -39,7 +40,6 @@ _ALONE = (
 
 def configure(run: Run, job: LaterJob, overrides: Sequence[str]) -> tuple[Config, set[str]]:
     """Return the side job's config, and the keys that the user gave."""
-    repair.restore_records(run)
     require_weights(run)
     last = last_submission(run)
     # Planning a worker reads the model. An export finds out later whether it needs the tensors.
@@ -49,7 +49,10 @@ def configure(run: Run, job: LaterJob, overrides: Sequence[str]) -> tuple[Config
     changed = jobs.changed_keys(usual, config)
     for key in changed:
         if not schema.may_change(job, key):
-            free = ", ".join(schema.changeable_keys(job))
+            foreign = tuple(f"{each}." for each in foreign_keys(config))
+            free = ", ".join(
+                k for k in schema.changeable_keys(job) if not f"{k}.".startswith(foreign)
+            )
             raise BadInput(f"{key} has no meaning here. These do: {free}.")
     given = {*changed, *(override.partition("=")[0] for override in overrides)}
     config = site.settle_backend(config, last.config)

@@ -92,6 +92,11 @@ def try_rewards(config: Config, prepared: Path) -> list[str]:
     return [text for key in rows for text in _try_on(config.reward_lists[key], rows[key])]
 
 
+def try_rewards_on(config: Config, row: Row) -> list[str]:
+    """The same on one row, for the rewards that an evaluation adds."""
+    return _try_on(config, [row]) if config.rewards else []
+
+
 def _try_on(config: Config, rows: list[Row]) -> list[str]:
     rewards = [  # a server may only be up once the job runs
         replace(reward, timeout_seconds=min(reward.timeout_seconds, _TRIAL_SECONDS))

@@ -5,22 +5,16 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ...config.errors import BadInput, Fatal
+from ...config.errors import BadInput
 from ...config.load import load_config, load_text
 from ...config.profiles import find_profiles
-from ...protocol.files import Damaged
 from ...protocol.run.directory import Run
 from .. import new_run
 from ..study import compare as comparing
 from ..study import report as reporting
 from .local_runs import run_if_local
-from .run import RunFailed, TrainingRun, collecting_warnings
+from .run import TrainingRun, collecting_warnings
 from .values import Overrides, StrPath, as_overrides, as_path, as_yaml
-
-__all__ = [
-    "BadInput", "Damaged", "Fatal", "RunFailed", "TrainingRun", "compare", "open_run", "report",
-    "submit",
-]  # fmt: skip
 
 
 def submit(

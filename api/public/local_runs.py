@@ -22,6 +22,8 @@ def run_if_local(run: Run, submission: Submission) -> None:
     if submission.job_ids():
         return
     with _changed:
+        if _queue:
+            submission.mark("queued", "locally")
         _queue.append((submission, RunningJob(run, submission)))
         if not _thread.is_alive():
             _thread.start()

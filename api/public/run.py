@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ...cluster.state import last_submission
-from ...config.errors import Fatal
+from ...config.errors import RunFailed
 from ...protocol.run.directory import Run
 from ...protocol.run.side import SideFolder
 from .. import control, evaluate, export, results, resume, status
@@ -20,10 +20,6 @@ from .local_runs import run_if_local
 from .values import Overrides, StrPath, as_overrides, as_path
 
 _POLL_SECONDS = 0.3
-
-
-class RunFailed(Fatal):
-    """A run, an evaluation or an export that was waited for has failed."""
 
 
 class TrainingRun:

@@ -28,13 +28,13 @@ from ...protocol.run.submission import Ending
 from ...runtime.children import on_parent_death, start_logging
 from ...runtime.process import describe
 from ..backends import backend_for
-from ..plan.placement import make_extra_plan, make_plan
+from ..plan.placement import Plan, make_extra_plan, make_plan
 from .child import Child, stop_all
 from .environment import NodeEnvironment, computes_on_gpu
 from .keeper import parse_arguments
 from .lead import LaunchOver, Lead
 from .memory import NodeMemory
-from .roles import Ranks, Workers
+from .roles import Ranks, Workers, services_of
 
 log = logging.getLogger("slurmrl")
 _RUN_CHECK_SECONDS = 1.0
@@ -72,10 +72,12 @@ class NodeAgent:
         meetings = Meetings(self.submission.folder, self.launch)
         # How many workers there are depends on the memory plan, which comes with an attempt.
         self.workers = Workers("worker", [], scratch, self.cluster, self.run, meetings)
-        teachers = [f"teacher-{self.name}-0"] if self.node.teaches else []
-        self.teachers = Workers("teacher", teachers, scratch, self.cluster, self.run)
-        scorers = [f"reward-{self.name}-{i}" for i in range(len(self.node.scorers))]
-        self.scorers = Workers("reward", scorers, scratch, self.cluster, self.run)
+        self._planned_services, self.services = services_of(self.plan, index), dict[str, Workers]()
+        for role, planned in self._planned_services.items():
+            names = [f"{role}-{self.name}-{i}" for i in range(len(planned))]
+            self.services[role] = Workers(role, names, scratch, self.cluster, self.run)
+        self.roles: dict[str, Ranks | Workers] = {"trainer": self.ranks, "rollout": self.workers}
+        self.roles |= self.services
         self.lead: Lead | None = None
         if self.name == _FIRST_NODE:
             self.lead = Lead(self.run, self.submission, self.launch, self.plan, self.memory)
@@ -114,7 +116,9 @@ class NodeAgent:
             message = str(error) if isinstance(error, files.Damaged) else failure.message
             ending = Ending("failed", message)
             self.ranks.failure = self.workers.failure = Failure(message, "fatal")
-        stop_all([*self.ranks.children, *self.teachers.children, *self.scorers.children])
+        stop_all(
+            [c for role in self.roles.values() if role is not self.workers for c in role.children]
+        )
         with suppress(OSError):
             self.workers.stop()
             self._send_heartbeat()
@@ -125,7 +129,7 @@ class NodeAgent:
             self.lead.finish(ending)
         elif self.is_extra and ending:
             self.job.end(ending)
-        for role in (self.ranks, self.workers, self.teachers, self.scorers):
+        for role in self.roles.values():
             role.cache.close()
 
     def tick(self) -> None:
@@ -142,21 +146,15 @@ class NodeAgent:
             self._mirror_pointer(self.following.attempt)
             self.ranks.check()
             self._supervise_workers()
-            self._supervise_teachers_and_scorers()
+            self._supervise_services()
             self._send_heartbeat()
 
     def _open_caches(self) -> None:
         """The first node of each role archives its compiled kernels, since all have the same."""
-        on_gpu, nodes = computes_on_gpu(self.plan, os.environ), self.plan.nodes
-        for cache, has_role in (
-            (self.ranks.cache, [bool(node.ranks) for node in nodes]),
-            (self.workers.cache, [bool(node.workers) for node in nodes]),
-            (self.teachers.cache, [node.teaches for node in nodes]),
-            (self.scorers.cache, [bool(node.scorers) for node in nodes]),
-        ):
-            if has_role[self.options.node]:
-                saves = has_role.index(True) == self.options.node
-                cache.open(self.job.config, self.run.model, on_gpu, saves)
+        on_gpu = computes_on_gpu(self.plan, os.environ)
+        for role in self.node.roles:
+            saves = _nodes_with(role, self.plan)[0] == node_name(self.options.node)
+            self.roles[role].cache.open(self.job.config, self.run.model, on_gpu, saves)
 
     def _on_sigterm(self, *_: object) -> None:
         self._got_sigterm = True
@@ -254,15 +252,15 @@ class NodeAgent:
         else:
             self._plan_workers()
 
-    def _supervise_teachers_and_scorers(self) -> None:
-        for role in (self.teachers, self.scorers):
-            if out_of_memory := role.check():
-                role.give_up(*out_of_memory)  # it has no leaner plan
-        for _, teacher in self.teachers.to_start():
-            self._start(teacher, self.environment.for_teacher(), self._attempt_plan)
-        for index, scorer in self.scorers.to_start():
-            reward = self.node.scorers[index].reward
-            self._start(scorer, self.environment.for_scorer(index), self._attempt_plan, reward)
+    def _supervise_services(self) -> None:
+        for role, processes in self.services.items():
+            if out_of_memory := processes.check():
+                processes.give_up(*out_of_memory)  # it has no leaner plan
+            for index, child in processes.to_start():
+                gpus, reward = self._planned_services[role][index]
+                self._start(
+                    child, self.environment.for_service(role, gpus), self._attempt_plan, reward
+                )
 
     def _mirror_pointer(self, attempt: Attempt) -> None:
         """Copy the trainer's pointer to the node's disk, where the workers read it."""
@@ -279,6 +277,7 @@ class NodeAgent:
         if not self.following:
             return
         attempt, weights = self.following.attempt, self.pointer.weights if self.pointer else ""
+        failures = (role.failure for role in (self.workers, *self.services.values()))
         heartbeat = Heartbeat(
             os.uname().nodename,
             attempt.number,
@@ -286,7 +285,7 @@ class NodeAgent:
             self.workers.holding,
             weights if self.workers.are_asleep(weights) else None,
             self.ranks.failure,
-            self.workers.failure or self.teachers.failure or self.scorers.failure,
+            next(filter(None, failures), None),
             ready=self.workers.ready,
             is_training=self.ranks.is_training,
             silent=self.lead.silent_nodes() if self.lead else [],
@@ -319,15 +318,19 @@ class NodeAgent:
             memory=memory,
             ranks=plan.ranks,
             workers=plan.with_tensor_parallel(self._attempt_plan.tensor_parallel).workers,
-            worker_nodes=[node_name(i) for i, node in enumerate(plan.nodes) if node.workers],
+            worker_nodes=_nodes_with("rollout", plan),
             poll_seconds=self.plan.poll_seconds,
             memory_limit=self.backend.memory_limit(self.job.config),
-            teacher_nodes=[node_name(i) for i, node in enumerate(plan.nodes) if node.teaches],
+            teacher_nodes=_nodes_with("teacher", plan),
             node=self.name,
-            reward_nodes=[node_name(i) for i, node in enumerate(plan.nodes) if node.scorers],
+            reward_nodes=_nodes_with("reward", plan),
             reward=reward,
         )
         child.start(assignment, environment, attempt.logs)
+
+
+def _nodes_with(role: str, plan: Plan) -> list[str]:
+    return [node_name(index) for index, node in enumerate(plan.nodes) if role in node.roles]
 
 
 if __name__ == "__main__":

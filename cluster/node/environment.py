@@ -99,11 +99,8 @@ class NodeEnvironment:
         variables = self._for("worker", workers[index % len(workers)], loopback=not spans)
         return engine_spec(config, self.on_gpu).environment(variables, index, self.on_gpu, spans)
 
-    def for_teacher(self) -> dict[str, str]:
-        return self._for("teacher", range(self._plan.gpus_per_node), loopback=True)
-
-    def for_scorer(self, index: int) -> dict[str, str]:
-        return self._for("reward", self._node.scorers[index].gpus, loopback=True)
+    def for_service(self, role: str, positions: Sequence[int]) -> dict[str, str]:
+        return self._for(role, positions, loopback=True)
 
     def _for(self, role: str, positions: Sequence[int], loopback: bool) -> dict[str, str]:
         variables = {

@@ -75,7 +75,8 @@ class NodeMemory:
     @cached_property
     def _needs(self) -> JobNeeds:
         config = self._run.with_frozen_code(self._job)
-        return retried(job_needs, config, self._run.facts, self._placement, self._run.model)
+        facts = self._run.as_of(self._job).facts
+        return retried(job_needs, config, facts, self._placement, self._run.model)
 
     @cached_property
     def _hardware(self) -> Hardware:

@@ -1,8 +1,10 @@
 """Watches a node's processes. Its ranks fail and restart together, and its workers one by one."""
 
 import logging
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from ...config.schema import Cluster
 from ...protocol.exchange import outcomes
@@ -12,6 +14,7 @@ from ...protocol.exchange.tickets import attempt_of
 from ...protocol.files import Damaged
 from ...protocol.run.attempt import Attempt, Failure
 from ...protocol.run.directory import Run
+from ..plan.placement import Plan
 from .child import Child, stop_all
 from .compiler_cache import CompilerCache
 from .restarts import likeliest_cause, reason_to_give_up
@@ -22,6 +25,22 @@ _MODULES = {
     "teacher": "trainers.teacher_node",
     "reward": "rewards.service.scorer",
 }
+
+
+class Service(NamedTuple):
+    """A process that answers the requests of others: a teacher, or a scorer."""
+
+    gpus: Sequence[int]
+    reward: str = ""
+
+
+def services_of(plan: Plan, index: int) -> dict[str, list[Service]]:
+    """Those of one node, by role. A new role of this sort also needs its row in `_MODULES`."""
+    node = plan.nodes[index]
+    return {
+        "teacher": [Service(range(plan.gpus_per_node))] if node.teaches else [],
+        "reward": [Service(scorer.gpus, scorer.reward) for scorer in node.scorers],
+    }
 
 
 class Ranks:

@@ -23,7 +23,7 @@ def main(side: SideFolder, index: int) -> None:
     step = side.steps[index]
     if side.scores(step):
         return  # it was requeued just as it had finished
-    config, order, run = side.config.evaluation, side.order(), side.run
+    config, order, run = side.config.evaluation, side.order(), side.run.as_of_now()
     model_of(run).require()
     checkpoint, placement = side.checkpoint(index), make_extra_plan(config)
     facts = replace(

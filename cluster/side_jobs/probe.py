@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import timedelta
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,8 @@ _PACKAGES = (
     "torch", "deepspeed", "transformers", "safetensors", "omegaconf", "psutil", "xxhash",
     "zstandard", "math_verify", "mlflow",
 )  # fmt: skip
+_EXTRAS = ("diffusers",)
+"""These are tried only where they are installed."""
 _RENDEZVOUS_SECONDS = 180
 _REPEATS = 5
 
@@ -59,7 +62,7 @@ class Probe:
         if not self.on_gpu:
             os.environ["DS_ACCELERATOR"] = "cpu"
         engine = engine_spec(Config(), self.on_gpu)
-        for name in dict.fromkeys((*_PACKAGES, engine.package)):
+        for name in dict.fromkeys((*_PACKAGES, engine.package, *filter(find_spec, _EXTRAS))):
             self.check(f"import {name}", self.load, name)
         self.check("GPUs", self.try_gpus)
         if self.nodes > 1:

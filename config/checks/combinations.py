@@ -84,7 +84,11 @@ def _check_kind(config: Config) -> None:
     kind, name, usual = KINDS[config.model.kind], config.algorithm.name, Config()
     what = f"model.path is {kind.title}"
     if name not in kind.methods:
-        raise BadInput(f"{what}, so algorithm.name must be one of {', '.join(kind.methods)}")
+        other = next(each for each in KINDS.values() if name in each.methods)
+        raise BadInput(
+            f"{what}, so algorithm.name must be one of {', '.join(kind.methods)}. "
+            f"{name} is for {other.title}, whose folder has a {other.file}."
+        )
     for key in foreign_keys(config):
         if (value := config.value(key)) not in (usual.value(key), config.derived.get(key, ...)):
             key += f".{_changed(value)[0]}" if is_dataclass(value) else ""
@@ -242,7 +246,7 @@ def _check_online(config: Config) -> None:
     by_group = algorithm.baseline in ("group", "leave_one_out") or algorithm.scale == "group"
     names = [loss.label for loss in algorithm.extra_losses]
     refusals = {
-        "rewards is required, such as `rewards: [{fn: math}]`": (
+        f"rewards is required, such as `rewards: [{{fn: {KINDS[config.model.kind].reward}}}]`": (
             not config.has_rewards and not distill.teachers and algorithm.name != "distill"
         ),
         "algorithm.name=distill needs distill.teachers": (
@@ -254,7 +258,7 @@ def _check_online(config: Config) -> None:
         "algorithm.baseline=critic and algorithm.replace_flat need rewards": (
             not config.has_rewards and (has_critic or algorithm.replace_flat)
         ),
-        "rollout.group_size must be at least 2, since completions are compared within a group": (
+        "rollout.group_size must be at least 2, since samples are compared within a group": (
             size < 2
             and config.has_rewards
             and (algorithm.replace_flat or (by_group and not has_own_advantage))

@@ -31,7 +31,7 @@ from .lengths import Lengths
 from .own_rows import EnvironmentHooks, sets_by_key
 from .prompt_check import PromptCheck
 from .splits import StoredSet, identity
-from .storing import Preparation, RowCheck, check_first_of
+from .storing import Preparation, RowCheck, check_first_of, evaluated_sets
 
 if TYPE_CHECKING:  # numpy would slow every --dry-run
     from ...models.vision import Vision
@@ -115,8 +115,7 @@ def prepare_rows(
         raise BadInput("an environment needs a model with a chat template")
     method, is_offline = config.algorithm.name, config.algorithm.is_offline
     sets = sets_by_key(config, may_show_images(config, model), hooks)
-    if of_run and not config.data.eval_fraction:  # else the held-out rows are among the others
-        sets = {key: data_set for key, data_set in sets.items() if data_set.split == "eval"}
+    sets = evaluated_sets(config, sets) if of_run else sets
     row_check, budgets = (
         make_check(config),
         {key: _token_limit(config, key, context) for key in sets},

@@ -51,6 +51,13 @@ def check_first_of(sets: dict[str, DataSet], row_check: RowCheck) -> None:
             raise BadInput(f"{data_set.key}: {data_set.source.path} has no rows")
 
 
+def evaluated_sets(config: Config, sets: dict[str, DataSet]) -> dict[str, DataSet]:
+    """Those that a later evaluation of a run must read. Held-out rows are among the others."""
+    return {
+        k: each for k, each in sets.items() if each.split == "eval" or config.data.eval_fraction
+    }
+
+
 @dataclass
 class Preparation(ABC):
     """Stores the rows of one data set after another in `target`, and tallies what it saw."""

@@ -177,6 +177,10 @@ class Run:
         run._data = name, facts
         return run
 
+    def as_of_now(self) -> "Run":
+        """For work that reads `data` or `facts` more than once: a resume may come in between."""
+        return self.with_data(*self.data_record)
+
     def as_of(self, submission: Submission) -> "Run":
         return self.with_data(submission.origin.data, submission.origin.facts)
 

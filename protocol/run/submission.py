@@ -27,7 +27,9 @@ from .memory import MemoryPlan, Shortage
 #   over       The first node's agent has ended the launch, so the other nodes should end too.
 #   stillborn  The launch ended before any agent began.
 #   waits      As `waits-parent`: the run is a stage, and this job starts after its parent's end.
-Marker = Literal["job", "cluster", "began", "leave", "over", "stillborn", "waits"]
+#              With `waits-completion` too, it is of no use unless the parent completes.
+#   queued     As `queued-locally`: other local runs come first, so it is pending until its launch.
+Marker = Literal["job", "cluster", "began", "leave", "over", "stillborn", "waits", "queued"]
 Place = Literal["here", "copied", "moved"]
 FIRST_DATA = "data"
 

@@ -82,3 +82,20 @@ def test_a_waiting_stage_can_be_stopped_and_fails_if_its_parent_is_cancelled(pro
     report = status_of(project, "next")
     assert report["state"] == "failed"
     assert f"its parent {project.run.root} was cancelled or killed" in report["error"]
+
+
+@pytest.mark.full
+def test_the_stages_of_a_parent_that_fails_leave_the_queue_without_getting_a_node(project, slurm):
+    (project.folder / "rewards.py").write_text("def broken(completions): raise OSError('a & %s')")
+    project.call("config.yaml", "rewards=[rewards.py:broken]", "cluster.sbatch.hold=true")
+    (parent,) = slurm.jobs()
+    for name, model in (("next", "run"), ("last", "next")):
+        project.call(*SFT, f"run_dir={name}", f"model.path={model}")
+    slurm.call(f"scontrol release {parent}")
+    project.wait_for("an empty queue", lambda: not slurm.jobs())
+    error = project.status()["error"]
+    for name in ("next", "last"):
+        report = status_of(project, name)
+        assert report["state"] == "failed" and "a & %s" in error and report["error"].endswith(error)
+        assert report["error"].startswith(f"{project.run.root} has failed before its end")
+        assert not Run(project.folder / name).submission(1).job_logs()

@@ -21,7 +21,7 @@ class EvaluationLog:
     """A prompt goes by a hash of its row, since two runs may hold it in different places."""
 
     def __init__(self, run: Run) -> None:
-        self._run = run
+        self._run = run = run.as_of_now()
         self.by_step: dict[int, Record] = {}
         """Each evaluation's metrics."""
         for record in history.surviving(run, "metrics"):
@@ -59,7 +59,7 @@ class EvaluationLog:
 def evaluates_as_now(run: Run) -> Callable[[int], bool]:
     """Return a function that tells whether an attempt's evaluations measure the same thing as the
     run's next would. A resume may have changed their rows or their settings."""
-    submissions = run.submissions()
+    submissions, data = run.submissions(), cache(lambda: run.data)
 
     @cache
     def has_same_settings(number: int) -> bool:
@@ -71,10 +71,10 @@ def evaluates_as_now(run: Run) -> Callable[[int], bool]:
         with suppress(Damaged, BadInput):  # most runs never change them
             if (record := attempt.record()) and not has_same_settings(record.submission):
                 return False
-        if (folder := run.data_in(attempt)) == run.data:
+        if (folder := run.data_in(attempt)) == data():
             return True
         try:
-            return Summary.read(folder).evaluated() == Summary.read(run.data).evaluated()
+            return Summary.read(folder).evaluated() == Summary.read(data()).evaluated()
         except Damaged:
             return False
 

@@ -72,7 +72,7 @@ class Health:
         """Look in an online step's metrics for signs that nothing sound is being learnt."""
         self._note_reward(row)
         warnings = {
-            "no_variance_share": "most prompts' completions all got the same reward, which teaches "
+            "no_variance_share": "most prompts' samples all got the same reward, which teaches "
             "nothing. The task is learnt, too hard, or wrongly scored.",
             "truncated_share": "most completions were cut off. "
             f"Raise {_limits_hit(row, self._config)}.",
@@ -159,7 +159,7 @@ class Health:
         elif row.get("extreme_advantages"):
             cause = f"What algorithm.advantage gives must be {REWARD_RANGE}."
         elif row["no_variance_share"] < 1:
-            cause = "The rewards differ, so the loss, its correction or a mask drops every token."
+            cause = "The rewards differ, so the loss, its correction or a mask drops them all."
         elif row.get("entropy", math.inf) < 0.01:
             cause = "A prompt's completions are all alike: go back with `resume --from-step`."
         else:

@@ -1,5 +1,6 @@
 """Renders a plan as a batch script, from our templates or the user's extension of them."""
 
+import json
 import shlex
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from ....config.secrets import refuse_in_script
 from ....config.text import read_lines
 from ....protocol.run.directory import Run
 from ....protocol.run.stages import ParentWeights
-from ....protocol.run.submission import Submission
+from ....protocol.run.submission import Ending, Submission
 from ...containers.entry import kernel_folder, make_entry, shared_folders
 from ...plan.placement import Plan
 from ..base import MAX_FAILED_STARTS, keeper_command
@@ -39,6 +40,7 @@ def render(
         after = [directives.get("dependency"), f"afterany:{job_id}"]
         directives["dependency"] = ",".join(filter(None, after))
     shared, kernels = shared_folders(config, run), kernel_folder(config)
+    preface = f"{run.root} has failed before its end. Resume it, and then this run. Its error:\n"
     values = {
         "config": config,
         "plan": plan,
@@ -47,6 +49,7 @@ def render(
         "token": token,
         "number": submission.number,
         "parent": awaited and awaited.run.root,
+        "stages_ending": json.dumps(vars(Ending("failed", preface))).removesuffix('"}'),
         "names_cluster": "clusters" in directives,
         "directives": [
             f"--{name}" if value == "true" else f"--{name}={quote_directive(value)}"

@@ -61,6 +61,7 @@ def test_local_runs_take_turns_and_a_failure_is_raised(load, project):
     assert stopped.wait()["state"] == "stopped"
     project.allow(1)
     assert [run.status()["attempt"] for run in (first, stopped, failing)] == [1, 0, 0]
+    assert [run.status()["state"] for run in (first, failing)] == ["running", "pending"]
     first.stop(now=True)
     assert first.wait()["state"] == "stopped"
     project.allow(2, wait=False)

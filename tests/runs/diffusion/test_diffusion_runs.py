@@ -152,3 +152,19 @@ def test_worker_and_sharded_ranks_agree_on_an_adapter(painter, family):
     painter.call("config.yaml", *FLOW_GRPO, *model, *sizes, *ranks)
     last = painter.steps()[-1]
     assert last["logprob_gap"] < 1e-5 and last["kl"] > 0
+
+
+@pytest.mark.full
+def test_eval_samples_from_an_sft_run_and_from_a_bare_model(painter):
+    def reward(*arguments):
+        given = ["rewards=[rewards.py:red]", "diffusion.eval_steps=2", "diffusion.guidance=2"]
+        report = json.loads(painter.call("eval", *arguments, *given, "--json").stdout)
+        assert (report["denoising_steps"], report["guidance"]) == (2, 2)
+        return report["checkpoints"][-1]["reward"]["mean"]
+
+    painter.call("config.yaml")
+    assert "'rewards=[ocr]'" in painter.call("eval", "run", expect=2).stderr
+    error = painter.call("eval", "run", "rewards=[rewards.py:motion]", expect=2).stderr
+    assert "the policy makes images" in error
+    exported = reward("run/export", "config.yaml", "algorithm.name=nft", "diffusion.nft_beta=0.5")
+    assert reward("run", "--steps=last") == exported != reward("run", "--steps=0")
