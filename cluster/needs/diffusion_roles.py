@@ -10,9 +10,12 @@ from itertools import product
 from pathlib import Path
 
 from ...config import buffers
-from ...config.schema import Config
+from ...config.schema import Config, Reward
+from ...config.schema.rewards import MODEL_ARGS
 from ...models.diffusion import Canvas, read_pipeline
 from ...models.diffusion.stored import adapted_modules
+from ...models.files import locate_model, weight_files
+from ...models.tensors.headers import checked_header
 from ...protocol.run.directory import Facts
 from ...protocol.run.memory import TrainerPlan, WorkerPlan
 from ...runtime.device import compute_dtype
@@ -26,6 +29,7 @@ from ..plan.trainer_needs import CONTEXT_BYTES, FRAGMENTATION, NCCL_BYTES, PROCE
 _KEPT_COMPILED, _KEPT_PLAIN = (21, 29), (27, 46)
 _VAE_ELEMENTS, _VIDEO_VAE_ELEMENTS = 1024, 8192  # for each pixel of one frame
 _AVERAGE_BYTES = 4  # for each parameter that trains
+_SCORER_ACTIVATION_BYTES = 2 << 30
 _PROMPT_CACHE_BYTES = 2 << 30
 # Beyond so many tokens in one pass of a rank, or twice as many in a worker's, a GPU gains nothing.
 _MOST_TOKENS = 32768
@@ -58,6 +62,9 @@ class DiffusionRoles:
         self.trained = self.adapter or facts.parameters
         averages = config.flow_method.has_lagging_copy + bool(config.diffusion.ema)
         self.average_bytes = averages * _AVERAGE_BYTES * self.trained
+        rewards = config.all_rewards.values() if placement.workers else ()
+        here = (each for each in rewards if not (each.service and placement.reward_nodes))
+        self._scorer_bytes = sum(map(_scorer_bytes, here))
 
     def trainers(self) -> Iterator[tuple[float, TrainerPlan]]:
         """Each plan that the config allows, after how much longer than the best its update is."""
@@ -153,7 +160,7 @@ class DiffusionRoles:
             "encoders": self._encoder_bytes,
             "activations": max(denoising, self._vae_bytes + 2 * batch * self._pixel_bytes),
             "runtime": CONTEXT_BYTES,
-        }
+        } | ({"reward models": self._scorer_bytes} if self._scorer_bytes else {})
         # One block is denoised while the one before it is scored and written.
         samples = 2 * max(batch, config.rollout.group_size)
         host = 2 * PROCESS_BYTES + _PROMPT_CACHE_BYTES + self._adapted_bytes
@@ -164,7 +171,7 @@ class DiffusionRoles:
             parks_weights=sleeps,
             workers_per_gpu=count,
             parts={name: count * part for name, part in one.items()},
-            resting_bytes=count * CONTEXT_BYTES,
+            resting_bytes=count * (CONTEXT_BYTES + self._scorer_bytes),
             host_bytes=count * host,
             batch_samples=batch,
         )
@@ -175,3 +182,13 @@ class DiffusionRoles:
         adapted, whole = _KEPT_COMPILED if is_compiled else _KEPT_PLAIN
         kept = adapted if self.adapter else whole
         return batch * self._tokens * self._width * kept * self._itemsize
+
+
+def _scorer_bytes(reward: Reward) -> int:
+    """What a built-in reward's processes hold on a worker's GPU. Its models are in float32."""
+    paths = [reward.args[name] for name in MODEL_ARGS.get(reward.fn, ()) if reward.args.get(name)]
+    if not paths or reward.args.get("device") == "cpu":
+        return 0
+    headers = (checked_header(file) for path in paths for file in weight_files(locate_model(path)))
+    parameters = sum(math.prod(entry["shape"]) for header in headers for entry in header.values())
+    return (reward.processes or 1) * (4 * parameters + _SCORER_ACTIVATION_BYTES + CONTEXT_BYTES)

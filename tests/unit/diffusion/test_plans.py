@@ -2,7 +2,9 @@
 
 import json
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 from tiny_diffusion import make_pipeline
 
 from slurmrl.cluster.needs import job_needs
@@ -54,6 +56,20 @@ def test_workers_sleep_only_where_both_roles_do_not_fit(needs):
 def test_a_refusal_names_its_cause_and_a_cure(needs, gpus, hardware, overrides, cause, advice):
     refusal = needs(gpus, *overrides).judge(hardware).refusal
     assert cause in refusal and f"would make it fit: {advice}" in refusal
+
+
+def test_a_scorer_counts_where_it_shares_a_workers_gpu(needs, tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    save_file({"weight": np.zeros(1 << 20, np.float16)}, tmp_path / "model.safetensors")
+
+    def worker(more="", args=""):
+        reward = f"rewards=[{{fn: clip, args: {{path: {tmp_path}, {args}}}, {more}}}]"
+        return needs(8, reward).judge(H200).enforce().worker
+
+    held = worker().parts["reward models"]
+    assert held % (1 << 29) == 4 << 20 and worker().resting_bytes > held
+    assert worker("processes: 2").parts["reward models"] == 2 * held
+    assert "reward models" not in worker("service: true").parts | worker(args="device: cpu").parts
 
 
 def test_batches_are_planned_unless_they_are_given(needs):

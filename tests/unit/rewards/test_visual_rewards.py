@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import re
+import runpy
 import shutil
 from contextlib import closing
 from urllib.parse import parse_qs
@@ -13,6 +14,7 @@ import pytest
 import tiny
 import torch
 import transformers
+from harness import ROOT
 from PIL import Image, ImageDraw, ImageFont
 from servers import Server
 
@@ -80,6 +82,29 @@ def test_clip_is_the_models_cosine_whatever_shares_the_call(tmp_path, kind):
     assert cut.values == pytest.approx([cosine(long, VIDEOS[1, 0])], abs=1e-5)
     assert videos.values[0] == pytest.approx(np.mean(short.values), abs=1e-5)
     assert len({*short.values, *cut.values}) == 4
+
+
+@pytest.mark.full
+def test_a_converted_open_clip_checkpoint_scores_as_open_clip_does(tmp_path):
+    open_clip = pytest.importorskip("open_clip")
+    base = make_encoder(tmp_path / "base", "CLIP")
+    settings = transformers.CLIPConfig.from_pretrained(base)
+    processor = transformers.AutoProcessor.from_pretrained(base)
+    layers, words = {"layers": 1, "width": 16, "mlp_ratio": 1}, settings.text_config.vocab_size
+    vision = layers | {"head_width": 8, "image_size": 16, "patch_size": 8}
+    text = layers | {"heads": 2, "context_length": 12, "vocab_size": words}
+    model = open_clip.CLIP(settings.projection_dim, vision, text, quick_gelu=True).eval()
+    for parameter in model.parameters():  # or a norm could be taken for another
+        parameter.data.normal_(std=0.5)
+    torch.save({"state_dict": model.state_dict()}, tmp_path / "hps.pt")
+    convert = runpy.run_path(str(ROOT / "scripts/convert_open_clip.py"))["convert"]
+    convert(tmp_path / "hps.pt", base, tmp_path / "hps")
+
+    padded = {"padding": "max_length", "max_length": 12, "return_tensors": "pt"}
+    inputs = processor(images=[*VIDEOS[0]], text=["cat"], **padded)
+    images, texts, _ = model(inputs.pixel_values, inputs.input_ids)
+    scores = started("clip", path=str(tmp_path / "hps"))(of("cat", *VIDEOS[0])).values
+    assert scores == pytest.approx((images @ texts[0]).tolist(), abs=1e-5) and np.std(scores) > 1e-4
 
 
 def test_geneval_runs_a_detector_and_refuses_what_it_could_never_find(tmp_path, model):
