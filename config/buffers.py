@@ -18,3 +18,5 @@ PIXEL_CACHE_BYTES, FEATURE_CACHE_BYTES = 1 << 30, 2 << 30
 """In host memory: the latest pictures' pixels, and in a rank what a frozen tower made of them."""
 USUAL_TOKENS = 8192
 """A micro-batch, where a larger one is not known to be faster."""
+HELD_DIFFUSION_BLOCKS = 8
+"""The most blocks that a diffusion model's worker is denoising, or waiting to have scored."""

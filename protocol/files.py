@@ -138,7 +138,7 @@ def is_unfinished(name: str) -> bool:
     return bool(re.fullmatch(r"\..+\.[0-9a-f]{16}", name))
 
 
-def write_atomic(path: Path, content: bytes | bytearray, durable: bool = True) -> None:
+def write_atomic(path: Path, content: bytes, durable: bool = True) -> None:
     """Readers see the old content or the new. With `durable`, also after a power cut."""
     temporary = hidden_name(path)
 

@@ -118,10 +118,9 @@ class DiffusionRoles:
         # The block in hand has gradients too, and if it is recomputed, all its activations.
         activations = inputs + (self._layers - again + bool(again) + 0.5) * self._block_bytes(batch)
         update = {"gradients": zero.gradients(self.trained), "activations": activations}
-        working = max(activations + zero.bucket, zero.at_end_of_update)
-        working = max(working, self._vae_bytes if is_offline else 0) + zero.gathered(
-            self._facts.parameters, block
-        )
+        encoding = self._vae_bytes if is_offline else 0
+        working = max(activations + zero.bucket, zero.at_end_of_update, encoding)
+        working += zero.gathered(self._facts.parameters, block)
         # The first rank begins by loading the encoders, for the negative prompt.
         peak = max(sum(resting.values()) + update["gradients"] + working, self._encoder_bytes)
         parts = resting | update
@@ -161,10 +160,11 @@ class DiffusionRoles:
             "activations": max(denoising, self._vae_bytes + 2 * batch * self._pixel_bytes),
             "runtime": CONTEXT_BYTES,
         } | ({"reward models": self._scorer_bytes} if self._scorer_bytes else {})
-        # One block is denoised while the one before it is scored and written.
-        samples = 2 * max(batch, config.rollout.group_size)
+        group = config.rollout.group_size
+        share = math.ceil(config.trainer.prompts_per_step / self._placement.workers) * group
+        samples = min(buffers.HELD_DIFFUSION_BLOCKS * max(batch, group), share)
         host = 2 * PROCESS_BYTES + _PROMPT_CACHE_BYTES + self._adapted_bytes
-        host += 2 * samples * (trajectory + self._pixel_bytes)
+        host += samples * (trajectory + 2 * self._pixel_bytes)  # rewards get a copy of the pixels
         host += weights + self._encoder_bytes if sleeps else 0
         return WorkerPlan(
             sleeps=sleeps,

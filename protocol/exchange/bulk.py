@@ -47,13 +47,15 @@ class StoredArray:
 
 
 class BulkFile:
-    """The content of one such file, before it is written."""
+    """The pieces of one such file, before it is written."""
 
     def __init__(self) -> None:
-        self.content = bytearray()
+        self.pieces: list[memoryview] = []
+        self._size = 0
 
     def add(self, array: "np.ndarray") -> list[Any]:
         """Returns, as JSON, the fields of its `StoredArray` that follow the path."""
-        offset, content = len(self.content), array.tobytes()
-        self.content += content
-        return [offset, array.dtype.name, array.shape, xxhash.xxh3_64_hexdigest(content)]
+        offset, piece = self._size, array.ravel().data
+        self.pieces.append(piece)
+        self._size += array.nbytes
+        return [offset, array.dtype.name, array.shape, xxhash.xxh3_64_hexdigest(piece)]

@@ -72,8 +72,8 @@ class Claimer:
 def publish(attempt: Attempt, block: Block, outcomes: list[Outcome]) -> None:
     bulk = BulkFile()
     placed = [replace(o, bulk={n: bulk.add(a) for n, a in o.bulk.items()}) for o in outcomes]
-    if bulk.content:
-        _deliver(attempt, f"{block.name}.{_BULK}", bulk.content)
+    if bulk.pieces:
+        _deliver(attempt, f"{block.name}.{_BULK}", b"".join(bulk.pieces))
     _deliver(attempt, f"{block.name}.{_SCORED}", encode(placed))
 
 
@@ -155,6 +155,6 @@ def _digest(arrays: "dict[str, np.ndarray]") -> bytes:
     return digest.digest()
 
 
-def _deliver(attempt: Attempt, name: str, content: bytes | bytearray) -> None:
+def _deliver(attempt: Attempt, name: str, content: bytes) -> None:
     with suppress(FileNotFoundError):  # a later attempt has swept this one away
         files.write_atomic(attempt.rollouts / name, content, durable=False)

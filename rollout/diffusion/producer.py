@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from ...config.buffers import HELD_DIFFUSION_BLOCKS
 from ...config.schema import Config
 from ...data.drawings import Drawing, Drawings
 from ...data.group import GroupScores, SampleScores
@@ -41,6 +42,10 @@ class DiffusionProducer(ScoringProducer[Prompted, DenoisingRequest]):
             "train": training_sampler(family, own),
             "evaluate": FlowSampler(family.schedule(own.eval_steps, Canvas.of(own))),
         }
+
+    def has_room(self) -> bool:
+        """Behind a slow reward, pixels and latents would otherwise pile up in host memory."""
+        return super().has_room() and len(self.blocks) < HELD_DIFFUSION_BLOCKS
 
     def take_outcomes(self, block: Block) -> list[Outcome]:
         outcomes = []

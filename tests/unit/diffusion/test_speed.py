@@ -12,7 +12,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from slurmrl.config.schema import Lora, Trainer
 from slurmrl.models.diffusion import Canvas, read_pipeline
 from slurmrl.models.diffusion.compiled import blocks_of
-from slurmrl.models.diffusion.loaded import add_linear_adapter, load_policy
+from slurmrl.models.diffusion.loaded import add_linear_adapter
+from slurmrl.models.diffusion.policy import load_policy
 from slurmrl.models.lora.initial import PREFIX
 from slurmrl.models.lora.layers import adapter_layers, as_reference, factors
 from slurmrl.protocol.exchange import outcomes
