@@ -24,7 +24,7 @@ Fields = dict[str, Any]
 CARD, STAGES = "README.md", "slurmrl.json"
 """An export's model card, and the same for programs. They are the user's to edit or delete."""
 _SUBMITTED, _PACKAGES = "provenance.json", "packages-"
-_SNAPSHOT = re.compile(r"/models--([^/]+)/snapshots/([0-9a-f]{40})/[^/]+$")
+_SNAPSHOT = re.compile(r"/models--([^/]+)/snapshots/([0-9a-f]{40})(?:/[^/]+){1,2}$")
 _INSTALLED = re.compile(r"([^-]+)-([^-]+)(-py[^-]*)?\.(dist|egg)-info")
 
 

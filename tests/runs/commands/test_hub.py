@@ -262,7 +262,7 @@ def test_a_pipeline_comes_without_its_duplicates_and_no_weights_before_it_is_che
     needed = contents(make_pipeline(tmp_path / "sd3"))
     encoder = "text_encoder_3/"
     needed[encoder + SHARDS[0]] = needed.pop(f"{encoder}model.safetensors")
-    needed[encoder + INDEX] = json.dumps({"weight_map": {"a": SHARDS[0]}}).encode()
+    needed[encoder + INDEX] = json.dumps({"metadata": {}, "weight_map": {"a": SHARDS[0]}}).encode()
     duplicates = "sd3.safetensors", "text_encoder/model.fp16.safetensors", "text_encoders/t5.json"
     hub.files, hub.listing_refusal = needed | dict.fromkeys(duplicates, b"-"), ABSENT
     (tmp_path / "train.jsonl").write_text('{"prompt": "say"}')
@@ -279,7 +279,14 @@ def test_a_pipeline_comes_without_its_duplicates_and_no_weights_before_it_is_che
     assert contents(folder) == needed
 
     project.env["HF_HUB_OFFLINE"] = "1"
-    project.call("check", "config.yaml", *size)
+    small = "trainer={steps: 1, prompts_per_step: 2}", "rollout.group_size=2", "lora.rank=2"
+    project.call("config.yaml", *size, *small, "run_dir=run")
+    assert project.status()["provenance"]["model"]["revision"] == hub.commit
     (folder / encoder / SHARDS[0]).unlink()
     refusal = project.call("check", "config.yaml", *size, expect=2).stderr
     assert f"lacks {encoder}{SHARDS[0]}, and HF_HUB_OFFLINE forbids" in refusal
+
+    hub.files, hub.commit = contents(project.run.export), "2" * 40
+    project.env["HF_HUB_OFFLINE"] = "0"
+    project.call("check", "config.yaml", *size, "model.path=sd3", f"lora.path={NAME}")
+    assert "pytorch_lora_weights.safetensors" in hub.downloads()
