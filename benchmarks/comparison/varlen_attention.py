@@ -5,11 +5,15 @@ it, transformers' attention fills a mask as large as the batch's length squared.
 """
 
 from functools import lru_cache
+from inspect import signature
 
 import torch
 from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import flash_attention_mask
+
+# The torch that verl pins takes grouped heads without being told, and has no such argument.
+_GROUPED = {"enable_gqa": True} if "enable_gqa" in signature(varlen_attn).parameters else {}
 
 
 @lru_cache(maxsize=1)  # every layer of a pass gets the same tensors
@@ -31,7 +35,7 @@ def _attend(module, query_BHLD, key_BHLD, value_BHLD, mask_BL, *, position_ids, 
     inputs = (
         t.transpose(1, 2).flatten(0, 1).bfloat16() for t in (query_BHLD, key_BHLD, value_BHLD)
     )
-    causal = {"scale": scaling, "window_size": (-1, 0), "enable_gqa": True}
+    causal = {"scale": scaling, "window_size": (-1, 0), **_GROUPED}
     output_NHD = varlen_attn(*inputs, bounds, bounds, longest, longest, **causal)
     return output_NHD.reshape(rows, length, heads, -1), None
 
