@@ -17,7 +17,7 @@ import torch
 import zstandard
 
 from .. import files
-from .manifest import Manifest, Skips, read_manifest, skips_none
+from .manifest import Manifest, read_manifest
 from .pieces import BITS, Piece, as_matrix, checksums, partial_sums
 from .tensors import DTYPE_NAMES, DTYPES, Tensors, can_overflow, read_file, write_shard
 
@@ -111,7 +111,7 @@ def read_delta(path: Path, shard: dict[str, Any], held: Held, pinned: bool = Fal
             planes = torch.empty(shape, dtype=torch.uint8, pin_memory=pinned)
             spans[str(index)] = Span(dtype, entry["parts"], planes)
     jobs = []
-    for key, frame in read_file(path, shard, skips=lambda key: key.split("/")[0] not in spans):
+    for key, frame in read_file(path, shard, tuple(f"{index}/" for index in spans)):
         name, number = key.split("/")
         jobs.append(_THREADS.submit(_decompress, frame, spans[name].planes[int(number)]))
     for job in jobs:
@@ -139,21 +139,18 @@ def apply(spans: Iterable[Span], pieces: list[Piece]) -> None:
                 piece.add_bits(first_row, part)
 
 
-def read_version(
-    route: list[Path], skips: Skips = skips_none
-) -> Iterator[tuple[str, torch.Tensor]]:
+def read_version(route: list[Path]) -> Iterator[tuple[str, torch.Tensor]]:
     """The tensors that a full copy and the deltas after it add up to, a file at a time."""
     manifests = [read_manifest(folder) for folder in route]
     for (name, shard), *later in zip(*(m.shards.items() for m in manifests), strict=True):
         if not later:
-            yield from read_file(route[0] / name, shard, skips=skips)
+            yield from read_file(route[0] / name, shard)
             continue
-        tensors = dict(read_file(route[0] / name, shard, skips=skips))
+        tensors = dict(read_file(route[0] / name, shard))
         pieces = [Piece.whole(*item) for item in tensors.items()]
         for folder, (delta_name, delta) in zip(route[1:], later, strict=True):
             apply(read_delta(folder / delta_name, delta, by_name(pieces)), pieces)
-        expected = {key: value for key, value in delta["checksums"].items() if not skips(key)}
-        if checksums(partial_sums(pieces)) != expected:
+        if checksums(partial_sums(pieces)) != delta["checksums"]:
             raise files.Damaged(f"the deltas up to {route[-1]} do not add up to its checksums")
         yield from tensors.items()
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -35,8 +35,8 @@ class Manifest:
         return sum(shard["size"] for shard in self.shards.values())
 
 
-Skips = Callable[[str], bool]
-"""Says by its name whether a reader can do without a tensor."""
+Prefix = str | tuple[str, ...]
+"""How the names begin of the tensors that a reader wants."""
 RawTensor = tuple[str, dict[str, Any], bytearray]
 """A tensor as safetensors stores it: its name, its entry in the file's header, and its bytes."""
 
@@ -88,54 +88,60 @@ def read_header(file: BinaryIO) -> dict[str, dict[str, Any]]:
     return dict(sorted(header.items(), key=lambda item: item[1]["data_offsets"]))
 
 
-def skips_none(name: str) -> bool:
-    return False
+def read_places(file: BinaryIO, shard: dict[str, Any]) -> list[tuple[str, dict[str, Any], int]]:
+    """Each tensor's name, entry and first byte in a file, whose manifest lists it as `shard`."""
+    size = file.seek(0, 2)
+    file.seek(0)
+    with as_damage(file):
+        if size != shard["size"]:
+            raise ValueError(f"it has {size} bytes, not {shard['size']}")
+        header = read_header(file)
+        if header.keys() != shard["tensors"].keys():
+            raise ValueError("it holds other tensors than the manifest says")
+        places, position = [], 0
+        for name, entry in header.items():
+            start, end = entry["data_offsets"]
+            if not position == start <= end <= size:
+                raise ValueError(f"{name} is out of place")
+            places.append((name, entry, file.tell() + start))
+            position = end
+    return places
 
 
 def read_shard(
-    path: Path,
-    shard: dict[str, Any],
-    prefix: str = "",
-    keeps_data: bool = True,
-    skips: Skips = skips_none,
+    path: Path, shard: dict[str, Any], prefix: Prefix = "", keeps_data: bool = True
 ) -> Iterator[RawTensor]:
-    """Yields the tensors whose names begin with `prefix`, less those that it `skips`, each checked
-    against its hash.
+    """Yields the tensors whose names begin with `prefix`, each checked against its hash.
 
     The reads are plain ones, since mmap is slow on Lustre and NFS. Without `keeps_data` they pass
     through one small buffer, which is quicker, and the tensors come without their bytes.
     """
     buffer = memoryview(bytearray(0 if keeps_data else min(_BLOCK_BYTES, shard["size"])))
-    with path.open("rb") as file:
-        size = file.seek(0, 2)
-        file.seek(0)
-        try:
-            if size != shard["size"]:
-                raise ValueError(f"it has {size} bytes, not {shard['size']}")
-            header = read_header(file)
-            if header.keys() != shard["tensors"].keys():
-                raise ValueError("it holds other tensors than the manifest says")
-            position = 0
-            for name, entry in header.items():
-                start, end = entry["data_offsets"]
-                if not position == start <= end <= size:
-                    raise ValueError(f"{name} is out of place")
-                position = end
-                if not name.startswith(prefix) or skips(name):
-                    file.seek(end - start, 1)
-                    continue
-                data = bytearray(end - start if keeps_data else 0)
-                steps = range(start, end, _BLOCK_BYTES)
-                digest = _digest(entry["dtype"], entry["shape"])
-                for block in [data] if keeps_data else (buffer[: end - at] for at in steps):
-                    if file.readinto(block) < len(block):
-                        raise ValueError(f"{name} is cut short")
-                    digest.update(block)
-                if digest.hexdigest() != shard["tensors"][name]:
-                    raise ValueError(f"the hash of {name} does not match")
-                yield name, entry, data
-        except (ValueError, KeyError, TypeError) as error:
-            raise files.Damaged(f"{path} is damaged: {error}") from None
+    with path.open("rb") as file, as_damage(file):
+        for name, entry, first_byte in read_places(file, shard):
+            if not name.startswith(prefix):
+                continue
+            file.seek(first_byte)
+            start, end = entry["data_offsets"]
+            data = bytearray(end - start if keeps_data else 0)
+            steps = range(start, end, _BLOCK_BYTES)
+            digest = _digest(entry["dtype"], entry["shape"])
+            for block in [data] if keeps_data else (buffer[: end - at] for at in steps):
+                if file.readinto(block) < len(block):
+                    raise ValueError(f"{name} is cut short")
+                digest.update(block)
+            if digest.hexdigest() != shard["tensors"][name]:
+                raise ValueError(f"the hash of {name} does not match")
+            yield name, entry, data
+
+
+@contextmanager
+def as_damage(file: BinaryIO) -> Iterator[None]:
+    """Reports what is wrong with a file's contents as Damaged."""
+    try:
+        yield
+    except (ValueError, KeyError, TypeError) as error:
+        raise files.Damaged(f"{file.name} is damaged: {error}") from None
 
 
 def find_damage(
@@ -161,7 +167,7 @@ def all_damage(
     reads_tensors: bool = True,
 ) -> Iterator[str]:
     """Yields a sentence for each file of a folder that is missing or damaged."""
-    prefix = "" if reads_tensors else "\0"  # with which no tensor's name begins
+    prefix: Prefix = "" if reads_tensors else ()
 
     def check(name: str) -> None:
         for _ in read_shard(folder / name, shards[name], prefix, keeps_data=False):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .. import files
-from .manifest import Skips, hash_tensor, read_shard, skips_none
+from .manifest import Prefix, hash_tensor, read_shard
 
 Tensors = dict[str, torch.Tensor]
 
@@ -60,10 +60,10 @@ def write_shard(path: Path, tensors: Tensors) -> dict[str, Any]:
 
 
 def read_file(
-    path: Path, shard: dict[str, Any], prefix: str = "", skips: Skips = skips_none
+    path: Path, shard: dict[str, Any], prefix: Prefix = ""
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """Yields the tensors that `read_shard` does."""
-    for name, entry, data in read_shard(path, shard, prefix, skips=skips):
+    for name, entry, data in read_shard(path, shard, prefix):
         dtype = DTYPES[entry["dtype"]]
         flat = torch.frombuffer(data, dtype=dtype) if data else torch.empty(0).to(dtype)
         yield name, flat.reshape(entry["shape"])

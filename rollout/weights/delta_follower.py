@@ -105,9 +105,17 @@ class DeltaFollower(Follower):
 
     def _load_and_check(self, full: Path) -> bool:
         """Loads a full copy, and returns whether the engine knows where it holds all of it."""
-        sums = self._engine.on_replicas(Replica.load, [full])
-        self._unused = frozenset.intersection(*self._engine.on_replicas(Replica.unused))
-        return self._agree(sums, expected_checksums(read_manifest(full)))
+        on_replicas, expected = self._engine.on_replicas, expected_checksums(read_manifest(full))
+
+        def agree(sums: list[PartialSums]) -> bool:
+            self._unused = frozenset.intersection(*on_replicas(Replica.unused))
+            return self._agree(sums, expected)
+
+        is_parallel = len(on_replicas(Replica.unused)) > 1
+        if is_parallel and agree(on_replicas(Replica.load_share, full)):
+            return True
+        # Only this checks the hashes, which tell a damaged file from a rearranged tensor.
+        return agree(on_replicas(Replica.load, [full]))
 
     def _agree(self, sums_by_device: list[PartialSums], expected: dict[str, str] | None) -> bool:
         if expected is None:

@@ -10,8 +10,9 @@ import torch
 from ...models.trained_weights import trained_weights
 from ...protocol.run.directory import Run
 from ...protocol.weights import deltas, node_cache
-from ...protocol.weights.manifest import Skips, read_manifest, skips_none
+from ...protocol.weights.manifest import read_manifest
 from ...protocol.weights.pieces import Region, partial_sums
+from .on_demand import OnDemand
 from .placement import Placement
 
 Loader = Callable[[Iterator[tuple[str, torch.Tensor]]], Placement]
@@ -25,10 +26,8 @@ _StagedDelta = tuple[list[deltas.Span], dict[str, str]]
 class Replica:
     """One device's copy of the model, or its shard. Reach it by an engine's `on_replicas`."""
 
-    def __init__(self, loader: Loader, device: torch.device, skips: Skips = skips_none) -> None:
-        """It `skips` the tensors of which it is known beforehand that other devices hold them."""
-        self._loader, self._device, self._skips = loader, device, skips
-        self._skipped = frozenset[str]()
+    def __init__(self, loader: Loader, device: torch.device) -> None:
+        self._loader, self._device = loader, device
         self._placement = Placement()
         self._thread = ThreadPoolExecutor(1)
         self._staged: Future[_StagedDelta | None] = Future()
@@ -36,14 +35,19 @@ class Replica:
     def load(self, route: list[Path]) -> PartialSums:
         """Loads a version, given the folders of a full copy and of the deltas after it."""
         self.forget()
-        self._placement = self._loader(deltas.read_version(route, self._skips))
-        shards = read_manifest(route[0]).shards.values()
-        self._skipped = frozenset(n for shard in shards for n in shard["tensors"] if self._skips(n))
+        self._placement = self._loader(deltas.read_version(route))
+        return partial_sums(self._placement.pieces)
+
+    def load_share(self, full: Path) -> PartialSums:
+        """Loads a full copy, but reads only what this device needs, and so checks no hashes."""
+        self.forget()
+        with OnDemand(full) as version:
+            self._placement = self._loader(version.tensors())
         return partial_sums(self._placement.pieces)
 
     def unused(self) -> frozenset[str]:
         """The tensors of the last load that this device does not hold, and does not need."""
-        return self._placement.unused | self._skipped
+        return self._placement.unused
 
     def load_checkpoint(self, run_dir: Path, folder: Path | None) -> None:
         """Loads a checkpoint's weights. None stands for the model that the run began with."""

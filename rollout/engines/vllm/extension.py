@@ -9,12 +9,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from vllm.distributed import get_tp_group
 from vllm.model_executor.layers.attention import is_deferred_attention_layer
-from vllm.model_executor.model_loader.ep_weight_filter import (
-    compute_local_expert_ids,
-    should_skip_weight,
-)
 
 from ....config.errors import Fatal
 from ....protocol.files import Damaged
@@ -59,21 +54,11 @@ class WorkerExtension:
                 from .logprobs import replace_kernel
 
                 replace_kernel(device)
-            self._replica = replica_of(model, self.vllm_config, device)
+            self._replica = Replica(partial(load_into, model, self.vllm_config), device)
         try:
             return method(self._replica, *arguments)
         except (Damaged, Fatal, OSError) as error:
             return Raised(error)
-
-
-def replica_of(model: Any, settings: Any, device: torch.device) -> Replica:
-    """Under expert parallelism, it does not read the experts of other GPUs."""
-    own = None
-    if settings.parallel_config.enable_expert_parallel:
-        experts, group = settings.model_config.get_num_experts(), get_tp_group()
-        own = compute_local_expert_ids(experts, group.world_size, group.rank_in_group)
-    skips = partial(should_skip_weight, local_expert_ids=own)
-    return Replica(partial(load_into, model, settings), device, skips)
 
 
 def leave_signals_to_node_agent(worker: Any) -> None:

@@ -1,8 +1,12 @@
 """Sequence, tensor and expert parallelism on four real ranks, against one rank."""
 
+import subprocess
+import sys
+
 import layouts as cases
 import pytest
 import torch
+from harness import SUPPORT
 from layouts import (
     ALL,
     ALONE,
@@ -140,3 +144,18 @@ def test_a_checkpoint_goes_from_layout_to_layout_unchanged(tmp_path, dtype):
             for other in (found, before)
         )
         assert error < (0.1 if dtype == "bfloat16" else 1e-3) * step
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_each_layout_of_a_worker_has_the_checksums_of_each_layout_of_the_trainer(
+    vllm, tmp_path, family
+):
+    model = make_published(tmp_path / "model", family, quantization=None)
+    actions = [("full",), ("learn", BATCHES, [], 2e-5), ("delta", "full")]
+    job = {"model": model, "stored_dtype": "bfloat16", "actions": actions}
+    trainers = [layout(zero_stage=2), layout(zero_stage=3), *ALONE, *PAIRS, ALL, *STAGES]
+    jobs = [job | {"name": name_of(t), "trainer": t | {"dtype": "bfloat16"}} for t in trainers]
+    on_ranks(4, tmp_path, jobs)
+    names = [each["name"] for each in jobs]
+    subprocess.run([sys.executable, SUPPORT / "scripts/on_pairs.py", tmp_path, *names], check=True)

@@ -19,7 +19,7 @@ import sys
 if "slurmrl.rollout.main" in sys.orig_argv:
     from slurmrl.protocol.weights import deltas
     real, first = deltas.read_version, []
-    def read_version(route, skips):
+    def read_version(route):
         first[:] = first or list(real(route))
         return iter([(name, tensor.clone()) for name, tensor in first])
     deltas.read_version = read_version

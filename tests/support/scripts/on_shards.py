@@ -13,6 +13,7 @@ import os
 import re
 import sys
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from importlib.util import find_spec
 from itertools import chain
 from pathlib import Path
@@ -21,6 +22,7 @@ from unittest.mock import MagicMock, patch
 sys.path.insert(0, str(Path(__file__).parents[1]))
 os.environ.update(VLLM_TARGET_DEVICE="cpu", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
 
+import psutil
 import torch
 from published import IN_VLLM, make_published
 from published.layouts import read_tensors
@@ -47,8 +49,9 @@ from slurmrl.protocol.weights.manifest import read_manifest
 from slurmrl.protocol.weights.pieces import checksums
 from slurmrl.protocol.weights.tensors import FP8
 from slurmrl.rollout.engines.vllm.engine import _model_settings
-from slurmrl.rollout.engines.vllm.extension import replica_of
+from slurmrl.rollout.engines.vllm.extension import load_into
 from slurmrl.rollout.engines.vllm.fp8_weights import QUANTIZATION, fp8_experts
+from slurmrl.rollout.weights.replica import Replica
 from slurmrl.trainers.state.quantizing import quantized
 
 RANKS = {"qwen2": 4}  # which share its two key heads
@@ -130,11 +133,12 @@ def assert_holds_whole_experts(model, replica, tensors, ranks):
     stacks = [each for name, each in model.named_parameters() if name.endswith("w2_weight")]
     assert {len(stack) for stack in stacks} == {8 // ranks}
     apart = [name for name in tensors if re.search(r"\.experts\.\d+\..*weight$", name)]
-    assert len(replica._skipped) == len(apart) - len(apart) // ranks
+    assert len(replica.unused().intersection(apart)) == len(apart) - len(apart) // ranks
 
 
-def check_shards(folder, versions, tensors, ranks, in_fp8):
-    options = {"enable_expert_parallel": folder.name.endswith("+ep")}
+def check_shards(folder, versions, tensors, ranks, whole_experts, in_fp8=False):
+    """Returns the largest share of the full version's bytes that a rank read."""
+    options, reads = {"enable_expert_parallel": whole_experts}, []
     plain = engine_config(folder, **options)
     config = engine_config(folder, quantization=QUANTIZATION, **options) if in_fp8 else plain
     with set_current_vllm_config(config):
@@ -150,12 +154,14 @@ def check_shards(folder, versions, tensors, ranks, in_fp8):
             stack.enter_context(patch("vllm.distributed.parallel_state._EP", get_tp_group()))
             stack.enter_context(any_experts())
             patched, whole = build(config), build(plain, tensors)
-            replica = replica_of(patched, config, torch.device("cpu"))
-            replica.load(versions[:1])
+            replica = Replica(partial(load_into, patched, config), torch.device("cpu"))
+            before = psutil.Process().io_counters().read_chars
+            replica.load_share(versions[0])
+            reads.append(psutil.Process().io_counters().read_chars - before)
             for delta in versions[1:]:
                 replica.stage(delta, None)
                 own = replica.apply()
-        if options["enable_expert_parallel"]:
+        if whole_experts:
             assert_holds_whole_experts(patched, replica, tensors, ranks)
         sums, unused = sums + own, unused & replica.unused()
         torch.testing.assert_close(unquantized(patched), unquantized(whole), rtol=0, atol=0)
@@ -165,6 +171,12 @@ def check_shards(folder, versions, tensors, ranks, in_fp8):
             assert not is_copy or len(piece.matrix) == 1 or "bias" in piece.name, piece.name
     expected = expected_checksums(read_manifest(versions[-1]))
     assert checksums(sums) == {name: expected[name] for name in expected.keys() - unused}
+    return max(reads) / read_manifest(versions[0]).size
+
+
+def without_subprocesses():
+    """vLLM would start one more interpreter just to look at each model's class."""
+    return patch("vllm.model_executor.models.registry._run_in_subprocess", lambda call: call())
 
 
 def main(root, precision, *families):
@@ -175,9 +187,9 @@ def main(root, precision, *families):
         sys.modules["torchvision.transforms.v2"] = MagicMock()
     for family, (versions, tensors) in published.items():
         print(family, flush=True)
-        # vLLM would start one more interpreter just to look at each model's class.
-        with patch("vllm.model_executor.models.registry._run_in_subprocess", lambda call: call()):
-            check_shards(Path(root, family), versions, tensors, RANKS.get(family, 2), in_fp8)
+        ranks, whole_experts = RANKS.get(family, 2), family.endswith("+ep")
+        with without_subprocesses():
+            check_shards(Path(root, family), versions, tensors, ranks, whole_experts, in_fp8)
 
 
 if __name__ == "__main__":

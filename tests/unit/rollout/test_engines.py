@@ -34,9 +34,6 @@ PRIVATE_PARTS = {
     ),
     "v1/attention/backends/flash_attn.py": "_get_sliding_window_configs",
     "model_executor/models/registry.py": "_run_in_subprocess",
-    "model_executor/model_loader/ep_weight_filter.py": (
-        "compute_local_expert_ids should_skip_weight"
-    ),
     "v1/executor/multiproc_executor.py:MultiprocExecutor": "is_failed",
     "v1/kv_cache_interface.py": "AttentionSpec",
     "v1/request.py:Request": (

@@ -59,7 +59,7 @@ def follow(folder, shape, dtype, loader):
     # A float32 tensor gains its further bits only as it trains.
     tensors = {"used": torch.randn(shape).bfloat16().to(dtype), "skipped": torch.ones(9999)}
     publisher, replica = Publisher(folder), Replica(load, torch.device("cpu"))
-    sums = replica.load([publisher.publish(tensors)])
+    sums = replica.load_share(publisher.publish(tensors))
     for _ in range(2 if sums else 0):
         tensors["used"] *= 1.1
         replica.stage(publisher.publish(nudge(tensors, 0.01)), None)
