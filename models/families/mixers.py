@@ -28,6 +28,8 @@ class Mixer:
     """How often a token's key or query is multiplied with a recurrent layer's state."""
     drafts: int = 0
     """How many more states a recurrence keeps, in case a drafted token is rejected."""
+    repeats_keys: bool = True
+    """Whether vLLM gives several GPUs the same keys, where they outnumber the heads of keys."""
 
     @property
     def state(self) -> int:
@@ -36,8 +38,9 @@ class Mixer:
 
     def splits_over(self, gpus: int) -> bool:
         """Whether tensor parallelism can spread this layer over so many GPUs."""
-        repeats_keys = self.key_heads == 1 if self.is_recurrent else gpus % self.key_heads == 0
-        return self.heads % gpus == 0 and (self.key_heads % gpus == 0 or repeats_keys)
+        is_multiple = self.key_heads == 1 if self.is_recurrent else gpus % self.key_heads == 0
+        shares_keys = self.repeats_keys and is_multiple
+        return self.heads % gpus == 0 and (self.key_heads % gpus == 0 or shares_keys)
 
 
 def recurrent_mixer(
@@ -84,4 +87,5 @@ def _attention(config: Any, window: int | None, has_own_keys: bool) -> Mixer:
     width = getattr(config, "head_dim", None) or config.hidden_size // heads
     key_heads = getattr(config, "num_key_value_heads", None) or heads
     cached = 2 * key_heads * width if has_own_keys else 0
-    return Mixer(heads, key_heads, width, width, window, cached)
+    repeats_keys = config.model_type != "gpt_oss"
+    return Mixer(heads, key_heads, width, width, window, cached, repeats_keys=repeats_keys)

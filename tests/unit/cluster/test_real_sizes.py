@@ -105,3 +105,9 @@ def test_a_small_cache_takes_only_as_many_sequences_as_it_has_states_for(check):
 )
 def test_a_refusal_names_its_cause(check, name, option, message):
     assert message in check(name, option, expect=2).stderr
+
+
+@pytest.mark.parametrize(("name", "most"), [("gpt-oss-20b", 8), ("Qwen3-VL-8B", 32)])
+def test_a_worker_may_have_more_gpus_than_heads_of_keys_where_vllm_repeats_them(name, most):
+    sizes = [n for n in (1, 2, 4, 8, 16, 32, 64) if all(m.splits_over(n) for m, _ in mixers(name))]
+    assert max(sizes) == most
