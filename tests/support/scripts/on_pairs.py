@@ -9,6 +9,7 @@ from pathlib import Path
 
 from on_shards import check_shards, without_subprocesses
 
+from slurmrl.models.families import read_family
 from slurmrl.protocol.weights.deltas import read_version
 from slurmrl.protocol.weights.manifest import read_manifest
 
@@ -17,16 +18,17 @@ WORKERS = [(1, False), (2, False), (4, False), (2, True), (4, True)]
 
 
 def main(folder, *names):
-    shares = {}
+    shares, mixers = {}, read_family(Path(folder, "model")).mixers
+    workers = [each for each in WORKERS if all(mixer.splits_over(each[0]) for mixer in mixers)]
     for name in names:
         versions = [Path(folder, f"{name}.{kind}") for kind in ("full", "delta")]
         assert any(shard["spans"] for shard in read_manifest(versions[1]).shards.values())
         tensors = dict(read_version(versions))
-        for worker in WORKERS:
+        for worker in workers:
             with without_subprocesses():
                 shares[worker] = check_shards(Path(folder), versions, tensors, *worker)
-    print(f"{len(names) * len(WORKERS)} pairs agree. A rank read", shares, flush=True)
-    assert shares[4, True] < shares[4, False] < shares[2, False] < 0.8 * shares[1, False]
+    print(f"{len(names) * len(workers)} pairs agree. A rank read", shares, flush=True)
+    assert shares[2, True] < shares[2, False] < 0.8 * shares[1, False]
 
 
 if __name__ == "__main__":

@@ -128,12 +128,11 @@ def engine_config(folder, **more):
     ).create_engine_config()
 
 
-def assert_holds_whole_experts(model, replica, tensors, ranks):
-    """Of the eight that each small mixture has. It reads no others that are stored apart."""
-    stacks = [each for name, each in model.named_parameters() if name.endswith("w2_weight")]
-    assert {len(stack) for stack in stacks} == {8 // ranks}
-    apart = [name for name in tensors if re.search(r"\.experts\.\d+\..*weight$", name)]
-    assert len(replica.unused().intersection(apart)) == len(apart) - len(apart) // ranks
+def assert_read_own_experts(unused_by_rank, tensors):
+    """Where the files store them apart. No rank needs those of an MTP head."""
+    apart = {name for name in tensors if re.search(r"\.experts\.\d+\..*weight$", name)}
+    apart -= frozenset.intersection(*unused_by_rank)
+    assert {len(apart - each) for each in unused_by_rank} == {len(apart) // len(unused_by_rank)}
 
 
 def check_shards(folder, versions, tensors, ranks, whole_experts, in_fp8=False):
@@ -145,7 +144,7 @@ def check_shards(folder, versions, tensors, ranks, whole_experts, in_fp8=False):
         init_distributed_environment(1, 0, f"file://{folder}/meet", 0, "gloo")
         ensure_model_parallel_initialized(1, 1)
     load_outline(folder / "model", {})  # which an evaluation needs once vLLM has started
-    sums, unused = [], set(tensors)
+    sums, unused = [], []
     for rank in range(ranks):
         with ExitStack() as stack:
             group = patch.multiple(get_tp_group(), world_size=ranks, rank_in_group=rank, rank=rank)
@@ -161,16 +160,20 @@ def check_shards(folder, versions, tensors, ranks, whole_experts, in_fp8=False):
             for delta in versions[1:]:
                 replica.stage(delta, None)
                 own = replica.apply()
-        if whole_experts:
-            assert_holds_whole_experts(patched, replica, tensors, ranks)
-        sums, unused = sums + own, unused & replica.unused()
+        if whole_experts:  # of the eight that each small mixture has
+            stacks = [t for name, t in patched.named_parameters() if name.endswith("w2_weight")]
+            assert {len(stack) for stack in stacks} == {8 // ranks}
+        sums, unused = sums + own, [*unused, replica.unused()]
         torch.testing.assert_close(unquantized(patched), unquantized(whole), rtol=0, atol=0)
         memory = {tensor.untyped_storage().data_ptr() for tensor in patched.state_dict().values()}
         for piece in replica._placement.pieces:  # only vectors and biases are held twice
             is_copy = piece.matrix.untyped_storage().data_ptr() not in memory
             assert not is_copy or len(piece.matrix) == 1 or "bias" in piece.name, piece.name
     expected = expected_checksums(read_manifest(versions[-1]))
-    assert checksums(sums) == {name: expected[name] for name in expected.keys() - unused}
+    used = expected.keys() - frozenset.intersection(*unused)
+    assert checksums(sums) == {name: expected[name] for name in used}
+    if whole_experts:
+        assert_read_own_experts(unused, tensors)
     return max(reads) / read_manifest(versions[0]).size
 
 
