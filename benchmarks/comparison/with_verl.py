@@ -15,7 +15,7 @@ from peer import PeerJob, wait_for_turn
 
 VERL = Path(find_spec("verl").origin).parent
 if "WG_BACKEND" in os.environ:  # verl's training worker, which imports this as an `external_lib`
-    sys.modules["trl"] = None  # or verl would import a class that TRL 1.20 no longer has
+    sys.modules["trl"] = None  # or verl would import a class that TRL no longer has
     # Liger's head, which is verl's fastest, needs CUTLASS, and only a .pth file leads to that.
     site.addsitedir(str(VERL.parent))
     for kernel in ("RMS_NORM", "ROPE", "SWIGLU"):  # the same as TRL's, and quicker to compile

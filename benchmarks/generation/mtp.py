@@ -211,7 +211,7 @@ def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=synthetic.SHAPES, default="Qwen3-1.7B")
     parser.add_argument("--draft-tokens", type=int, choices=range(1, 4), default=2)
-    parser.add_argument("--steps", type=int, default=36, help="updates of the head")
+    parser.add_argument("--steps", type=int, default=3, help="updates of the head")
     parser.add_argument("--repeats", type=int, default=3)
     return parser.parse_args()
 
