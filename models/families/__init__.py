@@ -15,6 +15,7 @@ from .base import Family, PlainAttention
 from .deepseek import SigmoidRouted
 from .gemma_text import Gemma2, Gemma4Text
 from .gemma_vision import Gemma3, Gemma4
+from .gpt_oss import GptOss
 from .hybrids import GatedDeltaNet, NemotronH
 from .idefics3 import Idefics3
 from .llava import Llava
@@ -23,7 +24,7 @@ from .qwen_vision import Qwen3VL, Qwen25VL, Qwen35
 from .vision import VisionLanguage
 
 _PLAIN_ATTENTION = (
-    "gemma", "gemma3_text", "glm4", "gpt2", "gpt_neox", "gpt_oss", "llama", "mistral",
+    "gemma", "gemma3_text", "glm4", "gpt2", "gpt_neox", "llama", "mistral",
     "olmo2", "olmo3", "phi3", "qwen2", "qwen2_5_vl_text", "qwen2_moe", "qwen3", "qwen3_moe",
     "qwen3_vl_moe_text", "qwen3_vl_text", "smollm3",
 )  # fmt: skip
@@ -33,6 +34,7 @@ PACKED_FAMILIES: dict[str, type[Family]] = {
     **dict.fromkeys(("qwen3_5_moe_text", "qwen3_5_text", "qwen3_next"), GatedDeltaNet),
     "gemma2": Gemma2,
     "gemma4_text": Gemma4Text,
+    "gpt_oss": GptOss,
     "mixtral": Mixtral,
     "nemotron_h": NemotronH,
 }

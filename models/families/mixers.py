@@ -87,5 +87,4 @@ def _attention(config: Any, window: int | None, has_own_keys: bool) -> Mixer:
     width = getattr(config, "head_dim", None) or config.hidden_size // heads
     key_heads = getattr(config, "num_key_value_heads", None) or heads
     cached = 2 * key_heads * width if has_own_keys else 0
-    repeats_keys = config.model_type != "gpt_oss"
-    return Mixer(heads, key_heads, width, width, window, cached, repeats_keys=repeats_keys)
+    return Mixer(heads, key_heads, width, width, window, cached)
