@@ -1,7 +1,9 @@
 """Writes prompts, captioned images of coloured squares, and a tiny SANA pipeline to train on them.
 
-Half of the captions name any square at all, so the warm start learns to draw squares but heeds the
-prompt only in part. RL never sees the prompts of eval.jsonl.
+A square has one of four colours and one of four places. Four of those sixteen are held out: neither
+the warm start nor RL sees their prompts or their images, and only the VAE is fitted to all sixteen.
+Half of the other rows have the image of any square that is not held out, so the warm start learns
+to draw squares but heeds the prompt only in part.
 """
 
 import json
@@ -95,18 +97,16 @@ def main() -> None:
     torch.set_num_threads(1)
     squares = list(product(COLOURS, PLACES))
     rows = [{"prompt": f"{c} {p}", "colour": c, "place": p} for c, p in squares]
-    held_out = rows[::5]
-    write_rows("train.jsonl", [row for row in rows if row not in held_out])
-    write_rows("eval.jsonl", held_out)
+    write_rows("eval.jsonl", held_out := rows[::5])
 
     Path("images").mkdir(exist_ok=True)
-    images, captioned = [draw(*square) for square in squares], []
-    for row, image in zip(rows, images, strict=True):
-        Image.fromarray(image).save(path := f"images/{row['prompt'].replace(' ', '-')}.png")
-        captions = [row["prompt"]] * len(rows) + [other["prompt"] for other in rows]
-        captioned += [{"prompt": caption, "image": path} for caption in captions]
-    write_rows("captions.jsonl", captioned)
-    make_pipeline(images).save_pretrained("model")
+    trained, captioned = [row for row in rows if row not in held_out], []
+    for row in trained:
+        path = f"images/{row['prompt'].replace(' ', '-')}.png"
+        Image.fromarray(draw(row["colour"], row["place"])).save(path)
+        captioned += [each | {"image": path} for each in [row] * len(trained) + trained]
+    write_rows("train.jsonl", captioned)
+    make_pipeline([draw(*square) for square in squares]).save_pretrained("model")
 
 
 if __name__ == "__main__":

@@ -1,39 +1,39 @@
 """The reward service through a requeue and the death of its nodes, on real Slurm."""
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
-# A text policy cannot be scored by an image model, so its completion is drawn as an image.
-SIGLIP = """
-from PIL import Image, ImageDraw
-from slurmrl.rewards.visual.clip import DualEncoder
+PAINTER = """
+run_dir: run
+model: {path: pipeline}
+data: {train: train.jsonl, eval: eval.jsonl}
+rewards:
+  - {fn: "rewards.py:gate", service: true, processes: 1, timeout_seconds: 600}
+  - {fn: clip, service: true, timeout_seconds: 600, args: {path: google/siglip-base-patch16-224}}
+reward_service: {batch_size: 1}  # each prompt is scored alone, and so is always rounded alike
+algorithm: {name: nft}
+diffusion: {height: 16, width: 16, steps: 3, eval_steps: 3, ema: 0.5, lag_steps: 2}
+rollout: {group_size: 2}
+trainer: {steps: 6, prompts_per_step: 4, lr: 1e-3, dtype: float32}
+eval: {every_steps: 4}
+checkpoint: {every_steps: 2}
+cluster: {backend: auto, gpus_per_node: 0, env: {OMP_NUM_THREADS: 1}}
+tracking: {samples: all}
+"""
+GATE = """
+import os, time
 
-class siglip:
-    def __init__(self, path):
-        self.encoder = DualEncoder(path, "cpu")
-
-    def __call__(self, completions):
-        images = [Image.new("RGB", (64, 64), "white") for _ in completions]
-        for image, text in zip(images, completions):
-            ImageDraw.Draw(image).text((2, 26), text.replace("\\n", " "), "black")
-        return self.encoder.cosines(images, ["a word"])[:, 0].tolist()
+def gate(images, due):
+    while "SLURM_JOB_ID" in os.environ and due[0] > int(open("allowed").read() or 0):
+        time.sleep(0.02)
+    return [0.0] * len(images)
 """
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("nodes", [1, 2])
-def test_a_run_outlives_a_requeue_and_a_reward_nodes_death(project, slurm, nodes):
-    """With two, the other takes over the dead one's claims. With one, the job queues again."""
-    from huggingface_hub import snapshot_download
-
-    options = [*project.add_gate(6), "rewards.0.service=true", f"reward_service.nodes={nodes}"]
-    options += ["rewards.0.processes=1", "rollout.max_staleness=0", "rollout.nodes=1"]
-    if nodes == 1:
-        path = snapshot_download("google/siglip-base-patch16-224", ignore_patterns="*.bin")
-        (project.folder / "pretrained.py").write_text(SIGLIP)
-        entry = f'{{fn: "pretrained.py:siglip", service: true, args: {{path: {path}}}}}'
-        config = project.folder / "config.yaml"
-        config.write_text(config.read_text().replace('vowels"}]', f'vowels"}}, {entry}]'))
-    project.call(*options, "cluster.node_timeout_seconds=10")
+def requeue_and_kill_a_reward_node(project, slurm, *options):
+    """Takes a run through its six gated steps. Returns the attempt in which the node died."""
+    project.call(*options, "rollout.nodes=1", "cluster.node_timeout_seconds=10")
     project.allow(2)
     job = project.run.submission(1).job_ids()[-1]
     slurm.call(f"scontrol requeue {job}")
@@ -51,8 +51,35 @@ def test_a_run_outlives_a_requeue_and_a_reward_nodes_death(project, slurm, nodes
     project.wait_for("an empty queue", lambda: not slurm.jobs())
     slurm.call(f"scontrol update NodeName={node['host']} State=RESUME")
     assert project.status()["state"] == "completed"
-    assert project.run.highest_attempt() == attempt.number + (nodes == 1)
+    return attempt.number
+
+
+@pytest.mark.full
+def test_a_reward_node_takes_over_a_dead_ones_claims(project, slurm):
+    options = [*project.add_gate(6), "rewards.0.service=true", "reward_service.nodes=2"]
+    options += ["rewards.0.processes=1", "rollout.max_staleness=0"]
+    assert requeue_and_kill_a_reward_node(project, slurm, *options) == project.run.highest_attempt()
     project.assert_each_prompt_trained_once(6)
-    if nodes == 1:
-        cosines = {sample["rewards"]["siglip"] for sample in project.lines("samples", "--json")}
-        assert len(cosines) > 24 and all(-1 < cosine < 1 for cosine in cosines)
+
+
+@pytest.mark.full
+def test_a_diffusion_run_outlives_a_requeue_and_its_pretrained_scorers_node(project, slurm):
+    """With its only reward node lost, the job queues again. It ends as an unbroken run does."""
+    from tiny_diffusion import make_pipeline
+
+    project.add_gate(6)
+    make_pipeline(project.folder / "pipeline")
+    (project.folder / "config.yaml").write_text(PAINTER)
+    (project.folder / "rewards.py").write_text(GATE)
+    attempt = requeue_and_kill_a_reward_node(project, slurm, "config.yaml")
+    assert project.run.highest_attempt() == attempt + 1
+    project.assert_each_prompt_trained_once(6, group=2)
+    assert len({sample["rewards"]["clip"] for sample in project.lines("samples", "--json")}) == 48
+
+    project.call("config.yaml", "run_dir=unbroken", "cluster.backend=local")
+    ours, unbroken = (
+        load_file(max(project.folder.glob(f"{run}/checkpoints/*-000006/state.safetensors")))
+        for run in ("run", "unbroken")
+    )
+    assert {key.partition("/")[0] for key in ours} >= {"weight", "lagging", "ema"}
+    torch.testing.assert_close(ours, unbroken, atol=0, rtol=0)

@@ -12,6 +12,7 @@ from slurmrl.cluster.plan.memory import Hardware
 from slurmrl.cluster.plan.placement import make_plan
 from slurmrl.config.errors import BadInput
 from slurmrl.config.load import dump_config, load_config, load_saved
+from slurmrl.config.presets import other_preset
 from slurmrl.protocol.run.memory import Shortage
 
 
@@ -57,6 +58,9 @@ def test_the_preset_follows_its_variants_and_a_saved_config_keeps_the_kind(load,
         ("diffusion.height=9", "multiples of 4"),
         ("model.path=/gone", "there is no folder /gone"),
         ("lora={rank: 2, targets: [q_proj]}", "'q_proj' is no linear module"),
+        ("algorithm.name=ddrl", "line 1: ddrl of a diffusion model needs one image"),
+        ("algorithm={name: ddrl, kl: 0.1}", "ddrl has no reference model"),
+        ("diffusion.lag=0.9", "diffusion.lag does nothing in flow_grpo. It is for nft."),
         ("algorithm.name=sft", "line 1: sft of a diffusion model needs one image"),
     ],
 )
@@ -85,3 +89,39 @@ def test_the_plan_counts_stored_latents_and_grows_leaner_after_a_shortage(load, 
     assert needs().judge(gpu, [shortage]).plan.trainer.gpu_bytes < first.trainer.gpu_bytes
     assert "does not fit" in needs().judge(Hardware(1 << 30)).refusal
     assert needs().report(gpu, needs().judge(gpu))["memory"]["rollout"]["parts"]["encoders"] > 0
+
+
+@pytest.mark.parametrize(
+    ("name", "published"),
+    [
+        ("flow_grpo", [0.04, "batch", 24, 10, 4.5, 1, False]),
+        ("nft", [1e-4, "batch", 24, 10, 1, 1, False]),
+        ("ddrl", [0, "group", 8, 20, 1, 2, True]),
+    ],
+)
+def test_a_preset_has_the_published_values_also_in_a_fork(load, tmp_path, name, published):
+    keys = ["algorithm.kl", "algorithm.scale", "rollout.group_size"]
+    keys += [f"diffusion.{key}" for key in ("steps", "guidance", "train_every", "rewards_apart")]
+    (tmp_path / "saved.yaml").write_text(dump_config(parent := load("algorithm.name=ddrl")))
+    method = [f"algorithm.name={name}"]
+    forked = load_saved(tmp_path / "saved.yaml", [*other_preset(parent, method), *method])
+    for config in (load(*method), forked):
+        assert [config.value(key) for key in keys] == published
+
+
+def test_the_plan_counts_each_average_where_the_optimizer_is(load, tmp_path):
+    prepared = prepare(load(), tmp_path)
+    average = 4 * prepared.facts.parameters
+
+    def needs(*overrides):
+        config = load("cluster.gpus_per_node=4", "algorithm.name=nft", *overrides)
+        return job_needs(config, prepared.facts, make_plan(config), prepared.model)
+
+    def rank(*overrides):
+        return needs(*overrides).judge(Hardware(80 << 30)).plan.trainer
+
+    ema, offloaded = "diffusion.ema=0.9", "trainer.offload_optimizer=true"
+    assert "averages" not in rank("algorithm.name=flow_grpo").parts | rank(offloaded).parts
+    assert [rank().parts["averages"], rank(ema).parts["averages"]] == [average // 4, average // 2]
+    assert rank(offloaded, ema).host_bytes - rank(offloaded).host_bytes == average // 4
+    assert needs(ema).disk_bytes(0)[0] - needs().disk_bytes(0)[0] == 2 * average  # two checkpoints

@@ -12,6 +12,7 @@ from slurmrl.protocol.exchange.mailbox import Status
 from slurmrl.protocol.exchange.tickets import Block, Pointer
 from slurmrl.protocol.run.attempt import Attempt, AttemptRecord
 from slurmrl.protocol.weights.manifest import remove_sealed
+from slurmrl.protocol.weights.versions import evaluated_name
 from slurmrl.rollout.engines.base import Request
 from slurmrl.rollout.worker import Worker
 
@@ -93,6 +94,27 @@ def test_going_back_for_an_evaluation_waits_for_tickets_that_need_newer_weights(
     rig.point(2, evaluation, later := train(1, 2))
     rig.step(9 + 12 + 12)
     assert rig.versions == {running: [2] * 12, evaluation: [1] * 12, later: [2] * 12}
+
+
+def test_weights_that_are_only_evaluated_never_sample_for_training(rig, caplog):
+    """Nor does a delta go on top of them."""
+    bench, name = rig.bench, evaluated_name(rig.names[1])
+    writer, folder = bench.publisher.writer, bench.process.run.weights / name
+    bench.versions[name] = {key: tensor / 2 for key, tensor in bench.weights.items()}
+    writer.write_evaluated(folder, [(".safetensors", bench.versions[name])])
+    rig.look_until(lambda: writer.seal_if_written(folder, "full", None, {}))
+    rig.point(1, running := train(0, 1))
+    rig.step(3)
+    evaluation = Block(1, "evaluate", 0, 1, 1, pinned=name, meant_for="a")
+    rig.point(2, evaluation, later := train(1, 1))
+    turns = (running, rig.names[1], 9), (evaluation, name, 12), (later, rig.names[2], 12)
+    for block, weights, steps in turns:
+        for _ in range(steps):
+            rig.look_until(lambda: rig.generating)
+            assert rig.generating == [block]
+            bench.assert_holds(weights)
+            rig.step()
+    assert "loading them afresh" not in caplog.text
 
 
 def test_an_evaluation_whose_weights_were_deleted_is_given_back(rig):
