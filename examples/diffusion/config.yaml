@@ -1,4 +1,7 @@
-# Flow-GRPO teaches the warm start to draw the square that is asked for.
+# RL teaches the warm start to draw the square that is asked for. For the other methods, add
+#   algorithm.name=nft
+#   algorithm.name=ddrl diffusion.sft_weight=3e-4
+# DDRL's examples are the rows' images, of which half are wrong. So they get little weight here.
 model: {path: runs/warm_start/export}
 data: {train: train.jsonl, eval: eval.jsonl}
 rewards: [{fn: rewards.py:correct}]
@@ -7,12 +10,12 @@ diffusion:
   height: 8
   width: 8
   guidance: 1
-  window: 3
-  clip: 0.01  # a log-prob is a mean over 64 elements here, and not over 65,536
+  steps: 10
+  train_every: 2
   eval_steps: 10
-  micro_batch: 72
+  micro_batch: 120
   sampling_batch: 48
 rollout: {group_size: 8}
-trainer: {steps: 60, prompts_per_step: 6, lr: 3e-4}
+trainer: {steps: 60, prompts_per_step: 6, lr: 1e-3}
 eval: {every_steps: 20, samples: 32}
 cluster: {backend: local, gpus_per_node: 0}
