@@ -136,6 +136,18 @@ def test_an_evaluation_scores_what_is_exported(painter, method):
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("method", ["flow_grpo", "nft", "ddrl"])
+def test_a_reward_raises_the_score_and_its_negation_lowers_it(painter, method, sign):
+    sizes = ["trainer.steps=8", "rollout.group_size=16", "diffusion.micro_batch=48"]
+    sizes += ["diffusion.guidance=1", "eval.samples=16", "eval.every_steps=8"]
+    rewards = [f"rewards.0.weight={sign}", "eval.rewards=[{fn: 'rewards.py:red'}]"]
+    painter.call("config.yaml", f"algorithm.name={method}", "trainer.lr=3e-3", *sizes, *rewards)
+    before, after = scores(painter).values()
+    assert sign * (after - before) > 0.02
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_sharded_averages_resume_exactly(painter, layout):
     """Nine items an update leave one of the two ranks an empty micro-batch."""
