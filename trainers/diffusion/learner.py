@@ -1,6 +1,7 @@
 """What the learners of all diffusion methods share: the transformer, and the passes through it."""
 
 import gc
+from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -81,10 +82,10 @@ class DiffusionLearner(Learner):
                 self._idle_pass(network)
         return self._idle_pass(), LossSums()
 
+    @abstractmethod
     def _method_loss(self, batch: MicroBatch, divisor: int) -> tuple[torch.Tensor, LossSums]:
         """`_loss` of a micro-batch that is not empty. It makes one pass through `engine`, after one
         under `_at_start` if there is a KL term."""
-        raise NotImplementedError
 
     @contextmanager
     def _at_start(self) -> Iterator[Any]:

@@ -109,7 +109,7 @@ def negative_aware(
     return LARGEST_ADVANTAGE * mixed / beta
 
 
-def lag(step: int, most: float = 0.5, steps: int = 500) -> float:
+def lag(step: int, most: float, steps: int) -> float:
     """The share of itself that DiffusionNFT's lagging copy keeps after this step."""
     return most * min(step / steps, 1)
 

@@ -136,13 +136,40 @@ def test_an_evaluation_scores_what_is_exported(painter, method):
 
 
 @pytest.mark.full
+def test_a_fork_to_nft_begins_its_averages_at_the_checkpoint(painter):
+    painter.call("config.yaml", "algorithm.name=flow_grpo", "diffusion.ema=null", "run_dir=parent")
+    refusal = painter.call("fork", "parent", "run", "algorithm.name=ddrl", expect=2).stderr
+    assert "cannot go from flow_grpo to ddrl" in refusal
+    painter.call("fork", "parent", "run", "--step", "2", *NFT, "diffusion.ema=0.2")
+    start, last = saved(painter, 2)["weight"], saved(painter, 3)
+    for part, decay in (("lagging", 0.6), ("ema", 0.2)):
+        wanted = {name: new.lerp(start[name], decay) for name, new in last["weight"].items()}
+        torch.testing.assert_close(last[part], wanted, atol=1e-7, rtol=1e-6)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("method", ["nft", "ddrl"])
+def test_a_video_model_trains_from_first_frames(painter, method):
+    row = {"prompt": "say", "video": [f"{number}.png" for number in range(5)]}
+    (painter.folder / "clips.jsonl").write_text(json.dumps(row))
+    (painter.folder / "rewards.py").write_text(REWARDS.replace("images", "videos"))
+    wan = make_pipeline(painter.folder / "wan", "wan_from_frame")
+    options = [f"model.path={wan}", "data={train: clips.jsonl}", "data.eval=null", "lora.rank=2"]
+    options += ["diffusion.frames=5", "diffusion.height=16", "diffusion.width=16"]
+    painter.call("config.yaml", f"algorithm.name={method}", *options)
+    assert [row["grad_norm"] > 0 for row in painter.steps()] == [True] * 3
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("sign", [1, -1])
-@pytest.mark.parametrize("method", ["flow_grpo", "nft", "ddrl"])
+@pytest.mark.parametrize("method", ["flow_grpo", "nft", "ddrl diffusion.sft_weight=1e-4"])
 def test_a_reward_raises_the_score_and_its_negation_lowers_it(painter, method, sign):
-    sizes = ["trainer.steps=8", "rollout.group_size=16", "diffusion.micro_batch=48"]
-    sizes += ["diffusion.guidance=1", "eval.samples=16", "eval.every_steps=8"]
+    sizes = ["trainer.steps=16", "rollout.group_size=16", "diffusion.micro_batch=48"]
+    sizes += ["diffusion.guidance=1", "eval.samples=16", "eval.every_steps=16"]
     rewards = [f"rewards.0.weight={sign}", "eval.rewards=[{fn: 'rewards.py:red'}]"]
-    painter.call("config.yaml", f"algorithm.name={method}", "trainer.lr=3e-3", *sizes, *rewards)
+    painter.call(
+        "config.yaml", *f"algorithm.name={method}".split(), "trainer.lr=0.01", *sizes, *rewards
+    )
     before, after = scores(painter).values()
     assert sign * (after - before) > 0.02
 

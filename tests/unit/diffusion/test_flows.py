@@ -151,7 +151,7 @@ def test_nft_is_the_published_loss_and_begins_as_a_weighted_regression(beta):
     ours = objectives.negative_aware(v, v, data, points, NOW, advantages, beta)
     plain = advantages * plain_nft_error(v, data, points)
     assert_close(*(torch.autograd.grad(loss.sum(), v) for loss in (ours, plain)))
-    assert [objectives.lag(step) for step in (0, 100, 900)] == [0, 0.1, 0.5]
+    assert [objectives.lag(step, 0.5, 500) for step in (0, 100, 900)] == [0, 0.1, 0.5]
 
 
 @pytest.mark.parametrize("sign", [1, -1])

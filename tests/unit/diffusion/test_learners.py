@@ -18,6 +18,7 @@ from slurmrl.config.load import load_text
 from slurmrl.data.drawings import Drawing, Drawings
 from slurmrl.data.order import derive_seed
 from slurmrl.models.diffusion import Canvas, read_pipeline
+from slurmrl.models.diffusion.policy import load_policy
 from slurmrl.trainers.diffusion.kind import DiffusionKind
 from slurmrl.trainers.diffusion.methods.base import RankedGroup
 from slurmrl.trainers.diffusion.methods.ddrl import DdrlLearner
@@ -55,7 +56,7 @@ class Rank:
     def __init__(self, model, learner, *overrides):
         self.config = config = load_text(CONFIG % model, overrides)
         self.family = family = read_pipeline(model)
-        self.network = family.load_transformer(torch.float32)
+        self.network = load_policy(family, torch.float32)
         with torch.no_grad():
             (self.prompt,) = family.encode_prompts(family.load_encoders(torch.float32), ["a cat"])
         self.learner = learner.__new__(learner)
