@@ -7,6 +7,7 @@ to draw squares but heeds the prompt only in part.
 """
 
 import json
+import shutil
 from itertools import product
 from pathlib import Path
 
@@ -107,6 +108,8 @@ def main() -> None:
         captioned += [each | {"image": path} for each in [row] * len(trained) + trained]
     write_rows("train.jsonl", captioned)
     make_pipeline([draw(*square) for square in squares]).save_pretrained("model")
+    for weights in Path("model").rglob("*.safetensors"):  # which are written for their owner alone
+        shutil.copymode("train.jsonl", weights)
 
 
 if __name__ == "__main__":
