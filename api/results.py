@@ -43,7 +43,7 @@ def samples(
             "--split eval: no evaluation of this run has kept samples. Only images and videos are "
             "kept, and `dispatch_job eval` writes all samples of any model."
         )
-    if reward is not None and reward not in (names := _reward_names(run)):
+    if reward is not None and reward not in (names := _reward_names(run, split)):
         raise BadInput(f"--reward: the run has no reward {reward!r}. {suggest(reward, names)}")
     if data_set is not None and data_set not in (names := _data_set_names(run, split)):
         advice = suggest(data_set, names)
@@ -80,9 +80,10 @@ def _data_set_names(run: Run, split: str) -> set[str]:
     return {*names, *(source for summary in summaries for source in summary.data_sources)}
 
 
-def _reward_names(run: Run) -> set[str]:
+def _reward_names(run: Run, split: str) -> set[str]:
     """This is slow for a run that has been resumed often, since it loads every config."""
-    return {name for each in run.submissions() for name in all_reward_names(each.config)}
+    configs = (s.config.evaluation if split == "eval" else s.config for s in run.submissions())
+    return {name for config in configs for name in all_reward_names(config)}
 
 
 def verify(run: Run, quick: bool = False) -> list[str]:

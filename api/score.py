@@ -3,12 +3,11 @@
 import os
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ..config.errors import BadInput
-from ..config.schema import Algorithm, Config, Distill
+from ..config.schema import Config
 from ..rewards.pool import RewardPool, Scoring
 from .kinds import login_kind
 from .kinds.saved import SavedFile
@@ -32,10 +31,10 @@ def score(config: Config, path: Path, hide_torch: bool = False) -> Iterator[dict
     if not config.rewards:
         raise BadInput("the config has no rewards")
     config = config.with_values({"checkpoint.hook": None, "cluster.backend": "local"})
-    config = replace(config, algorithm=Algorithm(), distill=Distill()).without_environments()
+    config = (kind := login_kind(config)).without_method(config).without_environments()
     checks.check_function_files(config)
     trials.load_functions(config)
-    config, batches = login_kind(config).saved_samples(config, file, hide_torch)
+    config, batches = kind.saved_samples(config, file, hide_torch)
     pool, waiting = RewardPool(config, len(os.sched_getaffinity(0))), deque[Scoring]()
     try:
         for batch in batches:

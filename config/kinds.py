@@ -19,6 +19,8 @@ class KindKeys(NamedTuple):
     """What lies at the top of such a model's folder."""
     reward: str
     """A built-in one, which messages give as an example."""
+    updates_in_parts: bool = False
+    """Whether a step's backward passes can begin before its whole batch is in."""
 
 
 def _under(section: str, names: str) -> tuple[str, ...]:
@@ -48,6 +50,7 @@ KINDS = {
         _OF_TEXT,
         "config.json",
         "math",
+        updates_in_parts=True,
     ),
     "diffusion": KindKeys(
         "a diffusion model", tuple(FLOW_METHODS), ("diffusion",), PIPELINE_INDEX, "ocr"

@@ -27,7 +27,10 @@ from ..protocol.weights.manifest import read_manifest
 from .diffusion.stored import ADAPTER
 from .lora.initial import SETTINGS
 
-_LIBRARIES = ("torch", "transformers", "deepspeed", "vllm", "peft", "trl", "datasets", "tokenizers")
+_LIBRARIES = (
+    "torch", "transformers", "deepspeed", "vllm", "peft", "trl", "datasets", "tokenizers",
+    "diffusers",
+)  # fmt: skip
 _SECTIONS = ("seed", "algorithm.", "trainer.", "rollout.", "lora.", "diffusion.")
 _CHOICES = {key.name for key in ROOT.walk() if get_origin(key.kind) is Literal}
 _HEADLINE = ("seed", "algorithm.name", "trainer.lr", "trainer.prompts_per_step", "lora.rank")

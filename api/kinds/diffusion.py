@@ -2,14 +2,14 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...cluster.stages import check_can_wait
 from ...config.errors import BadInput
-from ...config.schema import PIPELINE_INDEX, Algorithm, Config, Diffusion
+from ...config.schema import PIPELINE_INDEX, Algorithm, Config, LaterJob, may_change
+from ...config.schema.diffusion import FLOW_METHODS
 from ...data.preparation.captions import Captioning, captioned_sets
 from ...data.preparation.earlier import EarlierData
 from ...data.preparation.storing import check_first_of, evaluated_sets
@@ -29,11 +29,6 @@ from .base import Prepared
 if TYPE_CHECKING:  # they are slow to import, and most commands need neither
     from .saved import SavedFile
     from .trying import KindTrial, TrialRequest
-
-_OF_EVALUATION = (
-    "height", "width", "frames", "first_frame", "skip_guardrail", "eval_steps", "guidance",
-    "negative_prompt", "sampling_batch",
-)  # fmt: skip
 
 
 class DiffusionLogin:
@@ -90,8 +85,9 @@ class DiffusionLogin:
         return {"max_new_tokens": None, "evaluation": None, "diffusion": own}
 
     def without_method(self, config: Config) -> Config:
-        kept = {name: getattr(config.diffusion, name) for name in _OF_EVALUATION}
-        return replace(config, algorithm=Algorithm("flow_grpo"), diffusion=Diffusion(**kept))
+        keys = {f"diffusion.{key}" for method in FLOW_METHODS.values() for key in method.keys}
+        usual = {key: Config().value(key) for key in keys if not may_change(LaterJob.EVAL, key)}
+        return config.with_values(usual | {"algorithm": Algorithm("flow_grpo")})
 
     def evaluation_settings(self, config: Config) -> dict[str, Any]:
         own = config.diffusion

@@ -35,11 +35,6 @@ class DiffusionTrial:
     def __init__(self, config: Config, request: TrialRequest, rows: Path) -> None:
         if request.url:
             raise BadInput("--url is for a language model. A diffusion model runs in this process.")
-        if config.lora.path:
-            raise BadInput(
-                f"try cannot load the adapter {config.lora.path}. Try the pipeline that "
-                "`dispatch_job export --merge` writes, or use `dispatch_job eval` on this config."
-            )
         self._watcher, self._output = request.watcher, request.output or _USUAL_OUTPUT
         config = config.with_values({"trainer.compile": False})  # it would outlast a few samples
         checks.check_function_files(config := (kind := DiffusionLogin()).check_model(config))

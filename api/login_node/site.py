@@ -60,9 +60,9 @@ def check_tracking(config: Config) -> list[str]:
 
 
 def check_engine(config: Config, plan: Plan) -> list[str]:
-    """Refuse a job whose workers would lack their engine's package. Returns warnings."""
+    """Refuse a job that would lack its engine's package. Returns warnings."""
     engine = engine_spec(config, computes_on_gpu(plan, {**os.environ, **config.cluster.env}))
-    if plan.workers and (advice := engine.advice_if_missing()):
+    if (plan.workers or engine.serves_trainer) and (advice := engine.advice_if_missing()):
         return [refuse_unless_in_image(config, engine.package, "rollout.engine", advice)]
     return []
 

@@ -63,10 +63,10 @@ def check_method(config: Config, trains: bool = True) -> None:
 
 def need_for_whole_batch(config: Config) -> str | None:
     """Name the first setting under which a group's gradient depends on the rest of its batch."""
-    algorithm = config.algorithm
+    algorithm, kind = config.algorithm, KINDS[config.model.kind]
     needs = {
         f"algorithm.name={algorithm.name}": algorithm.is_offline,
-        KINDS[config.model.kind].title: config.model.kind != "text",
+        kind.title: not kind.updates_in_parts,
         f"algorithm.baseline={algorithm.baseline}": algorithm.baseline in ("batch", "critic"),
         "algorithm.scale=batch": algorithm.scale == "batch",
         "algorithm.advantage": algorithm.advantage,

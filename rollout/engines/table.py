@@ -50,6 +50,8 @@ class EngineSpec:
     batches_continuously: bool = False
     """Whether a scheduler moves single sequences through a KV cache whose size the memory plan
     sets. Otherwise the engine decodes one whole group at a time, and needs the cache of that."""
+    serves_trainer: bool = False
+    """Whether the trainer needs its `package` too, so that a job without workers does."""
     advice: str = ""
     """How to install it."""
 
@@ -188,6 +190,7 @@ ENGINES = {
         "diffusers",
         "..diffusion.engine",
         _start_diffusers,
+        serves_trainer=True,
         advice="Run `pip install '.[diffusion]'` in slurmrl's folder.",
     ),
     "vllm": EngineSpec(

@@ -41,3 +41,38 @@ def test_each_task_of_an_array_ends_in_the_right_state(site, request, trained):
     later = show(expect=1)
     assert [each["state"] for each in later["checkpoints"]] == ["failed", "failed", "completed"]
     assert ("no longer lists it" in later["checkpoints"][0]["error"]) != slurm.accounts
+
+
+@pytest.mark.full
+def test_a_video_run_with_a_reward_node_gets_an_extra_node_and_is_evaluated(project, slurm):
+    from tiny_diffusion import make_pipeline
+
+    (project.folder / "rewards.py").write_text(
+        "import numpy\ndef bright(videos): return [numpy.mean(each) / 255 for each in videos]"
+    )
+    config = {
+        "run_dir": "run",
+        "model": {"path": str(make_pipeline(project.folder / "wan", "wan"))},
+        "data": {"train": "train.jsonl", "eval_fraction": 0.05},
+        "rewards": [{"fn": "rewards.py:bright", "service": True}],
+        "algorithm": {"name": "nft"},
+        "diffusion": {"height": 16, "width": 16, "frames": 5, "steps": 2, "eval_steps": 2},
+        "rollout": {"group_size": 2},
+        "trainer": {"steps": 10_000, "prompts_per_step": 2, "dtype": "float32"},
+        "cluster": {"gpus_per_node": 0},
+    }
+    (project.folder / "video.yaml").write_text(json.dumps(config))
+    project.call("video.yaml")
+    project.call("scale", "run", "--nodes", "1", "diffusion.sampling_batch=1")
+    logs = "attempts/1/logs/rollout-extra*.log"
+    project.wait_for(
+        "the extra node's samples",
+        lambda: any("generated 1-train" in log.read_text() for log in project.run.root.glob(logs)),
+    )
+    project.wait_for_steps(1)
+    project.call("stop", "run")
+    project.wait_for("an empty queue", lambda: not slurm.jobs())
+    report = json.loads(project.call("eval", "run", "--steps=0", "--wait", "--json").stdout)
+    in_the_run = project.lines("metrics")[0]["eval_reward"]
+    assert report["checkpoints"][0]["reward"]["mean"] == pytest.approx(in_the_run, abs=1e-4)
+    project.call("verify", "run")

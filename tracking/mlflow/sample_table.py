@@ -2,9 +2,11 @@
 
 import json
 from itertools import islice
+from pathlib import Path
 
 from ...config.secrets import hide
 from ...models.images import VIDEO_FORMAT
+from ...protocol import files
 from ...protocol.run.directory import Run
 from .. import history
 from ..log import Record
@@ -69,9 +71,15 @@ class GalleryTable:
 
     def __init__(self, run: Run) -> None:
         self._run, self._gallery = run, Gallery([], [])
+        self._sizes: list[tuple[Path, float, int]] = []
 
     def update(self) -> bool:
-        before, self._gallery = self._gallery, Gallery.read(self._run).thinned()
+        """Read the logs again if they have changed, and say whether the table has."""
+        logs = ((a.evaluation_samples, last) for a, last in history.surviving_attempts(self._run))
+        sizes = [(path, last, path.stat().st_size) for path, last in logs if files.exists(path)]
+        if sizes == self._sizes:
+            return False
+        before, self._gallery, self._sizes = self._gallery, Gallery.read(self._run).thinned(), sizes
         return self._gallery != before
 
     def images(self) -> set[str]:

@@ -175,6 +175,8 @@ class Mirror:
             self._tables_due = awake_time() + _TABLE_SECONDS
 
     def _send_table(self, name: str) -> None:
+        from mlflow.entities import RunTag
+
         client, remote_id, table = self._client, self._remote.id, self._tables[name]
         for image in table.images() - self._sent_images:
             if (path := self._run.images / image).exists():  # or a crash has lost it
@@ -183,7 +185,8 @@ class Mirror:
         client.log_text(remote_id, table.to_json(self.secrets), name)
         self._sent_tables.add(name)
         listed = [{"path": each, "type": "table"} for each in sorted(self._sent_tables)]
-        client.set_tag(remote_id, "mlflow.loggedArtifacts", json.dumps(listed))  # shown as tables
+        # The tag has them shown as tables. In a batch, it may race with another sync's.
+        self._remote.log("tags", [RunTag("mlflow.loggedArtifacts", json.dumps(listed))])
 
 
 def chart_link(page: str, mirrors: list[Mirror]) -> str | None:

@@ -30,8 +30,8 @@ function showFindings(runs) {
     ...(run.error ? [notice("bad", run, "The run failed", run.error)] : []),
     ...run.findings.map(({ title, text }) => notice("finding", run, title, text)),
   ]);
-  const nothing = "No sign of collapsing entropy, growing truncation, or an evaluation that is left behind. "
-    + "A trend takes 9 steps to show, and the last one also 3 evaluations.";
+  const ofTokens = runs.some((run) => run.curves.has("entropy")) ? "collapsing entropy, growing truncation, or " : "";
+  const nothing = `No sign of ${ofTokens}an evaluation that is left behind. A trend takes 9 steps to show, and that of evaluations 3 of them.`;
   byId("findings").append(...(notices.length ? notices : [element("p.notice.quiet", nothing)]));
   const warnings = runs.flatMap((run) => run.warnings.map((text) => notice("quiet", run, "Warning", text)));
   if (warnings.length) {

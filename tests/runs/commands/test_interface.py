@@ -66,6 +66,7 @@ def test_metrics_has_its_documented_fields(trained):
         value_mean accuracy margin eval_loss eval_accuracy eval_margin trainer_gpu_utilization
         rollout_gpu_utilization trainer_gpu_memory_bytes rollout_gpu_memory_bytes extreme_advantages
         mtp_acceptance mtp_agreement mtp_loss useful_rows samples_per_second
+        rollout_peak_memory_bytes
     """
     shown = {field for row in trained.lines("metrics") for field in row}
     assert documented_fields("metrics")[0] - shown == set(of_other_runs.split())

@@ -7,6 +7,7 @@ from tiny_diffusion import make_pipeline
 
 from slurmrl.api.kinds import login_kind
 from slurmrl.api.login_node.checks import check_files
+from slurmrl.api.login_node.site import check_engine
 from slurmrl.cluster.needs import job_needs
 from slurmrl.cluster.plan.memory import Hardware
 from slurmrl.cluster.plan.placement import make_plan
@@ -125,3 +126,10 @@ def test_the_plan_counts_each_average_where_the_optimizer_is(load, tmp_path):
     assert [rank().parts["averages"], rank(ema).parts["averages"]] == [average // 4, average // 2]
     assert rank(offloaded, ema).host_bytes - rank(offloaded).host_bytes == average // 4
     assert needs(ema).disk_bytes(0)[0] - needs().disk_bytes(0)[0] == 2 * average  # two checkpoints
+
+
+def test_sft_is_refused_without_diffusers_though_it_has_no_workers(load, monkeypatch):
+    monkeypatch.setattr("slurmrl.rollout.engines.table.find_spec", lambda _: None)
+    config = load("algorithm.name=sft", "rewards=[]")
+    with pytest.raises(BadInput, match=r"pip install '\.\[diffusion\]'"):
+        check_engine(config, make_plan(config))

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageSequence
 from reports import add_attempt, blank_run, sample
+from servers import Server
 from tiny_diffusion import make_pipeline
 
 from slurmrl.api import results
@@ -123,6 +124,24 @@ def test_try_saves_the_images_that_it_has_scored(config, tmp_path):
     assert len(set(reds)) == 3 and {each["reward"] for each in tried[0]["samples"]} == {0}
     with pytest.raises(BadInput, match="--url is for a language model"):
         try_config(config(), Mock(), url=ModelUrl("http://127.0.0.1:1", None, None))
+
+
+def test_a_video_models_samples_reach_a_cosmos_service_and_a_vision_judge(config, tmp_path):
+    def answer(request):
+        if request.path == "/chat/completions":
+            return 200, {"choices": [{"message": {"content": "Score: 7"}}]}
+        return 200, {"uuid": "u", "scores": {"dance": [0.25, 0.5]}}
+
+    make_pipeline(tmp_path / "model", "wan")
+    with Server(answer) as server:
+        remote = {"fn": "remote", "args": {"url": server.url, "cosmos": "dance"}}
+        judge = {"fn": "vision_judge", "args": {"url": server.url, "model": "m"}}
+        sizes = "diffusion={frames: 5, height: 16, width: 32}"
+        (tried,) = try_config(config(sizes, f"rewards={json.dumps([remote, judge])}"), Mock(), 1)
+    assert [each["reward"] for each in tried["samples"]] == pytest.approx([0.95, 1.2])
+    (sent,) = (each.body for each in server.requests if each.path.endswith("enqueue"))
+    assert np.load(io.BytesIO(sent.partition(b"\n")[2])).shape == (2, 3, 5, 16, 32)
+    assert Image.open("try-samples/row-0-2.webp").n_frames == 5
 
 
 def test_score_reads_images_of_any_size_and_videos(config, tmp_path):
