@@ -54,7 +54,8 @@ class DiffusionRoles:
         self._tokens = passes * (family.tokens(canvas) + family.text_tokens)
         self._pixel_bytes = 3 * canvas.height * canvas.width * canvas.frames
         vae = _VIDEO_VAE_ELEMENTS if canvas.frames > 1 else _VAE_ELEMENTS
-        self._vae_bytes = vae * canvas.height * canvas.width * self._itemsize
+        vae_itemsize = 4 if family.has_float32_vae else self._itemsize
+        self._vae_bytes = vae * canvas.height * canvas.width * vae_itemsize
         self._encoder_bytes = facts.unloaded_parameters * self._itemsize
         adapted = adapted_modules(model, config.lora.targets).values() if config.lora.is_on else ()
         self.adapter = sum(map(sum, adapted)) * (config.lora.rank or 0)

@@ -94,8 +94,9 @@ class Lead:
             if ending:
                 self.submission.end(ending)
         self.submission.mark("over", self.launch)
-        if self.attempt:
-            files.remove(self.attempt.scoring)  # a stopped run must not hold on to videos
+        if self.attempt:  # a stopped run must not hold on to videos and latents
+            files.remove(self.attempt.scoring)
+            files.remove(self.attempt.rollouts)
         if not ending:
             return  # the next launch's trackers catch up
         deadline = awake_time() + _LAST_SYNC_SECONDS

@@ -49,8 +49,8 @@ def main(side: SideFolder, index: int) -> None:
     done = results.keep_whole_prompts()
     log.info("evaluating step %d on %d prompts, of which %d are done", step, order.prompts, done)
     producer = make_producer(config, run, side.prepared_data(), engine, order.split)
-    patience = config.cluster.patience_seconds
-    results.add(evaluate(producer, order.prompts, order.samples, patience, done))
+    patience, batch = config.cluster.patience_seconds, plan.worker.batch_samples
+    results.add(evaluate(producer, order.prompts, order.samples, patience, done, batch))
     results.conclude()
 
 

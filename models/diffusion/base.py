@@ -62,6 +62,8 @@ class DiffusionFamily(ABC):
     text_width_key: ClassVar[str] = "joint_attention_dim"
     """Under which the transformer's config has the size of each."""
     makes_video: ClassVar[bool] = False
+    has_float32_vae: ClassVar[bool] = False
+    """Its makers run the VAE in float32, whatever the other networks' dtype."""
     first_frame: Literal["never", "optional", "required"] = "never"
     """Whether a prompt comes with the image from which its video begins."""
     guardrail: ClassVar[str] = ""
@@ -143,6 +145,9 @@ class DiffusionFamily(ABC):
         }
 
     def load_vae(self, dtype: Any, device: Any = "cpu") -> Any:
+        import torch
+
+        dtype = torch.float32 if self.has_float32_vae else dtype
         return self.folder.load_network("vae", dtype, device).requires_grad_(False)
 
     # Prompts.

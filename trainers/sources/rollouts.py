@@ -177,11 +177,19 @@ class RolloutSource(BatchSource):
     def _open_evaluation(self) -> None:
         if self._evaluations.pending and not self._is_evaluating:
             (step, weights), rows = self._evaluations.pending[0], self._evaluations.rows
-            # A block has at most as many samples as a worker makes for one step.
-            samples = max(self._per_worker(self._prompts) * self._config.rollout.group_size, 64)
-            largest = max(1, samples // self._config.eval.samples)
-            self.board.open_evaluation(step, weights, rows, min(self._per_worker(rows), largest))
+            share = min(self._per_worker(rows), self._evaluation_block(rows))
+            self.board.open_evaluation(step, weights, rows, share)
             self._is_evaluating = True
+
+    def _evaluation_block(self, rows: int) -> int:
+        """A block has at most one of a worker's batches, or if it has none, its samples of a step.
+
+        Only a delivery shows that workers get on, and one video may take a quarter of an hour."""
+        worker, each = self._assignment.memory.worker, self._config.eval.samples
+        if worker and worker.batch_samples:
+            return max(worker.batch_samples // each, math.ceil(rows / _MOST_BLOCKS))
+        samples = max(self._per_worker(self._prompts) * self._config.rollout.group_size, 64)
+        return max(1, samples // each)
 
     def _per_worker(self, tickets: int) -> int:
         live = sum(heartbeat.workers for heartbeat in self.board.heartbeats.live().values())

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class Wan(VideoFamily):
-    text_width_key = "text_dim"
+    text_width_key, has_float32_vae = "text_dim", True
     left_out = ("norm_added_q.",)  # which the I2V models' files hold, and diffusers ignores
 
     def __init__(self, folder: PipelineFolder) -> None:

@@ -148,6 +148,8 @@ def test_bfloat16_networks_give_float32_latents_near_the_exact_ones(folder_of, n
     assert tokens <= rounded.family.text_tokens and width == rounded.family.text_width
     pixels = rounded.family.decode(rounded.vae, found)
     assert rounded.family.encode_pixels(rounded.vae, pixels).shape == found.shape
+    if name.startswith("wan"):
+        assert torch.equal(pixels, exact.family.decode(exact.vae, found))
 
 
 @pytest.mark.parametrize("name", ["wan_5b", "cosmos"])
