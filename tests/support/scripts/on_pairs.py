@@ -8,8 +8,9 @@ import sys
 from pathlib import Path
 
 from on_shards import check_shards, without_subprocesses
+from transformers import AutoConfig
 
-from slurmrl.models.families import read_family
+from slurmrl.models.families import family_of
 from slurmrl.protocol.weights.deltas import read_version
 from slurmrl.protocol.weights.manifest import read_manifest
 
@@ -18,7 +19,7 @@ WORKERS = [(1, False), (2, False), (4, False), (2, True), (4, True)]
 
 
 def main(folder, *names):
-    shares, mixers = {}, read_family(Path(folder, "model")).mixers
+    shares, mixers = {}, family_of(AutoConfig.from_pretrained(Path(folder, "model"))).mixers
     workers = [each for each in WORKERS if all(mixer.splits_over(each[0]) for mixer in mixers)]
     for name in names:
         versions = [Path(folder, f"{name}.{kind}") for kind in ("full", "delta")]
@@ -28,7 +29,8 @@ def main(folder, *names):
             with without_subprocesses():
                 shares[worker] = check_shards(Path(folder), versions, tensors, *worker)
     print(f"{len(names) * len(workers)} pairs agree. A rank read", shares, flush=True)
-    assert shares[2, True] < shares[2, False] < 0.8 * shares[1, False]
+    # At worst, as in gpt-oss, two of an expert's three matrices are cut by columns and read whole.
+    assert shares[2, True] < shares[2, False] < 5 / 6 * shares[1, False]
 
 
 if __name__ == "__main__":
