@@ -115,6 +115,13 @@ def _start_transformers(
     return TransformersEngine(model, config, dtype, device, facts.stop_token_ids)
 
 
+def _diffusers_environment(variables: Variables, *_: object) -> Variables:
+    """The plan counts the larger of denoising and decoding, and fixed segments would keep both."""
+    if any(name.endswith("_ALLOC_CONF") for name in variables):
+        return variables
+    return variables | {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+
+
 def _start_diffusers(
     model: Path,
     config: Config,
@@ -190,6 +197,7 @@ ENGINES = {
         "diffusers",
         "..diffusion.engine",
         _start_diffusers,
+        _diffusers_environment,
         serves_trainer=True,
         advice="Run `pip install '.[diffusion]'` in slurmrl's folder.",
     ),

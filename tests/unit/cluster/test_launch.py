@@ -220,3 +220,12 @@ def test_a_worker_inherits_no_expandable_segments(configure):
     assert worker["PYTORCH_ALLOC_CONF"] == "max_split_size_mb:64"
     assert worker["CUDA_VISIBLE_DEVICES"] == "4,5,6,7"
     assert node.for_rank(0, False)["PYTORCH_ALLOC_CONF"] == inherited["PYTORCH_ALLOC_CONF"]
+
+
+@pytest.mark.parametrize("own", [{}, {"PYTORCH_ALLOC_CONF": "max_split_size_mb:64"}])
+def test_a_diffusion_worker_has_expandable_segments_unless_the_user_chose(configure, own):
+    inherited = {"CUDA_VISIBLE_DEVICES": "0,1"} | own
+    node = NodeEnvironment(make_plan(configure("cluster.gpus_per_node=2")), 0, Path(), inherited)
+    worker = node.for_worker(0, 1, Config().with_values({"model.kind": "diffusion"}))
+    found = {name: value for name, value in worker.items() if name.endswith("_ALLOC_CONF")}
+    assert found == (own or {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"})
