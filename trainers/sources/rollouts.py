@@ -12,6 +12,7 @@ from ...protocol.exchange.board import HEARTBEAT_POLL_SECONDS, Board
 from ...protocol.exchange.mailbox import Assignment
 from ...protocol.exchange.teaching import TeacherRequests
 from ...protocol.exchange.tickets import Outcome
+from ...protocol.run.memory import WorkerPlan
 from ...runtime.process import Process
 from ..evaluation import Evaluations, PendingEvaluation
 from ..interruptions import Interrupted
@@ -159,7 +160,7 @@ class RolloutSource(BatchSource):
             raise Interrupted("left", "all rollout nodes are lost")
 
     def check_progress(self, what: str, since: float) -> None:
-        patience = self._config.cluster.patience_seconds
+        patience = _patience(self._config, self._assignment.memory.worker)
         if awake_time() - max(since, self.board.last_delivery) <= patience:
             return
         if outage := self._outage():
@@ -219,6 +220,13 @@ def _begins_early(config: Config, assignment: Assignment) -> bool:
     wanted = config.trainer.early_backward
     is_possible = not assignment.memory.takes_turns and not need_for_whole_batch(config)
     return is_possible and (assignment.on_gpu if wanted is None else wanted)
+
+
+def _patience(config: Config, worker: WorkerPlan | None) -> float:
+    """For any delivery. A group of large videos takes many batches, and so may take hours."""
+    group = config.rollout.group_size
+    batches = math.ceil(group / ((worker and worker.batch_samples) or group))
+    return batches * config.cluster.patience_seconds
 
 
 def _text_block(config: Config, assignment: Assignment) -> int:

@@ -11,8 +11,10 @@ from slurmrl.cluster.needs import job_needs
 from slurmrl.cluster.plan.memory import USABLE, Hardware
 from slurmrl.cluster.plan.placement import make_plan
 from slurmrl.config.load import load_config
+from slurmrl.config.schema import Config
 from slurmrl.protocol.run.directory import Facts
-from slurmrl.protocol.run.memory import Shortage
+from slurmrl.protocol.run.memory import Shortage, WorkerPlan
+from slurmrl.trainers.sources.rollouts import _patience
 
 H100, H200 = Hardware(79 << 30, 128 << 30), Hardware(139 << 30, 128 << 30)
 LARGE = "diffusion={height: 2048, width: 2048}"
@@ -90,3 +92,9 @@ def test_each_shortage_leads_to_a_leaner_plan_until_none_is_left(needs, role):
         assert not shortages or peak < shortages[-1].peak_bytes
         shortages.append(Shortage(role, "node0", 1, own, peak, ""))
     assert 2 <= len(shortages) <= 6 and "has run out" in job.judge(H200, shortages).refusal
+
+
+@pytest.mark.parametrize(("batch", "hours"), [(None, 2), (64, 2), (24, 2), (16, 4), (1, 48)])
+def test_the_trainer_waits_longer_for_a_group_of_many_batches(batch, hours):
+    config = Config().with_values({"rollout.group_size": 24})
+    assert _patience(config, WorkerPlan(0, batch_samples=batch)) == hours * 3600
