@@ -36,7 +36,7 @@ class Manifest:
 
 
 Prefix = str | tuple[str, ...]
-"""How the names begin of the tensors that a reader wants."""
+"""Selects tensors by name, as `str.startswith` does: `""` takes all, and `()` none."""
 RawTensor = tuple[str, dict[str, Any], bytearray]
 """A tensor as safetensors stores it: its name, its entry in the file's header, and its bytes."""
 

@@ -114,7 +114,7 @@ class DeltaFollower(Follower):
         is_parallel = len(on_replicas(Replica.unused)) > 1
         if is_parallel and agree(on_replicas(Replica.load_share, full)):
             return True
-        # Only this checks the hashes, which tell a damaged file from a rearranged tensor.
+        # Only a whole load checks the hashes, which tell a damaged file from a rearranged tensor.
         return agree(on_replicas(Replica.load, [full]))
 
     def _agree(self, sums_by_device: list[PartialSums], expected: dict[str, str] | None) -> bool:

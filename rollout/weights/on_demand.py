@@ -36,7 +36,8 @@ class _Rows:
     def read_under(self, view: torch.Tensor) -> None:
         """Reads each row once, since the loader may change it afterwards."""
         is_due = self._under(view) & ~self._is_read
-        storage = view.untyped_storage()  # a tensor over it would come back to this mode
+        # The bytes are reached by ctypes, since `OnDemand` would intercept any operation of torch.
+        storage = view.untyped_storage()
         memory = memoryview((ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr()))
         edges = np.flatnonzero(np.diff(is_due, prepend=False, append=False)) * self._row_bytes
         for first, end in edges.reshape(-1, 2).tolist():
@@ -46,7 +47,10 @@ class _Rows:
         self._is_read |= is_due
 
     def _under(self, view: torch.Tensor) -> np.ndarray:
-        """Which rows the view may reach into: a run of them from each of its starts."""
+        """A mask of the rows that the view may touch.
+
+        Dimensions that stride over whole rows give the `starts` of runs of bytes, and the others
+        their `length`. A row is touched where more runs have begun than have ended."""
         starts, length = np.array([view.storage_offset() * view.itemsize]), view.itemsize
         for size, stride in zip(view.shape, view.stride(), strict=True):
             if (step := stride * view.itemsize) >= self._row_bytes:
@@ -89,7 +93,8 @@ class OnDemand(TorchDispatchMode):
         self, operator: Any, types: Any, arguments: Any = (), options: Any = None
     ) -> Any:
         run = partial(operator, *arguments, **options or {})
-        # `numpy` reads through a detached view. In inference mode, `contiguous` counts as a view.
+        # A view needs no data, with two exceptions: `numpy` reads through `detach`, and in
+        # inference mode `contiguous` claims to be a view even where it copies.
         if operator.is_view and operator is not torch.ops.aten.detach.default:
             result, storage = run(), arguments[0].untyped_storage()
             if all(each.untyped_storage() is storage for each in tree_leaves(result)):

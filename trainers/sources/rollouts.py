@@ -223,7 +223,7 @@ def _begins_early(config: Config, assignment: Assignment) -> bool:
 
 
 def _patience(config: Config, worker: WorkerPlan | None) -> float:
-    """For any delivery. A group of large videos takes many batches, and so may take hours."""
+    """The seconds to wait for a delivery. A group of large videos takes many batches, and hours."""
     group = config.rollout.group_size
     batches = math.ceil(group / ((worker and worker.batch_samples) or group))
     return batches * config.cluster.patience_seconds
