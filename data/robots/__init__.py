@@ -1,0 +1,1 @@
+"""What robot policies learn from: episodes in simulators, and demonstrations."""
