@@ -185,8 +185,8 @@ def for_evaluating(config: Config, given: set[str], split: str) -> Config:
     if config.algorithm.name == "reward_model":
         raise BadInput("a reward model generates nothing. Its eval_accuracy is in `metrics`.")
     if not config.evaluation.has_rewards:
-        example = KINDS[config.model.kind].reward
-        raise BadInput(f"there are no rewards. Name some, as in 'rewards=[{example}]'")
+        key, example = KINDS[config.model.kind].scored_by
+        raise BadInput(f"there are no rewards. Name their source, as in '{key}={example}'")
     # Prompts that the user names replace the held-out rows. An offline run's cannot be used:
     # read as prompts, its data would hold out other rows than it did in training.
     names_prompts = config.data.eval and any(key.startswith("data.eval") for key in given)

@@ -138,7 +138,7 @@ def _finish(layers: Layers, overrides: Sequence[str]) -> Config:
     config = config.with_values(dict(absolute_paths(config, layers.folders)))
     if "model.kind" not in given:
         config = config.with_values({"model.kind": kind_of(config)})
-    return _with_environments_rows(with_defaults(config, given))
+    return _with_unseen_states(_with_environments_rows(with_defaults(config, given)))
 
 
 def _with_environments_rows(config: Config) -> Config:
@@ -150,6 +150,17 @@ def _with_environments_rows(config: Config) -> Config:
         if not (source.path or source.name) and (env := config.for_set(key).environment).has_rows:
             names[f"{key}.name"] = Path(str(env.args.get("id", env.fn))).name.removesuffix(".py")
     return config.with_values(names)
+
+
+def _with_unseen_states(config: Config) -> Config:
+    """An evaluation's initial states follow those that its tasks are trained from."""
+    firsts = {}
+    for index, source in enumerate(config.data.eval):
+        if source.initial_states and source.first_state is None:
+            trained = (each for each in config.data.train if set(each.tasks) & set(source.tasks))
+            ends = (each.states.stop for each in trained)
+            firsts[f"data.eval.{index}.first_state"] = max(ends, default=0)
+    return config.with_derived(firsts)
 
 
 def _new_run_dir(name: str) -> Path:

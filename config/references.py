@@ -8,6 +8,7 @@ from pathlib import Path
 
 from .schema import BUILTIN_REWARDS, Config
 from .schema.rewards import MODEL_ARGS
+from .schema.robot import SUCCESS
 
 FORMATS = {
     ".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": "csv", ".tsv": "tsv",
@@ -114,6 +115,8 @@ def reward_names(config: Config) -> list[str]:
 
 def all_reward_names(config: Config) -> list[str]:
     """The names under which a sample can have a value, which include an episode's own."""
+    if config.robot.simulator:
+        return [SUCCESS]
     return [*reward_names(config), *(EPISODE_REWARDS if config.environments else ())]
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from ..config.references import all_reward_names, reward_names
 from ..config.schema import Config
+from ..config.schema.robot import SUCCESS
 
 _CHECKERS = ("math", "exact", "multiple_choice", "code")
 _SHAPERS = ("format", "length")
@@ -57,4 +58,5 @@ def reaches(reward: float | None, threshold: float) -> bool:
 
 def _named(config: Config) -> list[str]:
     """`eval.pass_by` may name rewards of training, of evaluation, or of both."""
-    return [name for name in config.eval.pass_by if name in all_reward_names(config)]
+    named = [SUCCESS] if config.robot.simulator else config.eval.pass_by
+    return [name for name in named if name in all_reward_names(config)]

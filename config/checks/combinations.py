@@ -6,9 +6,10 @@ from dataclasses import is_dataclass, replace
 from ..errors import BadInput, suggest
 from ..kinds import KINDS, foreign_keys
 from ..references import EPISODE_REWARDS, is_function
-from ..schema import POLICY_LOSSES, Config, LaterJob, may_change
+from ..schema import POLICY_LOSSES, Config, Data, LaterJob, Source, may_change
 from ..schema.diffusion import FLOW_METHODS
 from ..schema.rollout import LEAST_TEMPERATURE
+from .robots import check_robot
 
 _OFFLINE_KEYS = {
     "sft": ("aggregation",),
@@ -59,6 +60,8 @@ def check_method(config: Config, trains: bool = True) -> None:
     else:
         _check_online(config)
     _check_diffusion(config, trains)
+    if config.model.kind == "robot":
+        check_robot(config, trains)
 
 
 def need_for_whole_batch(config: Config) -> str | None:
@@ -81,7 +84,8 @@ def need_for_whole_batch(config: Config) -> str | None:
 
 
 def _check_kind(config: Config) -> None:
-    kind, name, usual = KINDS[config.model.kind], config.algorithm.name, Config()
+    kind, name, data = KINDS[config.model.kind], config.algorithm.name, config.data
+    usual = Config(data=Data([Source()] * len(data.train), [Source()] * len(data.eval)))
     what = f"model.path is {kind.title}"
     if name not in kind.methods:
         other = next(each for each in KINDS.values() if name in each.methods)
@@ -107,11 +111,7 @@ def _check_diffusion(config: Config, trains: bool) -> None:
             raise BadInput(
                 f"diffusion.{key} does nothing in {name}. It is for {', '.join(readers)}."
             )
-    sources = config.data.sources.values()
     refusals = {
-        "a diffusion model's data sets have no environment, system_prompt or max_new_tokens": any(
-            each.environment.is_on or each.system_prompt or each.max_new_tokens for each in sources
-        ),
         "diffusion.window must not exceed diffusion.steps": (own.window or 0) > own.steps,
         "diffusion.noise=cps needs a diffusion.noise_level of at most 1": (
             own.noise == "cps" and own.noise_level > 1
@@ -244,9 +244,10 @@ def _check_online(config: Config) -> None:
         advice = suggest(algorithm.loss, [*POLICY_LOSSES, "file.py:function"])
         raise BadInput(f"algorithm.loss: unknown loss {algorithm.loss!r}. {advice}")
     by_group = algorithm.baseline in ("group", "leave_one_out") or algorithm.scale == "group"
+    scorer, example = KINDS[config.model.kind].scored_by
     names = [loss.label for loss in algorithm.extra_losses]
     refusals = {
-        f"rewards is required, such as `rewards: [{{fn: {KINDS[config.model.kind].reward}}}]`": (
+        f"{scorer} is required, such as `{scorer}={example}`": (
             not config.has_rewards and not distill.teachers and algorithm.name != "distill"
         ),
         "algorithm.name=distill needs distill.teachers": (

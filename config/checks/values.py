@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 
 from ..durations import parse_duration
 from ..errors import BadInput, suggest
+from ..kinds import KINDS
 from ..limits import LARGEST_REWARD, REWARD_RANGE
 from ..references import all_reward_names, is_function, user_functions
 from ..schema import BUILTIN_ENVIRONMENTS, BUILTIN_REWARDS, Config, Source
@@ -43,8 +44,9 @@ def _validate_data(config: Config) -> None:
         _refuse_repeats(f"data.{split}", [source.name for source in sources])
         for index, source in enumerate(sources):
             key = f"data.{split}.{index}"
-            if not source.path and not config.for_set(key).environment.has_rows:
-                raise BadInput(f"{key}.path is required")
+            if not (source.path or source.tasks or config.for_set(key).environment.has_rows):
+                either = " or tasks" if "tasks" in KINDS[config.model.kind].set_keys else ""
+                raise BadInput(f"{key}.path{either} is required")
             if "\0" in source.path:
                 raise BadInput(f"{key}.path must be a path")
             for text in source.weight_at:

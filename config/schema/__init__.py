@@ -18,6 +18,7 @@ from .keys import EVAL, EXPORT, FIXED, FORK, REQUIRED, RESUME, SCALE, Bounds, Ke
 from .method import POLICY_LOSSES, Aggregation, Algorithm, Critic, Distill, ExtraLoss, Teacher
 from .mtp import Mtp
 from .rewards import BUILTIN_REWARDS, Reward, RewardService
+from .robot import Robot
 from .rollout import Eval, Rollout
 from .site import Cluster, Container, Tracking
 from .trainer import Checkpoint, Degrees, Lora, Trainer
@@ -27,7 +28,7 @@ __all__ = [
     "REQUIRED", "ROOT", "Aggregation", "Algorithm", "Bounds", "Checkpoint", "Cluster", "Config",
     "Container", "Critic", "Data", "Degrees", "Diffusion", "Distill", "Environment", "Eval",
     "ExtraLoss", "Key", "LaterJob", "Lora", "McpServer", "Model", "Mtp", "Reward", "RewardService",
-    "Rollout", "Source", "Teacher", "Tracking", "Trainer", "all_keys", "changeable_keys",
+    "Robot", "Rollout", "Source", "Teacher", "Tracking", "Trainer", "all_keys", "changeable_keys",
     "may_change",
 ]  # fmt: skip
 _ENVIRONMENT_KEY = re.compile(
@@ -55,6 +56,7 @@ class Config:
     critic: Annotated[Critic, RESUME] = field(default_factory=Critic)
     distill: Annotated[Distill, RESUME] = field(default_factory=Distill)
     diffusion: Annotated[Diffusion, RESUME] = field(default_factory=Diffusion)
+    robot: Annotated[Robot, RESUME] = field(default_factory=Robot)
     lora: Annotated[Lora, FIXED] = field(default_factory=Lora)
     mtp: Annotated[Mtp, RESUME] = field(default_factory=Mtp)
     trainer: Annotated[Trainer, RESUME] = field(default_factory=Trainer)
@@ -69,8 +71,8 @@ class Config:
 
     @property
     def medium(self) -> Literal["text", "images", "videos"]:
-        """What the policy makes, and so what its rewards are given."""
-        if self.model.kind == "text":
+        """What the policy makes, and so what `rewards` are given. A robot policy has none."""
+        if self.model.kind != "diffusion":
             return "text"
         return "videos" if self.diffusion.frames > 1 else "images"
 
@@ -87,7 +89,7 @@ class Config:
 
     @property
     def has_rewards(self) -> bool:
-        return bool(self.rewards) or bool(self.environments)
+        return bool(self.rewards or self.environments or self.robot.simulator)
 
     @property
     def depends_on_rewards(self) -> bool:

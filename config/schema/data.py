@@ -18,8 +18,9 @@ class Model:
     """A folder in Hugging Face format, or a name on the hub. The weights must be safetensors.
     It may be [a LoRA adapter](lora.md#beginning-from-an-adapter), or
     [another run](stages.md#stages) as `RUN` or `RUN@STEP`, even one that is unfinished.
-    Or it is [a diffusers pipeline](diffusion.md#where-a-run-begins)."""
-    kind: Literal["text", "diffusion"] = "text"
+    Or it is [a diffusers pipeline](diffusion.md#where-a-run-begins), or
+    [a LeRobot policy](robots.md)."""
+    kind: Literal["text", "diffusion", "robot"] = "text"
     """The kind of policy, which follows from `model.path`, or for a name on the hub from the other
     keys. Give it only where those do not tell."""
     images: bool | None = None
@@ -34,7 +35,7 @@ class Source:
 
     path: str = ""
     """A file, a folder, a glob, or a data set on the hub. It is required, unless the environment
-    [brings its own rows](adapters.md#verifiers)."""
+    [brings its own rows](adapters.md#verifiers), or `tasks` are named."""
     name: str | None = None
     """Its name in `rewards.N.sources`, and that of an evaluation set's curve. Default: from the
     path."""
@@ -67,11 +68,24 @@ class Source:
     """The lowest pass rate to train on. Default: any above 0."""
     max_pass_rate: Annotated[float | None, Bounds(ge=0, le=1)] = None
     """The highest pass rate to train on. Default: any below 1."""
+    tasks: list[str] = field(default_factory=list)
+    """A robot's [tasks](robots.md#tasks-and-initial-states) in the simulator, in place of a path.
+    Of a LeRobot data set, only the episodes with these instructions are read."""
+    initial_states: Annotated[int | None, Bounds(ge=1, le=10**6)] = None
+    """From how many initial states each of those tasks is played."""
+    first_state: Annotated[int | None, Bounds(ge=0, le=2 * 10**9)] = None
+    """The first of them. Default: 0, or in `data.eval` the first after those that are trained
+    on."""
     max_new_tokens: Annotated[int | None, TOKENS, RESUME | EVAL] = None
     """Replaces `rollout.max_new_tokens` for this data set."""
     environment: Annotated[Environment, RESUME] = field(default_factory=Environment)
     """[Replaces `environment`](environments.md#mixtures) for this data set, and has the same keys.
     With `none`, its samples are plain completions."""
+
+    @property
+    def states(self) -> range:
+        """The initial states of each of `tasks`."""
+        return range(first := self.first_state or 0, first + (self.initial_states or 0))
 
     @property
     def schedule(self) -> dict[int, float]:

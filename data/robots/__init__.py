@@ -1,1 +1,1 @@
-"""What robot policies learn from: episodes in simulators, and demonstrations."""
+"""A robot policy's data: where its episodes begin, how they travel, and demonstrations."""

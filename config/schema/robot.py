@@ -1,0 +1,32 @@
+"""The `robot` section: where a robot policy acts, and how."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+from .keys import EVAL, RESUME, SCALE, Bounds
+
+ROBOT_METHODS = ("sft", "grpo", "ppo")
+SUCCESS = "success"
+"""The name of an episode's one reward."""
+DATA_SET_INFO = "meta/info.json"
+"""The file by which a folder is known to hold a LeRobot data set."""
+_COUNT = Bounds(ge=1, le=4096)
+
+
+@dataclass(frozen=True)
+class Robot:
+    """Only a [robot policy](robots.md) has these."""
+
+    simulator: Annotated[str | None, RESUME | EVAL] = None
+    """Where the episodes are played. `sft` needs none."""
+    simulator_args: Annotated[dict[str, Any], RESUME | EVAL] = field(default_factory=dict)
+    """The simulator's own settings."""
+    simulators: Annotated[int, _COUNT, RESUME | SCALE | EVAL] = 8
+    """Episodes that a worker plays at once."""
+    max_steps: Annotated[int | None, Bounds(ge=1, le=10**6), RESUME | EVAL] = None
+    """The simulator's steps after which an episode is cut off. Default: the task's own limit."""
+    executed_steps: Annotated[int | None, _COUNT, RESUME | EVAL] = None
+    """How many of a chunk's actions are executed before the policy decides again. Default: its
+    `n_action_steps`."""
+    micro_batch: Annotated[int | None, _COUNT] = None
+    """Decisions, or frames of a data set, in one forward pass of one rank. Default: planned."""
