@@ -8,7 +8,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from .base import ENVIRONMENT_STATE, IMAGE, IMAGES, STATE, Unplayable, Simulator, Stepped
+from .base import ENVIRONMENT_STATE, IMAGE, IMAGES, STATE, Simulator, Stepped, Unplayable
 
 _RENDERED = IMAGES + "render"
 _STATES = ("", "agent_pos", "observation")

@@ -6,7 +6,7 @@ import metaworld
 import mujoco
 import numpy as np
 
-from .base import ENVIRONMENT_STATE, IMAGE, IMAGES, STATE, Unplayable, Simulator, Stepped
+from .base import ENVIRONMENT_STATE, IMAGE, IMAGES, STATE, Simulator, Stepped, Unplayable
 
 # LeRobot moves corner2 to where corner4 is, and turns its frames upright.
 _LEROBOTS_CAMERA = "corner4"

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .base import Unplayable, Simulator
+from .base import Simulator, Unplayable
 from .rendering import render_without_display
 from .table import load_simulator
 

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
-from .base import Unplayable, Simulator
+from .base import Simulator, Unplayable
 
 
 class SimulatorRow(NamedTuple):
