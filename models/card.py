@@ -25,13 +25,14 @@ from ..protocol.run.directory import Run
 from ..protocol.run.submission import Submission
 from ..protocol.weights.manifest import read_manifest
 from .diffusion.stored import ADAPTER
+from .files import PREPROCESSOR
 from .lora.initial import SETTINGS
 
 _LIBRARIES = (
     "torch", "transformers", "deepspeed", "vllm", "peft", "trl", "datasets", "tokenizers",
     "diffusers",
 )  # fmt: skip
-_SECTIONS = ("seed", "algorithm.", "trainer.", "rollout.", "lora.", "diffusion.")
+_SECTIONS = ("seed", "algorithm.", "trainer.", "rollout.", "lora.", "diffusion.", "robot.")
 _CHOICES = {key.name for key in ROOT.walk() if get_origin(key.kind) is Literal}
 _HEADLINE = ("seed", "algorithm.name", "trainer.lr", "trainer.prompts_per_step", "lora.rank")
 _OF_ROLLOUTS = ("rollout.group_size", "rollout.max_new_tokens", "rollout.temperature")
@@ -39,6 +40,7 @@ _FORMS = {
     SETTINGS: ("peft", True),
     PIPELINE_INDEX: ("diffusers", False),
     ADAPTER: ("diffusers", True),
+    PREPROCESSOR: ("lerobot", False),
 }
 """By a file that only such an export has: the library that loads it, and if it is an adapter."""
 _HUB_NAME = re.compile(r"[\w-][\w.-]*/[\w.-]+")

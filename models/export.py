@@ -24,7 +24,7 @@ from .export_settings import add_training_settings, drop_quantization
 from .families import read_family, shows_images
 from .loading import as_stored, load_hollow, load_outline
 from .tensors.quantized import Quantized, Stored, open_weights
-from .trained_weights import CRITIC, needs_model_to_export, trained_weights
+from .trained_weights import CRITIC, EMA, needs_model_to_export, trained_weights
 
 MASTER_WEIGHT = "weight/"
 _Named = Iterator[tuple[str, Any]]
@@ -187,6 +187,29 @@ def _write_shards(run: Run, folder: Path, tensors: _Named, linked: list[dict[str
         files.rename(folder / str(number), folder / name)
     complete_model(run, folder, shards)
     return shards
+
+
+def read_masters(checkpoint: Path) -> _Named:
+    """The weights that trained, or their EMA if the checkpoint has one."""
+    for file, shard in read_manifest(checkpoint).shards.items():
+        has_ema = any(name.startswith(f"{EMA}/") for name in shard["tensors"])
+        prefix = f"{EMA}/" if has_ema else MASTER_WEIGHT
+        for name, tensor in read_file(checkpoint / file, shard, prefix):
+            yield name.removeprefix(prefix), tensor
+
+
+def write_network(file: Path, tensors: _Named) -> None:
+    """Writes this file, or if the tensors are too many, its numbered shards and their index."""
+    folder, places = file.parent, dict[str, str]()
+    shards = [write_shard(folder / str(n), part) for n, part in enumerate(in_shards(tensors))]
+    for number, shard in enumerate(shards):
+        numbered = f"-{number + 1:05}-of-{len(shards):05}" if len(shards) > 1 else ""
+        files.rename(folder / str(number), folder / (name := f"{file.stem}{numbered}.safetensors"))
+        places |= dict.fromkeys(shard["tensors"], name)
+    if len(shards) > 1:
+        size = sum(shard["size"] for shard in shards)
+        index = {"metadata": {"total_size": size}, "weight_map": places}
+        files.write_json(folder / f"{file.name}.index.json", index)
 
 
 def in_shards(tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[Tensors]:

@@ -12,11 +12,14 @@ from ..config.schema import PIPELINE_INDEX
 from ..protocol import files
 from ..protocol.run.copies import link_again, link_file
 from ..protocol.run.file_facts import FileFacts, Listing, for_each
+from ..protocol.run.parts import STATISTICS
 from ..protocol.run.stages import ParentWeights
 from .chat.template import Template
 from .families import VISION_FAMILIES, family_of
 from .hub import SMALL_FILES, TEMPLATES, fetch_model, weight_names
 
+PREPROCESSOR, TOKENIZER = "policy_preprocessor.json", "tokenizer"
+"""In the folder of a robot policy."""
 _MOST_SETTINGS_BYTES = 64 << 20
 
 
@@ -51,7 +54,9 @@ def locate_model(path: str, key: str = "model.path", weights: bool = True) -> Pa
 
 
 def parts_of(folder: Path) -> list[Path]:
-    """The subfolders that a pipeline's index lists. Any other model has none."""
+    """The subfolders that a pipeline's index lists, or that of a robot policy's tokenizer."""
+    if (folder / PREPROCESSOR).is_file() and (folder / TOKENIZER).is_dir():
+        return [folder / TOKENIZER]
     if not (folder / PIPELINE_INDEX).is_file():
         return []
     index = json.loads((folder / PIPELINE_INDEX).read_bytes())
@@ -62,7 +67,8 @@ def parts_of(folder: Path) -> list[Path]:
 def small_files(folder: Path) -> list[Path]:
     """The model's files other than weights: its config, tokenizer and templates."""
     paths = (part / name for part in (folder, *parts_of(folder)) for name in files.list_all(part))
-    return [path for path in paths if any(fnmatch(path.name, each) for each in SMALL_FILES)]
+    patterns = (*SMALL_FILES, STATISTICS)
+    return [path for path in paths if any(fnmatch(path.name, each) for each in patterns)]
 
 
 def weight_files(folder: Path, key: str = "model.path") -> list[Path]:

@@ -70,7 +70,7 @@ class TrainedWeights(Protocol):
     def prepare(self, model: Any) -> Any:
         """Readies a loaded model for training, in place, and returns it."""
 
-    def is_published(self, name: str) -> bool:
+    def is_published(self, name: str, trains: bool) -> bool:
         """Whether this entry of a prepared model's state dict belongs in a version."""
 
     def with_file_names(self, model: Any, tensors: _Tensors) -> _Tensors:
@@ -156,7 +156,7 @@ class AllWeights:
     def prepare(self, model: Any) -> Any:
         return model
 
-    def is_published(self, name: str) -> bool:
+    def is_published(self, name: str, trains: bool) -> bool:
         return True
 
     def with_file_names(self, model: Any, tensors: _Tensors) -> _Tensors:
@@ -245,7 +245,7 @@ class LoraAdapter:
             keep_as_reference(model)
         return model
 
-    def is_published(self, name: str) -> bool:
+    def is_published(self, name: str, trains: bool) -> bool:
         from .adapters import is_of_adapter
 
         return is_of_adapter(name)
@@ -334,7 +334,42 @@ class PipelineAdapter(LoraAdapter):
             write_pipeline(run, checkpoint, folder)
 
 
-_KINDS: dict[str, tuple[type[AllWeights], type[LoraAdapter]]] = {
+class RobotWeights(AllWeights):
+    """The head of a robot policy trains, and perhaps its backbone or an adapter on that.
+
+    A version holds what trains, under the policy's own names, and a worker has the rest from the
+    run's model. An export is always a whole policy, since the head is in no adapter.
+    """
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.trains_everything = False
+        self.publishes_deltas = not config.lora.is_on
+
+    def exports_last_version(self, stored_dtype: str) -> bool:
+        return False
+
+    def is_published(self, name: str, trains: bool) -> bool:
+        return trains and not name.startswith(CRITIC)
+
+    def with_file_names(self, model: Any, tensors: _Tensors) -> _Tensors:
+        return tensors
+
+    def read(self, run: Run, checkpoint: Path | None) -> Iterator[tuple[str, Any]]:
+        from .robots.export import trained_at
+
+        return trained_at(run, checkpoint)
+
+    def export(
+        self, run: Run, checkpoint: Path | None, folder: Path, merge: bool, quantized: bool
+    ) -> None:
+        from .robots.export import write_policy
+
+        write_policy(run, checkpoint, folder)
+
+
+_KINDS: dict[str, tuple[Callable[[Config], TrainedWeights], ...]] = {
     "text": (AllWeights, LoraAdapter),
     "diffusion": (PipelineWeights, PipelineAdapter),
+    "robot": (RobotWeights, RobotWeights),
 }

@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from ...config.errors import BadInput
 from ...config.schema import Diffusion
-from .folder import PipelineFolder, StoredTensor
+from ..tensors.headers import StoredTensor
+from .folder import PipelineFolder
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -9,11 +9,9 @@ import torch
 from ...protocol import files
 from ...protocol.run.directory import Run
 from ...protocol.run.parts import is_weights, model_of
-from ...protocol.weights.manifest import read_manifest
-from ...protocol.weights.tensors import Tensors, read_file, write_shard
-from ..export import MASTER_WEIGHT, in_shards
+from ...protocol.weights.tensors import Tensors, write_shard
+from ..export import read_masters, write_network
 from ..hub import DIFFUSERS_WEIGHTS
-from ..trained_weights import EMA
 from . import read_pipeline
 from .initial import PipelineLora
 from .stored import ADAPTED, ADAPTERS
@@ -35,7 +33,8 @@ def write_pipeline(run: Run, checkpoint: Path | None, folder: Path) -> None:
     for prefix, part in family.policy_parts.items():
         trained = ((n.removeprefix(prefix), t) for n, t in transformer_at(run, checkpoint, prefix))
         left_out = (each for each in family.folder.tensors(part) if each[:2] not in in_policy)
-        _write_transformer(folder / part, chain(trained, ((t.name, t.read()) for t in left_out)))
+        tensors = chain(trained, ((t.name, t.read()) for t in left_out))
+        write_network(folder / part / DIFFUSERS_WEIGHTS, tensors)
 
 
 def write_pipeline_adapter(run: Run, checkpoint: Path, folder: Path) -> None:
@@ -57,7 +56,7 @@ def transformer_at(run: Run, checkpoint: Path | None, prefix: str = "") -> _Name
     if run.first_config().lora.is_on:
         adapter = _adapter(run, checkpoint)
     elif checkpoint:
-        for name, master in _masters(checkpoint):
+        for name, master in read_masters(checkpoint):
             if name.startswith(prefix):
                 yield name, master.to(rest.pop(name).read().dtype)
     for name in rest:
@@ -76,27 +75,5 @@ def _adapter(run: Run, checkpoint: Path | None) -> Tensors:
         return PipelineLora(run.adapter, has_two).tensors() if lora.path else {}
     return {
         name.replace(".default.", "."): tensor * lora.scale if ".lora_B." in name else tensor
-        for name, tensor in _masters(checkpoint)
+        for name, tensor in read_masters(checkpoint)
     }
-
-
-def _masters(checkpoint: Path) -> _Named:
-    """The weights that trained, or their EMA if the checkpoint has one."""
-    for file, shard in read_manifest(checkpoint).shards.items():
-        has_ema = any(name.startswith(f"{EMA}/") for name in shard["tensors"])
-        prefix = f"{EMA}/" if has_ema else MASTER_WEIGHT
-        for name, tensor in read_file(checkpoint / file, shard, prefix):
-            yield name.removeprefix(prefix), tensor
-
-
-def _write_transformer(folder: Path, tensors: _Named) -> None:
-    shards = [write_shard(folder / str(n), part) for n, part in enumerate(in_shards(tensors))]
-    stem, places = DIFFUSERS_WEIGHTS.removesuffix(".safetensors"), dict[str, str]()
-    for number, shard in enumerate(shards):
-        numbered = f"-{number + 1:05}-of-{len(shards):05}" if len(shards) > 1 else ""
-        files.rename(folder / str(number), folder / (name := f"{stem}{numbered}.safetensors"))
-        places |= dict.fromkeys(shard["tensors"], name)
-    if len(shards) > 1:
-        size = sum(shard["size"] for shard in shards)
-        index = {"metadata": {"total_size": size}, "weight_map": places}
-        files.write_json(folder / f"{DIFFUSERS_WEIGHTS}.index.json", index)

@@ -68,6 +68,11 @@ class Transition:
     def log_prob(self, points: Tensor) -> Tensor:
         return -self.precision * self.distance(points) - self.log_normalizer
 
+    def element_log_probs(self, points: Tensor) -> Tensor:
+        """The terms of which `log_prob` is the mean."""
+        squares = spread(self.precision, points) * (points - self.mean) ** 2
+        return -squares - spread(self.log_normalizer, points)
+
     def kl(self, reference: "Transition") -> Tensor:
         return self.kl_weight * self.distance(reference.mean)
 

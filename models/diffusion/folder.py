@@ -2,38 +2,20 @@
 
 import importlib
 import importlib.util
-import json
 from pathlib import Path
-from typing import Any, NamedTuple
-
-from safetensors import safe_open
+from typing import Any
 
 from ...config.errors import BadInput
 from ...config.schema import PIPELINE_INDEX as INDEX
-from ..files import weight_files
-from ..tensors.headers import checked_header
+from ..tensors.headers import StoredTensor, read_settings, stored_tensors
 
 _LIBRARIES = ("diffusers", "transformers")
-
-
-class StoredTensor(NamedTuple):
-    path: Path
-    name: str
-    """In that file."""
-    shape: list[int]
-    dtype: str
-    """As safetensors calls it."""
-
-    def read(self) -> Any:
-        """On the CPU, and mapped from the file."""
-        with safe_open(self.path, "pt") as file:
-            return file.get_tensor(self.name)
 
 
 class PipelineFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.index = _read(path / INDEX)
+        self.index = read_settings(path / INDEX)
         self.pipeline = str(self.index.get("_class_name", "pipeline without a _class_name"))
 
     def has(self, part: str) -> bool:
@@ -59,15 +41,11 @@ class PipelineFolder:
     def config(self, part: str) -> dict[str, Any]:
         """What the part's file says, which lacks the keys that are newer than the file."""
         name = "scheduler_config.json" if part == "scheduler" else "config.json"
-        return _read(self.path / part / name)
+        return read_settings(self.path / part / name)
 
     def tensors(self, part: str) -> list[StoredTensor]:
         """Raises BadInput if a file is cut short."""
-        return [
-            StoredTensor(path, name, entry["shape"], entry["dtype"])
-            for path in weight_files(self.path / part)
-            for name, entry in checked_header(path).items()
-        ]
+        return stored_tensors(self.path / part)
 
     def build(self, part: str, **changes: Any) -> Any:
         """A network of diffusers without its weights, with `changes` to its config."""
@@ -84,13 +62,3 @@ class PipelineFolder:
     def _class(self, part: str) -> Any:
         library, name = self.index[part]
         return getattr(importlib.import_module(library), name)
-
-
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        keys = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise BadInput(f"{path} cannot be read: {error}") from None
-    if not isinstance(keys, dict):
-        raise BadInput(f"{path} holds no JSON object")
-    return keys

@@ -1,17 +1,13 @@
 """The network that trains. It is read one tensor at a time, so no rank need ever hold it whole."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ...config.errors import Fatal
+from ..tensors.filling import Shard, fill
 from .base import DiffusionFamily
-
-Shard = Callable[[torch.nn.Parameter], None]
-"""Leaves each rank its part of the first rank's parameter, in place. All call it together."""
 
 
 def load_policy(
@@ -22,25 +18,7 @@ def load_policy(
 
     with init_empty_weights(include_buffers=False):
         model = family.build_policy().eval()
-    stored = family.policy_tensors()
-    for name, empty in model.state_dict(keep_vars=True).items():
-        if name not in stored or stored[name].shape != list(empty.shape):
-            raise Fatal(f"{family.folder.path} has no {name} of the shape {list(empty.shape)}")
-        is_parameter = isinstance(empty, torch.nn.Parameter)
-        own = dtype if empty.is_floating_point() else empty.dtype
-        tensor = torch.empty(empty.shape, dtype=own, device=device)
-        if not (shard and is_parameter and dist.get_rank()):
-            tensor.copy_(stored[name].read())
-        if is_parameter:
-            tensor = torch.nn.Parameter(tensor)
-            if shard:
-                shard(tensor)
-        path, _, leaf = name.rpartition(".")
-        setattr(model.get_submodule(path), leaf, tensor)
-    for module in model.modules():  # the buffers that are computed, and not stored
-        for name, buffer in list(module.named_buffers(recurse=False)):
-            setattr(module, name, buffer.to(device))
-    return model
+    return fill(model, family.policy_tensors(), dtype, device, shard)
 
 
 class ByNoise(torch.nn.ModuleDict):

@@ -5,7 +5,9 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+from safetensors import safe_open
 
 from ...config.errors import BadInput
 from ...protocol.weights.manifest import read_header
@@ -25,6 +27,40 @@ class StoredWeight:
     dtype: str
     parts: tuple[str, ...]
     """The stored tensors that make it: itself, or its codes and their scales."""
+
+
+class StoredTensor(NamedTuple):
+    path: Path
+    name: str
+    """In that file."""
+    shape: list[int]
+    dtype: str
+    """As safetensors calls it."""
+
+    def read(self) -> Any:
+        """On the CPU, and mapped from the file."""
+        with safe_open(self.path, "pt") as file:
+            return file.get_tensor(self.name)
+
+
+def stored_tensors(folder: Path) -> list[StoredTensor]:
+    """Those of a model that is not quantized. Raises BadInput if a file is cut short."""
+    return [
+        StoredTensor(path, name, entry["shape"], entry["dtype"])
+        for path in weight_files(folder)
+        for name, entry in checked_header(path).items()
+    ]
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """The object in one of a model's JSON files."""
+    try:
+        keys = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise BadInput(f"{path} cannot be read: {error}") from None
+    if not isinstance(keys, dict):
+        raise BadInput(f"{path} holds no JSON object")
+    return keys
 
 
 def read_quantization(folder: Path) -> dict[str, Any]:

@@ -9,13 +9,15 @@ from .file_facts import SIZES, FileFacts, Listing
 from .inventory import Inventory
 from .submission import Submission
 
+STATISTICS = "policy_p*processor*.safetensors"
 _INDEX = "model.safetensors.index.json"
 _INDEX_BYTES_PER_ROW = 16
 
 
 def is_weights(path: Path) -> bool:
-    """Whether a file of a model holds or lists its tensors."""
-    return path.name.endswith((".safetensors", ".safetensors.index.json"))
+    """Whether a file of a model holds or lists its tensors. A robot policy's statistics do not."""
+    has_tensors = path.name.endswith((".safetensors", ".safetensors.index.json"))
+    return has_tensors and not path.match(STATISTICS)
 
 
 def model_of(run: Run, going_by_export: bool = False) -> Inventory:

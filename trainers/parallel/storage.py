@@ -31,7 +31,7 @@ def weight_files(learner: Learner) -> Files:
     tensors: Tensors = {}
     seen, trained = set(), trained_weights(learner.config)
     for name, tensor in learner.model.state_dict(keep_vars=True).items():
-        if id(tensor) not in seen and trained.is_published(name):
+        if id(tensor) not in seen and trained.is_published(name, tensor.requires_grad):
             seen.add(id(tensor))  # a tied weight is stored once
             tensors[name] = tensor
     exact = float32_copies(learner.model)
