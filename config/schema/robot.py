@@ -28,5 +28,12 @@ class Robot:
     executed_steps: Annotated[int | None, _COUNT, RESUME | EVAL] = None
     """How many of a chunk's actions are executed before the policy decides again. Default: its
     `n_action_steps`."""
+    denoising_steps: Annotated[int | None, Bounds(ge=1, le=1000)] = None
+    """A flow's steps from noise to actions, in training, evaluation and the export. Default: the
+    policy's own."""
+    noise_level: Annotated[float, Bounds(gt=0, le=10)] = 0.5
+    """How much [a flow explores](robot-policies.md#exploration), in its one noisy step."""
+    train_backbone: bool = False
+    """Train all weights of [the backbone](robot-policies.md#what-trains) too."""
     micro_batch: Annotated[int | None, _COUNT] = None
     """Decisions, or frames of a data set, in one forward pass of one rank. Default: planned."""

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -27,6 +27,16 @@ Observation = Mapping[str, np.ndarray]
 """Under LeRobot's keys: vectors in float32, and images as uint8 [height, width, 3]."""
 Shapes = Mapping[str, Sequence[int]]
 """Those of an observation's arrays, and perhaps of one action."""
+
+
+class DecisionSize(NamedTuple):
+    """What one decision takes, for the memory plan. Activations are counted in elements."""
+
+    kept: int
+    """The activations that wait for the backward pass, if no layer is recomputed."""
+    passing: int
+    """The most that are held at once without a gradient, with the prefix's keys and values."""
+    record_bytes: int
 
 
 class PolicyFolder(ABC):
@@ -80,6 +90,16 @@ class PolicyFolder(ABC):
     @abstractmethod
     def build(self, config: Config) -> "RobotPolicy":
         """The network, with weights that are not the folder's."""
+
+    @abstractmethod
+    def decision_size(self, config: Config) -> DecisionSize:
+        """An estimate, with every camera present."""
+
+    def changed_settings(self, config: Config) -> dict[str, Any]:
+        """Those with which a run acts in place of the folder's own."""
+        own = {self.steps_key: config.robot.denoising_steps} if self.steps_key else {}
+        own["n_action_steps"] = config.robot.executed_steps
+        return {key: value for key, value in own.items() if value}
 
     def blank_observation(self) -> Observation:
         """One that it accepts, for a pass without data."""

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from ....config.schema import Config
-from ..folder import PolicyFolder
+from ..folder import DecisionSize, PolicyFolder
 
 if TYPE_CHECKING:
     from ..base import RobotPolicy
@@ -26,3 +26,11 @@ class SmallFlowFolder(PolicyFolder):
         from ..networks.small_flow import SmallFlow
 
         return SmallFlow(self, config)
+
+    def decision_size(self, config: Config) -> DecisionSize:
+        own, pixels = (
+            self.settings,
+            sum(rows * columns for rows, columns, _ in self.cameras.values()),
+        )
+        kept = 3 * own["depth"] * own["width"] + pixels * (3 + 2 * own["channels"])
+        return DecisionSize(kept, kept, 8 * self.chunk * self.action_size)
