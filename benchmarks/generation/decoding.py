@@ -1,6 +1,7 @@
 """vLLM alone on one GPU: a decoding step's time, with bursts and without, and its kernels.
 
 python benchmarks/generation/decoding.py [--shape SHAPE] [--context 256] [--sequences 32 256 512]
+    [--unshared]       each sequence has a context of its own, as long answers do
     [--vllm JSON]      such as '{"compilation_config": {"mode": 3}}'
 """
 
@@ -30,13 +31,18 @@ ON_GPU = torch.cuda.is_available()
 STEPS = 128 if ON_GPU else 16
 
 
-def step_milliseconds(engine: Engine, sequences: int, context: int) -> float:
-    """Times `STEPS` tokens of each sequence, around a context of that length."""
+def requests_for(sequences: int, context: int, group: int) -> list[Request]:
+    """The prompts leave room for `STEPS` tokens around a context of that length."""
+    prompts = torch.randint(2000, [sequences // group, max(1, context - STEPS)]).tolist()
+    return [Request(None, prompt, [0] * group, 1.0, max_tokens=4 * STEPS) for prompt in prompts]
+
+
+def step_milliseconds(engine: Engine, requests: list[Request]) -> float:
+    """Times `STEPS` tokens of each sequence."""
     lengths: list[int] = []
     times: list[float] = []
-    for _ in range(sequences // GROUP):
-        prompt = torch.randint(2000, [max(1, context - STEPS)]).tolist()
-        engine.add(Request(None, prompt, [0] * GROUP, 1.0, max_tokens=4 * STEPS))
+    for request in requests:
+        engine.add(request)
     while not lengths or lengths[-1] < STEPS * 3 // 2:
         engine.step()
         lengths.append(len(engine._newest.token_ids))
@@ -45,22 +51,22 @@ def step_milliseconds(engine: Engine, sequences: int, context: int) -> float:
     return (times[-1] - times[first]) / (lengths[-1] - lengths[first]) * 1e3
 
 
-def measure(engine: Engine, sequences: int, context: int) -> None:
+def measure(engine: Engine, sequences: int, requests: list[Request]) -> None:
     from slurmrl.rollout.engines.vllm import bursts
 
     for name, fewest in (("in bursts", bursts.FEWEST_SEQUENCES), ("one by one", sys.maxsize)):
         times = []
         for _ in range(3):
             with patch.object(bursts, "FEWEST_SEQUENCES", fewest):
-                times.append(step_milliseconds(engine, sequences, context))
+                times.append(step_milliseconds(engine, requests))
             engine.abort()
         spread = f"{median(times):.2f} ms a step ({min(times):.2f} to {max(times):.2f})"
         print(f"{sequences} sequences, {name}: {spread}", flush=True)
 
 
-def list_kernels(engine: Engine, sequences: int, context: int) -> None:
+def list_kernels(engine: Engine, sequences: int, requests: list[Request]) -> None:
     """This comes after all timing, since the profiler slows every later launch."""
-    step_milliseconds(engine, sequences, context)
+    step_milliseconds(engine, requests)
     before = len(engine._newest.token_ids)
     with torch.profiler.profile() as profiler:
         while (steps := len(engine._newest.token_ids) - before) < STEPS // 2:
@@ -81,6 +87,7 @@ def main() -> None:
     parser.add_argument("--vllm", type=json.loads, default={}, help="arguments in place of ours")
     parser.add_argument("--shape", choices=synthetic.SHAPES, default="1.5B")
     parser.add_argument("--context", type=int, default=256, help="a group shares its prompt")
+    parser.add_argument("--unshared", action="store_true", help="no two sequences share a prompt")
     parser.add_argument("--sequences", type=int, nargs="+", default=[32, 256, 512])
     parser.add_argument("--cache-gb", type=int, default=8)
     options = parser.parse_args()
@@ -89,7 +96,9 @@ def main() -> None:
     with workspace(None) as root:
         from slurmrl.rollout.engines.vllm import engine as vllm_engine
 
-        synthetic.make_config(options.shape).save_pretrained(root)
+        model = synthetic.make_config(options.shape)
+        model.eos_token_id = None  # or a sequence that is timed might end
+        model.save_pretrained(root)
         facts = Facts("", 0, "bfloat16", [], None, options.context + 2 * STEPS, {})
         memory = torch.cuda.mem_get_info()[1] if ON_GPU else None
         split, started = WorkerPlan(options.cache_gb << 30, sequences=512), time.monotonic()
@@ -99,9 +108,11 @@ def main() -> None:
         engine.on_replicas(Replica.forget)  # any first call brings in our kernel
         engine.set_version("random", 0)
         print(f"Started in {time.monotonic() - started:.0f} s")
+        group = 1 if options.unshared else GROUP
+        batches = {n: requests_for(n, options.context, group) for n in options.sequences}
         for report in (measure, list_kernels):
-            for sequences in options.sequences:
-                report(engine, sequences, options.context)
+            for sequences, requests in batches.items():
+                report(engine, sequences, requests)
     os._exit(0)
 
 
