@@ -1,4 +1,4 @@
-"""The stored row of a robot policy that acts in a simulator."""
+"""The stored rows of a robot policy: where an episode begins, or a frame of a demonstration."""
 
 from typing import NamedTuple
 
@@ -18,3 +18,16 @@ class TaskStart(NamedTuple):
     def of(cls, row: Row) -> "TaskStart":
         columns = row.columns
         return cls(columns["task"], columns["initial_state"], columns.get("instruction"))
+
+
+class Frame(NamedTuple):
+    """One moment of a demonstration, which `Demonstrations` reads. The fields are its columns."""
+
+    recording: str
+    """What the files of its data set are called in the folder of prepared rows."""
+    episode: int
+    frame: int
+
+    @classmethod
+    def of(cls, row: Row) -> "Frame":
+        return cls(*(row.columns[name] for name in cls._fields))
