@@ -49,6 +49,7 @@ def check(config: Config, play: bool = True) -> dict[str, Any]:
         "episodes": list(draft.prepared.episodes),
         "steps": config.trainer.steps,
         "lr": config.trainer.lr,
+        **dict.fromkeys(("max_new_tokens", "evaluation", "diffusion", "robot")),
         **login_kind(config).sampling_report(config, facts),
         "first_prompt": draft.prepared.first_prompt,
         "first_answers": answers,

@@ -28,7 +28,7 @@ from ..tracking.passing import deciding_rewards
 from .kinds import login_kind
 from .login_node import checks, repair, side_jobs, site, trials, warn
 from .login_node.preparation import Trial, prepare_in_child
-from .login_node.sources import UserCode, data_sources, keep_private
+from .login_node.sources import UserCode, data_sources, freeze_rows, keep_private
 from .results import check_split
 
 _SAMPLING = ("temperature", "top_p", "top_k")
@@ -236,7 +236,7 @@ def _prepare_rows(config: Config, side: SideFolder, trial: Trial = Trial.NONE) -
             config = config.with_values({"data.train": []})
         keep_private(side.folder, data_sources(config, prepared.rows, side.run))
         with as_private_as(side.folder):
-            files.copy_contents(prepared.rows, side.data)
+            freeze_rows(prepared.rows, side.data, side.run)
     warn(Summary.read(side.data).warnings)
     return prepared.facts
 

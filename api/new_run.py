@@ -21,6 +21,7 @@ from .login_node.sources import (
     UserCode,
     adapter_sources,
     data_sources,
+    freeze_rows,
     freeze_run_model,
     keep_private,
     model_sources,
@@ -78,11 +79,11 @@ def freezing(
         if config.tracking.send_samples is None and find_barriers(run.root, data):
             # The data is private, and we cannot tell who reads the server.
             config = config.with_values({"tracking.send_samples": False})
-        files.copy_contents(prepared.rows, run.data)
+        rows = freeze_rows(prepared.rows, run.data, run)
         model = freeze_run_model(
             run, config, prepared.model, prepared.facts, prepared.adapter, draft.parent
         )
-        run.seal(prepared.facts, model)
+        run.seal(prepared.facts, model, rows)
         if draft.parent:
             draft.parent.record_in(run)
         submission = run.submission(1)

@@ -61,6 +61,7 @@ def _lines(report: dict[str, Any]) -> dict[str, str | None]:
         "steps": "{steps:,}, at a learning rate of {lr:g}".format(**report),
         "completions": _completions(report),
         "samples": (own := report.get("diffusion")) and _denoising(own),
+        "simulator": (own := report.get("robot")) and _playing(own),
         "evaluation": report["evaluation"] and _evaluation(**report["evaluation"]),
         "plan": "{backend}, {plan}".format(**report),
         **(_memory_lines(report["memory"], report["fits"]) if report["memory"] else {}),
@@ -102,7 +103,8 @@ def _data_set(report: dict[str, Any]) -> str:
         tokens += f"; completions up to {report['max_new_tokens']:,}"
     if "environment" in report:
         tokens += f"; {report['environment'] or 'no environment'}"
-    return f"{report['name']}: {report['rows']:,} rows{counts}; a prompt's tokens: {tokens}"
+    tokens = f"; a prompt's tokens: {tokens}" if report["prompt_tokens"]["max"] else ""
+    return f"{report['name']}: {report['rows']:,} rows{counts}{tokens}"
 
 
 def _completions(report: dict[str, Any]) -> str | None:
@@ -115,6 +117,11 @@ def _denoising(own: dict[str, Any]) -> str:
     text = "{width} x {height}, in {steps} steps ({eval_steps} to evaluate), guidance {guidance:g}"
     text += "; {noisy_steps} steps add noise by {noise}" if own["noisy_steps"] else ""
     return frames + text.format(**own)
+
+
+def _playing(own: dict[str, Any]) -> str:
+    limit = f"; episodes of up to {own['max_steps']:,} steps" if own["max_steps"] else ""
+    return f"{own['simulator']}, {own['simulators']} for each worker{limit}"
 
 
 def _evaluation(samples: int, temperature: float, longest_sequence: int, rewards: list[str]) -> str:

@@ -29,6 +29,8 @@ class KindKeys(NamedTuple):
     """Whether a folder holds such a model."""
     is_implied: Callable[[Config], bool] = lambda config: False
     """Whether the other keys speak for it, where no folder tells."""
+    sampling_batch: str | None = None
+    """The key for how many samples a worker makes at once, where its engine leaves that open."""
     updates_in_parts: bool = False
     """Whether a step's backward passes can begin before its whole batch is in."""
 
@@ -100,6 +102,7 @@ KINDS = {
         ("rewards", "[ocr]"),
         _is_pipeline,
         lambda config: config.diffusion != Diffusion(),
+        "diffusion.sampling_batch",
     ),
     "robot": KindKeys(
         "a robot policy",
@@ -110,6 +113,7 @@ KINDS = {
         ("robot.simulator", "metaworld"),
         _is_robot_policy,
         lambda config: config.robot != Robot() or _has_robots_data(config),
+        "robot.simulators",
     ),
 }
 

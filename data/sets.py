@@ -1,6 +1,7 @@
 """A config's data sets, and how a stored row becomes a prompt, an answer and columns."""
 
 import inspect
+import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -68,13 +69,20 @@ class DataSet:
 
     def rows(self) -> Iterator[tuple[str, Row | None]]:
         """Yield each row after its place in the source, or None if the transform drops it."""
-        stored = read_rows(self.source, self.key, self.split == "train", self.header_names())
-        for index, (where, columns) in enumerate(stored):
+        for index, (where, columns) in enumerate(self.stored_rows()):
             try:
                 rows = [self.shape(result) for result in self.transformed(columns, index)]
             except BadInput as error:
                 raise BadInput(f"{where}: {error}") from None
             yield from [(where, row) for row in rows] if rows else [(where, None)]
+
+    def stored_rows(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        return read_rows(self.source, self.key, self.split == "train", self.header_names())
+
+    @property
+    def reads_files(self) -> bool:
+        """Whether its path names files of rows, among which `find_files` chooses."""
+        return os.path.isabs(self.source.path)
 
     def header_names(self) -> set[str]:
         """Return the folded names that identify a table's header. A transform may read any others,
@@ -278,6 +286,9 @@ def _names(sources: list[Source]) -> list[str]:
     def choices(place: int, source: Source) -> list[str]:
         if source.name:
             return [source.name] * 4
+        if source.tasks and not source.path:
+            stem = source.tasks[0] if len(source.tasks) == 1 else "tasks"
+            return [stem] * 3 + [f"{stem}.{place + 1}"]
         path = PurePath(re.sub(r"/[^/]*[*?].*", "", source.path) or "data")
         stem = uncompressed(path.name).stem if path.is_absolute() else path.name
         part = "/".join(filter(None, [stem, source.subset, source.split]))

@@ -10,7 +10,7 @@ from typing import Any
 from ..config.errors import BadInput
 from ..config.schema import PIPELINE_INDEX
 from ..protocol import files
-from ..protocol.run.copies import link_again, link_file
+from ..protocol.run.copies import freeze_file, link_again
 from ..protocol.run.file_facts import FileFacts, Listing, for_each
 from ..protocol.run.parts import STATISTICS
 from ..protocol.run.stages import ParentWeights
@@ -107,7 +107,7 @@ def freeze_weights(source: Path, target: Path, earlier: Listing | None = None) -
 
     def freeze(path: Path) -> FileFacts:
         again = link_again(path, copy := target / path.relative_to(source), earlier or {})
-        return again or link_file(path, copy, needs_copy=not _stays_as_it_is(path))
+        return again or freeze_file(path, copy)
 
     try:
         frozen = for_each(freeze, {path: path.stat().st_size for path in weight_files(source)})
@@ -116,12 +116,6 @@ def freeze_weights(source: Path, target: Path, earlier: Listing | None = None) -
             raise
         raise BadInput(f"there is no room to copy {source} to {target}") from None
     return {target / path.relative_to(source): facts for path, facts in frozen.items()}
-
-
-def _stays_as_it_is(weights: Path) -> bool:
-    """Whether a hard link is safe. Saving a model over another may write into the old files, unless
-    they are read-only. The hub's cache names its files by their hash, and never rewrites one."""
-    return weights.resolve().parent.name == "blobs" or not weights.stat().st_mode & 0o222
 
 
 def _inline_templates(additional: list[Path], model: Path) -> None:

@@ -101,6 +101,27 @@ def fetch_pipeline(name: str, check: Callable[[Path], object]) -> Path:
     return folder
 
 
+def fetch_data_set(
+    name: str, revision: str | None, key: str, check: Callable[[Path], object]
+) -> Path:
+    """Returns the folder in the cache of a LeRobot data set. `check` may refuse it once it has
+    `meta`, which is before the large files. Without the hub, the cache is used as it is."""
+    from huggingface_hub import snapshot_download
+
+    def download(*patterns: str) -> Path:
+        try:
+            folder = snapshot_download(
+                name, repo_type="dataset", revision=revision, allow_patterns=[*patterns]
+            )
+        except Exception as error:
+            cause = _cause(error).replace("model", "data set")
+            raise BadInput(f"{key}: {name!r} is no folder, nor in the cache, and {cause}") from None
+        return Path(folder)
+
+    check(download("meta/*"))
+    return download("meta/*", "data/*", "videos/*")
+
+
 def is_adapter_on_hub(name: str, settings: str) -> bool:
     """Whether a repository has the file of an adapter's `settings`. The cache is asked first."""
     from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url, try_to_load_from_cache

@@ -262,13 +262,6 @@ def link_or_copy(source: Path, target: Path) -> None:
         copy(source, target)
 
 
-def copy_contents(source: Path, target: Path) -> None:
-    """Copy the files of a folder on the local disk into a new folder."""
-    create_folder(target)
-    for name in list_all(source):
-        copy(source / name, target / name)
-
-
 def delete(path: Path) -> None:
     """Delete a file, where what follows depends on its being gone."""
     with suppress(FileNotFoundError):

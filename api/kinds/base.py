@@ -59,7 +59,7 @@ class LoginKind(Protocol):
         """Fill the folder `rows`. It runs in the child of `prepare_in_child`, as that describes."""
 
     def sampling_report(self, config: Config, facts: Facts) -> dict[str, Any]:
-        """The fields of `check --json` that say how the workers will sample."""
+        """The fields of `check --json` that say how the workers will sample. Others are null."""
 
     def without_method(self, config: Config) -> Config:
         """The config for a job that only evaluates, under the kind's plainest online method."""

@@ -82,7 +82,7 @@ class DiffusionLogin:
     def sampling_report(self, config: Config, facts: Facts) -> dict[str, Any]:
         noisy = {"noisy_steps": config.noisy_steps}
         own = None if config.algorithm.is_offline else vars(config.diffusion) | noisy
-        return {"max_new_tokens": None, "evaluation": None, "diffusion": own}
+        return {"diffusion": own}
 
     def without_method(self, config: Config) -> Config:
         keys = {f"diffusion.{key}" for method in FLOW_METHODS.values() for key in method.keys}

@@ -81,7 +81,7 @@ class TextLogin:
 
     def sampling_report(self, config: Config, facts: Facts) -> dict[str, Any]:
         most = None if config.algorithm.is_offline else config.rollout.max_new_tokens
-        return {"max_new_tokens": most, "evaluation": _evaluation(config, facts), "diffusion": None}
+        return {"max_new_tokens": most, "evaluation": _evaluation(config, facts)}
 
     def without_method(self, config: Config) -> Config:
         config = replace(config, algorithm=Algorithm(), critic=Critic(), distill=Distill())

@@ -10,22 +10,22 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from ...config.schema import Config
+from ...config.schema.robot import DATA_SET_INFO
 from ...data.preparation.earlier import EarlierData, FrozenSet, frozen_sets, recipes
 from ...data.preparation.own_rows import sets_by_key
 from ...data.store import Summary
 from ...protocol import files
 from ...protocol.run.access import as_private_as, find_barriers
 from ...protocol.run.directory import Run
-from ...protocol.run.file_facts import survey
 from ...protocol.run.inventory import Inventory
 from ...protocol.run.parts import data_of
 from ...protocol.run.stages import require_weights
 from ...protocol.run.submission import Submission
 from . import trials, warn
 from .preparation import Prepared, Trial, prepare_in_child
-from .sources import data_sources, keep_private
+from .sources import data_sources, freeze_rows, keep_private
 
-_FACTS = ("rows", "longest_prompt", "longest_prompts")
+_FACTS = ("rows", "longest_prompt", "longest_prompts", "episode_steps")
 
 
 def change_data(
@@ -68,8 +68,7 @@ def change_data(
             data = Inventory(run.root, run.new_data_folder())
             for path in (data.folder, data.path):
                 undo.callback(files.remove, path)
-            files.copy_contents(prepared.rows, data.folder)
-            data.record(survey(data.folder))
+            data.record(freeze_rows(prepared.rows, data.folder, run))
     facts = {name: getattr(prepared.facts, name) for name in _FACTS}
     return run.with_data(data.folder.name, facts), config
 
@@ -103,9 +102,11 @@ def _only_read(config: Config, earlier: EarlierData) -> Config:
 def _edited_sources(earlier: EarlierData) -> list[str]:
     """A user who has mended a file, and resumes, would otherwise believe that it is in use."""
     return [
-        f"{path} was written to after the run froze it. The run keeps the rows that it has, "
-        "unless you resume with --refresh-data."
+        f"{each.recipe.path} was written to after the run froze it. The run keeps the rows that it "
+        "has, unless you resume with --refresh-data."
         for each in earlier.kept.values()
-        if os.path.isfile(path := each.recipe.path)
+        for path in (each.recipe.path, f"{each.recipe.path}/{DATA_SET_INFO}")
+        if each.recipe.path
+        and os.path.isfile(path)
         and os.path.getmtime(path) > os.path.getmtime(each.folder / "rows.jsonl")
     ]

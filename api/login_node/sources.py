@@ -15,7 +15,7 @@ from ...config.references import (
     user_file,
 )
 from ...config.schema import Config
-from ...data.readers.files import find_files
+from ...data.readers.files import find_files, is_lerobot, lerobot_files
 from ...data.store import image_files
 from ...models.checks import describe_as_scorer
 from ...models.diffusion import is_pipeline
@@ -23,6 +23,7 @@ from ...models.files import freeze_model, locate_model, small_files, weight_file
 from ...protocol import files
 from ...protocol.provenance import STAGES
 from ...protocol.run.access import restrict
+from ...protocol.run.copies import freeze_file
 from ...protocol.run.directory import Facts, Run
 from ...protocol.run.file_facts import Listing, stat_or_none, survey
 from ...protocol.run.inventory import Inventory
@@ -116,6 +117,20 @@ def freeze_run_model(
     return _with_sources(survey(run.model, weights), {run.model: source}) | weights
 
 
+def freeze_rows(prepared: Path, target: Path, run: Run) -> Listing:
+    """Copy a folder of prepared rows, and return the facts of its files.
+
+    A link among them stands for a large file of the source, which is frozen as weights are.
+    """
+    files.create_folder(target)
+    links = {path: path.readlink() for path in prepared.iterdir() if path.is_symlink()}
+    note_slow_copy("data", links.values(), run)
+    for path in set(prepared.iterdir()) - links.keys():
+        files.copy(path, target / path.name)
+    frozen = {target / path.name: freeze_file(to, target / path.name) for path, to in links.items()}
+    return survey(target, frozen) | frozen
+
+
 def note_slow_copy(what: str, paths: Iterable[Path], run: Run) -> None:
     """Tell the user why the command will take minutes, where hard links cannot reach."""
     device, found = run.root.stat().st_dev, filter(None, map(stat_or_none, paths))
@@ -174,10 +189,12 @@ def data_sources(config: Config, prepared: Path, run: Run) -> Iterator[Path]:
     for split, sources in (("train", config.data.train), ("eval", config.data.eval)):
         for source in sources:
             yield from map(Path, filter(None, [source.pass_rates]))
-            if os.path.isabs(source.path):
+            if is_lerobot(source.path):
+                yield from lerobot_files(Path(source.path))
+            elif os.path.isabs(source.path):
                 selection = find_files(source, f"data.{split}", split == "train")
                 yield from (file.path for file in selection.files)
-            else:  # an environment's rows may come from the hub too
+            elif source.path or not source.tasks:  # an environment's rows may come from the hub too
                 yield from _hub_cache()
     for file in _files(transforms(config)):
         yield from CodeSnapshot([file], run.root).sources

@@ -6,7 +6,6 @@ the sums with the peaks on a GPU.
 
 import math
 from collections.abc import Iterator, Sequence
-from itertools import product
 from pathlib import Path
 
 from ...config import buffers
@@ -21,8 +20,8 @@ from ...protocol.run.memory import TrainerPlan, WorkerPlan
 from ...runtime.device import compute_dtype
 from ..plan.degrees import unless_given
 from ..plan.placement import Plan
-from ..plan.shardings import GATHERING, OFFLOADING, RECOMPUTING, SHARES
-from ..plan.trainer_needs import CONTEXT_BYTES, FRAGMENTATION, NCCL_BYTES, PROCESS_BYTES, ZeroSizes
+from ..plan.trainer_needs import CONTEXT_BYTES, PROCESS_BYTES, ZeroSizes
+from .batched import RankLoad, falling, rank_plan, rank_settings
 
 # The elements that a token leaves in a block for the backward pass, for each unit of the width,
 # with an adapter and without. Wan's blocks save so many, and those of SD3.5 a little less.
@@ -69,16 +68,13 @@ class DiffusionRoles:
 
     def trainers(self) -> Iterator[tuple[float, TrainerPlan]]:
         """Each plan that the config allows, after how much longer than the best its update is."""
-        trainer = self._config.trainer
-        for stage, offloads, recomputes, batch in product(
-            unless_given(trainer.zero_stage, (2, 3) if self._placement.ranks > 1 else (2,)),
-            unless_given(trainer.offload_optimizer, (False, True)),
-            unless_given(trainer.activation_checkpointing, (False, *SHARES, True)),
-            unless_given(self._config.diffusion.micro_batch, self._batches(1)),
+        batches = unless_given(self._config.diffusion.micro_batch, self._batches(1))
+        for slowdown, stage, offloads, recomputes in rank_settings(
+            self._config, self._placement.ranks
         ):
-            slowdown = self._overhead(batch) * (1 + (RECOMPUTING - 1) * recomputes)
-            slowdown *= (OFFLOADING if offloads else 1) * (1 + GATHERING if stage == 3 else 1)
-            yield slowdown, self._trainer(stage, offloads, recomputes, batch)
+            for batch in batches:
+                plan = self._trainer(stage, offloads, recomputes, batch)
+                yield slowdown * self._overhead(batch), plan
 
     def workers(self, sleeps: bool) -> Iterator[tuple[float, WorkerPlan]]:
         """Likewise."""
@@ -88,10 +84,7 @@ class DiffusionRoles:
     def _batches(self, factor: int) -> Sequence[int]:
         """From the largest that is any faster down to one sample."""
         tokens = _MOST_TOKENS if self._on_gpu else buffers.USUAL_TOKENS
-        sizes = [max(1, factor * tokens // self._tokens)]
-        while sizes[-1] > 1:
-            sizes.append(sizes[-1] * 2 // 3)
-        return sizes
+        return falling(factor * tokens // self._tokens)
 
     def _overhead(self, batch: int) -> float:
         return 1 + _OVERHEAD_TOKENS / (batch * self._tokens)
@@ -100,48 +93,31 @@ class DiffusionRoles:
         config, ranks, size = self._config, self._placement.ranks, self._itemsize
         block = self._facts.parameters // self._layers
         zero = ZeroSizes(stage, offloads, ranks, size, self.trained, 0 if self.adapter else block)
-        weights = (self._facts.parameters + self.adapter) * size / (ranks if stage == 3 else 1)
-        averages = self.average_bytes
-        reference = weights if config.algorithm.needs_reference and not self.adapter else 0
-        # It keeps the last version, and a full copy that is being written holds on to another.
-        published = 2 * self.trained * self.stored_itemsize / ranks
-        is_offline = config.algorithm.is_offline
+        weights = self._facts.parameters * size / (ranks if stage == 3 else 1)
+        averages, is_offline = self.average_bytes / ranks, config.algorithm.is_offline
         resting = {
-            "weights": weights,
-            "optimizer": zero.optimizer,
-            "averages": 0 if offloads else averages / ranks,
-            "reference": reference,
+            "averages": 0 if offloads else averages,
+            "reference": weights if config.algorithm.needs_reference and not self.adapter else 0,
             "encoders": self._encoder_bytes if is_offline else 0,
-            "published": 0 if offloads else published,
         }
         again = math.ceil(self._layers * recomputes)
         inputs = again * batch * self._tokens * self._width * size
         # The block in hand has gradients too, and if it is recomputed, all its activations.
         activations = inputs + (self._layers - again + bool(again) + 0.5) * self._block_bytes(batch)
-        update = {"gradients": zero.gradients(self.trained), "activations": activations}
-        encoding = self._vae_bytes if is_offline else 0
-        working = max(activations + zero.bucket, zero.at_end_of_update, encoding)
-        working += zero.gathered(self._facts.parameters, block)
-        # The first rank begins by loading the encoders, for the negative prompt.
-        peak = max(sum(resting.values()) + update["gradients"] + working, self._encoder_bytes)
-        parts = resting | update
-        parts["buffers"] = (1 + FRAGMENTATION) * peak - sum(parts.values())
-        parts["runtime"] = CONTEXT_BYTES + (NCCL_BYTES if ranks > 1 else 0)
-        kept = sum(resting.values()) + (0 if stage == 2 else update["gradients"])
-        host = PROCESS_BYTES + self._lagging_velocity_bytes() / ranks
-        host += zero.on_host + averages / ranks + published if offloads else 0
-        host += published / 2 if averages else 0  # an evaluation's weights, on their way to disk
-        host += _PROMPT_CACHE_BYTES if is_offline else 0
-        return TrainerPlan(
-            stage,
-            recomputes,
-            offloads,
-            batch * self._tokens,
-            {name: math.ceil(part) for name, part in parts.items() if part},
-            math.ceil((1 + FRAGMENTATION) * kept + parts["runtime"]),
-            math.ceil(host),
-            batch_samples=batch,
+        host = self._lagging_velocity_bytes() / ranks + (averages if offloads else 0)
+        # An evaluation's weights pass through on their way to disk.
+        host += self.trained * self.stored_itemsize / ranks if averages else 0
+        load = RankLoad(
+            self._facts.parameters + self.adapter,
+            block,
+            activations,
+            self.stored_itemsize,
+            host + (_PROMPT_CACHE_BYTES if is_offline else 0),
+            resting,
+            before_update=self._vae_bytes if is_offline else 0,
+            at_start=self._encoder_bytes,  # the first rank encodes the negative prompt
         )
+        return rank_plan(zero, load, recomputes, batch, self._tokens)
 
     def _lagging_velocity_bytes(self) -> int:
         """What all ranks hold of them in host memory, during one update."""

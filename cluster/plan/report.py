@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ...config.kinds import KINDS
 from ...protocol.run.memory import MemoryPlan
 from .memory import Hardware, host_bytes_per_gpu, leanest, roles_of
 from .verdict import Verdict
@@ -14,12 +15,12 @@ def memory_report(work: Workload, hardware: Hardware | None, verdict: Verdict) -
     if not work.on_gpu:
         return report
     plan, least = verdict.plan, leanest(work, Hardware(None))
-    memory = plan_report(plan, least, hardware, host_bytes_per_gpu(work.placement, plan))
+    memory = plan_report(plan, least, hardware, host_bytes_per_gpu(work.placement, plan), "text")
     return report | {"memory": memory, "gpu_bytes": _fixed_bytes(work, plan)}
 
 
 def plan_report(
-    plan: MemoryPlan, least: MemoryPlan, hardware: Hardware | None, host_bytes: int
+    plan: MemoryPlan, least: MemoryPlan, hardware: Hardware | None, host_bytes: int, kind: str
 ) -> dict[str, Any]:
     """The field `memory`. `least` is the leanest of all plans."""
     return {
@@ -27,7 +28,7 @@ def plan_report(
         "peak_bytes": peak_of(plan),
         "least_bytes": peak_of(least),
         "host_bytes": host_bytes,
-        "settings": _settings(plan),
+        "settings": _settings(plan, kind),
         "trainer": None,
         "rollout": None,
     } | {
@@ -40,14 +41,14 @@ def peak_of(plan: MemoryPlan) -> int:
     return max(map(plan.peak, roles_of(plan)))
 
 
-def _settings(plan: MemoryPlan) -> dict[str, Any]:
+def _settings(plan: MemoryPlan, kind: str) -> dict[str, Any]:
     of_trainer = plan.trainer.settings() if plan.trainer else {}
     settings = {f"trainer.{name}": value for name, value in of_trainer.items()}
     if plan.trainer and plan.trainer.batch_samples:
-        settings["diffusion.micro_batch"] = plan.trainer.batch_samples
+        settings[f"{kind}.micro_batch"] = plan.trainer.batch_samples
     if worker := plan.worker:
-        if worker.batch_samples:
-            settings["diffusion.sampling_batch"] = worker.batch_samples
+        if key := KINDS[kind].sampling_batch:
+            settings[key] = worker.batch_samples
         settings["rollout.tensor_parallel"] = worker.tensor_parallel
         settings["rollout.sleep"] = worker.sleeps
         settings["rollout.gpu_memory"] = plan.gpu_bytes and worker.gpu_bytes / plan.gpu_bytes

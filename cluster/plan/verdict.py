@@ -20,7 +20,7 @@ PLANNED_KEYS = (
     "trainer.micro_batch_tokens", "trainer.activation_checkpointing", "trainer.zero_stage",
     "trainer.offload_optimizer", "trainer.compile", "rollout.gpu_memory", "rollout.sleep",
     "rollout.tensor_parallel", "rollout.workers_per_gpu", "trainer.shard_within_node", *KEYS,
-    "diffusion.micro_batch", "diffusion.sampling_batch",
+    "diffusion.micro_batch", "diffusion.sampling_batch", "robot.micro_batch",
 )  # fmt: skip
 """The plan chooses each of these that is not set."""
 _GPUS_PER_NODE = (2, 4, 8)

@@ -1,6 +1,5 @@
 """Making sure that no file of a folder is left out, or joined with others, in silence."""
 
-import os
 from contextlib import suppress
 
 from ...config.errors import BadInput
@@ -19,7 +18,7 @@ def check_selections(data_sets: list[DataSet]) -> list[str]:
     A training set is refused if rows with the same columns lie beside it, in a file that no set
     reads.
     """
-    local = [s for s in data_sets if os.path.isabs(s.source.path)]
+    local = [s for s in data_sets if s.reads_files]
     selections = [find_files(s.source, s.key, s.split == "train") for s in local]
     read = {file for s in selections for file in s.files}
     warnings = []

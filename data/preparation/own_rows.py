@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import fields, replace
 from typing import Any, Protocol
 
-from ...config.errors import BadInput
 from ...config.schema import Config
 from ..sets import DataSet, data_sets
 from ..store import Row
@@ -25,14 +24,8 @@ class _EnvironmentsSet(DataSet):
 
     stored: Iterator[dict[str, Any]]
 
-    def rows(self) -> Iterator[tuple[str, Row | None]]:
-        for index, columns in enumerate(self.stored):
-            where = f"{self.name}, row {index + 1}"
-            try:
-                rows = [self.shape(result) for result in self.transformed(columns, index)]
-            except BadInput as error:
-                raise BadInput(f"{where}: {error}") from None
-            yield from [(where, row) for row in rows] if rows else [(where, None)]
+    def stored_rows(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        return ((f"{self.name}, row {n}", columns) for n, columns in enumerate(self.stored, 1))
 
 
 def sets_by_key(

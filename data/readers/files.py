@@ -18,6 +18,7 @@ from ...config.errors import BadInput
 from ...config.limits import EXPANSION
 from ...config.references import COMPRESSIONS, FORMATS
 from ...config.schema import Source
+from ...config.schema.robot import DATA_SET_INFO
 from .card import CARD, Subset, glob_matches, read_card
 from .layout import FolderLayout, Selection
 from .split_names import is_for_training, splits_by_name
@@ -232,3 +233,13 @@ def _zstd(file: IO[bytes]) -> Any:
 _DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
     ".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zst": _zstd, ".zstd": _zstd,
 }  # fmt: skip
+
+
+def is_lerobot(path: str) -> bool:
+    return os.path.isabs(path) and os.path.isfile(os.path.join(path, DATA_SET_INFO))
+
+
+def lerobot_files(folder: Path) -> Iterator[Path]:
+    """All of a LeRobot data set from which a run may take something."""
+    for part in ("meta", "data", "videos"):
+        yield from (path for path in (folder / part).rglob("*") if path.is_file())

@@ -11,12 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from ...config.schema.robot import SUCCESS
 from ...models.images import Picture
 from ...protocol.exchange.tickets import Outcome
 from ..group import Failures, GroupScores, SampleScores
 
-SUCCESS = "success"
-"""The name of a robot's only reward."""
 _LARGE_BYTES = 4096  # of one decision's array, from which on it stays on disk
 
 Arrays = dict[str, Any]

@@ -18,20 +18,11 @@ import pyarrow.parquet as pq
 
 from ...config.errors import BadInput
 from ...config.schema.robot import DATA_SET_INFO
+from ..readers.files import is_lerobot
 
 VERSION, ACTION = "v3.0", "action"
 _IMAGES_AT_ONCE = 64
 _CONVERTER = "python -m lerobot.scripts.convert_dataset_v21_to_v30"
-
-
-def is_lerobot(path: str) -> bool:
-    return os.path.isabs(path) and os.path.isfile(os.path.join(path, DATA_SET_INFO))
-
-
-def files_of(folder: Path) -> Iterator[Path]:
-    """All from which a run may take something."""
-    for part in ("meta", "data", "videos"):
-        yield from (path for path in (folder / part).rglob("*") if path.is_file())
 
 
 class LeRobotSet:

@@ -41,7 +41,9 @@ class Recorder:
             for number, rows in source.spans(self.columns.pop("episode_index")).items()
             if not tasks or instructions[indices[rows.start]] in tasks
         }
-        self.name = xxhash.xxh3_64_hexdigest(repr((str(source.folder), keys, tasks, self._hashes())))
+        self.name = xxhash.xxh3_64_hexdigest(
+            repr((str(source.folder), keys, tasks, self._hashes()))
+        )
 
     def episodes(self) -> Iterator[StoredEpisode]:
         instructions = self._source.instructions

@@ -183,13 +183,7 @@ def _of_frames(frames: tuple[Picture, ...], choice: FrameChoice, settings: Setti
 
 def _of_file(file: BinaryIO, choice: FrameChoice, settings: Settings) -> Video:
     """The frames are resized and kept as JPEG, which takes a sixth of the room of a PNG."""
-    try:
-        import av
-    except ImportError:
-        raise BadInput(
-            "reading a video file needs av, which slurmrl's extra `video` installs"
-        ) from None
-    frames, size = list[Picture](), None
+    av, frames, size = import_av(), list[Picture](), None
     try:
         total, rate = _measure(file)
         indices = choice.choose_frames(total, rate, settings).tolist()
@@ -205,9 +199,19 @@ def _of_file(file: BinaryIO, choice: FrameChoice, settings: Settings) -> Video:
     return Video(frames, [index / rate for index in indices], len(indices) / total * rate, size)
 
 
-def _open(file: BinaryIO) -> Any:
-    import av
+def import_av() -> Any:
+    try:
+        import av
+    except ImportError:
+        raise BadInput(
+            "reading a video file needs av, which slurmrl's extra `video` installs"
+        ) from None
+    return av
 
+
+def open_video(file: BinaryIO) -> Any:
+    """As a plain container, and never as a playlist that names other files."""
+    av = import_av()
     file.seek(0)
     # Older versions refuse a file whose title is not in UTF-8, and newer ones lack this argument.
     lenient: Any = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
@@ -216,7 +220,7 @@ def _open(file: BinaryIO) -> Any:
 
 def _measure(file: BinaryIO) -> tuple[int, float]:
     """Counts a file's frames, which not every header does, and returns them with their rate."""
-    with _open(file) as container:
+    with open_video(file) as container:
         if not container.streams.video:
             raise BadInput("the file has no video in it")
         stream, is_shown = container.streams.video[0], Counter[bool]()
@@ -238,7 +242,7 @@ def _measure(file: BinaryIO) -> tuple[int, float]:
 def _decode(file: BinaryIO, indices: list[int], total: int) -> Iterator[Any]:
     """Yields the frames with these indices, upright, as PIL images."""
     wanted, count, frame = Counter(indices), 0, None
-    with _open(file) as container:
+    with open_video(file) as container:
         container.streams.video[0].codec_context.thread_type = "AUTO"
         for count, frame in enumerate(container.decode(video=0), 1):
             if repeats := wanted.pop(count - 1, 0):

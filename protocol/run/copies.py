@@ -57,6 +57,14 @@ def link_file(source: Path, target: Path, needs_copy: bool = False) -> FileFacts
     return replace(facts, sample=sample, modified=status.st_mtime_ns)
 
 
+def freeze_file(source: Path, target: Path) -> FileFacts:
+    """Link a large file, for a job to copy unless the link is safe. Saving a model or a data set
+    over another may write into the old files, unless they are read-only. The hub's cache names its
+    files by their hash, and never rewrites one."""
+    stays = source.resolve().parent.name == "blobs" or not source.stat().st_mode & 0o222
+    return link_file(source, target, needs_copy=not stays)
+
+
 def link_again(source: Path, target: Path, earlier: Listing) -> FileFacts | None:
     """Link to a file of `earlier` that was made from `source`, unless either has changed since."""
     status = files.retried(os.stat, source)

@@ -50,6 +50,8 @@ class Facts:
     """Each data set's, by its key in the config, if it was recorded."""
     trains: bool = True
     """False for a directory that `eval` made for a bare model."""
+    episode_steps: int | None = None
+    """The most that a robot's simulator allows in any of the tasks, if it could be asked."""
 
     def prompts_by_set(self, config: Config) -> dict[str, int]:
         """The longest prompt of each prepared data set, or a bound on it."""
@@ -114,13 +116,15 @@ class Run:
         for name in ("attempts", "code", "weights", "checkpoints", "requests"):
             files.create_folder(self.root / name)
 
-    def seal(self, facts: Facts, model: Listing | None = None) -> None:
+    def seal(self, facts: Facts, model: Listing | None = None, data: Listing | None = None) -> None:
         """Write `run.json`, which makes the folder a run. The model and data must be there.
 
-        `model` is what is known of the model's files, as `freeze_model` returns it.
+        `model` is what is known of the model's files, as `freeze_model` returns it, and `data` what
+        `freeze_rows` does.
         """
         Inventory(self.root, self.model).record(model or {})
-        Inventory(self.root, self.data).record(survey(self.data) if self.data.exists() else {})
+        data = data or (survey(self.data) if self.data.exists() else {})
+        Inventory(self.root, self.data).record(data)
         self.identify(facts)
 
     def identify(self, facts: Facts, format: int = FORMAT) -> None:

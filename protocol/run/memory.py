@@ -31,7 +31,7 @@ class TrainerPlan:
     tensor_parallel: int = 1
     expert_parallel: int = 1
     batch_samples: int | None = None
-    """The latents in a diffusion model's micro-batch."""
+    """In a micro-batch, a diffusion model's latents or a robot policy's decisions."""
 
     @property
     def gpu_bytes(self) -> int:
@@ -51,10 +51,9 @@ class TrainerPlan:
         }
 
     def applied_to(self, config: Config) -> Config:
-        diffusion = replace(config.diffusion, micro_batch=self.batch_samples)
-        return replace(
-            config, trainer=replace(config.trainer, **self.settings()), diffusion=diffusion
-        )
+        if self.batch_samples:  # such a kind has a section of its name
+            config = config.with_values({f"{config.model.kind}.micro_batch": self.batch_samples})
+        return replace(config, trainer=replace(config.trainer, **self.settings()))
 
     def describe(self) -> str:
         words = [f"ZeRO-{self.zero_stage}"]
@@ -104,7 +103,8 @@ class WorkerPlan:
     nodes: int = 1
     """How many nodes one worker spans."""
     batch_samples: int | None = None
-    """How many a diffusion model's worker denoises at a time, in place of `sequences`."""
+    """How many a worker denoises at a time, or how many episodes it plays, in place of
+    `sequences`."""
 
     @property
     def gpu_bytes(self) -> int:

@@ -1,0 +1,142 @@
+"""The `LoginKind` of a robot policy, whose rows are initial states, or for SFT recorded frames."""
+
+import os
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ...cluster.stages import check_can_wait
+from ...config.errors import BadInput
+from ...config.schema import Algorithm, Config, Critic
+from ...data.preparation.earlier import EarlierData
+from ...data.preparation.robots import (
+    DemonstrationSet,
+    FramePreparation,
+    StartPreparation,
+    StartSet,
+    keys_for,
+    robot_sets,
+)
+from ...data.preparation.storing import Preparation, check_first_of, evaluated_sets
+from ...data.sets import DataSet
+from ...data.store import Rows
+from ...models.files import locate_model, weight_files
+from ...models.robots import PolicyFolder, read_policy
+from ...protocol.run.directory import Facts, Run
+from ...protocol.run.stages import ParentWeights
+from ...rewards.batch import Batch
+from ...rewards.row_check import RewardCheck
+from .base import Prepared
+from .robot_tasks import check_tasks
+
+if TYPE_CHECKING:  # they are slow to import, and most commands need neither
+    from .saved import SavedFile
+    from .trying import KindTrial, TrialRequest
+
+
+class RobotLogin:
+    def check_model(self, config: Config) -> Config:
+        path = config.model.path
+        if parent := ParentWeights.named_by(path):
+            if not parent.are_saved():
+                check_can_wait(config, parent)
+            _read(config, parent.run.model)
+        elif os.path.isabs(path):
+            if not os.path.isdir(path):
+                raise BadInput(f"model.path: there is no folder {path}")
+            _read(config, Path(path))
+            weight_files(Path(path))
+        return config
+
+    def check_first_rows(self, config: Config) -> None:
+        if not config.algorithm.is_offline:
+            check_first_of({**robot_sets(config, StartSet)}, RewardCheck(config))
+            return
+        for data_set in robot_sets(config, DemonstrationSet).values():
+            if os.path.isabs(data_set.source.path):
+                data_set.open()
+
+    def prepare(
+        self,
+        config: Config,
+        rows: Path,
+        run: Run | None,
+        trial: int,
+        earlier: EarlierData | None,
+        most_rows: int | None = None,
+    ) -> Prepared:
+        model = run.model if run else locate_model(config.model.path)
+        policy, row_check = _read(config, model), RewardCheck(config)
+        policy.trained_shapes(config)
+        storing: Preparation
+        sets: dict[str, DataSet]
+        if config.algorithm.is_offline:
+            storing = FramePreparation(config, rows, row_check, None, partial(keys_for, policy))
+            sets = {**robot_sets(config, DemonstrationSet)}
+        else:
+            storing = StartPreparation(config, rows, row_check, None)
+            sets = {**robot_sets(config, StartSet)}
+        of_run = run.data if run and not earlier else None
+        sets = evaluated_sets(config, sets) if of_run else sets
+        _, counts = storing.store_all(sets, of_run, earlier, most_rows)
+        steps, warnings = None, list[str]()
+        if isinstance(storing, StartPreparation):
+            steps, warnings = check_tasks(config, policy, storing.last_states)
+        weights = policy.describe()
+        facts = Facts(
+            config.model.path,
+            weights.parameters,
+            weights.dtype,
+            stop_token_ids=[],
+            context_length=None,
+            longest_prompt=0,
+            rows=counts,
+            unloaded_parameters=weights.unloaded_parameters,
+            model_bytes=weights.file_bytes,
+            episode_steps=steps,
+        )
+        first = Rows(rows, "train" if "train" in counts else "eval")[0]
+        return Prepared(rows, config, model, facts, str(first.prompt), warnings=tuple(warnings))
+
+    def sampling_report(self, config: Config, facts: Facts) -> dict[str, Any]:
+        steps = {"max_steps": config.robot.max_steps or facts.episode_steps}
+        own = None if config.algorithm.is_offline else vars(config.robot) | steps
+        return {"robot": own}
+
+    def without_method(self, config: Config) -> Config:
+        return config.with_values({"algorithm": Algorithm(), "critic": Critic()})
+
+    def evaluation_settings(self, config: Config) -> dict[str, Any]:
+        return {}
+
+    def trial(self, config: Config, request: "TrialRequest", rows: Path) -> "KindTrial":
+        raise BadInput("try does not play a robot's episodes. `dispatch_job eval CONFIG` does.")
+
+    def saved_samples(
+        self, config: Config, file: "SavedFile", hide_torch: bool
+    ) -> tuple[Config, Iterator[Batch]]:
+        raise BadInput(
+            "score runs rewards on saved samples, and a robot policy has none: only its simulator "
+            "can tell whether an episode succeeded. `dispatch_job eval` plays episodes."
+        )
+
+
+def _read(config: Config, folder: Path) -> PolicyFolder:
+    """Refuse a policy that cannot act as the config asks. Its weights need not be there."""
+    try:
+        policy = read_policy(folder)
+    except BadInput as error:
+        raise BadInput(f"model.path: {error}") from None
+    own = config.robot
+    refusals = {
+        f"robot.executed_steps must not exceed the policy's chunk of {policy.chunk}": (
+            (own.executed_steps or 0) > policy.chunk
+        ),
+        f"robot.denoising_steps does nothing, since a {policy.type} is no flow": (
+            own.denoising_steps and not policy.steps_key
+        ),
+    }
+    for refusal in (text for text, applies in refusals.items() if applies):
+        raise BadInput(refusal)
+    return policy
