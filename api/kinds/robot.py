@@ -28,7 +28,6 @@ from ...protocol.run.stages import ParentWeights
 from ...rewards.batch import Batch
 from ...rewards.row_check import RewardCheck
 from .base import Prepared
-from .robot_tasks import check_tasks
 
 if TYPE_CHECKING:  # they are slow to import, and most commands need neither
     from .saved import SavedFile
@@ -81,8 +80,6 @@ class RobotLogin:
         sets = evaluated_sets(config, sets) if of_run else sets
         _, counts = storing.store_all(sets, of_run, earlier, most_rows)
         steps, warnings = None, list[str]()
-        if isinstance(storing, StartPreparation):
-            steps, warnings = check_tasks(config, policy, storing.last_states)
         weights = policy.describe()
         facts = Facts(
             config.model.path,

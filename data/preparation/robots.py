@@ -16,8 +16,8 @@ from ...models.robots import PolicyFolder
 from ...protocol import files
 from ..columns import is_empty, optional
 from ..readers.files import is_lerobot
+from ..robots.excerpt import Excerpt
 from ..robots.lerobot import LeRobotSet
-from ..robots.recording import Recorder
 from ..robots.rows import Frame, TaskStart
 from ..sets import DataSet
 from ..store import Prompt, Row
@@ -131,9 +131,9 @@ class FramePreparation(Preparation):
         assert isinstance(data_set, DemonstrationSet)
         part, source = StoredSet(data_set, key, len(self.writer)), data_set.open()
         try:
-            recorder = Recorder(source, self.choose_keys(source), data_set.source.tasks)
-            if not (self.target / f"{recorder.name}.json").exists():
-                recorder.write(self.target)
+            excerpt = Excerpt(source, self.choose_keys(source), data_set.source.tasks)
+            if not (self.target / f"{excerpt.name}.json").exists():
+                excerpt.write(self.target)
         except BadInput as error:
             raise BadInput(f"{data_set.key}: {error}") from None
         except OSError as error:
@@ -141,9 +141,9 @@ class FramePreparation(Preparation):
                 raise
             advice = "Set TMPDIR to a folder with room for its images."
             raise BadInput(f"{data_set.key}: {self.target} is full. {advice}") from None
-        for episode in recorder.episodes():
+        for episode in excerpt.episodes():
             for number, instruction in enumerate(episode.instructions):
-                columns = Frame(recorder.name, episode.number, number)._asdict()
+                columns = Frame(excerpt.name, episode.number, number)._asdict()
                 row = Row(instruction, None, columns, data_set.name, self.rows_read[data_set.split])
                 row.hashes = [episode.hash] * 2
                 self.rows_read[data_set.split] += 1

@@ -66,7 +66,7 @@ class LeRobotSet:
         places = ("chunk_index", "file_index", "from_timestamp")
         names = ["episode_index", "length"]
         names += [f"videos/{key}/{place}" for key in self.videos for place in places]
-        found = {}
+        found: dict[int, dict[str, Any]] = {}
         for path in self._tables("meta/episodes"):
             with _reading(path):
                 rows = pq.read_table(path, columns=names).to_pylist()

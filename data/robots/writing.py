@@ -75,11 +75,11 @@ def write_data_set(
     listing = _new_file(folder, f"meta/episodes/{_FILE}.parquet")
     pq.write_table(pa.Table.from_pylist(listed), listing)
     _write_tasks(folder / "meta/tasks.parquet", tasks)
-    features = {
+    features: dict[str, Any] = {
         name: {"dtype": str(values.dtype), "shape": values.shape[1:] or [1], "names": None}
         for name, values in columns.items()
     } | {key: film.feature for key, film in cameras.items()}
-    info = {"codebase_version": VERSION, "robot_type": None, "fps": fps, "features": features}
+    info: dict[str, Any] = {"codebase_version": VERSION, "fps": fps, "features": features}
     info |= {"total_episodes": len(listed), "total_frames": total, "total_tasks": len(tasks)}
     info |= {"splits": {"train": f"0:{len(listed)}"}, "data_path": _DATA, "video_path": _VIDEOS}
     statistics = {key: statistics_of(each) for key, each in columns.items() if each.ndim == 2}

@@ -131,7 +131,7 @@ def test_whole_episodes_are_held_out_by_a_share_or_by_their_task(tmp_path):
     assert episodes_of(prepare(tmp_path, data_set, by_task)) == [[0] * 7 + [2] * 5, [1] * 3]
     with pytest.raises(BadInput, match="leaves nothing"):  # rather than part of its one episode
         prepare(tmp_path, data_set, f"data.train.tasks=[{DRAWER}]", "data.eval_fraction=0.3")
-    with pytest.raises(BadInput, match="no task 'pick up a cube'. Did you mean 'pick up the cube'"):
+    with pytest.raises(BadInput, match=r"'pick up a cube'\. Did you mean 'pick up the cube'"):
         prepare(tmp_path, data_set, "data.train.tasks=[pick up a cube]")
 
 

@@ -22,7 +22,7 @@ class StoredEpisode(NamedTuple):
     """Of its vectors and its instructions, so that a copy in another data set is known."""
 
 
-class Recorder:
+class Excerpt:
     """`keys` are the observation's. With `tasks`, only episodes of those instructions are kept."""
 
     def __init__(self, source: LeRobotSet, keys: Sequence[str], tasks: Sequence[str] = ()) -> None:
@@ -41,13 +41,13 @@ class Recorder:
             for number, rows in source.spans(self.columns.pop("episode_index")).items()
             if not tasks or instructions[indices[rows.start]] in tasks
         }
-        self.name = xxhash.xxh3_64_hexdigest(
-            repr((str(source.folder), keys, tasks, self._hashes()))
-        )
+        self._hashes = [self._hash(slice(rows.start, rows.stop)) for rows in self._spans.values()]
+        origin = str(source.folder), keys, tasks, self._hashes
+        self.name = xxhash.xxh3_64_hexdigest(repr(origin).encode())
 
     def episodes(self) -> Iterator[StoredEpisode]:
         instructions = self._source.instructions
-        for (number, rows), digest in zip(self._spans.items(), self._hashes(), strict=True):
+        for (number, rows), digest in zip(self._spans.items(), self._hashes, strict=True):
             indices = self.columns["task_index"][rows.start : rows.stop].tolist()
             yield StoredEpisode(number, [instructions[index] for index in indices], digest)
 
@@ -73,13 +73,10 @@ class Recorder:
             videos,
         ).write(folder, self.name, records)
 
-    def _hashes(self) -> list[int]:
-        def of(rows: slice) -> int:
-            instruction = self._source.instructions[self.columns["task_index"][rows.start]]
-            vectors = (self.columns[key][rows].tobytes() for key in (*self._vectors, ACTION))
-            return xxhash.xxh3_64_intdigest(instruction.encode() + b"".join(vectors))
-
-        return [of(slice(rows.start, rows.stop)) for rows in self._spans.values()]
+    def _hash(self, rows: slice) -> int:
+        instruction = self._source.instructions[self.columns["task_index"][rows.start]]
+        vectors = (self.columns[key][rows].tobytes() for key in (*self._vectors, ACTION))
+        return xxhash.xxh3_64_intdigest(instruction.encode() + b"".join(vectors))
 
     def _copy_images(self, key: str, target: Path) -> np.ndarray:
         """Parquet gives an image only along with hundreds of others, which would slow each step.
