@@ -18,7 +18,14 @@ class Robot:
     """Only a [robot policy](robots.md) has these."""
 
     simulator: Annotated[str | None, RESUME | EVAL] = None
-    """Where the episodes are played. `sft` needs none."""
+    """Where the episodes are played: [`metaworld`, `gymnasium`](simulators.md), or the
+    `file.py:function` that makes a Gymnasium environment. `sft` needs none."""
+    simulator_python: Annotated[str | None, RESUME | EVAL] = None
+    """A Python of the simulator's own, 3.9 or newer, which needs no slurmrl."""
+    simulator_timeout_seconds: Annotated[float, Bounds(gt=0), RESUME | SCALE | EVAL] = 120
+    """How long a reset or a chunk may take before its simulator counts as hung."""
+    observations: Annotated[dict[str, str], RESUME | EVAL] = field(default_factory=dict)
+    """The simulator's key for each of the policy's that it calls otherwise."""
     simulator_args: Annotated[dict[str, Any], RESUME | EVAL] = field(default_factory=dict)
     """The simulator's own settings."""
     simulators: Annotated[int, _COUNT, RESUME | SCALE | EVAL] = 8

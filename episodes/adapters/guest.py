@@ -6,7 +6,7 @@ import shutil
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,18 +21,31 @@ _QUIET = {
 
 
 class Guest:
-    """Runs `guest_LIBRARY.py`, whose `load` is called with `args`. It ends when this process
-    and its forks have, or at `close`."""
+    """Runs a `module`, by default `guest_LIBRARY.py`, whose `load` is called with `args`. It ends
+    when this process and its forks have, or at `close`. `key` is the config's for the Python."""
 
-    def __init__(self, library: str, python: str | None, args: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        library: str,
+        python: str | None,
+        args: dict[str, Any],
+        module: Path | None = None,
+        key: str = "environment.args.python",
+        variables: Mapping[str, str] | None = None,
+    ) -> None:
         """Raises BadInput if the environment does not load."""
-        self._python, self._request = python or sys.executable, [library, args]
+        module = module or Path(__file__).with_name(f"guest_{library}.py")
+        self._python, self._request = python or sys.executable, [library, str(module), key, args]
+        self._variables = {**(variables or {})}
         if not shutil.which(self._python):
-            raise BadInput(f"environment.args.python: there is no program {self._python}")
+            raise BadInput(f"{key}: there is no program {self._python}")
         self._start()
 
     def session(self, seed: int) -> "GuestSession":
-        """Forks the loaded environment. The fork and all that it starts die with the session."""
+        return GuestSession(self.connect(seed))
+
+    def connect(self, seed: int) -> socket.socket:
+        """Forks the loaded environment. The fork and all that it starts die with the socket."""
         ours, theirs = socket.socketpair()
         with theirs:
             try:
@@ -40,7 +53,7 @@ class Guest:
             except OSError:  # it was killed. Loading again is slow, but the run goes on.
                 self._start()
                 socket.send_fds(self._control, [b"%d" % seed], [theirs.fileno()])
-        return GuestSession(ours)
+        return ours
 
     def close(self) -> None:
         self._control.close()
@@ -51,7 +64,7 @@ class Guest:
         command = [self._python, str(Path(__file__).with_name("guest_server.py"))]
         with theirs:
             self._process = subprocess.Popen(
-                command, stdin=theirs.fileno(), env=_QUIET | os.environ
+                command, stdin=theirs.fileno(), env=_QUIET | os.environ | self._variables
             )
         try:
             self._control.send(json.dumps(self._request).encode())

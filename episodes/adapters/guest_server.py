@@ -1,10 +1,12 @@
 """The main program of a guest. It uses only the standard library, since its Python has no slurmrl.
 
-Its control socket first brings a library's name and the arguments of its `load`. After that, a
+Its control socket first brings a module's file and the arguments of its `load`. After that, a
 seed with a socket starts a session, in which each line of JSON calls a method of what was loaded.
+If that has a method `serve`, it is given the socket instead.
 """
 
 import ctypes
+import fcntl
 import importlib.util
 import inspect
 import json
@@ -23,7 +25,7 @@ from types import ModuleType
 from typing import Any
 
 _HERE = Path(__file__).parent
-_PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
 def main() -> None:
@@ -31,20 +33,24 @@ def main() -> None:
     sys.path[:] = [folder for folder in sys.path if Path(folder).resolve() != _HERE.resolve()]
     control = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    library, args = json.loads(control.recv(1 << 20))
+    library, module, key, args = json.loads(control.recv(1 << 20))
+    # Loading may take minutes. If the other end closes meanwhile, SIGIO ends this process.
+    fcntl.fcntl(control, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(control, fcntl.F_SETFL, os.O_ASYNC)
     try:
         if not importlib.util.find_spec(library):
-            advice = "Name a Python that has it, in environment.args.python."
+            advice = f"Name a Python that has it, in {key}."
             raise SystemExit(f"{sys.executable} has no package {library}. {advice}")
         if (name := str(args.get("id", ""))).endswith(".py"):
             sys.path.insert(0, folder := os.path.dirname(name))
             known = os.environ.get("PYTHONPATH")  # it may start itself again, as a tool's server
             os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [folder, known]))
             args["id"] = Path(name).stem
-        loaded = _import_file(_HERE / f"guest_{library}.py").load(**args)
+        loaded = _import_file(Path(module)).load(**args)
     except BaseException as error:
         control.send(json.dumps(_failure(error)).encode())
         return
+    fcntl.fcntl(control, fcntl.F_SETFL, 0)
     control.send(b"{}")
     for number in (signal.SIGTERM, signal.SIGINT):  # Slurm warns every process, and the job decides
         signal.signal(number, lambda *_: None)
@@ -75,12 +81,13 @@ def _supervise(loaded: Any, seed: int, channel: socket.socket) -> None:
     channel.set_inheritable(False)
     scratch, (child_is_gone, held_by_child) = tempfile.mkdtemp(prefix="episode-"), os.pipe()
     if not os.fork():
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         os.environ["TMPDIR"] = tempfile.tempdir = scratch
         random.seed(seed)
         if numpy := sys.modules.get("numpy"):
             numpy.random.seed(seed % 2**32)
-        return _serve(loaded, channel)
+        return loaded.serve(channel) if hasattr(loaded, "serve") else _serve(loaded, channel)
     os.close(held_by_child)
     ends = select.poll()
     ends.register(channel, select.POLLRDHUP)
@@ -125,7 +132,7 @@ def _failure(error: BaseException) -> dict[str, str]:
     if isinstance(error, SystemExit) and isinstance(error.code, str):
         return {"error": error.code[-8000:]}
     report = traceback.TracebackException.from_exception(error)
-    ours = (str(_HERE), "<frozen", f"{Path(os.__file__).parent}/asyn")
+    ours = (str(_HERE.parent), "<frozen", f"{Path(os.__file__).parent}/asyn")
     report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(ours)]
     text = "".join(report.format()).removeprefix("Traceback (most recent call last):\n").rstrip()
     is_service = any(word in text for word in ("Connect", "Timeout", "gaierror"))

@@ -33,6 +33,8 @@ class Simulator(ABC):
     instruction: str
     """For rows that have none."""
     steps_per_second: float
+    initial_states: int | None = None
+    """How many it has, if they are a list and not seeds."""
 
     @abstractmethod
     def reset(self, initial_state: int) -> None:

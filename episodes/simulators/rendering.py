@@ -6,6 +6,10 @@ import ctypes
 import os
 from ctypes import POINTER, byref, c_char_p, c_int, c_ssize_t, c_void_p
 
+NO_RENDERER = (
+    "this node cannot render: it has neither a GPU with EGL (libEGL.so.1 and NVIDIA's "
+    "libEGL_nvidia.so.0) nor OSMesa (libOSMesa.so.8)"
+)
 _EGL_CUDA_DEVICE_NV = 0x323A
 _MOST_DEVICES = 64
 
@@ -21,6 +25,12 @@ def render_without_display() -> None:
         os.environ.setdefault("MUJOCO_EGL_DEVICE_ID", str(device))
     else:
         os.environ["MUJOCO_GL"] = "osmesa" if _library("libOSMesa.so.8") else "disable"
+
+
+def renderer_name() -> str:
+    device = os.environ.get("MUJOCO_EGL_DEVICE_ID", "0")
+    names = {"egl": f"EGL on its device {device}", "osmesa": "OSMesa", "disable": "nothing"}
+    return names.get(os.environ["MUJOCO_GL"], os.environ["MUJOCO_GL"])
 
 
 def _library(name: str) -> ctypes.CDLL | None:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 import random
+import sys
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .base import Simulator, Unplayable
-from .rendering import render_without_display
+from .rendering import render_without_display, renderer_name
 from .table import load_simulator
 
 _VIDEO_SIDE = 256
@@ -27,6 +28,19 @@ class Scene:
     max_steps: int | None = None
     sources: dict[str, str] = field(default_factory=dict)
     """The simulator's key for each of `observed` that it calls otherwise."""
+    needs_every_camera: bool = True
+    """Otherwise one of those in `observed` is enough."""
+
+
+class TaskFacts(NamedTuple):
+    action_size: int
+    max_steps: int
+    initial_states: int | None
+    """How many there are, if they are a list and not seeds."""
+    instruction: str
+    observed: list[str]
+    """Those of the scene's keys that the task has."""
+    renderer: str
 
 
 class Moment(NamedTuple):
@@ -58,20 +72,20 @@ class Simulation:
 
     def reset(self, task: str, initial_state: int, frames: int = 0) -> Moment:
         """Begins an episode. It is filmed in at most `frames` frames."""
-        if task != self._task:
-            self.close()
-            self._simulator, self._task = self._make(task, **self._scene.args), task
-        simulator = self._simulator
-        if not (limit := self._scene.max_steps or simulator.max_steps):
-            raise Unplayable(f"{task} has no limit on an episode's steps. Set robot.max_steps.")
-        random.seed(initial_state)  # for simulators that draw from the process's generators
-        np.random.seed(initial_state % 2**32)
-        simulator.reset(initial_state)
-        self._steps, self._limit = 0, limit
+        simulator = self._begin(task, initial_state)
         self._film: list[np.ndarray] = []
-        self._stride = math.ceil(limit / (frames - 1)) if frames and simulator.cameras() else 0
+        is_filmed = frames and simulator.cameras()
+        self._stride = math.ceil(self._limit / (frames - 1)) if is_filmed else 0
         self._shoot()
         return Moment(self._observe(), simulator.instruction)
+
+    def survey(self, task: str, renders: bool) -> TaskFacts:
+        """Raises Unplayable if the task does not fit the scene."""
+        simulator = self._begin(task, 0)
+        if renders:
+            self._frame(simulator.cameras()[0], _VIDEO_SIDE, _VIDEO_SIDE)
+        sizes = simulator.action_size, self._limit, simulator.initial_states
+        return TaskFacts(*sizes, simulator.instruction, [*self._sources], renderer_name())
 
     def step(self, actions: np.ndarray) -> Moment:
         """Executes actions of shape (steps, size), until they or the episode end."""
@@ -105,26 +119,59 @@ class Simulation:
             self._task = None
             self._simulator.close()
 
+    def _begin(self, task: str, initial_state: int) -> Simulator:
+        if task != self._task:
+            self.close()
+            self._simulator, self._task = self._build(task), task
+        simulator = self._simulator
+        if not (limit := self._scene.max_steps or simulator.max_steps):
+            raise Unplayable(f"{task} has no limit on an episode's steps. Set robot.max_steps.")
+        if initial_state >= (count := simulator.initial_states or math.inf):
+            raise Unplayable(f"{task} has {count} initial states, and none numbered {initial_state}")
+        random.seed(initial_state)  # for simulators that draw from the process's generators
+        np.random.seed(initial_state % 2**32)
+        simulator.reset(initial_state)
+        self._steps, self._limit, self._sources = 0, limit, self._find_sources()
+        return simulator
+
+    def _build(self, task: str) -> Simulator:
+        try:
+            return self._make(task, **self._scene.args)
+        except TypeError as error:
+            if "keyword argument" not in str(error):
+                raise
+            raise Unplayable(f"robot.simulator_args does not fit: {error}") from None
+
+    def _find_sources(self) -> dict[str, str]:
+        """The simulator's key for each one that is observed."""
+        scene, vectors, cameras = self._scene, self._simulator.vectors(), self._simulator.cameras()
+        sources = {key: scene.sources.get(key, key) for key in scene.observed}
+        frames = [key for key, shape in scene.observed.items() if len(shape) == 3]
+        missing = [k for k, s in sources.items() if s not in (cameras if k in frames else vectors)]
+        may_lack = not scene.needs_every_camera and set(frames) - set(missing)
+        for key in missing:
+            if not (may_lack and key in frames and key not in scene.sources):
+                raise Unplayable(
+                    f"the policy reads {sources[key]}, but {self._task} has only "
+                    f"{', '.join([*vectors, *cameras])}. Say in robot.observations which it means."
+                )
+            del sources[key]
+        for key, source in sources.items():
+            if key not in frames and len(vectors[source]) != scene.observed[key][0]:
+                raise Unplayable(
+                    f"the policy's {key} has {scene.observed[key][0]} numbers, "
+                    f"but {self._task}'s {source} has {len(vectors[source])}"
+                )
+        return sources
+
     def _observe(self) -> dict[str, np.ndarray]:
         vectors, observation = self._simulator.vectors(), {}
-        for key, shape in self._scene.observed.items():
-            source = self._scene.sources.get(key, key)
-            if source in vectors:
+        for key, source in self._sources.items():
+            if source not in vectors:
+                observation[key] = self._frame(source, *self._scene.observed[key][:2])
+            elif np.isfinite(vectors[source]).all():
                 observation[key] = np.array(vectors[source], np.float32)
-            elif source in self._simulator.cameras() and len(shape) == 3:
-                observation[key] = self._frame(source, *shape[:2])
             else:
-                raise Unplayable(
-                    f"the policy observes {source}, but {self._task} has only "
-                    f"{', '.join([*vectors, *self._simulator.cameras()])}. Say which of them it "
-                    "means in robot.observations."
-                )
-            if observation[key].shape != tuple(shape):
-                raise Unplayable(
-                    f"the policy's {key} has the shape {tuple(shape)}, "
-                    f"but {self._task}'s {source} has {observation[key].shape}"
-                )
-            if source in vectors and not np.isfinite(observation[key]).all():
                 raise FloatingPointError(f"{self._task}'s {source} is not finite")
         return observation
 
@@ -137,5 +184,10 @@ class Simulation:
         return frame.copy()  # a simulator may draw the next one over it
 
     def _shoot(self, is_last: bool = False) -> None:
-        if self._stride and (is_last or self._steps % self._stride == 0):
+        if not self._stride or (self._steps % self._stride and not is_last):
+            return
+        try:
             self._film.append(self._frame(self._simulator.cameras()[0], _VIDEO_SIDE, _VIDEO_SIDE))
+        except Exception as error:  # a policy without cameras can do without a renderer
+            print(f"{self._task} cannot be filmed: {error}", file=sys.stderr, flush=True)
+            self._film, self._stride = [], 0

@@ -1,0 +1,45 @@
+"""In a guest: a `Simulation`, which each fork serves to a worker for as long as it lives."""
+
+from __future__ import annotations
+
+import os
+import signal
+import socket
+import traceback
+from typing import Any
+
+from .base import Unplayable
+from .simulation import Scene, Simulation
+from .wire import MessageReader, send
+
+_HERE = os.path.dirname(__file__)
+
+
+class SimulationServer:
+    """Making it imports the simulator. Only a fork builds one, and with it a renderer."""
+
+    def __init__(self, **scene: Any) -> None:
+        try:
+            self._simulation = Simulation(Scene(**scene))
+        except Unplayable as error:
+            raise SystemExit(str(error)) from None
+
+    def serve(self, channel: socket.socket) -> None:
+        signal.signal(signal.SIGTERM, lambda *_: None)  # Slurm warns every process
+        reader = MessageReader(channel)
+        try:
+            while True:
+                if request := reader.read():
+                    send(channel, self._answer(*request))
+        except (EOFError, ConnectionError):
+            return
+
+    def _answer(self, method: str, *arguments: Any) -> dict[str, Any]:
+        try:
+            return {"result": getattr(self._simulation, method)(*arguments)}
+        except Unplayable as error:
+            return {"error": str(error), "is_certain": True}
+        except BaseException as error:
+            report = traceback.TracebackException.from_exception(error)
+            report.stack[:] = [f for f in report.stack if not f.filename.startswith(_HERE)]
+            return {"error": "".join(report.format()).rstrip()[-4000:], "is_certain": False}
