@@ -20,3 +20,5 @@ USUAL_TOKENS = 8192
 """A micro-batch, where a larger one is not known to be faster."""
 HELD_DIFFUSION_BLOCKS = 8
 """The most blocks that a diffusion model's worker is denoising, or waiting to have scored."""
+HELD_ROBOT_BLOCKS = 8
+"""The most blocks whose episodes a robot policy's worker is playing."""

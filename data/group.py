@@ -18,6 +18,8 @@ _PER_TOKEN = {"token_ids": np.int32, "logprobs": np.float32, "versions": np.int3
 _JSON_FIELDS = ("text", "truncated", "reward", "rewards", "details")
 EXTRA = "extra/"
 """In an outcome, the names of the arrays that hold `Sample.extras` begin with this."""
+SIMULATOR = "simulator"
+"""Among `Failures`, the name for a robot's episodes that were lost."""
 FLAT = "its completions all got the same reward"
 """The reason for which `algorithm.replace_flat` drops a group."""
 DECLINED = "no_value"

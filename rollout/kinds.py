@@ -43,7 +43,14 @@ def _diffusion_producer(config: Config) -> ProducerClass:
     return DiffusionProducer
 
 
+def _robot_producer(config: Config) -> ProducerClass:
+    from .robots.producer import RobotProducer
+
+    return RobotProducer
+
+
 _KINDS = {
     "text": WorkerKind("transformers", "vllm", _text_producer),
     "diffusion": WorkerKind("diffusers", "diffusers", _diffusion_producer),
+    "robot": WorkerKind("robot", "robot", _robot_producer),
 }

@@ -16,12 +16,10 @@ from ..protocol.exchange.tickets import Block, Outcome
 from ..protocol.run.directory import Run
 from ..rewards.pool import Scores
 from .engines.base import Request, TokenGenerator
-from .scoring import Answer, Answered, Prompted, ScoringProducer
+from .rows import Prompted
+from .scoring import Answer, Answered, ScoringProducer
 
 log = logging.getLogger("slurmrl")
-# Every 16th ticket's group is kept even if it is flat. Otherwise a task that the model has
-# learnt, or that is too hard for it, would never fill a batch.
-_NEVER_REPLACED_EVERY = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,10 +82,10 @@ class TextProducer(ScoringProducer[Problem, Answer]):
         groups = zip(block.tickets, self.take_groups(block), strict=True)
         if block.kind != "train":
             return [GroupScores.outcome_of(group, ticket) for ticket, group in groups]
-        outcomes, replaces_flat = [], self._config.algorithm.replace_flat
+        outcomes = []
         for ticket, group in groups:
             outcomes.append(group.to_outcome(ticket))
-            if replaces_flat and group.is_flat and ticket % _NEVER_REPLACED_EVERY:
+            if self._replaces_flat(ticket) and group.is_flat:
                 outcomes[-1].dropped = FLAT
         return outcomes
 

@@ -8,7 +8,7 @@ from collections import defaultdict, deque
 
 from ..config.references import reward_names
 from ..config.schema import Config
-from ..data.group import DECLINED, Failures
+from ..data.group import DECLINED, SIMULATOR, Failures
 
 # Without `on_failure`, a reward may fail on this share of the recent prompts' samples.
 RARE_SHARE, _FEWEST_FAILING_PROMPTS, RECENT_PROMPTS = 0.02, 4, 1024
@@ -31,6 +31,7 @@ class FailureWatch:
         self._subjects |= {
             DECLINED: "no reward gave a value",
             "environment": "the environment failed",
+            SIMULATOR: "the simulator failed",
         }
         self._recent = defaultdict[str, deque[int]](lambda: deque(maxlen=RECENT_PROMPTS))
         self._last_error: dict[str, str] = {}

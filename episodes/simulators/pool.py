@@ -1,7 +1,7 @@
 """Many simulators behind one interface: reset these, step these by a chunk, and take what is in."""
 
 import selectors
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -51,7 +51,10 @@ class SimulatorPool(Generic[Key]):
         python: str | None = None,
         variables: Mapping[str, str] | None = None,
     ) -> None:
-        module, variables = Path(__file__).with_name("guest.py"), _ONE_THREAD | {**(variables or {})}
+        module, variables = (
+            Path(__file__).with_name("guest.py"),
+            _ONE_THREAD | {**(variables or {})},
+        )
         key = "robot.simulator_python"
         self._guest = Guest("numpy", python, asdict(scene), module, key, variables)
         self._count, self._timeout = count, timeout
@@ -91,7 +94,7 @@ class SimulatorPool(Generic[Key]):
         """Tries a task in a pool that plays nothing else, and waits for the result."""
         self._seat(key, task)
         self._ask(key, "survey", task, renders)
-        while not (answers := self._answers(1)):
+        while not (answers := list(self._answers(1))):
             pass
         self.abort()
         return answer if isinstance(answer := answers[0][1], Breakdown) else TaskFacts(*answer)
@@ -126,17 +129,20 @@ class SimulatorPool(Generic[Key]):
         with suppress(ConnectionError):  # it has died, as reading will show
             send(seat.channel, request)
 
-    def _answers(self, seconds: float) -> list[tuple[Key, Any]]:
-        answers: list[tuple[Any, Any]] = []
+    def _answers(self, seconds: float) -> Iterator[tuple[Key, Any]]:
+        """Those for episodes that are forgotten are left out."""
         while events := self._selector.select(seconds):
             seconds = 0
             for seat in [event.data for event, _ in events]:
-                answers.append((seat.key, self._read(seat)))
+                key, answer = seat.key, self._read(seat)
+                if key is not None and answer:
+                    yield key, answer
         now = awake_time()
         for seat in [seat for seat in self._seats if now > (seat.deadline or now)]:
             cause = f"it gave no answer in robot.simulator_timeout_seconds={self._timeout:g}"
-            answers.append((seat.key, self._end(seat, cause)))
-        return [(key, answer) for key, answer in answers if key is not None and answer]
+            key, breakdown = seat.key, self._end(seat, cause)
+            if key is not None:
+                yield key, breakdown
 
     def _read(self, seat: _Seat) -> Any:
         try:

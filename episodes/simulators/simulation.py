@@ -127,7 +127,9 @@ class Simulation:
         if not (limit := self._scene.max_steps or simulator.max_steps):
             raise Unplayable(f"{task} has no limit on an episode's steps. Set robot.max_steps.")
         if initial_state >= (count := simulator.initial_states or math.inf):
-            raise Unplayable(f"{task} has {count} initial states, and none numbered {initial_state}")
+            raise Unplayable(
+                f"{task} has {count} initial states, and none numbered {initial_state}"
+            )
         random.seed(initial_state)  # for simulators that draw from the process's generators
         np.random.seed(initial_state % 2**32)
         simulator.reset(initial_state)

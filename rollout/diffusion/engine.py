@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import takewhile
 from pathlib import Path
@@ -21,12 +21,9 @@ from ...models.diffusion.policy import load_policy
 from ...models.diffusion.sampler import FlowSampler, Trajectory
 from ...models.images import Picture
 from ...models.lora.initial import WEIGHTS
-from ...runtime.device import compiles, send, take_peak_bytes
-from ..engines.base import T
-from ..weights.placement import Placement, pieces_of
-from ..weights.replica import Replica
+from ...runtime.device import compiles, send
+from ..engines.in_process import InProcessEngine
 from .merging import MergedAdapter
-from .parking import Parked
 
 
 class Denoised(NamedTuple):
@@ -55,24 +52,23 @@ class DenoisingRequest:
     samples: list[Denoised] = field(default_factory=list)
 
 
-class DiffusersEngine:
+class DiffusersEngine(InProcessEngine):
     """It holds the whole pipeline, and while it sleeps, it holds that in host memory."""
 
     def __init__(self, model: Path, config: Config, dtype: str, device: torch.device) -> None:
-        self.family, self._own, self._device = read_pipeline(model), config.diffusion, device
+        self.family, self._own = read_pipeline(model), config.diffusion
         in_torch = getattr(torch, dtype)
         self._shape = self.family.latent_shape(Canvas.of(self._own))
         self._prompts = PromptEncoder(self.family, Canvas.of(self._own), in_torch, device)
         self._negative = self._prompts.negative(config)
         self._vae = self._prompts.vae
-        self._model = load_policy(self.family, in_torch, device).requires_grad_(False)
+        policy = load_policy(self.family, in_torch, device).requires_grad_(False)
+        super().__init__(policy, device, self._prompts.networks)
         self._adapter = MergedAdapter(self._model, config.lora)
         if compiles(config, device):
             compile_blocks(self._model)
             compile_decoder(self._vae)
         self._batch = self._own.sampling_batch or 1
-        self._parked: Parked | None = None
-        self._replica, self._version = Replica(self._load, device), 0
         self._queue: deque[tuple[DenoisingRequest, int]] = deque()
         """Each sample that is yet to be made, with its seed."""
         self._denoising: Iterator[list[DenoisingRequest] | None] | None = None
@@ -100,16 +96,9 @@ class DiffusersEngine:
     def is_busy(self) -> bool:
         return bool(self._queue or self._denoising)
 
-    def take_usage(self) -> dict[str, float]:
-        peak = take_peak_bytes(self._device)
-        return {"peak_bytes": peak} if peak else {}
-
     def abort(self) -> None:
         self._queue.clear()
         self._denoising = None
-
-    def on_replicas(self, method: Callable[..., T], *arguments: Any) -> list[T]:
-        return [method(self._replica, *arguments)]
 
     def use_adapter(self, folder: Path) -> None:
         self._adapter.use(load_file(folder / WEIGHTS))
@@ -117,18 +106,6 @@ class DiffusersEngine:
     def use_first_adapter(self, lora: Lora) -> None:
         """For a caller without a trainer, which would publish it."""
         self._adapter.use(first_factors(self._model, lora))
-
-    def set_version(self, name: str, version: int) -> None:
-        self._version = version
-
-    def sleep(self) -> bool:
-        self._parked = self._parked or Parked([self._model, *self._prompts.networks])
-        return True
-
-    def wake(self) -> None:
-        if parked := self._parked:
-            self._parked = None
-            parked.restore()
 
     def _next_batch(self) -> list[tuple[DenoisingRequest, int]]:
         """A scope's batches differ in size by one at most."""
@@ -160,10 +137,3 @@ class DiffusersEngine:
 
     def _sent(self, conditioning: Conditioning) -> Conditioning:
         return {name: send(tensor, self._device) for name, tensor in conditioning.items()}
-
-    def _load(self, tensors: Iterator[tuple[str, torch.Tensor]]) -> Placement:
-        """The replica's `Loader`."""
-        held, pieces = self._model.state_dict(), []
-        for name, tensor in tensors:
-            pieces += pieces_of(name, held[name].copy_(tensor), tensor.dtype)
-        return Placement(pieces)

@@ -21,7 +21,8 @@ from ...rewards.batch import Batch
 from ...rewards.pool import Scores
 from ...tracking.previews import evaluated_rows
 from ..previews import PreviewedGroup, preview
-from ..scoring import Answered, Prompted, ScoringProducer
+from ..rows import Prompted
+from ..scoring import Answered, ScoringProducer
 from .engine import DenoisingRequest, DiffusersEngine
 
 log = logging.getLogger("slurmrl")

@@ -137,6 +137,20 @@ def _start_diffusers(
     return DiffusersEngine(model, config, compute_dtype(config, on_gpu), select_device(on_gpu))
 
 
+def _start_robot(
+    model: Path,
+    config: Config,
+    facts: "Facts",
+    seed: int,
+    on_gpu: bool,
+    plan: "WorkerPlan",
+    span: "WorkerNode | None",
+) -> "Engine":
+    from ..robots.engine import RobotEngine
+
+    return RobotEngine(model, config, compute_dtype(config, on_gpu), select_device(on_gpu))
+
+
 def _start_vllm(
     model: Path,
     config: Config,
@@ -201,6 +215,7 @@ ENGINES = {
         serves_trainer=True,
         advice="Run `pip install '.[diffusion]'` in slurmrl's folder.",
     ),
+    "robot": EngineSpec("a robot policy's engine", "torch", "..robots.engine", _start_robot),
     "vllm": EngineSpec(
         "vLLM",
         "vllm",

@@ -247,5 +247,10 @@ def _diffusion_block(config: Config, assignment: Assignment) -> int:
     return (batch or 1) // config.rollout.group_size
 
 
-_LARGEST_BLOCKS = {"text": _text_block, "diffusion": _diffusion_block}
+def _robot_block(config: Config, assignment: Assignment) -> int:
+    """The groups that a worker plays at once. It holds their frames until the last has ended."""
+    return config.robot.simulators // config.rollout.group_size
+
+
+_LARGEST_BLOCKS = {"text": _text_block, "diffusion": _diffusion_block, "robot": _robot_block}
 """By `model.kind`, how many prompts a worker should deliver together, at most."""

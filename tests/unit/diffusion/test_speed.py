@@ -22,7 +22,7 @@ from slurmrl.protocol.exchange.tickets import Outcome
 from slurmrl.protocol.files import Damaged
 from slurmrl.protocol.run.attempt import Attempt, AttemptRecord
 from slurmrl.rollout.diffusion.merging import MergedAdapter
-from slurmrl.rollout.diffusion.parking import Parked
+from slurmrl.rollout.engines.parking import Parked
 from slurmrl.trainers.diffusion.networks import Denoiser
 
 

@@ -1,0 +1,1 @@
+"""The engine and the producer of robot policies."""
