@@ -20,6 +20,7 @@ import sys
 import tempfile
 import traceback
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -87,7 +88,8 @@ def _supervise(loaded: Any, seed: int, channel: socket.socket) -> None:
         random.seed(seed)
         if numpy := sys.modules.get("numpy"):
             numpy.random.seed(seed % 2**32)
-        return loaded.serve(channel) if hasattr(loaded, "serve") else _serve(loaded, channel)
+        getattr(loaded, "serve", partial(_serve, loaded))(channel)
+        return
     os.close(held_by_child)
     ends = select.poll()
     ends.register(channel, select.POLLRDHUP)

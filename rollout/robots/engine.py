@@ -3,7 +3,9 @@
 import logging
 import os
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -58,8 +60,8 @@ class _Attempt:
     place: int
     number: int = 1
     decisions: list[Decision] = field(default_factory=list)
-    pending: tuple[Any, Any, Any, int] | None = None
-    """The observation, record, log-probs and version of the chunk that is being executed."""
+    pending: Callable[..., Decision] | None = None
+    """Makes the decision that is being executed, given what has come of it."""
 
 
 class RobotEngine(InProcessEngine):
@@ -150,7 +152,8 @@ class RobotEngine(InProcessEngine):
             self._pool.step(attempt, acted.actions[row, : self._executed])
             record = {name: values[row].copy() for name, values in acted.record.items()}
             kept = (observation, record) if attempt.request.explores else ({}, {})
-            attempt.pending = *kept, acted.log_probs[row].copy(), self._version
+            log_probs = acted.log_probs[row].copy()
+            attempt.pending = partial(Decision, *kept, log_probs, version=self._version)
 
     def _follow(self, attempt: _Attempt, moment: Moment | Breakdown) -> EpisodesRequest | None:
         """Records a simulator's answer, and returns the request if an episode of it has ended."""
@@ -159,10 +162,8 @@ class RobotEngine(InProcessEngine):
             return self._break_off(attempt, moment.cause)
         request.instruction = request.start.instruction or moment.instruction
         if attempt.pending:
-            *chosen, version = attempt.pending
-            attempt.decisions.append(
-                Decision(*chosen, moment.steps, float(moment.success), version)
-            )
+            decision = attempt.pending(steps=moment.steps, reward=float(moment.success))
+            attempt.decisions.append(decision)
         if not moment.is_over:
             self._ready_since = self._ready_since if self._ready else awake_time()
             self._ready[attempt] = moment.observation

@@ -72,7 +72,7 @@ def _group(request: EpisodesRequest) -> tuple[RobotGroup, Failures]:
 
 def _shown(group: RobotGroup, failures: Failures) -> PreviewedGroup:
     records = [_record(episode) for episode in group.episodes]
-    lost = {"completion": "", "reward": None, "rewards": {}, "error": failures.error}
+    lost: dict[str, Any] = {"completion": "", "reward": None, "rewards": {}}
     videos = [episode.video for episode in group.episodes if episode.video]
     return PreviewedGroup(
         group.row, records + [lost] * failures.counts[SIMULATOR], videos, failures
