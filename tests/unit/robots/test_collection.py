@@ -3,12 +3,12 @@
 import io
 from contextlib import ExitStack, closing
 
-import faulty_robot
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 
+from scripts import faulty_robot
 from slurmrl.config.errors import Fatal
 from slurmrl.config.schema import Config, Robot
 from slurmrl.data.robots.rows import TaskStart

@@ -8,11 +8,11 @@ import sys
 import time
 from contextlib import closing
 
-import faulty_robot
 import numpy as np
 import psutil
 import pytest
 
+from scripts import faulty_robot
 from slurmrl.config.errors import BadInput
 from slurmrl.episodes.simulators.base import ENVIRONMENT_STATE, IMAGE, STATE, Unplayable
 from slurmrl.episodes.simulators.pool import Breakdown, SimulatorPool
