@@ -9,11 +9,17 @@ from pathlib import Path
 from ...config.errors import BadInput
 from ..tensors.headers import read_settings
 from .folder import CONFIG, PolicyFolder
+from .types.openvla import OpenVlaFolder
+from .types.pi05 import Pi05Folder
 from .types.small_flow import SmallFlowFolder
+from .types.smolvla import SmolVlaFolder
 
 __all__ = ["PolicyFolder", "read_policy"]
 
 POLICIES: dict[str, type[PolicyFolder]] = {
+    "smolvla": SmolVlaFolder,
+    "pi05": Pi05Folder,
+    "openvla_oft": OpenVlaFolder,
     "small_flow": SmallFlowFolder,
 }
 

@@ -128,8 +128,12 @@ class PolicyFolder(ABC):
     @cached_property
     def tensors(self) -> dict[str, StoredTensor]:
         """Those that have a part in an action, by the network's names."""
-        named = ((self._own_name(each.name), each) for each in stored_tensors(self.path))
-        return {name: tensor for name, tensor in named if name}
+        return self._loaded({tensor.name: tensor for tensor in stored_tensors(self.path)})
+
+    def shape(self, name: str) -> list[int]:
+        if name not in self.tensors:
+            raise BadInput(f"model.path: {self.path} lacks {name}, which a {self.type} has")
+        return self.tensors[name].shape
 
     def describe(self) -> Weights:
         counts = Counter[str]()
@@ -185,8 +189,8 @@ class PolicyFolder(ABC):
     def _is_state(self, key: str, kind: str) -> bool:
         return kind in ("STATE", "ENV")
 
-    def _own_name(self, stored: str) -> str | None:
-        """The network's name for a stored tensor, or None if it does without."""
+    def _loaded(self, stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+        """Leaves out what the network does without, and gives the rest its names."""
         return stored
 
     def _refuse(self, causes: Mapping[str, object]) -> None:
