@@ -1,6 +1,5 @@
 """Turning a checkpoint back into a policy's folder, with every file and tensor that came in."""
 
-import json
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,10 +9,9 @@ from ...protocol import files
 from ...protocol.run.directory import Run
 from ...protocol.run.parts import is_weights, model_of
 from ..export import read_masters, write_network
-from ..tensors.headers import read_settings, stored_tensors
+from ..tensors.headers import stored_tensors
 from ..trained_weights import CRITIC
 from . import read_policy
-from .folder import CONFIG
 
 _Named = Iterator[tuple[str, torch.Tensor]]
 
@@ -29,14 +27,11 @@ def trained_at(run: Run, checkpoint: Path | None) -> _Named:
 
 
 def write_policy(run: Run, checkpoint: Path | None, folder: Path) -> None:
-    """Any adapter is merged, and the settings are those with which the run acted."""
+    """Any adapter is merged, and any value head left out."""
     (model := model_of(run)).require()
     for path in (path for path in model.listing if not is_weights(path)):
         files.create_folder((copy := folder / path.relative_to(run.model)).parent)
         files.copy(path, copy)
-    settings = read_settings(run.model / CONFIG)
-    settings |= read_policy(run.model).changed_settings(run.first_config())
-    files.write_atomic(folder / CONFIG, json.dumps(settings, indent=2).encode())
     write_network(folder / "model.safetensors", _as_stored(run, checkpoint))
 
 

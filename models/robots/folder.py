@@ -95,6 +95,10 @@ class PolicyFolder(ABC):
     def decision_size(self, config: Config) -> DecisionSize:
         """An estimate, with every camera present."""
 
+    def borrowed_files(self) -> dict[Path, Path]:
+        """Fetches those that it needs of other models. Returns each by its place in the folder."""
+        return {}
+
     def changed_settings(self, config: Config) -> dict[str, Any]:
         """Those with which a run acts in place of the folder's own."""
         own = {self.steps_key: config.robot.denoising_steps} if self.steps_key else {}

@@ -65,7 +65,9 @@ class Pi05(FlowPolicy):
             patch_size=folder.patch,
             vision_use_head=False,
         )
-        words = nn.Embedding(*folder.shape(f"{folder.decoder_name}.embed_tokens.weight"))
+        words = nn.Embedding(
+            folder.shape(f"{folder.decoder_name}.embed_tokens.weight")[0], decoder.width
+        )
         backbone = group(
             vision_tower=SiglipVisionModel._from_config(vision),
             multi_modal_projector=group(linear=nn.Linear(tower.width, decoder.width)),

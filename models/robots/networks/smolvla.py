@@ -103,11 +103,7 @@ class SmolVla(FlowPolicy):
     def _prefix(self, inputs: Batch) -> ReadPrefix:
         """The images and the instruction see each other, and the state sees them and itself."""
         vlm = self.model.vlm_with_expert.vlm.model
-
-        def see(pixels: Tensor) -> Tensor:
-            return vlm.connector(vlm.vision_model(pixels).last_hidden_state)
-
-        images, is_image = image_tokens(see, self._cameras(inputs), inputs["has_camera"])
+        images, is_image = image_tokens(self._see, self._cameras(inputs), inputs["has_camera"])
         both = torch.cat([images, vlm.text_model.embed_tokens(inputs["tokens"])], dim=1)
         spare = self.folder.settings["max_state_dim"] - inputs["state"].shape[1]
         state = self.model.state_proj(functional.pad(inputs["state"], (0, spare)).to(both.dtype))
@@ -116,6 +112,16 @@ class SmolVla(FlowPolicy):
         mask = is_real[:, None].repeat(1, is_real.shape[1], 1)
         mask[:, :-1, -1] = False
         return ReadPrefix.of(vlm.text_model.layers, hidden, is_real, mask, self._head)
+
+    def _see(self, pixels: Tensor) -> Tensor:
+        """The tower's own pass allows for padded images, and waits for the GPU to tell of them."""
+        vlm = self.model.vlm_with_expert.vlm.model
+        tower, side = vlm.vision_model, vlm.vision_model.embeddings.num_patches_per_side
+        patches = tower.embeddings.patch_embedding(pixels)
+        rows, columns = (torch.arange(n, device=self.device) * side // n for n in patches.shape[2:])
+        places = tower.embeddings.position_embedding((rows[:, None] * side + columns).flatten())
+        hidden = tower.encoder(patches.flatten(2).transpose(1, 2) + places).last_hidden_state
+        return vlm.connector(tower.post_layernorm(hidden))
 
     def _embed_actions(self, points: Tensor, times: Tensor) -> Tensor:
         own, actions = self.folder.settings, self.model.action_in_proj(points.to(self.dtype))

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from ....config.schema import Config
 from ...tensors.headers import StoredTensor, read_settings
+from ..folder import CONFIG
 from .vla import ExpertFolder
 
 if TYPE_CHECKING:
@@ -17,6 +18,7 @@ _VLM = "model.vlm_with_expert.vlm.model"
 
 class SmolVlaFolder(ExpertFolder):
     defaults: ClassVar[dict[str, Any]] = {
+        "vlm_model_name": "HuggingFaceTB/SmolVLM2-500M-Video-Instruct",
         "max_state_dim": 32,
         "max_action_dim": 32,
         "num_steps": 10,
@@ -49,10 +51,6 @@ class SmolVlaFolder(ExpertFolder):
         )
 
     @property
-    def backbone_name(self) -> str:
-        return str(self.settings["vlm_model_name"])
-
-    @property
     def backbone_settings(self) -> dict[str, Any]:
         return read_settings(self.path / BACKBONE_CONFIG)
 
@@ -65,6 +63,13 @@ class SmolVlaFolder(ExpertFolder):
         from ..networks.smolvla import SmolVla
 
         return SmolVla(self, config)
+
+    def borrowed_files(self) -> dict[Path, Path]:
+        found = super().borrowed_files()
+        if not (self.path / BACKBONE_CONFIG).exists():
+            backbone = self._locate(self.settings["vlm_model_name"], "backbone")
+            found[Path(BACKBONE_CONFIG)] = backbone / CONFIG
+        return found
 
     def _loaded(self, stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
         # A policy that was compiled as it trained may have been saved in its wrapper.

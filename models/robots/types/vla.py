@@ -1,5 +1,6 @@
 """What the vision-language-action models share: a tower, a decoder, and a tokenizer."""
 
+import os
 import re
 from abc import abstractmethod
 from functools import cached_property
@@ -8,7 +9,8 @@ from typing import Any, ClassVar
 
 from ....config.errors import BadInput
 from ....config.schema import Config
-from ...files import TOKENIZER
+from ...files import TOKENIZER, small_files
+from ...hub import TOKENIZER_FILES, fetch_model
 from ..folder import DecisionSize, PolicyFolder
 from ..processors import STATE, TOKENIZE
 from .sizes import StackSize, count_layers
@@ -31,6 +33,22 @@ class VlaFolder(PolicyFolder):
             return AutoTokenizer.from_pretrained(self.path / TOKENIZER, trust_remote_code=False)
         except Exception as error:
             raise BadInput(f"model.path: cannot read {self.path / TOKENIZER}: {error}") from None
+
+    def borrowed_files(self) -> dict[Path, Path]:
+        """Only since 0.7 does LeRobot save the tokenizer with a policy."""
+        if (self.path / TOKENIZER).is_dir():
+            return {}
+        name = self.preprocessor.settings(TOKENIZE).get("tokenizer_name") or TOKENIZER
+        paths = small_files(self._locate(name, "tokenizer"))
+        return {Path(TOKENIZER, path.name): path for path in paths if path.name in TOKENIZER_FILES}
+
+    def _locate(self, name: str, part: str) -> Path:
+        """The folder of a model that the policy names, without its weights."""
+        if (self.path / name).is_dir():
+            return self.path / name
+        if os.path.isabs(name) or name == TOKENIZER:
+            raise BadInput(f"model.path: its {part} should be in {self.path / name}, which is gone")
+        return fetch_model(name.partition("@")[0], f"model.path's {part}", weights=False)
 
     def _is_state(self, key: str, kind: str) -> bool:
         return key == STATE
