@@ -92,6 +92,8 @@ def evaluate(
         if has_new_rewards and not not_loaded:
             first = Rows(side.data if needs_new_rows else run.data, split)[0]
             warn(trials.try_rewards_on(new.evaluation, first))
+        if not needs_new_rows and any(key.startswith(config.model.kind) for key in given):
+            warn(login_kind(config).check_kept_rows(run.with_last_copies(config), run))
         check_context(config.evaluation, facts)
         with as_private_as(side.folder):
             order = _order(config.evaluation, facts, ks, threshold, split)
@@ -193,7 +195,8 @@ def for_evaluating(config: Config, given: set[str], split: str) -> Config:
     if names_prompts or config.algorithm.is_offline:
         config = config.with_values({"data.eval_fraction": 0.0})
     if split == "eval" and not config.data.evaluates:
-        raise BadInput("there is no data.eval. Name the prompts: data.eval=FILE, or --split train")
+        rows = KINDS[config.model.kind].some_rows
+        raise BadInput(f"there is no data.eval. Name the rows: data.eval={rows}, or --split train")
     if split == "train" and not config.data.train:
         raise BadInput("--split train needs the data.train of a method with rollouts")
     values = {"trainer.lr_scales": {}, "rollout.group_size": max(2, config.rollout.group_size)}
@@ -201,7 +204,7 @@ def for_evaluating(config: Config, given: set[str], split: str) -> Config:
 
 
 def _only_new_code(run: Run, config: Config) -> Config:
-    """Drop the rewards and the environments that the run has frozen already."""
+    """Drop the rewards, the environments and the simulator that the run has frozen already."""
 
     def origin(reward: Reward) -> str:
         return reward.args.get("path", "") if reward.fn == "reward_model" else reward.fn
@@ -217,6 +220,8 @@ def _only_new_code(run: Run, config: Config) -> Config:
         for key, environment in config.environments.items()
         if not key.startswith("data.eval.") or environment in last.environments.values()
     ]
+    if config.robot.simulator == last.robot.simulator:
+        config = config.with_values({"robot.simulator": None})
     return config.with_values(rewards | dict.fromkeys(old, Environment()))
 
 
@@ -244,7 +249,8 @@ def _prepare_rows(config: Config, side: SideFolder, trial: Trial = Trial.NONE) -
 def _order(
     config: Config, facts: Facts, ks: Sequence[int], threshold: float | None, split: str
 ) -> Order:
-    names = [source.path or source.name or "" for source in config.value(f"data.{split}")]
+    sources = config.value(f"data.{split}")
+    names = [source.path or source.name or ", ".join(source.tasks) for source in sources]
     if split == "eval" and config.data.eval_fraction:
         names.append(HELD_OUT)
     return Order(

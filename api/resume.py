@@ -19,6 +19,7 @@ from ..protocol.run.submission import Ending, Submission
 from ..protocol.weights import checkpoints
 from ..protocol.weights.manifest import find_damage, find_loss
 from ..rewards.row_check import RewardCheck
+from .kinds import login_kind
 from .login_node import checks, jobs, repair, site, trials, warn
 from .login_node.known_runs import remember
 from .login_node.new_data import change_data
@@ -87,6 +88,8 @@ def resume(
         keep_private(run.root, [*(code.sources() if code else ()), *template])
 
         changed = jobs.changed_keys(last.config, config)
+        if not has_new_data and any(key.startswith(f"{config.model.kind}.") for key in changed):
+            warn(login_kind(config).check_kept_rows(run.with_copies(config, copies), run))
         changes_memory = has_new_data or any(key.startswith(_MEMORY_KEYS) for key in changed)
         with as_private_as(run.root):
             if code:

@@ -233,6 +233,8 @@ def _sampling(report: dict[str, Any]) -> str:
     text = f"{report['samples']} samples each" if report["samples"] > 1 else "answered"
     if report["denoising_steps"]:
         return f"{text} in {report['denoising_steps']} steps at guidance {report['guidance']:g}"
+    if report["temperature"] is None:  # a robot's episodes
+        return f"each played {report['samples']} times" if report["samples"] > 1 else "played once"
     text += f" at temperature {report['temperature']:g}" if report["temperature"] else " greedily"
     if report["top_k"]:
         text += f", top-p {report['top_p']:g} and top-k {report['top_k']}"

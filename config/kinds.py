@@ -31,6 +31,8 @@ class KindKeys(NamedTuple):
     """Whether the other keys speak for it, where no folder tells."""
     sampling_batch: str | None = None
     """The key for how many samples a worker makes at once, where its engine leaves that open."""
+    some_rows: str = "FILE"
+    """A data set, as messages suggest it."""
     updates_in_parts: bool = False
     """Whether a step's backward passes can begin before its whole batch is in."""
 
@@ -114,6 +116,7 @@ KINDS = {
         _is_robot_policy,
         lambda config: config.robot != Robot() or _has_robots_data(config),
         "robot.simulators",
+        "'{tasks: [NAME], initial_states: 50}'",
     ),
 }
 

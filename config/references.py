@@ -60,7 +60,8 @@ def node_functions(config: Config) -> dict[str, str]:
 
 def episode_functions(config: Config) -> dict[str, str]:
     """The user's functions that run in an episode's process, by key."""
-    functions: dict[str, str] = {}
+    simulator = config.robot.simulator or ""
+    functions = {"robot.simulator": simulator} if ":" in simulator else {}
     for key, env in config.environments.items():
         named = {"fn": None if env.builtin else env.fn, "agent": env.agent, "scorer": env.scorer}
         named |= {f"tools.{i}": tool for i, tool in enumerate(env.tools) if tool != "python"}

@@ -19,6 +19,7 @@ from ..config.errors import BadInput
 from ..config.kinds import foreign_keys
 from ..config.load import flatten
 from ..config.schema import PIPELINE_INDEX, ROOT, Config
+from ..config.schema.robot import SUCCESS
 from ..protocol import files, provenance
 from ..protocol.provenance import CARD, STAGES, Fields
 from ..protocol.run.directory import Run
@@ -128,10 +129,16 @@ def _public(run: Run, submission: Submission) -> Fields:
         "environments": [e for i, e in enumerate(environments) if e not in environments[:i]],
         "revisions": {n: commit for n, commit in revisions.items() if n != first},
         "data": data,
-        "rewards": [[reward.fn.rpartition(":")[2], reward.weight] for reward in config.rewards],
+        "rewards": _rewards(config),
         "has_environment": bool(config.environments),
         "settings": _settings(config),
     }
+
+
+def _rewards(config: Config) -> list[list[Any]]:
+    if config.robot.simulator and not config.algorithm.is_offline:
+        return [[SUCCESS, 1]]
+    return [[reward.fn.rpartition(":")[2], reward.weight] for reward in config.rewards]
 
 
 def _commit(record: Fields) -> Fields | None:
@@ -146,7 +153,7 @@ def _settings(config: Config) -> Fields:
         for key, value in flatten(config).items()
         if key.startswith(_SECTIONS) and (key in _CHOICES or isinstance(value, int | float))
         if not (key.startswith("rollout.") and config.algorithm.is_offline)
-        if ".args." not in key and key != "trainer.steps" and not f"{key}.".startswith(foreign)
+        if "args." not in key and key != "trainer.steps" and not f"{key}.".startswith(foreign)
     }
 
 

@@ -58,6 +58,10 @@ class LoginKind(Protocol):
     ) -> Prepared:
         """Fill the folder `rows`. It runs in the child of `prepare_in_child`, as that describes."""
 
+    def check_kept_rows(self, config: Config, run: Run) -> list[str]:
+        """For a later job that changes the kind's own section and keeps the run's rows: refuse
+        what the model or those rows do not allow. Returns warnings."""
+
     def sampling_report(self, config: Config, facts: Facts) -> dict[str, Any]:
         """The fields of `check --json` that say how the workers will sample. Others are null."""
 

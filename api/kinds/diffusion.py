@@ -79,6 +79,9 @@ class DiffusionLogin:
         first = Rows(rows, "train" if "train" in counts else "eval")[0]
         return Prepared(rows, config, model, facts, str(first.prompt), adapter)
 
+    def check_kept_rows(self, config: Config, run: Run) -> list[str]:
+        return []
+
     def sampling_report(self, config: Config, facts: Facts) -> dict[str, Any]:
         noisy = {"noisy_steps": config.noisy_steps}
         own = None if config.algorithm.is_offline else vars(config.diffusion) | noisy

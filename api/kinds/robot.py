@@ -13,6 +13,7 @@ from ...data.preparation.earlier import EarlierData
 from ...data.preparation.robots import (
     DemonstrationSet,
     FramePreparation,
+    LastStates,
     StartPreparation,
     StartSet,
     keys_for,
@@ -28,6 +29,7 @@ from ...protocol.run.stages import ParentWeights
 from ...rewards.batch import Batch
 from ...rewards.row_check import RewardCheck
 from .base import Prepared
+from .robot_tasks import check_tasks
 
 if TYPE_CHECKING:  # they are slow to import, and most commands need neither
     from .saved import SavedFile
@@ -80,6 +82,10 @@ class RobotLogin:
         sets = evaluated_sets(config, sets) if of_run else sets
         _, counts = storing.store_all(sets, of_run, earlier, most_rows)
         steps, warnings = None, list[str]()
+        if trial and isinstance(storing, StartPreparation):
+            # An evaluation's config names the simulator's file, and not the run's copy of it.
+            playable = run.with_last_copies(config) if run and of_run else config
+            steps, warnings = check_tasks(playable, policy, storing.last_states)
         weights = policy.describe()
         facts = Facts(
             config.model.path,
@@ -96,6 +102,15 @@ class RobotLogin:
         first = Rows(rows, "train" if "train" in counts else "eval")[0]
         return Prepared(rows, config, model, facts, str(first.prompt), warnings=tuple(warnings))
 
+    def check_kept_rows(self, config: Config, run: Run) -> list[str]:
+        policy, last_states = _read(config, run.model), LastStates()
+        if config.algorithm.is_offline:
+            return []
+        for rows in (Rows(run.data, split) for split in run.facts.rows):
+            for row in map(rows.as_stored, range(len(rows))):
+                last_states.add(f"row {row.number} of {row.data_set}", row)
+        return check_tasks(config, policy, last_states)[1]
+
     def sampling_report(self, config: Config, facts: Facts) -> dict[str, Any]:
         steps = {"max_steps": config.robot.max_steps or facts.episode_steps}
         own = None if config.algorithm.is_offline else vars(config.robot) | steps
@@ -108,7 +123,9 @@ class RobotLogin:
         return {}
 
     def trial(self, config: Config, request: "TrialRequest", rows: Path) -> "KindTrial":
-        raise BadInput("try does not play a robot's episodes. `dispatch_job eval CONFIG` does.")
+        from .robot_try import RobotTrial
+
+        return RobotTrial(config, request, rows)
 
     def saved_samples(
         self, config: Config, file: "SavedFile", hide_torch: bool

@@ -79,6 +79,9 @@ class TextLogin:
             warnings=tuple(found.warnings),
         )
 
+    def check_kept_rows(self, config: Config, run: Run) -> list[str]:
+        return []
+
     def sampling_report(self, config: Config, facts: Facts) -> dict[str, Any]:
         most = None if config.algorithm.is_offline else config.rollout.max_new_tokens
         return {"max_new_tokens": most, "evaluation": _evaluation(config, facts)}

@@ -13,7 +13,7 @@ from subprocess import DEVNULL
 from ...config.errors import BadInput
 from ...config.references import transforms, user_file
 from ...config.schema import Config
-from ...data.readers.files import find_files
+from ...data.readers.files import find_files, is_lerobot, lerobot_files
 from ...data.store import Summary
 from ...protocol.provenance import Fields, hub_revisions, record_submission, submitted
 from ...protocol.run.directory import Run
@@ -59,7 +59,9 @@ def sha256_of(paths: Sequence[Path]) -> str | None:
 def files_of_set(config: Config, key: str) -> dict[str, tuple[Path, ...]]:
     """Return the files that make a data set's rows, by the field that records their hash."""
     source, found = config.data.sources[key], list[Path]()
-    if os.path.isabs(source.path):
+    if is_lerobot(source.path):  # its statistics stand for frames that may take hours to read
+        found = lerobot_files(Path(source.path), ["meta"])
+    elif os.path.isabs(source.path):
         with suppress(BadInput):  # they are gone
             found = [f.path for f in find_files(source, key, key.startswith("data.train")).files]
     named = _transform_files(config)

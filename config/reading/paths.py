@@ -42,6 +42,8 @@ def absolute_paths(config: Config, folders: dict[str, Path]) -> Iterator[tuple[s
     for key, reward in config.all_rewards.items():
         if reward.python and "/" in reward.python[0]:  # or it is found through PATH
             yield f"{key}.python.0", absolute(f"{key}.python.0", reward.python[0])
+    if "/" in (python := config.robot.simulator_python or ""):
+        yield "robot.simulator_python", absolute("robot.simulator_python", python)
     for set_key, source in config.data.sources.items():
         key = f"{set_key}.path"
         if source.path and not is_hub_name(source.path, folders[key]):

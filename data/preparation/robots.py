@@ -95,12 +95,19 @@ def robot_sets(config: Config, kind: type[S]) -> dict[str, S]:
     }
 
 
+class LastStates(dict[str, tuple[int, str]]):
+    """Each task's highest initial state, and where its row is."""
+
+    def add(self, where: str, row: Row) -> None:
+        task, state, _ = TaskStart.of(row)
+        self[task] = max((state, where), self.get(task, (0, "")))
+
+
 @dataclass
 class StartPreparation(Preparation):
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.last_states: dict[str, tuple[int, str]] = {}
-        """Each task's highest initial state, and where its row is."""
+        self.last_states = LastStates()
 
     def add(self, key: str, data_set: DataSet, most_rows: int | None) -> StoredSet:
         part = StoredSet(data_set, key, len(self.writer))
@@ -115,8 +122,7 @@ class StartPreparation(Preparation):
         return part
 
     def write(self, where: str, row: Row) -> None:
-        task, state, _ = TaskStart.of(row)
-        self.last_states[task] = max((state, where), self.last_states.get(task, (0, "")))
+        self.last_states.add(where, row)
         super().write(where, row)
 
 

@@ -7,7 +7,7 @@ import os
 import re
 import tempfile
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
@@ -239,7 +239,6 @@ def is_lerobot(path: str) -> bool:
     return os.path.isabs(path) and os.path.isfile(os.path.join(path, DATA_SET_INFO))
 
 
-def lerobot_files(folder: Path) -> Iterator[Path]:
-    """All of a LeRobot data set from which a run may take something."""
-    for part in ("meta", "data", "videos"):
-        yield from (path for path in (folder / part).rglob("*") if path.is_file())
+def lerobot_files(folder: Path, parts: Sequence[str] = ("meta", "data", "videos")) -> list[Path]:
+    """By default, all of a LeRobot data set from which a run may take something."""
+    return sorted(path for part in parts for path in (folder / part).rglob("*") if path.is_file())

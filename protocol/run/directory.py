@@ -265,6 +265,9 @@ class Run:
             }
         )
 
+    def with_last_copies(self, config: Config) -> Config:
+        return self.with_copies(config, self.submissions()[-1].origin.code)
+
     def with_frozen_adapter(self, config: Config) -> Config:
         return config.with_values({"lora.path": config.lora.path and str(self.adapter)})
 

@@ -16,6 +16,10 @@ from .. import history
 from ..log import Record, Tail
 from .settings import digest
 
+_OF_EPISODES = (
+    "simulator", "simulator_args", "observations", "max_steps", "executed_steps", "denoising_steps",
+)  # fmt: skip
+
 
 class EvaluationLog:
     """A prompt goes by a hash of its row, since two runs may hold it in different places."""
@@ -90,6 +94,7 @@ def _settings(config: Config) -> object:
     return (
         (own.rollout.temperature, own.rollout.top_p, own.rollout.most_kept),
         (own.diffusion.eval_steps, own.diffusion.guidance, own.diffusion.negative_prompt),
+        [getattr(own.robot, name) for name in _OF_EPISODES],
         {(view.rollout.max_new_tokens, view.environment.max_tokens) for view in views},
         [(each.fn, each.weight, each.args, each.sources) for each in own.rewards],
     )

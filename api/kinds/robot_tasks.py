@@ -1,0 +1,47 @@
+"""Trying a robot's tasks in its simulator, before any job does."""
+
+from ...cluster.backends import backend_for
+from ...config.errors import BadInput
+from ...config.schema import Config
+from ...data.preparation.robots import LastStates
+from ...episodes.simulators.configured import survey
+from ...episodes.simulators.pool import Breakdown
+from ...models.robots import PolicyFolder
+
+
+def check_tasks(
+    config: Config, policy: PolicyFolder, last_states: LastStates
+) -> tuple[int | None, list[str]]:
+    """Refuse a task that the policy cannot play, or that lacks the highest initial state that the
+    rows name. Returns the most steps of an episode, if they are known, and warnings."""
+    limits, warnings = [], _crowding(config)
+    for task, facts in survey(config, policy, last_states).items():
+        if isinstance(facts, Breakdown):
+            problem = f"robot.simulator cannot begin {task} here: {facts.cause}"
+            if backend_for(config).runs_here:
+                raise BadInput(problem)
+            return None, [
+                *warnings,
+                f"{problem}\nIf it is the same on the nodes, the run will stop.",
+            ]
+        state, where = last_states[task]
+        if facts.initial_states and state >= facts.initial_states:
+            raise BadInput(
+                f"{where}: {task} has the initial states 0 to {facts.initial_states - 1}, and not "
+                f"{state}. Training and evaluation must share them out."
+            )
+        limits.append(facts.max_steps)
+    return max(limits), warnings
+
+
+def _crowding(config: Config) -> list[str]:
+    """Simulators take turns with the policy, so two can share a core."""
+    cluster, rollout = config.cluster, config.rollout
+    workers = (rollout.workers_per_gpu or 1) if cluster.gpus_per_node else rollout.cpu_workers
+    count, cpus = workers * config.robot.simulators, cluster.cpus_per_gpu
+    if not cpus or count <= 2 * cpus or backend_for(config).runs_here:
+        return []
+    return [
+        f"{count} simulators would share {cpus} CPUs, and so wait for each other. Raise "
+        "cluster.cpus_per_gpu, or lower robot.simulators."
+    ]
