@@ -28,7 +28,7 @@ def score(config: Config, path: Path, hide_torch: bool = False) -> Iterator[dict
         log.info(f"These are an evaluation's samples, so {config.rewards_key} grade them.")
     else:
         config = config.with_values({"eval.rewards": []})
-    if not config.rewards:
+    if not (config.rewards or config.robot.simulator):  # whose kind says why it cannot
         raise BadInput("the config has no rewards")
     config = config.with_values({"checkpoint.hook": None, "cluster.backend": "local"})
     config = (kind := login_kind(config)).without_method(config).without_environments()

@@ -59,7 +59,8 @@ def _has_robots_data(config: Config) -> bool:
 
 
 _OF_PROMPTS = (
-    "rewards", "reward_service", "eval.rewards", "eval.pass_by", "algorithm.kl", "trainer.compile",
+    "rewards", "reward_service", "eval.rewards", "eval.pass_by", "algorithm.kl", "lora.path",
+    "trainer.compile",
     *_under("data", "prompt_key answer_key prompt_template image_key video_key video_args"),
 )  # fmt: skip
 _OF_PROMPT_SETS = ("prompt_key", "answer_key", "prompt_template")

@@ -3,9 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, cast
+from typing import cast
 
-from ...config.errors import BadInput
 from ...config.schema import Config
 from ...data.store import Row
 from ...protocol.run.directory import Run
@@ -15,9 +14,7 @@ from ...rollout.diffusion.producer import DiffusionProducer
 from ...rollout.foreground.producer import Foreground
 from ..login_node import checks
 from .diffusion import DiffusionLogin
-from .trying import TrialRequest, Tried, device_for
-
-_USUAL_OUTPUT = Path("try-samples")
+from .trying import PreviewFolder, TrialRequest, Tried, device_for
 
 
 class _ForegroundDiffusion(DiffusionProducer):
@@ -33,9 +30,7 @@ class _ForegroundDiffusion(DiffusionProducer):
 
 class DiffusionTrial:
     def __init__(self, config: Config, request: TrialRequest, rows: Path) -> None:
-        if request.url:
-            raise BadInput("--url is for a language model. A diffusion model runs in this process.")
-        self._watcher, self._output = request.watcher, request.output or _USUAL_OUTPUT
+        self._watcher, self._output = request.watcher, PreviewFolder(config, request)
         config = config.with_values({"trainer.compile": False})  # it would outlast a few samples
         checks.check_function_files(config := (kind := DiffusionLogin()).check_model(config))
         self._prepared = kind.prepare(config, rows, None, 0, None, most_rows=request.prompts)
@@ -44,10 +39,7 @@ class DiffusionTrial:
         rows, config, model, facts, _, adapter, *_ = self._prepared
         rewards = foreground.start_rewards(config)  # first, so that a slip in them shows at once
         device, dtype = device_for(config, facts.parameters + facts.unloaded_parameters)
-        try:
-            self._output.mkdir(0o700, parents=True, exist_ok=True)  # the data may be private
-        except OSError as error:
-            raise BadInput(f"--output: cannot create {self._output}: {error.strerror}") from None
+        self._output.create()
         engine = DiffusersEngine(model, config, dtype, device)
         engine.use_first_adapter(replace(config.lora, path=str(adapter) if adapter else None))
         run = cast(Run, SimpleNamespace(model=model, facts=facts))  # all that is read
@@ -56,9 +48,4 @@ class DiffusionTrial:
 
     def play(self, index: int, row: Row) -> Tried:
         self._watcher.reads(None, str(row.prompt), False)
-        group, samples = self._foreground.group_of(self._producer, index), list[dict[str, Any]]()
-        for place, (record, picture) in enumerate(zip(group.records, group.previews, strict=True)):
-            path = self._output / f"row-{row.number}-{place + 1}{Path(picture.name).suffix}"
-            path.write_bytes(picture.content)
-            samples.append(record | {"images": [str(path)]})
-        return Tried(samples, group.failures)
+        return self._output.save(row, self._foreground.group_of(self._producer, index))

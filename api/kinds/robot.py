@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ...cluster.stages import check_can_wait
 from ...config.errors import BadInput
-from ...config.schema import Algorithm, Config, Critic
+from ...config.schema import Algorithm, Config, Critic, Rollout
 from ...data.preparation.earlier import EarlierData
 from ...data.preparation.robots import (
     DemonstrationSet,
@@ -20,8 +20,10 @@ from ...data.preparation.robots import (
     robot_sets,
 )
 from ...data.preparation.storing import Preparation, check_first_of, evaluated_sets
+from ...data.robots.rows import TaskStart
 from ...data.sets import DataSet
 from ...data.store import Rows
+from ...episodes.simulators.simulation import TaskFacts
 from ...models.files import locate_model, weight_files
 from ...models.robots import PolicyFolder, read_policy
 from ...protocol.run.directory import Facts, Run
@@ -81,11 +83,11 @@ class RobotLogin:
         of_run = run.data if run and not earlier else None
         sets = evaluated_sets(config, sets) if of_run else sets
         _, counts = storing.store_all(sets, of_run, earlier, most_rows)
-        steps, warnings = None, list[str]()
+        tasks, warnings = dict[str, TaskFacts](), list[str]()
         if trial and isinstance(storing, StartPreparation):
             # An evaluation's config names the simulator's file, and not the run's copy of it.
             playable = run.with_last_copies(config) if run and of_run else config
-            steps, warnings = check_tasks(playable, policy, storing.last_states)
+            tasks, warnings = check_tasks(playable, policy, storing.last_states)
         weights = policy.describe()
         facts = Facts(
             config.model.path,
@@ -97,10 +99,14 @@ class RobotLogin:
             rows=counts,
             unloaded_parameters=weights.unloaded_parameters,
             model_bytes=weights.file_bytes,
-            episode_steps=steps,
+            episode_steps=max((each.max_steps for each in tasks.values()), default=None),
         )
         first = Rows(rows, "train" if "train" in counts else "eval")[0]
-        return Prepared(rows, config, model, facts, str(first.prompt), warnings=tuple(warnings))
+        instruction = str(first.prompt)
+        if tasks:
+            start = TaskStart.of(first)
+            instruction = start.instruction or tasks[start.task].instruction
+        return Prepared(rows, config, model, facts, instruction, warnings=tuple(warnings))
 
     def check_kept_rows(self, config: Config, run: Run) -> list[str]:
         policy, last_states = _read(config, run.model), LastStates()
@@ -149,6 +155,9 @@ def _read(config: Config, folder: Path) -> PolicyFolder:
         ),
         f"robot.denoising_steps does nothing, since a {policy.type} is no flow": (
             own.denoising_steps and not policy.steps_key
+        ),
+        f"rollout.temperature does nothing, since a {policy.type} explores by robot.noise_level": (
+            policy.steps_key and config.rollout.temperature not in (0, Rollout.temperature)
         ),
     }
     for refusal in (text for text, applies in refusals.items() if applies):

@@ -6,32 +6,30 @@ from ...config.schema import Config
 from ...data.preparation.robots import LastStates
 from ...episodes.simulators.configured import survey
 from ...episodes.simulators.pool import Breakdown
+from ...episodes.simulators.simulation import TaskFacts
 from ...models.robots import PolicyFolder
 
 
 def check_tasks(
     config: Config, policy: PolicyFolder, last_states: LastStates
-) -> tuple[int | None, list[str]]:
-    """Refuse a task that the policy cannot play, or that lacks the highest initial state that the
-    rows name. Returns the most steps of an episode, if they are known, and warnings."""
-    limits, warnings = [], _crowding(config)
+) -> tuple[dict[str, TaskFacts], list[str]]:
+    """Refuse a task that the policy cannot play, or that lacks an initial state that a row names.
+    Returns the facts of the tasks, unless the simulator cannot run here, and warnings."""
+    found, warnings = {}, _crowding(config)
     for task, facts in survey(config, policy, last_states).items():
         if isinstance(facts, Breakdown):
             problem = f"robot.simulator cannot begin {task} here: {facts.cause}"
             if backend_for(config).runs_here:
                 raise BadInput(problem)
-            return None, [
-                *warnings,
-                f"{problem}\nIf it is the same on the nodes, the run will stop.",
-            ]
+            return {}, [*warnings, f"{problem}\nIf it is the same on the nodes, the run will stop."]
         state, where = last_states[task]
         if facts.initial_states and state >= facts.initial_states:
             raise BadInput(
                 f"{where}: {task} has the initial states 0 to {facts.initial_states - 1}, and not "
                 f"{state}. Training and evaluation must share them out."
             )
-        limits.append(facts.max_steps)
-    return max(limits), warnings
+        found[task] = facts
+    return found, warnings
 
 
 def _crowding(config: Config) -> list[str]:

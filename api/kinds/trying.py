@@ -6,12 +6,14 @@ from typing import Any, NamedTuple, Protocol
 import psutil
 
 from ...config.errors import BadInput
+from ...config.kinds import KINDS
 from ...config.schema import Config
 from ...data.group import Failures
 from ...data.store import Row
 from ...rollout.foreground.producer import Foreground
 from ...rollout.foreground.served import ModelUrl
 from ...rollout.foreground.text import TurnWatcher
+from ...rollout.producer import ScoredGroup
 from ...runtime.device import compute_dtype, select_device
 from ..login_node import log
 
@@ -40,6 +42,32 @@ class KindTrial(Protocol):
         """Load the user's code, and then the model. From here on, calls come from a thread."""
 
     def play(self, index: int, row: Row) -> Tried: ...
+
+
+class PreviewFolder:
+    """Where a policy that is no language model leaves its images or videos."""
+
+    def __init__(self, config: Config, request: TrialRequest) -> None:
+        if request.url:
+            title = KINDS[config.model.kind].title.capitalize()
+            raise BadInput(f"--url is for a language model. {title} runs in this process.")
+        self._path = request.output or Path("try-samples")
+
+    def create(self) -> None:
+        try:
+            self._path.mkdir(0o700, parents=True, exist_ok=True)  # the data may be private
+        except OSError as error:
+            raise BadInput(f"--output: cannot create {self._path}: {error.strerror}") from None
+
+    def save(self, row: Row, group: ScoredGroup) -> Tried:
+        pictures, samples = {each.name: each for each in group.previews}, list[dict[str, Any]]()
+        for place, record in enumerate(group.records, 1):
+            paths = []
+            for name in record.get("images", ()):
+                paths.append(path := self._path / f"row-{row.number}-{place}{Path(name).suffix}")
+                path.write_bytes(pictures[name].content)
+            samples.append(record | {"images": [*map(str, paths)]})
+        return Tried(samples, group.failures)
 
 
 def device_for(

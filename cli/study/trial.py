@@ -91,9 +91,8 @@ class _Printer:
 
 
 def _verdict(sample: dict[str, Any]) -> str:
-    parts = {
-        name: v for name, v in (sample["rewards"] | sample["details"]).items() if v is not None
-    }
+    given = sample["rewards"] | sample.get("details", {})
+    parts = {name: value for name, value in given.items() if value is not None}
     notes = [f"{name} {_figure(value)}" for name, value in parts.items()]
     total = "no reward" if sample["reward"] is None else _figure(sample["reward"])
     text = f"{total} ({', '.join(notes)})" if notes else total
@@ -101,7 +100,11 @@ def _verdict(sample: dict[str, Any]) -> str:
         text += f", by turn {' '.join(map(_figure, turns))}"
     if sample.get("mistakes"):
         text += f", mistakes {sample['mistakes']}"
-    if sample.get("truncated"):
+    if "steps" in sample:
+        text += (
+            f", {'cut off' if sample.get('truncated') else 'ended'} after {sample['steps']} steps"
+        )
+    elif sample.get("truncated"):
         text += f", cut off by {sample.get('cut_by') or 'max_new_tokens'}"
     return ", ".join([text, *(f"in {path}" for path in sample.get("images", ()))])
 

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from ...config.buffers import HELD_ROBOT_BLOCKS
 from ...config.limits import PREVIEW_BYTES
 from ...config.schema import Config
 from ...models.robots import read_policy
@@ -67,8 +68,10 @@ class RobotNeeds(BatchedNeeds):
             "runtime": CONTEXT_BYTES,
         }
         share = math.ceil(config.trainer.prompts_per_step / self._placement.workers)
-        episodes = share * config.rollout.group_size if self._placement.ranks else 0
-        host = PROCESS_BYTES + (2 * episodes + batch) * self._episode_bytes()  # delivery copies
+        block = max(batch, group := config.rollout.group_size)
+        held = min(HELD_ROBOT_BLOCKS * block, (config.rollout.max_staleness + 1) * share * group)
+        episodes = held + block if self._placement.ranks else 0  # a delivery copies its block
+        host = PROCESS_BYTES + episodes * self._episode_bytes()
         host += batch * (_RENDERING_SIMULATOR_BYTES if self._frame_bytes else _SIMULATOR_BYTES)
         plan = WorkerPlan(
             sleeps=sleeps,

@@ -89,9 +89,10 @@ def _check_kind(config: Config) -> None:
     what = f"model.path is {kind.title}"
     if name not in kind.methods:
         other = next(each for each in KINDS.values() if name in each.methods)
+        mark = f", whose folder has a {other.file}" if other.file != kind.file else ""
         raise BadInput(
             f"{what}, so algorithm.name must be one of {', '.join(kind.methods)}. "
-            f"{name} is for {other.title}, whose folder has a {other.file}."
+            f"{name} is for {other.title}{mark}."
         )
     for key in foreign_keys(config):
         if (value := config.value(key)) not in (usual.value(key), config.derived.get(key, ...)):

@@ -64,7 +64,9 @@ class StartSet(DataSet):
         # With a `data_source`, each task gets a curve of its own.
         columns = start._asdict() | {"data_source": optional(stored, "data_source") or start.task}
         hashes = [xxhash.xxh3_64_intdigest(repr(part).encode()) for part in (start[:2], start[:])]
-        return Row(start.instruction or start.task, None, columns, self.name, hashes=hashes)
+        shown = f"{start.task}, from initial state {start.initial_state}"
+        shown += f": {start.instruction}" if start.instruction else ""
+        return Row(shown, None, columns, self.name, hashes=hashes)
 
 
 class DemonstrationSet(DataSet):

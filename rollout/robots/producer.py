@@ -54,10 +54,12 @@ class RobotProducer(RowProducer[EpisodesRequest]):
 
     def _begin(self, block: Block, ticket: int) -> None:
         problem, trains = self._prompted(block, ticket), block.kind == "train"
-        rows = len(self._rows_for(block))
-        filmed = () if trains else evaluated_rows(self._config, block.version, rows)
-        start, is_filmed = TaskStart.of(problem.row), problem.row_index in filmed
+        start, is_filmed = TaskStart.of(problem.row), self._is_filmed(block, problem.row_index)
         self._engine.add(EpisodesRequest(problem, start, problem.seeds, trains, is_filmed))
+
+    def _is_filmed(self, block: Block, row: int) -> bool:
+        rows = len(self._rows_for(block))
+        return block.kind != "train" and row in evaluated_rows(self._config, block.version, rows)
 
 
 def _group(request: EpisodesRequest) -> tuple[RobotGroup, Failures]:
