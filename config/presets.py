@@ -49,6 +49,20 @@ _FLOW_PRESETS: dict[str, dict[str, Any]] = {
     },
 }  # fmt: skip
 """The published settings of the diffusion methods, outside `PRESETS`."""
+_ROBOT_GRPO = {
+    "trainer.prompts_per_step": 64, "rollout.group_size": 8, "rollout.max_staleness": 0,
+    "algorithm.clip_high": 0.28, "algorithm.minibatches": 4,
+    "critic.gamma": 1.0, "critic.lam": 1.0, "critic.bootstrap": False,
+}  # fmt: skip
+_ROBOT_PRESETS: dict[str, dict[str, Any]] = {
+    "grpo": _ROBOT_GRPO,
+    "ppo": _ROBOT_GRPO | {
+        "trainer.prompts_per_step": 512, "rollout.group_size": 1, "algorithm.clip_high": 0.2,
+        "critic.gamma": 0.99, "critic.lam": 0.95, "critic.bootstrap": True,
+    },
+}  # fmt: skip
+"""Where a robot policy's settings differ from `PRESETS`, after SimpleVLA-RL and RLinf."""
+_ROBOT_RATES = {"sft": 2.5e-5, "grpo": 5e-6, "ppo": 5e-6}
 _PRESET_KEYS = sorted({name for preset in PRESETS.values() for name in preset})
 _RATES = {"sft": 1e-5, "dpo": 5e-7, "reward_model": 5e-6, "distill": 5e-6}
 _RATES |= dict.fromkeys(_FLOW_PRESETS, 1e-5)
@@ -66,6 +80,7 @@ def with_defaults(config: Config, given: set[str]) -> Config:
     name, trainer = config.algorithm.name, config.trainer
     defaults = _preset_values(name, trainer.prompts_per_step)
     defaults |= _flow_values(name, config.diffusion)
+    defaults |= _robot_values(name, config, "trainer.prompts_per_step" in given)
     defaults["trainer.lr"] = default_rate(config)
     if trainer.epochs is None and "trainer.steps" not in given:
         defaults["trainer.steps"] = trainer.steps
@@ -77,7 +92,8 @@ def with_defaults(config: Config, given: set[str]) -> Config:
 
 def default_rate(config: Config) -> float:
     """The default of `trainer.lr`."""
-    rate = _RATES.get(config.algorithm.name, Trainer.lr)
+    rates = _ROBOT_RATES if config.model.kind == "robot" else _RATES
+    rate = rates.get(config.algorithm.name, Trainer.lr)
     if config.lora.is_on and config.algorithm.name in _ADAPTER_RATES:
         return _ADAPTER_RATES[config.algorithm.name]
     return float(f"{rate * (_ADAPTER_RATE_FACTOR if config.lora.is_on else 1):g}")
@@ -90,6 +106,7 @@ def other_preset(saved: Config, overrides: Sequence[str]) -> list[str]:
         return []
     defaults = _preset_values(named[-1], saved.trainer.prompts_per_step)
     defaults |= _FLOW_PRESETS.get(named[-1], {})
+    defaults |= _robot_values(named[-1], saved, "trainer.prompts_per_step" not in saved.derived)
     return [
         f"{key}={str(value).lower()}"
         for key, value in defaults.items()
@@ -117,6 +134,14 @@ def _flow_values(method: str, own: Diffusion) -> dict[str, Any]:
         "diffusion.noise_level": 0.8 if own.noise == "cps" else 0.7,
         "diffusion.clip": 1e-5 if own.window else 1e-4,
     }
+
+
+def _robot_values(method: str, config: Config, keeps_batch: bool) -> dict[str, Any]:
+    if config.model.kind != "robot" or method not in _ROBOT_PRESETS:
+        return {}
+    values = _ROBOT_PRESETS[method]
+    most = config.trainer.prompts_per_step if keeps_batch else math.inf
+    return values | {"algorithm.minibatches": min(values["algorithm.minibatches"], most)}
 
 
 def _least_new_tokens(config: Config) -> int:

@@ -12,14 +12,14 @@ LARGEST_LOG = 20.0
 
 
 def ppo(tokens: Tokens, algorithm: Algorithm) -> tuple[torch.Tensor, torch.Tensor]:
-    return _clipped(tokens.ratios, tokens.advantages, algorithm)
+    return clip(tokens.ratios, tokens.advantages, algorithm)
 
 
 def gspo(tokens: Tokens, algorithm: Algorithm) -> tuple[torch.Tensor, torch.Tensor]:
     """Clip the sequence's ratio. Each token keeps its gradient, so advantages may differ."""
     logprobs = tokens.logprobs
     mean = tokens.sample_mean(logprobs.detach() - tokens.proximal_logprobs)
-    return _clipped((mean + logprobs - logprobs.detach()).exp(), tokens.advantages, algorithm)
+    return clip((mean + logprobs - logprobs.detach()).exp(), tokens.advantages, algorithm)
 
 
 def cispo(tokens: Tokens, algorithm: Algorithm) -> tuple[torch.Tensor, torch.Tensor]:
@@ -38,9 +38,10 @@ POLICY = {"ppo": ppo, "gspo": gspo, "cispo": cispo, "sapo": sapo}
 """By `algorithm.loss`. Each returns the loss of each token, and whether it was clipped there."""
 
 
-def _clipped(
+def clip(
     ratios: torch.Tensor, advantages: torch.Tensor, algorithm: Algorithm
 ) -> tuple[torch.Tensor, torch.Tensor]:
+    """PPO's loss on each ratio, and whether it was clipped."""
     above = ratios.clamp(max=1 + algorithm.clip_high)
     below = ratios.clamp(1 - algorithm.clip_low, algorithm.dual_clip)
     clipped = torch.where(advantages >= 0, above, below)
@@ -84,10 +85,10 @@ def kl(logprobs: torch.Tensor, reference_logprobs: torch.Tensor, estimator: str)
 
 
 def value(
-    values: torch.Tensor, earlier: torch.Tensor, returns: torch.Tensor, clip: float
+    values: torch.Tensor, earlier: torch.Tensor, returns: torch.Tensor, most: float
 ) -> torch.Tensor:
     """PPO's clipped loss for the critic. `earlier` has its values from before the step."""
-    near = values.clamp(earlier - clip, earlier + clip)
+    near = values.clamp(earlier - most, earlier + most)
     return torch.maximum((values - returns).square(), (near - returns).square()) / 2
 
 

@@ -43,8 +43,12 @@ class DiffusionLearner(Learner):
         self._negative = {name: tensor.to(device) for name, tensor in self._negative.items()}
         return Denoiser(self.model, config.trainer, compiles(config, device))
 
+    @property
+    def micro_batch(self) -> int:
+        return self.config.diffusion.micro_batch or 1
+
     def describe(self) -> str:
-        return f"of up to {self.config.diffusion.micro_batch} latents"
+        return f"of up to {self.micro_batch} latents"
 
     def _load_reference(self, dtype: str) -> Any:
         """A frozen copy of the model, which is sharded if the model is."""
@@ -95,19 +99,10 @@ class DiffusionLearner(Learner):
 
     def _idle_pass(self, network: Any = None) -> torch.Tensor:
         """A small pass, for a rank that must keep in step with the others. Returns 0."""
-        size = min(2, self.config.diffusion.micro_batch or 1)  # a batch of 1 is compiled apart
+        size = min(2, self.micro_batch)  # a batch of 1 is compiled apart
         points = torch.zeros(size, *self._family.latent_shape(self._canvas), device=self.device)
         field = self._field(network or self.engine, [self._negative] * size)
         return 0 * field(points, points.new_ones(size)).sum()
 
     def _field(self, network: Any, prompts: list[Conditioning]) -> Field:
         return self._family.field(network, prompts, self._guidance, self._negative)
-
-
-def summed(
-    losses: torch.Tensor, divisor: int, **totals: torch.Tensor
-) -> tuple[torch.Tensor, LossSums]:
-    """What `_method_loss` returns, from a loss and some metrics for each item."""
-    loss = losses.sum() / divisor
-    sums = {name: values.detach().float().sum() for name, values in totals.items()}
-    return loss, LossSums({"loss": loss.detach()}, sums, len(losses))

@@ -13,7 +13,7 @@ from ..kind import ShardedUpdate
 from ..metrics.recorder import Recorder
 from ..metrics.rewards import RewardMetrics
 from ..parallel.ranks import RankGroup
-from .kind import DiffusionKind
+from ..uniform import UniformKind
 from .learner import DiffusionLearner
 from .updates import advantages_of, plan_updates
 
@@ -25,7 +25,7 @@ class _Drawn(NamedTuple):
     advantages: list[list[float]]
 
 
-class DiffusionRollouts(DiffusionKind):
+class DiffusionRollouts(UniformKind):
     """Reads and logs a batch. How it is learned from is up to the method."""
 
     def __init__(

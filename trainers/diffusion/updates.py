@@ -10,8 +10,8 @@ from ...config.schema import Config
 from ...data.drawings import Drawings
 from ...data.order import derive_seed
 from ..kind import ShardedUpdate
+from ..uniform import UniformKind, divide
 from . import objectives
-from .kind import DiffusionKind, divide
 from .methods.base import RankedGroup, RolloutLearner
 
 
@@ -32,7 +32,7 @@ def advantages_of(groups: list[Drawings], config: Config) -> list[list[float]]:
 
 
 def plan_updates(
-    kind: DiffusionKind, step: int, groups: list[Drawings], advantages: list[list[float]]
+    kind: UniformKind, step: int, groups: list[Drawings], advantages: list[list[float]]
 ) -> list[ShardedUpdate]:
     config, learner, parts = kind.config, kind.ranks.learner, []
     assert isinstance(learner, RolloutLearner)

@@ -68,8 +68,9 @@ class Health:
             self._conclude(f"in the evaluation of step {step}, {verdict}")
         return not verdict
 
-    def check_step(self, row: Record) -> None:
-        """Look in an online step's metrics for signs that nothing sound is being learnt."""
+    def check_step(self, row: Record, barren: str | None = None) -> None:
+        """Look in an online step's metrics for signs that nothing sound is being learnt. A kind
+        that knows why the step's rewards taught nothing gives the reason as `barren`."""
         self._note_reward(row)
         warnings = {
             "no_variance_share": "most prompts' samples all got the same reward, which teaches "
@@ -88,7 +89,7 @@ class Health:
                 "advantages",
             )
         self._check_gap(row)
-        self._check_gradient(row)
+        self._check_gradient(row, barren)
 
     def check_skips(self, row: Record) -> None:
         self._skips.append(row["skipped"])
@@ -145,16 +146,18 @@ class Health:
             f"a token (logprob_gap, above trainer.max_logprob_gap={limit:g}), {cause}"
         )
 
-    def _check_gradient(self, row: Record) -> None:
+    def _check_gradient(self, row: Record, barren: str | None) -> None:
         algorithm, limit = self._config.algorithm, self._config.trainer.max_flat_steps
         by_group = algorithm.baseline in ("group", "leave_one_out") and not algorithm.advantage
         # A KL term or an entropy bonus still has a gradient then, but the task has none.
         is_flat = row["no_variance_share"] == 1 and self._compares and by_group
         is_flat &= algorithm.loss in POLICY_LOSSES and not algorithm.extra_losses
-        is_stuck = (is_flat or row["grad_norm"] == 0) and not self._is_solved(row)
+        is_stuck = bool(is_flat or barren or row["grad_norm"] == 0) and not self._is_solved(row)
         if limit is None or self._streak("gradient", is_stuck) < limit:
             return
-        if row.get("truncated_share", 0) > 0.9:
+        if barren:
+            cause = barren
+        elif row.get("truncated_share", 0) > 0.9:
             cause = f"Nearly all completions were cut off: raise {_limits_hit(row, self._config)}."
         elif row.get("extreme_advantages"):
             cause = f"What algorithm.advantage gives must be {REWARD_RANGE}."

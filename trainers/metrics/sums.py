@@ -36,6 +36,13 @@ class LossSums:
         return LossSums(losses, {name: float(v) for name, v in self.totals.items()}, self.count)
 
 
+def summed(losses: Any, divisor: int, **totals: Any) -> tuple[Any, LossSums]:
+    """What a learner's `_loss` returns, from tensors with a loss and some metrics for each item."""
+    loss = losses.sum() / divisor
+    sums = {name: values.detach().float().sum() for name, values in totals.items()}
+    return loss, LossSums({"loss": loss.detach()}, sums, len(losses))
+
+
 @dataclass(frozen=True)
 class UpdateResult:
     """One rank's account of one optimizer step."""

@@ -19,11 +19,11 @@ from slurmrl.data.drawings import Drawing, Drawings
 from slurmrl.data.order import derive_seed
 from slurmrl.models.diffusion import Canvas, read_pipeline
 from slurmrl.models.diffusion.policy import load_policy
-from slurmrl.trainers.diffusion.kind import DiffusionKind
 from slurmrl.trainers.diffusion.methods.base import RankedGroup
 from slurmrl.trainers.diffusion.methods.ddrl import DdrlLearner
 from slurmrl.trainers.diffusion.methods.nft import NftLearner
 from slurmrl.trainers.diffusion.updates import advantages_of
+from slurmrl.trainers.uniform import UniformKind
 
 CONFIG = """
 model: {path: %s}
@@ -77,8 +77,8 @@ class Rank:
         prompt = {name: tensor.numpy().view(Held) for name, tensor in self.prompt.items()}
         samples = [drawing(each.numpy()) for each in self.latents]
         group = RankedGroup(Drawings(0, [], prompt, 0, samples, self.example), ADVANTAGES, SEED)
-        ranks = SimpleNamespace(mesh=SimpleNamespace(data_shards=1))
-        (update,) = self.learner.plan(DiffusionKind(self.config, ranks, None), [[group]])
+        ranks = SimpleNamespace(mesh=SimpleNamespace(data_shards=1), learner=self.learner)
+        (update,) = self.learner.plan(UniformKind(self.config, ranks, None), [[group]])
         self.learner._begin_part(batches := update.shards[0])
         ours = sum(self.learner._loss(batch, update.divisor)[0] for batch in batches)
         weights = list(self.network.parameters())

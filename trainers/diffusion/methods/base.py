@@ -12,8 +12,8 @@ from ....models.diffusion.loaded import training_sampler
 from ....models.diffusion.sampler import FlowSampler
 from ...kind import ShardedUpdate
 from ...parallel.learner import MicroBatch
+from ...uniform import UniformKind
 from ..inputs import DeviceInputs
-from ..kind import DiffusionKind
 from ..learner import DiffusionLearner
 
 
@@ -30,7 +30,7 @@ class RolloutLearner(DiffusionLearner):
     """The items of its micro-batches each have their group's `prompt`."""
 
     @abstractmethod
-    def plan(self, kind: DiffusionKind, parts: list[list[RankedGroup]]) -> list[ShardedUpdate]:
+    def plan(self, kind: UniformKind, parts: list[list[RankedGroup]]) -> list[ShardedUpdate]:
         """Make an update of each part of a batch. Only the first rank's learner is asked."""
 
     @cached_property

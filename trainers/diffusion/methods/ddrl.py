@@ -10,8 +10,8 @@ from ....protocol.exchange.bulk import StoredArray
 from ...kind import ShardedUpdate
 from ...metrics.sums import LossSums
 from ...parallel.learner import MicroBatch
+from ...uniform import UniformKind
 from .. import objectives
-from ..kind import DiffusionKind
 from .base import RankedGroup
 from .flow_grpo import FlowGrpoLearner
 
@@ -31,7 +31,7 @@ class DdrlLearner(FlowGrpoLearner):
     """A prompt's example is noised once for each of its samples. Examples have micro-batches of
     their own, which take one pass as those of moves do, and so no more memory."""
 
-    def plan(self, kind: DiffusionKind, parts: list[list[RankedGroup]]) -> list[ShardedUpdate]:
+    def plan(self, kind: UniformKind, parts: list[list[RankedGroup]]) -> list[ShardedUpdate]:
         updates = super().plan(kind, parts)
         for update, part in zip(updates, parts, strict=True):
             for shard, more in zip(update.shards, kind.shard(_examples(part)).shards, strict=True):

@@ -10,12 +10,11 @@ import torch
 from ....models.diffusion.flow import Transition
 from ....protocol.exchange.bulk import StoredArray
 from ...kind import ShardedUpdate
-from ...metrics.sums import LossSums
+from ...metrics.sums import LossSums, summed
 from ...parallel.learner import MicroBatch
 from ...parallel.ranks import RankGroup
+from ...uniform import UniformKind
 from .. import objectives
-from ..kind import DiffusionKind
-from ..learner import summed
 from .base import RankedGroup, RolloutLearner
 
 
@@ -34,7 +33,7 @@ class Move:
 
 
 class FlowGrpoLearner(RolloutLearner):
-    def plan(self, kind: DiffusionKind, parts: list[list[RankedGroup]]) -> list[ShardedUpdate]:
+    def plan(self, kind: UniformKind, parts: list[list[RankedGroup]]) -> list[ShardedUpdate]:
         updates = [kind.shard([m for group in part for m in self._moves(group)]) for part in parts]
         for update in updates[1:]:
             _add_old_logprobs(kind.ranks, update)

@@ -11,11 +11,10 @@ from ....models.diffusion.flow import add_noise
 from ....models.trained_weights import LAGGING
 from ....protocol.exchange.bulk import StoredArray
 from ...kind import ShardedUpdate
-from ...metrics.sums import LossSums
+from ...metrics.sums import LossSums, summed
 from ...parallel.learner import MicroBatch
+from ...uniform import UniformKind
 from .. import objectives
-from ..kind import DiffusionKind
-from ..learner import summed
 from .base import RankedGroup, RolloutLearner
 
 
@@ -35,7 +34,7 @@ class Renoised:
 class NftLearner(RolloutLearner):
     """The lagging copy is the one that workers get."""
 
-    def plan(self, kind: DiffusionKind, parts: list[list[RankedGroup]]) -> list[ShardedUpdate]:
+    def plan(self, kind: UniformKind, parts: list[list[RankedGroup]]) -> list[ShardedUpdate]:
         return [kind.shard([r for group in part for r in self._renoised(group)]) for part in parts]
 
     def _decays(self) -> dict[str, Callable[[int], float]]:

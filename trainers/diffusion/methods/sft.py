@@ -7,9 +7,9 @@ import torch
 from ....models.diffusion.loaded import PromptEncoder
 from ....models.diffusion.media import Caption
 from ....models.images import Picture
-from ...metrics.sums import LossSums
+from ...metrics.sums import LossSums, summed
 from .. import objectives
-from ..learner import DiffusionLearner, summed
+from ..learner import DiffusionLearner
 
 
 @dataclass(frozen=True)
