@@ -1,7 +1,7 @@
 """The `robot` section: where a robot policy acts, and how."""
 
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from .keys import EVAL, RESUME, SCALE, Bounds
 
@@ -44,3 +44,6 @@ class Robot:
     """Train all weights of [the backbone](robot-policies.md#what-trains) too."""
     micro_batch: Annotated[int | None, _COUNT] = None
     """Decisions, or frames of a data set, in one forward pass of one rank. Default: planned."""
+    ratio: Annotated[Literal["action", "chunk"], RESUME] = "action"
+    """[What has one probability ratio](robot-methods.md#the-loss): each number of an action, or all
+    that was executed of a chunk."""

@@ -1,0 +1,51 @@
+"""SFT: the policy's own loss on the chunk of actions that follows each frame of a data set."""
+
+from collections.abc import Sequence
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ...data.robots.demonstrations import Demonstration, Demonstrations
+from ...data.robots.rows import Frame
+from ...data.store import Row
+from ..metrics.sums import LossSums, summed
+from ..uniform import UniformRows
+from .learner import RobotLearner
+
+
+class SeededFrame(NamedTuple):
+    """The seed fixes a flow's time and its noise."""
+
+    frame: Frame
+    seed: int
+
+
+class RobotRows(UniformRows):
+    def example(self, row: Row, seed: int) -> SeededFrame:
+        return SeededFrame(Frame.of(row), seed)
+
+
+class ImitatingLearner(RobotLearner):
+    """Each rank reads and decodes its own frames."""
+
+    def _loss(self, batch: list[SeededFrame], divisor: int) -> tuple[torch.Tensor, LossSums]:
+        folder = self.model.folder
+        if not batch:
+            actions = np.zeros((folder.chunk, folder.action_size), np.float32)
+            blank = Demonstration(folder.blank_observation(), "", actions, np.zeros(len(actions), bool))
+            return 0 * self._imitate([blank], [0]).sum(), LossSums()
+        frames, seeds = zip(*batch, strict=True)
+        shown = self._demonstrations.read(frames, folder.chunk, folder.keys_read)
+        return summed(self._imitate(shown, seeds), divisor)
+
+    def _imitate(self, shown: list[Demonstration], seeds: Sequence[int]) -> torch.Tensor:
+        observations, instructions, actions, is_padding = zip(*shown, strict=True)
+        inputs = self.model.inputs(observations, instructions)
+        loss = partial(self.model.imitation_loss, inputs, np.stack(actions), np.stack(is_padding))
+        return self.engine(partial(loss, seeds))
+
+    @cached_property
+    def _demonstrations(self) -> Demonstrations:
+        return Demonstrations()
