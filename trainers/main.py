@@ -44,7 +44,19 @@ def _diffusion() -> "_Kind":
     return make_learner, DiffusionRows, DiffusionRollouts
 
 
-_KINDS = {"text": _text, "diffusion": _diffusion}
+def _robot() -> "_Kind":
+    from .robots.imitation import ImitatingLearner, RobotRows
+    from .robots.reinforcement import ReinforcedLearner
+    from .robots.rollouts import RobotRollouts
+
+    def make_learner(config: Any, *args: Any, **kwargs: Any) -> "Learner":
+        learner = ImitatingLearner if config.algorithm.is_offline else ReinforcedLearner
+        return learner(config, *args, **kwargs)
+
+    return make_learner, RobotRows, RobotRollouts
+
+
+_KINDS = {"text": _text, "diffusion": _diffusion, "robot": _robot}
 """By `model.kind`, what imports its learner, and its `PolicyKind`s for rows and for rollouts."""
 
 

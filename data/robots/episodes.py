@@ -46,6 +46,7 @@ class RobotEpisode:
     last_observation: Arrays | None = None
     """What followed the last decision, if a limit on its steps cut the episode off."""
     video: Picture | None = None
+    """Only evaluations are filmed."""
 
     @property
     def truncated(self) -> bool:
@@ -63,6 +64,13 @@ class RobotEpisode:
     def scores(self) -> SampleScores:
         rewards: dict[str, float | None] = {SUCCESS: float(self.success)}
         return SampleScores(self.reward, rewards, {}, self.truncated, self.steps)
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """The fields that a file of samples has for it."""
+        fields = {"completion": "", "reward": self.reward, "rewards": self.scores.rewards}
+        marks = {"truncated": self.truncated, "images": self.video and [self.video.name]}
+        return fields | {"steps": self.steps} | {name: v for name, v in marks.items() if v}
 
 
 @dataclass(frozen=True)
@@ -102,9 +110,6 @@ class RobotGroup:
         _put(outcome, "record", [each.record for each in decisions])
         for name in ("logprobs", "steps", "reward", "version"):
             outcome.arrays[name] = np.array([getattr(each, name) for each in decisions])
-        for number, episode in enumerate(self.episodes):
-            if episode.video:
-                outcome.arrays[f"image/{number}"] = np.frombuffer(episode.video.content, np.uint8)
         return outcome
 
     @classmethod
@@ -114,12 +119,10 @@ class RobotGroup:
         numbers = (arrays[name].tolist() for name in ("steps", "reward", "version"))
         decisions = list(map(Decision, observations, records, arrays["logprobs"], *numbers))
         lasts, episodes, start = iter(observations[len(decisions) :]), [], 0
-        for number, fields in enumerate(info["samples"]):
+        for fields in info["samples"]:
             own = decisions[start : (start := start + fields["decisions"])]
             last = next(lasts) if fields["truncated"] else None
-            shown = arrays.get(f"image/{number}")
-            video = None if shown is None else Picture(shown.tobytes())
-            episodes.append(RobotEpisode(own, fields["success"], last, video))
+            episodes.append(RobotEpisode(own, fields["success"], last))
         return cls(info["row"], info["curves"], info["instruction"], episodes)
 
 

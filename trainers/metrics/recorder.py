@@ -24,7 +24,7 @@ class Recorder:
     """Only the first rank has one. Its `health` judges the steps as they are logged."""
 
     def __init__(self, run: Run, attempt: Attempt, config: Config) -> None:
-        self._attempt, self._images, self._config = attempt, run.images, config
+        self.run, self._attempt, self._images, self._config = run, attempt, run.images, config
         kept = config.tracking.samples
         self._samples_per_step = None if kept == "all" else int(kept)
         self._warned: set[str] = set()

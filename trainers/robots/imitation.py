@@ -1,7 +1,8 @@
 """SFT: the policy's own loss on the chunk of actions that follows each frame of a data set."""
 
 from collections.abc import Sequence
-from functools import cached_property, partial
+from functools import cache, partial
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -14,17 +15,20 @@ from ..metrics.sums import LossSums, summed
 from ..uniform import UniformRows
 from .learner import RobotLearner
 
+_demonstrations = cache(Demonstrations)
+
 
 class SeededFrame(NamedTuple):
-    """The seed fixes a flow's time and its noise."""
-
+    data: Path
+    """The run's prepared rows."""
     frame: Frame
     seed: int
+    """It fixes a flow's time and its noise."""
 
 
 class RobotRows(UniformRows):
     def example(self, row: Row, seed: int) -> SeededFrame:
-        return SeededFrame(Frame.of(row), seed)
+        return SeededFrame(self.recorder.run.data, Frame.of(row), seed)
 
 
 class ImitatingLearner(RobotLearner):
@@ -34,10 +38,12 @@ class ImitatingLearner(RobotLearner):
         folder = self.model.folder
         if not batch:
             actions = np.zeros((folder.chunk, folder.action_size), np.float32)
-            blank = Demonstration(folder.blank_observation(), "", actions, np.zeros(len(actions), bool))
+            blank = Demonstration(
+                folder.blank_observation(), "", actions, np.zeros(len(actions), bool)
+            )
             return 0 * self._imitate([blank], [0]).sum(), LossSums()
-        frames, seeds = zip(*batch, strict=True)
-        shown = self._demonstrations.read(frames, folder.chunk, folder.keys_read)
+        (data, *_), frames, seeds = zip(*batch, strict=True)
+        shown = _demonstrations(data).read(frames, folder.chunk)
         return summed(self._imitate(shown, seeds), divisor)
 
     def _imitate(self, shown: list[Demonstration], seeds: Sequence[int]) -> torch.Tensor:
@@ -45,7 +51,3 @@ class ImitatingLearner(RobotLearner):
         inputs = self.model.inputs(observations, instructions)
         loss = partial(self.model.imitation_loss, inputs, np.stack(actions), np.stack(is_padding))
         return self.engine(partial(loss, seeds))
-
-    @cached_property
-    def _demonstrations(self) -> Demonstrations:
-        return Demonstrations()

@@ -68,7 +68,7 @@ class RobotRollouts(UniformKind):
             "masked_samples": len(groups) * self.config.rollout.group_size - len(episodes),
             "dropped_prompts": len(outcomes) - len(groups),
         }
-        self.recorder.samples(self._logged_episodes(step, groups))
+        self.recorder.samples(_logged_episodes(step, groups))
         self.recorder.step(step, row)
         self._check_learning({"step": step, **row})
 
@@ -89,16 +89,11 @@ class RobotRollouts(UniformKind):
             self.recorder.warn(f"{steps}{row['step']} taught nothing. {barren}", barren)
         self.recorder.health.check_step(row, barren)
 
-    def _logged_episodes(self, step: int, groups: list[RobotGroup]) -> Iterator[Record]:
-        for group in groups:
-            for episode in group.episodes:
-                reward, rewards, _, truncated, steps = episode.scores
-                record = {"step": step, "row": group.row, "completion": "", "reward": reward}
-                record |= {"rewards": rewards, "details": {"steps": steps}, "flat": group.is_flat}
-                if video := episode.video:
-                    self.recorder.image(video.name, video.content)
-                    record["images"] = [video.name]
-                yield record | {"truncated": True} if truncated else record
+
+def _logged_episodes(step: int, groups: list[RobotGroup]) -> Iterator[Record]:
+    for group in groups:
+        for episode in group.episodes:
+            yield {"step": step, "row": group.row, **episode.record, "flat": group.is_flat}
 
 
 def _intervals(groups: list[GroupScores]) -> Record:
