@@ -26,7 +26,7 @@ class Lesson(NamedTuple):
     task: str
     seen: dict[str, tuple[int, ...]]
     initial_states: range
-    """Those of the demonstrations. RL begins from the same ones and more, and no evaluation does."""
+    """Those of the demonstrations. No evaluation begins from them."""
 
 
 def demonstrate(simulation: Simulation, lesson: Lesson, initial_state: int) -> RecordedEpisode:
