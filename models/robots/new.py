@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import save
 
 from ...config.errors import BadInput, suggest
 from ...config.schema import Config
@@ -41,4 +41,5 @@ def write_small_flow(
     write_processors(folder, plain_steps(), settings, floored)
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(seed)
-        save_file(read_policy(folder).build(Config()).state_dict(), folder / "model.safetensors")
+        weights = read_policy(folder).build(Config()).state_dict()
+    (folder / "model.safetensors").write_bytes(save(weights))  # `save_file` would make it private

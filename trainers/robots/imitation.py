@@ -38,9 +38,8 @@ class ImitatingLearner(RobotLearner):
         folder = self.model.folder
         if not batch:
             actions = np.zeros((folder.chunk, folder.action_size), np.float32)
-            blank = Demonstration(
-                folder.blank_observation(), "", actions, np.zeros(len(actions), bool)
-            )
+            seen, is_padding = dict(folder.blank_observation()), np.zeros(folder.chunk, bool)
+            blank = Demonstration(seen, "", actions, is_padding)
             return 0 * self._imitate([blank], [0]).sum(), LossSums()
         (data, *_), frames, seeds = zip(*batch, strict=True)
         shown = _demonstrations(data).read(frames, folder.chunk)

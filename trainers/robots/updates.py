@@ -61,7 +61,7 @@ def _with_critic(
     }
     for update in updates + [kind.shard([*ends.values()])] * bool(ends):
         _appraise(kind.ranks, update)
-    estimates, targets = [], []
+    estimates, targets = [], list[float]()
     for place, (_, own) in enumerate(played):
         rewards, values = np.array([(each.decision.reward, each.old_value) for each in own]).T
         last_value = ends[place].old_value if place in ends else 0.0
