@@ -72,7 +72,8 @@ def freezing(
     """Create the run with its first submission, and remove it again if the block fails."""
     config, prepared = draft.config, draft.prepared
     code, data = UserCode.find(config, run), list(data_sources(config, prepared.rows, run))
-    sources = [*data, *code.sources(), *model_sources(config.model.path, prepared.model)]
+    original = prepared.original or prepared.model
+    sources = [*data, *code.sources(), *model_sources(config.model.path, original)]
     sources += adapter_sources(config.lora.path, prepared.adapter)
     sources += map(Path, filter(None, [config_file, config.cluster.template]))
     with creating(run, sources):
@@ -80,9 +81,7 @@ def freezing(
             # The data is private, and we cannot tell who reads the server.
             config = config.with_values({"tracking.send_samples": False})
         rows = freeze_rows(prepared.rows, run.data, run)
-        model = freeze_run_model(
-            run, config, prepared.model, prepared.facts, prepared.adapter, draft.parent
-        )
+        model = freeze_run_model(run, config, prepared, draft.parent)
         run.seal(prepared.facts, model, rows)
         if draft.parent:
             draft.parent.record_in(run)

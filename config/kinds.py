@@ -50,7 +50,8 @@ def _is_robot_policy(folder: Path) -> bool:
         keys = json.loads((folder / "config.json").read_bytes())
     except (OSError, ValueError, RecursionError):  # the checks of a language model say why
         return False
-    return isinstance(keys, dict) and keys.keys() >= {"type", "output_features"}
+    # The second marks OpenVLA's own form, whose refusal then says how to convert it.
+    return isinstance(keys, dict) and bool(keys.keys() & {"output_features", "norm_stats"})
 
 
 def _has_robots_data(config: Config) -> bool:

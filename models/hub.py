@@ -6,6 +6,7 @@ transformers is not imported here, since the caller may not have hidden torch ye
 """
 
 import json
+import re
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -101,6 +102,32 @@ def fetch_pipeline(name: str, check: Callable[[Path], object]) -> Path:
     return folder
 
 
+def fetch_policy(name: str, check: Callable[[Path], object]) -> Path:
+    """Returns the folder in the cache of the robot policy that `model.path` names.
+
+    `check` may refuse the folder once it has all but the weights.
+    """
+    from huggingface_hub import try_to_load_from_cache
+    from huggingface_hub.errors import HFValidationError
+
+    failure = None
+    try:
+        try_to_load_from_cache(name, "config.json")
+        _download_policy(name, check)
+    except HFValidationError:
+        raise BadInput(f"model.path: {name!r} is neither a folder nor a name on the hub") from None
+    except BadInput:
+        raise
+    except Exception as error:  # The cache may be enough all the same.
+        failure = error
+    cause = _cause(failure) if failure else "so does the hub"
+    if not isinstance(config := try_to_load_from_cache(name, "config.json"), str):
+        raise BadInput(f"model.path: {name!r} is not a folder, nor in the cache, and {cause}")
+    if missing := _missing_weights(folder := Path(config).parent):
+        raise BadInput(f"model.path: the cache of {name!r} lacks {missing}, and {cause}")
+    return folder
+
+
 def fetch_data_set(
     name: str, revision: str | None, key: str, check: Callable[[Path], object]
 ) -> Path:
@@ -182,8 +209,10 @@ def _missing(folder: Path, weights: bool) -> str | None:
         settings = folder / "tokenizer_config.json"
         if not (settings.exists() and b"ByT5Tokenizer" in settings.read_bytes()):
             return "a tokenizer"
-    if not weights:
-        return None
+    return _missing_weights(folder) if weights else None
+
+
+def _missing_weights(folder: Path) -> str | None:
     if not (shards := weight_names(folder)):
         return "weights in safetensors"
     return next((shard for shard in shards if not (folder / shard).exists()), None)
@@ -196,10 +225,26 @@ def _download(name: str, weights: bool) -> None:
     download((_SETTINGS | _listed_small_files(name)) - _VOCABULARIES)
     download(_VOCABULARIES)
     if weights:
-        download([_WEIGHTS])
-        if not weight_names(folder):
-            download([_INDEX])
-        download(weight_names(folder))
+        _download_weights(name, folder)
+
+
+def _download_weights(name: str, folder: Path) -> None:
+    _download_all(name, folder, [_WEIGHTS])
+    if not weight_names(folder):
+        _download_all(name, folder, [_INDEX])
+    _download_all(name, folder, weight_names(folder))
+
+
+def _download_policy(name: str, check: Callable[[Path], object]) -> None:
+    """Its processors name the files of their statistics."""
+    folder = _download_first(name, "config.json")
+    processors = [f"policy_{each}processor.json" for each in ("pre", "post")]
+    _download_all(name, folder, [*processors, *_listed_small_files(name)])
+    texts = [(folder / file).read_text("utf-8") for file in processors if (folder / file).exists()]
+    _download_all(name, folder, re.findall(r'"state_file": *"([\w.]+)"', "".join(texts)))
+    _download_all(name, folder, [f"tokenizer/{file}" for file in TOKENIZER_FILES])
+    check(folder)
+    _download_weights(name, folder)
 
 
 def _download_pipeline(name: str, check: Callable[[Path], object]) -> None:

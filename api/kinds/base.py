@@ -31,6 +31,8 @@ class Prepared(NamedTuple):
     """How the rehearsal went on each data set."""
     warnings: tuple[str, ...] = ()
     """The rehearsal's."""
+    original: Path | None = None
+    """The folder from which `model` was made, if that is a temporary one with other small files."""
 
 
 class Trial(IntEnum):
@@ -56,7 +58,8 @@ class LoginKind(Protocol):
     def prepare(
         self, config: Config, rows: Path, run: Run | None, trial: int, earlier: EarlierData | None
     ) -> Prepared:
-        """Fill the folder `rows`. It runs in the child of `prepare_in_child`, as that describes."""
+        """Fill the folder `rows`, beside which is room for what lasts as long. It runs in the
+        child of `prepare_in_child`, as that describes."""
 
     def check_kept_rows(self, config: Config, run: Run) -> list[str]:
         """For a later job that changes the kind's own section and keeps the run's rows: refuse

@@ -1,6 +1,7 @@
 """The `LoginKind` of a robot policy, whose rows are initial states, or for SFT recorded frames."""
 
 import os
+import tempfile
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -24,13 +25,14 @@ from ...data.robots.rows import TaskStart
 from ...data.sets import DataSet
 from ...data.store import Rows
 from ...episodes.simulators.simulation import TaskFacts
-from ...models.files import locate_model, weight_files
+from ...models.files import weight_files
 from ...models.robots import PolicyFolder, read_policy
 from ...protocol.run.directory import Facts, Run
 from ...protocol.run.stages import ParentWeights
 from ...rewards.batch import Batch
 from ...rewards.row_check import RewardCheck
 from .base import Prepared
+from .robot_model import locate_policy, policy_to_freeze
 from .robot_tasks import check_tasks
 
 if TYPE_CHECKING:  # they are slow to import, and most commands need neither
@@ -69,8 +71,10 @@ class RobotLogin:
         earlier: EarlierData | None,
         most_rows: int | None = None,
     ) -> Prepared:
-        model = run.model if run else locate_model(config.model.path)
+        model = run.model if run else locate_policy(config.model.path, partial(_read, config))
         policy, row_check = _read(config, model), RewardCheck(config)
+        if not run:
+            policy = policy_to_freeze(config, policy, Path(tempfile.mkdtemp(dir=rows.parent)))
         policy.trained_shapes(config)
         storing: Preparation
         sets: dict[str, DataSet]
@@ -106,7 +110,8 @@ class RobotLogin:
         if tasks:
             start = TaskStart.of(first)
             instruction = start.instruction or tasks[start.task].instruction
-        return Prepared(rows, config, model, facts, instruction, warnings=tuple(warnings))
+        prepared = Prepared(rows, config, policy.path, facts, instruction, original=model)
+        return prepared._replace(warnings=tuple(warnings))
 
     def check_kept_rows(self, config: Config, run: Run) -> list[str]:
         policy, last_states = _read(config, run.model), LastStates()

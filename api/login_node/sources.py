@@ -18,19 +18,19 @@ from ...config.schema import Config
 from ...data.readers.files import find_files, is_lerobot, lerobot_files
 from ...data.store import image_files
 from ...models.checks import describe_as_scorer
-from ...models.diffusion import is_pipeline
 from ...models.files import freeze_model, locate_model, small_files, weight_files
 from ...protocol import files
 from ...protocol.provenance import STAGES
 from ...protocol.run.access import restrict
 from ...protocol.run.copies import freeze_file
-from ...protocol.run.directory import Facts, Run
+from ...protocol.run.directory import Run
 from ...protocol.run.file_facts import Listing, stat_or_none, survey
 from ...protocol.run.inventory import Inventory
 from ...protocol.run.parts import code_of, is_weights, model_of
 from ...protocol.run.stages import ParentWeights
 from ...protocol.weights.versions import model_settings
 from ...runtime.freezing import CodeSnapshot
+from ..kinds.base import Prepared
 from . import log
 from .initial_adapter import adapter_files, freeze_adapter
 
@@ -94,23 +94,21 @@ class UserCode:
 
 
 def freeze_run_model(
-    run: Run,
-    config: Config,
-    source: Path,
-    facts: Facts,
-    adapter: Path | None = None,
-    parent: ParentWeights | None = None,
+    run: Run, config: Config, prepared: Prepared, parent: ParentWeights | None
 ) -> Listing:
     """Copy the model and any adapter that a run begins with. Returns the facts of their files.
 
     For a stage of `parent`, the source is what `preview_export` gave.
     """
+    source, facts, adapter = prepared.original or prepared.model, prepared.facts, prepared.adapter
     if parent and source != parent.run.export:
         _freeze_preview(source, run.model)
         source, weights = parent.run.export, Listing()
     else:
         note_slow_copy("model", weight_files(source), run)
         weights = freeze_model(source, run.model)
+    if prepared.original:
+        _freeze_settings(prepared.model, run.model)
     weights |= freeze_adapter(adapter, run) if adapter else {}
     if config.algorithm.name == "reward_model":
         describe_as_scorer(run.model, facts.stop_token_ids)
@@ -151,7 +149,7 @@ def preview_export(parent: ParentWeights) -> Iterator[Path]:
     while awaited := ParentWeights.awaited_by(first):  # the parent may be a stage that waits too
         first = awaited.run
     model_of(first).require()
-    if is_pipeline(first.model):  # training changes none of its settings
+    if first.first_config().model.kind != "text":  # training changes none of its settings
         yield first.model
         return
     with tempfile.TemporaryDirectory() as name:
@@ -167,11 +165,15 @@ def preview_export(parent: ParentWeights) -> Iterator[Path]:
 def _freeze_preview(preview: Path, model: Path) -> None:
     from ...models.export_settings import drop_quantization
 
-    for path in small_files(preview):
-        if not is_weights(path) and path.name != STAGES:  # both come with the first job
-            files.create_folder((copy := model / path.relative_to(preview)).parent)
-            files.copy(path, copy)
+    _freeze_settings(preview, model)
     drop_quantization(model)
+
+
+def _freeze_settings(source: Path, model: Path) -> None:
+    for path in small_files(source):
+        if not is_weights(path) and path.name != STAGES:  # both come with the weights
+            files.create_folder((copy := model / path.relative_to(source)).parent)
+            files.copy(path, copy)
 
 
 def _with_sources(listing: Listing, originals: dict[Path, Path]) -> Listing:

@@ -50,7 +50,8 @@ def try_config(
     """
     config = _for_trial(config, prompts, samples)
     with tempfile.TemporaryDirectory() as folder, _leaving_no_process():
-        request, rows = TrialRequest(watcher, prompts, url, output), Path(folder)
+        request, rows = TrialRequest(watcher, prompts, url, output), Path(folder, "rows")
+        rows.mkdir()
         trial, main = login_kind(config).trial(config, request, rows), MainThread()
         warn(Summary.read(rows).warnings)
 

@@ -7,6 +7,7 @@ Nothing that this imports needs torch, so the login node can ask a folder about 
 from pathlib import Path
 
 from ...config.errors import BadInput
+from ..lora.initial import SETTINGS
 from ..tensors.headers import read_settings
 from .folder import CONFIG, PolicyFolder
 from .types.openvla import OpenVlaFolder
@@ -27,6 +28,10 @@ POLICIES: dict[str, type[PolicyFolder]] = {
 def read_policy(folder: Path) -> PolicyFolder:
     """Raises BadInput for a policy that cannot be trained. Its weights need not be there yet."""
     settings = read_settings(folder / CONFIG)
+    if "type" not in settings and "vision_backbone_id" in settings:
+        raise BadInput(f"{folder} is OpenVLA's own. Convert it first: see docs/robot-policies.md.")
+    if (folder / SETTINGS).exists():
+        raise BadInput(f"{folder} is an adapter. Merge it into its policy with peft first.")
     if (name := str(settings.get("type"))) not in POLICIES:
         found = f"a policy of the type {name!r}" if "type" in settings else "no LeRobot policy"
         raise BadInput(f"{folder} holds {found}. slurmrl trains these: {', '.join(POLICIES)}.")

@@ -15,6 +15,7 @@ import tiny
 from harness import Project
 from safetensors.numpy import save
 from servers import Server
+from tiny_robots import make_policy
 
 from slurmrl.config.errors import BadInput
 from slurmrl.models.files import check_model_path, freeze_model, load_tokenizer_and_config
@@ -290,3 +291,45 @@ def test_a_pipeline_comes_without_its_duplicates_and_no_weights_before_it_is_che
     project.env["HF_HUB_OFFLINE"] = "0"
     project.call("check", "config.yaml", *size, "model.path=sd3", f"lora.path={NAME}")
     assert "pytorch_lora_weights.safetensors" in hub.downloads()
+
+
+FETCH_POLICY = """
+import sys
+from pathlib import Path
+from slurmrl.config.errors import BadInput
+from slurmrl.config.schema import Config
+from slurmrl.api.kinds.robot_model import locate_policy, policy_to_freeze
+from slurmrl.models.robots import read_policy
+
+try:
+    given = read_policy(locate_policy(sys.argv[1], read_policy))
+    print(policy_to_freeze(Config(), given, Path(sys.argv[2])).path)
+except BadInput as error:
+    print(error)
+assert not {"torch", "transformers"} & sys.modules.keys()
+"""
+
+
+def test_a_robot_policy_comes_whole_from_a_mirror_and_then_from_the_cache(hub, tmp_path):
+    hub.files = contents(make_policy(tmp_path / "policy", "smolvla"))
+    hub.files.pop("backbone_config.json")
+    settings = json.loads(hub.files["config.json"]) | {"vlm_model_name": str(tmp_path / "policy")}
+    hub.files["config.json"], hub.listing_refusal = json.dumps(settings).encode(), (403, b"")
+    wanted = hub.files | {"backbone_config.json": (tmp_path / "policy/config.json").read_bytes()}
+    assert contents(Path(hub.python(FETCH_POLICY, NAME, tmp_path / "first"))) == wanted
+    hub.cut_off("offline")
+    assert contents(Path(hub.python(FETCH_POLICY, NAME, tmp_path / "second"))) == wanted
+
+
+def test_an_older_robot_policy_gets_its_tokenizer_and_backbone_from_the_hub(hub, tmp_path):
+    policy = make_policy(tmp_path / "policy", "smolvla", vlm_model_name=f"{NAME}@main")
+    shutil.rmtree(policy / "tokenizer")
+    (policy / "backbone_config.json").unlink()
+    steps = policy / "policy_preprocessor.json"
+    steps.write_text(steps.read_text().replace('_name": "tokenizer"', f'_name": "{NAME}"'))
+    hub.files["config.json"] = GATED
+    assert "the model is gated" in hub.python(FETCH_POLICY, policy, tmp_path / "first")
+    hub.files["config.json"] = b'{"of": "the backbone"}'
+    found = contents(Path(hub.python(FETCH_POLICY, policy, tmp_path / "second")))
+    assert found["backbone_config.json"] == hub.files["config.json"]
+    assert "tokenizer/tokenizer.json" in found and hub.downloads().isdisjoint(SHARDS)
