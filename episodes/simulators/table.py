@@ -24,6 +24,8 @@ class SimulatorRow(NamedTuple):
 
 SIMULATORS = {
     "gymnasium": SimulatorRow(".gymnasium_env", "GymnasiumSimulator", "gymnasium", "gymnasium"),
+    "libero": SimulatorRow(".libero_env", "LiberoSimulator", "libero", "hf-libero"),
+    "maniskill": SimulatorRow(".maniskill_env", "ManiSkillSimulator", "mani_skill", "mani-skill"),
     "metaworld": SimulatorRow(".meta_world", "MetaWorldSimulator", "metaworld", "metaworld"),
 }
 
