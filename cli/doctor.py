@@ -66,5 +66,6 @@ def _lines(found: "Findings", folder: Path) -> list[str]:
         f"system   {found.system}",
         f"GPUs     {gpus or 'none'}",
         f"imports  {', '.join(' '.join(pair).strip() for pair in found.versions.items())}",
+        *(f"renders  {way}" for way in dict.fromkeys(found.rendering)),
         f"folder   reads and writes {os.path.abspath(folder)}",
     ]

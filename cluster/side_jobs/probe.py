@@ -4,6 +4,7 @@ import json
 import os
 import platform
 import socket
+import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -18,6 +19,7 @@ from ...config.schema import Config
 from ...protocol import files
 from ...protocol.clock import awake_time
 from ...rollout.engines.table import engine_spec
+from ...runtime.children import python_command
 from ..node.environment import visible_gpus
 
 _PACKAGES = (
@@ -41,6 +43,8 @@ class Findings:
     gpus: list[str] = field(default_factory=list)
     gpu_bytes: int | None = None
     """The size of the smallest GPU."""
+    rendering: list[str] = field(default_factory=list)
+    """Where MuJoCo is installed, what draws a simulator's frames: on each GPU, or without any."""
     all_reduce: dict[str, Any] | None = None
     file_lag_seconds: float | None = None
     problems: list[str] = field(default_factory=list)
@@ -51,7 +55,7 @@ def findings_path(folder: Path, index: int) -> Path:
 
 
 class Probe:
-    """Tries the imports, the GPUs, and with several nodes the network and the shared folder."""
+    """Tries the imports, the GPUs and rendering, and between nodes the network and the folder."""
 
     def __init__(self, folder: Path, index: int, nodes: int, gpus: int) -> None:
         self.folder, self.index, self.nodes, self.gpus = folder, index, nodes, gpus
@@ -65,6 +69,9 @@ class Probe:
         for name in dict.fromkeys((*_PACKAGES, engine.package, *filter(find_spec, _EXTRAS))):
             self.check(f"import {name}", self.load, name)
         self.check("GPUs", self.try_gpus)
+        if find_spec("mujoco"):
+            for gpu in visible_gpus()[: self.gpus] if self.on_gpu else [""]:
+                self.check("rendering", self.try_rendering, gpu)
         if self.nodes > 1:
             self.check("all-reduce", self.try_network)
 
@@ -98,6 +105,17 @@ class Probe:
             card = torch.cuda.get_device_properties(index)
             self.found.gpus.append(f"{card.name} ({card.total_memory >> 30} GiB)")
             self.found.gpu_bytes = min(card.total_memory, self.found.gpu_bytes or card.total_memory)
+
+    def try_rendering(self, gpu: str) -> None:
+        """In a process of its own, as a worker's simulators do, since a driver may crash it."""
+        command = python_command("cluster.side_jobs.render_probe")
+        variables = os.environ | {"CUDA_VISIBLE_DEVICES": gpu}
+        tried = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=120)
+        if tried.returncode:
+            raise RuntimeError(
+                tried.stdout.strip() or f"it ended with the status {tried.returncode}"
+            )
+        self.found.rendering.append(tried.stdout.strip())
 
     def try_network(self) -> None:
         """Form a process group, and time an all-reduce and a new file's way to the other nodes."""

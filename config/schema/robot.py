@@ -18,8 +18,9 @@ class Robot:
     """Only a [robot policy](robots.md) has these."""
 
     simulator: Annotated[str | None, RESUME | EVAL] = None
-    """Where the episodes are played: [`metaworld`, `gymnasium`](simulators.md), or the
-    `file.py:function` that makes a Gymnasium environment. `sft` needs none."""
+    """Where the episodes are played: [`metaworld`, `libero`, `maniskill`,
+    `gymnasium`](simulators.md), or the `file.py:function` that makes a Gymnasium environment.
+    `sft` needs none."""
     simulator_python: Annotated[str | None, RESUME | EVAL] = None
     """A Python of the simulator's own, 3.9 or newer, which needs no slurmrl."""
     simulator_timeout_seconds: Annotated[float, Bounds(gt=0), RESUME | SCALE | EVAL] = 120

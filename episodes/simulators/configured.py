@@ -42,7 +42,7 @@ def survey(
     one = config.with_values({"robot.simulators": 1})
     with closing(start_pool(one, scene_of(config, policy), on_gpu=False)) as pool:
         for task in tasks:
-            facts = found[task] = pool.survey(task, task, renders=False)
+            facts = found[task] = pool.survey(task, task)
             if isinstance(facts, Breakdown):
                 break
             if facts.action_size != policy.action_size:

@@ -29,7 +29,6 @@ class ManiSkillSimulator(Simulator):
         self.max_steps = find_max_episode_steps_value(made)
 
     def reset(self, initial_state: int) -> None:
-        # Some tasks draw their objects when they build the scene, which must follow the seed too.
         self._observed = self._env.reset(seed=initial_state)[0]
 
     def step(self, action: np.ndarray) -> Stepped:

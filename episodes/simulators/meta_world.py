@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import os
-
 import metaworld
 import mujoco
 import numpy as np
 
 from .base import ENVIRONMENT_STATE, IMAGE, IMAGES, STATE, Simulator, Stepped, Unplayable
-from .rendering import NO_RENDERER
+from .rendering import NO_RENDERER, can_render
 
 # LeRobot moves corner2 to where corner4 is, and turns its frames upright.
 _LEROBOTS_CAMERA = "corner4"
@@ -65,7 +63,7 @@ class MetaWorldSimulator(Simulator):
         return list(self._cameras)
 
     def render(self, camera: str, height: int, width: int) -> np.ndarray:
-        if os.environ["MUJOCO_GL"] == "disable":
+        if not can_render():
             raise Unplayable(NO_RENDERER)
         if (height, width) not in self._renderers:
             buffer = self._env.model.vis.global_

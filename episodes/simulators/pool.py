@@ -90,10 +90,10 @@ class SimulatorPool(Generic[Key]):
                 self._release(key)
         return taken
 
-    def survey(self, key: Key, task: str, renders: bool) -> TaskFacts | Breakdown:
+    def survey(self, key: Key, task: str) -> TaskFacts | Breakdown:
         """Tries a task in a pool that plays nothing else, and waits for the result."""
         self._seat(key, task)
-        self._ask(key, "survey", task, renders)
+        self._ask(key, "survey", task)
         while not (answers := list(self._answers(1))):
             pass
         self.abort()

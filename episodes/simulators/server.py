@@ -5,10 +5,12 @@ from __future__ import annotations
 import os
 import signal
 import socket
+import sys
 import traceback
 from typing import Any
 
 from .base import Unplayable
+from .rendering import NO_EGL, wastes_gpu
 from .simulation import Scene, Simulation
 from .wire import MessageReader, send
 
@@ -23,6 +25,8 @@ class SimulationServer:
             self._simulation = Simulation(Scene(**scene))
         except Unplayable as error:
             raise SystemExit(str(error)) from None
+        if wastes_gpu() and any(len(shape) == 3 for shape in scene["observed"].values()):
+            print(NO_EGL, file=sys.stderr, flush=True)
 
     def serve(self, channel: socket.socket) -> None:
         signal.signal(signal.SIGTERM, lambda *_: None)  # Slurm warns every process

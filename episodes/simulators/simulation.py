@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .base import Simulator, Unplayable
-from .rendering import render_without_display, renderer_name
+from .rendering import render_without_display
 from .table import load_simulator
 
 _VIDEO_SIDE = 256
@@ -40,7 +40,6 @@ class TaskFacts(NamedTuple):
     instruction: str
     observed: list[str]
     """Those of the scene's keys that the task has."""
-    renderer: str
 
 
 class Moment(NamedTuple):
@@ -79,13 +78,11 @@ class Simulation:
         self._shoot()
         return Moment(self._observe(), simulator.instruction)
 
-    def survey(self, task: str, renders: bool) -> TaskFacts:
+    def survey(self, task: str) -> TaskFacts:
         """Raises Unplayable if the task does not fit the scene."""
         simulator = self._begin(task, 0)
-        if renders:
-            self._frame(simulator.cameras()[0], _VIDEO_SIDE, _VIDEO_SIDE)
         sizes = simulator.action_size, self._limit, simulator.initial_states
-        return TaskFacts(*sizes, simulator.instruction, [*self._sources], renderer_name())
+        return TaskFacts(*sizes, simulator.instruction, [*self._sources])
 
     def step(self, actions: np.ndarray) -> Moment:
         """Executes actions of shape (steps, size), until they or the episode end."""

@@ -26,6 +26,7 @@ def test_doctor_tries_two_nodes_and_writes_a_profile_that_a_run_takes(project, s
     assert "normal (default): 4 nodes with 4 GPUs" in text
     assert len(set(re.findall(r"^Node (node\d)\n", text, re.MULTILINE))) == 2
     assert text.count("GPUs     4 x") == text.count(", deepspeed 0.") == 2
+    assert text.count("renders  through osmesa, with llvmpipe") == 2
     assert float(re.search(r"all-reduce of 16 MiB over gloo.*: (\S+) GB/s", text)[1]) > 0
     written = yaml.safe_load(profile.read_text())["cluster"]
     assert written.items() >= {"partition": "normal", "gpus_per_node": 4, "time": "2h"}.items()

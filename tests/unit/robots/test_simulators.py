@@ -169,7 +169,7 @@ def test_cameras_can_be_renamed_and_a_policy_may_do_with_some(tmp_path):
 )
 def test_what_no_other_try_would_mend_is_bad_input(scene, task, message):
     with pytest.raises(BadInput, match=message), closing(SimulatorPool(scene, 1, 60)) as pool:
-        pool.survey("key", task, renders=False)
+        pool.survey("key", task)
 
 
 def test_a_simulator_that_breaks_down_costs_only_its_episode(tmp_path):
@@ -245,6 +245,6 @@ def test_a_simulators_python_needs_no_slurmrl(tmp_path):
     python.chmod(0o755)
     assert subprocess.run([python, "-c", "import slurmrl.config"], capture_output=True).returncode
     with closing(SimulatorPool(point(tmp_path), 1, 60, str(python))) as pool:
-        assert pool.survey("key", "fine", renders=True).action_size == 1
+        assert pool.survey("key", "fine").action_size == 1
     with pytest.raises(BadInput, match=r"robot\.simulator_python: there is no program"):
         SimulatorPool(point(tmp_path), 1, 60, "/no/python")
