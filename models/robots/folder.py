@@ -62,18 +62,18 @@ class PolicyFolder(ABC):
         features = settings["input_features"].items()
         self.cameras = {k: (*f["shape"][1:], 3) for k, f in features if f["type"] == "VISUAL"}
         """The shape of each image. Any other size is scaled."""
-        self.states = {k: int(f["shape"][0]) for k, f in features if self._is_state(k, f["type"])}
-        """The size of each vector that it reads."""
-        self.action_size = int(settings["output_features"][ACTION]["shape"][0])
-        self.chunk = int(self.settings["chunk_size"])
-        self.executed_steps = int(self.settings["n_action_steps"])
-        """How many of a chunk's actions are taken before the next decision."""
-        kinds = {key: each["type"] for key, each in features if key in self.states}
-        found = {key: before.scaling(NORMALIZE, key, kind) for key, kind in kinds.items()}
+        vectors = {key: each for key, each in features if self._is_state(key, each["type"])}
+        found = {key: before.scaling(NORMALIZE, key, each["type"]) for key, each in vectors.items()}
         found[ACTION] = after.scaling(UNNORMALIZE, ACTION, "ACTION")
         self.scalings = {key: scaling or Scaling() for key, scaling in found.items()}
         self.lacks_statistics = [key for key, scaling in found.items() if scaling is None]
         """The features that should be normalised, and cannot be. A base model has such."""
+        self.states = {key: self._size(key, each) for key, each in vectors.items()}
+        """The size of each vector that it reads."""
+        self.action_size = self._size(ACTION, settings["output_features"][ACTION])
+        self.chunk = int(self.settings["chunk_size"])
+        self.executed_steps = int(self.settings["n_action_steps"])
+        """How many of a chunk's actions are taken before the next decision."""
         self.relative_dimensions = before.relative_dimensions(self.action_size)
         modes = before.settings(NORMALIZE).get("norm_map", {})
         self._refuse(
@@ -189,6 +189,10 @@ class PolicyFolder(ABC):
         if not kept:
             raise BadInput("trainer.freeze leaves nothing to train")
         return kept
+
+    def _size(self, key: str, feature: dict[str, Any]) -> int:
+        """A fine-tuned policy often lists its base model's, so its statistics are believed."""
+        return int((np.shape(self.scalings[key].origin) or feature["shape"])[-1])
 
     def _is_state(self, key: str, kind: str) -> bool:
         return kind in ("STATE", "ENV")

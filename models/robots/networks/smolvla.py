@@ -47,7 +47,9 @@ class SmolVla(FlowPolicy):
 
     def __init__(self, folder: SmolVlaFolder, config: Config) -> None:
         super().__init__(folder, config)
-        own, vlm = folder.settings, SmolVLMConfig.from_dict(folder.backbone_settings)
+        # The published padding token lies outside the vocabulary, which transformers warns of.
+        vlm = SmolVLMConfig.from_dict(folder.backbone_settings | {"pad_token_id": None})
+        own = folder.settings
         decoder, expert, text = folder.decoder, folder.expert, vlm.text_config
         self._head, self.summary_size = text.head_dim, decoder.width
         self.image_size = own["resize_imgs_with_padding"][1], own["resize_imgs_with_padding"][0]

@@ -44,6 +44,14 @@ def test_a_pi05_under_openpis_names_acts_the_same(tmp_path):
     assert np.array_equal(actions_of(folder), wanted)
 
 
+def test_sizes_that_are_left_from_the_base_model_yield_to_the_statistics(tmp_path):
+    wanted = actions_of(folder := make_policy(tmp_path / "policy", "smolvla"))
+    settings = json.loads((folder / "config.json").read_text())
+    settings["input_features"][STATE]["shape"] = [6]
+    (folder / "config.json").write_text(json.dumps(settings))
+    assert read_policy(folder).states == {STATE: 8} and np.array_equal(actions_of(folder), wanted)
+
+
 def test_the_published_smolvla_has_450m_parameters_of_which_100m_train(tmp_path):
     """The file's header is real, and the rest of it a hole."""
     folder = make_policy(tmp_path / "policy", "smolvla")
