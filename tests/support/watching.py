@@ -10,6 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
 import psutil
+from harness import wait_for
 from mlflow import MlflowClient
 
 
@@ -110,3 +111,10 @@ def drawn_curves(link, picture):
         page.screenshot(path=picture)
         browser.close()
     return curves
+
+
+def assert_moves(image):
+    """For a browser's locator of an animated image."""
+    wait_for("the image", lambda: image.evaluate("image => image.naturalWidth"), 60)
+    first = image.screenshot(animations="allow")
+    wait_for("another frame", lambda: image.screenshot(animations="allow") != first, 30)

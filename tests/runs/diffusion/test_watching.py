@@ -5,10 +5,10 @@ import shutil
 from pathlib import Path
 
 import pytest
-from harness import Project, wait_for
+from harness import Project
 from playwright.sync_api import expect, sync_playwright
 from tiny_diffusion import make_pipeline
-from watching import dashboard_of, missing_browser, only_run
+from watching import assert_moves, dashboard_of, missing_browser, only_run
 
 CONFIG = """
 name: films
@@ -24,12 +24,6 @@ eval: {every_steps: 1}
 checkpoint: {every_steps: 1}
 cluster: {backend: local, gpus_per_node: 0}
 """
-
-
-def assert_moves(image):
-    expect(image).to_have_js_property("naturalWidth", 32, timeout=60_000)
-    first = image.screenshot(animations="allow")
-    wait_for("another frame", lambda: image.screenshot(animations="allow") != first, 30)
 
 
 @pytest.mark.full
