@@ -128,9 +128,7 @@ def fetch_policy(name: str, check: Callable[[Path], object]) -> Path:
     return folder
 
 
-def fetch_data_set(
-    name: str, revision: str | None, key: str, check: Callable[[Path], object]
-) -> Path:
+def fetch_data_set(name: str, revision: str, key: str, check: Callable[[Path], object]) -> Path:
     """Returns the folder in the cache of a LeRobot data set. `check` may refuse it once it has
     `meta`, which is before the large files. Without the hub, the cache is used as it is."""
     from huggingface_hub import snapshot_download

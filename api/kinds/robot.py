@@ -3,7 +3,6 @@
 import os
 import tempfile
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +16,6 @@ from ...data.preparation.robots import (
     LastStates,
     StartPreparation,
     StartSet,
-    keys_for,
     robot_sets,
 )
 from ...data.preparation.storing import Preparation, check_first_of, evaluated_sets
@@ -79,7 +77,7 @@ class RobotLogin:
         storing: Preparation
         sets: dict[str, DataSet]
         if config.algorithm.is_offline:
-            storing = FramePreparation(config, rows, row_check, None, partial(keys_for, policy))
+            storing = FramePreparation(config, rows, row_check, None, policy)
             sets = {**robot_sets(config, DemonstrationSet)}
         else:
             storing = StartPreparation(config, rows, row_check, None)

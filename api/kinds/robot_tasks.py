@@ -3,7 +3,7 @@
 from ...cluster.backends import backend_for
 from ...config.errors import BadInput
 from ...config.schema import Config
-from ...data.preparation.robots import LastStates
+from ...data.preparation.robots import LastStates, unseen_cameras
 from ...episodes.simulators.configured import survey
 from ...episodes.simulators.pool import Breakdown
 from ...episodes.simulators.simulation import TaskFacts
@@ -29,7 +29,10 @@ def check_tasks(
                 f"{state}. Training and evaluation must share them out."
             )
         found[task] = facts
-    return found, warnings
+        if blind := unseen_cameras(policy, facts.observed):
+            advice = "If it calls a camera otherwise, say so in robot.observations."
+            warnings.append(f"the simulator lacks {blind}, which the policy does without. {advice}")
+    return found, [*dict.fromkeys(warnings)]
 
 
 def _crowding(config: Config) -> list[str]:

@@ -1,7 +1,7 @@
 """The rows of a robot policy: where its episodes begin, or for SFT the frames of demonstrations."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from itertools import product
 from pathlib import Path
@@ -28,7 +28,7 @@ from .storing import Preparation
 
 S = TypeVar("S", bound=DataSet)
 _STATES = 2**31
-_ARGUMENTS = ("revision",)
+_ARGUMENTS = ("observations", "revision")
 
 
 class StartSet(DataSet):
@@ -77,16 +77,19 @@ class DemonstrationSet(DataSet):
         return False
 
     def open(self) -> LeRobotSet:
-        source = self.source
-        for name in (each for each in source.args if each not in _ARGUMENTS):
+        source, args = self.source, self.source.args
+        for name in (each for each in args if each not in _ARGUMENTS):
             raise BadInput(f"{self.key}.args: there is no {name!r}. {suggest(name, _ARGUMENTS)}")
         unread = {"transform": self.transform, "subset": source.subset, "split": source.split}
         for name in filter(unread.get, unread):
             raise BadInput(f"{self.key}: a LeRobot data set takes no {name}")
+        names = args.get("observations") or {}
+        if not isinstance(names, dict) or not all(isinstance(n, str) for n in names.values()):
+            raise BadInput(f"{self.key}.args.observations has the form {{POLICY'S KEY: ITS KEY}}")
         if os.path.isabs(source.path):
-            return LeRobotSet(Path(source.path))
-        revision = source.args.get("revision")
-        return LeRobotSet(fetch_data_set(source.path, revision, self.key, LeRobotSet))
+            return LeRobotSet(Path(source.path), names)
+        revision = str(args.get("revision") or "main")
+        return LeRobotSet(fetch_data_set(source.path, revision, self.key, LeRobotSet), names)
 
 
 def robot_sets(config: Config, kind: type[S]) -> dict[str, S]:
@@ -132,14 +135,13 @@ class StartPreparation(Preparation):
 class FramePreparation(Preparation):
     """A frame's identity is its episode's, so that no episode is both trained and evaluated on."""
 
-    choose_keys: Callable[[LeRobotSet], list[str]]
-    """Those that the policy reads. It refuses a data set that does not suit it."""
+    policy: PolicyFolder
 
     def add(self, key: str, data_set: DataSet, most_rows: int | None) -> StoredSet:
         assert isinstance(data_set, DemonstrationSet)
         part, source = StoredSet(data_set, key, len(self.writer)), data_set.open()
         try:
-            excerpt = Excerpt(source, self.choose_keys(source), data_set.source.tasks)
+            excerpt = Excerpt(source, self._keys_read(source, data_set.key), data_set.source.tasks)
             if not (self.target / f"{excerpt.name}.json").exists():
                 excerpt.write(self.target)
         except BadInput as error:
@@ -167,12 +169,19 @@ class FramePreparation(Preparation):
                 (self.target / path.name).symlink_to(path)
         return super().copy(key, data_set, frozen)
 
+    def _keys_read(self, source: LeRobotSet, key: str) -> list[str]:
+        """Refuses a data set that does not suit the policy."""
+        advice = f"If it calls a feature otherwise, say so in {key}.args.observations."
+        try:
+            self.policy.check_shapes(source.shapes)
+        except BadInput as error:
+            raise BadInput(f"{source.folder} does not suit model.path: {error}. {advice}") from None
+        keys = self.policy.keys_read([*source.shapes])
+        if blind := unseen_cameras(self.policy, keys):
+            self.warnings.append(f"{key} lacks {blind}, which the policy does without. {advice}")
+        return keys
 
-def keys_for(policy: PolicyFolder, source: LeRobotSet) -> list[str]:
-    """Those of a data set's observation that the policy reads. Refuses a mismatch by its name."""
-    keys = policy.keys_read([*source.shapes])
-    try:
-        policy.check_shapes(source.shapes)
-    except BadInput as error:
-        raise BadInput(f"{source.folder} does not suit model.path: {error}") from None
-    return keys
+
+def unseen_cameras(policy: PolicyFolder, keys: list[str]) -> str:
+    """Names those of the policy's cameras that are not among a simulator's or a data set's keys."""
+    return ", ".join(key for key in policy.blank_observation() if key not in keys)

@@ -6,7 +6,7 @@ files under `data`, and a camera may instead have videos. Episodes share both ki
 
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ...config.errors import BadInput
+from ...config.errors import BadInput, suggest
 from ...config.schema.robot import DATA_SET_INFO
 from ..readers.files import is_lerobot
 
@@ -26,9 +26,12 @@ _CONVERTER = "python -m lerobot.scripts.convert_dataset_v21_to_v30"
 
 
 class LeRobotSet:
-    """Making one reads only `meta/info.json`. Whatever is amiss raises BadInput."""
+    """Making one reads only `meta/info.json`. Whatever is amiss raises BadInput.
 
-    def __init__(self, folder: Path) -> None:
+    `stored_as` has the data set's own key for each feature that is to go by another.
+    """
+
+    def __init__(self, folder: Path, stored_as: Mapping[str, str] | None = None) -> None:
         if not is_lerobot(str(folder)):
             lack = f"has no {DATA_SET_INFO}" if folder.exists() else "does not exist"
             raise BadInput(f"{folder} {lack}, and so is no LeRobot data set")
@@ -40,7 +43,12 @@ class LeRobotSet:
                     f"{folder} is in LeRobot's format {version}, and slurmrl reads {VERSION}. "
                     f"LeRobot converts v2.1: {_CONVERTER} --repo-id=NAME --root={folder}"
                 )
-            self.fps, features = float(info["fps"]), info["features"]
+            stored, stored_as = info["features"], stored_as or {}
+            for key in (each for each in stored_as.values() if each not in stored):
+                raise BadInput(f"{folder} has no feature {key!r}. {suggest(key, stored)}")
+            self._stored = {key: key for key in stored if key not in stored_as.values()}
+            self._stored |= stored_as
+            self.fps, features = float(info["fps"]), {k: stored[s] for k, s in self._stored.items()}
             self.videos = [key for key in features if features[key]["dtype"] == "video"]
             self.images = [key for key in features if features[key]["dtype"] == "image"]
             self.shapes = {
@@ -65,7 +73,7 @@ class LeRobotSet:
         """Each one's length and places in the videos, by its number."""
         places = ("chunk_index", "file_index", "from_timestamp")
         names = ["episode_index", "length"]
-        names += [f"videos/{key}/{place}" for key in self.videos for place in places]
+        names += [f"videos/{self._stored[key]}/{place}" for key in self.videos for place in places]
         found: dict[int, dict[str, Any]] = {}
         for path in self._tables("meta/episodes"):
             with _reading(path):
@@ -75,7 +83,7 @@ class LeRobotSet:
 
     def video_of(self, episode: int, key: str) -> tuple[Path, float]:
         """The file that has an episode as this camera saw it, and when it begins there."""
-        own = self.episodes[episode]
+        own, key = self.episodes[episode], self._stored[key]
         place = {name: own[f"videos/{key}/{name}"] for name in ("chunk_index", "file_index")}
         with _reading(self.folder / DATA_SET_INFO):
             name = os.path.normpath(self._info["video_path"].format(video_key=key, **place))
@@ -92,11 +100,12 @@ class LeRobotSet:
         parts: dict[str, list[np.ndarray]] = {name: [] for name in (*scalars, *vectors)}
         for path in self._tables("data"):
             with _reading(path):
-                table = pq.read_table(path, columns=list(parts))
+                table = pq.read_table(path, columns=[*scalars, *map(self._stored.get, vectors)])
                 for name in scalars:
                     parts[name].append(table[name].to_numpy())
             for key in vectors:
-                parts[key].append(_vectors(table[key], self.shapes[key], f"{path}: {key}"))
+                name = self._stored[key]
+                parts[key].append(_vectors(table[name], self.shapes[key], f"{path}: {name}"))
         return {name: np.concatenate(each) for name, each in parts.items()}
 
     def spans(self, numbers: np.ndarray) -> dict[int, range]:
@@ -116,6 +125,7 @@ class LeRobotSet:
 
     def pictures(self, key: str) -> Iterator[bytes]:
         """The file of each frame's image, for a camera without videos."""
+        key = self._stored[key]
         for path in self._tables("data"):
             with _reading(path), pq.ParquetFile(path) as file:
                 for batch in file.iter_batches(_IMAGES_AT_ONCE, columns=[key]):

@@ -127,7 +127,9 @@ def test_a_run_is_read_evaluated_forked_and_compared(slider):
     slider.call("export", "run", "first", "--step", "1")
     card = (slider.folder / "first/README.md").read_text()
     assert "library_name: lerobot" in card and "sft and then grpo" in card and "`success`" in card
-    assert api.open_run(slider.run.root).evaluate(steps="0")["checkpoints"][0]["state"] == "completed"
+    assert (
+        api.open_run(slider.run.root).evaluate(steps="0")["checkpoints"][0]["state"] == "completed"
+    )
 
 
 @pytest.mark.full

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from tiny_robots import make_policy
 
 from slurmrl.api.kinds import login_kind
 from slurmrl.api.login_node.checks import check_files
@@ -20,7 +21,7 @@ from slurmrl.data.robots.demonstrations import Demonstrations
 from slurmrl.data.robots.lerobot import LeRobotSet
 from slurmrl.data.robots.rows import Frame
 from slurmrl.data.robots.writing import RecordedEpisode, write_data_set
-from slurmrl.data.store import Rows
+from slurmrl.data.store import Rows, Summary
 from slurmrl.models.robots.new import write_small_flow
 
 WRITTEN = Path(__file__).parents[2] / "support/lerobot_data"
@@ -146,6 +147,38 @@ def test_whole_episodes_are_held_out_by_a_share_or_by_their_task(tmp_path):
 def test_a_data_set_that_does_not_suit_the_policy_is_refused_by_name(tmp_path, change, message):
     with pytest.raises(BadInput, match=message):
         prepare(tmp_path, WRITTEN / "av1", shapes=LeRobotSet(WRITTEN / "av1").shapes | change)
+
+
+@pytest.mark.parametrize("name", ["av1", "images"])
+def test_features_go_by_the_policys_keys(tmp_path, name):
+    top, wrist = "observation.images.top", "observation.images.wrist"
+    shapes = {top: (32, 48, 3), STATE: (1,), "action": (2,)}
+    names = f"data.train.args={{observations: {{{top}: {wrist}, {STATE}: observation.effort}}}}"
+    rows = prepare(tmp_path, WRITTEN / name, names, shapes=shapes)
+    (found,) = Demonstrations(rows).read(frames_of(rows, "train")[-1:], 1)
+    expected = np.load(WRITTEN / f"{name}.npz")
+    assert found.observation.keys() == {top, STATE}
+    np.testing.assert_array_equal(found.observation[top], expected[wrist][-1])
+    assert found.observation[STATE] == expected["observation.effort"][-1]
+
+
+def test_a_camera_that_a_policy_can_do_without_is_named_in_a_warning(tmp_path):
+    shapes = {FRONT: (8, 8, 3), "observation.images.top": (8, 8, 3), STATE: (3,), "action": (2,)}
+    smolvla = make_policy(tmp_path / "smolvla", "smolvla", shapes)
+    (warning,) = Summary.read(prepare(tmp_path, WRITTEN / "av1", f"model.path={smolvla}")).warnings
+    assert warning.startswith("data.train lacks observation.images.top, ")
+
+
+def test_a_data_set_on_the_hub_is_read_from_the_cache_without_the_hub(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    shapes, cached = LeRobotSet(WRITTEN / "av1").shapes, tmp_path / "datasets--lab--cubes"
+    with pytest.raises(BadInput, match="'lab/cubes' is no folder, nor in the cache"):
+        prepare(tmp_path, "lab/cubes", shapes=shapes)
+    shutil.copytree(WRITTEN / "av1", cached / "snapshots" / (commit := "a" * 40))
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text(commit)
+    assert len(frames_of(prepare(tmp_path, "lab/cubes", shapes=shapes), "train")) == 15
 
 
 def edit_info(**values):
