@@ -22,7 +22,7 @@ from ...models.files import freeze_model, locate_model, small_files, weight_file
 from ...protocol import files
 from ...protocol.provenance import STAGES
 from ...protocol.run.access import restrict
-from ...protocol.run.copies import freeze_file
+from ...protocol.run.copies import freeze_file, link_file
 from ...protocol.run.directory import Run
 from ...protocol.run.file_facts import Listing, stat_or_none, survey
 from ...protocol.run.inventory import Inventory
@@ -125,7 +125,11 @@ def freeze_rows(prepared: Path, target: Path, run: Run) -> Listing:
     note_slow_copy("data", links.values(), run)
     for path in set(prepared.iterdir()) - links.keys():
         files.copy(path, target / path.name)
-    frozen = {target / path.name: freeze_file(to, target / path.name) for path, to in links.items()}
+    frozen = Listing()
+    for path, source in links.items():
+        is_own_copy = source.is_relative_to(run.root) and source.stat().st_nlink == 1
+        freeze = link_file if is_own_copy else freeze_file
+        frozen[target / path.name] = freeze(source, target / path.name)
     return survey(target, frozen) | frozen
 
 

@@ -82,8 +82,10 @@ def test_sft_keeps_its_frames_whatever_becomes_of_their_source(tmp_path):
     more = f"data.train=[{source}, {SUPPORT / 'lerobot_data/h264'}]"  # so it makes new rows
     project.call("resume", "sft", "trainer.steps=4", more)
     assert len(losses(project)) == 4 and np.isfinite(losses(project)).all()
-    (video := next(project.run.as_of_now().data.glob("*.mp4"))).write_bytes(b"")
-    assert video.name in project.call("verify", "sft", expect=1).stdout
+    video = next((tmp_path / "sft/data").glob("*.mp4"))
+    assert video.samefile(tmp_path / "sft/data-2" / video.name)
+    video.write_bytes(b"")
+    assert video.name in project.call("verify", "sft", expect=1).stderr
 
 
 @pytest.fixture(scope="module")
