@@ -77,7 +77,7 @@ def _top_level(
 def make_app(only: str | None = None) -> typer.Typer:
     """Build the parser. If `only` names a command, the others are not imported, to save time."""
     app = typer.Typer(
-        help="Post-train a language model with RL: dispatch_job CONFIG [key=value ...]",
+        help="Post-train a model with RL: dispatch_job CONFIG [key=value ...]",
         no_args_is_help=True,
         cls=_RunByDefault,
         callback=_top_level,  # also so that a lone command keeps its name

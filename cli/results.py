@@ -98,6 +98,8 @@ def _heading(sample: Record) -> str:
     text += f" ({parts})"
     if "advantage" in sample:
         text += f", advantage {sample['advantage']:+.3g}"
+    if "steps" in sample:
+        text += f", {sample['steps']} steps"
     if sample.get("flat"):
         text += ", flat group"
     if sample.get("truncated"):

@@ -210,7 +210,7 @@ def _table(report: dict[str, Any]) -> str:
         f"{judge} of {report['threshold']:g} or more passes. The intervals are of 95%.",
         "",
     ]
-    figures = ["reward", *(f"pass@{k}" for k in report["ks"])]
+    figures = [*([] if _is_played(report) else ["reward"]), *(f"pass@{k}" for k in report["ks"])]
     may_be_cut = report["temperature"] is not None
     rows = [["step", *figures, *(["truncated"] if may_be_cut else []), "unscored"]]
     for result in report["checkpoints"]:
@@ -226,14 +226,24 @@ def _table(report: dict[str, Any]) -> str:
     whole = [row for row in rows if len(row) == len(rows[0])]
     widths = [max(map(len, column)) for column in zip(*whole, strict=True)]
     widths[0] = max(len(row[0]) for row in rows)
-    return "\n".join([*lines, *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)])
+    lines += ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    for result in report["checkpoints"] if _is_played(report) else ():
+        if by_task := result.get("pass_on"):
+            lines += ["", f"pass@1 at step {result['step']}"]
+            lines += (f"  {_estimate(**each)}  {name}" for name, each in by_task.items())
+    return "\n".join(lines)
+
+
+def _is_played(report: dict[str, Any]) -> bool:
+    """Whether its samples are a robot's episodes, whose only reward is whether they pass."""
+    return report["temperature"] is None and not report["denoising_steps"]
 
 
 def _sampling(report: dict[str, Any]) -> str:
     text = f"{report['samples']} samples each" if report["samples"] > 1 else "answered"
     if report["denoising_steps"]:
         return f"{text} in {report['denoising_steps']} steps at guidance {report['guidance']:g}"
-    if report["temperature"] is None:  # a robot's episodes
+    if _is_played(report):
         return f"each played {report['samples']} times" if report["samples"] > 1 else "played once"
     text += f" at temperature {report['temperature']:g}" if report["temperature"] else " greedily"
     if report["top_k"]:

@@ -21,7 +21,7 @@ from ...tracking.failures import RECENT_PROMPTS, FailureWatch
 from ...tracking.history import with_paths, with_row
 from ...tracking.log import Record
 from ...tracking.passing import passes, reaches
-from ...tracking.scores import summarize
+from ...tracking.scores import share_with_interval, summarize
 
 _OF_TOKENS = ("completion_length", "truncated_share")
 """The figures that only samples with a length have."""
@@ -71,7 +71,7 @@ class EvaluationResults:
 
     def conclude(self) -> None:
         """Write the pass rates, and then the scores, which mark the task as done."""
-        by_reward, by_set = (defaultdict[str, list[float]](list) for _ in range(2))
+        by_reward, by_set, rates = (defaultdict[str, list[float]](list) for _ in range(3))
         prompts: list[Record] = []
         rewards: list[list[float | None]] = []
         draft = (path := self._side.pass_rates(self._step)).with_suffix(".partial")
@@ -81,8 +81,9 @@ class EvaluationResults:
                 prompts.append(figures := self._figures(samples, scored))
                 print(json.dumps(with_row({"row_id": row_id(row)} | figures, row)), file=file)
                 rewards.append([sample["reward"] for sample in samples])
-                for name in self._rows.curves(index, row) if scored else ():
+                for name in self._rows.curves(index, row):
                     by_set[name] += (sample["reward"] for sample in scored)
+                    rates[name].append(figures["pass_rate"])
                 for name, value in (
                     part for sample in scored for part in sample["rewards"].items()
                 ):
@@ -97,7 +98,8 @@ class EvaluationResults:
         scores = {
             **summarize(rewards, [each["passes"] for each in prompts], self._order.ks),
             "rewards": {name: fmean(values) for name, values in by_reward.items()},
-            "reward_on": {name: fmean(values) for name, values in by_set.items()},
+            "reward_on": {name: fmean(values) for name, values in by_set.items() if values},
+            "pass_on": {name: share_with_interval(values) for name, values in rates.items()},
             **{
                 name: fmean(each[name] for each in prompts)
                 for name in _OF_TOKENS

@@ -53,7 +53,7 @@ class Slider(gymnasium.Env):
 
     def step(self, action):
         self.place, self.steps = self.place + action, self.steps + 1
-        has_arrived = self.steps > 4 and self.side * self.place[0] > 1
+        has_arrived = self.steps == 6 and self.side * np.sin(9 * self.place[0]) > 0
         return self.place, 0, False, False, {"is_success": has_arrived}
 
     def render(self):
@@ -107,6 +107,7 @@ def slider(tmp_path_factory):
 @pytest.mark.full
 def test_a_run_is_read_evaluated_forked_and_compared(slider):
     assert slider.status()["state"] == "completed"
+    assert any(step["grad_norm"] for step in slider.steps())
     slider.call("verify", "run")
     during = [row for row in slider.lines("metrics") if "eval_reward" in row]
     assert len(during) == 3 and {"eval_reward_on/left", "eval_reward_on/unseen"} <= during[0].keys()
@@ -116,9 +117,11 @@ def test_a_run_is_read_evaluated_forked_and_compared(slider):
     assert Image.open(shown[0]["images"][0]).n_frames > 1
 
     report = json.loads(slider.call("eval", "run", "--steps", "last", "--json").stdout)
-    assert report["checkpoints"][0]["reward"]["mean"] == during[-1]["eval_reward"]
+    (last,) = report["checkpoints"]
+    assert 0 < last["reward"]["mean"] == during[-1]["eval_reward"] < 1
+    assert last["pass_on"]["unseen"]["high"] == during[-1]["eval_reward_high_on/unseen"]
     shorter = "eval", "run", "--steps", "last", "robot.max_steps=4", "--samples", "2"
-    assert "0.000 [0.000, " in slider.call(*shorter).stdout
+    assert "  0.000 [0.000, 0.710]  unseen" in slider.call(*shorter).stdout
     unknown = "data.eval={tasks: [up], initial_states: 1}"
     assert "there is no task up" in slider.call("eval", "run", unknown, expect=2).stderr
     too_long = "resume", "run", "trainer.steps=3", "robot.executed_steps=5"
