@@ -11,8 +11,9 @@ from slurmrl.config.schema import REQUIRED, ROOT, Key
 INTRODUCTION = """\
 # Config
 
-A config is a YAML file. Only `model.path`, `data.train` and, for RL, `rewards` or `robot.simulator` are required.
-`key=value` on the command line overrides it, as in `trainer.lr=3e-6` or `rewards.0.weight=2`.
+A config is a YAML file. Only `model.path`, `data.train` and, for RL, `rewards` or `robot.simulator`
+are required. `key=value` on the command line overrides it, as in `trainer.lr=3e-6` or
+`rewards.0.weight=2`.
 
 - Paths in a file are relative to the file; in an override, to your shell.
 - A value has the type of its key, not the one YAML would guess: `4:00:00` and `007` stay as typed.
