@@ -4,7 +4,7 @@ transformers' own attend only to their own model's cache, and only in ways that 
 Shapes: B decisions, T tokens that ask, S that answer, K heads of keys, D elements a head.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,8 +13,11 @@ from torch.nn import functional
 
 from ..types.sizes import StackSize
 
-Memory = tuple[Tensor, Tensor]
+Memory = Sequence[Tensor]
 """Keys and values, each [B, K, S, D]."""
+Outputs = tuple[Tensor, Tensor, Tensor]
+"""A layer's hidden states, keys and values. What has a gradient must go in and out of a layer
+unnested, or ZeRO-3 would not see it, and would take the layer's backward pass to be over."""
 
 
 def group(**children: nn.Module) -> nn.ModuleDict:
@@ -47,10 +50,10 @@ def attend(queries: Tensor, memory: Memory, mask: Tensor) -> Tensor:
     a GPU's fused kernels apply, some of which take either a mask or groups of heads.
     """
     batch, heads, tokens, size = queries.shape
-    shared = heads // memory[0].shape[1]
+    (keys, values), shared = memory, heads // memory[0].shape[1]
     mask = mask if mask.shape[1] == 1 else mask.repeat(1, shared, 1)
     folded = queries.reshape(batch, -1, shared * tokens, size)
-    outputs = functional.scaled_dot_product_attention(folded, *memory, mask[:, None])
+    outputs = functional.scaled_dot_product_attention(folded, keys, values, mask[:, None])
     return outputs.reshape(queries.shape).transpose(1, 2).flatten(2)
 
 
@@ -85,9 +88,9 @@ class MemoryLayer(nn.Module):
             v_proj=nn.Linear(source, size.keys, bias=False),
         )
 
-    def forward(self, hidden: Tensor, rotation: Rotation, mask: Tensor) -> tuple[Tensor, Memory]:
+    def forward(self, hidden: Tensor, rotation: Rotation, mask: Tensor) -> Outputs:
         normed = self.input_layernorm(hidden)
-        return normed.detach(), (rotation(self._heads("k", normed)), self._heads("v", normed))
+        return normed.detach(), rotation(self._heads("k", normed)), self._heads("v", normed)
 
     def _heads(self, part: str, inputs: Tensor) -> Tensor:
         return self.self_attn[f"{part}_proj"](inputs).unflatten(2, (-1, self._head)).transpose(1, 2)
@@ -108,21 +111,15 @@ class PolicyLayer(MemoryLayer):
             down_proj=nn.Linear(size.inner, size.width, bias=False),
         )
 
-    def forward(
-        self, hidden: Tensor, rotation: Rotation, mask: Tensor, past: Memory | None = None
-    ) -> tuple[Tensor, Memory]:
-        """Also returns what a later call needs. Here that is its own tokens' keys and values."""
-        change, memory = self._attention(self.input_layernorm(hidden), rotation, mask, past)
+    def forward(self, hidden: Tensor, rotation: Rotation, mask: Tensor, *past: Tensor) -> Outputs:
+        change, keys, values = self._attention(self.input_layernorm(hidden), rotation, mask, past)
         hidden = hidden + change
-        return hidden + self._mlp(self.post_attention_layernorm(hidden)), memory
+        return hidden + self._mlp(self.post_attention_layernorm(hidden)), keys, values
 
-    def _attention(
-        self, normed: Tensor, rotation: Rotation, mask: Tensor, past: Memory | None
-    ) -> tuple[Tensor, Memory]:
-        own = seen = rotation(self._heads("k", normed)), self._heads("v", normed)
-        if past:
-            seen = torch.cat([past[0], own[0]], dim=2), torch.cat([past[1], own[1]], dim=2)
-        return self._read(normed, rotation, mask, seen), own
+    def _attention(self, normed: Tensor, rotation: Rotation, mask: Tensor, past: Memory) -> Outputs:
+        own = rotation(self._heads("k", normed)), self._heads("v", normed)
+        seen = [torch.cat(both, dim=2) for both in zip(past, own, strict=True)] if past else own
+        return self._read(normed, rotation, mask, seen), *own
 
     def _read(self, normed: Tensor, rotation: Rotation, mask: Tensor, memory: Memory) -> Tensor:
         return self.self_attn["o_proj"](attend(rotation(self._heads("q", normed)), memory, mask))

@@ -16,7 +16,7 @@ from ...diffusion.flow import Field
 from ..base import Batch
 from ..flows import FlowPolicy, time_features
 from ..types.pi05 import Pi05Folder
-from .layers import GemmaNorm, LayerStyle, Memory, PolicyLayer, Rotation, group, prefix_layers
+from .layers import GemmaNorm, LayerStyle, PolicyLayer, Rotation, group, prefix_layers
 from .vla import ReadPrefix, image_tokens, letterboxed, tokenized
 
 _TOWER_HEADS = 16
@@ -38,7 +38,7 @@ class TimedNorm(nn.Module):
 
 class TimedLayer(PolicyLayer):
     def forward(  # type: ignore[override]
-        self, hidden: Tensor, rotation: Rotation, mask: Tensor, past: Memory, time: Tensor
+        self, hidden: Tensor, rotation: Rotation, mask: Tensor, time: Tensor, *past: Tensor
     ) -> Tensor:
         normed, gate = self.input_layernorm(hidden, time)
         hidden = torch.addcmul(hidden, gate, self._attention(normed, rotation, mask, past)[0])
@@ -101,7 +101,7 @@ class Pi05(FlowPolicy):
             for linear in (model.time_mlp_in, model.time_mlp_out):
                 time = functional.silu(linear(time.to(hidden.dtype)))
             for layer, past in zip(expert.layers, prefix.memories, strict=True):
-                hidden = layer(hidden, rotation, mask, past, time)
+                hidden = layer(hidden, rotation, mask, time, *past)
             return model.action_out_proj(expert.norm(hidden, time)[0]).float()
 
         return field, prefix.summary

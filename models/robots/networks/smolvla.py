@@ -16,7 +16,7 @@ from ...diffusion.flow import Field
 from ..base import Batch
 from ..flows import FlowPolicy, time_features
 from ..types.smolvla import SmolVlaFolder
-from .layers import LayerStyle, Memory, PolicyLayer, Rotation, group, prefix_layers
+from .layers import LayerStyle, Memory, Outputs, PolicyLayer, Rotation, group, prefix_layers
 from .vla import ReadPrefix, image_tokens, letterboxed, tokenized
 
 
@@ -27,19 +27,14 @@ class CrossLayer(PolicyLayer):
     """
 
     def forward(
-        self,
-        hidden: Tensor,
-        rotation: Rotation,
-        mask: Tensor,
-        past: Memory | None = None,
-        is_projected: bool = False,
-    ) -> tuple[Tensor, Memory]:
-        assert past
-        if not is_projected:
+        self, hidden: Tensor, rotation: Rotation, mask: Tensor, *past: Tensor, is_first: bool = True
+    ) -> Outputs:
+        keys, values = past
+        if is_first:
             keys, values = (each.transpose(1, 2).flatten(2) for each in past)
-            past = self._heads("k", keys), self._heads("v", values)
-        hidden = hidden + self._read(self.input_layernorm(hidden), rotation, mask, past)
-        return hidden + self._mlp(self.post_attention_layernorm(hidden)), past
+            keys, values = self._heads("k", keys), self._heads("v", values)
+        hidden = hidden + self._read(self.input_layernorm(hidden), rotation, mask, (keys, values))
+        return hidden + self._mlp(self.post_attention_layernorm(hidden)), keys, values
 
 
 class SmolVla(FlowPolicy):
@@ -95,9 +90,10 @@ class SmolVla(FlowPolicy):
             for index, (layer, past) in enumerate(zip(expert.layers, prefix.memories, strict=True)):
                 if isinstance(layer, CrossLayer):
                     known = projected.get(index)
-                    hidden, projected[index] = layer(hidden, *across, known or past, bool(known))
+                    outputs = layer(hidden, *across, *(known or past), is_first=not known)
+                    hidden, projected[index] = outputs[0], outputs[1:]
                 else:
-                    hidden = layer(hidden, *in_turn, past)[0]
+                    hidden = layer(hidden, *in_turn, *past)[0]
             return self.model.action_out_proj(expert.norm(hidden)).float()
 
         return field, prefix.summary

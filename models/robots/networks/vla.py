@@ -58,9 +58,9 @@ class ReadPrefix(NamedTuple):
     def of(
         cls, layers: Iterable[nn.Module], hidden: Tensor, is_real: Tensor, mask: Tensor, head: int
     ) -> "ReadPrefix":
-        rotation, memories = Rotation.at(is_real.cumsum(1) - 1, head), []
+        rotation, memories = Rotation.at(is_real.cumsum(1) - 1, head), list[Memory]()
         for layer in layers:
-            hidden, memory = layer(hidden, rotation, mask)
+            hidden, *memory = layer(hidden, rotation, mask)
             memories.append(memory)
         return cls(memories, is_real, summarized(hidden, is_real))
 

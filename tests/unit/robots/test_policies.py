@@ -1,15 +1,20 @@
 """Each type of robot policy: against its own library, and as training needs it to behave."""
 
 import json
-import os
-import subprocess
 from functools import cache
 
 import numpy as np
 import pytest
 import torch
-from tiny_robots import TYPES, WRITTEN, make_policy, results_of, seeded
-from tiny_robots.seeded import FRONT, INSTRUCTIONS, SEEDS, WRIST
+from tiny_robots import TYPES, make_policy, results_of, seeded
+from tiny_robots.comparing import (
+    assert_as_in_lerobot,
+    imitation_losses,
+    in_lerobot,
+    inputs_of,
+    observations,
+)
+from tiny_robots.seeded import INSTRUCTIONS, SEEDS, WRIST
 
 from slurmrl.config.schema import Config
 from slurmrl.models.diffusion.flow import sde_step
@@ -30,36 +35,6 @@ def load(tmp_path_factory):
         return load_robot_policy(read_policy(folder(name)), config, dtype, with_value=with_value)
 
     return load
-
-
-def observations(policy):
-    is_lerobots = policy.folder.type in PADDED
-    return seeded.observations(seeded.SEEN if is_lerobots else {FRONT: (28, 28), WRIST: (28, 28)})
-
-
-def inputs_of(policy):
-    return policy.inputs(observations(policy), INSTRUCTIONS)
-
-
-def imitation_losses(policy):
-    return policy.imitation_loss(
-        inputs_of(policy), *seeded.demonstration(policy.folder.chunk), SEEDS
-    )
-
-
-def assert_as_in_lerobot(policy, results):
-    actions = policy.act(inputs_of(policy), SEEDS, EVALUATING).actions
-    np.testing.assert_allclose(actions, results["actions"], atol=1e-4)
-    times = iter(seeded.TIMES)
-    policy._imitation_time = lambda generator: next(times)
-    np.testing.assert_allclose(imitation_losses(policy).detach(), results["losses"], rtol=1e-4)
-
-
-def in_lerobot(*arguments):
-    if not (python := os.environ.get("LEROBOT_PYTHON")):
-        pytest.skip("LEROBOT_PYTHON names no Python that has LeRobot")
-    script = WRITTEN.with_name("in_lerobot.py")
-    subprocess.run([python, script, *arguments], check=True, env=os.environ | {"PYTHONPATH": ""})
 
 
 @pytest.mark.parametrize("name", PADDED)
