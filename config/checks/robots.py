@@ -10,6 +10,10 @@ def check_robot(config: Config, trains: bool) -> None:
     """Refuse the first such setting. A job that never `trains` plays its evaluation sets."""
     if config.robot.simulator_args and not config.robot.simulator:
         raise BadInput("robot.simulator_args does nothing without robot.simulator")
+    if config.robot.train_backbone and config.lora.is_on:
+        raise BadInput(
+            "robot.train_backbone and lora are two ways to train a backbone. Choose one."
+        )
     if config.algorithm.correction not in ("cap", "none"):
         raise BadInput("a robot policy needs algorithm.correction=cap or none")
     for key, source in config.data.sources.items():

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-from .keys import EVAL, RESUME, SCALE, Bounds
+from .keys import EVAL, FIXED, RESUME, SCALE, Bounds
 
 ROBOT_METHODS = ("sft", "grpo", "ppo")
 SUCCESS = "success"
@@ -36,12 +36,12 @@ class Robot:
     executed_steps: Annotated[int | None, _COUNT, RESUME | EVAL] = None
     """How many of a chunk's actions are executed before the policy decides again. Default: its
     `n_action_steps`."""
-    denoising_steps: Annotated[int | None, Bounds(ge=1, le=1000)] = None
+    denoising_steps: Annotated[int | None, Bounds(ge=1, le=1000), FIXED] = None
     """A flow's steps from noise to actions, in training, evaluation and the export. Default: the
     policy's own."""
     noise_level: Annotated[float, Bounds(gt=0, le=10)] = 0.5
     """How much [a flow explores](robot-policies.md#exploration), in its one noisy step."""
-    train_backbone: bool = False
+    train_backbone: Annotated[bool, FIXED] = False
     """Train all weights of [the backbone](robot-policies.md#what-trains) too."""
     micro_batch: Annotated[int | None, _COUNT] = None
     """Decisions, or frames of a data set, in one forward pass of one rank. Default: planned."""

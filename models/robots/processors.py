@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from safetensors import SafetensorError
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load_file, save
 
 from ...config.errors import BadInput
 from ..files import PREPROCESSOR
@@ -129,6 +129,6 @@ def write_processors(
                     for key in features[name]
                     for statistic, values in statistics.get(key, {}).items()
                 }
-                save_file(tensors, folder / state)
+                (folder / state).write_bytes(save(tensors))
             written.append(step)
         (folder / file).write_text(json.dumps({"name": stem, "steps": written}, indent=2))

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..types.sizes import StackSize
 
@@ -18,6 +19,8 @@ Memory = Sequence[Tensor]
 Outputs = tuple[Tensor, Tensor, Tensor]
 """A layer's hidden states, keys and values. What has a gradient must go in and out of a layer
 unnested, or ZeRO-3 would not see it, and would take the layer's backward pass to be over."""
+# cuDNN would make a plan for each new shape, and batches and prompts keep changing theirs.
+_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def group(**children: nn.Module) -> nn.ModuleDict:
@@ -53,7 +56,8 @@ def attend(queries: Tensor, memory: Memory, mask: Tensor) -> Tensor:
     (keys, values), shared = memory, heads // memory[0].shape[1]
     mask = mask if mask.shape[1] == 1 else mask.repeat(1, shared, 1)
     folded = queries.reshape(batch, -1, shared * tokens, size)
-    outputs = functional.scaled_dot_product_attention(folded, keys, values, mask[:, None])
+    with sdpa_kernel(_KERNELS):
+        outputs = functional.scaled_dot_product_attention(folded, keys, values, mask[:, None])
     return outputs.reshape(queries.shape).transpose(1, 2).flatten(2)
 
 
