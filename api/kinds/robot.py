@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -55,7 +55,7 @@ class RobotLogin:
 
     def check_first_rows(self, config: Config) -> None:
         if not config.algorithm.is_offline:
-            check_first_of({**robot_sets(config, StartSet)}, RewardCheck(config))
+            check_first_of(robot_sets(config, StartSet), RewardCheck(config))
             return
         for data_set in robot_sets(config, DemonstrationSet).values():
             if os.path.isabs(data_set.source.path):
@@ -76,13 +76,13 @@ class RobotLogin:
             policy = policy_to_freeze(config, policy, Path(tempfile.mkdtemp(dir=rows.parent)))
         policy.trained_shapes(config)
         storing: Preparation
-        sets: dict[str, DataSet]
+        sets: Mapping[str, DataSet]
         if config.algorithm.is_offline:
             storing = FramePreparation(config, rows, row_check, None, policy)
-            sets = {**robot_sets(config, DemonstrationSet)}
+            sets = robot_sets(config, DemonstrationSet)
         else:
             storing = StartPreparation(config, rows, row_check, None)
-            sets = {**robot_sets(config, StartSet)}
+            sets = robot_sets(config, StartSet)
         of_run = run.data if run and not earlier else None
         sets = evaluated_sets(config, sets) if of_run else sets
         _, counts = storing.store_all(sets, of_run, earlier, most_rows)

@@ -70,7 +70,7 @@ class Source:
     """The highest pass rate to train on. Default: any below 1."""
     tasks: list[str] = field(default_factory=list)
     """A robot's [tasks](robots.md#tasks-and-initial-states) in the simulator, in place of a path.
-    Of a LeRobot data set, only the episodes with these instructions are read."""
+    With a path, only the rows of these tasks are read."""
     initial_states: Annotated[int | None, Bounds(ge=1, le=10**6)] = None
     """From how many initial states each of those tasks is played."""
     first_state: Annotated[int | None, Bounds(ge=0, le=2 * 10**9)] = None

@@ -3,7 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
@@ -38,7 +38,7 @@ class RowCheck(Protocol):
         """Return what is doubtful about the rows so far."""
 
 
-def check_first_of(sets: dict[str, DataSet], row_check: RowCheck) -> None:
+def check_first_of(sets: Mapping[str, DataSet], row_check: RowCheck) -> None:
     """Check the first rows of those data sets that are local."""
     check_selections([*sets.values()])
     for key, data_set in sets.items():
@@ -51,7 +51,7 @@ def check_first_of(sets: dict[str, DataSet], row_check: RowCheck) -> None:
             raise BadInput(f"{data_set.key}: {data_set.source.path} has no rows")
 
 
-def evaluated_sets(config: Config, sets: dict[str, DataSet]) -> dict[str, DataSet]:
+def evaluated_sets(config: Config, sets: Mapping[str, DataSet]) -> dict[str, DataSet]:
     """Those that a later evaluation of a run must read. Held-out rows are among the others."""
     return {
         k: each for k, each in sets.items() if each.split == "eval" or config.data.eval_fraction
@@ -81,7 +81,7 @@ class Preparation(ABC):
 
     def store_all(
         self,
-        sets: dict[str, DataSet],
+        sets: Mapping[str, DataSet],
         of_run: Path | None = None,
         earlier: EarlierData | None = None,
         most_rows: int | None = None,

@@ -113,6 +113,30 @@ def test_each_task_is_tried_in_the_simulator(load, tmp_path):
         prepare(load(other), tmp_path, Trial.ROWS)
 
 
+def test_what_only_the_nodes_may_have_is_a_warning_on_a_cluster(load, tmp_path):
+    elsewhere = "robot.simulator_python=/on/the/nodes/python", "robot.simulators=17"
+    with pytest.raises(BadInput, match="there is no program /on/the/nodes/python"):
+        prepare(load(*elsewhere), tmp_path, Trial.ROWS)
+    crowded, lacking = prepare(
+        load(*elsewhere, "cluster.backend=slurm"), tmp_path, Trial.ROWS
+    ).warnings
+    assert "17 simulators would share 8 CPUs" in crowded and "the same on the nodes" in lacking
+    with pytest.raises(BadInput, match="has no package libero"):
+        prepare(load("robot.simulator=libero", "cluster.backend=slurm"), tmp_path, Trial.ROWS)
+
+
+def test_an_initial_state_beyond_a_simulators_list_is_refused(load, tmp_path):
+    (tmp_path / "few.py").write_text(
+        "import gymnasium\n"
+        "from slurmrl_simulators.gymnasium_env import GymnasiumSimulator\n"
+        "GymnasiumSimulator.initial_states = 5\n"
+        "def make(task): return gymnasium.make(task)"
+    )
+    held = "data.eval={tasks: [Pendulum-v1], initial_states: 2}"
+    with pytest.raises(BadInput, match=r"data\.eval: Pendulum-v1 has the initial states 0 to 4"):
+        prepare(load("robot.simulator=few.py:make", held), tmp_path, Trial.ROWS)
+
+
 def test_the_plan_counts_the_frames_that_a_step_stores_and_the_simulators(load, tmp_path):
     cameras = {f"observation.images.{name}": (256, 256, 3) for name in ("front", "wrist")}
     write_policy(tmp_path / "policy", cameras | {"action": (7,)})
