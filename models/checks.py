@@ -4,15 +4,14 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ..config.errors import BadInput, suggest
-from ..config.references import matches
+from ..config.errors import BadInput
 from ..config.schema import Config
 from ..protocol.run.directory import Facts
 from .families import NO_VIDEO, NO_VISION, can_see, family_of, read_family
 from .files import load_tokenizer_and_config, locate_model
 from .shape import read_shape
 from .tensors.headers import describe_weights, head_shapes, tensor_shapes
-from .trained_weights import trained_weights
+from .trained_weights import check_patterns, trained_weights
 
 _EPISODE_TOKENS = 8192
 
@@ -92,14 +91,7 @@ def _check_patterns(config: Config, model: Path) -> None:
     )
     if config.algorithm.name == "reward_model":
         names.append("score.weight")
-    trainer = config.trainer
-    for key, patterns in (("freeze", trainer.freeze), ("lr_scales", trainer.lr_scales)):
-        for pattern in patterns:
-            if not any(matches(pattern, name) for name in names):
-                advice = suggest(pattern, sorted({p for n in names for p in n.split(".")}))
-                raise BadInput(f"trainer.{key}: {pattern!r} matches no parameter. {advice}")
-    if all(any(matches(pattern, name) for pattern in trainer.freeze) for name in names):
-        raise BadInput("trainer.freeze leaves nothing to train")
+    check_patterns(config.trainer, names)
 
 
 def episode_limit(config: Config, context: int | None) -> int | None:

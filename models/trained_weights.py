@@ -9,8 +9,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Protocol
 
-from ..config.errors import BadInput
-from ..config.schema import Config
+from ..config.errors import BadInput, suggest
+from ..config.references import matches
+from ..config.schema import Config, Trainer
 from ..protocol.run.directory import Run
 from .lora.initial import InitialAdapter
 from .shape import Shape
@@ -109,6 +110,17 @@ def needs_model_to_export(run: Run, merge: bool = False) -> bool:
     if weights.publishes_whole_model:
         return not weights.trains_everything or run.facts.unloaded_parameters > 0
     return merge
+
+
+def check_patterns(trainer: Trainer, names: list[str]) -> None:
+    """Refuses a pattern that matches none of these parameters, and the freezing of them all."""
+    for key, patterns in (("freeze", trainer.freeze), ("lr_scales", trainer.lr_scales)):
+        for pattern in patterns:
+            if not any(matches(pattern, name) for name in names):
+                advice = suggest(pattern, sorted({p for n in names for p in n.split(".")}))
+                raise BadInput(f"trainer.{key}: {pattern!r} matches no parameter. {advice}")
+    if all(any(matches(pattern, name) for pattern in trainer.freeze) for name in names):
+        raise BadInput("trainer.freeze leaves nothing to train")
 
 
 def slot_rank(rank: int) -> int:

@@ -74,7 +74,6 @@ class RobotLogin:
         policy, row_check = _read(config, model), RewardCheck(config)
         if not run:
             policy = policy_to_freeze(config, policy, Path(tempfile.mkdtemp(dir=rows.parent)))
-        policy.trained_shapes(config)
         storing: Preparation
         sets: Mapping[str, DataSet]
         if config.algorithm.is_offline:
@@ -159,6 +158,9 @@ def _read(config: Config, folder: Path) -> PolicyFolder:
         ),
         f"robot.denoising_steps does nothing, since a {policy.type} is no flow": (
             own.denoising_steps and not policy.steps_key
+        ),
+        f"robot.noise_level does nothing, since a {policy.type} explores by rollout.temperature": (
+            not policy.steps_key and own.noise_level != type(own).noise_level
         ),
         f"rollout.temperature does nothing, since a {policy.type} explores by robot.noise_level": (
             policy.steps_key and config.rollout.temperature not in (0, Rollout.temperature)

@@ -23,6 +23,7 @@ def locate_policy(path: str, check: Callable[[Path], object]) -> Path:
 
 def policy_to_freeze(config: Config, given: PolicyFolder, target: Path) -> PolicyFolder:
     """A base model, which has no statistics, takes those of the data from which it learns."""
+    given.check_trained(config)
     if given.lacks_statistics and not config.algorithm.is_offline:
         raise BadInput(
             f"model.path has no statistics for {' and '.join(given.lacks_statistics)}, so its "

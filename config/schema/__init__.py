@@ -70,6 +70,11 @@ class Config:
     The run keeps them. A new run from that file works them out again, unless you edited them."""
 
     @property
+    def exports_adapter(self) -> bool:
+        """A robot policy's head trains beside its adapter, so its export is always whole."""
+        return self.lora.is_on and self.model.kind != "robot"
+
+    @property
     def medium(self) -> Literal["text", "images", "videos"]:
         """What the policy makes, and so what `rewards` are given. A robot policy has none."""
         if self.model.kind != "diffusion":

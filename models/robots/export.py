@@ -10,20 +10,32 @@ from ...protocol.run.directory import Run
 from ...protocol.run.parts import is_weights, model_of
 from ..export import read_masters, write_network
 from ..tensors.headers import stored_tensors
-from ..trained_weights import CRITIC
 from . import read_policy
 
 _Named = Iterator[tuple[str, torch.Tensor]]
 
 
 def trained_at(run: Run, checkpoint: Path | None) -> _Named:
-    """What a version of the checkpoint's step would hold, in float32."""
-    if checkpoint:
-        yield from (each for each in read_masters(checkpoint) if not each[0].startswith(CRITIC))
-        return
-    folder = read_policy(run.model)
-    for name, shape in folder.trained_shapes(run.first_config()).items():
-        yield name, torch.zeros(shape) if ".lora_" in name else folder.tensors[name].read().float()
+    """The weights that the run changes, by the network's names and in the dtypes of its files.
+
+    An adapter is merged, and its sum rounded once.
+    """
+    config, folder = run.first_config(), read_policy(run.model)
+    adapted, factors = folder.adapted_modules(config), {}
+    rest = [name for name in folder.trained_shapes(config) if ".lora_" not in name]
+    for name, master in read_masters(checkpoint) if checkpoint else ():
+        if name in rest:
+            rest.remove(name)
+            yield name, master.to(folder.tensors[name].read().dtype)
+        elif ".lora_" in name:
+            factors[name] = master
+    yield from ((name, folder.tensors[name].read()) for name in rest)
+    for module in adapted:
+        total = weight = folder.tensors[name := f"{module}.weight"].read()
+        if checkpoint:
+            first, second = (factors[f"{module}.lora_{part}.default.weight"] for part in "AB")
+            total = torch.addmm(weight.float(), second, first, alpha=config.lora.scale)
+        yield name, total.to(weight.dtype)
 
 
 def write_policy(run: Run, checkpoint: Path | None, folder: Path) -> None:
@@ -36,16 +48,9 @@ def write_policy(run: Run, checkpoint: Path | None, folder: Path) -> None:
 
 
 def _as_stored(run: Run, checkpoint: Path | None) -> _Named:
-    """Each tensor under the name and in the dtype that it came in. A sum is rounded once."""
-    own, scale = read_policy(run.model).tensors, run.first_config().lora.scale
-    rest, factors = {each.name: each for each in stored_tensors(run.model)}, {}
-    for name, master in trained_at(run, checkpoint):
-        if ".lora_" in name:
-            factors[name] = master
-        else:
-            yield own[name].name, master.to(rest.pop(own[name].name).read().dtype)
-    for module in (name.partition(".lora_A.")[0] for name in factors if ".lora_A." in name):
-        first, second = (factors[f"{module}.lora_{part}.default.weight"] for part in "AB")
-        weight = (stored := rest.pop(own[f"{module}.weight"].name)).read()
-        yield stored.name, torch.addmm(weight.float(), second, first, alpha=scale).to(weight.dtype)
+    """Each tensor under the name that it came in."""
+    own = read_policy(run.model).tensors
+    rest = {tensor.name: tensor for tensor in stored_tensors(run.model)}
+    for name, tensor in trained_at(run, checkpoint):
+        yield rest.pop(own[name].name).name, tensor
     yield from ((name, stored.read()) for name, stored in rest.items())

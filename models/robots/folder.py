@@ -16,6 +16,7 @@ from ...config.references import matches
 from ...config.schema import Config
 from ..files import PREPROCESSOR, weight_files
 from ..tensors.headers import StoredTensor, Weights, stored_tensors, usual_dtype
+from ..trained_weights import check_patterns
 from .processors import ACTION, NORMALIZE, POSTPROCESSOR, RENAME, UNNORMALIZE, Processor, Scaling
 
 if TYPE_CHECKING:
@@ -168,11 +169,8 @@ class PolicyFolder(ABC):
         return usual
 
     def trained_shapes(self, config: Config) -> dict[str, list[int]]:
-        """Those of the parameters that train, but for a value head's.
-
-        Raises BadInput if the config names what the policy lacks, or leaves nothing to train.
-        """
-        adapted, rank, trainer = self.adapted_modules(config), config.lora.rank or 0, config.trainer
+        """Those of the parameters that train, but for a value head's."""
+        adapted, rank = self.adapted_modules(config), config.lora.rank or 0
         frozen = tuple(f"{module}." for module in adapted)
         frozen += () if config.robot.train_backbone else self.backbone
         shapes = {n: t.shape for n, t in self.tensors.items() if not n.startswith(frozen)}
@@ -180,15 +178,17 @@ class PolicyFolder(ABC):
             outputs, inputs = self.tensors[f"{module}.weight"].shape
             shapes[f"{module}.lora_A.default.weight"] = [rank, inputs]
             shapes[f"{module}.lora_B.default.weight"] = [outputs, rank]
-        for key, patterns in (("freeze", trainer.freeze), ("lr_scales", trainer.lr_scales)):
-            for pattern in patterns:
-                if not any(matches(pattern, name) for name in (*self.tensors, *shapes)):
-                    advice = suggest(pattern, {part for n in self.tensors for part in n.split(".")})
-                    raise BadInput(f"trainer.{key}: {pattern!r} matches no parameter. {advice}")
-        kept = {n: s for n, s in shapes.items() if not any(matches(p, n) for p in trainer.freeze)}
-        if not kept:
+        freeze = config.trainer.freeze
+        return {n: s for n, s in shapes.items() if not any(matches(each, n) for each in freeze)}
+
+    def check_trained(self, config: Config) -> None:
+        """Raises BadInput if the config names what the policy lacks, or leaves nothing to train."""
+        factors = [
+            f"{m}.lora_{p}.default.weight" for m in self.adapted_modules(config) for p in "AB"
+        ]
+        check_patterns(config.trainer, [*self.tensors, *factors])
+        if not self.trained_shapes(config):
             raise BadInput("trainer.freeze leaves nothing to train")
-        return kept
 
     def _size(self, key: str, feature: dict[str, Any]) -> int:
         """A fine-tuned policy often lists its base model's, so its statistics are believed."""

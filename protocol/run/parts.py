@@ -28,7 +28,7 @@ def model_of(run: Run, going_by_export: bool = False) -> Inventory:
 
 def export_of(run: Run) -> Inventory:
     def guess() -> Listing:
-        if not run.first_config().lora.is_on:
+        if not run.first_config().exports_adapter:
             return _guess_model(run.export, like=run.model)
         return _named(run.export, "adapter_config.json", "adapter_model.safetensors")
 

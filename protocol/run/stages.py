@@ -62,7 +62,7 @@ class ParentWeights:
     def export(self) -> Path | None:
         """The parent's export, if that is a whole model with these very weights."""
         is_last = (last := self._last_step()) is not None and self.step in (None, last)
-        if not is_last or self.run.first_config().lora.is_on or export_losses(self.run):
+        if not is_last or self.run.first_config().exports_adapter or export_losses(self.run):
             return None
         return self.run.export
 

@@ -13,6 +13,7 @@ from tiny_robots.seeded import ACTION, FRONT, SEEDS, STATE, WRIST
 
 from slurmrl.config.schema import Config
 from slurmrl.data.robots.writing import RecordedEpisode, write_data_set
+from slurmrl.models.export import read_masters
 from slurmrl.models.robots import read_policy
 from slurmrl.models.robots.export import trained_at
 from slurmrl.models.robots.loading import load_robot_policy
@@ -78,7 +79,7 @@ def assert_export_is_what_trained(run, source):
     config, checkpoint = run.first_config(), run.checkpoints / sealed_checkpoints(run)[-1]
     trained = load_robot_policy(read_policy(run.model), config)
     first = trained.act(inputs_of(trained), SEEDS, [True] * 3)
-    masters = dict(trained_at(run, checkpoint))
+    masters = {n: each for n, each in read_masters(checkpoint) if not n.startswith("critic.")}
     assert not trained.load_state_dict(masters, strict=False).unexpected_keys
     exported = load_robot_policy(read_policy(run.export), config.with_values({"lora.rank": None}))
     wanted, found = (p.score(inputs_of(p), first.record)[0].detach() for p in (trained, exported))
@@ -143,3 +144,28 @@ def test_sharded_and_recomputed_layers_get_the_gradient_of_one_rank(folder, name
         (project := Project(folder, run)).call("sft.yaml", f"run_dir={run}", *trained, *layout)
         norms.append([step["grad_norm"] for step in project.steps()])
     assert len(norms[0]) == 2 and norms[1] == pytest.approx(norms[0], rel=1e-3)
+
+
+@full
+def test_an_adapter_alone_is_evaluated_merged_and_its_run_stands_for_a_whole_policy(folder):
+    make_policy(folder / "policy", "smolvla")
+    write_frames(folder, [FRONT])
+    head = "trainer.freeze=[lm_expert, 'action_*_proj', 'action_time_*']"
+    (project := Project(folder, "sft")).call("sft.yaml", *LORA, head)
+    run, exported = project.run, read_policy(project.run.export).tensors
+    first, last = (
+        dict(trained_at(run, each))
+        for each in (None, run.checkpoints / sealed_checkpoints(run)[-1])
+    )
+    assert first.keys() == last.keys() and not any(torch.equal(first[n], last[n]) for n in last)
+    assert all(torch.equal(tensor, exported[name].read()) for name, tensor in last.items())
+    project.call(
+        "eval",
+        "sft",
+        "--steps",
+        "0,last",
+        "robot.simulator=arm.py:make",
+        "robot.max_steps=4",
+        "data.eval={tasks: [a], initial_states: 2}",
+    )
+    project.call("try", "rl.yaml", "model.path=sft", "--prompts", "1")

@@ -104,7 +104,7 @@ def test_a_folder_that_would_act_otherwise_is_refused(tmp_path, file, old, new, 
 )
 def test_a_choice_of_weights_that_the_policy_lacks_is_refused(tmp_path, name, values, message):
     with pytest.raises(BadInput, match=message):
-        read_policy(make_policy(tmp_path / "p", name)).trained_shapes(Config().with_values(values))
+        read_policy(make_policy(tmp_path / "p", name)).check_trained(Config().with_values(values))
 
 
 @pytest.mark.parametrize("name", ["smolvla", "pi05"])
