@@ -91,6 +91,17 @@ def project(
     return (total if bias is None else total.add_(bias)).to(inputs.dtype)
 
 
+def dithered(values: torch.Tensor, seed: int) -> torch.Tensor:
+    """Rounds float32 to bfloat16's values, up or down by chance, so that the mean is exact.
+
+    A young adapter changes a weight by less than half a step, and would be rounded away.
+    """
+    generator = torch.Generator(values.device).manual_seed(seed)
+    bits = values.view(torch.int32)
+    bits += torch.empty_like(bits).random_(1 << 16, generator=generator)
+    return bits.bitwise_and_(-1 << 16).view(torch.float32)
+
+
 class _Projection(torch.autograd.Function):
     """`project` for training, since torch has no gradient for a product in a wider dtype."""
 

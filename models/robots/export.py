@@ -9,6 +9,7 @@ from ...protocol import files
 from ...protocol.run.directory import Run
 from ...protocol.run.parts import is_weights, model_of
 from ..export import read_masters, write_network
+from ..lora.layers import dithered
 from ..tensors.headers import stored_tensors
 from . import read_policy
 
@@ -18,7 +19,7 @@ _Named = Iterator[tuple[str, torch.Tensor]]
 def trained_at(run: Run, checkpoint: Path | None) -> _Named:
     """The weights that the run changes, by the network's names and in the dtypes of its files.
 
-    An adapter is merged, and its sum rounded once.
+    An adapter is merged, in such a way that rounding keeps it on average.
     """
     config, folder = run.first_config(), read_policy(run.model)
     adapted, factors = folder.adapted_modules(config), {}
@@ -30,11 +31,12 @@ def trained_at(run: Run, checkpoint: Path | None) -> _Named:
         elif ".lora_" in name:
             factors[name] = master
     yield from ((name, folder.tensors[name].read()) for name in rest)
-    for module in adapted:
+    for seed, module in enumerate(adapted):
         total = weight = folder.tensors[name := f"{module}.weight"].read()
         if checkpoint:
             first, second = (factors[f"{module}.lora_{part}.default.weight"] for part in "AB")
             total = torch.addmm(weight.float(), second, first, alpha=config.lora.scale)
+            total = dithered(total, seed) if weight.dtype == torch.bfloat16 else total
         yield name, total.to(weight.dtype)
 
 

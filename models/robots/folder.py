@@ -61,7 +61,7 @@ class PolicyFolder(ABC):
         self.renames: dict[str, str] = before.settings(RENAME).get("rename_map") or {}
         """From a simulator's or a data set's keys to the policy's."""
         features = settings["input_features"].items()
-        self.cameras = {k: (*f["shape"][1:], 3) for k, f in features if f["type"] == "VISUAL"}
+        self.cameras = {k: _as_image(f["shape"]) for k, f in features if f["type"] == "VISUAL"}
         """The shape of each image. Any other size is scaled."""
         vectors = {key: each for key, each in features if self._is_state(key, each["type"])}
         found = {key: before.scaling(NORMALIZE, key, each["type"]) for key, each in vectors.items()}
@@ -204,6 +204,12 @@ class PolicyFolder(ABC):
     def _refuse(self, causes: Mapping[str, object]) -> None:
         for cause in (text for text, applies in causes.items() if applies):
             raise BadInput(f"slurmrl cannot train the {self.type} in {self.path}, since {cause}")
+
+
+def _as_image(shape: Sequence[int]) -> tuple[int, int, int]:
+    """The channels should come first, but a policy may have them last from its data set."""
+    height, width = shape[1:] if shape[0] == 3 else shape[:2]
+    return height, width, 3
 
 
 def as_features(shapes: Shapes) -> dict[str, Any]:

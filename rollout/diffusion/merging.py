@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ...config.schema import Lora
 from ...models.lora.initial import PREFIX
+from ...models.lora.layers import dithered
 
 _FIRST, _SECOND = ".lora_A.weight", ".lora_B.weight"
 
@@ -30,15 +31,4 @@ class MergedAdapter:
             first, second = (tensors[stem + end].to(weight).float() for end in (_FIRST, _SECOND))
             total = self._first[stem].to(weight.device).float()
             total = torch.addmm(total, second, first, alpha=self._lora.scale)
-            weight.copy_(_dithered(total, seed) if weight.dtype == torch.bfloat16 else total)
-
-
-def _dithered(values: Tensor, seed: int) -> Tensor:
-    """Rounds float32 to bfloat16's values, up or down by chance, so that the mean is exact.
-
-    A young adapter changes a weight by less than half a step, and would be rounded away.
-    """
-    generator = torch.Generator(values.device).manual_seed(seed)
-    bits = values.view(torch.int32)
-    bits += torch.empty_like(bits).random_(1 << 16, generator=generator)
-    return bits.bitwise_and_(-1 << 16).view(torch.float32)
+            weight.copy_(dithered(total, seed) if weight.dtype == torch.bfloat16 else total)

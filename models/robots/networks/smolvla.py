@@ -43,7 +43,7 @@ class SmolVla(FlowPolicy):
     def __init__(self, folder: SmolVlaFolder, config: Config) -> None:
         super().__init__(folder, config)
         # The published padding token lies outside the vocabulary, which transformers warns of.
-        vlm = SmolVLMConfig.from_dict(folder.backbone_settings | {"pad_token_id": None})
+        vlm = SmolVLMConfig(**folder.backbone_settings | {"pad_token_id": None})
         own = folder.settings
         decoder, expert, text = folder.decoder, folder.expert, vlm.text_config
         self._head, self.summary_size = text.head_dim, decoder.width

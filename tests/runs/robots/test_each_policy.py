@@ -147,18 +147,28 @@ def test_sharded_and_recomputed_layers_get_the_gradient_of_one_rank(folder, name
 
 
 @full
-def test_an_adapter_alone_is_evaluated_merged_and_its_run_stands_for_a_whole_policy(folder):
-    make_policy(folder / "policy", "smolvla")
+def test_a_young_adapter_survives_bfloat16_and_its_run_stands_for_a_whole_policy(folder):
+    file = make_policy(folder / "policy", "smolvla") / "model.safetensors"
+    save_file({name: each.bfloat16() for name, each in load_file(file).items()}, file)
     write_frames(folder, [FRONT])
     head = "trainer.freeze=[lm_expert, 'action_*_proj', 'action_time_*']"
-    (project := Project(folder, "sft")).call("sft.yaml", *LORA, head)
+    (project := Project(folder, "sft")).call("sft.yaml", *LORA, head, "trainer.lr=1e-4")
     run, exported = project.run, read_policy(project.run.export).tensors
-    first, last = (
-        dict(trained_at(run, each))
-        for each in (None, run.checkpoints / sealed_checkpoints(run)[-1])
-    )
-    assert first.keys() == last.keys() and not any(torch.equal(first[n], last[n]) for n in last)
-    assert all(torch.equal(tensor, exported[name].read()) for name, tensor in last.items())
+    checkpoint = run.checkpoints / sealed_checkpoints(run)[-1]
+    first, last = (dict(trained_at(run, each)) for each in (None, checkpoint))
+    assert all(torch.equal(last[name], exported[name].read()) for name in first)
+    masters = dict(read_masters(checkpoint))
+
+    def change(name):
+        down, up = (masters[name.replace("weight", f"lora_{p}.default.weight")] for p in "AB")
+        return 2 * up @ down
+
+    def share_kept(merged):
+        kept = sum(((merged(n).float() - first[n].float()) * change(n)).sum() for n in first)
+        return kept / sum(change(name).square().sum() for name in first)
+
+    assert share_kept(last.get) == pytest.approx(1, abs=0.15)
+    assert share_kept(lambda name: (first[name] + change(name)).bfloat16()) < 0.7
     project.call(
         "eval",
         "sft",

@@ -48,7 +48,9 @@ def test_sizes_that_are_left_from_the_base_model_yield_to_the_statistics(tmp_pat
     wanted = actions_of(folder := make_policy(tmp_path / "policy", "smolvla"))
     settings = json.loads((folder / "config.json").read_text())
     settings["input_features"][STATE]["shape"] = [6]
+    settings["input_features"][WRIST]["shape"] = [48, 64, 3]
     (folder / "config.json").write_text(json.dumps(settings))
+    assert read_policy(folder).cameras[WRIST] == (48, 64, 3)
     assert read_policy(folder).states == {STATE: 8} and np.array_equal(actions_of(folder), wanted)
 
 
