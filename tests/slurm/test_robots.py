@@ -22,6 +22,10 @@ def guests(project):
     return found
 
 
+def playing(project):
+    return [process for process in guests(project) if not process.children()]
+
+
 def allow(project, step):
     """Open the gate to the initial states of all steps up to this one."""
     states = [row_of(ticket, STATES, 0) for ticket in range(4 * step)]
@@ -45,10 +49,16 @@ def test_a_run_survives_killed_simulators_and_a_requeue(project, slurm):
     project.call("config.yaml", *options, "cluster.partition=preemptible")
 
     hold_after(project, 1)
-    next(each for each in guests(project) if not each.children()).kill()
+    playing(project)[0].kill()
     hold_after(project, 2)
-    for process in guests(project):
-        with suppress(psutil.NoSuchProcess):  # it may have ended with its parent
+    simulators, origin = (
+        playing(project),
+        min(guests(project), key=lambda each: len(each.parents())),
+    )
+    origin.kill()
+    project.wait_for("the end of their origin", lambda: origin not in guests(project))
+    for process in simulators:
+        with suppress(psutil.NoSuchProcess):  # it may have ended with its origin
             process.kill()
     hold_after(project, 3)
     assert project.logs().count("The episode is played again") == 1 + SIMULATORS

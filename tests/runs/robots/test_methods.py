@@ -48,6 +48,7 @@ def assert_resume_is_exact(project, *options):
     assert any((before[name] != after[name]).any() for name in before)
 
 
+@pytest.mark.full
 def test_ppo_with_one_simulator_resumes_exactly_and_exports_no_value_head(user):
     assert_resume_is_exact(steer(user), *PPO)
     last = user.steps()[-1]
