@@ -62,6 +62,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pixels", action="store_true", help="write into the folder `pixels`")
     if parser.parse_args().pixels:
-        main(Lesson(Path("pixels"), "door-close-v3", CAMERA, range(3)))
+        main(Lesson(Path("pixels"), "button-press-v3", CAMERA, range(3)))
     else:
         main(Lesson(Path(), "reach-v3", STATES, range(3)))

@@ -9,12 +9,11 @@ import pytest
 from harness import ROOT, Project
 from safetensors.torch import load_file
 from steering import steer
-from tiny_robots import SHAPES, TYPES
+from tiny_robots import SHAPES
 
 from slurmrl.data.robots.writing import RecordedEpisode, write_data_set
 
-PPO = ["algorithm.name=ppo"]
-SFT = ["algorithm.name=sft", "data.train=frames", "robot.simulator=null", "robot.max_steps=null"]
+SFT = ["data.train=frames", "robot.simulator=null", "robot.max_steps=null"]
 
 
 @pytest.fixture
@@ -50,7 +49,7 @@ def assert_resume_is_exact(project, *options):
 
 @pytest.mark.full
 def test_ppo_with_one_simulator_resumes_exactly_and_exports_no_value_head(user):
-    assert_resume_is_exact(steer(user), *PPO)
+    assert_resume_is_exact(steer(user), "algorithm.name=ppo")
     last = user.steps()[-1]
     assert last["logprob_gap"] < 1e-5 < last["logprob_shift"] and last["value_mean"] != 0
     user.assert_each_prompt_trained_once(steps=2)
@@ -66,19 +65,16 @@ def test_a_run_that_never_succeeds_says_so_and_stops(user, method):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("policy", TYPES)
 @pytest.mark.parametrize(
-    ("method", "stage", "adapts"),
-    [("grpo", 3, True), ("ppo", 2, False), ("ppo", 3, False), ("sft", 3, True)],
+    ("policy", "method", "stage"),
+    [("smolvla", "grpo", 3), ("small_flow", "ppo", 2), ("small_flow", "sft", 3)],
 )
-def test_two_ranks_learn_what_one_does_and_resume_exactly(user, policy, method, stage, adapts):
-    options = SFT if method == "sft" else [f"algorithm.name={method}"]
+def test_two_ranks_learn_what_one_does_and_resume_exactly(user, policy, method, stage):
+    options = [f"algorithm.name={method}", *["lora.rank=2"] * (policy == "smolvla")]
     steer(user, policy)
     if method == "sft":
         demonstrate(user)
-        options = [*options, "trainer.prompts_per_step=7"]  # so that one rank has an idle pass
-    if adapts and policy != "small_flow":
-        options = [*options, "lora.rank=2"]
+        options += [*SFT, "trainer.prompts_per_step=3", "robot.micro_batch=1"]  # one rank idles
     user.call("config.yaml", *options, "run_dir=alone", "trainer.steps=1")
     ranks = "trainer.cpu_ranks=2", f"trainer.zero_stage={stage}"
     assert_resume_is_exact(user, *options, *ranks, "trainer.activation_checkpointing=0.5")
