@@ -4,6 +4,6 @@ model: {path: model}
 data: {train: demonstrations}
 algorithm: {name: sft}
 robot: {micro_batch: 64}
-trainer: {steps: 600, prompts_per_step: 64, lr: 1e-3, lr_schedule: cosine, dtype: float32}
-checkpoint: {every_steps: 600}
-cluster: {backend: local, gpus_per_node: 0}
+trainer: {steps: 300, prompts_per_step: 64, lr: 1e-3, lr_schedule: cosine, dtype: float32}
+checkpoint: {every_steps: 300}
+cluster: {backend: local, gpus_per_node: 0, env: {OMP_NUM_THREADS: "1"}}
