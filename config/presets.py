@@ -52,13 +52,13 @@ _FLOW_PRESETS: dict[str, dict[str, Any]] = {
 _ROBOT_GRPO = {
     "trainer.prompts_per_step": 64, "rollout.group_size": 8, "rollout.max_staleness": 0,
     "algorithm.clip_high": 0.28, "algorithm.minibatches": 4,
-    "critic.gamma": 1.0, "critic.lam": 1.0, "critic.bootstrap": False,
+    "critic.gamma": 1.0, "critic.lam": 1.0,
 }  # fmt: skip
 _ROBOT_PRESETS: dict[str, dict[str, Any]] = {
     "grpo": _ROBOT_GRPO,
     "ppo": _ROBOT_GRPO | {
         "trainer.prompts_per_step": 512, "rollout.group_size": 1, "algorithm.clip_high": 0.2,
-        "critic.gamma": 0.99, "critic.lam": 0.95, "critic.bootstrap": True,
+        "critic.gamma": 0.99, "critic.lam": 0.95,
     },
 }  # fmt: skip
 """Where a robot policy's settings differ from `PRESETS`, after SimpleVLA-RL and RLinf."""
