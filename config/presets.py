@@ -6,7 +6,7 @@ model or machine.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -49,19 +49,12 @@ _FLOW_PRESETS: dict[str, dict[str, Any]] = {
     },
 }  # fmt: skip
 """The published settings of the diffusion methods, outside `PRESETS`."""
-_ROBOT_GRPO = {
-    "trainer.prompts_per_step": 64, "rollout.group_size": 8, "rollout.max_staleness": 0,
-    "algorithm.clip_high": 0.28, "algorithm.minibatches": 4,
-    "critic.gamma": 1.0, "critic.lam": 1.0,
-}  # fmt: skip
 _ROBOT_PRESETS: dict[str, dict[str, Any]] = {
-    "grpo": _ROBOT_GRPO,
-    "ppo": _ROBOT_GRPO | {
-        "trainer.prompts_per_step": 512, "rollout.group_size": 1, "algorithm.clip_high": 0.2,
-        "critic.gamma": 0.99, "critic.lam": 0.95,
-    },
-}  # fmt: skip
+    "grpo": {"trainer.prompts_per_step": 64, "rollout.group_size": 8, "algorithm.clip_high": 0.28},
+    "ppo": {"trainer.prompts_per_step": 512, "rollout.group_size": 1},
+}
 """Where a robot policy's settings differ from `PRESETS`, after SimpleVLA-RL and RLinf."""
+_ROBOT_CRITIC = {"critic.gamma": 0.99, "critic.lam": 0.95}
 _ROBOT_RATES = {"sft": 2.5e-5, "grpo": 5e-6, "ppo": 5e-6}
 _PRESET_KEYS = sorted({name for preset in PRESETS.values() for name in preset})
 _RATES = {"sft": 1e-5, "dpo": 5e-7, "reward_model": 5e-6, "distill": 5e-6}
@@ -80,7 +73,7 @@ def with_defaults(config: Config, given: set[str]) -> Config:
     name, trainer = config.algorithm.name, config.trainer
     defaults = _preset_values(name, trainer.prompts_per_step)
     defaults |= _flow_values(name, config.diffusion)
-    defaults |= _robot_values(name, config, "trainer.prompts_per_step" in given)
+    defaults |= _robot_values(name, config, lambda key: key in given)
     defaults["trainer.lr"] = default_rate(config)
     if trainer.epochs is None and "trainer.steps" not in given:
         defaults["trainer.steps"] = trainer.steps
@@ -106,7 +99,7 @@ def other_preset(saved: Config, overrides: Sequence[str]) -> list[str]:
         return []
     defaults = _preset_values(named[-1], saved.trainer.prompts_per_step)
     defaults |= _FLOW_PRESETS.get(named[-1], {})
-    defaults |= _robot_values(named[-1], saved, "trainer.prompts_per_step" not in saved.derived)
+    defaults |= _robot_values(named[-1], saved, lambda key: key not in saved.derived)
     return [
         f"{key}={str(value).lower()}"
         for key, value in defaults.items()
@@ -136,12 +129,16 @@ def _flow_values(method: str, own: Diffusion) -> dict[str, Any]:
     }
 
 
-def _robot_values(method: str, config: Config, keeps_batch: bool) -> dict[str, Any]:
+def _robot_values(method: str, config: Config, is_given: Callable[[str], bool]) -> dict[str, Any]:
     if config.model.kind != "robot" or method not in _ROBOT_PRESETS:
         return {}
-    values = _ROBOT_PRESETS[method]
-    most = config.trainer.prompts_per_step if keeps_batch else math.inf
-    return values | {"algorithm.minibatches": min(values["algorithm.minibatches"], most)}
+    most = config.trainer.prompts_per_step if is_given("trainer.prompts_per_step") else math.inf
+    values = {
+        "rollout.max_staleness": 0,
+        "algorithm.minibatches": min(_SEVERAL["minibatches"], most),
+    }
+    has_critic = config.algorithm.has_critic if is_given("algorithm.baseline") else method == "ppo"
+    return values | _ROBOT_PRESETS[method] | (_ROBOT_CRITIC if has_critic else {})
 
 
 def _least_new_tokens(config: Config) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 from ...config.buffers import HELD_ROBOT_BLOCKS
 from ...config.schema import Config
 from ...data.group import FLAT, SIMULATOR, Failures
-from ...data.robots.episodes import RobotEpisode, RobotGroup
+from ...data.robots.episodes import RobotGroup
 from ...data.robots.rows import TaskStart
 from ...protocol.exchange.tickets import Block, Outcome
 from ...protocol.run.directory import Run
@@ -73,16 +73,9 @@ def _group(request: EpisodesRequest) -> tuple[RobotGroup, Failures]:
 
 
 def _shown(group: RobotGroup, failures: Failures) -> PreviewedGroup:
-    records = [_record(episode) for episode in group.episodes]
+    records = [episode.record for episode in group.episodes]
     lost: dict[str, Any] = {"completion": "", "reward": None, "rewards": {}}
     videos = [episode.video for episode in group.episodes if episode.video]
     return PreviewedGroup(
         group.row, records + [lost] * failures.counts[SIMULATOR], videos, failures
     )
-
-
-def _record(episode: RobotEpisode) -> dict[str, Any]:
-    scores = episode.scores
-    record: dict[str, Any] = {"completion": "", "reward": scores.reward, "rewards": scores.rewards}
-    record |= {"steps": episode.steps} | ({"truncated": True} if episode.truncated else {})
-    return record | ({"images": [episode.video.name]} if episode.video else {})

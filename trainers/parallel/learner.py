@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -63,6 +63,24 @@ class Networks(torch.nn.Module, ABC):
 
     def lr_scale(self, name: str) -> float:
         return 1.0
+
+
+class OneNetwork(Networks):
+    """A single model, which stays without dropout."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def train(self, mode: bool = True) -> Self:
+        self.training = mode
+        return self
+
+    def named(self) -> dict[str, torch.Tensor]:
+        return {name: p for name, p in self.model.named_parameters() if p.requires_grad}
+
+    def in_backward_order(self) -> list[torch.Tensor]:
+        return [*reversed(self.named().values())]
 
 
 class Learner(ABC):

@@ -14,15 +14,15 @@ from ...models.robots.loading import load_robot_policy
 from ...models.trained_weights import CRITIC
 from ..parallel import zero
 from ..parallel.layers import take_over
-from ..parallel.learner import Learner, Networks
+from ..parallel.learner import Learner, OneNetwork
 
 
-class Actor(Networks):
-    """A policy and any value head, which stay without dropout."""
+class Actor(OneNetwork):
+    """A policy, with any value head."""
 
     def __init__(self, policy: RobotPolicy, config: Config) -> None:
-        super().__init__()
-        self.policy, self._config = policy, config
+        super().__init__(policy)
+        self._config = config
         trainer, blocks = config.trainer, policy.blocks()
         for index, block in enumerate(blocks):
             recomputes = index < trainer.recomputed_layers(len(blocks))
@@ -31,16 +31,6 @@ class Actor(Networks):
     def forward(self, compute: Callable[[], Any]) -> Any:
         """A policy has several passes, and ZeRO must see each as a call of this module."""
         return compute()
-
-    def train(self, mode: bool = True) -> "Actor":
-        self.training = mode
-        return self
-
-    def named(self) -> dict[str, torch.Tensor]:
-        return {name: p for name, p in self.policy.named_parameters() if p.requires_grad}
-
-    def in_backward_order(self) -> list[torch.Tensor]:
-        return [*reversed(self.named().values())]
 
     def lr_scale(self, name: str) -> float:
         if name.startswith(CRITIC):

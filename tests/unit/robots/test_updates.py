@@ -171,6 +171,20 @@ def test_in_bfloat16_the_ratio_is_exactly_1_whatever_the_sampler_computed(model,
         assert metrics["logprob_shift"] == 0 < metrics["logprob_gap"] < 0.05
 
 
+@pytest.mark.parametrize(
+    ("options", "wanted"),
+    [
+        ("algorithm.name=grpo", (8, 0.28, 4, 1.0)),
+        ("algorithm.name=ppo trainer.prompts_per_step=2", (1, 0.2, 2, 0.99)),
+        ("algorithm.name=ppo algorithm.baseline=batch", (1, 0.2, 4, 1.0)),
+    ],
+)
+def test_the_defaults_follow_the_method_and_give_way_to_other_keys(model, options, wanted):
+    config = load_text(CONFIG % model, options.split())
+    keys = "rollout.group_size", "algorithm.clip_high", "algorithm.minibatches", "critic.gamma"
+    assert tuple(map(config.value, keys)) == wanted
+
+
 def test_a_group_arrives_whole_and_its_frames_stay_on_disk(model, tmp_path):
     rank, bulk = Rank(model), BulkFile()
     endings = {5: "timeout", 45: "success", 4: "timeout"}
