@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
-from steering import steer
+from tiny_robots.steering import steer
 
 from slurmrl.data.order import row_of
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from harness import ROOT, Project
 from safetensors.torch import load_file
-from steering import steer
 from tiny_robots import SHAPES
+from tiny_robots.steering import steer
 
 from slurmrl.data.robots.writing import RecordedEpisode, write_data_set
 

@@ -3,7 +3,8 @@
 import shutil
 
 from harness import SUPPORT
-from tiny_robots import make_policy
+
+from . import make_policy
 
 CONFIG = """
 run_dir: run
