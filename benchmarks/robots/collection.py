@@ -46,7 +46,7 @@ ON_GPU = torch.cuda.is_available()
 SIMULATORS, GROUP, REPEATS, TASK = 32, 8, 3, "reach-v3"
 ARM = {"observation.state": (4,), "action": (4,)}
 SMALL = {
-    "states": (ARM | {"observation.environment_state": (35,)}, 256),
+    "states": (ARM | {"observation.environment_state": (35,)}, 128),
     "pixels": (ARM | {"observation.images.image": (64, 64, 3)}, 64),
 }
 """What the small policy sees, and the episodes of one measurement."""

@@ -7,6 +7,7 @@ import signal
 import socket
 import sys
 import traceback
+from contextlib import suppress
 from typing import Any
 
 from .base import Unplayable
@@ -30,6 +31,8 @@ class SimulationServer:
 
     def serve(self, channel: socket.socket) -> None:
         signal.signal(signal.SIGTERM, lambda *_: None)  # Slurm warns every process
+        with suppress(OSError):  # so that waking this one does not hold up the worker's next batch
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         reader = MessageReader(channel)
         try:
             while True:

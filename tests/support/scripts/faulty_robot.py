@@ -7,6 +7,7 @@ import os
 import signal
 import subprocess
 import time
+import zlib
 from pathlib import Path
 
 import gymnasium
@@ -14,7 +15,7 @@ import numpy as np
 
 
 class Point(gymnasium.Env):
-    action_space = gymnasium.spaces.Box(-1, 1, (1,))
+    action_space = gymnasium.spaces.Box(-100, 100, (1,))
     observation_space = gymnasium.spaces.Box(-np.inf, np.inf, (2,))
     render_mode = "rgb_array"
 
@@ -33,6 +34,8 @@ class Point(gymnasium.Env):
         if self.steps == 2 and not (self.once and self._has_failed()):
             self._fail()
         success = self.steps == 6 if self.fault == "sixth" else self.place >= 1
+        if self.fault == "coin":  # any policy wins this half of the time, as its actions decide
+            success = self.steps == 6 and zlib.crc32(np.float32(self.place).tobytes()) % 2 == 1
         success &= self.fault != "never"
         observed = np.array([self.place, self.steps], np.float32)
         return observed, 0.0, False, False, {"is_success": success}
