@@ -1,33 +1,33 @@
-"""Messages between a worker and its simulators: JSON, then the bytes of the arrays in it.
-
-Pickles would not do, since the two sides may have different releases of NumPy.
-"""
+"""Messages between a worker and its simulators: pickles that any release of NumPy can read."""
 
 from __future__ import annotations
 
-import json
-import math
+import io
+import pickle
 import socket
-import struct
 from typing import Any
 
 import numpy as np
 
-_SIZES = struct.Struct("!QQ")  # of the JSON and of the arrays
-_ARRAY = "__array__"
+_SIZE_BYTES = 8
+
+
+class _PortablePickler(pickle.Pickler):
+    """NumPy's own pickles name modules that its older releases lack."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            return np.ndarray, (value.shape, value.dtype.str, bytearray(value.data))
+        if isinstance(value, np.generic):
+            return type(value.item()), (value.item(),)
+        if isinstance(value, tuple):  # a named one, whose module the other side calls otherwise
+            return tuple, (list(value),)
+        return NotImplemented
 
 
 def send(channel: socket.socket, message: Any) -> None:
-    arrays: list[bytes] = []
-
-    def set_aside(value: np.ndarray | np.generic) -> Any:
-        if isinstance(value, np.generic):
-            return value.item()
-        arrays.append(value.tobytes())
-        return {_ARRAY: [value.dtype.str, value.shape]}
-
-    text = json.dumps(message, default=set_aside).encode()
-    channel.sendall(b"".join([_SIZES.pack(len(text), sum(map(len, arrays))), text, *arrays]))
+    _PortablePickler(content := io.BytesIO(), protocol=5).dump(message)
+    channel.sendall(content.tell().to_bytes(_SIZE_BYTES, "big") + content.getbuffer())
 
 
 class MessageReader:
@@ -39,26 +39,13 @@ class MessageReader:
     def read(self) -> Any:
         """Receives once, and returns a message if that completes it. Raises EOFError at the end."""
         try:
-            received = self._channel.recv(1 << 17)
+            received = self._channel.recv(1 << 16)
         except ConnectionError:
             received = b""
         if not received:
             raise EOFError
         self._held += received
-        if len(self._held) < _SIZES.size:
-            return None
-        text_size, arrays_size = _SIZES.unpack_from(self._held)
-        if len(self._held) < (place := _SIZES.size + text_size) + arrays_size:
+        if len(self._held) < _SIZE_BYTES + int.from_bytes(self._held[:_SIZE_BYTES], "big"):
             return None
         held, self._held = self._held, bytearray()
-
-        def put_back(fields: dict[str, Any]) -> Any:
-            nonlocal place
-            if _ARRAY not in fields:
-                return fields
-            dtype, shape = fields[_ARRAY]
-            array = np.frombuffer(held, dtype, math.prod(shape), place)
-            place += array.nbytes
-            return array.reshape(shape).copy()
-
-        return json.loads(held[_SIZES.size : place], object_hook=put_back)
+        return pickle.loads(memoryview(held)[_SIZE_BYTES:])
