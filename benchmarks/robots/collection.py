@@ -7,7 +7,7 @@ python benchmarks/robots/collection.py FOLDER step [key=value ...]
 
 `states` and `pixels` compare the small flow policy's 32 simulators with 32 processes that only play
 chunks which that policy has chosen beforehand, and talk to nobody. `smolvla` compares 32 simulators
-with one, and `step` makes two steps of GRPO; both have SmolVLA's shape and two cameras, and on CPUs
+with one, and `step` makes two steps of PPO; both have SmolVLA's shape and two cameras, and on CPUs
 they rehearse with a tiny model. Policies and runs stay in FOLDER.
 """
 
@@ -93,7 +93,11 @@ def _build(scene: Scene, chosen: np.ndarray) -> None:
 
 
 def _play_alone(number: int) -> int:
-    moment, steps, generator = simulation.reset(TASK, number // GROUP), 0, np.random.default_rng(number)
+    moment, steps, generator = (
+        simulation.reset(TASK, number // GROUP),
+        0,
+        np.random.default_rng(number),
+    )
     while not moment.is_over:
         moment = simulation.step(chunks[generator.integers(len(chunks))])
         steps += moment.steps
@@ -127,7 +131,9 @@ def small(folder: Path, name: str) -> None:
     statistics = {key: {"mean": np.zeros(n), "std": np.ones(n)} for key, n in sizes.items()}
     write_small_flow(policy := folder / name, shapes, statistics)
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    robot = Robot("metaworld", simulator_args={"effects": False}, simulators=SIMULATORS, max_steps=128)
+    robot = Robot(
+        "metaworld", simulator_args={"effects": False}, simulators=SIMULATORS, max_steps=128
+    )
     with ExitStack() as stack:
         bare = alone(stack, policy, robot)  # first, so that its forks hold none of our sockets
         ours = with_engine(stack, policy, robot, on_gpu=False)
@@ -158,18 +164,17 @@ def batched(folder: Path) -> None:
 
 
 def step(folder: Path, overrides: list[str]) -> None:
-    """A random policy now and then closes the drawer or presses the handle, so groups can differ."""
+    """PPO trains on every episode, where GRPO would leave out all that a random policy plays."""
     policy, robot = smolvla(folder)
     project = Project(folder / f"step-{time.strftime('%H%M%S')}", env=COLD)
     project.folder.mkdir()
     config = {
         "run_dir": "run",
         "model": {"path": str(policy)},
-        "data": {"train": {"tasks": ["drawer-close-v3", "handle-press-v3"], "initial_states": 50}},
-        "algorithm": {"name": "grpo", "replace_flat": False},
+        "data": {"train": {"tasks": [TASK], "initial_states": 1000}},
+        "algorithm": {"name": "ppo"},
         "robot": robot,
-        "rollout": {"group_size": GROUP if ON_GPU else 2},
-        "trainer": {"steps": 2, "prompts_per_step": 8 if ON_GPU else 2, "lr": 5e-6},
+        "trainer": {"steps": 2, "prompts_per_step": 2 * robot["simulators"]},
         "cluster": {"backend": "local", "gpus_per_node": int(ON_GPU)},
     }
     (project.folder / "config.yaml").write_text(yaml.safe_dump(config))

@@ -29,7 +29,7 @@ class Simulator(ABC):
 
     action_size: int
     max_steps: int | None
-    """The task's own limit."""
+    """The task's own limit, until a `Simulation` puts the config's in its place."""
     instruction: str
     """For rows that have none."""
     steps_per_second: float

@@ -21,7 +21,8 @@ def registered(task: str, **args: Any) -> gymnasium.Env:
     try:
         return gymnasium.make(task, **{"render_mode": "rgb_array", **args})
     except gymnasium.error.UnregisteredEnv as error:
-        raise Unplayable(f"{error} Write PACKAGE:ID for one that a package registers.") from None
+        advice = "" if ":" in task else " Write PACKAGE:ID for one that a package registers."
+        raise Unplayable(f"{error}{advice}") from None
     except TypeError as error:
         if "argument 'render_mode'" not in str(error):
             raise
@@ -55,7 +56,8 @@ class GymnasiumSimulator(Simulator):
         self._enough = threshold if success_return is None else success_return
 
     def reset(self, initial_state: int) -> None:
-        self._observed, self._return = self._env.reset(seed=initial_state)[0], 0.0
+        self._observed = self._env.reset(seed=initial_state)[0]
+        self._return, self._steps = 0.0, 0
 
     def step(self, action: np.ndarray) -> Stepped:
         space = self._space
@@ -65,7 +67,8 @@ class GymnasiumSimulator(Simulator):
         else:
             taken = int(space.start + action.argmax())
         self._observed, reward, terminated, truncated, info = self._env.step(taken)
-        self._return += float(reward)
+        self._return, self._steps = self._return + float(reward), self._steps + 1
+        truncated = truncated or self._steps == self.max_steps
         success = info.get("is_success", info.get("success"))
         if success is None and self._enough is not None:
             # A return of costs starts above its threshold, so only the end can tell.

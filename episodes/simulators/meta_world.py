@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+
 import metaworld
 import mujoco
 import numpy as np
@@ -28,6 +30,7 @@ class MetaWorldSimulator(Simulator):
         env._set_task_called = env.seeded_rand_vec = True
         del env.sawyer_observation_space  # which would clip the goal to zero
         self.action_size, self.max_steps = 4, env.max_path_length
+        env.max_path_length = sys.maxsize  # `Simulation` keeps the limit
         self.instruction = task.removesuffix("-v3").replace("-", " ")
         self.steps_per_second = 1 / env.dt
         if not effects:
@@ -53,8 +56,8 @@ class MetaWorldSimulator(Simulator):
         mujoco.mj_forward(env.model, env.data)  # or the first frame would show another goal
 
     def step(self, action: np.ndarray) -> Stepped:
-        self._observed, _, _, truncated, info = self._env.step(np.clip(action, -1, 1))
-        return Stepped(bool(info["success"]), truncated=truncated)
+        self._observed, _, _, _, info = self._env.step(np.clip(action, -1, 1))
+        return Stepped(bool(info["success"]))
 
     def vectors(self) -> dict[str, np.ndarray]:
         return {STATE: self._observed[:_HAND], ENVIRONMENT_STATE: self._observed[_HAND:]}

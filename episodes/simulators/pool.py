@@ -72,6 +72,11 @@ class SimulatorPool(Generic[Key]):
         """How many more episodes can begin now."""
         return self._count - len(self._seats) + len(self._idle())
 
+    @property
+    def built(self) -> set[str | None]:
+        """The tasks that free simulators have built already. Another may take seconds."""
+        return {seat.task for seat in self._idle()}
+
     def reset(self, key: Key, task: str, initial_state: int, frames: int = 0) -> None:
         """Begins an episode in a free simulator, which it keeps to its end."""
         self._seat(key, task)
@@ -114,7 +119,6 @@ class SimulatorPool(Generic[Key]):
         return [seat for seat in self._seats if seat.key is None and seat.deadline is None]
 
     def _seat(self, key: Key, task: str) -> None:
-        """Prefers a simulator that has built the task already, which may take seconds."""
         idle = self._idle()
         seat = next((seat for seat in idle if seat.task == task), None)
         if not seat and len(self._seats) < self._count:

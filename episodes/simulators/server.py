@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import signal
 import socket
@@ -28,6 +29,7 @@ class SimulationServer:
             raise SystemExit(str(error)) from None
         if wastes_gpu() and any(len(shape) == 3 for shape in scene["observed"].values()):
             print(NO_EGL, file=sys.stderr, flush=True)
+        gc.freeze()  # so that the forks go on sharing what has been imported
 
     def serve(self, channel: socket.socket) -> None:
         signal.signal(signal.SIGTERM, lambda *_: None)  # Slurm warns every process

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import math
 import random
 import sys
@@ -115,13 +116,17 @@ class Simulation:
         if self._task is not None:
             self._task = None
             self._simulator.close()
+            # A renderer that was collected later would delete the textures of the next.
+            del self._simulator
+            gc.collect()
 
     def _begin(self, task: str, initial_state: int) -> Simulator:
         if task != self._task:
             self.close()
             self._simulator, self._task = self._build(task), task
         simulator = self._simulator
-        if not (limit := self._scene.max_steps or simulator.max_steps):
+        simulator.max_steps = self._scene.max_steps or simulator.max_steps
+        if not (limit := simulator.max_steps):
             raise Unplayable(f"{task} has no limit on an episode's steps. Set robot.max_steps.")
         if initial_state >= (count := simulator.initial_states or math.inf):
             raise Unplayable(

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -120,7 +121,10 @@ class RobotEngine(InProcessEngine):
 
     def _begin_episodes(self) -> None:
         for _ in range(min(len(self._queue), self._pool.free)):
-            self._playing.add(attempt := self._queue.popleft())
+            built, first = self._pool.built, islice(self._queue, self._simulators)
+            attempt = next((a for a in first if a.request.start.task in built), self._queue[0])
+            self._queue.remove(attempt)
+            self._playing.add(attempt)
             start, is_filmed = (
                 attempt.request.start,
                 attempt.request.is_filmed and not attempt.place,

@@ -22,6 +22,7 @@ class Point(gymnasium.Env):
     def __init__(self, task, notes):
         self.fault, _, self.once = task.partition("_")
         self.notes = Path(notes)
+        self._note("builds")
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)

@@ -88,6 +88,13 @@ def test_an_episode_does_not_depend_on_its_batch_nor_on_a_breakdown(start):
             np.testing.assert_allclose(path(episode), path(alone.episodes[place]), atol=1e-4)
 
 
+def test_simulators_keep_to_the_tasks_that_they_have_built(start, tmp_path):
+    engine = start(2)
+    play(engine, "never", "sixth", seeds=[1])
+    play(engine, "fine", "never", seeds=[1])  # in this order, the first would evict the second
+    assert len((tmp_path / "builds").read_text().split()) == 3
+
+
 def test_an_evaluation_keeps_no_observation_and_films_only_its_first_episode(start):
     (request,) = play(start(3), "never", explores=False, is_filmed=True)
     first, *others = (request.episodes[place] for place in range(3))

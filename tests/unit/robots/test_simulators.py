@@ -32,7 +32,7 @@ def noted(file):
 
 
 def wait_for(condition):
-    deadline = time.monotonic() + 60
+    deadline = time.monotonic() + 300
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.01)
@@ -129,8 +129,8 @@ def test_a_policy_without_cameras_plays_where_nothing_can_be_filmed(tmp_path, ca
 
 
 def test_a_gymnasium_environment_without_a_verdict_succeeds_by_its_return():
-    def play(task, size, actions, **args):
-        simulation = Simulation(Scene("gymnasium", {STATE: (size,)}, args))
+    def play(task, size, actions, limit=None, **args):
+        simulation = Simulation(Scene("gymnasium", {STATE: (size,)}, args, limit))
         simulation.reset(task, 0)
         return simulation.step(actions)
 
@@ -142,7 +142,7 @@ def test_a_gymnasium_environment_without_a_verdict_succeeds_by_its_return():
     assert play("Pendulum-v1", 3, still, success_return=-5000)[2:4] == (200, True)
     assert play("Pendulum-v1", 3, still, success_return=-100)[2:4] == (200, False)
     with pytest.raises(Unplayable, match=r"robot\.simulator_args\.success_return"):
-        play("Pendulum-v1", 3, still)
+        play("Pendulum-v1", 3, still, limit=50)
 
 
 def test_cameras_can_be_renamed_and_a_policy_may_do_with_some(tmp_path):
@@ -248,3 +248,38 @@ def test_a_simulators_python_needs_no_slurmrl(tmp_path):
         assert pool.survey("key", "fine").action_size == 1
     with pytest.raises(BadInput, match=r"robot\.simulator_python: there is no program"):
         SimulatorPool(point(tmp_path), 1, 60, "/no/python")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("name", "tasks", "state", "camera", "actions"),
+    [
+        ("metaworld", ("push-v3", "door-open-v3"), 4, "corner", 4),
+        ("gymnasium", ("Reacher-v5", "Pusher-v5"), None, "render", 2),
+        ("libero", ("libero_spatial/0", "libero_10/3"), 8, "image2", 7),
+        ("maniskill", ("PickCube-v1", "PegInsertionSide-v1"), 9, "base_camera", 8),
+    ],
+)
+def test_an_episode_repeats_after_other_episodes_and_tasks(name, tasks, state, camera, actions):
+    """LIBERO_PYTHON and MANISKILL_PYTHON name the Pythons that have those."""
+    python = os.environ.get(variable := f"{name.upper()}_PYTHON")
+    if name in ("libero", "maniskill") and not python:
+        pytest.skip(f"needs {variable}")
+    observed = {f"observation.images.{camera}": (128, 128, 3)} | (
+        {STATE: (state,)} if state else {}
+    )
+    with closing(SimulatorPool(Scene(name, observed, max_steps=8), 1, 600, python)) as pool:
+
+        def play(initial_state):
+            pool.reset("key", tasks[0], initial_state)
+            first = take(pool, 1)["key"]
+            pool.step("key", np.random.default_rng(0).uniform(-1, 1, (8, actions)).astype("f4"))
+            moments = first, take(pool, 1)["key"]
+            return np.concatenate([a.ravel() for m in moments for a in m.observation.values()])
+
+        first, other, again = play(3), play(4), play(3)
+        pool.reset("key", tasks[1], 0)
+        assert not take(pool, 1)["key"].is_over
+        pool.abort()
+        assert np.array_equal(first, again) and np.array_equal(first, play(3))
+        assert not np.array_equal(first, other)
