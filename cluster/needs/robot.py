@@ -10,6 +10,7 @@ from pathlib import Path
 from ...config.buffers import HELD_ROBOT_BLOCKS
 from ...config.limits import PREVIEW_BYTES
 from ...config.schema import Config
+from ...episodes.simulators.table import SIMULATORS
 from ...models.robots import read_policy
 from ...protocol.run.directory import Facts
 from ...protocol.run.memory import TrainerPlan, WorkerPlan
@@ -60,7 +61,9 @@ class RobotNeeds(BatchedNeeds):
     def workers(self, sleeps: bool) -> Iterator[tuple[float, WorkerPlan]]:
         config, count = self._config, self._config.rollout.workers_per_gpu or 1
         batch, weights = config.robot.simulators, self._facts.parameters * self._itemsize
-        renderers = batch * _RENDERER_BYTES if self._frame_bytes else 0
+        row = SIMULATORS.get(config.robot.simulator or "")
+        scenes = batch * (row.size if row else 1)
+        renderers = scenes * _RENDERER_BYTES if self._frame_bytes else 0
         one = {
             "weights": weights,
             "activations": batch * (self._size.passing * self._itemsize + 4 * self._frame_bytes),
@@ -72,7 +75,7 @@ class RobotNeeds(BatchedNeeds):
         held = min(HELD_ROBOT_BLOCKS * block, (config.rollout.max_staleness + 1) * share * group)
         episodes = held + block if self._placement.ranks else 0  # a delivery copies its block
         host = PROCESS_BYTES + episodes * self._episode_bytes()
-        host += batch * (_RENDERING_SIMULATOR_BYTES if self._frame_bytes else _SIMULATOR_BYTES)
+        host += scenes * (_RENDERING_SIMULATOR_BYTES if self._frame_bytes else _SIMULATOR_BYTES)
         plan = WorkerPlan(
             sleeps=sleeps,
             parks_weights=sleeps,

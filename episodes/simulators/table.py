@@ -20,12 +20,16 @@ class SimulatorRow(NamedTuple):
     name: str
     package: str
     requirement: str
+    size: int = 1
+    """For the plan, how many times a plain MuJoCo scene's memory one of them takes."""
 
 
 SIMULATORS = {
     "gymnasium": SimulatorRow(".gymnasium_env", "GymnasiumSimulator", "gymnasium", "gymnasium"),
-    "libero": SimulatorRow(".libero_env", "LiberoSimulator", "libero", "hf-libero"),
-    "maniskill": SimulatorRow(".maniskill_env", "ManiSkillSimulator", "mani_skill", "mani-skill"),
+    "libero": SimulatorRow(".libero_env", "LiberoSimulator", "libero", "hf-libero", 3),
+    "maniskill": SimulatorRow(
+        ".maniskill_env", "ManiSkillSimulator", "mani_skill", "mani-skill", 3
+    ),
     "metaworld": SimulatorRow(".meta_world", "MetaWorldSimulator", "metaworld", "metaworld"),
 }
 

@@ -10,9 +10,9 @@ import subprocess
 import pytest
 import torch
 from harness import COLD, Project
-from scripts import faulty_robot
 from tiny_robots import TYPES, make_policy
 
+from scripts import faulty_robot
 from slurmrl.runtime.children import python_command
 
 CONFIG = """
