@@ -54,9 +54,14 @@ def _is_robot_policy(folder: Path) -> bool:
     return isinstance(keys, dict) and bool(keys.keys() & {"output_features", "norm_stats"})
 
 
-def _has_robots_data(config: Config) -> bool:
+def _speaks_of_robots(config: Config) -> bool:
     sources = config.data.sources.values()
-    return any(s.tasks or (s.path and os.path.isfile(f"{s.path}/{DATA_SET_INFO}")) for s in sources)
+    paths = [config.model.path, *(source.path for source in sources if source.path)]
+    return (
+        config.robot != Robot()
+        or any(source.tasks for source in sources)
+        or any(p.startswith("lerobot/") or os.path.isfile(f"{p}/{DATA_SET_INFO}") for p in paths)
+    )
 
 
 _OF_PROMPTS = (
@@ -89,36 +94,36 @@ _OF_TOKENS = (
 _ONLY_OF_FLOWS = FLOW_METHODS.keys() - {"sft"}
 KINDS = {
     "text": KindKeys(
-        "a language model",
-        tuple(name for name in get_args(MethodName) if name not in _ONLY_OF_FLOWS),
-        (*_OF_PROMPTS, *_OF_POLICY_GRADIENTS, *_OF_TOKENS),
-        (*_OF_PROMPT_SETS, "system_prompt", "max_new_tokens", "environment"),
-        "config.json",
-        ("rewards", "[math]"),
+        title="a language model",
+        methods=tuple(name for name in get_args(MethodName) if name not in _ONLY_OF_FLOWS),
+        keys=(*_OF_PROMPTS, *_OF_POLICY_GRADIENTS, *_OF_TOKENS),
+        set_keys=(*_OF_PROMPT_SETS, "system_prompt", "max_new_tokens", "environment"),
+        file="config.json",
+        scored_by=("rewards", "[math]"),
         updates_in_parts=True,
     ),
     "diffusion": KindKeys(
-        "a diffusion model",
-        tuple(FLOW_METHODS),
-        ("diffusion", *_OF_PROMPTS),
-        _OF_PROMPT_SETS,
-        PIPELINE_INDEX,
-        ("rewards", "[ocr]"),
-        _is_pipeline,
-        lambda config: config.diffusion != Diffusion(),
-        "diffusion.sampling_batch",
+        title="a diffusion model",
+        methods=tuple(FLOW_METHODS),
+        keys=("diffusion", *_OF_PROMPTS),
+        set_keys=_OF_PROMPT_SETS,
+        file=PIPELINE_INDEX,
+        scored_by=("rewards", "[ocr]"),
+        is_in=_is_pipeline,
+        is_implied=lambda config: config.diffusion != Diffusion(),
+        sampling_batch="diffusion.sampling_batch",
     ),
     "robot": KindKeys(
-        "a robot policy",
-        ROBOT_METHODS,
-        ("robot", *_OF_POLICY_GRADIENTS),
-        ("tasks", "initial_states", "first_state"),
-        "config.json",
-        ("robot.simulator", "metaworld"),
-        _is_robot_policy,
-        lambda config: config.robot != Robot() or _has_robots_data(config),
-        "robot.simulators",
-        "'{tasks: [NAME], initial_states: 50}'",
+        title="a robot policy",
+        methods=ROBOT_METHODS,
+        keys=("robot", *_OF_POLICY_GRADIENTS),
+        set_keys=("tasks", "initial_states", "first_state"),
+        file="config.json",
+        scored_by=("robot.simulator", "metaworld"),
+        is_in=_is_robot_policy,
+        is_implied=_speaks_of_robots,
+        sampling_batch="robot.simulators",
+        some_rows="'{tasks: [NAME], initial_states: 50}'",
     ),
 }
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..config.errors import BadInput
+from ..config.kinds import KINDS
 from ..config.schema import PIPELINE_INDEX
 from ..protocol import files
 from ..protocol.run.copies import freeze_file, link_again
@@ -153,6 +154,8 @@ def load_tokenizer_and_config(model: Path) -> tuple[Any, Any]:
         model_config = AutoConfig.from_pretrained(model, trust_remote_code=False)
         tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
     except Exception as error:
+        if KINDS["robot"].is_in(model):  # only a name on the hub can be mistaken so
+            raise BadInput("model.path is a robot policy. Add model.kind=robot.") from None
         raise BadInput(f"model.path: transformers cannot read {model}: {error}") from None
     family = family_of(model_config)
     if family.name not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not family.has_vision:

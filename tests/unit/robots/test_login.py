@@ -13,6 +13,7 @@ from slurmrl.config.errors import BadInput
 from slurmrl.config.load import dump_config, load_config, load_saved
 from slurmrl.data.robots.rows import TaskStart
 from slurmrl.data.store import Rows
+from slurmrl.models.files import load_tokenizer_and_config
 from slurmrl.models.robots.new import write_small_flow
 
 CONFIG = """
@@ -47,11 +48,14 @@ def starts(folder, split):
 
 
 def test_a_folder_tells_the_kind_and_for_a_name_on_the_hub_the_other_keys_do(load, tmp_path):
-    assert load().model.kind == load("model.path=lerobot/smolvla_base").model.kind == "robot"
+    assert load().model.kind == load("model.path=lab/arm").model.kind == "robot"
     (tmp_path / "frames/meta").mkdir(parents=True)
     (tmp_path / "frames/meta/info.json").touch()
     by_data = "robot.simulator=null", "data.train=frames", "algorithm.name=sft"
-    assert load("model.path=lerobot/smolvla_base", *by_data).model.kind == "robot"
+    assert load("model.path=lab/arm", *by_data).model.kind == "robot"
+    assert load("model.path=lab/arm", *by_data, "data.train=lerobot/libero").model.kind == "robot"
+    with pytest.raises(BadInput, match=r"Add model\.kind=robot"):
+        load_tokenizer_and_config(tmp_path / "policy")
     (tmp_path / "policy/config.json").write_text('{"model_type": "llama"}')
     with pytest.raises(BadInput, match=r"robot\.simulator does nothing here.* a language model"):
         load()
