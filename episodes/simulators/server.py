@@ -26,7 +26,7 @@ class SimulationServer:
         try:
             self._simulation = Simulation(Scene(**scene))
         except Unplayable as error:
-            raise SystemExit(str(error)) from None
+            raise SystemExit(f"robot.simulator: {error}") from None
         if wastes_gpu() and any(len(shape) == 3 for shape in scene["observed"].values()):
             print(NO_EGL, file=sys.stderr, flush=True)
         gc.freeze()  # so that the forks go on sharing what has been imported

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -30,7 +30,8 @@ from ..previews import film_preview
 
 log = logging.getLogger("slurmrl")
 _TRIES = 2  # of an episode. The second has the same seeds, so it flatters no policy.
-_HOPELESS_ROUNDS = 4  # in which every simulator breaks down, and no episode ends
+# It is hopeless if, while no episode ends, each simulator breaks down so often, on so many rows.
+_HOPELESS_ROUNDS, _HOPELESS_ROWS = 4, 8
 _POLL_SECONDS, _LONGEST_WAIT_SECONDS = 0.005, 0.5
 
 
@@ -79,14 +80,13 @@ class RobotEngine(InProcessEngine):
             own.executed_steps or folder.executed_steps,
             own.simulators,
         )
-        self._most_breakdowns = _HOPELESS_ROUNDS * max(own.simulators, config.rollout.group_size)
         self._cores = len(os.sched_getaffinity(0))
         self._queue: deque[_Attempt] = deque()
         self._playing: set[_Attempt] = set()
         self._ready: dict[_Attempt, dict[str, np.ndarray]] = {}
         """The observations that wait for a decision."""
         self._ready_since = self._inference_seconds = 0.0
-        self._breakdowns = 0
+        self._breakdowns = Counter[EpisodesRequest]()
         """Since an episode last ended."""
 
     def add(self, request: EpisodesRequest) -> None:
@@ -173,7 +173,7 @@ class RobotEngine(InProcessEngine):
             self._ready[attempt] = moment.observation
             return None
         self._playing.remove(attempt)
-        self._breakdowns = 0
+        self._breakdowns.clear()
         last = (moment.observation if request.explores else {}) if moment.truncated else None
         video = None if moment.film is None else film_preview(moment.film, moment.seconds)
         request.episodes[attempt.place] = RobotEpisode(
@@ -185,10 +185,11 @@ class RobotEngine(InProcessEngine):
         request, start = attempt.request, attempt.request.start
         self._playing.remove(attempt)
         self._ready.pop(attempt, None)
-        self._breakdowns += 1
+        self._breakdowns[request] += 1
         message = f"the simulator failed on {start.task} from state {start.initial_state}: {cause}"
-        if self._breakdowns >= self._most_breakdowns:
-            raise Fatal(f"{self._breakdowns} episodes in a row broke off. At last, {message}")
+        count = self._breakdowns.total()
+        if count >= _HOPELESS_ROUNDS * self._simulators and len(self._breakdowns) >= _HOPELESS_ROWS:
+            raise Fatal(f"{count} episodes in a row broke off. At last, {message}")
         if attempt.number == _TRIES:
             request.lost.append(message)
             return request

@@ -108,5 +108,6 @@ def test_a_task_that_always_fails_is_left_out_and_a_simulator_that_does_stops_th
     broken, fine = play(engine, "raise", "never")
     assert len(fine.episodes) == 3 and not broken.episodes
     assert len(broken.lost) == 3 and "on raise from state 5" in broken.lost[0]
+    assert all(request.lost for request in play(engine, *["raise"] * 3))
     with pytest.raises(Fatal, match=r"(?s)in a row broke off.*faulty_robot\.py.*the arm fell off"):
         play(engine, *["raise"] * 8)
