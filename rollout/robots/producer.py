@@ -46,7 +46,8 @@ class RobotProducer(RowProducer[EpisodesRequest]):
                 continue
             outcomes.append(outcome := group.to_outcome(ticket, failures))
             if group.is_flat and self._replaces_flat(ticket):
-                outcome.dropped, outcome.arrays, outcome.bulk = FLAT, {}, {}
+                info = outcome.info | group.scores.to_outcome(ticket, failures).info
+                outcomes[-1] = Outcome(ticket, info=info, dropped=FLAT)  # its scores, and no frames
         return outcomes
 
     def take_groups(self, block: Block) -> list[PreviewedGroup]:

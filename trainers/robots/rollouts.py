@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from ...config.schema import Config
-from ...data.group import GroupScores
+from ...data.group import FLAT, GroupScores
 from ...data.robots.episodes import RobotGroup
 from ...protocol.exchange.tickets import Outcome
 from ...tracking.log import Record
@@ -54,8 +54,10 @@ class RobotRollouts(UniformKind):
         outcomes, groups = examples
         episodes = [episode for group in groups for episode in group.episodes]
         ages = [step - 1 - decision.version for each in episodes for decision in each.decisions]
+        # A success rate without the replaced groups would lean towards the middle.
+        replaced = [GroupScores.from_outcome(each) for each in outcomes if each.dropped == FLAT]
         row = {
-            **self._rewards.of_step([group.scores for group in groups], outcomes),
+            **self._rewards.of_step([*(group.scores for group in groups), *replaced], outcomes),
             "logprob_gap": None,
             **metrics,
             **self.speed(len(episodes), metrics),
@@ -66,7 +68,8 @@ class RobotRollouts(UniformKind):
             "staleness_mean": fmean(ages),
             "no_variance_share": fmean(group.is_flat for group in groups),
             "masked_samples": len(groups) * self.config.rollout.group_size - len(episodes),
-            "dropped_prompts": len(outcomes) - len(groups),
+            "dropped_prompts": len(outcomes) - len(groups) - len(replaced),
+            "replaced_prompts": len(replaced),
         }
         self.recorder.samples(_logged_episodes(step, groups))
         self.recorder.step(step, row)
