@@ -178,6 +178,7 @@ def step(folder: Path, overrides: list[str]) -> None:
         "cluster": {"backend": "local", "gpus_per_node": int(ON_GPU)},
     }
     (project.folder / "config.yaml").write_text(yaml.safe_dump(config))
+    del os.environ["OMP_NUM_THREADS"]  # the run divides the cores itself
     start = time.time()
     project.call("config.yaml", *overrides)
     steps = project.steps()

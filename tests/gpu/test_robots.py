@@ -33,7 +33,7 @@ def train(folder, name, shapes, *options):
     project = Project(folder, env=COLD)
     project.call("config.yaml", *options)
     steps = project.steps()
-    for metric in ("reward", "loss", "grad_norm", "logprob_gap", "clipped_share"):
+    for metric in ("reward", "loss", "grad_norm", "logprob_gap", "logprob_shift"):
         print(name, metric, *(f"{row[metric]:.2g}" for row in steps if row.get(metric) is not None))
     assert [row["attempt"] for row in steps] == [1, 1, 1] and "Traceback" not in project.logs()
     assert all(math.isfinite(row["loss"]) for row in steps)
@@ -53,10 +53,10 @@ def toss_coins(folder, name, *options):
 
 @pytest.mark.parametrize("name", TYPES)
 def test_a_sleeping_worker_follows_grpo(tmp_path, name):
-    """Without staleness, one that kept older weights would show a gap in the later steps."""
+    """Without staleness, one that kept older weights would show a gap of more than the shift."""
     options = "algorithm.name=grpo", "rollout.sleep=true", "rollout.max_staleness=0"
-    _, steps = toss_coins(tmp_path, name, *options)
-    assert max(row["logprob_gap"] for row in steps) < LARGEST_GAP
+    _, (*_, before, last) = toss_coins(tmp_path, name, *options, "trainer.lr=0.01")
+    assert last["logprob_gap"] < before["logprob_shift"] / 2
 
 
 @pytest.mark.parametrize("name", ["smolvla", "pi05", "openvla_oft"])
