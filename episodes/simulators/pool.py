@@ -153,7 +153,8 @@ class SimulatorPool(Generic[Key]):
             answer = seat.reader.read()
         except EOFError:
             return self._end(seat, "its process died")
-        if answer is None:
+        if answer is None:  # the rest may have had to wait for us
+            seat.deadline = awake_time() + self._timeout
             return None
         seat.deadline = None
         if answer.get("is_certain"):

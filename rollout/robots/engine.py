@@ -76,11 +76,8 @@ class RobotEngine(InProcessEngine):
         )
         policy = load_robot_policy(folder, config, getattr(torch, dtype), device)
         super().__init__(policy.requires_grad_(False), device)
-        self._executed, self._simulators = (
-            own.executed_steps or folder.executed_steps,
-            own.simulators,
-        )
-        self._cores = len(os.sched_getaffinity(0))
+        self._executed = own.executed_steps or folder.executed_steps
+        self._simulators, self._cores = own.simulators, len(os.sched_getaffinity(0))
         self._queue: deque[_Attempt] = deque()
         self._playing: set[_Attempt] = set()
         self._ready: dict[_Attempt, dict[str, np.ndarray]] = {}
@@ -125,11 +122,9 @@ class RobotEngine(InProcessEngine):
             attempt = next((a for a in first if a.request.start.task in built), self._queue[0])
             self._queue.remove(attempt)
             self._playing.add(attempt)
-            start, is_filmed = (
-                attempt.request.start,
-                attempt.request.is_filmed and not attempt.place,
-            )
-            self._pool.reset(attempt, start.task, start.initial_state, is_filmed * PREVIEW_FRAMES)
+            frames = PREVIEW_FRAMES if attempt.request.is_filmed and not attempt.place else 0
+            start = attempt.request.start
+            self._pool.reset(attempt, start.task, start.initial_state, frames)
 
     def _seconds_to_wait(self) -> float:
         """A batch costs little more than one decision, so it pays to wait a part of that time for

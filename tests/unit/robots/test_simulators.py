@@ -283,3 +283,15 @@ def test_an_episode_repeats_after_other_episodes_and_tasks(name, tasks, state, c
         pool.abort()
         assert np.array_equal(first, again) and np.array_equal(first, play(3))
         assert not np.array_equal(first, other)
+
+
+@pytest.mark.full
+def test_large_frames_arrive_whole_even_if_the_worker_comes_late(tmp_path):
+    with closing(SimulatorPool(point(tmp_path, {RENDERED: (900, 900, 3)}), 1, 1.5)) as pool:
+        pool.reset("key", "fine", 0)
+        take(pool, 1)
+        pool.step("key", np.zeros((3, 1)))
+        time.sleep(1.6)
+        assert np.array_equal(
+            take(pool, 1)["key"].observation[RENDERED], np.full((900, 900, 3), 24)
+        )
