@@ -13,6 +13,11 @@ from harness import COLD, Project
 from PIL import Image
 from tiny_diffusion import make_pipeline
 
+from slurmrl.config.schema import Trainer
+from slurmrl.models.diffusion import Canvas, read_pipeline
+from slurmrl.models.diffusion.policy import load_policy
+from slurmrl.trainers.diffusion.networks import Denoiser
+
 CONFIG = """
 run_dir: run
 model: {path: model}
@@ -26,6 +31,7 @@ RL = ["rewards=[{fn: 'rewards.py:bright'}]", "rollout.group_size=4", "diffusion.
 FLOW_GRPO = [*RL, "algorithm.name=flow_grpo", "diffusion.window=2"]
 LORA = "lora.rank=8"
 LARGEST_GAP = 0.005
+FAMILIES = ["qwen_image", "sd3", "flux", "sana", "wan", "cosmos"]
 
 
 def train(folder, family, *options):
@@ -53,7 +59,30 @@ def train(folder, family, *options):
     return project, steps
 
 
-@pytest.mark.parametrize("family", ["qwen_image", "sd3", "flux", "sana", "wan", "cosmos"])
+def gradient(folder, dtype, compiles):
+    """Of all the transformer's weights, for a fixed input and a fixed gradient of its output."""
+    family, device = read_pipeline(folder), "cuda" if torch.cuda.is_available() else "cpu"
+    shape = family.latent_shape(Canvas(32, 32, 5 if family.makes_video else 1))
+    prompts = family.encode_prompts(family.load_encoders(torch.float32), ["a cat", "two dogs"])
+    prompts = [{name: tensor.detach() for name, tensor in each.items()} for each in prompts]
+    network = Denoiser(load_policy(family, dtype, device).requires_grad_(), Trainer(), compiles)
+    points, upstream = torch.randn(2, 2, *shape, generator=torch.manual_seed(0)).to(device)
+    velocity = family.field(network, prompts, 1.0, {})(points, points.new_full([2], 0.5))
+    (velocity * upstream).sum().backward()
+    return torch.cat([p.grad.float().flatten() for p in network.parameters() if p.grad is not None])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_gradient_in_bfloat16_is_that_of_float32(tmp_path, family):
+    make_pipeline(tmp_path, family)
+    exact = gradient(tmp_path, torch.float32, compiles=False)
+    for compiles in (False, True):
+        error = (gradient(tmp_path, torch.bfloat16, compiles) - exact).norm() / exact.norm()
+        print(f"{family}, {compiles=}: off by {error:.3f}")
+        assert error < 0.05
+
+
+@pytest.mark.parametrize("family", FAMILIES)
 def test_a_worker_follows_the_adapter(tmp_path, family):
     """One that went on with the first weights would show a gap of more than the KL."""
     _, (first, _, last) = train(

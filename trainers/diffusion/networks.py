@@ -2,10 +2,13 @@
 
 from typing import Any
 
+import torch
+
 from ...config.schema import Trainer
 from ...models.diffusion.compiled import blocks_of
 from ..parallel.layers import take_over
 from ..parallel.learner import OneNetwork
+from .attention import lay_gradients_out_like_outputs
 from .blocks import training_forward
 
 
@@ -14,6 +17,8 @@ class Denoiser(OneNetwork):
 
     def __init__(self, model: Any, trainer: Trainer, compiles: bool) -> None:
         super().__init__(model)
+        if torch.cuda.is_available():
+            lay_gradients_out_like_outputs()
         blocks = blocks_of(model)
         for index, block in enumerate(blocks):
             compute = training_forward(block) if compiles else block.forward
