@@ -11,6 +11,7 @@ from typing import Any, Self
 
 import torch
 
+from ...config.errors import Fatal
 from ...config.schema import Config
 from ...models.families.mtp import is_of_head
 from ...models.tensors.float32 import float32_copies
@@ -254,7 +255,11 @@ class Learner(ABC):
     def idle_step(self) -> None:
         """Step without changing a weight. This creates the optimizer's state and copies the master
         weights to the model, for neither of which DeepSpeed has a call."""
-        self.update([[]], divisor=1, lr=0.0)
+        if self.update([[]], divisor=1, lr=0.0).skipped:
+            raise Fatal(
+                "the model's gradient is not finite even where the loss is 0, so no step could "
+                "train it. Check its files for damaged weights, or try trainer.compile=false."
+            )
 
     def published_dtype(self, name: str, tensor: torch.Tensor) -> torch.dtype:
         """The dtype in which the model's files have one of its tensors."""

@@ -9,7 +9,7 @@ import torch
 from diffusers import DiffusionPipeline
 from harness import Project
 from PIL import Image
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from tiny_diffusion import make_pipeline
 
 CONFIG = """
@@ -168,3 +168,13 @@ def test_eval_samples_from_an_sft_run_and_from_a_bare_model(painter):
     assert "the policy makes images" in error
     exported = reward("run/export", "config.yaml", "algorithm.name=nft", "diffusion.nft_beta=0.5")
     assert reward("run", "--steps=last") == exported != reward("run", "--steps=0")
+
+
+def test_a_model_that_no_step_could_train_ends_the_run_at_once(painter, tmp_path):
+    broken = make_pipeline(tmp_path / "broken")
+    weights = load_file(broken / WEIGHTS)
+    weights["proj_out.weight"][0, 0] = torch.nan
+    save_file(weights, broken / WEIGHTS)
+    failed = painter.call("config.yaml", f"model.path={broken}", expect=1)
+    assert "gradient is not finite even where the loss is 0" in failed.stderr
+    assert not painter.run.attempt(2).folder.exists()
