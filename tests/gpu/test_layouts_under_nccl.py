@@ -29,4 +29,4 @@ def test_loss_norm_and_weights_are_those_of_one_rank(out, name, trainer):
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "qwen3_5_moe"])
 def test_the_compiled_kernels_in_bfloat16_give_one_ranks_gradient(tmp_path, family):
     trainers = [ALL, layout(2, 1, 2, **FRUGAL)]
-    assert max(cases.errors_in_bfloat16(tmp_path, family, trainers, many_gpus(4))) < 0.1
+    assert max(cases.errors_in_bfloat16(tmp_path, family, trainers, many_gpus(4))) < 0.05

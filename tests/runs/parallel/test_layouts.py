@@ -90,7 +90,7 @@ def test_so_they_are_for_every_family_and_method(full, name, trainer):
 @pytest.mark.full
 def test_in_bfloat16_the_gradient_is_that_of_one_rank_within_rounding(tmp_path):
     trainers = [ALL, layout(2, 1, 2, **FRUGAL), STAGES[0], STAGES[1]]
-    assert max(cases.errors_in_bfloat16(tmp_path, "qwen3_5_moe", trainers)) < 0.1
+    assert max(cases.errors_in_bfloat16(tmp_path, "qwen3_5_moe", trainers)) < 0.05
 
 
 @pytest.mark.parametrize("trainer", [*ALONE, *PAIRS], ids=name_of)

@@ -111,10 +111,10 @@ def adapted(model, folder):
 
 def replayed(model, folder):
     """The sampler's choices of tokens, and of the first two experts, so that the others idle."""
+    return replaying(lambda tokens: np.tile(np.uint8([1, 0]), (tokens, 2, 1)))
 
-    def experts(tokens):
-        return np.tile(np.uint8([1, 0]), (tokens, 2, 1))
 
+def replaying(experts):
     def recorded(each):
         kept = np.stack([each.token_ids, each.token_ids + 50, each.token_ids + 100], 1)
         return {KEPT: kept, EXPERTS: experts(len(kept))}
@@ -161,9 +161,15 @@ def run(folder, cases, environment=ON_CPUS):
 
 
 def errors_in_bfloat16(folder, family, trainers, environment=ON_CPUS):
-    """Of each trainer's gradient, against one rank's. Adam's first moment keeps it in float32."""
-    job = {"model": make_published(folder / family, family, quantization=None), "images": False}
-    job |= {"stored_dtype": "bfloat16", "actions": [("learn", BATCHES, [], 0.0), ("state",)]}
+    """Of each trainer's gradient, against one rank's. Adam's first moment keeps it in float32.
+
+    The experts are replayed. Otherwise rounding would send a token to another one now and then,
+    which among so few tokens would hide any smaller error."""
+    random, every = np.random.default_rng(0), np.arange(8, dtype=np.uint8)
+    job = replaying(lambda n: random.permuted(np.tile(every, (n, 2, 1)), axis=2)[..., :2])
+    job |= {"model": make_published(folder / family, family, quantization=None), "images": False}
+    job["actions"] = [("learn", job.pop("batches"), [], 0.0), ("state",)]
+    job["stored_dtype"] = "bfloat16"
     jobs = [
         job | {"name": str(number), "trainer": trainer | {"dtype": "bfloat16", "max_grad_norm": 0}}
         for number, trainer in enumerate([{}, *trainers])
