@@ -69,7 +69,8 @@ def gradient(folder, dtype, compiles):
     points, upstream = torch.randn(2, 2, *shape, generator=torch.manual_seed(0)).to(device)
     velocity = family.field(network, prompts, 1.0, {})(points, points.new_full([2], 0.5))
     (velocity * upstream).sum().backward()
-    return torch.cat([p.grad.float().flatten() for p in network.parameters() if p.grad is not None])
+    parts = (torch.zeros_like(p) if p.grad is None else p.grad for p in network.parameters())
+    return torch.cat([part.float().flatten() for part in parts])
 
 
 @pytest.mark.parametrize("family", FAMILIES)
