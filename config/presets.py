@@ -53,7 +53,7 @@ _ROBOT_PRESETS: dict[str, dict[str, Any]] = {
     "grpo": {"trainer.prompts_per_step": 64, "rollout.group_size": 8, "algorithm.clip_high": 0.28},
     "ppo": {"trainer.prompts_per_step": 512, "rollout.group_size": 1},
 }
-"""Where a robot policy's settings differ from `PRESETS`, after SimpleVLA-RL and RLinf."""
+"""Where a robot policy's settings differ from `PRESETS`."""
 _ROBOT_CRITIC = {"critic.gamma": 0.99, "critic.lam": 0.95}
 _ROBOT_RATES = {"sft": 2.5e-5, "grpo": 5e-6, "ppo": 5e-6}
 _PRESET_KEYS = sorted({name for preset in PRESETS.values() for name in preset})

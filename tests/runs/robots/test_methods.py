@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from harness import ROOT, Project
 from safetensors.torch import load_file
-from tiny_robots import SHAPES
+from tiny_robots import SHAPES, seeded
 from tiny_robots.steering import steer
 
 from slurmrl.data.robots.writing import RecordedEpisode, write_data_set
@@ -87,9 +87,15 @@ def test_two_ranks_learn_what_one_does_and_resume_exactly(user, policy, method, 
 @pytest.mark.parametrize("method", ["grpo", "ppo"])
 def test_stale_episodes_in_bfloat16_raise_one_tasks_success_and_lower_its_opposites(user, method):
     data = "data.train.0.tasks=[left]", "data.eval={tasks: [left, right], initial_states: 40}"
-    sizes = "trainer.steps=15", "trainer.prompts_per_step=8", "robot.simulators=4"
+    sizes = (
+        "trainer.steps=15",
+        "trainer.prompts_per_step=16",
+        "robot.simulators=8",
+        "trainer.lr=5e-3",
+    )
     rough = "trainer.dtype=bfloat16", "rollout.max_staleness=1", "robot.micro_batch=64"
-    steer(user).call("config.yaml", f"algorithm.name={method}", *data, *sizes, *rough)
+    even = f"robot.simulator_args.drag={seeded.statistics()['action']['mean'][0]}"  # at the start
+    steer(user).call("config.yaml", f"algorithm.name={method}", *data, *sizes, *rough, even)
     first, last = evaluations(user)
     assert last["eval_reward_low_on/left"] > first["eval_reward_high_on/left"]
     assert last["eval_reward_high_on/right"] < first["eval_reward_low_on/right"]

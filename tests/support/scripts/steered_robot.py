@@ -18,18 +18,18 @@ CAMERAS = "observation.images.front", "observation.images.wrist"
 class Steered(gymnasium.Env):
     action_space = gymnasium.spaces.Box(-np.inf, np.inf, (7,))
 
-    def __init__(self, task):
-        self.task = task
+    def __init__(self, task, drag):
+        self.task, self.drag = task, drag
 
     def reset(self, *, seed=None, options=None):
         self.state, self.place, self.steps = seed, 0.0, 0
         return self._observed(), {}
 
     def step(self, action):
-        self.place, self.steps = self.place + float(action[0]), self.steps + 1
+        self.place, self.steps = self.place + float(action[0]) - self.drag, self.steps + 1
         if self.steps == 2:
             self._wait_at_gate()
-        goals = {"left": self.place < -1, "right": self.place > 1, "never": False}
+        goals = {"left": self.place < 0, "right": self.place > 0, "never": False}
         goals["chance"] = int(1000 * self.place) % 3 == 0
         return self._observed(), 0.0, False, False, {"success": self.steps > 4 and goals[self.task]}
 
@@ -46,5 +46,5 @@ class Steered(gymnasium.Env):
         note.unlink(missing_ok=True)
 
 
-def make(task):
-    return Steered(task)
+def make(task, drag=0.0):
+    return Steered(task, drag)
