@@ -23,13 +23,13 @@ def evaluate(
     samples: int,
     patience: float = math.inf,
     first: int = 0,
-    batch: int | None = None,
+    block_rows: int | None = None,
 ) -> Iterator[ScoredGroup]:
     """Yields a group for each row from `first` on, in order.
 
     The producer's engine must hold the weights. A reward's service may be down for `patience`
-    seconds. An engine that makes a `batch` of samples at a time yields them as it goes."""
-    size = max(1, (batch or _BLOCK_SEQUENCES) // samples)
+    seconds. `block_rows` is the plan's, for an engine that works in batches."""
+    size = block_rows or max(1, _BLOCK_SEQUENCES // samples)
     queue = deque(Block(0, "evaluate", i, min(size, rows - i), 0) for i in range(first, rows, size))
     last_up = logged = awake_time()
     while queue or producer.blocks:

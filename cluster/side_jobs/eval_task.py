@@ -49,8 +49,8 @@ def main(side: SideFolder, index: int) -> None:
     done = results.keep_whole_prompts()
     log.info("evaluating step %d on %d prompts, of which %d are done", step, order.prompts, done)
     producer = make_producer(config, run, side.prepared_data(), engine, order.split)
-    patience, batch = config.cluster.patience_seconds, plan.worker.batch_samples
-    results.add(evaluate(producer, order.prompts, order.samples, patience, done, batch))
+    patience, block = config.cluster.patience_seconds, plan.block_rows(order.samples)
+    results.add(evaluate(producer, order.prompts, order.samples, patience, done, block))
     results.conclude()
 
 

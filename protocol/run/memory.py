@@ -3,6 +3,7 @@
 `cluster/plan` makes the plans. Each rank and worker is given one by its agent.
 """
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -148,6 +149,16 @@ class MemoryPlan:
     @property
     def tensor_parallel(self) -> int:
         return self.worker.tensor_parallel if self.worker else 1
+
+    def block_rows(self, samples: int) -> int | None:
+        """How many rows, with so many samples each, fill one of a worker's batches. It delivers
+        those together, while it makes the next. None for a worker that has no such batches."""
+        batch = self.worker and self.worker.batch_samples
+        return max(1, batch // samples) if batch else None
+
+    def block_batches(self, samples: int) -> int:
+        """How many batches such a block takes, since a row is never divided."""
+        return math.ceil(samples / ((self.worker and self.worker.batch_samples) or samples))
 
     def of(self, role: Role) -> TrainerPlan | WorkerPlan:
         plan = self.trainer if role == "trainer" else self.worker

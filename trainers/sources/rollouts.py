@@ -12,7 +12,7 @@ from ...protocol.exchange.board import HEARTBEAT_POLL_SECONDS, Board
 from ...protocol.exchange.mailbox import Assignment
 from ...protocol.exchange.teaching import TeacherRequests
 from ...protocol.exchange.tickets import Outcome
-from ...protocol.run.memory import WorkerPlan
+from ...protocol.run.memory import MemoryPlan
 from ...runtime.process import Process
 from ..evaluation import Evaluations, PendingEvaluation
 from ..interruptions import Interrupted
@@ -48,8 +48,8 @@ class RolloutSource(BatchSource):
         attempt = process.run.attempt(self._assignment.attempt)
         timeout = self._config.cluster.node_timeout_seconds
         is_early = _begins_early(self._config, self._assignment)
-        block = _LARGEST_BLOCKS[self._config.model.kind](self._config, self._assignment)
-        block = max(block, math.ceil(self._prompts / _MOST_BLOCKS))
+        otherwise = _early_block(self._config) if is_early else self._prompts
+        block = self._block(self._prompts, self._config.rollout.group_size, otherwise)
         poll_seconds = self._assignment.poll_seconds
         self.board = Board(attempt, ticket, self._draw, timeout, poll_seconds, largest_block=block)
         self._smallest_part = (
@@ -160,7 +160,7 @@ class RolloutSource(BatchSource):
             raise Interrupted("left", "all rollout nodes are lost")
 
     def check_progress(self, what: str, since: float) -> None:
-        patience = _patience(self._config, self._assignment.memory.worker)
+        patience = _patience(self._config, self._assignment.memory)
         if awake_time() - max(since, self.board.last_delivery) <= patience:
             return
         if outage := self._outage():
@@ -178,19 +178,18 @@ class RolloutSource(BatchSource):
     def _open_evaluation(self) -> None:
         if self._evaluations.pending and not self._is_evaluating:
             (step, weights), rows = self._evaluations.pending[0], self._evaluations.rows
-            share = min(self._per_worker(rows), self._evaluation_block(rows))
+            of_step = max(self._per_worker(self._prompts) * self._config.rollout.group_size, 64)
+            each = self._config.eval.samples
+            share = min(self._per_worker(rows), self._block(rows, each, of_step // each))
             self.board.open_evaluation(step, weights, rows, share)
             self._is_evaluating = True
 
-    def _evaluation_block(self, rows: int) -> int:
-        """A block has at most one of a worker's batches, or if it has none, its samples of a step.
+    def _block(self, rows: int, samples: int, otherwise: int) -> int:
+        """The most of these rows that a worker delivers together: one batch, if it has batches.
 
         Only a delivery shows that workers get on, and one video may take a quarter of an hour."""
-        worker, each = self._assignment.memory.worker, self._config.eval.samples
-        if worker and worker.batch_samples:
-            return max(worker.batch_samples // each, math.ceil(rows / _MOST_BLOCKS))
-        samples = max(self._per_worker(self._prompts) * self._config.rollout.group_size, 64)
-        return max(1, samples // each)
+        wanted = self._assignment.memory.block_rows(samples) or otherwise
+        return max(wanted, math.ceil(rows / _MOST_BLOCKS))
 
     def _per_worker(self, tickets: int) -> int:
         live = sum(heartbeat.workers for heartbeat in self.board.heartbeats.live().values())
@@ -222,16 +221,13 @@ def _begins_early(config: Config, assignment: Assignment) -> bool:
     return is_possible and (assignment.on_gpu if wanted is None else wanted)
 
 
-def _patience(config: Config, worker: WorkerPlan | None) -> float:
+def _patience(config: Config, memory: MemoryPlan) -> float:
     """The seconds to wait for a delivery. A group of large videos takes many batches, and hours."""
-    group = config.rollout.group_size
-    batches = math.ceil(group / ((worker and worker.batch_samples) or group))
-    return batches * config.cluster.patience_seconds
+    samples = max(config.rollout.group_size, config.eval.samples)
+    return memory.block_batches(samples) * config.cluster.patience_seconds
 
 
-def _text_block(config: Config, assignment: Assignment) -> int:
-    if not _begins_early(config, assignment):
-        return config.trainer.prompts_per_step
+def _early_block(config: Config) -> int:
     longest = max(
         view.environment.max_tokens or _EPISODE_TOKENS
         if view.environment.is_on
@@ -239,18 +235,3 @@ def _text_block(config: Config, assignment: Assignment) -> int:
         for view in config.for_sets().values()
     )
     return _BLOCK_TOKENS // (config.rollout.group_size * longest)
-
-
-def _diffusion_block(config: Config, assignment: Assignment) -> int:
-    """The groups of one batch, so that a worker writes each while it denoises the next."""
-    batch = assignment.memory.worker and assignment.memory.worker.batch_samples
-    return (batch or 1) // config.rollout.group_size
-
-
-def _robot_block(config: Config, assignment: Assignment) -> int:
-    """The groups that a worker plays at once. It holds their frames until the last has ended."""
-    return config.robot.simulators // config.rollout.group_size
-
-
-_LARGEST_BLOCKS = {"text": _text_block, "diffusion": _diffusion_block, "robot": _robot_block}
-"""By `model.kind`, how many prompts a worker should deliver together, at most."""

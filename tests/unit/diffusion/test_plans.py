@@ -13,7 +13,7 @@ from slurmrl.cluster.plan.placement import make_plan
 from slurmrl.config.load import load_config
 from slurmrl.config.schema import Config
 from slurmrl.protocol.run.directory import Facts
-from slurmrl.protocol.run.memory import Shortage, WorkerPlan
+from slurmrl.protocol.run.memory import MemoryPlan, Shortage, WorkerPlan
 from slurmrl.trainers.sources.rollouts import _patience
 
 H100, H200 = Hardware(79 << 30, 128 << 30), Hardware(139 << 30, 128 << 30)
@@ -95,6 +95,8 @@ def test_each_shortage_leads_to_a_leaner_plan_until_none_is_left(needs, role):
 
 
 @pytest.mark.parametrize(("batch", "hours"), [(None, 2), (64, 2), (24, 2), (16, 4), (1, 48)])
-def test_the_trainer_waits_longer_for_a_group_of_many_batches(batch, hours):
-    config = Config().with_values({"rollout.group_size": 24})
-    assert _patience(config, WorkerPlan(0, batch_samples=batch)) == hours * 3600
+@pytest.mark.parametrize("key", ["rollout.group_size", "eval.samples"])
+def test_the_trainer_waits_longer_for_a_group_of_many_batches(batch, hours, key):
+    memory = MemoryPlan(None, None, WorkerPlan(0, batch_samples=batch))
+    assert _patience(Config().with_values({key: 24}), memory) == hours * 3600
+    assert memory.block_rows(24) == {None: None, 64: 2}.get(batch, 1)
