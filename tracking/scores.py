@@ -24,8 +24,10 @@ def summarize(
     """
     scored = [[reward for reward in group if reward is not None] for group in rewards]
     samples = len(rewards[0])
+    is_share = all(reward in (0, 1) for group in scored for reward in group)
+    estimate = share_with_interval if is_share else mean_with_interval
     return {
-        "reward": mean_with_interval([fmean(group) for group in scored if group]),
+        "reward": estimate([fmean(group) for group in scored if group]),
         **{
             f"pass@{k}": share_with_interval([pass_at_k(samples, count, k) for count in passes])
             for k in ks

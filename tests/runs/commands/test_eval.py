@@ -35,6 +35,12 @@ def test_the_interval_of_a_share_covers_the_truth(share):
     assert 0.93 < fmean(each["low"] <= share <= each["high"] for each in found) < 0.995
 
 
+@pytest.mark.parametrize("passes", [[0, 0, 0], [0, 0, 1], [1, 1, 0]])
+def test_the_interval_of_success_has_a_width_and_stays_within_0_and_1(passes):
+    found = summarize([[float(each)] for each in passes], passes, [1])["reward"]
+    assert 0 <= found["low"] < found["high"] <= 1 and found["mean"] == fmean(passes)
+
+
 def test_a_sample_without_a_reward_does_not_pass_and_is_in_no_mean():
     scores = summarize([[1.0, None], [0.0, 0.5], [None, None]], [1, 0, 0], [1, 2])
     means = [scores[name]["mean"] for name in ("reward", "pass@1", "pass@2")]
