@@ -1,7 +1,8 @@
 """SFT: the policy's own loss on the chunk of actions that follows each frame of a data set."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache, partial
+from itertools import compress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,10 +12,12 @@ import torch
 from ...data.robots.demonstrations import Demonstration, Demonstrations
 from ...data.robots.rows import Frame
 from ...data.store import Row
+from ...tracking.log import Record
 from ..metrics.sums import LossSums, summed
 from ..uniform import UniformRows
 from .learner import RobotLearner
 
+EVALUATED_FRAMES = 2048
 _demonstrations = cache(Demonstrations)
 
 
@@ -29,6 +32,11 @@ class SeededFrame(NamedTuple):
 class RobotRows(UniformRows):
     def example(self, row: Row, seed: int) -> SeededFrame:
         return SeededFrame(self.recorder.run.data, Frame.of(row), seed)
+
+    def evaluate(self, step: int, items: Iterable[Row]) -> Record:
+        """Neighbouring frames are much alike, so a sample will do. It is the same at each step."""
+        order = np.random.default_rng(0).permutation(self.recorder.run.facts.rows["eval"])
+        return super().evaluate(step, compress(items, order < EVALUATED_FRAMES))
 
 
 class ImitatingLearner(RobotLearner):

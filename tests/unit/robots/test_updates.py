@@ -4,6 +4,7 @@ The learner runs the small flow policy without DeepSpeed, on one rank.
 """
 
 from dataclasses import replace
+from itertools import chain
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,11 +14,14 @@ import torch
 from slurmrl.config.load import load_text
 from slurmrl.data.group import Failures
 from slurmrl.data.robots.episodes import Decision, RobotEpisode, RobotGroup
+from slurmrl.data.robots.rows import Frame
 from slurmrl.models.robots import read_policy
 from slurmrl.models.robots.loading import load_robot_policy
 from slurmrl.models.robots.new import write_small_flow
 from slurmrl.protocol.exchange.bulk import BulkFile, StoredArray
 from slurmrl.protocol.exchange.outcomes import decode, encode
+from slurmrl.trainers.metrics.sums import LossSums
+from slurmrl.trainers.robots.imitation import EVALUATED_FRAMES, RobotRows
 from slurmrl.trainers.robots.reinforcement import ReinforcedLearner
 from slurmrl.trainers.robots.updates import plan_updates
 from slurmrl.trainers.uniform import UniformKind
@@ -183,6 +187,21 @@ def test_the_defaults_follow_the_method_and_give_way_to_other_keys(model, option
     config = load_text(CONFIG % model, options.split())
     keys = "rollout.group_size", "algorithm.clip_high", "algorithm.minibatches", "critic.gamma"
     assert tuple(map(config.value, keys)) == wanted
+
+
+@pytest.mark.parametrize("frames", [5, 10 * EVALUATED_FRAMES])
+def test_sft_evaluates_the_same_sample_of_all_held_out_frames_each_time(model, frames):
+    ranks, seen = Rank(model).kind.ranks, []
+    ranks.learner.measure = lambda batches: seen.extend(chain(*batches)) or LossSums()
+    run = SimpleNamespace(data=None, facts=SimpleNamespace(rows={"eval": frames}))
+    kind = RobotRows(ranks.learner.config, ranks, SimpleNamespace(run=run))
+    rows = [SimpleNamespace(columns=Frame("", *divmod(n, 10))._asdict()) for n in range(frames)]
+    for step in (0, 50):
+        kind.evaluate(step, iter(rows))
+    count = min(frames, EVALUATED_FRAMES)
+    assert seen[:count] == seen[count:] and len({each.frame for each in seen}) == count
+    assert len({each.frame.frame for each in seen}) == min(frames, 10)
+    assert seen[-1].frame.episode >= 0.9 * (frames // 10)
 
 
 def test_a_group_arrives_whole_and_its_frames_stay_on_disk(model, tmp_path):
