@@ -4,6 +4,7 @@ import math
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
 
+from ...config.kinds import foreign_keys
 from ...config.limits import REWARD_RANGE
 from ...config.schema import POLICY_LOSSES, Config
 from ...data.group import FLAT, Failures, ToolUse
@@ -70,7 +71,7 @@ class Health:
 
     def check_step(self, row: Record, barren: str | None = None) -> None:
         """Look in an online step's metrics for signs that nothing sound is being learnt. A kind
-        that knows why the step's rewards taught nothing gives the reason as `barren`."""
+        that knows why the step taught nothing gives the reason as `barren`, and warns of it."""
         self._note_reward(row)
         warnings = {
             "no_variance_share": "most prompts' samples all got the same reward, which teaches "
@@ -78,8 +79,9 @@ class Health:
             "truncated_share": "most completions were cut off. "
             f"Raise {_limits_hit(row, self._config)}.",
         }
+        tells_of_flat = self._compares and not barren
         for metric, text in warnings.items():
-            is_bad = row.get(metric, 0) > 0.5 and (self._compares or metric != "no_variance_share")
+            is_bad = row.get(metric, 0) > 0.5 and (tells_of_flat or metric != "no_variance_share")
             if self._streak(metric, is_bad) == self._steps_to_warn:
                 self._warn(f"for {self._steps_to_warn} steps, {text}", metric)
         if count := row.get("extreme_advantages"):
@@ -129,10 +131,11 @@ class Health:
             return
         steps = self._streak("logprob_gap", gap > limit)
         if steps and row["staleness_max"] == 0:
-            cause = (
-                "with the very same weights. They do not compute the same model: the engine may "
-                "not support this family, its images or its dtype (to tell, try "
-                "rollout.engine=transformers), or an agent asks for large penalties."
+            cause = "with the very same weights. They do not compute the same model: " + (
+                "to tell whether rounding is the cause, try trainer.dtype=float32."
+                if "rollout.engine" in foreign_keys(self._config)
+                else "the engine may not support this family, its images or its dtype (to tell, "
+                "try rollout.engine=transformers), or an agent asks for large penalties."
             )
         elif steps >= _STEPS_WITH_GAP:
             cause = (

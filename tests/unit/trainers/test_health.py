@@ -73,6 +73,13 @@ def test_flat_rewards_and_cut_completions_are_warned_of():
     assert topics == ["truncated_share", "no_variance_share"]
 
 
+def test_flat_steps_that_a_kind_explains_get_no_second_warning():
+    health = Health(Config(), lambda message, _: pytest.fail(message), ())
+    for _ in range(25):
+        health.check_step(SOUND | FLAT, "No episode succeeded.")
+    assert health.verdict.endswith("No episode succeeded.")
+
+
 def test_a_broken_run_names_the_limits_that_cut_its_episodes_off():
     row = FLAT | {"reward": 0.0, "pass_at_1": 0.0, "truncated_share": 1}
     row |= {"truncated_by/environment.max_tokens": 0.25, "truncated_by/environment.max_turns": 0.75}
