@@ -13,7 +13,7 @@ from ..config.schema import PIPELINE_INDEX
 from ..protocol import files
 from ..protocol.run.copies import freeze_file, link_again
 from ..protocol.run.file_facts import FileFacts, Listing, for_each
-from ..protocol.run.parts import STATISTICS
+from ..protocol.run.parts import STATISTICS, is_weights
 from ..protocol.run.stages import ParentWeights
 from .chat.template import Template
 from .families import VISION_FAMILIES, family_of
@@ -70,6 +70,12 @@ def small_files(folder: Path) -> list[Path]:
     paths = (part / name for part in (folder, *parts_of(folder)) for name in files.list_all(part))
     patterns = (*SMALL_FILES, STATISTICS)
     return [path for path in paths if any(fnmatch(path.name, each) for each in patterns)]
+
+
+def weights_in(model: Path) -> list[Path]:
+    """Relative to the model's folder. A pipeline has them in those of its parts."""
+    paths = (part / name for part in (model, *parts_of(model)) for name in files.list_names(part))
+    return [path.relative_to(model) for path in paths if is_weights(path)]
 
 
 def weight_files(folder: Path, key: str = "model.path") -> list[Path]:

@@ -18,7 +18,7 @@ from ...config.schema import Config
 from ...data.readers.files import find_files, is_lerobot, lerobot_files
 from ...data.store import image_files
 from ...models.checks import describe_as_scorer
-from ...models.files import freeze_model, locate_model, small_files, weight_files
+from ...models.files import freeze_model, locate_model, small_files, weight_files, weights_in
 from ...protocol import files
 from ...protocol.provenance import STAGES
 from ...protocol.run.access import restrict
@@ -153,16 +153,16 @@ def preview_export(parent: ParentWeights) -> Iterator[Path]:
     while awaited := ParentWeights.awaited_by(first):  # the parent may be a stage that waits too
         first = awaited.run
     model_of(first).require()
-    if first.first_config().model.kind != "text":  # training changes none of its settings
-        yield first.model
-        return
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        for path in (*model_settings(parent.run), first.model / "config.json"):
-            files.copy(path, folder / path.name)
-        add_training_settings(parent.run, folder)
-        for path in filter(is_weights, first.model.iterdir()):
-            (folder / path.name).symlink_to(path)
+        if first.first_config().model.kind == "text":
+            for path in (*model_settings(parent.run), first.model / "config.json"):
+                files.copy(path, folder / path.name)
+            add_training_settings(parent.run, folder)
+        else:  # the parent was submitted with the settings that it will export
+            _freeze_settings(parent.run.model, folder)
+        for path in weights_in(first.model):
+            (folder / path).symlink_to(first.model / path)
         yield folder
 
 

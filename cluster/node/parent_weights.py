@@ -9,13 +9,13 @@ import sys
 from pathlib import Path
 
 from ...config.errors import BadInput, Fatal
-from ...models.files import freeze_weights, parts_of
+from ...models.files import freeze_weights, parts_of, weights_in
 from ...protocol import files
 from ...protocol.clock import awake_time
 from ...protocol.provenance import STAGES
 from ...protocol.run.directory import Run
 from ...protocol.run.file_facts import Listing, survey
-from ...protocol.run.parts import is_weights, model_of
+from ...protocol.run.parts import model_of
 from ...protocol.run.stages import ParentWeights
 from ...protocol.run.submission import Submission
 from ...protocol.weights.manifest import remove_sealed
@@ -74,12 +74,12 @@ def take_weights(stage: Run) -> None:
     """The model's manifest comes last, so a process that is killed leaves the stage as it was."""
     weights, model = ParentWeights.awaited_by(stage), model_of(stage)
     assert weights is not None
-    for path in _weights_in(stage.model):
+    for path in weights_in(stage.model):
         files.delete(stage.model / path)
     weights.record_in(stage)
     linked = Listing()
     if export := weights.export():
-        indexes = (export / path for path in _weights_in(export) if path.suffix == ".json")
+        indexes = (export / path for path in weights_in(export) if path.suffix == ".json")
         for path in (*indexes, *export.glob(STAGES)):
             files.copy(path, stage.model / path.relative_to(export))
         linked = freeze_weights(export, stage.model)
@@ -91,12 +91,6 @@ def take_weights(stage: Run) -> None:
         files.sync_folder(folder)
     model.record(known | added)
     remove_sealed(stage.held)
-
-
-def _weights_in(model: Path) -> list[Path]:
-    """Relative to the model's folder. A pipeline has them in those of its parts."""
-    paths = (part / name for part in (model, *parts_of(model)) for name in files.list_names(part))
-    return [path.relative_to(model) for path in paths if is_weights(path)]
 
 
 def _convert(weights: ParentWeights, stage: Run) -> None:
@@ -113,7 +107,7 @@ def _convert(weights: ParentWeights, stage: Run) -> None:
         trained = trained_weights(weights.run.first_config())
         trained.export(weights.run, checkpoint, staging, merge=True, quantized=False)
         write_stages(weights.run, checkpoint, stage.model)
-        for path in _weights_in(staging):
+        for path in weights_in(staging):
             files.rename(staging / path, stage.model / path)
     finally:
         files.remove(staging)
