@@ -17,7 +17,9 @@ class TokenPolicy(RobotPolicy):
 
     def __init__(self, folder: PolicyFolder, config: Config) -> None:
         super().__init__(folder)
-        self._temperature, self._bins = config.rollout.temperature, folder.settings["n_action_bins"]
+        self._bins = folder.settings["n_action_bins"]
+        # An evaluation's is 0, and the likeliest token is the same at any other.
+        self._temperature = config.rollout.temperature or 1.0
 
     @abstractmethod
     def _logits(self, inputs: Batch) -> tuple[Tensor, Tensor]:

@@ -142,7 +142,8 @@ class RobotEngine(InProcessEngine):
         inputs = self._model.inputs([*ready.values()], [a.request.instruction for a in ready])
         seeds = [derive_seed(a.request.seeds[a.place], len(a.decisions)) for a in ready]
         acted = self._model.act(inputs, seeds, [a.request.explores for a in ready])
-        if not np.isfinite(acted.actions).all():
+        # A token stands for a finite action even if its logit was not.
+        if not (np.isfinite(acted.actions).all() and np.isfinite(acted.log_probs).all()):
             raise Fatal(
                 f"the policy's actions are not finite, with the weights of step {self._version}"
             )

@@ -1,12 +1,15 @@
 """A worker's engine, with a small policy and simulators in their processes."""
 
 import io
+import shutil
 from contextlib import ExitStack, closing
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import load_file, save_file
+from tiny_robots import make_policy
 
 from scripts import faulty_robot
 from slurmrl.config.errors import Fatal
@@ -111,3 +114,12 @@ def test_a_task_that_always_fails_is_left_out_and_a_simulator_that_does_stops_th
     assert all(request.lost for request in play(engine, *["raise"] * 3))
     with pytest.raises(Fatal, match=r"(?s)in a row broke off.*faulty_robot\.py.*the arm fell off"):
         play(engine, *["raise"] * 8)
+
+
+def test_tokens_that_were_chosen_from_no_finite_logits_stop_the_run(start, tmp_path):
+    shapes = {"observation.images.render": (16, 16, 3), STATE: (2,), "action": (1,)}
+    shutil.rmtree(tmp_path / "policy")
+    file = make_policy(tmp_path / "policy", "openvla_oft", shapes) / "model.safetensors"
+    save_file({name: each * torch.nan for name, each in load_file(file).items()}, file)
+    with pytest.raises(Fatal, match="not finite"):
+        play(start(1), "fine", explores=False)

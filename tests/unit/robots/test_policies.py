@@ -43,8 +43,9 @@ def test_actions_and_losses_are_those_that_lerobot_recorded(load, name):
     assert_as_in_lerobot(load(name), results_of(name))
 
 
-def test_action_tokens_are_those_that_openvla_oft_recorded(load):
-    policy = load("openvla_oft")
+@pytest.mark.parametrize("config", [Config(), Config().evaluation], ids=["run", "eval"])
+def test_action_tokens_are_those_that_openvla_oft_recorded(load, config):
+    policy = load("openvla_oft", rollout=config.rollout)
     actions = policy.act(inputs_of(policy), SEEDS, EVALUATING).actions
     np.testing.assert_allclose(actions, results_of("openvla_oft")["actions"], atol=1e-5)
 
