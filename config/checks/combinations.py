@@ -59,9 +59,8 @@ def check_method(config: Config, trains: bool = True) -> None:
         _check_offline(config)
     else:
         _check_online(config)
-    _check_diffusion(config, trains)
-    if config.model.kind == "robot":
-        check_robot(config, trains)
+    if check := {"diffusion": _check_diffusion, "robot": check_robot}.get(config.model.kind):
+        check(config, trains)
 
 
 def need_for_whole_batch(config: Config) -> str | None:
@@ -101,8 +100,6 @@ def _check_kind(config: Config) -> None:
 
 
 def _check_diffusion(config: Config, trains: bool) -> None:
-    if config.model.kind != "diffusion":
-        return
     own, name = config.diffusion, config.algorithm.name
     for key in _changed(own):
         readers = [each for each, method in FLOW_METHODS.items() if key in method.keys]

@@ -33,9 +33,9 @@ class Robot:
     """Episodes that a worker plays at once."""
     max_steps: Annotated[int | None, Bounds(ge=1, le=10**6), RESUME | EVAL] = None
     """The simulator's steps after which an episode is cut off. Default: the task's own limit."""
-    executed_steps: Annotated[int | None, _COUNT, RESUME | EVAL] = None
-    """How many of a chunk's actions are executed before the policy decides again. Default: its
-    `n_action_steps`."""
+    executed_steps: Annotated[int | None, _COUNT, EVAL] = None
+    """How many of a chunk's actions are executed before the policy decides again, in the export
+    too. Default: its `n_action_steps`."""
     denoising_steps: Annotated[int | None, Bounds(ge=1, le=1000), FIXED] = None
     """A flow's steps from noise to actions, in training, evaluation and the export. Default: the
     policy's own."""

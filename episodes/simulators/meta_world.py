@@ -44,10 +44,8 @@ class MetaWorldSimulator(Simulator):
 
     def reset(self, initial_state: int) -> None:
         env = self._env
-        for (
-            name,
-            places,
-        ) in self._places.items():  # some tasks move things from where they last were
+        # Some tasks move things from where they last were.
+        for name, places in self._places.items():
             getattr(env.model, name)[:] = places
         mujoco.mj_resetData(env.model, env.data)
         mujoco.mj_forward(env.model, env.data)

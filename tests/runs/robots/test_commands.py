@@ -124,8 +124,10 @@ def test_a_run_is_read_evaluated_forked_and_compared(slider):
     assert "  0.000 [0.000, 0.710]  unseen" in slider.call(*shorter).stdout
     unknown = "data.eval={tasks: [up], initial_states: 1}"
     assert "there is no task up" in slider.call("eval", "run", unknown, expect=2).stderr
-    too_long = "resume", "run", "trainer.steps=3", "robot.executed_steps=5"
+    too_long = "eval", "run", "robot.executed_steps=5"
     assert "chunk of 4" in slider.call(*too_long, expect=2).stderr
+    unlike_export = "resume", "run", "trainer.steps=3", "robot.executed_steps=2"
+    assert "robot.executed_steps" in slider.call(*unlike_export, expect=2).stderr
 
     slider.call("fork", "run", "branch", "--step", "1", "robot.noise_level=0.3")
     assert "robot.noise_level" in slider.call("compare", "run", "branch").stdout
