@@ -46,18 +46,27 @@ class Guest:
 
     def connect(self, seed: int) -> socket.socket:
         """Forks the loaded environment. The fork and all that it starts die with the socket."""
-        ours, theirs = socket.socketpair()
-        with theirs:
-            try:
-                socket.send_fds(self._control, [b"%d" % seed], [theirs.fileno()])
-            except OSError:  # it was killed. Loading again is slow, but the run goes on.
-                self._start()
-                socket.send_fds(self._control, [b"%d" % seed], [theirs.fileno()])
-        return ours
+        try:
+            return self._fork(seed)
+        except OSError:  # it was killed. Loading again is slow, but the run goes on.
+            self._start()
+            return self._fork(seed)
 
     def close(self) -> None:
         self._control.close()
         self._process.wait()
+
+    def _fork(self, seed: int) -> socket.socket:
+        ours, theirs = socket.socketpair()
+        try:
+            with theirs:
+                socket.send_fds(self._control, [b"%d" % seed], [theirs.fileno()])
+            if not ours.recv(1):  # one that is dying still takes a request
+                raise ConnectionResetError("the guest ended before it had forked")
+        except OSError:
+            ours.close()
+            raise
+        return ours
 
     def _start(self) -> None:
         self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)

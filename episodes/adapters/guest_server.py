@@ -63,7 +63,8 @@ def main() -> None:
                 _supervise(loaded, int(received[0]), socket.socket(fileno=received[1][0]))
             finally:
                 os._exit(0)
-        os.close(received[1][0])
+        with socket.socket(fileno=received[1][0]) as channel, suppress(OSError):
+            channel.send(b"+")  # the session has begun
 
 
 def _import_file(path: Path) -> ModuleType:

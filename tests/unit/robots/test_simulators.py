@@ -5,6 +5,7 @@ import signal
 import site
 import subprocess
 import sys
+import threading
 import time
 from contextlib import closing
 
@@ -295,3 +296,12 @@ def test_large_frames_arrive_whole_even_if_the_worker_comes_late(tmp_path):
         assert np.array_equal(
             take(pool, 1)["key"].observation[RENDERED], np.full((900, 900, 3), 24)
         )
+
+
+def test_an_episode_that_reaches_a_dying_guest_begins_in_the_next(tmp_path):
+    with closing(SimulatorPool(point(tmp_path), 1, 60)) as pool:
+        guest = pool._guest._process
+        guest.send_signal(signal.SIGSTOP)  # so that it takes the request, and never serves it
+        threading.Timer(0.2, guest.kill).start()
+        pool.reset("key", "fine", 0)
+        assert not isinstance(take(pool, 1)["key"], Breakdown)
