@@ -1,13 +1,18 @@
 """The login node's side of the Kind seam: checking a model, and preparing the rows for it."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from enum import IntEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from ...cluster.stages import check_can_wait
+from ...config.errors import BadInput
 from ...config.schema import Config
 from ...data.preparation.earlier import EarlierData
+from ...models.files import weight_files
 from ...protocol.run.directory import Facts, Run
+from ...protocol.run.stages import ParentWeights
 from ...rewards.batch import Batch
 
 if TYPE_CHECKING:  # they are slow to import, and most commands need neither
@@ -81,3 +86,17 @@ class LoginKind(Protocol):
         self, config: Config, file: "SavedFile", hide_torch: bool
     ) -> tuple[Config, Iterator[Batch]]:
         """Read a file for `score`. The config that comes back has what follows from the model."""
+
+
+def check_folder_or_parent(config: Config, check: Callable[[Path], object]) -> None:
+    """Apply a kind's check of the settings to `model.path`, unless that is a name on the hub."""
+    path = config.model.path
+    if parent := ParentWeights.named_by(path):
+        if not parent.are_saved():
+            check_can_wait(config, parent)
+        check(parent.run.model)
+    elif os.path.isabs(path):
+        if not os.path.isdir(path):
+            raise BadInput(f"model.path: there is no folder {path}")
+        check(Path(path))
+        weight_files(Path(path))

@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ...cluster.stages import check_can_wait
 from ...config.errors import BadInput
 from ...config.schema import PIPELINE_INDEX, Algorithm, Config, LaterJob, may_change
 from ...config.schema.diffusion import FLOW_METHODS
@@ -16,15 +15,14 @@ from ...data.preparation.storing import check_first_of, evaluated_sets
 from ...data.store import Rows
 from ...models.diffusion import Canvas, DiffusionFamily, is_pipeline, read_pipeline
 from ...models.diffusion.stored import ADAPTER, adapted_modules, describe_pipeline, linear_modules
-from ...models.files import locate_model, weight_files
+from ...models.files import locate_model
 from ...models.hub import fetch_pipeline
 from ...models.lora.initial import SETTINGS
 from ...protocol.run.directory import Facts, Run
-from ...protocol.run.stages import ParentWeights
 from ...rewards.batch import Batch
 from ...rewards.row_check import RewardCheck
 from ..login_node.initial_adapter import settle_pipeline_adapter
-from .base import Prepared
+from .base import Prepared, check_folder_or_parent
 
 if TYPE_CHECKING:  # they are slow to import, and most commands need neither
     from .saved import SavedFile
@@ -33,15 +31,7 @@ if TYPE_CHECKING:  # they are slow to import, and most commands need neither
 
 class DiffusionLogin:
     def check_model(self, config: Config) -> Config:
-        path = config.model.path
-        if parent := ParentWeights.named_by(path):
-            if not parent.are_saved():
-                check_can_wait(config, parent)
-            _check_pipeline(config, parent.run.model)
-        elif os.path.isabs(path):
-            _require_pipeline(Path(path))
-            _check_pipeline(config, Path(path))
-            weight_files(Path(path))
+        check_folder_or_parent(config, partial(_check_folder, config))
         return config
 
     def check_first_rows(self, config: Config) -> None:
@@ -109,11 +99,9 @@ class DiffusionLogin:
         return config, saved_pixels(config, file)
 
 
-def _require_pipeline(folder: Path) -> None:
+def _check_folder(config: Config, folder: Path) -> None:
     if is_pipeline(folder):
-        return
-    if not folder.is_dir():
-        raise BadInput(f"model.path: there is no folder {folder}")
+        return _check_pipeline(config, folder)
     if (folder / ADAPTER).exists() or (folder / SETTINGS).exists():
         raise BadInput(
             f"model.path: {folder} is an adapter, which names no model. Give "

@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ...cluster.stages import check_can_wait
 from ...config.errors import BadInput
 from ...config.schema import Algorithm, Config, Critic, Rollout
 from ...data.preparation.earlier import EarlierData
@@ -24,13 +23,11 @@ from ...data.robots.rows import TaskStart
 from ...data.sets import DataSet
 from ...data.store import Rows
 from ...episodes.simulators.simulation import TaskFacts
-from ...models.files import weight_files
 from ...models.robots import PolicyFolder, read_policy
 from ...protocol.run.directory import Facts, Run
-from ...protocol.run.stages import ParentWeights
 from ...rewards.batch import Batch
 from ...rewards.row_check import RewardCheck
-from .base import Prepared
+from .base import Prepared, check_folder_or_parent
 from .robot_model import locate_policy, policy_to_freeze
 from .robot_tasks import check_tasks
 
@@ -41,16 +38,7 @@ if TYPE_CHECKING:  # they are slow to import, and most commands need neither
 
 class RobotLogin:
     def check_model(self, config: Config) -> Config:
-        path = config.model.path
-        if parent := ParentWeights.named_by(path):
-            if not parent.are_saved():
-                check_can_wait(config, parent)
-            _read(config, parent.run.model)
-        elif os.path.isabs(path):
-            if not os.path.isdir(path):
-                raise BadInput(f"model.path: there is no folder {path}")
-            _read(config, Path(path))
-            weight_files(Path(path))
+        check_folder_or_parent(config, partial(_read, config))
         return config
 
     def check_first_rows(self, config: Config) -> None:
