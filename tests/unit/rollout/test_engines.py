@@ -107,7 +107,8 @@ def test_only_one_folder_imports_vllm():
 
 
 def test_the_config_allows_the_engines_of_the_table():
-    assert set(get_args(get_type_hints(Rollout)["engine"])) == {"auto", *ENGINES} - {"diffusers"}
+    of_text = ENGINES.keys() - {"diffusers", "robot"}  # the other kinds have one engine each
+    assert set(get_args(get_type_hints(Rollout)["engine"])) == {"auto", *of_text}
 
 
 def test_the_table_imports_nothing_heavy():
