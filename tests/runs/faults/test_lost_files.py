@@ -39,7 +39,7 @@ def copy(finished, tmp_path):
     return Project(tmp_path)
 
 
-@pytest.mark.parametrize("kind", ["finished", "stopped"])
+@pytest.mark.parametrize("kind", [pytest.param("finished", marks=pytest.mark.full), "stopped"])
 def test_each_deletion_is_harmless_or_reported_by_name(request, kind):
     tally = Sweep(request.getfixturevalue(kind), runs_jobs=False).run(every=5)
     assert not tally.faults, "\n".join(tally.faults)

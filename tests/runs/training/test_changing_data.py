@@ -101,6 +101,7 @@ def test_a_refused_change_leaves_the_run_as_it_was(
     assert [path.name for path in run.root.glob("data*")] == ["data"]
 
 
+@pytest.mark.full
 def test_a_curriculum_by_pass_rate_resumes_bit_for_bit_while_flat_groups_are_replaced(project):
     """Prompts that begin with `new` always score 0."""
     write(project.folder / "new.jsonl", [f"new {n}" for n in range(8)])

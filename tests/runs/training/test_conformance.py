@@ -122,7 +122,7 @@ def test_the_sampler_follows_two_steps_of_rl_and_the_export_is_the_source_traine
     assert moved > 10 * max(gaps)  # so a sampler that had kept its weights would have shown
 
 
-@pytest.mark.parametrize("name", usually(IN_CI))
+@pytest.mark.parametrize("name", usually(["qwen3_5_moe", "deepseek_v3", "gemma4"]))
 def test_sft_trains_a_default_adapter_that_loads_in_peft_and_merges(tmp_path, name):
     project = train(tmp_path, name, *SFT, "lora.rank=4")
     assert_learnt(project)

@@ -29,6 +29,8 @@ def if_odd(completions, answer):
 PRESETS = {
     name: [f"algorithm.name={name}"] for name in ("dr_grpo", "rloo", "reinforce++", "cispo", "sapo")
 }
+PRESETS["ipo"] = ["algorithm={name: dpo, preference_loss: ipo}", "lora.rank=4", *PAIRS]
+PRESETS["distill"] = ["algorithm.name=distill", *TEACHERS]
 METHODS = {
     "gspo": ["algorithm.name=gspo"],
     "dapo": ["algorithm.name=dapo", "rewards=[flat.py:if_odd]"],
@@ -38,11 +40,9 @@ METHODS = {
         "trainer={freeze: [embed_tokens, layers.0], lr_scales: {mlp: 0}, dtype: bfloat16}",
     ],
     "ppo": ["algorithm.name=ppo", "critic={warmup_steps: 1, lr_scale: 1}", "rollout.group_size=1"],
-    "distill": ["algorithm.name=distill", *TEACHERS],
     "jsd": ["algorithm.name=distill", "distill.loss=jsd", *TEACHERS],
     "sft": ["algorithm.name=sft", "rewards=[]"],
     "dpo": ["algorithm.name=dpo", *PAIRS],
-    "ipo": ["algorithm={name: dpo, preference_loss: ipo}", "lora.rank=4", *PAIRS],
     "reward_model": ["algorithm.name=reward_model", *PAIRS],
     "lora": ["algorithm={name: ppo, kl: 0.1}", "lora.rank=4", "critic.lr_scale=1"],
 }
